@@ -1,0 +1,1 @@
+"""The miner's loop and its publishing."""

@@ -1,0 +1,120 @@
+"""The run spec: everything about a run that its owner decides and every peer must agree on."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+
+from protocol.training.config import InnerConfig, RateSchedule
+from protocol.update.config import UpdateConfig
+
+MAX_COORDINATORS = 8
+MAX_SEATS = 256
+
+Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+RepoId = Annotated[
+    str, StringConstraints(pattern=r"^[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*$", max_length=96)
+]
+Ss58 = Annotated[str, StringConstraints(pattern=r"^[1-9A-HJ-NP-Za-km-z]{46,48}$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class DataSpec(Section):
+    path: str | None = None
+    """Before the launch: text, or prepared shards. With none, Python's standard library."""
+    repo: RepoId | None = None
+    """The repo whose `data/` holds the shards; by default the run's own."""
+    manifest: Digest | None = None
+    """SHA-256 of `data/manifest.json`, which the launch fills in."""
+
+
+class Deadlines(Section):
+    """Lengths in blocks. A round's phases follow its boundary in this order."""
+
+    announce: int = Field(25, ge=1)
+    """Manifests close this long after the boundary. Then the first coordinator's slot begins."""
+    collect: int = Field(50, ge=1)
+    """How long a coordinator waits for contributions."""
+    reduce: int = Field(50, ge=2)
+    """How long reducers have, from the seal."""
+    slot: int = Field(150, ge=1)
+    """Each coordinator's time to collect, seal, reduce and anchor."""
+    anchor: int = Field(8, ge=1)
+    """The end of a slot that is kept for the anchor: finality's lag, and inclusion."""
+
+    @model_validator(mode="after")
+    def _phases_fit(self) -> Self:
+        needed = self.collect + self.reduce + self.anchor
+        if self.slot <= needed:
+            raise ValueError(
+                f"slot is {self.slot} blocks, but collect, reduce and anchor take {needed} and "
+                "screening needs time too; lengthen the slot or shorten them"
+            )
+        return self
+
+
+class RosterSpec(Section):
+    seats: int = Field(64, ge=1, le=MAX_SEATS)
+    newcomer_seats: int = Field(8, ge=0, le=MAX_SEATS)
+    """Seats kept for miners with no history, when more join than fit."""
+
+
+class PublishSpec(Section):
+    checkpoint_every: int = Field(1, ge=1, le=64)
+    """Rounds between two uploads of the weights."""
+    keep_rounds: int = Field(16, ge=1, le=256)
+    """Rounds whose reduced parts stay on the Hub and on peers, to be replayed."""
+    max_commits: int = Field(100, ge=2, le=2000)
+    """A repo's history is squashed when it grows longer."""
+
+    @model_validator(mode="after")
+    def _replay_reaches_checkpoint(self) -> Self:
+        if self.keep_rounds < self.checkpoint_every:
+            raise ValueError("keep_rounds must be at least checkpoint_every; raise it")
+        return self
+
+
+class RunSpec(Section):
+    """The fields that default to nothing are filled in when the run is launched."""
+
+    version: Literal[1] = 1
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$")
+    network: str | None = None
+    netuid: int | None = Field(None, ge=0, le=65535)
+    repo: RepoId | None = None
+    owner: Ss58 | None = None
+    coordinators: tuple[Ss58, ...] = Field((), max_length=MAX_COORDINATORS)
+    validator_stake: float = Field(1000.0, ge=0)
+    """A permit holder with more stake than this is a validator too."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    start_block: int | None = Field(None, ge=0)
+    blocks_per_round: int = Field(500, ge=4)
+    rounds: int | None = Field(None, ge=1)
+    """The last round; with none, the run does not end."""
+
+    model: dict[str, Any]
+    """A transformers config."""
+    start_from: str | None = None
+    """A Hub model or a local checkpoint whose weights are round 0; by default, fresh ones."""
+    data: DataSpec = DataSpec()
+    inner: InnerConfig = InnerConfig()
+    schedule: RateSchedule = RateSchedule()
+    update: UpdateConfig = UpdateConfig()
+    deadlines: Deadlines = Deadlines()
+    roster: RosterSpec = RosterSpec()
+    publish: PublishSpec = PublishSpec()
+
+    @model_validator(mode="after")
+    def _slots_fit(self) -> Self:
+        if len(set(self.coordinators)) != len(self.coordinators):
+            raise ValueError("a hotkey stands twice in coordinators; name each once")
+        slots = max(len(self.coordinators), 1)
+        needed = self.deadlines.announce + slots * self.deadlines.slot
+        if self.blocks_per_round <= needed:
+            raise ValueError(
+                f"blocks_per_round is {self.blocks_per_round}, but announcing and {slots} "
+                f"coordinator slot(s) take {needed}; lengthen the round or shorten the deadlines"
+            )
+        return self

@@ -1,0 +1,1 @@
+"""Discovery, blob transfer and the all-reduce."""

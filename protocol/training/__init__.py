@@ -1,0 +1,1 @@
+"""Model, data assignment and inner steps. Needs only torch and transformers."""

@@ -1,0 +1,1 @@
+"""Codecs, reduction and the outer step. Needs only torch and numpy."""
