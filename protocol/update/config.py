@@ -1,7 +1,12 @@
 """The codec's and the outer step's settings. Importing this does not import torch."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
+
+from protocol.update import sizes
+
+MAX_K = 1024
 
 
 @dataclass(frozen=True)
@@ -18,3 +23,55 @@ class UpdateConfig:
     outer_momentum: float = 0.6
     parts: int | None = None
     """About how many parts a contribution has, at most 1,024. By default the size decides."""
+
+    def __post_init__(self) -> None:
+        widths = "1, 2, 4, 8 or 16"
+        rules = {
+            "codec": (self.codec in ("dense", "sparse"), "dense or sparse"),
+            "bits": (self.bits in sizes.BITS, widths),
+            "k": (1 <= self.k <= MAX_K, f"1 to {MAX_K}; beyond that the dense codec is smaller"),
+            "result_bits": (self.result_bits in sizes.BITS, widths),
+            "feedback_decay": (0 <= self.feedback_decay <= 1, "a share from 0 to 1"),
+            "outer_rate": (0 < self.outer_rate <= 4, "a rate above 0 and at most 4"),
+            "outer_momentum": (0 <= self.outer_momentum < 1, "0, or a share below 1"),
+            "parts": (
+                self.parts is None or 1 <= self.parts <= sizes.MAX_PARTS,
+                f"1 to {sizes.MAX_PARTS}, or leave it out",
+            ),
+        }
+        for name, (holds, cure) in rules.items():
+            if not holds:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; use {cure}")
+
+    def max_payload(self, size: int) -> int:
+        """The most bytes that one part of a contribution takes, given its number of values."""
+        if self.codec == "dense":
+            return sizes.dense_bytes(size, self.bits)
+        return sizes.max_sparse_bytes(size, sizes.max_entries(size, self.k), self.bits)
+
+    def max_result(self, size: int, members: int | None = None) -> int:
+        """The most bytes that one reduced part takes; with no `members`, for any roster."""
+        dense = sizes.dense_bytes(size, self.result_bits)
+        if self.codec == "dense" or members is None:
+            return dense
+        entries = min(members * sizes.max_entries(size, self.k), size)
+        return min(dense, sizes.max_sparse_bytes(size, entries, self.result_bits))
+
+    def piece_length(self, size: int) -> int:
+        """The bytes of one part's weights and outer momentum."""
+        return sizes.HEADER_BYTES + size * (8 if self.outer_momentum else 4)
+
+    def contribution_bytes(self, parameters: int) -> int:
+        """The most that all payloads of one contribution take."""
+        return sum(self.max_payload(size) for size in self._part_sizes(parameters))
+
+    def result_bytes(self, parameters: int, members: int | None = None) -> int:
+        """The most that all reduced parts of one round take."""
+        return sum(self.max_result(size, members) for size in self._part_sizes(parameters))
+
+    def state_bytes(self, parameters: int) -> int:
+        """What all pieces of the global state take."""
+        return sum(self.piece_length(size) for size in self._part_sizes(parameters))
+
+    def _part_sizes(self, parameters: int) -> list[int]:
+        return [stop - start for start, stop in pairwise(sizes.part_bounds(parameters, self.parts))]

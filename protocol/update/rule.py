@@ -1,0 +1,218 @@
+"""A run's update rule: encode, reduce and the outer step, one part at a time.
+
+`reduce` and `step` are pure functions of bytes, and give the same bytes on every machine and
+device. So each multiplication and addition below is an operation of its own, which nothing can
+fuse, and nothing is divided by a scalar, which CUDA turns into a multiplication.
+"""
+
+import io
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from protocol.errors import InvalidError
+from protocol.update import dense, packing, sizes, sparse
+from protocol.update.config import UpdateConfig
+from protocol.update.layout import Layout
+from protocol.update.packing import MAX_VALUE, Bytes, Floats, Indices, Kind
+
+MAX_WEIGHT = 2.0**60
+MIN_WEIGHT = 2.0**-60
+
+Device = torch.device | str
+Stretch = tuple[slice | Indices, Floats]
+"""Some of a part's values, and where they belong."""
+
+
+class Share(NamedTuple):
+    """One member's payload for one part, and what the seal says of that member."""
+
+    payload: Bytes
+    weight: float
+    """Its weight in the mean. Only the ratios matter."""
+    clip: float
+    """The factor, from 0 to 1, that its values are multiplied by."""
+
+
+class UpdateRule:
+    """Holds no state, so threads may share it. Bad bytes raise `InvalidError`."""
+
+    def __init__(self, config: UpdateConfig, layout: Layout) -> None:
+        self.config = config
+        self.layout = layout
+
+    def max_payload(self, index: int) -> int:
+        return self.config.max_payload(self.layout.length(index))
+
+    def max_result(self, index: int) -> int:
+        return self.config.max_result(self.layout.length(index))
+
+    def piece_length(self, index: int) -> int:
+        return self.config.piece_length(self.layout.length(index))
+
+    def encode(self, index: int, values: Tensor) -> bytes:
+        """Non-finite values give a payload that `decode` refuses as non-finite."""
+        array = self._array(index, values)
+        if self.config.codec == "dense":
+            return dense.encode(array, self.config.bits)
+        indices = sparse.largest(array, self.config.k)
+        return sparse.encode(indices, array[indices], len(array), self.config.bits)
+
+    def decode(self, index: int, payload: Bytes) -> Tensor:
+        return self._gather(index, self.stretches(index, payload))
+
+    def stretches(self, index: int, payload: Bytes) -> Iterable[Stretch]:
+        """What a payload sends, without the cost of spreading it over a whole part."""
+        size = self.layout.length(index)
+        if self.config.codec == "dense":
+            return dense.decode_chunks(payload, size, self.config.bits)
+        return [sparse.decode(payload, size, self.config.bits, self.config.k)]
+
+    def reduce(
+        self, index: int, shares: Iterable[Share], caps: Sequence[float], device: Device = "cpu"
+    ) -> bytes:
+        """The weighted mean of each coordinate's clipped and capped values, over its senders.
+
+        `shares` come in roster order. `caps` has one entry for each of the layout's tensors.
+        """
+        ends, limits = self._caps(index, caps)
+        total = torch.zeros(self.layout.length(index), device=device)
+        weights = torch.zeros_like(total) if self.config.codec == "sparse" else None
+        roster_weight = 0.0
+        for share in shares:
+            _check_share(share)
+            roster_weight += share.weight
+            for where, array in self.stretches(index, share.payload):
+                values = torch.from_numpy(array).to(device)
+                if share.clip != 1:
+                    values.mul_(share.clip)
+                _clamp(values, where, ends, limits)
+                values.mul_(share.weight)
+                if isinstance(where, slice):
+                    total[where].add_(values)
+                elif weights is not None:
+                    places = torch.from_numpy(where).to(device)
+                    total[places] += values
+                    weights[places] += share.weight
+        if weights is not None:
+            return self._sparse_result(total.cpu().numpy(), weights.cpu().numpy())
+        total.mul_(1 / (roster_weight or 1)).clamp_(-MAX_VALUE, MAX_VALUE)
+        return dense.encode(total.cpu().numpy(), self.config.result_bits)
+
+    def decode_result(self, index: int, result: Bytes) -> Tensor:
+        return self._gather(index, self._result_chunks(index, result))
+
+    def first_piece(self, index: int, weights: Tensor) -> bytes:
+        return self.piece(index, weights, None)
+
+    def piece(self, index: int, weights: Tensor, momentum: Tensor | None) -> bytes:
+        """One part of the global state, from that part's values. No momentum means zeros."""
+        arrays = [self._array(index, weights)]
+        if self.config.outer_momentum:
+            momentum = torch.zeros(len(weights)) if momentum is None else momentum
+            arrays.append(self._array(index, momentum))
+        head = packing.header(Kind.PIECE, 32 * len(arrays), len(weights))
+        return b"".join([head, *(array.data for array in arrays)])
+
+    def open_piece(self, index: int, piece: Bytes) -> tuple[Tensor, Tensor | None]:
+        """Copies of the weights and, if the run has any, of the outer momentum."""
+        weights, *momentum = (torch.from_numpy(row.copy()) for row in self._rows(index, piece))
+        return weights, momentum[0] if momentum else None
+
+    def step(self, index: int, piece: Bytes, result: Bytes, device: Device = "cpu") -> bytes:
+        """The piece after one step of Nesterov's method, with the result as the gradient."""
+        old = self._rows(index, piece)
+        # A BytesIO hands over its bytes without a copy, which a bytearray cannot.
+        new = io.BytesIO(bytes(len(piece)))
+        new.write(piece[: sizes.HEADER_BYTES])
+        for chunk, array in self._result_chunks(index, result):
+            gradient = torch.from_numpy(array).to(device)
+            state = torch.from_numpy(old[:, chunk].copy()).to(device)
+            if self.config.outer_momentum:
+                momentum = state[1].mul_(self.config.outer_momentum).add_(gradient)
+                gradient.add_(momentum * self.config.outer_momentum)
+            state[0].sub_(gradient.mul_(self.config.outer_rate))
+            for row, values in enumerate(state.cpu().numpy()):
+                new.seek(sizes.HEADER_BYTES + 4 * (row * old.shape[1] + chunk.start))
+                new.write(values)
+        return new.getvalue()
+
+    def _array(self, index: int, values: Tensor) -> Floats:
+        if values.shape != (self.layout.length(index),):
+            raise ValueError(
+                f"part {index} has {self.layout.length(index)} values, not {tuple(values.shape)}"
+            )
+        return values.detach().to("cpu", torch.float32).contiguous().numpy()
+
+    def _gather(self, index: int, stretches: Iterable[Stretch]) -> Tensor:
+        values = np.zeros(self.layout.length(index), np.float32)
+        for where, array in stretches:
+            values[where] = array
+        return torch.from_numpy(values)
+
+    def _caps(self, index: int, caps: Sequence[float]) -> tuple[list[int], list[float]]:
+        """Where each of the part's tensors ends, and its cap."""
+        if len(caps) != len(self.layout.names):
+            raise InvalidError(f"{len(caps)} caps for {len(self.layout.names)} tensors")
+        segments = self.layout.segments(index)
+        limits = [min(caps[segment.tensor], MAX_VALUE) for segment in segments]
+        if any(math.isnan(limit) or limit < 0 for limit in limits):
+            raise InvalidError("a cap is negative or not a number")
+        return [segment.span.stop for segment in segments], limits
+
+    def _sparse_result(self, total: Floats, weights: Floats) -> bytes:
+        """Only the coordinates that somebody sent, until it is shorter to send them all."""
+        size, bits = len(total), self.config.result_bits
+        indices = np.flatnonzero(total != 0)
+        means = (total[indices] / weights[indices]).clip(-MAX_VALUE, MAX_VALUE)
+        if sizes.sparse_bytes(size, len(indices), bits) <= sizes.dense_bytes(size, bits):
+            return sparse.encode(indices, means, size, bits)
+        total[indices] = means
+        return dense.encode(total, bits)
+
+    def _result_chunks(self, index: int, result: Bytes) -> Iterator[tuple[slice, Floats]]:
+        size, bits = self.layout.length(index), self.config.result_bits
+        if len(result) > self.max_result(index):
+            raise InvalidError(f"wrong length: {len(result)} bytes, over {self.max_result(index)}")
+        if self.config.codec == "dense" or result[1:2] == bytes([Kind.DENSE]):
+            yield from dense.decode_chunks(result, size, bits)
+            return
+        indices, values = sparse.decode(result, size, bits)
+        for chunk in packing.chunks(size):
+            inside = slice(*indices.searchsorted([chunk.start, chunk.stop]))
+            spread = np.zeros(chunk.stop - chunk.start, np.float32)
+            spread[indices[inside] - chunk.start] = values[inside]
+            yield chunk, spread
+
+    def _rows(self, index: int, piece: Bytes) -> Floats:
+        """A read-only view of a piece: a row of weights, then perhaps one of momentum."""
+        size = self.layout.length(index)
+        count = packing.read_header(piece, Kind.PIECE, 64 if self.config.outer_momentum else 32)
+        if count != size or len(piece) != self.piece_length(index):
+            raise InvalidError(
+                f"wrong length: {len(piece)} bytes for {count} weights, "
+                f"but this piece takes {self.piece_length(index)} bytes for {size}"
+            )
+        return np.frombuffer(piece, "<f4", offset=sizes.HEADER_BYTES).reshape(-1, size)
+
+
+def _check_share(share: Share) -> None:
+    if not (share.weight == 0 or MIN_WEIGHT <= share.weight <= MAX_WEIGHT):
+        raise InvalidError(f"merge weight {share.weight} is neither 0 nor within 2^-60 to 2^60")
+    if not 0 <= share.clip <= 1:
+        raise InvalidError(f"clip factor {share.clip} is not between 0 and 1")
+
+
+def _clamp(values: Tensor, where: slice | Indices, ends: list[int], limits: list[float]) -> None:
+    """Hold each of `values`, which belong at `where`, within its tensor's cap."""
+    if isinstance(where, slice):
+        stops = [min(max(end - where.start, 0), len(values)) for end in ends]
+    else:
+        stops = where.searchsorted(ends).tolist()
+    for start, stop, limit in zip([0, *stops], stops, limits, strict=False):
+        if stop > start:
+            values[start:stop].clamp_(-limit, limit)
