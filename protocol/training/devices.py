@@ -1,0 +1,46 @@
+"""Where a model computes, and in which precision."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from protocol.errors import OperatorError
+from protocol.training.model import parameters, unflatten
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, index = ("cuda:0" if name == "cuda" else name).partition(":")
+    if kind != "cuda" or not index.isdecimal():
+        raise OperatorError(f"device {name!r} is unknown; choose auto, cpu, cuda or cuda:N")
+    if int(index) >= torch.cuda.device_count():
+        raise OperatorError(
+            f"device {name!r} is absent: torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()} GPU(s); check nvidia-smi, or choose cpu"
+        )
+    return torch.device("cuda", int(index))
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Cards before Ampere only emulate it, more slowly than they compute in float32."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast("cuda", torch.bfloat16) if has_bfloat16(device) else nullcontext()
+
+
+def place_flat(model: nn.Module, device: torch.device) -> Tensor:
+    """Move a blank model to the device, as views of one zeroed vector in flat order."""
+    named = parameters(model)
+    size = sum(value.numel() for value in named.values())
+    flat = torch.zeros(size, dtype=torch.float32, device=device)
+    views = unflatten(flat, {name: tuple(value.shape) for name, value in named.items()})
+    for name, value in named.items():
+        value.data = views[name]
+    model.to(device)
+    return flat

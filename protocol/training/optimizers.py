@@ -1,0 +1,168 @@
+"""AdamW and Muon, in steps that clip, skip a non-finite gradient, and never wait for the device."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from protocol.training.config import InnerConfig
+from protocol.training.devices import has_bfloat16
+from protocol.training.model import parameters
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 5
+_ADAMW_RMS = 0.2
+_STACK_VALUES = 2**26
+"""Equal matrices are stacked up to this size, which bounds Muon's working memory."""
+
+Orthogonalise = Callable[[Tensor, tuple[int, ...]], Tensor]
+"""Takes this process's rows of a stack of matrices, and one whole matrix's shape."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter, and the rows of it that this process updates: all, unless it is sharded."""
+
+    name: str
+    shape: tuple[int, ...]
+    values: Tensor
+    rate_scale: float
+    hidden_matrix: bool
+
+
+def describe(model: nn.Module, local: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Weight]:
+    """The model's parameters in flat order, with its `learning_rate_scales()` if it has them."""
+    scales: Mapping[str, float] = getattr(model, "learning_rate_scales", dict)()
+    edges = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    edges += filter(None, [getattr(model, "get_output_embeddings", lambda: None)()])
+    outer = {id(value) for module in edges for value in module.parameters()}
+    return [
+        Weight(
+            name,
+            tuple(value.shape),
+            local(value),
+            scales.get(name, 1.0),
+            hidden_matrix=value.ndim == 2 and min(value.shape) > 1 and id(value) not in outer,
+        )
+        for name, value in parameters(model).items()
+    ]
+
+
+def orthogonalise(stack: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Bring every matrix's singular values near 1, by a quintic Newton-Schulz iteration."""
+    tall = shape[0] > shape[1]
+    x = stack / torch.linalg.matrix_norm(stack, keepdim=True).clamp_min(1e-12)
+    x = x.bfloat16() if has_bfloat16(x.device) else x
+    x = x.mT if tall else x
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = torch.bmm(x, x.mT)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class _AdamW:
+    """Parameters that share a rate and a decay, under torch's fused kernel."""
+
+    def __init__(self, weights: Sequence[Weight], config: InnerConfig) -> None:
+        self.weights = weights
+        self._config = config
+        self._values = [weight.values for weight in weights]
+        self.state = {
+            "mean": [torch.zeros_like(values) for values in self._values],
+            "square": [torch.zeros_like(values) for values in self._values],
+            "steps": [values.new_zeros(()) for values in self._values],
+        }
+
+    def step(self, gradients: list[Tensor], rate: float, divisor: Tensor, skip: Tensor) -> None:
+        adamw(
+            self._values,
+            gradients,
+            self.state["mean"],
+            self.state["square"],
+            [],
+            self.state["steps"],
+            fused=True,
+            grad_scale=divisor,
+            found_inf=skip,
+            amsgrad=False,
+            beta1=self._config.betas[0],
+            beta2=self._config.betas[1],
+            lr=rate,
+            weight_decay=self._config.weight_decay if len(self.weights[0].shape) > 1 else 0.0,
+            eps=self._config.epsilon,
+            maximize=False,
+        )
+
+
+class _Muon:
+    """Matrices that share a shape and a rate, orthogonalised as one stack."""
+
+    def __init__(
+        self, weights: Sequence[Weight], config: InnerConfig, orthogonalise: Orthogonalise
+    ) -> None:
+        self.weights = weights
+        self._config = config
+        self._orthogonalise = orthogonalise
+        self._values = [weight.values for weight in weights]
+        self._momentum = self._values[0].new_zeros(len(weights), *self._values[0].shape)
+        self.state = {"momentum": list(self._momentum)}
+
+    def step(self, gradients: list[Tensor], rate: float, divisor: Tensor, skip: Tensor) -> None:
+        shape, beta, taken = self.weights[0].shape, self._config.muon_momentum, 1 - skip
+        stack = torch.stack(gradients).div_(divisor).nan_to_num_(0, 0, 0).mul_(taken)
+        self._momentum.lerp_(stack, taken * (1 - beta))
+        nesterov = stack.lerp_(self._momentum, beta)
+        # An orthogonal matrix has an RMS of 1 / sqrt(its longer side).
+        length = taken * (rate * _ADAMW_RMS * math.sqrt(max(shape)))
+        update = stack.copy_(self._orthogonalise(nesterov, shape)).mul_(length)
+        if self._config.weight_decay:
+            torch._foreach_mul_(self._values, 1 - taken * (rate * self._config.weight_decay))
+        torch._foreach_sub_(self._values, update.unbind())
+
+
+class InnerOptimizer:
+    """AdamW throughout; or Muon on hidden matrices, and AdamW on all else."""
+
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        config: InnerConfig,
+        orthogonalise: Orthogonalise = orthogonalise,
+    ) -> None:
+        self._config = config
+        plain: dict[object, list[Weight]] = defaultdict(list)
+        matrices: dict[object, list[Weight]] = defaultdict(list)
+        for weight in weights:
+            if config.optimizer == "muon" and weight.hidden_matrix:
+                matrices[weight.rate_scale, weight.shape].append(weight)
+            else:
+                plain[weight.rate_scale, len(weight.shape) > 1].append(weight)
+        self._groups: list[_AdamW | _Muon] = [_AdamW(group, config) for group in plain.values()]
+        for group in matrices.values():
+            count = max(_STACK_VALUES // math.prod(group[0].shape), 1)
+            self._groups += [
+                _Muon(group[start : start + count], config, orthogonalise)
+                for start in range(0, len(group), count)
+            ]
+
+    def step(self, gradients: Mapping[str, Tensor], norm: Tensor, rate_share: float) -> None:
+        """Clip by the gradients' joint norm, and step. If it is not finite, nothing changes."""
+        skip = norm.isfinite().logical_not().float()
+        divisor = (norm / (self._config.clip_norm or math.inf)).clamp_min(1)
+        for group in self._groups:
+            rate = self._config.learning_rate * rate_share * group.weights[0].rate_scale
+            group.step([gradients[weight.name] for weight in group.weights], rate, divisor, skip)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, as `<parameter>/<kind>`. All zeros is a fresh optimizer."""
+        return {
+            f"{weight.name}/{kind}": tensor
+            for group in self._groups
+            for kind, tensors in group.state.items()
+            for weight, tensor in zip(group.weights, tensors, strict=True)
+        }
