@@ -1,0 +1,1 @@
+"""Benchmarks. Each runs by itself as `python -m benchmarks.NAME [--quick] [--json FILE]`."""
