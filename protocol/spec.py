@@ -66,6 +66,8 @@ class PublishSpec(Section):
     """Rounds between two uploads of the weights."""
     keep_rounds: int = Field(16, ge=1, le=256)
     """Rounds whose reduced parts stay on the Hub and on peers, to be replayed."""
+    keep_contributions: int = Field(2, ge=0, le=256)
+    """Rounds whose contributions stay on the Hub, so that anyone can check the reduction."""
     max_commits: int = Field(100, ge=2, le=2000)
     """A repo's history is squashed when it grows longer."""
 
