@@ -1,24 +1,19 @@
 """The run spec: everything about a run that its owner decides and every peer must agree on."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import Field, model_validator
 
+from protocol.incentives import IncentiveSpec
+from protocol.section import Digest as Digest
+from protocol.section import RepoId as RepoId
+from protocol.section import Section as Section
+from protocol.section import Ss58 as Ss58
 from protocol.training.config import InnerConfig, RateSchedule
 from protocol.update.config import UpdateConfig
 
 MAX_COORDINATORS = 8
 MAX_SEATS = 256
-
-Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
-RepoId = Annotated[
-    str, StringConstraints(pattern=r"^[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*$", max_length=96)
-]
-Ss58 = Annotated[str, StringConstraints(pattern=r"^[1-9A-HJ-NP-Za-km-z]{46,48}$")]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class DataSpec(Section):
@@ -107,6 +102,7 @@ class RunSpec(Section):
     deadlines: Deadlines = Deadlines()
     roster: RosterSpec = RosterSpec()
     publish: PublishSpec = PublishSpec()
+    incentives: IncentiveSpec = IncentiveSpec()
 
     @model_validator(mode="after")
     def _slots_fit(self) -> Self:
