@@ -1,0 +1,1 @@
+"""From a heap of text to token shards."""

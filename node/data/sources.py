@@ -1,0 +1,68 @@
+"""The files of a corpus, local or in a Hub dataset, in an order that never changes."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from node.data.folder import is_prepared
+from protocol.errors import OperatorError
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: str
+    size: int
+    version: str
+    """Changes when the content does, so that a resumed preparation can tell."""
+    local: Callable[[], AbstractContextManager[Path]]
+    """The file on this disk, for the length of a `with`."""
+    named: bool = False
+    """Asked for by name, rather than found in a folder."""
+
+
+def list_files(sources: Sequence[str], out: Path) -> list[SourceFile]:
+    files: dict[str, SourceFile] = {}
+    for source in sources:
+        try:
+            found = list(_local_files(Path(source).expanduser(), out))
+        except OSError as error:
+            raise OperatorError(
+                f"cannot read {error.filename}: {error.strerror}; check the path"
+            ) from None
+        for file in found:
+            files.setdefault(file.name, file)
+    return list(files.values())
+
+
+def _local_files(path: Path, out: Path) -> Iterator[SourceFile]:
+    if is_prepared(path):
+        raise OperatorError(f"{path} is prepared already; name it as the run's data.path")
+    if path.is_dir():
+        for found in _walk(path, out.resolve()):
+            yield _local_file(found, named=False)
+    elif path.exists() and not path.is_file():
+        raise OperatorError(f"{path} is a pipe or a device, which cannot resume; give a file")
+    else:
+        yield _local_file(path, named=True)
+
+
+def _local_file(path: Path, *, named: bool) -> SourceFile:
+    status = path.stat()
+    name, version = os.path.normpath(path.absolute()), str(status.st_mtime_ns)
+    return SourceFile(name, status.st_size, version, partial(nullcontext, path), named)
+
+
+def _walk(folder: Path, out: Path) -> Iterator[Path]:
+    """Links to folders are not followed, since they can loop."""
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not (
+            path.is_symlink() or path.resolve() == out or is_prepared(path)
+        ):
+            yield from _walk(path, out)
