@@ -142,7 +142,7 @@ class BittensorChain:
             return {str(hotkey): written for hotkey, entry in rows if (written := _parse(entry))}
 
     async def commit(self, data: bytes) -> None:
-        """About 10 RPCs."""
+        """About 8 RPCs."""
         hotkey = self._hotkey()
         if len(data) > _MAX_COMMITMENT_BYTES:
             raise RefusedError(
@@ -170,7 +170,9 @@ class BittensorChain:
             version_key=WEIGHTS_VERSION,
         )
         async with self._attempt("set weights", write=True) as substrate:
-            _check_may_weigh(await self._metagraph(substrate, None), hotkey.ss58_address, weights)
+            # Naming the head makes the client learn its runtime once, not in 7 concurrent reads.
+            graph = await self._metagraph(substrate, await substrate.block_hash())
+            _check_may_weigh(graph, hotkey.ss58_address, weights)
             result = await bt.Client(self._network, substrate=substrate).execute(
                 intent, hotkey, period=_ERA_BLOCKS, wait_for_finalization=False
             )

@@ -1,0 +1,115 @@
+import random
+
+import pytest
+
+from node.devnet.ledger import KEPT_BLOCKS, Ledger
+from protocol.errors import NotFoundError, OperatorError, RefusedError
+from protocol.ports import Written
+from tests.node.devnet.local_chain import LAG, RULES, new_ledger
+
+
+@pytest.fixture
+def ledger():
+    ledger = new_ledger(max_uids=3)
+    ledger.register("v", stake=5.0, permit=True)
+    ledger.register("a")
+    ledger.register("b")
+    return ledger
+
+
+def error_of(ledger, receipt):
+    ledger.advance()
+    assert receipt.settled
+    return receipt.error
+
+
+def test_the_next_block_includes_extrinsics_in_order_and_finality_lags(ledger):
+    receipts = [ledger.submit_commitment("a", data) for data in (b"1", b"2")]
+    assert not receipts[0].settled
+    ledger.advance(LAG)
+    assert [receipt.block for receipt in receipts] == [1, 1]
+    assert ledger.commitments(ledger.finalized) == {}
+    ledger.advance()
+    assert ledger.commitments(ledger.finalized) == {"a": Written(1, b"2")}
+
+
+def test_hashes_follow_the_seed_and_the_block():
+    ledgers = [new_ledger(seed=seed) for seed in (b"x", b"x", b"y")]
+    for ledger in ledgers:
+        ledger.advance()
+    first, same, other = ([ledger.block_hash(n) for n in (0, 1)] for ledger in ledgers)
+    assert first == same
+    assert len({*first, *other}) == 4
+
+
+def test_the_quota_charges_by_size_and_returns_each_tempo(ledger):
+    assert "3 fields" in error_of(ledger, ledger.submit_commitment("a", bytes(385)))
+    for size in (384, 384, 132, 1):
+        assert error_of(ledger, ledger.submit_commitment("a", bytes(size))) is None
+    assert error_of(ledger, ledger.submit_commitment("b", b"x")) is None
+    ledger.advance(RULES.tempo - ledger.head - 2)
+    assert "quota" in error_of(ledger, ledger.submit_commitment("a", b"x"))
+    assert error_of(ledger, ledger.submit_commitment("a", b"x")) is None
+
+
+@pytest.mark.parametrize(
+    ("hotkey", "weights", "reason"),
+    [
+        ("stranger", {1: 1}, "not registered"),
+        ("a", {1: 1}, "permit"),
+        ("v", {3: 1}, "does not exist"),
+        ("v", {}, "all zero"),
+        ("v", {1: 2, 2: -1}, "negative"),
+        ("v", {1: float("nan")}, "finite"),
+    ],
+)
+def test_bad_weights_change_nothing(ledger, hotkey, weights, reason):
+    assert reason in error_of(ledger, ledger.submit_weights(hotkey, weights))
+    assert ledger.weights() == {}
+
+
+def test_the_weights_rate_limit_ends_on_its_block(ledger):
+    ledger.submit_weights("v", {1: 1})
+    ledger.advance(RULES.weights_rate_limit - 1)
+    assert "rate limit" in error_of(ledger, ledger.submit_weights("v", {2: 1}))
+    assert error_of(ledger, ledger.submit_weights("v", {1: 1, 2: 3})) is None
+    assert ledger.weights() == {0: {1: 0.25, 2: 0.75}}
+
+
+def test_a_full_subnet_evicts_the_least_weighted_once_immunity_ends(ledger):
+    ledger.submit_weights("v", {1: 3, 2: 1})
+    ledger.submit_commitment("b", b"stays")
+    ledger.advance(RULES.immunity_period - 1)
+    with pytest.raises(RefusedError, match="full"):
+        ledger.register("c")
+    ledger.advance()
+    assert ledger.register("c") == ledger.register("c") == 2
+    assert ledger.weights() == {0: {1: 1.0}}
+    assert "not registered" in error_of(ledger, ledger.submit_commitment("b", b"late"))
+    assert ledger.commitments(ledger.head) == {"b": Written(1, b"stays")}
+
+
+def test_every_kept_block_reads_as_it_did_then_also_after_a_restart(ledger):
+    chance, seen = random.Random(0), {}
+    for block in range(3 * KEPT_BLOCKS):
+        if chance.random() < 0.05:
+            ledger.register(f"new {block}", replace=2)
+        if chance.random() < 0.1:
+            ledger.submit_commitment(chance.choice("va"), chance.randbytes(5))
+        ledger.submit_weights("v", {1: block + 1, 2: 1})
+        seen[block] = (ledger.neurons(block), ledger.commitments(block))
+        ledger.advance()
+    loaded = Ledger.load(ledger.dump())
+    assert (loaded.head, loaded.weights()) == (ledger.head, ledger.weights())
+    oldest = loaded.head - KEPT_BLOCKS + 1
+    for block in range(oldest, loaded.head):
+        assert (loaded.neurons(block), loaded.commitments(block)) == seen[block]
+    for block in (oldest - 1, ledger.head + 1):
+        with pytest.raises(NotFoundError):
+            ledger.neurons(block)
+
+
+def test_a_damaged_or_newer_dump_is_refused(ledger):
+    for dump in (ledger.dump()[:-9], ledger.dump().replace(b'"version":1', b'"version":2')):
+        with pytest.raises(OperatorError, match="--home"):
+            Ledger.load(dump)
