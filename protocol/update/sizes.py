@@ -35,7 +35,7 @@ def max_entries(size: int, k: int) -> int:
 
 def low_bits(size: int, entries: int) -> int:
     """How many bits of each gap between two entries are written in binary; the rest is unary."""
-    return max((size // max(entries, 1)).bit_length() - 1, 0)
+    return max(((size - entries) // max(entries, 1)).bit_length() - 1, 0)
 
 
 def sparse_fixed_bytes(size: int, entries: int, bits: int) -> int:

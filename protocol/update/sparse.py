@@ -68,7 +68,7 @@ def _encode_values(values: Floats, bits: int) -> list[bytes]:
     magnitudes = np.abs(groups)
     low, high = _level_range(magnitudes, len(values), bits)
     high = packing.round_scales(high)
-    floor = np.rint(low * packing.inverse(high, 255)[:, 0]).clip(0, 255)
+    floor = np.floor(low * packing.inverse(high, 255)[:, 0]).clip(0, 255)
     last = 2 ** (bits - 1) - 1
     steps = magnitudes * packing.inverse(high, 255) - floor[:, None]
     steps *= (last / np.maximum(255 - floor, 1))[:, None]
