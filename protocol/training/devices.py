@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from protocol.errors import OperatorError
 from protocol.training.model import parameters, unflatten
 
+_CPU_PASS_BYTES = 2**30
+
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
@@ -31,14 +33,35 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def autocast(device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast("cuda", torch.bfloat16) if has_bfloat16(device) else nullcontext()
+    if not has_bfloat16(device):
+        return nullcontext()
+    # The cache would hold a cast of every weight for the whole pass, even when checkpointing.
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What a pass may use. On a CPU it is a fixed budget: there, running out ends the process."""
+    if device.type == "cpu":
+        return _CPU_PASS_BYTES
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
+def out_of_memory(device: torch.device) -> OperatorError:
+    return OperatorError(
+        f"{device} has too little memory for this model; stop other programs that use it, use a "
+        "larger card, or shard the model over several with --gpus"
+    )
 
 
 def place_flat(model: nn.Module, device: torch.device) -> Tensor:
     """Move a blank model to the device, as views of one zeroed vector in flat order."""
     named = parameters(model)
     size = sum(value.numel() for value in named.values())
-    flat = torch.zeros(size, dtype=torch.float32, device=device)
+    try:
+        flat = torch.zeros(size, dtype=torch.float32, device=device)
+    except torch.OutOfMemoryError as error:
+        raise out_of_memory(device) from error
     views = unflatten(flat, {name: tuple(value.shape) for name, value in named.items()})
     for name, value in named.items():
         value.data = views[name]

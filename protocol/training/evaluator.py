@@ -1,15 +1,25 @@
 """What given weights make of given pages, and text that they write."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig
+from torch.nn import functional
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PretrainedConfig
 
+from protocol.training import devices
 from protocol.training.config import LocalConfig
-from protocol.training.devices import autocast, choose_device, place_flat
-from protocol.training.model import blank_model
+from protocol.training.model import blank_model, check_flat
+from protocol.training.network import Network
+from protocol.training.steps import check_page
+
+_PASS_TOKENS = {"cpu": 2**10, "cuda": 2**14}
+"""With no micro-batch given: a CPU is fastest within its cache, a GPU when it is full."""
+_DEFAULT_CONTEXT = 2048
+
+_Measure = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -22,59 +32,103 @@ class Metrics:
 
 
 class Evaluator:
+    """Its weights are zeros until `load`. Call it from one thread at a time."""
+
     def __init__(self, model_config: PretrainedConfig, local: LocalConfig) -> None:
-        self.device = choose_device(local.device)
-        self._micro_batch = local.micro_batch or 16
-        self._model = blank_model(model_config).eval().requires_grad_(False)
-        self._flat = place_flat(self._model, self.device)
-        self._context = getattr(model_config, "max_position_embeddings", None) or 2048
+        self.device = devices.choose_device(local.device)
+        self._micro_batch = local.micro_batch
+        model = blank_model(model_config)
+        model.generation_config = GenerationConfig()  # No end token: a sample has its full length.
+        self._flat = devices.place_flat(model, self.device)
+        self.network = Network(model).eval().requires_grad_(False)
 
     def load(self, flat: Tensor) -> None:
+        check_flat(flat, len(self._flat))
         self._flat.copy_(flat)
 
-    def loss(self, pages: Sequence[Tensor]) -> float:
-        sizes = [page[:, 1:].numel() for page in pages]
-        return sum(a * b for a, b in zip(self.page_losses(pages), sizes, strict=True)) / sum(sizes)
+    def token_losses(self, rows: Tensor) -> Tensor:
+        """Nats for each predicted token, on the CPU: `[rows, sequence_length]`."""
+        return self._measure(rows, _losses).view(len(rows), -1)
 
-    def page_losses(self, pages: Iterable[Tensor]) -> list[float]:
-        return [
-            sum(
-                torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
-                for logits, targets in self._logits(page)
-            )
-            / page[:, 1:].numel()
-            for page in pages
-        ]
+    def page_losses(self, pages: Sequence[Tensor]) -> list[float]:
+        return [float(self.token_losses(page).double().mean()) for page in pages]
+
+    def loss(self, pages: Sequence[Tensor]) -> float:
+        """Mean nats a token."""
+        return float(self._mean(pages, _losses))
 
     def metrics(self, pages: Sequence[Tensor]) -> Metrics:
-        loss = entropy = right = 0.0
-        for page in pages:
-            for logits, targets in self._logits(page):
-                log_p = logits.log_softmax(-1)
-                loss -= log_p.gather(1, targets[:, None]).sum().item()
-                entropy -= (log_p.exp() * log_p).sum().item()
-                right += (logits.argmax(-1) == targets).sum().item()
-        tokens = sum(page[:, 1:].numel() for page in pages)
-        return Metrics(loss / tokens, entropy / tokens, right / tokens, tokens)
+        loss, entropy, accuracy = self._mean(pages, _all_metrics).tolist()
+        return Metrics(loss, entropy, accuracy, sum(page[:, 1:].numel() for page in pages))
 
     def generate(
         self, prompt_ids: Sequence[int], new_tokens: int, *, temperature: float, seed: int
     ) -> list[int]:
         """The new tokens alone. A temperature of 0 takes the likeliest each time."""
-        ids, generator = list(prompt_ids), torch.Generator().manual_seed(seed)
-        for _ in range(new_tokens):
-            window = torch.tensor([ids[-self._context :]], device=self.device)
-            with autocast(self.device):
-                logits = self._model(input_ids=window, use_cache=False).logits[0, -1].float().cpu()
-            if temperature:
-                odds = (logits / temperature).softmax(-1)
-                ids.append(int(torch.multinomial(odds, 1, generator=generator)))
-            else:
-                ids.append(int(logits.argmax()))
+        config = self.network.model.config.get_text_config()
+        if not prompt_ids or not all(0 <= token < config.vocab_size for token in prompt_ids):
+            raise ValueError(f"a prompt is one or more token ids below {config.vocab_size}")
+        if not 0 <= temperature < math.inf:
+            raise ValueError(f"the temperature is {temperature}; choose 0 or more")
+        context = max(getattr(config, "max_position_embeddings", 0) or _DEFAULT_CONTEXT, 2)
+        sampler = _Sampler(temperature, seed)
+        ids, length = list(prompt_ids), len(prompt_ids) + new_tokens
+        while len(ids) < length:
+            # When the context is full, we start again from its last three quarters.
+            window = ids if len(ids) < context else ids[-(context * 3 // 4) :]
+            ids += self._continue(window, min(length - len(ids), context - len(window)), sampler)
         return ids[len(prompt_ids) :]
 
-    def _logits(self, page: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        for rows in page.to(self.device).split(self._micro_batch):
-            with autocast(self.device):
-                logits = self._model(input_ids=rows[:, :-1], use_cache=False).logits
-            yield logits.flatten(0, 1).float(), rows[:, 1:].flatten()
+    def _continue(self, ids: list[int], count: int, sampler: LogitsProcessor) -> list[int]:
+        prompt = torch.tensor([ids], device=self.device)
+        with devices.autocast(self.device):
+            written = self.network.model.generate(  # type: ignore[operator]
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                generation_config=GenerationConfig(max_new_tokens=count, use_cache=True),
+                logits_processor=LogitsProcessorList([sampler]),
+            )
+        new: list[int] = written[0, len(ids) :].tolist()
+        return new
+
+    def _mean(self, pages: Sequence[Tensor], measure: _Measure) -> Tensor:
+        if not pages:
+            raise ValueError("there are no pages to evaluate")
+        sums = torch.stack([self._measure(page, measure).double().sum(0) for page in pages])
+        return sums.sum(0) / sum(page[:, 1:].numel() for page in pages)
+
+    @torch.no_grad()
+    def _measure(self, rows: Tensor, measure: _Measure) -> Tensor:
+        """The measure of every predicted token, in order."""
+        check_page(rows)
+        rows = rows.to(self.device)
+        size = self._micro_batch or max(_PASS_TOKENS[self.device.type] // (rows.shape[1] - 1), 1)
+        while True:
+            try:
+                chunks = (chunk for some in rows.split(size) for chunk in self.network.logits(some))
+                return torch.cat([measure(*chunk) for chunk in chunks]).cpu()
+            except torch.OutOfMemoryError as error:
+                if size == 1:
+                    raise devices.out_of_memory(self.device) from error
+                size = self._micro_batch = size // 2
+
+
+class _Sampler(LogitsProcessor):
+    """Adds Gumbel noise, which makes the likeliest token a sample: one from our own generator."""
+
+    def __init__(self, temperature: float, seed: int) -> None:
+        self._temperature = temperature
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+        waits = torch.empty(scores.shape).exponential_(generator=self._generator)
+        return scores - self._temperature * waits.clamp_min(1e-30).log().to(scores.device)
+
+
+def _losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(logits, targets, reduction="none")
+
+
+def _all_metrics(logits: Tensor, targets: Tensor) -> Tensor:
+    entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
+    return torch.stack([_losses(logits, targets), entropy, logits.argmax(-1) == targets], dim=1)

@@ -27,6 +27,7 @@ from transformers.initialization import no_init_weights
 
 from protocol.errors import InvalidError, OperatorError
 from protocol.files import replacing, write_atomically
+from protocol.training.memory import ModelSize
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -76,6 +77,22 @@ def parse_config(config: Mapping[str, Any]) -> PretrainedConfig:
     return parsed
 
 
+def check_fits(config: PretrainedConfig, sequence_length: int, vocab_size: int = 1) -> None:
+    """Raise `OperatorError` unless the model can read such sequences of such tokens."""
+    text = config.get_text_config()
+    if vocab_size > text.vocab_size:
+        raise OperatorError(
+            f"the data has a vocabulary of {vocab_size}, and the model one of {text.vocab_size}; "
+            "prepare the data with the model's tokenizer, or raise vocab_size"
+        )
+    positions = getattr(text, "max_position_embeddings", None) or sequence_length
+    if 0 < positions < sequence_length and not getattr(text, "rope_parameters", None):
+        raise OperatorError(
+            f"sequence_length is {sequence_length}, but the model has {positions} positions; "
+            "lower sequence_length"
+        )
+
+
 def hub_config(config: PretrainedConfig) -> dict[str, Any]:
     """The content of `config.json`, with the keys that transformers 4 reads as well."""
     content: dict[str, Any] = json.loads(config.to_json_string())
@@ -99,11 +116,16 @@ def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return dict(sorted(model.named_parameters()))
 
 
+def check_flat(flat: Tensor, size: int) -> None:
+    """Without this, a copy would broadcast or round without a word."""
+    if flat.shape != (size,) or flat.dtype != torch.float32:
+        raise ValueError(f"expected {size} float32 weights, got {flat.dtype} {tuple(flat.shape)}")
+
+
 def unflatten(flat: Tensor, layout: Shapes) -> dict[str, Tensor]:
     """Views of flat weights, by name."""
     sizes = [math.prod(shape) for shape in layout.values()]
-    if flat.shape != (sum(sizes),) or flat.dtype != torch.float32:
-        raise ValueError(f"expected {sum(sizes)} float32 weights, got {flat.dtype} {flat.shape}")
+    check_flat(flat, sum(sizes))
     pieces = zip(layout.items(), flat.split(sizes), strict=True)
     return {name: piece.view(shape) for (name, shape), piece in pieces}
 
@@ -114,6 +136,10 @@ def blank_model(config: PretrainedConfig) -> PreTrainedModel:
         model = _build(config)
     model.tie_weights()
     return model
+
+
+def model_size(model: PreTrainedModel) -> ModelSize:
+    return ModelSize.of(model.config.to_dict(), model.num_parameters())
 
 
 def fresh_weights(config: PretrainedConfig, seed: int) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +12,12 @@ from torch.optim.adamw import adamw
 
 from protocol.training.config import InnerConfig
 from protocol.training.devices import has_bfloat16
+from protocol.training.memory import STACK_VALUES
 from protocol.training.model import parameters
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
 _ADAMW_RMS = 0.2
-_STACK_VALUES = 2**26
-"""Equal matrices are stacked up to this size, which bounds Muon's working memory."""
 
 Orthogonalise = Callable[[Tensor, tuple[int, ...]], Tensor]
 """Takes this process's rows of a stack of matrices, and one whole matrix's shape."""
@@ -56,13 +56,32 @@ def orthogonalise(stack: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Bring every matrix's singular values near 1, by a quintic Newton-Schulz iteration."""
     tall = shape[0] > shape[1]
     x = stack / torch.linalg.matrix_norm(stack, keepdim=True).clamp_min(1e-12)
-    x = x.bfloat16() if has_bfloat16(x.device) else x
     x = x.mT if tall else x
+    if has_bfloat16(x.device):
+        x = _iterate(x.bfloat16())
+    else:
+        x = _iterate_on_gram(x) if max(shape) >= 2 * min(shape) else _iterate(x)
+    return x.mT if tall else x
+
+
+def _iterate(x: Tensor) -> Tensor:
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+    return x
+
+
+def _iterate_on_gram(x: Tensor) -> Tensor:
+    """The same iteration, touching the long side only twice. bfloat16 is too coarse for it."""
+    a, b, c = _NEWTON_SCHULZ
+    gram, factors = torch.bmm(x, x.mT), list[Tensor]()
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        if factors:
+            gram = torch.bmm(torch.bmm(factors[-1], gram), factors[-1])
+        factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+    return torch.bmm(reduce(torch.bmm, reversed(factors)), x)
 
 
 class _AdamW:
@@ -144,7 +163,7 @@ class InnerOptimizer:
                 plain[weight.rate_scale, len(weight.shape) > 1].append(weight)
         self._groups: list[_AdamW | _Muon] = [_AdamW(group, config) for group in plain.values()]
         for group in matrices.values():
-            count = max(_STACK_VALUES // math.prod(group[0].shape), 1)
+            count = max(STACK_VALUES // math.prod(group[0].shape), 1)
             self._groups += [
                 _Muon(group[start : start + count], config, orthogonalise)
                 for start in range(0, len(group), count)

@@ -1,112 +1,109 @@
 """Inner steps on one device."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+import logging
+import math
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from protocol.errors import InvalidError
+from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
-from protocol.training.devices import autocast, choose_device, place_flat
-from protocol.training.model import blank_model, parameters
+from protocol.training.memory import largest_micro_batch
+from protocol.training.model import blank_model, check_fits, check_flat, model_size, parameters
+from protocol.training.network import Network
 from protocol.training.optimizers import InnerOptimizer, describe
+from protocol.training.steps import (
+    InnerTrainer,
+    StepStats,
+    Tally,
+    check_optimizer_state,
+    check_page,
+    take_gradients,
+)
+
+__all__ = ["InnerTrainer", "StepStats", "Trainer"]
+
+log = logging.getLogger(__name__)
+
+_UPLOAD_VALUES = 2**24
+"""A delta goes to the device in pieces of this size, so that it needs no room there."""
 
 
-@dataclass(frozen=True)
-class StepStats:
-    steps: int
-    tokens: int
-    loss: float
-    """The mean over the steps that were not skipped, like `grad_norm`; 0 if there were none."""
-    grad_norm: float
-    skipped: int = 0
-    """Steps that changed nothing, because their gradient was not finite."""
+class Trainer(InnerTrainer):
+    """Its weights are zeros until `write_weights`."""
 
-
-class InnerTrainer(Protocol):
-    """Call it from one thread at a time. Weights go in and out as flat weights."""
-
-    def step(self, page: Tensor, rate_share: float) -> None: ...
-
-    def take_stats(self) -> StepStats: ...
-
-    def read_weights(self, out: Tensor) -> None: ...
-
-    def write_weights(self, flat: Tensor) -> None: ...
-
-    def add_to_weights(self, flat_delta: Tensor) -> None: ...
-
-    def optimizer_state(self) -> dict[str, Tensor]: ...
-
-    def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None: ...
-
-    def reset_optimizer(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class Trainer:
     def __init__(
         self, model_config: PretrainedConfig, inner: InnerConfig, local: LocalConfig
     ) -> None:
-        self.device = choose_device(local.device)
-        self.micro_batch = local.micro_batch or inner.batch_size
-        self._model = blank_model(model_config).train()
-        self._flat = place_flat(self._model, self.device)
-        self._parameters = parameters(self._model)
-        self._optimizer = InnerOptimizer(describe(self._model), inner)
-        self._sums = torch.zeros(3, device=self.device)
-        self._steps = self._tokens = 0
+        check_fits(model_config, inner.sequence_length)
+        self.device = devices.choose_device(local.device)
+        model = blank_model(model_config)
+        self._flat = devices.place_flat(model, self.device)
+        self._parameters = parameters(model)
+        try:
+            self.network = Network(model, compile=local.compile).train()
+            self._optimizer = InnerOptimizer(describe(model), inner)
+        except torch.OutOfMemoryError as error:
+            raise devices.out_of_memory(self.device) from error
+        self.network.checkpointing = local.activation_checkpointing
+        self.micro_batch = min(local.micro_batch or self._guess_fit(inner), inner.batch_size)
+        self._tally = Tally(self.device)
+        self._copier = ThreadPoolExecutor(1, "weights")
+        self._snapshot: Future[None] | None = None
 
     def step(self, page: Tensor, rate_share: float) -> None:
-        loss = torch.zeros((), device=self.device)
-        for rows in page.to(self.device, non_blocking=True).split(self.micro_batch):
-            with autocast(self.device):
-                logits = self._model(input_ids=rows[:, :-1], use_cache=False).logits
-                part = torch.nn.functional.cross_entropy(
-                    logits.flatten(0, 1), rows[:, 1:].flatten()
-                ) * (len(rows) / len(page))
-            part.backward()
-            loss += part.detach()
-        gradients = {}
-        for name, value in self._parameters.items():
-            gradients[name] = torch.zeros_like(value) if value.grad is None else value.grad
-            value.grad = None
-        norm = torch.nn.utils.get_total_norm(gradients.values(), foreach=True)
-        self._optimizer.step(gradients, norm, rate_share)
-        self._sums += torch.stack([loss, norm, torch.ones_like(norm)]).where(norm.isfinite(), 0)
-        self._steps += 1
-        self._tokens += page[:, 1:].numel()
+        check_page(page)
+        page = page.to(self.device, non_blocking=True)
+        while (loss := self._try_passes(page)) is None:
+            self._back_off()
+        gradients = take_gradients(self._parameters)
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*gradients.values()])))
+        self._await_snapshot()
+        try:
+            self._optimizer.step(gradients, norm, rate_share)
+        except torch.OutOfMemoryError as error:
+            raise devices.out_of_memory(self.device) from error
+        self._tally.add(page, loss, norm)
 
     def take_stats(self) -> StepStats:
-        loss, norm, taken = self._sums.tolist()
-        count = max(taken, 1)
-        stats = StepStats(
-            self._steps, self._tokens, loss / count, norm / count, self._steps - int(taken)
-        )
-        self._sums.zero_()
-        self._steps = self._tokens = 0
-        return stats
+        return self._tally.take()
 
     def read_weights(self, out: Tensor) -> None:
+        check_flat(out, len(self._flat))
         out.copy_(self._flat)
 
+    def snapshot_weights(self, out: Tensor) -> Callable[[], None]:
+        """The next step's passes only read the weights, so the copy runs beside them."""
+        check_flat(out, len(self._flat))
+        stream = None
+        if self.device.type == "cuda":
+            stream = torch.cuda.Stream(self.device)
+            stream.wait_stream(torch.cuda.current_stream(self.device))
+        self._await_snapshot()
+        self._snapshot = self._copier.submit(self._copy, out, stream)
+        return self._snapshot.result
+
     def write_weights(self, flat: Tensor) -> None:
+        check_flat(flat, len(self._flat))
+        self._await_snapshot()
         self._flat.copy_(flat)
 
     def add_to_weights(self, flat_delta: Tensor) -> None:
-        self._flat.add_(flat_delta.to(self.device))
+        check_flat(flat_delta, len(self._flat))
+        self._await_snapshot()
+        for start in range(0, len(flat_delta), _UPLOAD_VALUES):
+            piece = slice(start, start + _UPLOAD_VALUES)
+            self._flat[piece].add_(flat_delta[piece].to(self.device))
 
     def optimizer_state(self) -> dict[str, Tensor]:
         return {key: value.to("cpu", copy=True) for key, value in self._optimizer.state().items()}
 
     def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
         live = self._optimizer.state()
-        if {k: v.shape for k, v in live.items()} != {k: v.shape for k, v in state.items()}:
-            raise InvalidError("the optimizer state is of another model or optimizer")
+        check_optimizer_state(state, {key: tuple(value.shape) for key, value in live.items()})
         for key, value in live.items():
             value.copy_(state[key])
 
@@ -115,4 +112,53 @@ class Trainer:
             value.zero_()
 
     def close(self) -> None:
-        self._model.zero_grad()
+        self._copier.shutdown()
+
+    def _guess_fit(self, inner: InnerConfig) -> int:
+        # On a GPU the gradients are yet to be allocated out of what is free.
+        gradients = self._flat.nbytes if self.device.type == "cuda" else 0
+        fit = largest_micro_batch(
+            model_size(self.network.model),
+            inner.sequence_length,
+            devices.free_bytes(self.device) - gradients,
+            checkpointing=self.network.checkpointing,
+            half=devices.has_bfloat16(self.device),
+        )
+        return max(fit, 1)
+
+    def _try_passes(self, page: Tensor) -> Tensor | None:
+        """Accumulate the page's gradient and return its loss; none if memory ran out."""
+        loss = torch.zeros((), device=self.device)
+        try:
+            for rows in page.tensor_split(math.ceil(len(page) / self.micro_batch)):
+                share = self.network(rows) * (len(rows) / len(page))
+                share.backward()
+                loss += share.detach()
+        except torch.OutOfMemoryError:
+            # Only once we have left does the traceback let go of the failed pass's tensors.
+            return None
+        return loss
+
+    def _back_off(self) -> None:
+        self.network.zero_grad()
+        torch.cuda.empty_cache()
+        if self.micro_batch > 1:
+            self.micro_batch //= 2
+            log.warning("out of memory: going on with a micro-batch of %d", self.micro_batch)
+        elif not self.network.checkpointing:
+            self.network.checkpointing = True
+            log.warning("out of memory: going on with activation checkpointing")
+        else:
+            raise devices.out_of_memory(self.device)
+
+    def _copy(self, out: Tensor, stream: torch.cuda.Stream | None) -> None:
+        if stream is None:
+            out.copy_(self._flat)
+            return
+        with torch.cuda.stream(stream):
+            out.copy_(self._flat)
+
+    def _await_snapshot(self) -> None:
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot:
+            snapshot.result()

@@ -1,0 +1,109 @@
+"""How much memory the inner steps need, by arithmetic. Importing this does not import torch.
+
+The activations' sizes are those of a gated transformer under SDPA. A family with plain attention
+needs more, and the trainer's back-off covers that.
+"""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from protocol.training.config import MAX_BATCH_SIZE, InnerConfig, LocalConfig
+
+CHUNK_LOGITS = 2**26
+"""The loss holds this many logits at a time."""
+STACK_VALUES = 2**26
+"""Muon stacks equal matrices up to this many values."""
+RUNTIME_BYTES = 2**30
+"""The CUDA context and its libraries on a GPU; Python and its imports on the host."""
+
+_FLOAT = 4
+_ALLOCATOR_SLACK = 1.05
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    layers: int
+    width: int
+    feed_forward: int
+    vocab_size: int
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], parameters: int) -> Self:
+        """From the content of a `config.json`, in any family's key names."""
+        config = config.get("text_config") or config
+
+        def first(*keys: str, default: int) -> int:
+            return next((config[key] for key in keys if type(config.get(key)) is int), default)
+
+        width = first("hidden_size", "n_embd", "d_model", default=1024)
+        guess = max(parameters // (12 * width**2), 1)
+        return cls(
+            parameters,
+            first("num_hidden_layers", "n_layer", "num_layers", "n_layers", default=guess),
+            width,
+            first("intermediate_size", "n_inner", "ffn_dim", "d_ff", default=4 * width),
+            first("vocab_size", default=32000),
+        )
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Bytes. `device` is for each GPU; `host` leaves out the outer step's state."""
+
+    state: int
+    """Weights, gradients and optimizer state."""
+    working: int
+    """The larger of one pass's memory and the optimizer step's."""
+    host: int
+
+    @property
+    def device(self) -> int:
+        return int((self.state + self.working) * _ALLOCATOR_SLACK) + RUNTIME_BYTES
+
+
+def estimate(
+    size: ModelSize, inner: InnerConfig, local: LocalConfig, *, gpus: int = 1
+) -> MemoryEstimate:
+    """On GPUs with bfloat16. With no `micro_batch`, for one sequence at a time."""
+    tokens = min(local.micro_batch or 1, inner.batch_size) * inner.sequence_length
+    embeddings = min(2 * size.vocab_size * size.width, size.parameters)
+    moments = 2 * size.parameters if inner.optimizer == "adamw" else size.parameters + embeddings
+    working = pass_bytes(size, tokens, checkpointing=local.activation_checkpointing)
+    if inner.optimizer == "muon":
+        working = max(working, 4 * _FLOAT * min(STACK_VALUES, size.parameters))
+    if gpus > 1:
+        # The embeddings and two blocks are whole on every GPU, with their gradients.
+        working += 2 * _FLOAT * (embeddings + 2 * size.parameters // size.layers)
+    return MemoryEstimate(
+        state=_FLOAT * (2 * size.parameters + moments) // gpus,
+        working=working,
+        # One copy of the weights at a boundary, and one of the optimizer's state to save it.
+        host=_FLOAT * (size.parameters + moments) + gpus * RUNTIME_BYTES,
+    )
+
+
+def pass_bytes(size: ModelSize, tokens: int, *, checkpointing: bool, half: bool = True) -> int:
+    """What one forward and backward pass over this many tokens holds at its peak."""
+    value = 2 if half else _FLOAT
+    block = tokens * (4 * _FLOAT * size.width + value * (10 * size.width + 4 * size.feed_forward))
+    if half:
+        block += value * size.parameters // size.layers  # The casts of its weights.
+    kept = size.layers * (tokens * _FLOAT * size.width if checkpointing else block)
+    logits = min(tokens * size.vocab_size, CHUNK_LOGITS)
+    loss = _FLOAT * (3 * logits + 2 * size.vocab_size * size.width)
+    return kept + max(loss, 2 * block)
+
+
+def largest_micro_batch(
+    size: ModelSize, sequence_length: int, room: int, *, checkpointing: bool, half: bool
+) -> int:
+    """The most sequences whose pass fits in `room` bytes; 0 if not even one does."""
+
+    def needs(sequences: int) -> float:
+        tokens = sequences * sequence_length
+        return _ALLOCATOR_SLACK * pass_bytes(size, tokens, checkpointing=checkpointing, half=half)
+
+    return bisect_right(range(1, MAX_BATCH_SIZE + 1), room, key=needs)

@@ -1,0 +1,100 @@
+"""What a trainer is, and the parts of a step that one device and several have in common."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from protocol.errors import InvalidError
+from protocol.training.model import Shapes
+
+
+@dataclass(frozen=True)
+class StepStats:
+    steps: int
+    tokens: int
+    loss: float
+    """The mean over the steps that were not skipped, like `grad_norm`; 0 if there were none."""
+    grad_norm: float
+    skipped: int = 0
+    """Steps that changed nothing, because their gradient was not finite."""
+
+
+class InnerTrainer(Protocol):
+    """Call it from one thread at a time. Weights go in and out as flat weights."""
+
+    def step(self, page: Tensor, rate_share: float) -> None:
+        """One inner step. On a GPU it returns once the work is queued."""
+
+    def take_stats(self) -> StepStats:
+        """Of the steps since the last call. Waits for the device."""
+
+    def read_weights(self, out: Tensor) -> None: ...
+
+    def snapshot_weights(self, out: Tensor) -> Callable[[], None]:
+        """Start copying the weights as they are now, while steps go on.
+
+        `out` is complete once the returned function has returned. Any thread may call that.
+        """
+
+    def write_weights(self, flat: Tensor) -> None: ...
+
+    def add_to_weights(self, flat_delta: Tensor) -> None: ...
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """CPU copies, fit for safetensors, and the same for any number of GPUs."""
+
+    def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
+        """Raises `InvalidError`, and changes nothing, if the state does not fit."""
+
+    def reset_optimizer(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Tally:
+    """Sums up steps on the device, so that no step has to wait for its own loss."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._sums = torch.zeros(3, dtype=torch.float64, device=device)
+        self._steps = self._tokens = 0
+
+    def add(self, page: Tensor, loss: Tensor, norm: Tensor) -> None:
+        self._sums += torch.stack([loss, norm, torch.ones_like(norm)]).where(norm.isfinite(), 0)
+        self._steps += 1
+        self._tokens += page[:, 1:].numel()
+
+    def take(self) -> StepStats:
+        loss, norm, taken = self._sums.tolist()
+        count, skipped = max(taken, 1), self._steps - int(taken)
+        stats = StepStats(self._steps, self._tokens, loss / count, norm / count, skipped)
+        self._sums.zero_()
+        self._steps = self._tokens = 0
+        return stats
+
+
+def take_gradients(parameters: Mapping[str, torch.nn.Parameter]) -> dict[str, Tensor]:
+    """Move the gradients out of the parameters. One that the pass never used has zeros."""
+    gradients = {}
+    for name, value in parameters.items():
+        gradients[name] = torch.zeros_like(value) if value.grad is None else value.grad
+        value.grad = None
+    return gradients
+
+
+def check_page(page: Tensor) -> None:
+    if page.ndim != 2 or page.dtype != torch.long or not page[:, 1:].numel():
+        raise ValueError(f"a page is rows of two or more int64 ids, not {page.dtype} {page.shape}")
+
+
+def check_optimizer_state(state: Mapping[str, Tensor], expected: Shapes) -> None:
+    if state.keys() != expected.keys():
+        raise InvalidError("the optimizer state is of another model or optimizer")
+    for key, value in state.items():
+        if value.shape != expected[key] or value.dtype != torch.float32:
+            raise InvalidError(f"the optimizer's {key} is not float32 of shape {expected[key]}")
+        signed = key.endswith(("/mean", "/momentum"))
+        if not value.isfinite().all() or (not signed and (value < 0).any()):
+            raise InvalidError(f"the optimizer's {key} has values that no step gives")
