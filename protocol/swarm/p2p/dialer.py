@@ -30,6 +30,7 @@ from protocol.ports import Address
 from protocol.swarm.p2p import addresses
 from protocol.swarm.p2p.daemon import DAEMON_ERRORS, Daemon
 from protocol.swarm.p2p.tasks import Tasks
+from protocol.swarm.p2p.wire import drop
 
 _READ_BUFFER_BYTES = 1 << 20
 _MAX_PEER_ID_CHARS = 64
@@ -80,7 +81,7 @@ class Dialer:
         try:
             yield stream
         finally:
-            stream.writer.transport.abort()
+            drop(stream.writer)
 
     async def connect(self, peer: Address) -> None:
         if not peer.multiaddrs:

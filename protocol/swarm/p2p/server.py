@@ -10,7 +10,7 @@ from hivemind.p2p.p2p_daemon_bindings.datastructures import StreamInfo
 from protocol.errors import InvalidError
 from protocol.ports import Gate, Handler
 from protocol.swarm.p2p.tasks import Tasks
-from protocol.swarm.p2p.wire import GREETING, Activity, Wire
+from protocol.swarm.p2p.wire import GREETING, Activity, Wire, drop
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Server:
         wire = Wire(reader, writer, str(info.peer_id), self._activity, self._patience)
         # hivemind's task is nobody's to cancel; ours ends with the transport.
         serving = self._tasks.start(self._serve(wire))
-        serving.add_done_callback(lambda _: writer.transport.abort())
+        serving.add_done_callback(lambda _: drop(writer))
 
     async def _serve(self, wire: Wire) -> None:
         peer_id = wire.peer_id

@@ -72,3 +72,11 @@ class Wire:
             self.activity.note(self.peer_id)
             message.write(piece)
         return message.getvalue()
+
+
+def drop(writer: asyncio.StreamWriter) -> None:
+    """Close now: a plain close would wait for ever on unsent bytes that nobody reads."""
+    if writer.transport.get_write_buffer_size():
+        writer.transport.abort()
+    else:
+        writer.close()
