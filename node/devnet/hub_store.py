@@ -1,0 +1,224 @@
+"""The local Hub's repos on disk.
+
+    OWNER/NAME/refs.json         main, the tags, and who else may write
+    OWNER/NAME/commits/ID.json   a parent and a whole tree
+    OWNER/NAME/blobs/SHA256      file contents
+    OWNER/NAME/uploads/SHA256    contents that await their commit
+
+A change counts once refs.json is replaced, so a killed server loses only what it had not answered.
+Nothing is flushed to the disk: a devnet need not outlive a power cut.
+"""
+
+import hashlib
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from protocol.files import remove_drafts, write_atomically
+
+MAX_REPOS = 4096
+MAX_FILES = 10_000
+MAX_TAGS = 10_000
+
+_NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
+_REPO = re.compile(f"{_NAME}/{_NAME}")
+_TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,199}")
+_COMMIT_ID = re.compile(r"[0-9a-f]{40}")
+_MAX_PATH_CHARS = 512
+_UPLOAD_SECONDS = 3600
+
+
+class HubError(Exception):
+    """An HTTP status, and the code by which huggingface_hub picks its exception."""
+
+    def __init__(self, status: int, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+class File(BaseModel, frozen=True):
+    sha256: str
+    size: int
+    git_id: str | None = None
+    """Git's name for a small file. A large one, which came by LFS, goes by its SHA-256."""
+
+    @property
+    def oid(self) -> str:
+        return self.git_id or self.sha256
+
+
+class Commit(BaseModel, frozen=True):
+    version: Literal[1] = 1
+    parent: str | None
+    author: str
+    message: str
+    time: float
+    files: dict[str, File]
+
+
+class Refs(BaseModel, frozen=True):
+    version: Literal[1] = 1
+    main: str = ""
+    tags: dict[str, str] = {}
+    writers: frozenset[str] = frozenset()
+
+
+class Repo:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._refs_path = folder / "refs.json"
+        stored = self._refs_path.exists()
+        self.refs = Refs.model_validate_json(self._refs_path.read_bytes()) if stored else Refs()
+
+    def resolve(self, revision: str) -> str:
+        commit_id = self.refs.main if revision == "main" else self.refs.tags.get(revision, revision)
+        if not _COMMIT_ID.fullmatch(commit_id) or not self._commit_path(commit_id).exists():
+            raise HubError(404, "Revision not found", "RevisionNotFound")
+        return commit_id
+
+    def read(self, commit_id: str) -> Commit:
+        return Commit.model_validate_json(self._commit_path(commit_id).read_bytes())
+
+    def history(self, commit_id: str | None) -> Iterator[tuple[str, Commit]]:
+        while commit_id is not None:
+            commit = self.read(commit_id)
+            yield commit_id, commit
+            commit_id = commit.parent
+
+    def blob_path(self, sha256: str) -> Path:
+        return self._folder / "blobs" / sha256
+
+    def upload_path(self, sha256: str) -> Path:
+        return self._folder / "uploads" / sha256
+
+    def add_small(self, content: bytes) -> File:
+        sha256 = hashlib.sha256(content).hexdigest()
+        if not self.blob_path(sha256).exists():
+            write_atomically(self.blob_path(sha256), content, durable=False)
+        git_id = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+        return File(sha256=sha256, size=len(content), git_id=git_id)
+
+    def add_uploaded(self, sha256: str) -> File:
+        blob = self.blob_path(sha256)
+        if self.upload_path(sha256).exists():
+            blob.parent.mkdir(exist_ok=True)
+            self.upload_path(sha256).replace(blob)
+        if not blob.exists():
+            raise HubError(400, "An LFS file of this commit was never uploaded")
+        return File(sha256=sha256, size=blob.stat().st_size)
+
+    def commit(
+        self, parent: str | None, files: Mapping[str, File], author: str, message: str
+    ) -> str:
+        if len(files) > MAX_FILES:
+            raise HubError(400, f"A repo holds at most {MAX_FILES} files")
+        commit = Commit(
+            parent=parent, author=author, message=message, time=time.time(), files=dict(files)
+        )
+        encoded = commit.model_dump_json().encode()
+        commit_id = hashlib.sha1(encoded).hexdigest()
+        write_atomically(self._commit_path(commit_id), encoded, durable=False)
+        self._update(main=commit_id)
+        return commit_id
+
+    def squash(self, author: str, message: str) -> None:
+        self.commit(None, self.read(self.refs.main).files, author, message)
+        self._collect_garbage()
+
+    def tag(self, name: str, commit_id: str) -> None:
+        if not _TAG.fullmatch(name) or name == "main" or _COMMIT_ID.fullmatch(name):
+            raise HubError(400, "Invalid tag name")
+        if name in self.refs.tags:
+            raise HubError(409, "Tag reference exists already")
+        if len(self.refs.tags) >= MAX_TAGS:
+            raise HubError(400, f"A repo holds at most {MAX_TAGS} tags")
+        self._update(tags={**self.refs.tags, name: commit_id})
+
+    def untag(self, name: str) -> None:
+        tags = dict(self.refs.tags)
+        if (commit_id := tags.pop(name, None)) is None:
+            raise HubError(404, "Tag not found", "RevisionNotFound")
+        self._update(tags=tags)
+        # Only a tag from before a squash can be all that keeps a commit.
+        if all(commit_id != each for each, _ in self.history(self.refs.main)):
+            self._collect_garbage()
+
+    def grant(self, user: str) -> None:
+        self._update(writers=self.refs.writers | {user})
+
+    def _collect_garbage(self) -> None:
+        commits: set[str] = set()
+        blobs: set[str] = set()
+        for tip in {self.refs.main, *self.refs.tags.values()}:
+            for commit_id, commit in self.history(tip):
+                if commit_id in commits:
+                    break
+                commits.add(commit_id)
+                blobs.update(file.sha256 for file in commit.files.values())
+        for path in self._folder.glob("commits/*"):
+            if path.stem not in commits:
+                path.unlink()
+        for path in self._folder.glob("blobs/*"):
+            if path.name not in blobs:
+                path.unlink()
+        for path in self._folder.glob("uploads/*"):
+            if path.stat().st_mtime < time.time() - _UPLOAD_SECONDS:
+                path.unlink()
+
+    def _commit_path(self, commit_id: str) -> Path:
+        return self._folder / "commits" / f"{commit_id}.json"
+
+    def _update(self, **changes: object) -> None:
+        refs = self.refs.model_copy(update=changes)
+        write_atomically(self._refs_path, refs.model_dump_json().encode(), durable=False)
+        self.refs = refs
+
+
+class HubStore:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        remove_drafts(folder)
+        self._folder = folder
+        self._repos = {
+            refs.parent.relative_to(folder).as_posix(): Repo(refs.parent)
+            for refs in folder.glob("*/*/refs.json")
+        }
+
+    def exists(self, name: str) -> bool:
+        return name in self._repos and bool(self._repos[name].refs.main)
+
+    def find(self, name: str) -> Repo:
+        if not self.exists(name):
+            raise HubError(404, "Repository not found", "RepoNotFound")
+        return self._repos[name]
+
+    def reserve(self, name: str) -> Repo:
+        """The repo of that name, which does not exist to readers until its first commit."""
+        if name not in self._repos:
+            if not _REPO.fullmatch(name) or ".." in name or name.endswith(".git"):
+                raise HubError(400, "Invalid repo name")
+            if len(self._repos) >= MAX_REPOS:
+                raise HubError(403, f"This Hub holds at most {MAX_REPOS} repos")
+            self._repos[name] = Repo(self._folder / name)
+        return self._repos[name]
+
+    def may_write(self, name: str, user: str) -> bool:
+        granted = name in self._repos and user in self._repos[name].refs.writers
+        return granted or name.partition("/")[0] == user
+
+
+def check_path(path: str) -> str:
+    """Paths never reach our disk, but they do reach the disks of those who download."""
+    if (
+        len(path) > _MAX_PATH_CHARS
+        or not path.isprintable()
+        or "\\" in path
+        or any(part in ("", ".", "..", ".git") for part in path.split("/"))
+    ):
+        raise HubError(400, "Invalid path in repo")
+    return path
