@@ -40,6 +40,14 @@ class Reading:
     encoding: str | None = None
     """Of files with no byte-order mark; by default UTF-8."""
 
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise OperatorError(
+                f"--encoding {self.encoding} is unknown; try cp1252, latin-1 or shift_jis"
+            ) from None
+
 
 def documents(file: io.BufferedReader, name: str, reading: Reading) -> Iterator[Document]:
     if file.peek(5).startswith(b"PAR1\x15"):

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from node.data.formats import Document
+from node.data.formats import Document, Reading, documents
+from node.data.sources import SourceFile
 from node.data.tokenizer import Piece
+from protocol.errors import OperatorError
 
 HELD_OUT_SHARE = 0.05
 HELD_OUT_AIM = 4 * 2**20
@@ -27,12 +29,26 @@ class Split:
     def of(cls, corpus_bytes: int, share: float | None) -> "Split":
         if share is None:
             share = min(HELD_OUT_SHARE, HELD_OUT_AIM / max(corpus_bytes, 1))
+        if not 0 < share <= 0.5:
+            raise OperatorError(f"--held-out is {share}; give a share above 0 and at most 0.5")
         # A small corpus is cut finely, so that even one file has some text to hold out.
         return cls(share, min(max(int(corpus_bytes * share / 4), 512), 2**16))
 
     def holds_out(self, seen_bytes: int, held_bytes: int) -> bool:
         """Whenever the held-out text is behind its share, which spreads it over the corpus."""
         return held_bytes < min(self.share * seen_bytes, MAX_HELD_OUT)
+
+
+def read_pieces(file: SourceFile, reading: Reading, length: int) -> Iterator[tuple[Piece, int]]:
+    """Each piece, and how many of the file's bytes have been read."""
+    with file.local() as path:
+        try:
+            with path.open("rb") as stream:
+                for document in documents(stream, file.name, reading):
+                    for piece in cut(document, length):
+                        yield piece, file.size if stream.closed else stream.tell()
+        except OSError as error:
+            raise OperatorError(f"cannot read {file.name}: {error.strerror}; mend that") from None
 
 
 def cut(document: Document, length: int) -> Iterator[Piece]:

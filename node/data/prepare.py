@@ -13,11 +13,11 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from node.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
-from node.data.formats import BinaryFileError, Reading, documents
+from node.data.formats import BinaryFileError, Reading
 from node.data.journal import SPOOL_FILE, Journal, open_journal
-from node.data.pieces import Split, cut
+from node.data.pieces import Split, read_pieces
 from node.data.sources import SourceFile, list_files
-from node.data.tokenizer import Encoder, Piece, load_encoder
+from node.data.tokenizer import BYTES, Encoder, Piece, load_encoder
 from protocol.errors import OperatorError
 from protocol.files import write_atomically
 from protocol.training.shards import (
@@ -65,7 +65,7 @@ def prepare(
     """Prepare files, folders or Hub datasets. With no tokenizer, the tokens are bytes."""
     files, reading = list_files(sources, out), reading or Reading()
     split = Split.of(sum(file.size for file in files), held_out_share)
-    settings = [tokenizer, astuple(reading), astuple(split), shard_tokens]
+    settings = [tokenizer or BYTES, astuple(reading), astuple(split), shard_tokens]
     versions = [(file.name, file.size, file.version) for file in files]
     job = hashlib.sha256(json.dumps([settings, versions]).encode()).hexdigest()
     # Before anything is overwritten, in case its name is wrong.
@@ -158,26 +158,19 @@ class _Preparation:
         self.journal.save(self.out)
 
     def _pieces(self, first_file: int, pieces_done: int) -> Iterator[_Placed]:
-        self.read_bytes = sum(file.size for file in self.files[:first_file])
+        before = sum(file.size for file in self.files[:first_file])
         for index, file in enumerate(self.files[first_file:], first_file):
-            numbered = enumerate(self._pieces_of(file), 1)
+            pieces = enumerate(read_pieces(file, self.reading, self.split.piece_length), 1)
+            done = pieces_done if index == first_file else 0
             try:
-                for number, piece in islice(numbered, pieces_done * (index == first_file), None):
+                for number, (piece, position) in islice(pieces, done, None):
+                    self.read_bytes = before + position
                     yield _Placed(piece, index, number)
             except BinaryFileError:
                 if file.named:
                     raise
                 self.skipped += (file.name,)
-
-    def _pieces_of(self, file: SourceFile) -> Iterator[Piece]:
-        before = self.read_bytes
-        self.read_bytes += file.size
-        with file.local() as path, path.open("rb") as stream:
-            for document in documents(stream, file.name, self.reading):
-                for piece in cut(document, self.split.piece_length):
-                    self.read_bytes = before + (file.size if stream.closed else stream.tell())
-                    yield piece
-        self.read_bytes = before + file.size
+            before += file.size
 
 
 def _batches(pieces: Iterable[_Placed]) -> Iterator[list[_Placed]]:

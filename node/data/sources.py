@@ -23,25 +23,37 @@ class SourceFile:
     """Asked for by name, rather than found in a folder."""
 
 
-def list_files(sources: Sequence[str], out: Path) -> list[SourceFile]:
+def list_files(sources: Sequence[str], out: Path | None = None) -> list[SourceFile]:
     files: dict[str, SourceFile] = {}
     for source in sources:
         try:
-            found = list(_local_files(Path(source).expanduser(), out))
+            found = list((_hub_files if source.startswith("hf:") else _local_files)(source, out))
         except OSError as error:
             raise OperatorError(
-                f"cannot read {error.filename}: {error.strerror}; check the path"
+                f"cannot read {error.filename}: {error.strerror}; "
+                "check the path (a Hub dataset is hf://datasets/OWNER/NAME)"
             ) from None
         for file in found:
             files.setdefault(file.name, file)
     return list(files.values())
 
 
-def _local_files(path: Path, out: Path) -> Iterator[SourceFile]:
+def _hub_files(address: str, out: Path | None) -> Iterator[SourceFile]:
+    from node.data.hub_dataset import HubDataset
+
+    dataset = HubDataset.survey(address)
+    for path, size in dataset.sizes.items():
+        download = partial(dataset.download, path, out / ".download" if out else None)
+        # Not the commit: an edit of the dataset's card should not undo days of work.
+        yield SourceFile(f"hf://datasets/{dataset.repo}/{path}", size, str(size), download)
+
+
+def _local_files(source: str, out: Path | None) -> Iterator[SourceFile]:
+    path = Path(source).expanduser()
     if is_prepared(path):
         raise OperatorError(f"{path} is prepared already; name it as the run's data.path")
     if path.is_dir():
-        for found in _walk(path, out.resolve()):
+        for found in _walk(path, out.resolve() if out else None):
             yield _local_file(found, named=False)
     elif path.exists() and not path.is_file():
         raise OperatorError(f"{path} is a pipe or a device, which cannot resume; give a file")
@@ -55,7 +67,7 @@ def _local_file(path: Path, *, named: bool) -> SourceFile:
     return SourceFile(name, status.st_size, version, partial(nullcontext, path), named)
 
 
-def _walk(folder: Path, out: Path) -> Iterator[Path]:
+def _walk(folder: Path, out: Path | None) -> Iterator[Path]:
     """Links to folders are not followed, since they can loop."""
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):

@@ -67,6 +67,10 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
 
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        """Escaped rather than folded, so that a value is always one line."""
+        return self.represent_scalar(_TAG + "str", data, None if data.isprintable() else '"')
+
 
 def _refusal(node: yaml.Node, problem: str) -> ConstructorError:
     return ConstructorError(problem=problem, problem_mark=node.start_mark)
@@ -82,6 +86,7 @@ def _set_up() -> None:
     for side in (_Loader, _Dumper):
         side.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
         side.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+0123456789."))
+    _Dumper.add_representer(str, _Dumper.represent_str)
     _Loader.add_constructor(_TAG + "int", _Loader.construct_decimal)
     # Trainers that save their settings with yaml.dump leave this tag on betas.
     _Loader.add_constructor(_TAG + "python/tuple", _Loader.construct_yaml_seq)

@@ -1,0 +1,1 @@
+"""Judging a checkpoint, and letting it write."""

@@ -1,0 +1,1 @@
+"""Presets, and readers of other trainers' configs."""

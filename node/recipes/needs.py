@@ -1,0 +1,79 @@
+"""What a run asks of a miner's machine and link, by arithmetic."""
+
+from dataclasses import dataclass, replace
+
+from rich.filesize import decimal
+
+from protocol.spec import RunSpec
+from protocol.training.config import LocalConfig
+from protocol.training.memory import ModelSize, estimate
+
+BLOCK_SECONDS = 12
+SHARDED_GPUS = 8
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Memory is for one sequence a pass. Traffic is for one round with every seat taken."""
+
+    gpu_bytes: int
+    gpu_bytes_checkpointing: int
+    gpu_bytes_sharded: int
+    """On each of `SHARDED_GPUS`."""
+    host_bytes: int
+    contribution_bytes: int
+    download_bytes: int
+    upload_bytes: int
+    link_bits_per_second: int
+    coordinator_download_bytes: int
+    coordinator_link_bits_per_second: int
+
+    @classmethod
+    def of(cls, spec: RunSpec, size: ModelSize) -> "Needs":
+        local, update, seats = LocalConfig(), spec.update, spec.roster.seats
+        plain = estimate(size, spec.inner, local)
+        thrifty = estimate(size, spec.inner, replace(local, activation_checkpointing=True))
+        contribution = update.contribution_bytes(size.parameters)
+        # A reducer pulls its share of every contribution, which adds up to one; then the result.
+        all_reduce = contribution + update.result_bytes(size.parameters, seats)
+        collect, reduce = spec.deadlines.collect, spec.deadlines.reduce
+        # Besides the global state, a miner holds its reference weights and its feedback buffer.
+        outer = update.state_bytes(size.parameters) + 2 * 4 * size.parameters
+        return cls(
+            gpu_bytes=plain.device,
+            gpu_bytes_checkpointing=thrifty.device,
+            gpu_bytes_sharded=estimate(size, spec.inner, local, gpus=SHARDED_GPUS).device,
+            host_bytes=plain.host + outer,
+            contribution_bytes=contribution,
+            download_bytes=all_reduce,
+            upload_bytes=contribution + all_reduce,
+            link_bits_per_second=max(_rate(contribution, collect), _rate(all_reduce, reduce)),
+            coordinator_download_bytes=seats * contribution,
+            coordinator_link_bits_per_second=_rate(seats * contribution, collect),
+        )
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "GPU memory": f"{_memory(self.gpu_bytes)}; {_memory(self.gpu_bytes_checkpointing)} "
+            f"with activation checkpointing; {_memory(self.gpu_bytes_sharded)} on each of "
+            f"{SHARDED_GPUS} GPUs",
+            "Host memory": _memory(self.host_bytes),
+            "Contribution": decimal(self.contribution_bytes),
+            "A miner's round": f"{decimal(self.download_bytes)} down, "
+            f"{decimal(self.upload_bytes)} up; "
+            f"needs {_link(self.link_bits_per_second)} each way",
+            "A coordinator's": f"{decimal(self.coordinator_download_bytes)} down from a full "
+            f"roster; needs {_link(self.coordinator_link_bits_per_second)}",
+        }
+
+
+def _rate(size: int, blocks: int) -> int:
+    return 8 * size // (blocks * BLOCK_SECONDS)
+
+
+def _memory(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"
+
+
+def _link(bits_per_second: int) -> str:
+    return f"{max(bits_per_second / 1e6, 0.1):,.1f} Mbit/s"
