@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from protocol.errors import OperatorError
+from protocol.training.memory import ModelSize, largest_micro_batch
 from protocol.training.model import parameters, unflatten
 
 _CPU_PASS_BYTES = 2**30
@@ -39,12 +40,18 @@ def autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
 
-def free_bytes(device: torch.device) -> int:
-    """What a pass may use. On a CPU it is a fixed budget: there, running out ends the process."""
-    if device.type == "cpu":
-        return _CPU_PASS_BYTES
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
+def guess_micro_batch(
+    device: torch.device, size: ModelSize, sequence_length: int, checkpointing: bool, reserve: int
+) -> int:
+    """The sequences that should fit in a pass, if `reserve` bytes are still to be allocated."""
+    # A CPU gets a fixed budget: there, running out ends the process instead of raising.
+    room = _CPU_PASS_BYTES
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        room = torch.cuda.mem_get_info(device)[0] + unused - reserve
+    half = has_bfloat16(device)
+    fit = largest_micro_batch(size, sequence_length, room, checkpointing=checkpointing, half=half)
+    return max(fit, 1)
 
 
 def out_of_memory(device: torch.device) -> OperatorError:

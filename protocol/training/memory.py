@@ -30,13 +30,18 @@ class ModelSize:
     feed_forward: int
     vocab_size: int
 
+    @property
+    def embeddings(self) -> int:
+        """Parameters of the embedding and the head, at most."""
+        return min(2 * self.vocab_size * self.width, self.parameters)
+
     @classmethod
     def of(cls, config: Mapping[str, Any], parameters: int) -> Self:
         """From the content of a `config.json`, in any family's key names."""
         config = config.get("text_config") or config
 
         def first(*keys: str, default: int) -> int:
-            return next((config[key] for key in keys if type(config.get(key)) is int), default)
+            return next((config[key] for key in keys if _is_count(config.get(key))), default)
 
         width = first("hidden_size", "n_embd", "d_model", default=1024)
         guess = max(parameters // (12 * width**2), 1)
@@ -69,20 +74,23 @@ def estimate(
 ) -> MemoryEstimate:
     """On GPUs with bfloat16. With no `micro_batch`, for one sequence at a time."""
     tokens = min(local.micro_batch or 1, inner.batch_size) * inner.sequence_length
-    embeddings = min(2 * size.vocab_size * size.width, size.parameters)
-    moments = 2 * size.parameters if inner.optimizer == "adamw" else size.parameters + embeddings
+    moments = size.parameters + (size.parameters if inner.optimizer == "adamw" else size.embeddings)
     working = pass_bytes(size, tokens, checkpointing=local.activation_checkpointing)
     if inner.optimizer == "muon":
         working = max(working, 4 * _FLOAT * min(STACK_VALUES, size.parameters))
     if gpus > 1:
-        # The embeddings and two blocks are whole on every GPU, with their gradients.
-        working += 2 * _FLOAT * (embeddings + 2 * size.parameters // size.layers)
+        working += unsharded_bytes(size)
     return MemoryEstimate(
         state=_FLOAT * (2 * size.parameters + moments) // gpus,
         working=working,
         # One copy of the weights at a boundary, and one of the optimizer's state to save it.
         host=_FLOAT * (size.parameters + moments) + gpus * RUNTIME_BYTES,
     )
+
+
+def unsharded_bytes(size: ModelSize) -> int:
+    """Under sharding, the embeddings and two blocks are whole on each GPU, with their gradients."""
+    return 2 * _FLOAT * (size.embeddings + 2 * size.parameters // size.layers)
 
 
 def pass_bytes(size: ModelSize, tokens: int, *, checkpointing: bool, half: bool = True) -> int:
@@ -107,3 +115,7 @@ def largest_micro_batch(
         return _ALLOCATOR_SLACK * pass_bytes(size, tokens, checkpointing=checkpointing, half=half)
 
     return bisect_right(range(1, MAX_BATCH_SIZE + 1), room, key=needs)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value > 0

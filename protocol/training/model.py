@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoModelForCausalLM,
     PretrainedConfig,
     PreTrainedModel,
@@ -62,8 +63,7 @@ def parse_config(config: Mapping[str, Any]) -> PretrainedConfig:
         )
     try:
         parsed: PretrainedConfig = CONFIG_MAPPING[kind].from_dict(_architecture_only(config))
-        if getattr(parsed.get_text_config(), "num_hidden_layers", 0) > MAX_LAYERS:
-            raise ValueError(f"it has over {MAX_LAYERS} layers")
+        _check_trainable(parsed.get_text_config())
         skeleton = _skeleton(parsed)
         if not 0 < skeleton.num_parameters() <= MAX_PARAMETERS:
             raise ValueError(f"it must have from 1 to {MAX_PARAMETERS} parameters")
@@ -212,6 +212,20 @@ def _convert(config: PretrainedConfig, tensors: dict[str, Tensor]) -> dict[str, 
     if extra := extra | (loaded.keys() ^ names):
         raise InvalidError(f"the checkpoint has {min(extra)[:100]!r}, which this model has not")
     return loaded
+
+
+def _check_trainable(config: PretrainedConfig) -> None:
+    """Catch what transformers builds happily, and then fails on or learns to cheat with."""
+    if getattr(config, "num_hidden_layers", 0) > MAX_LAYERS:
+        raise ValueError(f"it has over {MAX_LAYERS} layers")
+    shared = getattr(config, "num_key_value_heads", None)
+    if isinstance(shared, int) and config.num_attention_heads % shared:
+        raise ValueError("num_key_value_heads does not divide num_attention_heads")
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", True
+    )
+    if encoder or not getattr(config, "is_causal", True):
+        raise ValueError("its attention sees later tokens; is_decoder and is_causal must be true")
 
 
 def _architecture_only(config: Mapping[str, Any]) -> dict[str, Any]:

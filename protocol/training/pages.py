@@ -65,6 +65,11 @@ class Corpus:
         picked = {_place(self._train_ends, draw % self._train_ends[-1])[0] for draw in draws}
         return [self._train[index] for index in sorted(picked)]
 
+    def open(self, hotkey: str, block: int) -> None:
+        """Locate and map those shards now, so that none of the block's pages has to wait."""
+        for shard in self.shards_for(hotkey, block):
+            self._mapped(shard)
+
     def page(self, hotkey: str, block: int, block_hash: str, counter: int) -> Tensor:
         shards = self.shards_for(hotkey, block)
         ends = list(accumulate(shard.tokens - self.sequence_length for shard in shards))
@@ -129,10 +134,11 @@ class _Seed:
 
 
 class PageStream:
-    """One hotkey's pages, in order, read ahead in a thread.
+    """One hotkey's pages, in order, read ahead.
 
-    After `reseed`, pages of the old block are served until the new block's first is ready. With
-    `ahead=0` there is no thread, and `next` reads the page itself.
+    One thread reads the current block's pages. Another opens the next block's shards, which may
+    take a download, and only then switches the stream over: so training never waits for a reseed.
+    With `ahead=0` there are no threads, and `next` reads the page itself.
     """
 
     def __init__(self, corpus: Corpus, hotkey: str, *, ahead: int = 8, pin: bool = False) -> None:
@@ -141,70 +147,81 @@ class PageStream:
         self._ahead = ahead
         self._pin = pin and torch.cuda.is_available()
         self._changed = threading.Condition()
-        self._wanted: _Seed | None = None
-        self._serving: _Seed | None = None
+        self._coming: _Seed | None = None
+        self._current: _Seed | None = None
         self._ready: deque[tuple[int, Tensor]] = deque()
         self._error: Exception | None = None
         self._closed = False
         if ahead:
-            threading.Thread(target=self._read_ahead, name="pages", daemon=True).start()
+            for job in ((self._hungry, self._refill), (lambda: self._coming, self._switch)):
+                threading.Thread(target=self._work, args=job, name="pages", daemon=True).start()
 
     def reseed(self, block: int, block_hash: str, start: int = 0) -> None:
         with self._changed:
-            self._wanted = _Seed(block, block_hash, start)
+            self._coming = _Seed(block, block_hash, start)
             self._changed.notify_all()
 
     def next(self, timeout: float | None = None) -> tuple[int, Tensor] | None:
-        """The next page and its block; none if the time ran out or the stream is closed."""
+        """The next page and its block; none if the time ran out or the stream is closed.
+
+        A thread's error is raised here once, and then what failed is tried again.
+        """
         with self._changed:
-            if self._closed:
-                return None
-            if not self._ahead and (seed := self._wanted):
-                self._accept(seed, self._read(seed))
+            if not self._ahead and self._coming:
+                self._switch(self._coming)
+            elif not self._ahead and self._current:
+                self._refill(self._current)
             self._changed.wait_for(lambda: self._ready or self._error or self._closed, timeout)
             self._changed.notify_all()
-            if error := self._error:
-                self._error = None
+            error, self._error = self._error, None
+            if error and not self._closed:
                 raise error
-            return self._ready.popleft() if self._ready else None
+            return self._ready.popleft() if self._ready and not self._closed else None
 
     def close(self) -> None:
-        """Does not wait for the thread, which may be blocked in a download."""
+        """Does not wait for the threads, which may be blocked in a download."""
         with self._changed:
             self._closed = True
-            self._ready.clear()
             self._changed.notify_all()
 
-    def _read_ahead(self) -> None:
-        while seed := self._wait_for_work():
+    def _hungry(self) -> _Seed | None:
+        return self._current if len(self._ready) < self._ahead else None
+
+    def _work(self, due: Callable[[], _Seed | None], do: Callable[[_Seed], None]) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or (due() and not self._error))
+                seed = due()
+            if self._closed or seed is None:
+                return
             try:
-                page = self._read(seed)
-            except Exception as error:  # noqa: BLE001  (`next` raises it; then we try again)
+                do(seed)
+            except Exception as error:  # noqa: BLE001  (it is `next` that raises it)
                 with self._changed:
                     self._error = error
                     self._changed.notify_all()
-            else:
-                with self._changed:
-                    self._accept(seed, page)
-                    self._changed.notify_all()
 
-    def _wait_for_work(self) -> _Seed | None:
+    def _switch(self, seed: _Seed) -> None:
+        self._corpus.open(self._hotkey, seed.block)
+        page = self._read(seed)
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._has_work())
-            return None if self._closed else self._wanted
+            if self._coming is seed:
+                self._coming = None
+            self._current = seed
+            self._ready.clear()
+            self._accept(seed, page)
 
-    def _has_work(self) -> bool:
-        if self._wanted is None or self._error:
-            return False
-        return self._wanted is not self._serving or len(self._ready) < self._ahead
+    def _refill(self, seed: _Seed) -> None:
+        page = self._read(seed)
+        with self._changed:
+            if self._current is seed:
+                self._accept(seed, page)
 
     def _read(self, seed: _Seed) -> Tensor:
         page = self._corpus.page(self._hotkey, seed.block, seed.block_hash, seed.counter)
         return page.pin_memory() if self._pin else page
 
     def _accept(self, seed: _Seed, page: Tensor) -> None:
-        if seed is not self._serving:
-            self._ready.clear()
-            self._serving = seed
         self._ready.append((seed.block, page))
         seed.counter += 1
+        self._changed.notify_all()

@@ -11,7 +11,6 @@ from transformers import PretrainedConfig
 
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
-from protocol.training.memory import largest_micro_batch
 from protocol.training.model import blank_model, check_fits, check_flat, model_size, parameters
 from protocol.training.network import Network
 from protocol.training.optimizers import InnerOptimizer, describe
@@ -49,7 +48,14 @@ class Trainer(InnerTrainer):
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
         self.network.checkpointing = local.activation_checkpointing
-        self.micro_batch = min(local.micro_batch or self._guess_fit(inner), inner.batch_size)
+        fit = local.micro_batch or devices.guess_micro_batch(
+            self.device,
+            model_size(model),
+            inner.sequence_length,
+            local.activation_checkpointing,
+            reserve=self._flat.nbytes,  # For the gradients.
+        )
+        self.micro_batch = min(fit, inner.batch_size)
         self._tally = Tally(self.device)
         self._copier = ThreadPoolExecutor(1, "weights")
         self._snapshot: Future[None] | None = None
@@ -113,18 +119,6 @@ class Trainer(InnerTrainer):
 
     def close(self) -> None:
         self._copier.shutdown()
-
-    def _guess_fit(self, inner: InnerConfig) -> int:
-        # On a GPU the gradients are yet to be allocated out of what is free.
-        gradients = self._flat.nbytes if self.device.type == "cuda" else 0
-        fit = largest_micro_batch(
-            model_size(self.network.model),
-            inner.sequence_length,
-            devices.free_bytes(self.device) - gradients,
-            checkpointing=self.network.checkpointing,
-            half=devices.has_bfloat16(self.device),
-        )
-        return max(fit, 1)
 
     def _try_passes(self, page: Tensor) -> Tensor | None:
         """Accumulate the page's gradient and return its loss; none if memory ran out."""

@@ -1,0 +1,189 @@
+"""Several GPUs as one trainer. Under torchrun, rank 0 is the miner and the others follow it."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from transformers import PretrainedConfig
+
+from protocol.errors import OperatorError
+from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training.devices import choose_device
+from protocol.training.model import check_fits, hub_config, parse_config, unflatten
+from protocol.training.ranks import Rank
+from protocol.training.steps import InnerTrainer, StepStats, check_optimizer_state, check_page
+from protocol.training.trainer import Trainer
+
+_PATIENCE = timedelta(days=20)
+"""Followers wait as long as the miner does. gloo counts milliseconds in 32 bits."""
+
+
+def is_follower() -> bool:
+    """Whether torchrun started this process as a rank other than 0."""
+    return _is_sharded() and int(os.environ["RANK"]) > 0
+
+
+def open_trainer(
+    model_config: PretrainedConfig, inner: InnerConfig, local: LocalConfig
+) -> InnerTrainer:
+    """A plain trainer; or under torchrun a sharded one, of which a process can open one."""
+    return (ShardedTrainer if _is_sharded() else Trainer)(model_config, inner, local)
+
+
+def follow_rank_zero() -> None:
+    """Hold a share of rank 0's trainer and do as it says, until it closes."""
+    _meet()
+    opening = _receive()
+    if opening["do"] == "open":
+        rank = _open_rank(opening)
+        while (command := _receive())["do"] != "close":
+            _obey(rank, command, {})
+    distributed.destroy_process_group()
+
+
+def dismiss_followers() -> None:
+    """For a rank 0 that ends without having opened a trainer: its followers would wait on."""
+    if _is_sharded():
+        _meet()
+        _send({"do": "close"})
+        distributed.destroy_process_group()
+
+
+class ShardedTrainer(InnerTrainer):
+    """Rank 0's trainer. Each method tells the followers what to do, and does its own share."""
+
+    def __init__(
+        self, model_config: PretrainedConfig, inner: InnerConfig, local: LocalConfig
+    ) -> None:
+        check_fits(model_config, inner.sequence_length)
+        _device(local.device, int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1)
+        opening = {
+            "do": "open",
+            "model": hub_config(model_config),
+            "inner": asdict(inner),
+            "local": asdict(local),
+        }
+        _meet()
+        _send(opening)
+        self._rank = _open_rank(opening)
+        self._ready = True
+
+    def step(self, page: Tensor, rate_share: float) -> None:
+        check_page(page)
+        self._command("step", {"page": page.contiguous()}, shape=page.shape, rate_share=rate_share)
+
+    def take_stats(self) -> StepStats:
+        return self._rank.tally.take()
+
+    def read_weights(self, out: Tensor) -> None:
+        self._command("read_weights", unflatten(out, self._rank.weight_shapes))
+
+    def snapshot_weights(self, out: Tensor) -> Callable[[], None]:
+        """Gathering is a collective, like a step, so the two take turns."""
+        self.read_weights(out)
+        return lambda: None
+
+    def write_weights(self, flat: Tensor) -> None:
+        self._command("write_weights", unflatten(flat, self._rank.weight_shapes))
+
+    def add_to_weights(self, flat_delta: Tensor) -> None:
+        self._command("add_to_weights", unflatten(flat_delta, self._rank.weight_shapes))
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        state = {key: torch.empty(shape) for key, shape in self._rank.state_shapes.items()}
+        self._command("read_optimizer", state)
+        return state
+
+    def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
+        check_optimizer_state(state, self._rank.state_shapes)
+        self._command("write_optimizer", state)
+
+    def reset_optimizer(self) -> None:
+        self._command("reset_optimizer", {})
+
+    def close(self) -> None:
+        # After a failed command the followers are stuck inside it. torchrun ends them when we exit.
+        if self._ready:
+            self._ready = False
+            _send({"do": "close"})
+            distributed.destroy_process_group()
+
+    def _command(self, do: str, tensors: Mapping[str, Tensor], **arguments: object) -> None:
+        if not self._ready:
+            raise RuntimeError("the sharded trainer is closed, or an earlier call to it failed")
+        command = {"do": do, **arguments}
+        self._ready = False
+        _send(command)
+        _obey(self._rank, command, tensors)
+        self._ready = True
+
+
+def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Every rank's side of a command. Only rank 0 has tensors to give or to fill."""
+    match command["do"]:
+        case "step":
+            page = tensors["page"] if tensors else torch.empty(command["shape"], dtype=torch.long)
+            distributed.broadcast(page, src=0)
+            rank.step(page, command["rate_share"])
+        case "read_weights":
+            rank.gather(rank.weights, rank.weight_shapes, tensors)
+        case "write_weights":
+            rank.scatter(rank.weights, rank.weight_shapes, tensors, add=False)
+        case "add_to_weights":
+            rank.scatter(rank.weights, rank.weight_shapes, tensors, add=True)
+        case "read_optimizer":
+            rank.gather(rank.state, rank.state_shapes, tensors)
+        case "write_optimizer":
+            rank.scatter(rank.state, rank.state_shapes, tensors, add=False)
+        case "reset_optimizer":
+            for value in rank.state.values():
+                value.zero_()
+        case unknown:
+            raise ValueError(f"rank 0 sent the unknown command {unknown!r}")
+
+
+def _open_rank(opening: Mapping[str, Any]) -> Rank:
+    inner = InnerConfig(**{**opening["inner"], "betas": tuple(opening["inner"]["betas"])})
+    local = LocalConfig(**opening["local"])
+    device = _device(local.device, int(os.environ["LOCAL_RANK"]))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return Rank(parse_config(opening["model"]), inner, local, device)
+
+
+def _device(name: str, local_rank: int) -> torch.device:
+    if name.startswith("cuda:"):
+        raise OperatorError(
+            f"device {name!r} names one GPU, but each rank needs its own; "
+            "choose cuda, and pick the cards with CUDA_VISIBLE_DEVICES"
+        )
+    return choose_device("cpu" if choose_device(name).type == "cpu" else f"cuda:{local_rank}")
+
+
+def _is_sharded() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def _meet() -> None:
+    # Commands go over gloo: waiting on it costs no GPU time, and NCCL's watchdog never sees it.
+    distributed.init_process_group("gloo", timeout=_PATIENCE)
+
+
+def _send(message: Mapping[str, object]) -> None:
+    data = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
+    distributed.broadcast(torch.tensor(len(data)), src=0)
+    distributed.broadcast(data, src=0)
+
+
+def _receive() -> dict[str, Any]:
+    length = torch.tensor(0)
+    distributed.broadcast(length, src=0)
+    data = torch.empty(int(length), dtype=torch.uint8)
+    distributed.broadcast(data, src=0)
+    message: dict[str, Any] = json.loads(data.numpy().tobytes())
+    return message

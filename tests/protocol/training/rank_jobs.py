@@ -1,0 +1,66 @@
+"""What each rank runs. Under torchrun, the arguments are FAMILY OPTIMIZER FILE."""
+
+import os
+import sys
+
+import torch
+from safetensors.torch import save_file
+
+from protocol.training.config import LocalConfig
+from protocol.training.parallel import (
+    dismiss_followers,
+    follow_rank_zero,
+    is_follower,
+    open_trainer,
+)
+from tests.protocol.training import tiny
+
+
+def exercise(trainer, family):
+    """Use every method of a trainer, and return what came out."""
+    start, pages = tiny.weights(family), tiny.pages(4)
+    seen = {"snapshot": start * 0}
+    trainer.write_weights(start)
+    seen["written"] = tiny.read(trainer, family)
+    trainer.step(pages[0], 1.0)
+    wait = trainer.snapshot_weights(seen["snapshot"])
+    trainer.step(pages[1], 0.5)
+    wait()
+    seen["snapshot"] -= start
+    state = trainer.optimizer_state()
+    trainer.reset_optimizer()
+    trainer.step(pages[2][:1], 1.0)  # Fewer rows than ranks.
+    trainer.load_optimizer_state(state)
+    trainer.add_to_weights(start * 0.01)
+    trainer.step(pages[3], 1.0)
+    seen["change"] = tiny.read(trainer, family) - start
+    stats = trainer.take_stats()
+    seen["stats"] = start.new_tensor([stats.steps, stats.tokens, stats.loss, stats.grad_norm])
+    trainer.close()
+    return seen | state
+
+
+def inner(optimizer):
+    return tiny.inner(optimizer=optimizer, weight_decay=0.1)
+
+
+def run_rank(family, optimizer, file, **local):
+    if is_follower():
+        follow_rank_zero()
+    else:
+        trainer = open_trainer(tiny.config(family), inner(optimizer), LocalConfig("cpu", **local))
+        save_file(exercise(trainer, family), file)
+
+
+def run_idle_rank():
+    follow_rank_zero() if is_follower() else dismiss_followers()
+
+
+def as_rank(environment, job):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    job()
+
+
+if __name__ == "__main__":
+    run_rank(*sys.argv[1:])

@@ -1,0 +1,63 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from protocol.training import devices
+from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training.memory import ModelSize, estimate, largest_micro_batch, pass_bytes
+from protocol.training.model import model_size, parse_config
+from protocol.training.network import Network
+from tests.protocol.training import tiny
+
+SAMPLE = json.loads((Path(__file__).parents[2] / "samples/llama-1b.config.json").read_text())
+LLAMA_1B = ModelSize.of(SAMPLE, 1_100_048_384)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_the_1b_model_fits_a_24_gb_card(optimizer):
+    inner = InnerConfig(optimizer, sequence_length=2048)
+    needs = estimate(LLAMA_1B, inner, LocalConfig(activation_checkpointing=True))
+    assert 3 * 4 * LLAMA_1B.parameters < needs.device < 24e9
+
+
+def test_sharding_divides_the_state_and_not_the_passes():
+    one, four = (estimate(LLAMA_1B, InnerConfig(), LocalConfig(), gpus=gpus) for gpus in (1, 4))
+    assert four.state == one.state // 4
+    assert four.working > one.working
+
+
+def test_other_families_key_names_are_understood():
+    assert ModelSize.of(tiny.FAMILIES["gpt2"] | {"vocab_size": 9}, 99) == ModelSize(
+        99, 2, 16, 64, 9
+    )
+
+
+def test_the_largest_micro_batch_is_the_last_that_fits():
+    fit = largest_micro_batch(LLAMA_1B, 2048, 60 * 10**9, checkpointing=False, half=True)
+    needs = [pass_bytes(LLAMA_1B, n * 2048, checkpointing=False) for n in (fit, fit + 2)]
+    assert needs[0] < 60e9 < needs[1]
+    assert largest_micro_batch(LLAMA_1B, 2048, 10**6, checkpointing=True, half=True) == 0
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_the_estimate_bounds_what_a_pass_really_keeps(monkeypatch, half):
+    """On the 1.1B model at a sixteenth of its width."""
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: half)
+    narrow = {"hidden_size": 128, "intermediate_size": 352, "vocab_size": 200}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 1}
+    model = AutoModelForCausalLM.from_config(parse_config(SAMPLE | narrow | heads))
+    network, kept = Network(model).train(), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, id):
+        network(torch.zeros(1, 129, dtype=torch.long))
+    for weight in model.parameters():
+        kept.pop(weight.untyped_storage().data_ptr(), None)
+    real = sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+    assert real < pass_bytes(model_size(model), 128, checkpointing=False, half=half) < 1.5 * real

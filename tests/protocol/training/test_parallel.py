@@ -1,0 +1,93 @@
+import multiprocessing
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from protocol.errors import OperatorError
+from protocol.training.config import LocalConfig
+from protocol.training.parallel import is_follower, open_trainer
+from protocol.training.trainer import Trainer
+from tests.protocol.training import rank_jobs, tiny
+
+PATIENCE = 180
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+
+
+def run_ranks(count, job):
+    """As torchrun does, but forked from a server that imports torch once for all the tests."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([rank_jobs.__name__])
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    shared = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    shared |= {"WORLD_SIZE": str(count), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    ranks = [
+        context.Process(target=rank_jobs.as_rank, args=(shared | {"RANK": n, "LOCAL_RANK": n}, job))
+        for n in map(str, range(count))
+    ]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(PATIENCE)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0] * count
+
+
+def assert_like_one_process(file, family, optimizer):
+    sharded = load_file(file)
+    alone = rank_jobs.exercise(tiny.trainer(family, rank_jobs.inner(optimizer)), family)
+    assert sharded.keys() == alone.keys()
+    assert torch.equal(sharded["written"], tiny.weights(family))
+    torch.testing.assert_close(sharded["stats"], alone["stats"], rtol=1e-4, atol=0)
+    for key in alone:
+        assert tiny.distance(sharded[key], alone[key]) < 2e-3, key
+
+
+@pytest.mark.parametrize(
+    ("ranks", "family", "optimizer", "local"),
+    [
+        (2, "llama", "adamw", {}),
+        (2, "llama-tied", "muon", {"micro_batch": 2, "activation_checkpointing": True}),
+        (3, "gpt-neo", "muon", {"micro_batch": 1}),
+    ],
+)
+def test_ranks_over_gloo_train_like_one_process(tmp_path, ranks, family, optimizer, local):
+    run_ranks(ranks, partial(rank_jobs.run_rank, family, optimizer, tmp_path / "seen", **local))
+    assert_like_one_process(tmp_path / "seen", family, optimizer)
+
+
+def test_followers_that_were_never_needed_go_home():
+    run_ranks(2, rank_jobs.run_idle_rank)
+
+
+@pytest.mark.soak
+def test_the_same_under_torchrun_itself(tmp_path):
+    subprocess.run(
+        [
+            *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+            *("-m", rank_jobs.__name__, "llama", "muon", tmp_path / "seen"),
+        ],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"},
+        check=True,
+        timeout=PATIENCE,
+    )
+    assert_like_one_process(tmp_path / "seen", "llama", "muon")
+
+
+def test_without_torchrun_the_trainer_is_a_plain_one(monkeypatch):
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    assert not is_follower()
+    assert type(open_trainer(tiny.config(), tiny.inner(), LocalConfig())) is Trainer
+
+
+def test_ranks_cannot_share_one_named_gpu(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(OperatorError, match="CUDA_VISIBLE_DEVICES"):
+        open_trainer(tiny.config(), tiny.inner(), LocalConfig(device="cuda:0"))
