@@ -1,36 +1,63 @@
 """What a model makes of some rows, for weights that are put together part by part."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from protocol.training.evaluator import Evaluator
-from protocol.training.pages import Corpus
 from protocol.update.rule import UpdateRule
-from validator.evidence import Base
+from validator.evidence import Base, Contribution
+
+NUDGE = 0.25
+"""Gains hardly depend on it from 0.02 to 0.6. A small one would be lost in bfloat16."""
 
 
 class Probe:
-    def __init__(self, rule: UpdateRule, evaluator: Evaluator, corpus: Corpus) -> None:
+    """Losses and gains are in nats, one for each token of each row."""
+
+    def __init__(self, rule: UpdateRule, evaluator: Evaluator, base: Base, rows: Tensor) -> None:
         self._rule = rule
         self._evaluator = evaluator
-        self._corpus = corpus
+        self._base = base
+        self._rows = rows
 
-    def fresh_rows(self, hotkey: str, block: int, entropy: str, count: int) -> Tensor:
-        """Rows from the shards of that hotkey and block, which nobody could know beforehand."""
-        pages = range(-(-count // self._corpus.batch_size))
-        seed = f"fresh/{entropy}"
-        return torch.cat([self._corpus.page(hotkey, block, seed, page) for page in pages])[:count]
+    def before(self) -> Tensor:
+        return self._losses(self._weights)
 
-    def base_weights(self, base: Base, index: int) -> Tensor:
-        return self._rule.open_piece(index, base.piece(index))[0]
+    def after(self, reduced: Sequence[bytes]) -> Tensor:
+        """Once the outer step has applied these reduced parts."""
 
-    def losses(self, weights: Callable[[int], Tensor], rows: Tensor) -> Tensor:
-        """Each token's loss. `weights` gives one part's values."""
+        def weights(index: int) -> Tensor:
+            piece = self._rule.step(index, self._base.piece(index), reduced[index])
+            return self._rule.open_piece(index, piece)[0]
+
+        return self._losses(weights)
+
+    def moved(self, contribution: Contribution, step: float) -> Tensor:
+        """With `step` times this one contribution applied."""
+
+        def weights(index: int) -> Tensor:
+            values = self._rule.decode(index, contribution.payload(index))
+            return self._weights(index).sub_(values, alpha=step)
+
+        return self._losses(weights)
+
+    def gains(self, contribution: Contribution, scale: float = 1.0) -> Tensor:
+        """How fast the loss falls along `scale` times the contribution.
+
+        Stepping both ways cancels the curvature, which says nothing of where it was trained.
+        """
+        back, forth = (self.moved(contribution, way * NUDGE * scale) for way in (-1, 1))
+        return ((back - forth) / (2 * NUDGE)).nan_to_num(0, 0, 0)
+
+    def _weights(self, index: int) -> Tensor:
+        return self._rule.open_piece(index, self._base.piece(index))[0]
+
+    def _losses(self, weights: Callable[[int], Tensor]) -> Tensor:
         layout = self._rule.layout
         flat = torch.empty(layout.size)
         for index in range(layout.parts):
             flat[layout.span(index)] = weights(index)
         self._evaluator.load(flat)
-        return torch.tensor(self._evaluator.page_losses(rows.split(1)))[:, None]
+        return self._evaluator.token_losses(self._rows).double()

@@ -1,19 +1,43 @@
 """Who is asked for a contribution when more miners join than the roster seats."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 from protocol.ports import Neuron
 from protocol.spec import RunSpec
 from validator.draws import chance
-from validator.history import History
+from validator.history import History, Record
+from validator.standing import barred_for
+from validator.weights import believed_tokens
+
+RECENT_ENTRIES = 8
 
 
 def choose_seats(
     spec: RunSpec, candidates: Sequence[Neuron], history: History, entropy: str
 ) -> list[str]:
-    hotkeys = sorted((each.hotkey for each in candidates), key=lambda key: chance(entropy, key))
-    newcomers = [key for key in hotkeys if key not in history.miners]
-    kept = newcomers[: spec.roster.newcomer_seats]
-    known = [key for key in hotkeys if key in history.miners]
-    seated = set([*kept, *known, *newcomers[len(kept) :]][: spec.roster.seats])
-    return [each.hotkey for each in candidates if each.hotkey in seated]
+    """Audited miners by their work, but for some seats that go by lot. In the candidates' order.
+
+    A miner is a newcomer until its first audit, and newcomers come first in the lot.
+    """
+    seats = spec.roster.seats
+    merits: dict[str, float] = {}
+    newcomers, last = [], []
+    for neuron in sorted(candidates, key=lambda neuron: chance("seat", entropy, neuron.hotkey)):
+        record = history.record_of(neuron)
+        if barred_for(history, record) or (record and not _merit(record)):
+            last.append(neuron.hotkey)
+        elif record and record.findings:
+            merits[neuron.hotkey] = _merit(record)
+        else:
+            newcomers.append(neuron.hotkey)
+    by_merit = seats - min(spec.roster.newcomer_seats, seats // 2)
+    best = sorted(merits, key=merits.__getitem__, reverse=True)[:by_merit]
+    rest = [hotkey for hotkey in merits if hotkey not in best]
+    seated = set([*best, *newcomers, *rest, *last][:seats])
+    return [neuron.hotkey for neuron in candidates if neuron.hotkey in seated]
+
+
+def _merit(record: Record) -> float:
+    """Work for each contribution delivered, so that rounds spent without a seat cost nothing."""
+    return fmean(believed_tokens(record)[-RECENT_ENTRIES:])

@@ -1,31 +1,67 @@
-"""Chain weights, as a pure function of the history."""
+"""Chain weights, as a pure function of the history. docs/incentives.md explains the formula."""
 
 from collections.abc import Sequence
 
+from protocol.incentives import IncentiveSpec
 from protocol.ports import Neuron
 from protocol.spec import RunSpec
-from validator.history import History
+from validator.history import Entry, History, Record
+from validator.standing import support
+
+UNPROVEN_LEAD = 2
+"""A claim is paid up to this many times the roster's median, or what audits have proven."""
+PROOF_ERRORS = 3
+CREDIT_POWER = 3
+"""Training a share f of a claim can show a support of sqrt(f), so a square would break even."""
+KEPT_AFTER_REJECTION = 0.5
+PAID_WHEN_FAILED = 0.5
+"""For a contribution that was merged, from a reducer that then did not serve its part."""
 
 
 def shares(spec: RunSpec, history: History, neurons: Sequence[Neuron]) -> dict[int, float]:
     """By UID, summing to 1; empty when nobody earned anything and nothing is burned."""
-    knobs, earned = spec.incentives, {}
-    for neuron in neurons:
-        record = history.miners.get(neuron.hotkey)
-        if record and record.registered_at == neuron.registered_at:
-            pay = sum(
-                entry.tokens
-                * (1 + knobs.reducer_bonus * entry.reduced)
-                * (1 - 1 / (knobs.memory_rounds + 1)) ** (history.round - entry.round)
-                for entry in record.entries
-                if entry.passed is not False
-            )
-            if pay > 0:
-                earned[neuron.uid] = pay
+    earned = {
+        neuron.uid: amount
+        for neuron in neurons
+        if (record := history.record_of(neuron))
+        and (amount := pay(spec.incentives, history, record)) > 0
+    }
     owner = next((neuron.uid for neuron in neurons if neuron.hotkey == spec.owner), None)
-    burn = 0.0 if owner is None or not knobs.burn else knobs.burn if earned else 1.0
-    total = sum(earned.values())
-    weights = {uid: (1 - burn) * pay / total for uid, pay in earned.items() if burn < 1}
-    if owner is not None and burn:
-        weights[owner] = weights.get(owner, 0.0) + burn
-    return weights
+    burn, total = spec.incentives.burn, sum(earned.values())
+    if owner is None or not burn:
+        return {uid: amount / total for uid, amount in earned.items()}
+    if burn == 1 or not earned:
+        return {owner: 1.0}
+    weights = {uid: (1 - burn) * amount / total for uid, amount in earned.items()}
+    return weights | {owner: weights.get(owner, 0.0) + burn}
+
+
+def pay(knobs: IncentiveSpec, history: History, record: Record) -> float:
+    """The moving average of its believed work, in tokens a round."""
+    decay, total = 1 - 1 / knobs.memory_rounds, 0.0
+    for entry, tokens in zip(record.entries, believed_tokens(record), strict=True):
+        total += tokens * _service(knobs, entry) * decay ** (history.turn - entry.turn)
+        if entry.rejected:
+            total *= KEPT_AFTER_REJECTION
+        if entry.finding and not entry.finding.passed:
+            total = 0.0
+    return total / knobs.memory_rounds
+
+
+def believed_tokens(record: Record) -> list[float]:
+    """For each entry, how much of its claim the audits on record leave standing."""
+    share, error, tokens = support(record)
+    credit = _credit(share + error)
+    proven = tokens * _credit(share - PROOF_ERRORS * error)
+    return [
+        credit * min(entry.tokens, UNPROVEN_LEAD * max(entry.usual_tokens, proven))
+        for entry in record.entries
+    ]
+
+
+def _credit(share: float) -> float:
+    return min(max(share, 0.0), 1.0) ** CREDIT_POWER
+
+
+def _service(knobs: IncentiveSpec, entry: Entry) -> float:
+    return PAID_WHEN_FAILED if entry.failed else 1 + knobs.reducer_bonus * entry.reduced
