@@ -70,11 +70,10 @@ class Caller:
             await self._dialer.connect(peer)
             ends, last = await self._ends(stream, peer), True
         route = (peer.multiaddrs, ends)
-        # A restart shows as a new address or a second connection. Without such a sign, silence
-        # is far more often a busy peer, whose other streams a disconnection would break.
+        # A restart shows as a new address or a second connection. On a route that has worked,
+        # silence is far more often a busy peer, whose other streams a disconnection would break.
         replaceable = bool(peer.multiaddrs) or len(ends) > 1
-        doubtful = replaceable and not last and self._proven.get(peer.peer_id, route) != route
-        doubtful |= not last and len(ends) > 1 and peer.peer_id not in self._proven
+        doubtful = replaceable and not last and self._proven.get(peer.peer_id) != route
         seconds = min(_DOUBT_SECONDS if doubtful else _GREETING_SECONDS, self._patience)
         try:
             async with self._unless_quiet(peer, seconds):

@@ -33,7 +33,7 @@ _MAX_INTRODUCTIONS = 128
 _MEET_SECONDS = 3.0
 _INTRODUCTION_SECONDS = 20.0
 _MAX_PAUSE_SECONDS = 30.0
-_GOSSIP_SECONDS = 60.0
+_MAX_GOSSIP_PAUSE_SECONDS = 60.0
 _MAX_HEARSAY_FAILURES = 4
 
 _ADDRESSES: TypeAdapter[list[Address]] = TypeAdapter(
@@ -70,7 +70,7 @@ class Contacts:
         self._on_arrival = on_arrival
         self._contacts: dict[str, Contact] = {}
         self._turns = asyncio.Semaphore(_MAX_INTRODUCTIONS)
-        self._gossip_at = time.monotonic() + _GOSSIP_SECONDS
+        self._changed_at = self._gossiped_at = time.monotonic()
 
     def alive(self) -> list[Contact]:
         return [contact for contact in self._contacts.values() if contact.alive]
@@ -99,6 +99,8 @@ class Contacts:
         for address in _parse(request)[:1]:
             if address.peer_id == peer_id and (contact := self._note(address)):
                 contact.address = address
+                if not contact.alive:
+                    self._introduce(contact)
                 self._arrived(contact)
         known = [contact.address for contact in self.alive()]
         return _ADDRESSES.dump_json([self._own, *known][:_MAX_CONTACTS])
@@ -115,8 +117,10 @@ class Contacts:
         for contact in self._contacts.values():
             if not contact.alive and contact.retry_at <= now:
                 self._introduce(contact)
-        if self._gossip_at <= now and (alive := self.alive()):
-            self._gossip_at = now + _GOSSIP_SECONDS
+        # Often while peers are arriving, and ever more rarely once they are not.
+        pause = min((now - self._changed_at) / 2, _MAX_GOSSIP_PAUSE_SECONDS)
+        if self._gossiped_at + pause <= now and (alive := self.alive()):
+            self._gossiped_at = now
             self._introduce(random.choice(alive))
 
     def _note(self, peer: Address, *, vouched: bool = False) -> Contact | None:
@@ -158,7 +162,8 @@ class Contacts:
         except (UnavailableError, InvalidError, TimeoutError):
             self._missed(contact)
             return
-        self._arrived(contact)
+        if not contact.alive:
+            self._arrived(contact)
         self._hear_of(_parse(reply))
 
     def _hear_of(self, peers: Iterable[Address]) -> None:
@@ -167,6 +172,8 @@ class Contacts:
                 self._introduce(contact)
 
     def _arrived(self, contact: Contact) -> None:
+        if not contact.alive:
+            self._changed_at = time.monotonic()
         contact.alive, contact.failures, contact.retry_at = True, 0, 0.0
         self._on_arrival(contact.address.peer_id)
 
