@@ -25,13 +25,12 @@ Listen = Callable[[str, Gate, Handler], Awaitable[None]]
 _SMALL_BYTES = 4096
 
 
-def node_id_of(peer_id: str) -> DHTID:
-    """A peer's place in the DHT follows from its id: it has one, and keeps it over a restart."""
-    return DHTID.generate(source=peer_id)
-
-
 class Channel:
-    """The part of `P2P` that `DHTProtocol` uses."""
+    """The part of `P2P` that `DHTProtocol` uses.
+
+    It drops the node id that a peer claims, so hivemind's routing table stays empty: `Contacts`
+    does that job, and the table would be searched once for every key of every request.
+    """
 
     def __init__(
         self, own: Address, caller: Caller, listen: Listen, locate: Callable[[str], Address]
@@ -55,7 +54,6 @@ class Channel:
                 return b""
             if not _is_well_formed(request):
                 return b""
-            # Peers enter the routing table by answering us, never by what they claim.
             request.ClearField("peer")
             context = P2PContext(name, self.peer_id, PeerID.from_base58(peer_id))
             return bytes((await handler(request, context)).SerializeToString())
@@ -72,8 +70,7 @@ class Channel:
         peer = self._locate(str(peer_id))
         reply = await self._caller.call(peer, _protocol(name), request.SerializeToString(), limit)
         response = response_type.FromString(reply)
-        if response.peer.node_id != node_id_of(peer.peer_id).to_bytes():
-            raise InvalidError("the peer claims another's place in the DHT")
+        response.ClearField("peer")
         # We know every peer already, and hivemind would spend seconds decoding a long list.
         if response_type is FindResponse and any(r.nearest_peer_ids for r in response.results):
             raise InvalidError("the peer lists neighbours that we did not ask for")

@@ -12,13 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
 
+from hivemind.dht.routing import DHTID
 from pydantic import Field, TypeAdapter, ValidationError
 
 from protocol.errors import InvalidError, UnavailableError
 from protocol.ports import Address
 from protocol.swarm.p2p.addresses import MAX_MULTIADDRS
 from protocol.swarm.p2p.caller import Caller
-from protocol.swarm.p2p.channel import node_id_of
 from protocol.swarm.p2p.daemon import DAEMON_ERRORS
 from protocol.swarm.p2p.dialer import Dialer, raw_id
 from protocol.swarm.p2p.tasks import Tasks
@@ -46,6 +46,7 @@ class Contact:
     address: Address
     raw_id: bytes
     place: int
+    """Its position among the keys. It follows from the peer id, so a restart keeps it."""
     vouched: bool = False
     """It was given to `meet`, so it is more than a stranger with a fresh key."""
     alive: bool = False
@@ -132,7 +133,7 @@ class Contacts:
             if not self._make_room(vouched):
                 return None
             try:
-                contact = Contact(peer, raw_id(peer), int(node_id_of(peer.peer_id)))
+                contact = Contact(peer, raw_id(peer), int(DHTID.generate(source=peer.peer_id)))
             except UnavailableError:
                 return None
             self._contacts[peer.peer_id] = contact

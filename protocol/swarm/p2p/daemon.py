@@ -126,8 +126,8 @@ class Daemon:
                 auto_nat=False,
                 use_relay=False,
                 check_if_identity_free=False,
-                # It would close idle connections, the only way to a peer without a port.
-                conn_manager=False,
+                # Spares idle connections up to 512, twice a full subnet.
+                conn_manager=True,
                 # libp2p's own DHT would dial dead peers, and so start their back-off.
                 dht_mode="client",
                 startup_timeout=_START_SECONDS,

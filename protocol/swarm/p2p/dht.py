@@ -21,7 +21,7 @@ from protocol.errors import UnavailableError
 from protocol.ports import Address, Hotkey
 from protocol.swarm.p2p import contacts, entries
 from protocol.swarm.p2p.caller import Caller
-from protocol.swarm.p2p.channel import MAX_KEYS, Channel, Listen, node_id_of
+from protocol.swarm.p2p.channel import MAX_KEYS, Channel, Listen
 from protocol.swarm.p2p.contacts import Contact, Contacts
 from protocol.swarm.p2p.dialer import Dialer
 from protocol.swarm.p2p.entries import Entry, EntryValidator, Shelf, key_of
@@ -62,8 +62,8 @@ class Dht:
     async def start(self, listen: Listen) -> None:
         self._protocol = await DHTProtocol.create(
             Channel(self._own, self._caller, listen, self._contacts.locate),
-            node_id_of(self._own.peer_id),
-            bucket_size=1024,
+            DHTID.generate(source=self._own.peer_id),
+            bucket_size=REPLICAS,
             depth_modulo=5,
             num_replicas=REPLICAS,
             wait_timeout=_REQUEST_SECONDS,
@@ -71,8 +71,6 @@ class Dht:
             record_validator=EntryValidator(self._shelf),
         )
         self._protocol.storage = self._shelf
-        # Past its creation this is only the number of neighbours to list with each answer.
-        self._protocol.bucket_size = 0
         allowance = contacts.MAX_INTRODUCTION_BYTES
         await listen(contacts.PROTOCOL, lambda _: allowance, self._contacts.answer)
         self._tasks.start(self._tend())

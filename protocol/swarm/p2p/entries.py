@@ -3,7 +3,7 @@
 import struct
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
@@ -130,10 +130,6 @@ class Shelf:
 
     def store(self, key: DHTID, value: bytes, expiration_time: float) -> bool:
         return self.put(Entry.decode(value))
-
-    def items(self) -> Iterator[tuple[DHTID, ValueWithExpiration]]:
-        """Nothing: hivemind would send it all to any newcomer. Publishers place their own."""
-        return iter(())
 
     def _charge(self, entry: Entry) -> int:
         return max(len(entry.value), self._least_charge)

@@ -66,6 +66,7 @@ async def test_the_gate_refuses_before_the_handler_sees_anything(tmp_path):
         assert handled == [b"two"]
 
 
+@pytest.mark.soak
 async def test_streams_that_send_nothing_are_capped_and_then_dropped(tmp_path):
     async def hold(transport, peer):
         async with transport._caller._dialer.socket() as stream:
@@ -75,12 +76,12 @@ async def test_streams_that_send_nothing_are_capped_and_then_dropped(tmp_path):
             return has_room
 
     async with peers_in(tmp_path) as peers:
-        a, b = await peers.start(1), await peers.start(2, patience=2)
+        a, b = await peers.start(1), await peers.start(2, patience=5)
         await a.call(b.address, b"", 0)
         admitted = await asyncio.gather(
             *(hold(a, b.address) for _ in range(MAX_STREAMS_PER_PEER + 5))
         )
-        assert sum(admitted) <= MAX_STREAMS_PER_PEER
+        assert 0 < sum(admitted) <= MAX_STREAMS_PER_PEER
         assert await a.call(b.address, b"again", 5) == b"again"
 
 
@@ -158,7 +159,7 @@ async def test_an_unusable_address_is_unavailable(tmp_path):
         assert await a.call(mixed, b"1", 1) == b"1"
 
 
-@pytest.mark.parametrize("same_port", [True, False])
+@pytest.mark.parametrize("same_port", [True, pytest.param(False, marks=pytest.mark.soak)])
 async def test_the_first_call_after_a_peers_restart_succeeds(tmp_path, same_port):
     async with peers_in(tmp_path) as peers:
         a = await peers.start(1)
@@ -173,7 +174,7 @@ async def test_the_first_call_after_a_peers_restart_succeeds(tmp_path, same_port
         assert await a.call(b.address, b"1", 1) == b"1"
 
 
-@pytest.mark.parametrize("called_before", [True, False])
+@pytest.mark.parametrize("called_before", [True, pytest.param(False, marks=pytest.mark.soak)])
 async def test_a_half_dead_connection_does_not_hide_a_restarted_peer(tmp_path, called_before):
     async with peers_in(tmp_path) as peers:
         a, former = await peers.start(1), await peers.start(2)

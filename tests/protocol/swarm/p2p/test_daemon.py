@@ -82,7 +82,7 @@ async def test_an_announced_name_is_the_address_and_can_be_called(tmp_path):
         assert await a.call(b.address, b"1", 1) == b"1"
 
 
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.soak)])
 async def test_closing_leaves_nothing_and_lets_the_blocks_error_through(tmp_path, frozen):
     async with peers_in(tmp_path) as peers:
         tasks = asyncio.all_tasks()
@@ -110,6 +110,7 @@ async def test_a_killed_daemon_comes_back_at_the_same_address(tmp_path, caplog):
     assert ["restarting" in record.message for record in caplog.records] == [True]
 
 
+@pytest.mark.soak
 async def test_a_daemon_that_cannot_come_back_interrupts_the_block(tmp_path):
     async with peers_in(tmp_path) as peers:
         with pytest.raises(OperatorError, match=r"could not be restarted.*in use"):

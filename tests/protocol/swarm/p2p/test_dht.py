@@ -1,6 +1,7 @@
 import random
 import time
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from hivemind.dht.protocol import DHTProtocol
@@ -84,18 +85,22 @@ def test_a_full_shelf_drops_strangers_first_and_then_the_greediest():
     assert held == [modest, *greedy[-9:]]
 
 
-async def test_entries_reach_everyone_whatever_the_order_of_arrival(tmp_path):
+async def test_entries_reach_everyone_in_any_order_of_arrival_and_past_frozen_holders(tmp_path):
     async with peers_in(tmp_path) as peers:
-        swarm = [await peers.start(n, port=None if n < 2 else 0) for n in range(10)]
-        expected = {ss58(n): random.Random(n).randbytes(MAX_VALUE_BYTES) for n in range(10)}
+        swarm = [await peers.start(n, port=0 if n else None) for n in range(7)]
+        expected = {ss58(n): random.Random(n).randbytes(MAX_VALUE_BYTES >> n) for n in range(7)}
         for number, peer in enumerate(swarm):
             await peer.publish("t", expected[ss58(number)], 600)
         dead = Address(swarm[0].address.peer_id, (f"/ip4/127.0.0.1/tcp/{free_port()}",))
-        for number, peer in enumerate(swarm[:-1]):
-            await peer.meet([dead, Address("?", ("?",)), swarm[max(number + 1, 2)].address])
+        for peer, successor in pairwise(swarm):
+            await peer.meet([dead, Address("?", ("?",)), successor.address])
         for peer in swarm:
             await until(lambda peer=peer: finds(peer, "t", expected))
-        assert await swarm[3].lookup("other", EVERYONE) == {}
+
+        peers.freeze(5)
+        peers.freeze(6)
+        await swarm[0].publish("other", b"value", 600)
+        assert await swarm[1].lookup("other", EVERYONE) == {ss58(0): b"value"}
 
 
 async def test_a_lookup_sees_the_latest_publish_at_once_until_it_expires(tmp_path):
@@ -125,17 +130,7 @@ async def test_a_forged_entry_is_refused_when_stored_and_ignored_when_served(tmp
         assert await honest.lookup("t", EVERYONE) == {ss58(4): b"value"}
 
 
-async def test_frozen_holders_hold_up_neither_publish_nor_lookup(tmp_path):
-    async with peers_in(tmp_path) as peers:
-        swarm = [await peers.start(n) for n in range(6)]
-        for peer in swarm:
-            await peer.meet([each.address for each in swarm])
-        peers.freeze(4)
-        peers.freeze(5)
-        await swarm[0].publish("t", b"value", 600)
-        assert await swarm[1].lookup("t", EVERYONE) == {ss58(0): b"value"}
-
-
+@pytest.mark.soak
 async def test_a_restarted_holder_is_given_the_entry_again(tmp_path):
     async with peers_in(tmp_path) as peers:
         publisher = await peers.start(1, port=None)
