@@ -120,7 +120,7 @@ class _Sampler(LogitsProcessor):
         self._temperature = temperature
         self._generator = torch.Generator().manual_seed(seed)
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         waits = torch.empty(scores.shape).exponential_(generator=self._generator)
         return scores - self._temperature * waits.clamp_min(1e-30).log().to(scores.device)
 

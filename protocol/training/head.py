@@ -16,20 +16,26 @@ from transformers import PreTrainedModel
 
 from protocol.training.memory import CHUNK_LOGITS
 
+# A CPU is faster on chunks that stay in its cache, down to the fewest rows that fill a matmul.
+_CACHED_LOGITS = 2**20
+_MATMUL_ROWS = 128
+
 Score = Callable[[Tensor, Tensor, float, float | None], tuple[Tensor, Tensor]]
 
 
 def score(raw: Tensor, targets: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor]:
     """The summed cross-entropy of a chunk, and its gradient by the linear layer's output."""
     logits = _bend(raw, scale, cap)
-    log_odds = logits.log_softmax(-1, dtype=torch.float32)
-    picked = log_odds.gather(1, targets[:, None])
-    slope = log_odds.exp_().scatter_(1, targets[:, None], picked.expm1())
+    odds, wanted = logits.softmax(-1, dtype=torch.float32), targets[:, None]
+    # The target's odds can underflow and the best token's cannot, so we measure from the best.
+    behind = logits.amax(-1).float() - logits.gather(1, wanted)[:, 0]
+    loss = (behind - odds.amax(-1).log()).sum()
+    slope = odds.scatter_(1, wanted, odds.gather(1, wanted) - 1)
     if cap is not None:
         slope *= 1 - (logits / cap).square()
     if scale != 1:
         slope *= scale
-    return -picked.sum(), slope.to(raw.dtype)
+    return loss, slope.to(raw.dtype)
 
 
 @dataclass
@@ -73,14 +79,17 @@ class Head:
 
     @property
     def chunk_tokens(self) -> int:
-        return max(CHUNK_LOGITS // self.linear.out_features, 1)
+        tokens = max(CHUNK_LOGITS // self.linear.out_features, 1)
+        if self.linear.weight.is_cpu:
+            return min(tokens, max(_CACHED_LOGITS // self.linear.out_features, _MATMUL_ROWS))
+        return tokens
 
     def logits(self, hidden: Tensor) -> Tensor:
         return _bend(self.linear(hidden).float(), self.scale, self.cap)
 
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of `[tokens, width]` hidden states."""
-        loss: Tensor = _ChunkedLoss.apply(
+        loss: Tensor = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
             hidden, self.linear.weight, self.linear.bias, targets, self
         )
         return loss
@@ -105,7 +114,10 @@ class _ChunkedLoss(torch.autograd.Function):
             part, slope = head.score(raw, targets[chunk], head.scale, head.cap)
             loss += part
             by_hidden[chunk] = slope @ matrix
-            by_weight += slope.T @ x
+            if dtype == by_weight.dtype:
+                by_weight.addmm_(slope.T, x)
+            else:
+                by_weight += slope.T @ x
             if by_bias is not None:
                 by_bias += slope.sum(0, dtype=torch.float32)
         ctx.save_for_backward(by_hidden, by_weight, by_bias)

@@ -22,7 +22,7 @@ def streamline(model: nn.Module) -> None:
     """Give the model's Llama layers, if it has any, the lean forward pass."""
     for module in model.modules():
         if type(module) is LlamaDecoderLayer and not module.self_attn.config.attention_bias:
-            module.forward = partial(_forward, module, module.forward)  # type: ignore[method-assign]
+            module.forward = partial(_forward, module, module.forward)
 
 
 def _forward(

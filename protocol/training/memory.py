@@ -110,11 +110,11 @@ def largest_micro_batch(
 ) -> int:
     """The most sequences whose pass fits in `room` bytes; 0 if not even one does."""
 
-    def needs(sequences: int) -> float:
+    def needs(sequences: int) -> int:
         tokens = sequences * sequence_length
-        return _ALLOCATOR_SLACK * pass_bytes(size, tokens, checkpointing=checkpointing, half=half)
+        return pass_bytes(size, tokens, checkpointing=checkpointing, half=half)
 
-    return bisect_right(range(1, MAX_BATCH_SIZE + 1), room, key=needs)
+    return bisect_right(range(1, MAX_BATCH_SIZE + 1), int(room / _ALLOCATOR_SLACK), key=needs)
 
 
 def _is_count(value: object) -> bool:

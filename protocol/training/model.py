@@ -52,7 +52,7 @@ _NOT_THE_MODEL = frozenset(
 
 def parse_config(config: Mapping[str, Any]) -> PretrainedConfig:
     """The config of a causal LM whose code is in transformers or in this package."""
-    kind = config.get("model_type")
+    kind = config.get("model_type", "")
     if kind == "jais":
         importlib.import_module("protocol.training.jais")
     known = isinstance(kind, str) and kind in CONFIG_MAPPING
@@ -193,8 +193,9 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
 def _convert(config: PretrainedConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Let transformers map another writer's names and layouts to those of today's model."""
     skeleton = _skeleton(config)
+    family: Any = type(skeleton)
     try:
-        model, report = type(skeleton).from_pretrained(
+        model, report = family.from_pretrained(
             None,
             config=copy.deepcopy(config),
             state_dict=tensors,

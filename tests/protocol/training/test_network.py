@@ -112,3 +112,8 @@ def test_checkpointing_keeps_far_fewer_activations(family):
         return sum(sizes)
 
     assert kept(True) < kept(False) / 4
+
+
+def test_a_hopeless_prediction_has_its_exact_loss():
+    loss, slope = head.score(torch.tensor([[500.0, 0.0]]), torch.tensor([1]), 1.0, None)
+    assert (loss.item(), slope.tolist()) == (500.0, [[1.0, -1.0]])

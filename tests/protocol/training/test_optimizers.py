@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from benchmarks.inner_loop import PlainOptimizer
 from protocol.training import optimizers
 from protocol.training.model import shapes, unflatten
 from protocol.training.optimizers import InnerOptimizer, describe, orthogonalise
@@ -83,3 +84,15 @@ def test_the_rate_follows_the_round_and_the_models_own_scales(optimizer):
     plain, scaled = change({}, 1.0), change(scales, 0.5)
     for name in plain:
         assert tiny.distance(scaled[name], plain[name] * 0.5 * scales.get(name, 1)) < 1e-3
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_the_benchmarks_baseline_takes_the_same_steps(optimizer):
+    inner, model = tiny.inner(optimizer=optimizer, clip_norm=None), tiny.stock_model()
+    baseline = PlainOptimizer(model, inner)
+    for page in tiny.pages(3):
+        model(input_ids=page, labels=page).loss.backward()
+        baseline.step()
+        model.zero_grad()
+    ours = tiny.change(tiny.trainer(inner_config=inner))
+    assert tiny.distance(tiny.flat(model) - tiny.weights(), ours) < 2e-3
