@@ -117,7 +117,7 @@ class HuggingFaceHub:
         except (UnavailableError, *LIBRARY_ERRORS) as error:
             failure = failure_of(error)
         message = f"The Hub did not {doing}: {failure}"
-        if self._token:
+        if isinstance(self._token, str):
             message = message.replace(self._token, "…")
         # Raised out here, so that no traceback shows the library's error with its headers.
         raise type(failure)(message, failure.retry_after)

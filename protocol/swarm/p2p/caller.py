@@ -109,6 +109,7 @@ class Caller:
     async def _unless_quiet(self, peer: Address, seconds: float) -> AsyncIterator[None]:
         """Time out after `seconds`; but while other streams move, only when our patience ends."""
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer

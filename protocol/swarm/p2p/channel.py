@@ -65,14 +65,14 @@ class Channel:
         self, peer_id: PeerID, name: str, request: Message, response_type: type[Message]
     ) -> Message:
         limit = _SMALL_BYTES
-        if response_type is FindResponse:
+        if isinstance(request, FindRequest):
             limit += len(request.keys) * MAX_ENTRY_BYTES
         peer = self._locate(str(peer_id))
         reply = await self._caller.call(peer, _protocol(name), request.SerializeToString(), limit)
         response = response_type.FromString(reply)
         response.ClearField("peer")
         # We know every peer already, and hivemind would spend seconds decoding a long list.
-        if response_type is FindResponse and any(r.nearest_peer_ids for r in response.results):
+        if isinstance(response, FindResponse) and any(r.nearest_peer_ids for r in response.results):
             raise InvalidError("the peer lists neighbours that we did not ask for")
         return response
 

@@ -116,8 +116,8 @@ class Daemon:
         # Otherwise peers dial from their listening ports, and two that dial each other at the
         # same moment get one TCP connection on which both act as the TLS client.
         os.environ.setdefault("LIBP2P_TCP_REUSEPORT", "false")
-        try:
-            return await P2P.create(
+        launch = asyncio.create_task(
+            P2P.create(
                 identity_path=str(self._identity),
                 host_maddrs=listen,
                 announce_maddrs=self._announced,
@@ -132,11 +132,24 @@ class Daemon:
                 dht_mode="client",
                 startup_timeout=_START_SECONDS,
             )
+        )
+        try:
+            return await asyncio.shield(launch)
+        except asyncio.CancelledError:
+            await _undo(launch)
+            raise
         except DAEMON_ERRORS as error:
             raise OperatorError(
                 f"hivemind's p2pd did not start: {error}. "
                 "Check that /tmp is writable and that hivemind was installed for this platform."
             ) from error
+
+
+async def _undo(launch: asyncio.Task[P2P]) -> None:
+    """Let the launch finish if it can: cancelled half-way, it leaves p2pd to the collector."""
+    with suppress(*DAEMON_ERRORS):
+        async with asyncio.timeout(_STOP_SECONDS):
+            await (await launch).shutdown()
 
 
 def _process_of(p2p: P2P) -> asyncio.subprocess.Process:

@@ -151,6 +151,7 @@ async def test_an_unusable_address_is_unavailable(tmp_path):
             Address(good.peer_id),
             Address(good.peer_id, ("nonsense", "/ip4/127.0.0.1/tcp/99999", "/unix/tmp/x")),
             Address(good.peer_id, c.address.multiaddrs),
+            Address(good.peer_id, (f"/ip6/::ffff:127.0.0.1/tcp/{port_of(c)}",)),
             a.address,
         ):
             with pytest.raises(UnavailableError):

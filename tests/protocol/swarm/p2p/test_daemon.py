@@ -99,6 +99,16 @@ async def test_closing_leaves_nothing_and_lets_the_blocks_error_through(tmp_path
         await until(lambda: asyncio.all_tasks() <= tasks)
 
 
+async def test_a_cancelled_start_leaves_no_daemon(tmp_path):
+    async with peers_in(tmp_path) as peers:
+        starting = asyncio.create_task(peers.start(1))
+        await until(lambda: peers.daemons(1))
+        starting.cancel()
+        await asyncio.wait([starting])
+        assert starting.cancelled()
+        await until(lambda: not peers.daemons(1))
+
+
 async def test_a_killed_daemon_comes_back_at_the_same_address(tmp_path, caplog):
     async with peers_in(tmp_path) as peers:
         a, b = await peers.start(1), await peers.start(2)

@@ -45,6 +45,8 @@ async def finds(transport, topic, expected):
         lambda e: record(replace(e, topic="other")),
         lambda e: record(replace(e, hotkey=ss58(2))),
         lambda e: record(replace(e, hotkey="no address")),
+        lambda e: record(replace(e, hotkey="")),
+        lambda e: record(replace(e, hotkey="é" * 24)),
         lambda e: record(replace(e, expires=e.expires + 1)),
         lambda e: record(replace(e, issued=e.issued + 1)),
         lambda e: record(e.signed_by(hotkey(2))),
