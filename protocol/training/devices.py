@@ -1,5 +1,6 @@
 """Where a model computes, and in which precision."""
 
+import gc
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -63,6 +64,8 @@ def out_of_memory(device: torch.device) -> OperatorError:
 
 def place_flat(model: nn.Module, device: torch.device) -> Tensor:
     """Move a blank model to the device, as views of one zeroed vector in flat order."""
+    if device.type == "cuda":
+        gc.collect()  # An earlier run's network is a reference cycle that still holds the memory.
     named = parameters(model)
     size = sum(value.numel() for value in named.values())
     try:

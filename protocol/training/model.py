@@ -8,6 +8,7 @@ import copy
 import importlib
 import json
 import math
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,9 @@ MAX_LAYERS = 1024
 MAX_PARAMETERS = 2**40
 
 Shapes = Mapping[str, tuple[int, ...]]
+
+_BUILDING = threading.RLock()
+"""While transformers builds a model, it swaps torch's initialisers for the whole process."""
 
 _NOT_THE_MODEL = frozenset(
     {
@@ -132,7 +136,7 @@ def unflatten(flat: Tensor, layout: Shapes) -> dict[str, Tensor]:
 
 def blank_model(config: PretrainedConfig) -> PreTrainedModel:
     """A model with true buffers, whose parameters are memory that nothing has touched yet."""
-    with no_init_weights():
+    with _BUILDING, no_init_weights():
         model = _build(config)
     model.tie_weights()
     return model
@@ -143,7 +147,7 @@ def model_size(model: PreTrainedModel) -> ModelSize:
 
 
 def fresh_weights(config: PretrainedConfig, seed: int) -> Tensor:
-    with torch.random.fork_rng(devices=[]):
+    with _BUILDING, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return _flatten(_build(config))
 
@@ -165,7 +169,8 @@ def load_weights(config: PretrainedConfig, folder: Path) -> Tensor:
     """The flat weights of a safetensors checkpoint. Nothing else in the folder is read."""
     layout, tensors = shapes(config), _read_tensors(folder)
     if tensors.keys() != layout.keys():
-        tensors = _convert(config, tensors)
+        with _BUILDING:
+            tensors = _convert(config, tensors)
     for name, shape in layout.items():
         if tensors[name].shape != shape or not tensors[name].is_floating_point():
             raise InvalidError(f"the checkpoint's {name} is not a float tensor of shape {shape}")
@@ -246,7 +251,7 @@ def _build(config: PretrainedConfig) -> PreTrainedModel:
 
 
 def _skeleton(config: PretrainedConfig) -> PreTrainedModel:
-    with torch.device("meta"):
+    with _BUILDING, torch.device("meta"):
         return _build(config)
 
 

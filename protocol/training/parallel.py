@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from datetime import timedelta
@@ -36,10 +37,16 @@ def open_trainer(
 
 
 def follow_rank_zero() -> None:
-    """Hold a share of rank 0's trainer and do as it says, until it closes."""
+    """Hold a share of rank 0's trainer and do as it says, until it closes.
+
+    Call it from the main thread. From the opening on, the process ignores SIGINT and SIGTERM:
+    torchrun sends them to every rank, and rank 0 needs the others' shares to save its state.
+    """
     _meet()
     opening = _receive()
     if opening["do"] == "open":
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
         rank = _open_rank(opening)
         while (command := _receive())["do"] != "close":
             _obey(rank, command, {})

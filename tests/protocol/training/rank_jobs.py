@@ -1,11 +1,13 @@
 """What each rank runs. Under torchrun, the arguments are FAMILY OPTIMIZER FILE."""
 
 import os
+import signal
 import sys
 
 import torch
 from safetensors.torch import save_file
 
+from protocol.training import devices, optimizers
 from protocol.training.config import LocalConfig
 from protocol.training.parallel import (
     dismiss_followers,
@@ -50,6 +52,24 @@ def run_rank(family, optimizer, file, **local):
     else:
         trainer = open_trainer(tiny.config(family), inner(optimizer), LocalConfig("cpu", **local))
         save_file(exercise(trainer, family), file)
+
+
+def run_bfloat16_rank(file):
+    devices.has_bfloat16 = optimizers.has_bfloat16 = lambda device: True
+    run_rank("llama", "muon", file, activation_checkpointing=True)
+
+
+def run_interrupted_rank(folder):
+    if is_follower():
+        (folder / "pid").write_text(str(os.getpid()))
+        follow_rank_zero()
+    else:
+        trainer = open_trainer(tiny.config(), tiny.inner(), LocalConfig("cpu"))
+        trainer.write_weights(tiny.weights())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            os.kill(int((folder / "pid").read_text()), number)
+        save_file({"weights": tiny.read(trainer)}, folder / "saved")
+        trainer.close()
 
 
 def run_idle_rank():

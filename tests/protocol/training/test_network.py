@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -117,3 +119,19 @@ def test_checkpointing_keeps_far_fewer_activations(family):
 def test_a_hopeless_prediction_has_its_exact_loss():
     loss, slope = head.score(torch.tensor([[500.0, 0.0]]), torch.tensor([1]), 1.0, None)
     assert (loss.item(), slope.tolist()) == (500.0, [[1.0, -1.0]])
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("family", ["llama", "windowed"])
+def test_all_blocks_share_one_compiled_graph(monkeypatch, family):
+    """Were each compiled alone, torch would give up after eight and run the rest slowly."""
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=count, fullgraph=True))
+    Network(tiny.stock_model(family), compile=True).train()(tiny.pages(1, rows=7)[0]).backward()
+    assert len(graphs) == 2  # The other is the loss.

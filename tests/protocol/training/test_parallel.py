@@ -61,6 +61,19 @@ def test_ranks_over_gloo_train_like_one_process(tmp_path, ranks, family, optimiz
     assert_like_one_process(tmp_path / "seen", family, optimizer)
 
 
+def test_ranks_in_a_gpus_precision_train_nearly_like_one_process(tmp_path):
+    run_ranks(2, partial(rank_jobs.run_bfloat16_rank, tmp_path / "seen"))
+    sharded = load_file(tmp_path / "seen")
+    alone = rank_jobs.exercise(tiny.trainer("llama", rank_jobs.inner("muon")), "llama")
+    torch.testing.assert_close(sharded["stats"], alone["stats"], rtol=0.05, atol=0)
+    assert 2e-3 < tiny.distance(sharded["change"], alone["change"]) < 0.3
+
+
+def test_followers_outlast_a_signal_so_that_rank_zero_can_save(tmp_path):
+    run_ranks(2, partial(rank_jobs.run_interrupted_rank, tmp_path))
+    assert torch.equal(load_file(tmp_path / "saved")["weights"], tiny.weights())
+
+
 def test_followers_that_were_never_needed_go_home():
     run_ranks(2, rank_jobs.run_idle_rank)
 
