@@ -23,6 +23,9 @@ def command(
         bool, typer.Option("--pretrained", help="Start from the source's weights.")
     ] = False,
     data: Annotated[Path | None, typer.Option(help="Text, or prepared shards.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="For --data that is text: a Hub model or a folder.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The run's name.")] = None,
     sequence_length: Annotated[int | None, typer.Option(help="Tokens in a sequence.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Sequences in an inner step.")] = None,
@@ -48,6 +51,7 @@ def command(
         raise OperatorError(f"{out} exists; choose another --out, or pass --overwrite")
     flags = {
         "name": name,
+        "data.tokenizer": tokenizer,
         "rounds": rounds,
         "blocks_per_round": blocks_per_round,
         "inner.sequence_length": sequence_length,

@@ -57,13 +57,13 @@ def documents(file: io.BufferedReader, name: str, reading: Reading) -> Iterator[
     blocks = _blocks(file, name, reading.encoding)
     head = next(blocks, "")
     whole = chain([head], blocks)
-    if _JSON_LINES_NAME.search(name) or _looks_like_json_lines(head, reading.field):
+    if re.match(r"\s*\[\s*\{", head) and re.search(rf'"{re.escape(reading.field)}"\s*:', head):
+        for number, record in enumerate(_json_array(whole, name), 1):
+            yield [_text_of(record, reading.field, f"{name}, record {number}")]
+    elif _JSON_LINES_NAME.search(name) or _looks_like_json_lines(head, reading.field):
         for number, line in _lines(whole, name):
             place = f"{name}, line {number}"
             yield [_text_of(_record(line, place), reading.field, place)]
-    elif re.match(r"\s*\[\s*\{", head) and re.search(rf'"{re.escape(reading.field)}"\s*:', head):
-        for number, record in enumerate(_json_array(whole, name), 1):
-            yield [_text_of(record, reading.field, f"{name}, record {number}")]
     else:
         yield whole
 

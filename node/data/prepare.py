@@ -1,6 +1,5 @@
 """Text into token shards, in constant memory, resuming where it was stopped."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,9 +13,9 @@ from filelock import FileLock, Timeout
 
 from node.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.data.formats import BinaryFileError, Reading
-from node.data.journal import SPOOL_FILE, Journal, open_journal
+from node.data.journal import SPOOL_FILE, Job, Journal, open_journal
 from node.data.pieces import Split, read_pieces
-from node.data.sources import SourceFile, list_files
+from node.data.sources import list_files
 from node.data.tokenizer import BYTES, Encoder, Piece, load_encoder
 from protocol.errors import OperatorError
 from protocol.files import write_atomically
@@ -65,16 +64,14 @@ def prepare(
     """Prepare files, folders or Hub datasets. With no tokenizer, the tokens are bytes."""
     files, reading = list_files(sources, out), reading or Reading()
     split = Split.of(sum(file.size for file in files), held_out_share)
-    settings = [tokenizer or BYTES, astuple(reading), astuple(split), shard_tokens]
-    versions = [(file.name, file.size, file.version) for file in files]
-    job = hashlib.sha256(json.dumps([settings, versions]).encode()).hexdigest()
+    job = Job(files, [tokenizer or BYTES, astuple(reading), held_out_share, shard_tokens])
     # Before anything is overwritten, in case its name is wrong.
     encoder = load_encoder(tokenizer)
     with _claimed(out):
-        journal = open_journal(out, job, overwrite=overwrite)
+        journal = open_journal(out, job, split, overwrite=overwrite)
         if is_prepared(out):
             return read_manifest(out)
-        preparation = _Preparation(files, reading, split, encoder, journal, out)
+        preparation = _Preparation(job, reading, encoder, journal, out)
         train = preparation.write_train(shard_tokens, report)
         if journal.seen_bytes < MIN_TEXT_BYTES or not journal.held_bytes:
             raise OperatorError(
@@ -83,9 +80,8 @@ def prepare(
             )
         manifest = DataManifest(encoder.vocab_size, train, preparation.write_held_out())
         encoder.save(out / TOKENIZER_FOLDER)
+        preparation.finish(train)
         write_atomically(out / MANIFEST_FILE, manifest.encode())
-        journal.train = train
-        journal.save(out)
         (out / SPOOL_FILE).unlink()
     return manifest
 
@@ -106,9 +102,8 @@ def _claimed(out: Path) -> Iterator[None]:
 
 @dataclass
 class _Preparation:
-    files: list[SourceFile]
+    job: Job
     reading: Reading
-    split: Split
     encoder: Encoder
     journal: Journal
     out: Path
@@ -119,7 +114,7 @@ class _Preparation:
         self, shard_tokens: int, report: Callable[[Progress], object]
     ) -> tuple[Shard, ...]:
         journal, vocab_size = self.journal, self.encoder.vocab_size
-        total, tokens = sum(f.size for f in self.files), sum(s.tokens for s in journal.train)
+        total, tokens = sum(f.size for f in self.job.files), sum(s.tokens for s in journal.train)
         writer = ShardWriter(
             self.out, "train", vocab_size, shard_tokens=shard_tokens, finished=journal.train
         )
@@ -129,14 +124,14 @@ class _Preparation:
                 encoded = self.encoder.encode([placed.piece for placed in batch])
                 for placed, ids in zip(batch, encoded, strict=True):
                     size = len(placed.piece.text.encode())
-                    held = self.split.holds_out(journal.seen_bytes, journal.held_bytes)
+                    held = journal.split.holds_out(journal.seen_bytes, journal.held_bytes)
                     journal.seen_bytes += size
                     tokens += len(ids)
                     if held:
                         journal.held_bytes += size
                         spool.write(json.dumps(astuple(placed.piece)).encode() + b"\n")
                     elif writer.write(ids, size):
-                        self._note(placed, writer.shards, spool)
+                        self._note(placed.file, placed.number, writer.shards, spool)
                 report(Progress(self.read_bytes, total, tokens, self.skipped))
         report(Progress(total, total, tokens, self.skipped))
         return writer.shards
@@ -149,18 +144,22 @@ class _Preparation:
                 writer.write(self.encoder.encode([piece])[0], len(piece.text.encode()))
         return writer.shards
 
-    def _note(self, placed: _Placed, train: tuple[Shard, ...], spool: BinaryIO) -> None:
+    def finish(self, train: tuple[Shard, ...]) -> None:
+        with (self.out / SPOOL_FILE).open("ab") as spool:
+            self._note(len(self.job.files), 0, train, spool)
+
+    def _note(self, file: int, pieces: int, train: tuple[Shard, ...], spool: BinaryIO) -> None:
         spool.flush()
         os.fsync(spool.fileno())
         self.journal.spool_bytes = os.fstat(spool.fileno()).st_size
-        self.journal.file, self.journal.pieces = placed.file, placed.number
+        self.journal.file, self.journal.pieces = file, pieces
         self.journal.train = train
-        self.journal.save(self.out)
+        self.journal.save(self.out, self.job)
 
     def _pieces(self, first_file: int, pieces_done: int) -> Iterator[_Placed]:
-        before = sum(file.size for file in self.files[:first_file])
-        for index, file in enumerate(self.files[first_file:], first_file):
-            pieces = enumerate(read_pieces(file, self.reading, self.split.piece_length), 1)
+        before = sum(file.size for file in self.job.files[:first_file])
+        for index, file in enumerate(self.job.files[first_file:], first_file):
+            pieces = enumerate(read_pieces(file, self.reading, self.journal.split.piece_length), 1)
             done = pieces_done if index == first_file else 0
             try:
                 for number, (piece, position) in islice(pieces, done, None):

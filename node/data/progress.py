@@ -23,7 +23,7 @@ class ProgressDisplay:
         read, total, tokens = progress.read_bytes, progress.total_bytes, progress.tokens
         self._bar.update(self._task, completed=read, total=total, description=f"{tokens:,} tokens")
         percent = 100 * read // max(total, 1)
-        if self._bar.disable and percent >= self._logged + _LOG_STEP:
+        if self._bar.disable and percent // _LOG_STEP > self._logged // _LOG_STEP:
             self._logged = percent
             self._bar.console.print(f"{percent}% read, {tokens:,} tokens")
 

@@ -64,7 +64,7 @@ def _local_files(source: str, out: Path | None) -> Iterator[SourceFile]:
 def _local_file(path: Path, *, named: bool) -> SourceFile:
     status = path.stat()
     name, version = os.path.normpath(path.absolute()), str(status.st_mtime_ns)
-    return SourceFile(name, status.st_size, version, partial(nullcontext, path), named)
+    return SourceFile(name, status.st_size, version, lambda: nullcontext(path), named)
 
 
 def _walk(folder: Path, out: Path | None) -> Iterator[Path]:

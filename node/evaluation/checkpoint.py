@@ -15,7 +15,7 @@ from protocol.errors import InvalidError, OperatorError
 from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
-from protocol.training.model import CONFIG_FILE, load_weights, parse_config
+from protocol.training.model import CONFIG_FILE, load_weights
 
 _SPEC_FILE = "run.yaml"
 
@@ -40,7 +40,7 @@ class Checkpoint:
         return cls(
             name,
             folder,
-            parse_config(architecture.settings),
+            architecture.config,
             architecture.context,
             architecture.size.vocab_size,
             load_tokenizer(str(folder)),

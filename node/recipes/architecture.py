@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, PretrainedConfig
+from transformers import PretrainedConfig
 
 from node.recipes.hub_config import NOT_THE_MODEL
 from node.recipes.recipe import Recipe
 from protocol.errors import OperatorError
 from protocol.training.memory import ModelSize
-from protocol.training.model import parse_config, shapes
+from protocol.training.model import check_fits, parse_config, shapes
 
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -24,6 +24,7 @@ _SIZES = (
 
 @dataclass(frozen=True)
 class Architecture:
+    config: PretrainedConfig
     settings: dict[str, Any]
     """In today's key names, with the family's defaults written out."""
     shapes: dict[str, tuple[int, ...]]
@@ -35,11 +36,7 @@ class Architecture:
         return ModelSize.of(self.settings, sum(map(math.prod, self.shapes.values())))
 
     def check_length(self, sequence_length: int) -> None:
-        if self.context and sequence_length > self.context:
-            raise OperatorError(
-                f"sequence_length is {sequence_length}, but the model has only {self.context} "
-                "positions; lower it"
-            )
+        check_fits(self.config, sequence_length)
 
 
 def build(recipe: Recipe, source: str) -> Architecture:
@@ -54,27 +51,19 @@ def build(recipe: Recipe, source: str) -> Architecture:
     except OperatorError as error:
         raise OperatorError(f"{source}: {error}") from error
     context = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return Architecture(settings, layout, context if context and context > 0 else None, notes)
+    return Architecture(
+        config, settings, layout, context if context and context > 0 else None, notes
+    )
 
 
 def _check_trainable(config: PretrainedConfig, recipe: Recipe) -> None:
     kind = config.model_type
-    # transformers builds a "causal" head on BERT too, whose attention then sees the answer.
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", 0
-    )
-    if is_encoder or config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         raise OperatorError(f"this {kind} is not a decoder alone; choose a causal language model")
     if recipe.own_classes not in (None, config.architectures) and kind != "jais":
         raise OperatorError(
             f"auto_map names the repo's own code, which is never run, and may differ from "
             f"transformers' {kind}; remove auto_map if it does not"
-        )
-    heads = getattr(config, "num_attention_heads", None)
-    groups = getattr(config, "num_key_value_heads", None)
-    if isinstance(heads, int) and isinstance(groups, int) and heads % groups:
-        raise OperatorError(
-            f"{heads} heads cannot share {groups} key-value heads evenly; change one of them"
         )
 
 
@@ -97,8 +86,17 @@ def _settings(config: PretrainedConfig) -> dict[str, Any]:
         if key not in NOT_THE_MODEL and not key.startswith("_")
         if value is not None or defaults.get(key) is not None
     }
+    for key, value in list(settings.items()):
+        # This is how transformers writes NaN and infinity, which a run spec cannot hold.
+        endless = "__float__" in json.dumps(value)
+        if endless and json.dumps(getattr(config, key)) == json.dumps(
+            defaults.get(key), default=str
+        ):
+            del settings[key]
+        elif endless or (value is None and isinstance(defaults[key], float)):
+            raise OperatorError(f"{key} is {getattr(config, key)}; give a finite number")
     # The old name of rope_type, which transformers keeps beside the new.
-    settings.get("rope_parameters", {}).pop("type", None)
+    (settings.get("rope_parameters") or {}).pop("type", None)
     return {"model_type": config.model_type} | settings
 
 

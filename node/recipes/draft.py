@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from node.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
-from node.data.tokenizer import load_tokenizer
+from node.data.tokenizer import ByteEncoder, load_tokenizer
 from node.recipes.readers import is_preset, read_source
 from node.recipes.recipe import Recipe
 from protocol.documents import parse_document, validate_spec
@@ -64,7 +64,7 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> Draft:
     from node.recipes.architecture import build
 
     architecture = build(recipe, source)
-    notes = [*recipe.notes, *architecture.notes]
+    size, notes = architecture.size, [*recipe.notes, *architecture.notes]
     document = {"name": _name(source), "blocks_per_round": _DEFAULT_BLOCKS} | recipe.spec
     document["model"] = architecture.settings
     document |= _training(recipe, architecture, choices, notes)
@@ -72,15 +72,13 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> Draft:
         document["start_from"] = _reference(source, folder)
     if choices.data:
         document["data"] = {"path": _relative(choices.data, folder)}
-        notes += _check_data(
-            choices.data, source if choices.pretrained else None, architecture.size
-        )
     document |= _pace(choices.values.get("blocks_per_round"))
     for key, value in choices.values.items():
         if not key.startswith("model."):
             _assign(document, key, _reference(value, folder) if key == "data.tokenizer" else value)
     spec = validate_spec(document, f"the run spec for {source}")
     architecture.check_length(spec.inner.sequence_length)
+    notes += _check_data(choices.data, spec, source if choices.pretrained else None, size)
     return Draft(recipe, architecture, document, spec, notes)
 
 
@@ -128,11 +126,22 @@ def _pace(blocks_per_round: object) -> dict[str, Any]:
     return {"deadlines": deadlines | {"slot": max(deadlines["slot"], least)}}
 
 
-def _check_data(data: Path, weights: str | None, size: ModelSize) -> list[str]:
-    if not data.exists():
+def _check_data(
+    data: Path | None, spec: RunSpec, weights: str | None, size: ModelSize
+) -> list[str]:
+    if data and not data.exists():
         return [f"{data} does not exist yet; `node data prepare --out {data}` makes it."]
-    if not is_prepared(data):
+    if data and is_prepared(data):
+        return _check_shards(data, weights, size)
+    if spec.data.tokenizer or spec.start_from or size.vocab_size <= 2 * ByteEncoder.vocab_size:
         return []
+    return [
+        f"Text is read as bytes, which use 256 of the model's {size.vocab_size:,} tokens, "
+        "until data.tokenizer names a tokenizer or data.path prepared shards."
+    ]
+
+
+def _check_shards(data: Path, weights: str | None, size: ModelSize) -> list[str]:
     if (vocab_size := read_manifest(data).vocab_size) > size.vocab_size:
         raise OperatorError(
             f"{data} has {vocab_size:,} kinds of token, and the model only {size.vocab_size:,}; "

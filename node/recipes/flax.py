@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from node.recipes.recipe import Recipe
+from node.recipes.settings import Size
 from protocol.errors import OperatorError
 
 _LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "weight": "weight"}
-_TUPLE = re.compile(r"\((\d{1,12}, ?)*\d{0,12}\)")
+_SHAPE = TypeAdapter(tuple[Size, ...])
 
 
 class _Tree:
@@ -25,7 +28,7 @@ class _Tree:
                     f"{source}: {'.'.join(path)} is {str(value)[:40]}, "
                     "but should be a shape, as in [768, 3072]"
                 )
-            *module, leaf = path[1:] if path[0] == "params" else path
+            *module, leaf = path[1:] if path[0] == "params" and path[1:] else path
             name = ".".join([*module, _LEAVES.get(leaf, leaf)])
             self.shapes[name] = shape[::-1] if leaf == "kernel" else shape
         self.layers = len({m[1] for name in self.shapes if (m := re.search(r"\.(\d+)\.", name))})
@@ -136,8 +139,10 @@ def _flatten(node: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, .
 
 
 def _shape(value: object) -> tuple[int, ...] | None:
-    if isinstance(value, str) and _TUPLE.fullmatch(value):
-        value = [int(size) for size in re.findall(r"\d+", value)]
-    if isinstance(value, list) and value and all(type(n) is int and n > 0 for n in value):
-        return tuple(value)
-    return None
+    """Also as Python prints one: (768,)."""
+    if isinstance(value, str) and value.startswith("("):
+        value = value.strip("(,)").split(",")
+    try:
+        return _SHAPE.validate_python(value) or None
+    except ValidationError:
+        return None

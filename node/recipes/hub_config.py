@@ -1,6 +1,5 @@
 """A transformers `config.json`, old or new, perhaps with a run's keys in it."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,6 +47,14 @@ def count_scores(document: Mapping[str, Any], source: str) -> dict[str, int] | N
     scores = document.get("all_reduce_scores")
     if scores is None:
         return None
-    if not isinstance(scores, dict) or not all(isinstance(s, str) for s in scores.values()):
+    if not isinstance(scores, dict):
         raise OperatorError(f'{source}: all_reduce_scores should be like {{"0": "SUCCESS"}}')
-    return dict.fromkeys(STATUSES, 0) | Counter(scores.values())
+    counts = dict.fromkeys(STATUSES, 0)
+    for uid, written in scores.items():
+        if (status := str(written).strip().upper()) not in counts:
+            raise OperatorError(
+                f"{source}: all_reduce_scores gives {uid[:20]!r} the status {str(written)[:40]!r}; "
+                f"make it one of {', '.join(STATUSES)}"
+            )
+        counts[status] += 1
+    return counts

@@ -70,7 +70,7 @@ def _model(recipe: Recipe, source: str, spec: RunSpec | None = None) -> Inspecti
 
 
 def _log(log: training_log.TrainingLog) -> Inspection:
-    facts = {"kind": "a training log"} | log.summary()
+    facts: dict[str, Any] = {"kind": "a training log", **log.summary()}
     planned = f" of {log.max_steps:,}" if log.max_steps else ""
     rows = {"Kind": facts["kind"], "Steps": f"{facts['steps']:,}{planned}"}
     for key, values in facts["quantities"].items():

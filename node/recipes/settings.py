@@ -45,7 +45,7 @@ class Settings:
     def has(self, key: str) -> bool:
         return self._prefix + key in self._values or bool(self.section(key)._paths())
 
-    def take(self, key: str, kind: object, default: Any = _REQUIRED) -> Any:
+    def take(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
         path = self._prefix + key
         self._asked.add(path)
         if path not in self._values:
@@ -75,11 +75,15 @@ class Settings:
         path = self._prefix + key
         self._asked.add(path)
         absent = only if default is _REQUIRED else default
-        value = self._values.get(path, {} if self.has(key) else absent)
-        if _folded(value) != _folded(only):
+        if only is None:
+            differs = self.has(key)
+        else:
+            kind = float if type(only) is int else type(only)
+            differs = _folded(self.take(key, kind, absent)) != _folded(only)
+        if differs:
             cure = "remove it" if only is None else f"only {json.dumps(only)} is possible"
-            raise self.refusal(key, f"which would change the model as we cannot; {cure}")
-        if path in self._values:
+            raise self.refusal(key, f"which we cannot honour; {cure}")
+        if path in self.carried:
             self.carried[path] = only
 
     def ignore(self, *keys: str) -> None:
@@ -103,9 +107,10 @@ class Settings:
 
     def refusal(self, key: str, why: str) -> OperatorError:
         path = self._prefix + key
-        value = json.dumps(self._values[path])[:60] if path in self._values else None
-        state = value or ("set" if self.has(key) else "left at its trainer's default")
-        return OperatorError(f"{self._source}: {path} is {state}, {why}")
+        value = json.dumps(self._values.get(path), ensure_ascii=False)[:60]
+        if path not in self._values:
+            value = "set" if self.has(key) else "left at its trainer's default"
+        return OperatorError(f"{self._source}: {path} is {value}, {why}")
 
     def _paths(self) -> list[str]:
         return [path for path in self._values if path.startswith(self._prefix)]

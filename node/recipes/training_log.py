@@ -40,10 +40,10 @@ class TrainingLog:
                         f"{source}: log_history.{index}.{key} is {str(value)[:40]!r}, "
                         "but should be a number"
                     )
-        planned = document.get("max_steps")
+        planned = _number(document.get("max_steps"))
         return cls(
             {key: sorted(curve, key=lambda point: point[0]) for key, curve in curves.items()},
-            planned if isinstance(planned, int) and planned > 0 else None,
+            int(planned) if planned and 0 < planned < math.inf else None,
         )
 
     def finite(self, key: str) -> Curve:
@@ -64,7 +64,7 @@ class TrainingLog:
         return {"steps": steps, "max_steps": self.max_steps, "quantities": quantities}
 
     def chart(self, width: int = 64, height: int = 16) -> list[str]:
-        """Lines of plain ASCII, with the mean loss of each column. None without a loss."""
+        """Lines of plain ASCII, with the mean loss of each column. Empty without a loss."""
         marks = {"*": self.finite("loss"), "o": self.finite("eval_loss")}
         steps = [step for curve in marks.values() for step, _ in curve]
         if not steps:

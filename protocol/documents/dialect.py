@@ -22,7 +22,7 @@ _CURLY_QUOTES = ("\u201c", "\u201d", "\u2018", "\u2019", "\u201e")
 class _Loader(yaml.SafeLoader):
     aliases = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         if self.check_event(yaml.AliasEvent):
             self.aliases += 1
             if self.aliases > MAX_ALIASES:
@@ -59,6 +59,9 @@ class _Loader(yaml.SafeLoader):
     def construct_decimal(self, node: yaml.ScalarNode) -> int:
         return int(self.construct_scalar(node).replace("_", ""))
 
+    def construct_tuple(self, node: yaml.SequenceNode) -> list[Any]:
+        return self.construct_sequence(node, deep=True)
+
     def refuse_tag(self, node: yaml.Node) -> None:
         raise _refusal(node, f"the tag {node.tag} is not plain data; write the value without it")
 
@@ -89,7 +92,7 @@ def _set_up() -> None:
     _Dumper.add_representer(str, _Dumper.represent_str)
     _Loader.add_constructor(_TAG + "int", _Loader.construct_decimal)
     # Trainers that save their settings with yaml.dump leave this tag on betas.
-    _Loader.add_constructor(_TAG + "python/tuple", _Loader.construct_yaml_seq)
+    _Loader.add_constructor(_TAG + "python/tuple", _Loader.construct_tuple)
     for kind in ("binary", "timestamp", "set", "omap", "pairs"):
         _Loader.add_constructor(_TAG + kind, _Loader.refuse_tag)
 

@@ -19,7 +19,7 @@ MAX_YAML_VALUES = 200_000
 
 # A brace before a bare word opens YAML's flow style. Broken JSON must not be retried as YAML,
 # which would take a // comment for part of a key.
-_JSON = re.compile(r"\s*(?:\[|\{(?!\s*[A-Za-z_#']))")
+_JSON = re.compile(r"\s*(?:\[|/[/*]|\{(?!\s*[A-Za-z_#']))")
 
 
 def read_document(path: Path) -> object:

@@ -29,15 +29,10 @@ def load_spec(path: Path) -> RunSpec:
     """Read a spec. Its relative paths start from the file's folder."""
     spec = validate_spec(read_document(path), str(path))
     folder = path.absolute().parent
-    if spec.data.path is not None:
-        data = spec.data.model_copy(update={"path": str(_locate(spec.data.path, folder))})
-        spec = spec.model_copy(update={"data": data})
-    if spec.start_from is not None:
-        checkpoint = _locate(spec.start_from, folder)
-        # What is not there, and is not spelled as a path, is a Hub model's name.
-        if spec.start_from.startswith((".", "~")) or checkpoint.is_dir():
-            spec = spec.model_copy(update={"start_from": str(checkpoint)})
-    return spec
+    path_of_data = spec.data.path and str(_locate(spec.data.path, folder))
+    tokenizer, start_from = (_if_local(n, folder) for n in (spec.data.tokenizer, spec.start_from))
+    data = spec.data.model_copy(update={"path": path_of_data, "tokenizer": tokenizer})
+    return spec.model_copy(update={"data": data, "start_from": start_from})
 
 
 def parse_spec(data: bytes, source: str) -> RunSpec:
@@ -72,6 +67,13 @@ def validate_spec(document: object, source: str) -> RunSpec:
         problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS} more"]
     separator = " " if len(problems) == 1 else "\n  "
     raise OperatorError(f"{source}:{separator}{separator.join(problems)}")
+
+
+def _if_local(name: str | None, folder: Path) -> str | None:
+    """What is not there, and is not spelled as a path, is a Hub model's name."""
+    if name and (name.startswith((".", "~")) or _locate(name, folder).is_dir()):
+        return str(_locate(name, folder))
+    return name
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -115,7 +117,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         wanted = "should be a section of indented keys"
     elif kind == "tuple_type":
         wanted = "should be a list, as in [a, b]"
-    return f"{path} is {json.dumps(problem['input'], default=str)[:60]}, but {wanted}"
+    value = json.dumps(problem["input"], default=str, ensure_ascii=False)[:60]
+    return f"{path} is {value}, but {wanted}"
 
 
 def _suggest(keys: list[str]) -> str:

@@ -15,7 +15,7 @@ _MARKS = (
 )
 _NUMBERED = re.compile(r"(?P<gutter> *(?P<number>\d{1,7})(?: *[:.)|│→])?)(?P<rest>\s.*|(?<!\d).*|)")
 _FENCED = re.compile(r"\s*```\w*\n(.*\n)```\s*", re.DOTALL)
-_LAYOUT_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+|[ \xa0]+$", re.MULTILINE)
+_LAYOUT_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+|(?<![ \xa0])[ \xa0]++$", re.MULTILINE)
 
 
 def detect_encoding(head: bytes) -> str:
@@ -49,7 +49,8 @@ def decode(data: bytes, source: str) -> str:
 def readings(text: str) -> list[str]:
     """The text without what pasting adds: one reading, or two if line numbers leave a doubt."""
     text = re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff")
-    text = _LAYOUT_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
+    if "\xa0" in text:
+        text = _LAYOUT_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     if fenced := _FENCED.fullmatch(text):
         text = "\n" + fenced[1]
     return _without_line_numbers(text) or [text]

@@ -33,7 +33,7 @@ class JaisProjection(Conv1D):
     """An affine map that knows how widely its first values are drawn."""
 
     def __init__(self, inputs: int, outputs: int, deviation: float) -> None:
-        super().__init__(outputs, inputs)
+        super().__init__(outputs, inputs)  # type: ignore[no-untyped-call]
         self.deviation = deviation
 
 
@@ -147,7 +147,7 @@ class JaisForCausalLM(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.transformer = JaisModel(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     def get_input_embeddings(self) -> nn.Module:
         return self.transformer.wte

@@ -56,7 +56,7 @@ class JaisConfig(PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         _adopt_published_keys(kwargs)
-        super().__post_init__(**kwargs)
+        super().__post_init__(**kwargs)  # type: ignore[no-untyped-call]
         self.intermediate_size = self.intermediate_size or 4 * self.hidden_size
         if self.hidden_size % self.num_attention_heads:
             raise ValueError("hidden_size must be a multiple of num_attention_heads")
