@@ -1,0 +1,138 @@
+"""A swarm in one process, made of the product's trainer, pages, codecs and error feedback.
+
+There is no network, chain or validator: the caller plays the rounds, and may change what is
+merged.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from benchmarks.report import RESULTS
+from node.data.stdlib import prepare_stdlib
+from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training.evaluator import Evaluator
+from protocol.training.model import fresh_weights, parse_config, shapes
+from protocol.training.pages import Corpus
+from protocol.training.shards import MANIFEST_FILE, DataManifest
+from protocol.training.trainer import Trainer
+from protocol.update.config import UpdateConfig
+from protocol.update.feedback import ErrorFeedback
+from protocol.update.layout import Layout
+from protocol.update.rule import Share, UpdateRule
+
+MODEL = {
+    "model_type": "llama",
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 208,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "tie_word_embeddings": False,
+}
+"""145,728 parameters."""
+HELD_OUT_ROWS = 1024
+CPU = LocalConfig(device="cpu")
+TEXT = RESULTS / "text"
+
+
+@cache
+def manifest() -> DataManifest:
+    """The standard library's source as byte shards, prepared on first use."""
+    if not (TEXT / MANIFEST_FILE).exists():
+        prepare_stdlib(TEXT)
+    return DataManifest.parse((TEXT / MANIFEST_FILE).read_bytes())
+
+
+class Lab:
+    """One seed's model, first weights, text and evaluator."""
+
+    def __init__(self, inner: InnerConfig, seed: int) -> None:
+        self.inner = inner
+        self.model = parse_config(MODEL | {"vocab_size": manifest().vocab_size})
+        self.first_weights = fresh_weights(self.model, seed)
+        self.corpus = Corpus(
+            manifest(),
+            lambda shard: TEXT / shard.file,
+            seed=seed,
+            batch_size=inner.batch_size,
+            sequence_length=inner.sequence_length,
+        )
+        self.evaluator = Evaluator(self.model, CPU)
+
+    def trainer(self, inner: InnerConfig | None = None) -> Trainer:
+        trainer = Trainer(self.model, inner or self.inner, CPU)
+        trainer.write_weights(self.first_weights)
+        return trainer
+
+    def page(self, hotkey: str, counter: int) -> Tensor:
+        """With no chain, one block seeds all pages."""
+        return self.corpus.page(hotkey, 0, "lab", counter)
+
+    def held_out_loss(self, weights: Tensor) -> float:
+        rows = torch.cat(self.corpus.held_out(HELD_OUT_ROWS // self.inner.batch_size))
+        self.evaluator.load(weights)
+        return self.evaluator.loss([rows])
+
+
+class Miner:
+    def __init__(self, lab: Lab, rule: UpdateRule, hotkey: str) -> None:
+        self.lab = lab
+        self.hotkey = hotkey
+        self.trainer = lab.trainer()
+        self.feedback = ErrorFeedback(rule)
+        self.feedback.reset(lab.first_weights)
+        self.pages_drawn = 0
+        self._scratch = torch.empty(rule.layout.size)
+
+    def train(self, steps: int, rate_share: float) -> None:
+        for _ in range(steps):
+            self.trainer.step(self.lab.page(self.hotkey, self.pages_drawn), rate_share)
+            self.pages_drawn += 1
+
+    def contribute(self) -> list[bytes]:
+        self.trainer.read_weights(self._scratch)
+        return self.feedback.contribute(self._scratch)
+
+    def apply(self, global_weights: Tensor) -> None:
+        layout = self.feedback.rule.layout
+        for index in range(layout.parts):
+            self.feedback.rebase(index, global_weights[layout.span(index)], self._scratch)
+        self.trainer.add_to_weights(self._scratch)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A contribution on the roster."""
+
+    payloads: Sequence[bytes]
+    weight: float = 1.0
+    clip: float = 1.0
+
+
+class GlobalState:
+    def __init__(self, lab: Lab, update: UpdateConfig) -> None:
+        self.rule = UpdateRule(update, Layout(shapes(lab.model), update.parts))
+        self._parts = range(self.rule.layout.parts)
+        self.pieces = [
+            self.rule.first_piece(index, lab.first_weights[self.rule.layout.span(index)])
+            for index in self._parts
+        ]
+
+    def reduce(self, roster: Sequence[Member], caps: Sequence[float] | None = None) -> list[bytes]:
+        caps = caps or [math.inf] * len(self.rule.layout.names)
+        return [
+            self.rule.reduce(i, (Share(m.payloads[i], m.weight, m.clip) for m in roster), caps)
+            for i in self._parts
+        ]
+
+    def step(self, results: Sequence[bytes]) -> None:
+        self.pieces = [self.rule.step(i, self.pieces[i], results[i]) for i in self._parts]
+
+    def weights(self) -> Tensor:
+        return torch.cat([self.rule.open_piece(i, self.pieces[i])[0] for i in self._parts])
