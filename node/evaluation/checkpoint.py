@@ -5,6 +5,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from transformers.utils.logging import disable_progress_bar
 
 from node.data.tokenizer import TOKENIZER_FILES, Piece, TransformersEncoder, load_tokenizer
 from node.public import locate_model
@@ -48,6 +49,7 @@ class Checkpoint:
         )
 
     def evaluator(self, local: LocalConfig) -> Evaluator:
+        disable_progress_bar()  # It would land in the middle of a table of scores.
         evaluator = Evaluator(self.config, local)
         try:
             evaluator.load(load_weights(self.config, self.folder))

@@ -29,17 +29,16 @@ class Inspection:
 def inspect(source: str) -> Inspection:
     if is_preset(source):
         return _model(read_source(source), source)
-    path = locate_config(source)
-    document, name = read_mapping(path), str(path)
+    document = read_mapping(locate_config(source))
     if training_log.recognises(document):
-        return _log(training_log.TrainingLog.read(document, name))
+        return _log(training_log.TrainingLog.read(document, source))
     if is_run_spec(document):
-        spec = validate_spec(document, name)
-        found = _model(Recipe("a run spec", spec.model), name, spec)
+        spec = validate_spec(document, source)
+        found = _model(Recipe("a run spec", spec.model), source, spec)
         document = spec.model
     else:
-        found = _model(read_recipe(document, name), name)
-    if (scores := hub_config.count_scores(document, name)) is not None:
+        found = _model(read_recipe(document, source), source)
+    if (scores := hub_config.count_scores(document, source)) is not None:
         found.facts["scores"] = scores
         found.rows["Scores"] = ", ".join(f"{count} {status}" for status, count in scores.items())
     return found

@@ -17,8 +17,9 @@ _ADAMW: dict[str, Any] = {
 def _demo() -> Recipe:
     from node.recipes.demo import demo_spec
 
-    spec = demo_spec().model_dump(mode="json", exclude_defaults=True)
-    spec["inner"] = dataclasses.asdict(demo_spec().inner)
+    demo = demo_spec()
+    spec = demo.model_dump(mode="json", exclude_defaults=True)
+    spec["inner"] = dataclasses.asdict(demo.inner)
     return Recipe("a preset", spec.pop("model"), spec)
 
 

@@ -24,8 +24,7 @@ def read_source(source: str) -> Recipe:
     """A preset, a file, a checkpoint's folder or a Hub model."""
     if is_preset(source):
         return PRESETS[source]()
-    path = locate_config(source)
-    return read_recipe(read_mapping(path), str(path))
+    return read_recipe(read_mapping(locate_config(source)), source)
 
 
 def locate_config(source: str) -> Path:
