@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from node.cli.data import EncodingOption, TextFieldOption
-from node.cli.options import DEFAULT_HOME, HomeOption
+from node.cli.options import HomeOption, JsonOption
+from node.settings import DEFAULT_HOME
 
 
 def command(
@@ -28,7 +29,7 @@ def command(
     text_field: TextFieldOption = "text",
     encoding: EncodingOption = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON line each.")] = False,
+    as_json: JsonOption = False,
     home: HomeOption = DEFAULT_HOME,
 ) -> None:
     """Give checkpoints' loss, perplexity, bits per byte and accuracy on the same text."""

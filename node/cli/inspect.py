@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
+from node.cli.options import JsonOption
+
 
 def command(
     source: Annotated[
         str, typer.Argument(help="A run spec, a training log, or whatever `node init` takes.")
     ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every shape.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Count a model's parameters, estimate what a run needs, or sum up a training log."""
     from node.cli.display import show_rows, show_wrapped

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from node.cli.options import DEFAULT_HOME, HomeOption
+from node.cli.options import HomeOption
+from node.settings import DEFAULT_HOME
 
 
 def command(
