@@ -37,12 +37,11 @@ def command(
     from node.data.formats import Reading
     from node.evaluation.checkpoint import Checkpoint, default_checkpoint
     from node.evaluation.scores import score, shared_length
-    from node.evaluation.texts import read_tokens, run_data
+    from node.evaluation.texts import read_texts
 
     reading = Reading(text_field, encoding)
     opened = [Checkpoint.open(name) for name in checkpoints or [default_checkpoint(home)]]
-    length, data = shared_length(opened, sequence_length), data or run_data(opened, home)
-    texts = [read_tokens(data, checkpoint.tokenizer, reading) for checkpoint in opened]
+    length, texts = shared_length(opened, sequence_length), read_texts(opened, data, home, reading)
     if not as_json:
         typer.echo(printable(f"On {texts[0].name}, in sequences of {length} tokens:"))
         typer.echo("    loss  perplexity  bits/byte  accuracy     tokens  checkpoint")

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from protocol.errors import InvalidError, OperatorError
 from protocol.training.shards import MANIFEST_FILE
 
 _PIECE_LENGTH = 2**16
+_SHARD_CACHES = ("cache/data/*", "nodes/*/*/data")
 
 
 @dataclass(frozen=True)
@@ -28,27 +30,38 @@ class Tokens:
     text_bytes: int
 
 
-def run_data(checkpoints: Sequence[Checkpoint], home: Path) -> str:
-    """The prepared data of a checkpoint's run, if it is where runs keep it on this machine."""
-    for checkpoint in checkpoints:
-        if checkpoint.spec is None:
+def read_texts(
+    checkpoints: Sequence[Checkpoint], data: str | None, home: Path, reading: Reading
+) -> list[Tokens]:
+    """Shards give their held-out split; other text is read whole, up to such a split's size."""
+    if data is None:
+        folder, tokenizer = _run_data(checkpoints, home.expanduser())
+    elif is_prepared(folder := Path(data).expanduser()):
+        tokenizer = load_tokenizer(str(folder / TOKENIZER_FOLDER))
+    else:
+        pieces = _read_pieces(data, reading)
+        return [_encode(data, pieces, each.tokenizer) for each in checkpoints]
+    held_out = _held_out(folder)
+    return [_translate(held_out, tokenizer, each.tokenizer) for each in checkpoints]
+
+
+def _run_data(
+    checkpoints: Sequence[Checkpoint], home: Path
+) -> tuple[Path, PreTrainedTokenizerBase]:
+    """The held-out shards of a checkpoint's run, which a node of this home has fetched."""
+    manifests = [path for place in _SHARD_CACHES for path in home.glob(f"{place}/{MANIFEST_FILE}")]
+    for checkpoint, path in product(checkpoints, sorted(manifests)):
+        digest, folder = hashlib.sha256(path.read_bytes()).hexdigest(), path.parent
+        if checkpoint.spec is None or checkpoint.spec.data.manifest != digest:
             continue
-        data, home = checkpoint.spec.data, home.expanduser()
-        places = [checkpoint.folder / "data", *([Path(data.path)] if data.path else [])]
-        for folder in [*places, *sorted(home.glob("data")), *sorted(home.glob("*/data"))]:
-            if is_prepared(folder):
-                digest = hashlib.sha256((folder / MANIFEST_FILE).read_bytes()).hexdigest()
-                if digest == data.manifest:
-                    return str(folder)
-    raise OperatorError("there is no run's data to judge by here; give text or shards with --data")
+        if all((folder / shard.file).exists() for shard in read_manifest(folder).held_out):
+            return folder, checkpoint.tokenizer
+    raise OperatorError(f"{home} has no data of this run to judge by; give some with --data")
 
 
-def read_tokens(data: str, tokenizer: PreTrainedTokenizerBase, reading: Reading) -> Tokens:
-    """A prepared folder's held-out split; or all of other text, up to the size of such a split."""
-    folder = Path(data).expanduser()
-    if not is_prepared(folder):
-        return _encode(data, _read_pieces(data, reading), tokenizer)
-    tokens, theirs = _held_out(folder), load_tokenizer(str(folder / TOKENIZER_FOLDER))
+def _translate(
+    tokens: Tokens, theirs: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerBase
+) -> Tokens:
     if theirs.get_vocab() == tokenizer.get_vocab():
         return tokens
     ends = np.flatnonzero(tokens.ids == theirs.eos_token_id) + 1
@@ -56,7 +69,7 @@ def read_tokens(data: str, tokenizer: PreTrainedTokenizerBase, reading: Reading)
         theirs.decode(ids.tolist(), skip_special_tokens=True) for ids in np.split(tokens.ids, ends)
     )
     pieces = [piece for text in texts for piece in cut([str(text)], _PIECE_LENGTH)]
-    return replace(tokens, ids=_encode(data, pieces, tokenizer).ids)
+    return replace(tokens, ids=_encode(tokens.name, pieces, tokenizer).ids)
 
 
 def _held_out(folder: Path) -> Tokens:

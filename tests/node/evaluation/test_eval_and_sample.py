@@ -19,6 +19,7 @@ from protocol.errors import OperatorError
 from protocol.training.model import fresh_weights, parse_config, save_model
 from tests.node.recipes.families import FAMILIES
 
+SHARDS = "nodes/hotkey/run/data"
 TEXT = "".join(f"line {n} of the text\n" for n in range(200))
 
 app = typer.Typer()
@@ -38,9 +39,10 @@ def scores(*arguments):
 
 @pytest.fixture
 def home(tmp_path):
-    """As a run leaves it: a checkpoint with its spec, and the prepared data."""
+    """As a run leaves it: a checkpoint with its spec, and a node's cache of shards."""
     (tmp_path / "text").write_text(TEXT)
-    manifest = prepare([str(tmp_path / "text")], tmp_path / "data")
+    manifest = prepare([str(tmp_path / "text")], tmp_path / SHARDS)
+    shutil.rmtree(tmp_path / SHARDS / "tokenizer")
     model = FAMILIES["llama"] | {"initializer_range": 0.3}
     save_model(parse_config(model), fresh_weights(parse_config(model), 0), tmp_path / "model")
     ByteEncoder().save(tmp_path / "model")
@@ -52,7 +54,7 @@ def home(tmp_path):
 
 def test_the_scores_are_those_of_plain_transformers(home):
     model = AutoModelForCausalLM.from_pretrained(home / "model")
-    ids = torch.tensor(list((home / "data/held_out-000000.bin").read_bytes()))
+    ids = torch.tensor(list((home / SHARDS / "held_out-000000.bin").read_bytes()))
     logits = torch.cat([model(row[None]).logits[0] for row in ids[:-1].split(16)])
     loss = torch.nn.functional.cross_entropy(logits, ids[1:]).item()
     (found,) = scores("--home", home)
@@ -101,7 +103,7 @@ def test_a_seed_fixes_a_sample_and_no_control_character_reaches_the_terminal(hom
         ("eval model --home nowhere", "--data"),
         ("eval model --data text --sequence-length 65", "only 64 positions"),
         ("eval model --data empty", "no text"),
-        ("eval ./data --data text", "no config.json"),
+        ("eval ./nodes --data text", "no config.json"),
         ("sample model --temperature -1", "--temperature"),
     ],
 )
