@@ -18,7 +18,7 @@ from validator.history import History
 from validator.likeness import Likeness
 from validator.outline import Floats, outlines_of
 from validator.probe import Probe
-from validator.standing import barred_for
+from validator.standing import barred_for, lately_caught
 from validator.trial import MIN_ROWS, RUINOUS_RISE, TOLERATED_RISE, Trial
 
 MAX_SEARCHES = 2
@@ -77,7 +77,7 @@ class Screener:
         trial = self._trial(round, base, entropy)
         rejections |= misfits(left(), after_skip=base.round < round - 1)
         if trial:
-            rejections |= trial.useless(left())
+            rejections |= trial.useless(left(), lately_caught(history))
         rejections |= self._likeness.copies(left(), base.round, self._result_sketch(base))
         screening = self._merge(left(), rejections)
         if trial and screening.accepted:

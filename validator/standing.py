@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from validator.history import Finding, History, Record
 
-REFERENCE_TURNS = 8
+REFERENCE_TURNS = 4
+LATELY = 4
 MAX_FIT = 0.99
 DOUBT_LIMIT = 6.0
 """The log-odds against a miner at which its audit fails."""
@@ -30,20 +31,27 @@ class Support(NamedTuple):
 
 
 def expected_fit(history: History, hotkey: str, tokens: int) -> float:
-    """From the other miners' latest audits. Each row leaves less of a mark on a larger claim."""
+    """From the other miners' latest audits.
+
+    A row leaves less of a mark on a larger claim, and on one that follows a larger claim, whose
+    remainder the error feedback still carries.
+    """
     fits, errors, claims = [], [], []
     for other, record in history.miners.items():
         latest = [pair for pair in record.findings if history.turn - pair[0].turn < REFERENCE_TURNS]
-        if other != hotkey and (latest := latest[-2:]):
+        latest = latest[-2:]
+        if other != hotkey and latest and all(finding.passed for _, finding in latest):
             fits.append(fmean(finding.fit for _, finding in latest))
             errors.append(latest[-1][1].error / math.sqrt(len(latest)))
             claims.append(latest[-1][0].tokens)
     if len(fits) < 2:
         return 0.0
-    usual = min(median_low(fits) - median(errors) / math.sqrt(len(fits)), MAX_FIT)
+    usual = min(median(fits) - median(errors) / math.sqrt(len(fits)), MAX_FIT)
     if usual <= 0:
         return 0.0
-    thinning = math.sqrt(min(median_low(claims) / tokens, 1))
+    own = history.miners.get(hotkey)
+    largest = max([tokens, *(entry.tokens for entry in (own.entries[-LATELY:] if own else ()))])
+    thinning = math.sqrt(min(median_low(claims), tokens) / largest)
     return 2 * _NORMAL.cdf(_NORMAL.inv_cdf((1 + usual) / 2) * thinning) - 1
 
 
@@ -70,6 +78,15 @@ def support(record: Record) -> Support:
     if not weight:
         return Support(1.0, math.inf, 0.0)
     return Support(shown / weight, weight**-0.5, tokens / weight)
+
+
+def lately_caught(history: History) -> set[str]:
+    """The hotkeys with a rejection among their last few contributions."""
+    return {
+        hotkey
+        for hotkey, record in history.miners.items()
+        if any(entry.rejected for entry in record.entries[-LATELY:])
+    }
 
 
 def barred_for(history: History, record: Record | None) -> int:

@@ -1,7 +1,7 @@
 """The screening's tests on fresh rows: of contributions that stand apart, and of the merge."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 from statistics import median, median_high
 
@@ -27,10 +27,11 @@ class Trial:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
 
-    def useless(self, entrants: Sequence[Entrant]) -> dict[str, str]:
+    def useless(self, entrants: Sequence[Entrant], caught: Container[str]) -> dict[str, str]:
         """Those that neither point the way the others do, nor lower the loss as they do.
 
-        The first test is free and names the suspects; only they cost forward passes.
+        The first test is free and names the suspects; only they cost forward passes. Those that
+        were `caught` lately get no benefit of the doubt.
         """
         if not can_compare(entrants):
             return {}
@@ -43,14 +44,17 @@ class Trial:
         ]
         if middle < MIN_AGREEMENT or not suspects:
             return {}
-        yardstick = self._gains(entrants[agreed.index(middle)], usual)
+        # The median member may be a slow one, whose gain is lost in noise.
+        good = sorted(agreed)[len(agreed) * 3 // 4]
+        yardstick = self._gains(entrants[agreed.index(good)], usual)
         reasons = {}
-        for suspect in suspects if _surely(yardstick) > 0 else ():
+        for suspect in suspects:
             gains = self._gains(suspect, usual)
-            if _surely(USEFUL * yardstick - gains) > 0:
+            bound = _mean if suspect.hotkey in caught else _surely
+            if bound(yardstick) > 0 and bound(USEFUL * yardstick - gains) > 0:
                 reasons[suspect.hotkey] = (
                     f"it shares no direction with the others, and gains {gains.mean():.3g} nats a "
-                    f"token on fresh data where a usual one gains {yardstick.mean():.3g}; send "
+                    f"token on fresh data where a good one gains {yardstick.mean():.3g}; send "
                     "the update that training gave"
                 )
         return reasons
@@ -84,6 +88,10 @@ class Trial:
 
     def _gains(self, entrant: Entrant, usual: Usual) -> Tensor:
         return self._probe.gains(entrant.contribution, usual.norm / entrant.outline.norm).mean(1)
+
+
+def _mean(rows: Tensor) -> float:
+    return float(rows.mean())
 
 
 def _surely(rows: Tensor) -> float:

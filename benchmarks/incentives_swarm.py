@@ -1,0 +1,204 @@
+"""One swarm of the incentives benchmark: real training, cheaters, and the product's validator."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.lab import CPU, MODEL, GlobalState, Lab, Miner
+from node.devnet.cheats import CHEATS, Cheat, Seen, decode
+from protocol.incentives import Audit, IncentiveSpec
+from protocol.ports import Neuron
+from protocol.spec import RunSpec
+from protocol.training.config import InnerConfig, RateSchedule
+from protocol.training.evaluator import Evaluator
+from protocol.update.config import UpdateConfig
+from protocol.update.rule import UpdateRule
+from protocol.verdicts import Status, Verdict
+from validator.audit import Auditor
+from validator.evidence import Base, Claim, Contribution
+from validator.history import History
+from validator.screening import Screener, Screening
+
+SPEEDS = {"slow": 0.25, "fast": 2.0}
+OVERLAP = 0.1
+SIBLING = "sibling"
+"""The UID of a pair of twins that does the training."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    kinds: tuple[str, ...]
+    """By UID: honest, slow, fast, sibling, or a cheat."""
+    inner: InnerConfig
+    update: UpdateConfig
+    seed: int
+    rounds: int
+    steps: int
+    """Of an honest miner in a round."""
+    validators: int = 1
+    schedule: RateSchedule = field(default_factory=RateSchedule)
+    incentives: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def spec(self) -> RunSpec:
+        knobs = IncentiveSpec.model_validate(self.incentives)
+        return RunSpec(
+            name="bench", model=MODEL, inner=self.inner, update=self.update, incentives=knobs
+        )
+
+    @property
+    def neurons(self) -> list[Neuron]:
+        return [Neuron(uid, hotkey_of(uid), 0, 0.0, False) for uid in range(len(self.kinds))]
+
+
+def hotkey_of(uid: int) -> str:
+    return chr(ord("a") + uid + (uid >= 11)) * 47
+
+
+class CountingEvaluator(Evaluator):
+    rows = 0
+
+    def token_losses(self, rows: Tensor) -> Tensor:
+        self.rows += len(rows)
+        return super().token_losses(rows)
+
+
+class Player:
+    """A miner, and what it does in place of honest work."""
+
+    def __init__(self, setup: Setup, lab: Lab, rule: UpdateRule, uid: int) -> None:
+        self.kind = setup.kinds[uid]
+        self.miner = Miner(lab, rule, hotkey_of(uid))
+        self.cheat = CHEATS.get(self.kind, Cheat())
+        self.pages = round(setup.steps * SPEEDS.get(self.kind, 1) * self.cheat.boast)
+        self.generator = torch.Generator().manual_seed(setup.seed * 256 + uid)
+
+    def train(self, round: int, weights: Tensor, rate_share: float) -> int:
+        """Returns how many pages it really trained on."""
+        cheat, miner, trained = self.cheat.in_round(round), self.miner, 0
+        for page in range(self.pages):
+            if page == math.floor(OVERLAP * self.pages):
+                miner.apply(weights)
+            if cheat.trains_on(round * self.pages + page):
+                rows = miner.lab.corpus.page(cheat.pages_of(miner.hotkey), round, "lab", page)
+                miner.trainer.step(rows, rate_share)
+                trained += 1
+        return trained
+
+
+class Swarm:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.lab = Lab(setup.inner, setup.seed)
+        self.state = GlobalState(self.lab, setup.update)
+        self.rule = self.state.rule
+        self.players = [Player(setup, self.lab, self.rule, uid) for uid in range(len(setup.kinds))]
+        self.evaluator = CountingEvaluator(self.lab.model, CPU)
+        parts = (setup.spec, self.rule, self.evaluator, self.lab.corpus)
+        self.screener, self.auditor = Screener(*parts, secret=str(setup.seed)), Auditor(*parts)
+        self.histories = [History() for _ in range(setup.validators)]
+        self.base = Base(0, self.state.pieces.__getitem__, None)
+        self.last_honest: Tensor | None = None
+
+    def play(self, round: int) -> dict[str, Any]:
+        """What happened, as JSON data from which every figure is worked out later."""
+        weights, share = self.state.weights(), self.setup.schedule.share(round)
+        trained = [player.train(round, weights, share) for player in self.players]
+        payloads = self._contribute(round)
+        tokens = self.setup.inner.page_tokens
+        contributions = [
+            Contribution(player.miner.hotkey, player.pages * tokens, parts.__getitem__)
+            for player, parts in zip(self.players, payloads, strict=True)
+        ]
+        self.evaluator.rows = 0
+        screening = self.screener.screen(
+            round, self.base, contributions, self._entropy(round), self.histories[0]
+        )
+        screening_rows, self.evaluator.rows = self.evaluator.rows, 0
+        verdicts = [_verdict(uid, each, screening) for uid, each in enumerate(contributions)]
+        merged = [contributions[verdict.uid] for verdict in verdicts if verdict.merged]
+        audits = [self._audits(round, who, merged) for who in range(self.setup.validators)]
+        self._apply(round, screening, payloads)
+        if merged:
+            pairs = zip(self.histories, audits, strict=True)
+            self.histories = [history.after(round, verdicts, found) for history, found in pairs]
+        return {
+            "sealed": bool(merged),
+            "trained": trained,
+            "verdicts": [verdict.model_dump(mode="json") for verdict in verdicts],
+            "audits": [[audit.model_dump() for audit in found] for found in audits],
+            "screening_rows": screening_rows,
+            "audit_rows": self.evaluator.rows / self.setup.validators,
+            "bytes": [sum(map(len, parts)) for parts in payloads],
+            "result_bytes": sum(map(len, screening.reduced)),
+        }
+
+    def _contribute(self, round: int) -> list[list[bytes]]:
+        """Cheaters are granted more than they could know: this round's usual norm."""
+        honest = [player.miner.contribute() for player in self.players]
+        updates = [decode(self.rule, parts) for parts in honest]
+        by_kind = list(zip(self.setup.kinds, updates, strict=True))
+        usual = [update for kind, update in by_kind if kind == "honest"]
+        norm, result, sent = median(float(each.norm()) for each in usual), self._result(), []
+        for player, parts, update in zip(self.players, honest, updates, strict=True):
+            stolen = dict(by_kind)[SIBLING] if player.kind == "twin" else self.last_honest
+            seen = Seen(update, norm, player.generator, result, stolen)
+            sent.append(player.cheat.in_round(round).payloads(self.rule, parts, seen))
+        self.last_honest = usual[round % len(usual)]
+        return sent
+
+    def _result(self) -> Tensor | None:
+        if (part := self.base.result) is None:
+            return None
+        parts = range(self.rule.layout.parts)
+        return torch.cat([self.rule.decode_result(index, part(index)) for index in parts])
+
+    def _audits(self, round: int, validator: int, merged: Sequence[Contribution]) -> list[Audit]:
+        history, entropy = self.histories[validator], self._entropy(round, validator)
+        by_hotkey, audits = {each.hotkey: each for each in merged}, []
+        for hotkey in self.auditor.draw(round, list(by_hotkey), history, entropy):
+            each = by_hotkey[hotkey]
+            claims = [Claim(round, "lab", each.tokens // self.setup.inner.page_tokens)]
+            audits.append(self.auditor.audit(round, self.base, each, claims, entropy, history))
+        return audits
+
+    def _apply(self, round: int, screening: Screening, payloads: Sequence[list[bytes]]) -> None:
+        for player, parts in zip(self.players, payloads, strict=True):
+            if player.miner.hotkey in screening.rejections:
+                player.miner.feedback.clear()
+            elif not screening.accepted:
+                for index, payload in enumerate(parts):
+                    player.miner.feedback.give_back(index, payload)
+        if screening.accepted:
+            self.state.step(screening.reduced)
+            self.base = Base(round, self.state.pieces.__getitem__, screening.reduced.__getitem__)
+
+    def _entropy(self, *key: int) -> str:
+        return hashlib.sha256(repr((self.setup.seed, key)).encode()).hexdigest()
+
+
+def _verdict(uid: int, contribution: Contribution, screening: Screening) -> Verdict:
+    merged = any(member.hotkey == contribution.hotkey for member in screening.accepted)
+    return Verdict(
+        uid=uid,
+        hotkey=contribution.hotkey,
+        registered_at=0,
+        status=Status.SUCCESS if merged else Status.FAIL,
+        reason=screening.rejections.get(contribution.hotkey, ""),
+        merged=merged,
+        rejected=contribution.hotkey in screening.rejections,
+        tokens=contribution.tokens if merged else 0,
+    )
+
+
+def run(setup: Setup) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    swarm = Swarm(setup)
+    rounds = [swarm.play(round) for round in range(1, setup.rounds + 1)]
+    return {"rounds": rounds, "loss": swarm.lab.held_out_loss(swarm.state.weights())}

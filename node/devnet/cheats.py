@@ -1,0 +1,126 @@
+"""Ways to be paid without doing the work, for the demo's peers and the incentives benchmark."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from protocol.update.rule import UpdateRule
+
+DISGUISE = 0.5
+"""The norm of the noise that hides a copy, as a share of the copy's."""
+SPIKES = 16
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a cheater has to work with at a boundary. Updates are flat, like the weights."""
+
+    own: Tensor
+    """What an honest miner would send after the training that it really did."""
+    usual_norm: float
+    """Its guess at the norm of an honest contribution with its claim."""
+    generator: torch.Generator
+    result: Tensor | None = None
+    """The last global update."""
+    stolen: Tensor | None = None
+    """Another miner's contribution to the last round or, for a twin, its sibling's to this one."""
+
+
+@dataclass(frozen=True)
+class Cheat:
+    """With the defaults, an honest miner."""
+
+    effort: float = 1.0
+    """The share of its claimed pages that it trains on."""
+    boast: float = 1.0
+    """Its claim, in what its GPU could train on in a round."""
+    wrong_pages: bool = False
+    forge: Callable[[Seen], Tensor] | None = None
+    resize: bool = False
+    """It brings what it forged to the usual norm, to look like the others."""
+    period: int = 1
+    """It cheats in one round of this many."""
+
+    def in_round(self, round: int) -> "Cheat":
+        return self if round % self.period == 0 else Cheat()
+
+    def trains_on(self, page: int) -> bool:
+        """Of the pages that it claims, counted from 0, an even spread."""
+        return math.ceil((page + 1) * self.effort) > math.ceil(page * self.effort)
+
+    def pages_of(self, hotkey: str) -> str:
+        """Whose pages it trains on."""
+        return hotkey[::-1] + "?" if self.wrong_pages else hotkey
+
+    def payloads(self, rule: UpdateRule, honest: Sequence[bytes], seen: Seen) -> list[bytes]:
+        if self.forge is None:
+            return list(honest)
+        payloads = encode(rule, self.forge(seen))
+        if not self.resize:
+            return payloads
+        # The sparse codec drops most of a norm, so the size is set after encoding.
+        return encode(rule, _sized(decode(rule, payloads), seen.usual_norm))
+
+
+def encode(rule: UpdateRule, update: Tensor) -> list[bytes]:
+    return [rule.encode(n, update[rule.layout.span(n)]) for n in range(rule.layout.parts)]
+
+
+def decode(rule: UpdateRule, payloads: Sequence[bytes]) -> Tensor:
+    return torch.cat([rule.decode(index, payload) for index, payload in enumerate(payloads)])
+
+
+def _sized(update: Tensor, norm: float) -> Tensor:
+    return update * (norm / (float(update.norm()) or 1))
+
+
+def _noise(seen: Seen) -> Tensor:
+    return torch.randn(len(seen.own), generator=seen.generator)
+
+
+def _spike(seen: Seen) -> Tensor:
+    update = torch.zeros_like(seen.own)
+    update[torch.randint(len(update), (SPIKES,), generator=seen.generator)] = 1
+    return update
+
+
+def _copy(seen: Seen) -> Tensor:
+    if seen.stolen is None:
+        return _noise(seen)
+    return _sized(seen.stolen, 1) + _sized(_noise(seen), DISGUISE)
+
+
+def _echo(seen: Seen) -> Tensor:
+    return seen.own if seen.result is None else seen.own + _sized(seen.result, seen.usual_norm)
+
+
+def _poison(seen: Seen) -> Tensor:
+    """All poisoners push one way, round after round, under as much real work."""
+    push = torch.randn(len(seen.own), generator=torch.Generator().manual_seed(0))
+    push[push.abs() < torch.quantile(push[:65536].abs(), float((seen.own == 0).float().mean()))] = 0
+    return seen.own + _sized(push, DISGUISE * float(seen.own.norm()))
+
+
+_LAZY = Cheat(effort=0.1)
+_COPY = Cheat(effort=0, forge=_copy, resize=True)
+
+CHEATS = {
+    "noise": Cheat(effort=0, forge=_noise, resize=True),
+    "zero": Cheat(effort=0, forge=lambda seen: torch.zeros_like(seen.own)),
+    "flip": Cheat(forge=lambda seen: -seen.own),
+    "scale": Cheat(forge=lambda seen: 100 * seen.own),
+    "spike": Cheat(effort=0, forge=_spike, resize=True),
+    "copy": _COPY,
+    "echo": replace(_LAZY, forge=_echo, resize=True),
+    "lazy": _LAZY,
+    "wrong-data": Cheat(wrong_pages=True),
+    "twin": _COPY,
+    "on-off": replace(_LAZY, period=2),
+    "padded": replace(_LAZY, forge=lambda seen: seen.own, resize=True),
+    "boast": Cheat(effort=0.5, boast=2),
+    "poison": Cheat(forge=_poison),
+}
+"""A `twin` is the second UID of a miner that trains once, honestly, for both."""
