@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from protocol.training.config import InnerConfig
-from tests.validator.bench import TINY, Bench, Worker
+from tests.validator.miniature import TINY, Bench, Worker
 from tests.validator.records import audit, key, merged, played
 from validator.audit import fit_of
 from validator.evidence import Claim

@@ -9,7 +9,7 @@ from protocol.messages import as_reason
 from protocol.training.config import InnerConfig
 from protocol.training.model import unflatten
 from protocol.update.rule import Share
-from tests.validator.bench import TINY, Bench, Worker
+from tests.validator.miniature import TINY, Bench, Worker
 from tests.validator.records import audit, key, merged, played
 from validator.evidence import Claim
 from validator.history import History
