@@ -19,7 +19,7 @@ class UpdateConfig:
     result_bits: Literal[1, 2, 4, 8, 16] = 4
     """Bits for each value of a reduced part."""
     feedback_decay: float = 0.95
-    outer_rate: float = 0.8
+    outer_rate: float = 1.0
     outer_momentum: float = 0.6
     parts: int | None = None
     """About how many parts a contribution has, at most 1,024. By default the size decides."""
@@ -75,3 +75,12 @@ class UpdateConfig:
 
     def _part_sizes(self, parameters: int) -> list[int]:
         return [stop - start for start, stop in pairwise(sizes.part_bounds(parameters, self.parts))]
+
+
+PRESETS = {
+    "dense": UpdateConfig(),
+    "dense-1bit": UpdateConfig(bits=1),
+    "sparse-256": UpdateConfig("sparse", k=256, outer_momentum=0.0),
+    "sparse": UpdateConfig("sparse", outer_momentum=0.0),
+}
+"""The settings that `benchmarks.quality` measures, from the best loss to the fewest bytes."""

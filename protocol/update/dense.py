@@ -19,13 +19,13 @@ TOP_LEVEL_IN_RMS = 1.5
 
 
 def encode(values: Floats, bits: int) -> bytes:
-    middle = np.float32(2 ** (bits - 1))
+    middle = 2.0 ** (bits - 1)
     scales, codes = [], []
     with np.errstate(invalid="ignore", over="ignore"):
         for chunk in packing.chunks(len(values)):
             blocks = packing.rows(values[chunk], BLOCK)
             scale = packing.round_scales(_top_levels(blocks, len(values[chunk]), bits))
-            steps = blocks * packing.inverse(scale, middle - 0.5)
+            steps: Floats = blocks * packing.inverse(scale, middle - 0.5)
             steps += middle
             scales.append(packing.pack_scales(scale))
             codes.append(packing.pack_codes(steps.clip(0, 2**bits - 1, out=steps), bits))

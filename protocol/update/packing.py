@@ -64,7 +64,7 @@ def rows(values: Floats, width: int) -> Floats:
 
 def inverse(scales: Floats, numerator: float) -> Floats:
     """`numerator / scales` as a column, kept finite where a scale is zero."""
-    column: Floats = (np.float32(numerator) / np.maximum(scales, np.float32(MIN_SCALE)))[:, None]
+    column: Floats = np.divide(numerator, np.maximum(scales, MIN_SCALE)[:, None], dtype=np.float32)
     return column
 
 

@@ -80,8 +80,9 @@ class UpdateRule:
         `shares` come in roster order. `caps` has one entry for each of the layout's tensors.
         """
         ends, limits = self._caps(index, caps)
-        total = torch.zeros(self.layout.length(index), device=device)
-        weights = torch.zeros_like(total) if self.config.codec == "sparse" else None
+        size = self.layout.length(index)
+        total = _zeros(size, device)
+        weights = _zeros(size, device) if self.config.codec == "sparse" else None
         roster_weight = 0.0
         for share in shares:
             _check_share(share)
@@ -96,8 +97,8 @@ class UpdateRule:
                     total[where].add_(values)
                 elif weights is not None:
                     places = torch.from_numpy(where).to(device)
-                    total[places] += values
-                    weights[places] += share.weight
+                    total.index_copy_(0, places, total.index_select(0, places).add_(values))
+                    weights.index_copy_(0, places, weights.index_select(0, places) + share.weight)
         if weights is not None:
             return self._sparse_result(total.cpu().numpy(), weights.cpu().numpy())
         total.mul_(1 / (roster_weight or 1)).clamp_(-MAX_VALUE, MAX_VALUE)
@@ -198,6 +199,11 @@ class UpdateRule:
                 f"but this piece takes {self.piece_length(index)} bytes for {size}"
             )
         return np.frombuffer(piece, "<f4", offset=sizes.HEADER_BYTES).reshape(-1, size)
+
+
+def _zeros(size: int, device: Device) -> Tensor:
+    """numpy asks for huge pages, which are faster to touch for the first time than torch's."""
+    return torch.from_numpy(np.zeros(size, np.float32)).to(device)
 
 
 def _check_share(share: Share) -> None:
