@@ -105,6 +105,7 @@ class Manifest(Message):
 class Member(Section):
     hotkey: Ss58
     manifest: BlobRef
+    tokens: int = Field(ge=1, lt=2**53)
     weight: float = Field(gt=0)
     clip: float = Field(ge=0, le=1)
 

@@ -19,6 +19,8 @@ MAX_SEATS = 256
 class DataSpec(Section):
     path: str | None = None
     """Before the launch: text, or prepared shards. With none, Python's standard library."""
+    tokenizer: str | None = None
+    """For text in `path`: a Hub model, a folder or `bytes`. By default start_from's, else bytes."""
     repo: RepoId | None = None
     """The repo whose `data/` holds the shards; by default the run's own."""
     manifest: Digest | None = None
@@ -63,6 +65,8 @@ class PublishSpec(Section):
     """Rounds whose reduced parts stay on the Hub and on peers, to be replayed."""
     keep_contributions: int = Field(2, ge=0, le=256)
     """Rounds whose contributions stay on the Hub, so that anyone can check the reduction."""
+    eval_pages: int = Field(16, ge=0, le=4096)
+    """Held-out pages on which validators measure each round's model."""
     max_commits: int = Field(100, ge=2, le=2000)
     """A repo's history is squashed when it grows longer."""
 
@@ -95,6 +99,8 @@ class RunSpec(Section):
     """A transformers config."""
     start_from: str | None = None
     """A Hub model or a local checkpoint whose weights are round 0; by default, fresh ones."""
+    sharding: bool = False
+    """Miners use all of their GPUs as one, with sharded state, unless they say otherwise."""
     data: DataSpec = DataSpec()
     inner: InnerConfig = InnerConfig()
     schedule: RateSchedule = RateSchedule()

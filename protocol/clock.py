@@ -1,0 +1,71 @@
+"""Time, which is the finalized block number."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from protocol.ports import Chain
+from protocol.retry import persist
+from protocol.signal import Signal
+
+POLLS_PER_BLOCK = 3
+
+
+class Clock:
+    """Never runs backwards, whatever a stale endpoint says, and stands still without a chain."""
+
+    def __init__(self, chain: Chain, block_seconds: float) -> None:
+        self.block_seconds = block_seconds
+        self.block = 0
+        self._chain = chain
+        self._ticked = Signal()
+        self._alarms: dict[asyncio.Timeout, int] = {}
+
+    async def read(self) -> None:
+        block = await persist(
+            "read the finalized block", self._chain.finalized_block, self.block_seconds, None
+        )
+        if block > self.block:
+            self.block = block
+            self._ticked.notify()
+            self._ring()
+
+    async def run(self) -> None:
+        while True:
+            await self.read()
+            await self.pause()
+
+    async def pause(self) -> None:
+        """Wait a fraction of a block, as between two tries."""
+        await asyncio.sleep(self.block_seconds / POLLS_PER_BLOCK)
+
+    async def reach(self, block: int) -> None:
+        await self._ticked.wait_for(lambda: self.block >= block)
+
+    async def hash_of(self, block: int) -> str:
+        await self.reach(block)
+        return await persist(
+            "read a block's hash", lambda: self._chain.block_hash(block), self.block_seconds, None
+        )
+
+    @asynccontextmanager
+    async def until(self, block: int) -> AsyncIterator[asyncio.Timeout]:
+        """Abandon the body when `block` is finalized. The result's `expired()` tells if so."""
+        alarm = asyncio.timeout(None)
+        try:
+            async with alarm:
+                self._alarms[alarm] = block
+                if block <= self.block:
+                    self._ring()
+                try:
+                    yield alarm
+                finally:
+                    self._alarms.pop(alarm, None)
+        except TimeoutError:
+            if not alarm.expired():
+                raise
+
+    def _ring(self) -> None:
+        for alarm in [alarm for alarm, block in self._alarms.items() if block <= self.block]:
+            del self._alarms[alarm]
+            alarm.reschedule(0)

@@ -1,0 +1,214 @@
+"""What miners and validators share: a place in the swarm, and the loop that plays round after
+round."""
+
+import logging
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from protocol import __version__
+from protocol.amendments import version_key
+from protocol.archive import Archive
+from protocol.blobs import BlobStore
+from protocol.catchup import CatchUp
+from protocol.clock import Clock
+from protocol.corpus import DEFAULT_CACHE_BYTES, ShardCache, open_corpus
+from protocol.errors import OperatorError, UnavailableError
+from protocol.files import remove_drafts
+from protocol.follower import Follower, disk_trouble
+from protocol.journal import Journal
+from protocol.messages import Pong, sign
+from protocol.ports import Chain, Hotkey, Hub, Neuron, SubnetRules, Transport
+from protocol.retry import persist
+from protocol.run import Round, Run
+from protocol.signing import digest_of
+from protocol.state import GlobalState
+from protocol.swarm.allreduce import Surroundings
+from protocol.swarm.directory import Directory
+from protocol.swarm.fetching import Fetcher
+from protocol.swarm.messenger import Messenger
+from protocol.swarm.presence import Presence
+from protocol.swarm.requests import Kind, Request
+from protocol.swarm.serving import BlobServer
+from protocol.tasks import first_of
+from protocol.training.model import parse_config, shapes
+from protocol.update.layout import Layout
+from protocol.update.rule import UpdateRule
+from protocol.watch import Watch
+
+log = logging.getLogger(__name__)
+
+JOURNAL = "journal.json"
+
+
+@dataclass(frozen=True)
+class Ports:
+    hotkey: Hotkey
+    chain: Chain
+    hub: Hub
+    transport: Transport
+
+
+@dataclass(frozen=True)
+class PeerSettings:
+    folder: Path
+    """This hotkey's state for this run."""
+    repo: str | None
+    """Our own Hub repo; with none we publish nothing of our own."""
+    bandwidth: float = 100.0
+    data_cache_bytes: int = DEFAULT_CACHE_BYTES
+
+
+class Role(Protocol):
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
+        """What runs in the background for as long as the peer does."""
+
+    async def start(self) -> None:
+        """Called once the peer holds the head's state."""
+
+    async def play_round(self, round: Round) -> None: ...
+
+    async def finish(self) -> None:
+        """Called after the run's last round."""
+
+    async def close(self) -> None:
+        """Called by whoever built the role, when the node stops."""
+
+
+class Peer:
+    def __init__(self, run: Run, rules: SubnetRules, ports: Ports, settings: PeerSettings) -> None:
+        folder = settings.folder
+        remove_drafts(folder)
+        self.run, self.rules, self.ports, self.settings = run, rules, ports, settings
+        self.me = me = ports.hotkey.ss58_address
+        self.config = parse_config(run.spec.model)
+        self.rule = UpdateRule(run.spec.update, Layout(shapes(self.config), run.spec.update.parts))
+        self.journal = Journal(folder / JOURNAL)
+        self.store = store = BlobStore(folder / "blobs")
+        self.state = state = GlobalState(self.rule, store, folder / "head.json")
+        self.archive = Archive(run, ports.hub, folder / "amendments.json")
+        self.clock = clock = Clock(ports.chain, rules.block_seconds)
+        self.watch = watch = Watch(run, ports.chain, clock, self.archive)
+        self.directory = directory = Directory(run.id, watch)
+        self.messenger = Messenger(run.id, ports.transport, watch, directory, self.journal)
+        self.fetcher = Fetcher(self.messenger, store, clock, max(run.spec.deadlines.reduce // 8, 2))
+        self.presence = Presence(
+            run, ports.hotkey, ports.chain, ports.transport, clock, watch, directory, self.messenger
+        )
+        self.presence.repo, self.presence.bandwidth = settings.repo, settings.bandwidth
+        self.server = BlobServer(me, run, self.rule, store, clock, watch)
+        self.around = Surroundings(me, clock, state, self.fetcher, directory)
+        catch_up = CatchUp(
+            me, self.config, state, watch, self.fetcher, self.archive, folder / "downloads"
+        )
+        self.follower = Follower(run, watch, self.around, self.server, catch_up, self.journal)
+        self.messenger.on(Kind.BLOB, self.server.answer)
+        self.messenger.on(Kind.OFFER, self.follower.answer_offer)
+        self.messenger.on(Kind.PROBE, self._answer_probe)
+
+    @property
+    def neuron(self) -> Neuron | None:
+        return self.watch.neurons.get(self.me)
+
+    async def open(self) -> ShardCache:
+        """Read the chain and the data's manifest. Comes before a role is built."""
+        await self.clock.read()
+        await self.watch.read()
+        if self.neuron is None:
+            raise OperatorError(
+                f"hotkey {self.me} is not registered on subnet {self.run.netuid}; register it with "
+                f"`btcli subnets register --netuid {self.run.netuid}`, or choose another hotkey"
+            )
+        if self.me == self.run.owner:
+            raise OperatorError(
+                "this is the run owner's hotkey, whose chain commitment names the run's "
+                "amendments; run the node with another hotkey"
+            )
+        self._check_version(self.run.round_at(self.clock.block))
+        folder, pace = self.settings.folder / "data", self.rules.block_seconds
+        limit = self.settings.data_cache_bytes
+        return await persist(
+            "fetch the run's data",
+            lambda: open_corpus(self.run, self.ports.hub, folder, limit=limit, pace=pace),
+            pace,
+            None,
+        )
+
+    async def play(self, role: Role) -> str:
+        """Play until the owner names a successor to a finished run; returns that run's repo."""
+        self.presence.sign_record()
+        await self.messenger.serve()
+        chores = (self.clock.run(), self.watch.run(), self.presence.run(), *role.chores())
+        await first_of(self._play_rounds(role), self._stay_registered(), *chores)
+        return self.run.successor or ""
+
+    def enter(self, phase: str) -> None:
+        self.journal.enter(phase, self.clock.block)
+
+    def secret(self, label: str) -> str:
+        """A digest that nobody without our hotkey can foresee."""
+        return digest_of(
+            self.ports.hotkey.sign(f"swarm-node/secret\n{self.run.id}{label}".encode())
+        )
+
+    async def _play_rounds(self, role: Role) -> None:
+        self.journal.phase = "catching up"
+        await persist("start", lambda: self._start(role), self.rules.block_seconds, None)
+        number = 0
+        while True:
+            number = max(number + 1, self.run.round_at(self.clock.block))
+            if self.watch.has_settled(self.run.round(number)):
+                continue
+            if self.run.is_over(number):
+                break
+            self._check_version(number)
+            await self._play_round(role, self.run.round(number))
+        await self.follower.catch_up()
+        await role.finish()
+        self.journal.phase = "finished"
+        log.info("the run has ended; idling until its owner names a successor")
+        await self.watch.changed.wait_for(lambda: self.run.successor)
+
+    async def _start(self, role: Role) -> None:
+        await self.follower.catch_up()
+        head = self.state.head.message
+        log.info("at round %d, state %s", head.round, head.state_digest[:12])
+        await role.start()
+
+    async def _play_round(self, role: Role, round: Round) -> None:
+        self.journal.open(round.number)
+        try:
+            await role.play_round(round)
+        except UnavailableError as error:
+            log.error("round %d: we had to drop out: %s", round.number, error)
+        except OSError as error:
+            log.error("round %d: we had to drop out: %s", round.number, disk_trouble(error))
+        await self.watch.settle(round)
+        if seal := self.state.seal_of(round.number):
+            self.journal.current.sealed = True
+            self.journal.current.state_digest = seal.message.state_digest
+        self.journal.close()
+        self.follower.forget(round)
+        if self.state.is_at(self.watch.head) and not self.follower.all_reduces:
+            self.store.sweep()
+
+    async def _stay_registered(self) -> None:
+        await self.watch.changed.wait_for(lambda: self.neuron is None)
+        raise OperatorError(
+            f"hotkey {self.me} has been deregistered from subnet {self.run.netuid}, and earns "
+            "nothing now; register it again, and start the node again"
+        )
+
+    def _check_version(self, number: int) -> None:
+        needed = self.run.min_version(number)
+        if version_key(__version__) < version_key(needed):
+            raise OperatorError(
+                f"round {number} of this run needs swarm-node {needed} or later, and this is "
+                f"{__version__}; upgrade and run the same command, which resumes where it stopped"
+            )
+
+    async def _answer_probe(self, caller: str, request: Request) -> bytes:
+        head = self.state.applied if self.state.recent else None
+        pong = Pong(run=self.run.id, hotkey=self.me, nonce=request.digest, head=head)
+        return sign(pong, self.ports.hotkey).blob

@@ -1,0 +1,83 @@
+"""Asking the chain and the Hub again, with back-off, and without holding up a round."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt
+from tenacity import stop_never as never
+
+from protocol.errors import InvalidError, UnavailableError
+from protocol.signal import Signal
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+LONGEST_BACKOFF_BLOCKS = 16
+LONGEST_RETRY_AFTER = 3600.0
+ERRAND_ATTEMPTS = 8
+
+
+async def persist(
+    what: str, attempt: Callable[[], Awaitable[T]], block_seconds: float, attempts: int | None
+) -> T:
+    """Try until it works, or raise the last of `attempts` failures."""
+
+    def pause(state: RetryCallState) -> float:
+        error = state.outcome.exception() if state.outcome else None
+        blocks = min(2.0 ** (min(state.attempt_number, 16) - 2), LONGEST_BACKOFF_BLOCKS)
+        asked = min(getattr(error, "retry_after", None) or 0.0, LONGEST_RETRY_AFTER)
+        return max(blocks * block_seconds, asked)
+
+    def report(state: RetryCallState) -> None:
+        error = state.outcome.exception() if state.outcome else None
+        log.warning("could not %s: %s; trying again in %.1f s", what, error, state.upcoming_sleep)
+
+    async def once() -> T:
+        return await attempt()
+
+    retrying = AsyncRetrying(
+        retry=retry_if_exception_type(UnavailableError),
+        stop=never if attempts is None else stop_after_attempt(attempts),
+        wait=pause,
+        before_sleep=report,
+        reraise=True,
+    )
+    return await retrying(once)
+
+
+class Errand:
+    """Runs one job in the background whenever it is asked to, one run at a time.
+
+    The job reads what is current when it runs, so any number of requests need only one run.
+    """
+
+    def __init__(self, what: str, job: Callable[[], Awaitable[None]], block_seconds: float) -> None:
+        self._what = what
+        self._job = job
+        self._block_seconds = block_seconds
+        self._wanted = self._running = False
+        self._changed = Signal()
+
+    def request(self) -> None:
+        self._wanted = True
+        self._changed.notify()
+
+    async def idle(self) -> None:
+        await self._changed.wait_for(lambda: not self._wanted and not self._running)
+
+    async def run(self) -> None:
+        while True:
+            await self._changed.wait_for(lambda: self._wanted)
+            self._running = True
+            try:
+                await persist(self._what, self._attempt, self._block_seconds, ERRAND_ATTEMPTS)
+            except (UnavailableError, InvalidError, OSError) as error:
+                log.error("could not %s: %s; the next round will try again", self._what, error)
+            self._running = False
+            self._changed.notify()
+
+    async def _attempt(self) -> None:
+        self._wanted = False
+        await self._job()

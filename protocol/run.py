@@ -1,0 +1,119 @@
+"""A launched run, and its schedule in blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from protocol.amendments import Amendment, version_key
+from protocol.documents import parse_spec
+from protocol.errors import InvalidError
+from protocol.messages import Seal, Signed, open_signed
+from protocol.ports import Neuron
+from protocol.signing import digest_of
+from protocol.spec import RunSpec
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A coordinator acts once `start` is finalized. Its anchor counts in blocks after `start`, up
+    to and including `end`."""
+
+    hotkey: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    boundary: int
+    close: int
+    """Manifests count if they arrive before this block is finalized."""
+    slots: tuple[Slot, ...]
+
+    @property
+    def end(self) -> int:
+        """By this block the round is either sealed or skipped."""
+        return self.slots[-1].end
+
+    def slot_of(self, hotkey: str) -> Slot | None:
+        return next((slot for slot in self.slots if slot.hotkey == hotkey), None)
+
+
+class Run:
+    """A run spec, checked against round 0's seal. A run's id is the digest of its spec's bytes."""
+
+    def __init__(self, text: bytes, first_seal: bytes) -> None:
+        self.text = text
+        self.id = digest_of(text)
+        self.genesis: Signed[Seal] = open_signed(Seal, first_seal, self.id)
+        self.spec: RunSpec = parse_spec(text, "the run's run.yaml")
+        self.amendments: Sequence[Amendment] = ()
+        spec, seal = self.spec, self.genesis.message
+        if seal.round != 0 or seal.hotkey != spec.owner:
+            raise InvalidError("run.yaml is not signed by the owner that it names")
+        if (
+            spec.network is None
+            or spec.netuid is None
+            or spec.repo is None
+            or spec.start_block is None
+            or spec.data.manifest is None
+            or not spec.coordinators
+        ):
+            raise InvalidError("run.yaml lacks what a launch fills in")
+        self.owner: str = seal.hotkey
+        self.network: str = spec.network
+        self.netuid: int = spec.netuid
+        self.repo: str = spec.repo
+        self.start_block: int = spec.start_block
+
+    def boundary(self, number: int) -> int:
+        return self.start_block + number * self.spec.blocks_per_round
+
+    def round_at(self, block: int) -> int:
+        """The last round whose boundary has passed; 0 until the first has."""
+        return max((block - self.start_block) // self.spec.blocks_per_round, 0)
+
+    def round(self, number: int) -> Round:
+        deadlines, boundary = self.spec.deadlines, self.boundary(number)
+        close = boundary + deadlines.announce
+        slots = tuple(
+            Slot(hotkey, close + rank * deadlines.slot, close + (rank + 1) * deadlines.slot)
+            for rank, hotkey in enumerate(self.spec_for(number).coordinators)
+        )
+        return Round(number, boundary, close, slots)
+
+    def spec_for(self, number: int) -> RunSpec:
+        """The spec with the amendments that hold in that round."""
+        spec = self.spec
+        for entry in self.amendments:
+            if entry.from_round <= number:
+                changes = {
+                    name: value
+                    for name in ("coordinators", "schedule", "rounds")
+                    if (value := getattr(entry, name)) is not None
+                }
+                spec = spec.model_copy(update=changes)
+        return spec
+
+    def is_over(self, number: int) -> bool:
+        """Whether that round lies beyond the last."""
+        last = self.spec_for(number).rounds
+        return last is not None and number > last
+
+    def min_version(self, number: int) -> str:
+        versions = [entry.min_version for entry in self.amendments if entry.from_round <= number]
+        return max(filter(None, versions), key=version_key, default="0.0.0")
+
+    @property
+    def successor(self) -> str | None:
+        return next((entry.successor for entry in self.amendments[::-1] if entry.successor), None)
+
+    @property
+    def all_coordinators(self) -> tuple[str, ...]:
+        """Every hotkey that the spec or an amendment names, for any round."""
+        amended = (hotkey for entry in self.amendments for hotkey in entry.coordinators or ())
+        return tuple(dict.fromkeys([*self.spec.coordinators, *amended]))
+
+    def is_validator(self, neuron: Neuron, number: int) -> bool:
+        staked = neuron.permit and neuron.stake > self.spec.validator_stake
+        return staked or neuron.hotkey in self.spec_for(number).coordinators

@@ -1,0 +1,142 @@
+"""One seal's butterfly all-reduce, as one peer takes part in it.
+
+Each reducer pulls its part from every member, and everybody pulls the reduced parts. The seal
+already names the result, so it does not matter who serves a blob, and whatever a peer fails to
+deliver is asked of another holder.
+"""
+
+import asyncio
+import logging
+import random
+from contextlib import suppress
+from dataclasses import dataclass
+
+from protocol.clock import Clock
+from protocol.errors import InvalidError, NotFoundError, UnavailableError
+from protocol.messages import BlobRef, Manifest, Member, Seal, Signed, as_reason
+from protocol.reduction import open_manifest, reduce_part
+from protocol.signal import Signal
+from protocol.state import GlobalState
+from protocol.swarm.directory import Directory
+from protocol.swarm.fetching import Fetcher
+from protocol.tasks import all_of
+
+log = logging.getLogger(__name__)
+
+_PASSES = 16
+"""More than can fit: the all-reduce's own deadline ends the search."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    me: str
+    clock: Clock
+    state: GlobalState
+    fetcher: Fetcher
+    directory: Directory
+
+
+class AllReduce:
+    def __init__(self, seal: Signed[Seal], base: Seal, blocks: int, around: Surroundings) -> None:
+        self.seal = seal
+        self.held = False
+        """We have computed the sealed state ourselves, and found nothing wrong."""
+        self.over = False
+        self.disputes: list[str] = []
+        self.changed = Signal()
+        self._base = base
+        self._around = around
+        self._store = around.state.store
+        start = around.clock.block
+        self._member_patience = start + max(blocks // 4, 1)
+        self._reducer_patience = start + max(blocks // 2, 2)
+        self.deadline = start + blocks
+        self.served: set[int] = set()
+        """The parts that their own reducer served to us."""
+        self._computing = asyncio.Lock()
+
+    async def run(self) -> None:
+        seal = self.seal.message
+        mine = [i for i in range(len(seal.reduced)) if seal.reducer_of(i) == self._around.me]
+        try:
+            async with self._around.clock.until(self.deadline) as alarm:
+                reducing = [self._reduce(mine)] if mine else []
+                others = (self._pull(i) for i in range(len(seal.reduced)) if i not in mine)
+                await all_of(*reducing, *others)
+            self.held = not alarm.expired() and not self.disputes
+        except (NotFoundError, OSError) as error:
+            log.warning("round %d: our all-reduce failed: %s", seal.round, error)
+        finally:
+            self.over = True
+            self.changed.notify()
+
+    async def _reduce(self, indices: list[int]) -> None:
+        seal = self.seal.message
+        missing = [index for index in indices if not self._store.has(seal.reduced[index].digest)]
+        if missing:
+            async with self._around.clock.until(
+                self._reducer_patience + self._around.fetcher.stride
+            ):
+                try:
+                    manifests = await all_of(*map(self._manifest, seal.roster))
+                    await all_of(*(self._reduce_part(index, manifests) for index in missing))
+                except InvalidError as error:
+                    self._dispute(error)
+                except NotFoundError as error:
+                    log.warning("round %d: we could not reduce our parts: %s", seal.round, error)
+        # Whatever we could not compute we still owe, and any holder's copy is as good.
+        await all_of(*map(self._pull, indices))
+
+    async def _manifest(self, member: Member) -> Manifest:
+        await self._from_member(member.hotkey, member.manifest)
+        blob = await self._store.read(member.manifest.digest)
+        return open_manifest(self._around.state.rule, self.seal.message, member, blob)
+
+    async def _reduce_part(self, index: int, manifests: list[Manifest]) -> None:
+        await all_of(*(self._from_member(each.hotkey, each.parts[index]) for each in manifests))
+        rule, seal = self._around.state.rule, self.seal.message
+        async with self._computing:
+            reduced = await asyncio.to_thread(
+                reduce_part, rule, seal, manifests, index, self._store.get
+            )
+        await self._store.add(reduced)
+
+    async def _from_member(self, member: str, ref: BlobRef) -> None:
+        if not await self._ask(member, ref, self._member_patience):
+            await self._around.fetcher.find(ref, [self.seal.message.hotkey], _PASSES)
+
+    async def _pull(self, index: int) -> None:
+        seal, me = self.seal.message, self._around.me
+        ref, reducer = seal.reduced[index], seal.reducer_of(index)
+        if not self._store.has(ref.digest):
+            if await self._ask(reducer, ref, self._reducer_patience):
+                self.served.add(index)
+            else:
+                others = sorted(seal.members - {me, reducer})
+                spare = random.Random(f"{me}{seal.round}").sample(others, min(len(others), 1))
+                await self._around.fetcher.find(ref, [*spare, seal.hotkey], _PASSES)
+        try:
+            async with self._computing:
+                await asyncio.to_thread(self._around.state.replay, index, self._base, seal)
+        except InvalidError as error:
+            self._dispute(error)
+
+    async def _ask(self, owner: str, ref: BlobRef, patience: int) -> bool:
+        """Give the peer that owes a blob its chance."""
+        around, round = self._around, self.seal.message.round
+        if self._store.has(ref.digest) or owner == around.me:
+            return self._store.has(ref.digest)
+        address = around.directory.address(owner)
+        if address and not address.multiaddrs:
+            # It has no inbound port: we can call it only once it has called us, as it soon will.
+            return await around.fetcher.insist(owner, [ref], round, patience) is None
+        with suppress(UnavailableError, InvalidError):
+            async with around.clock.until(patience):
+                await around.fetcher.fetch(owner, ref, round)
+                return True
+        return False
+
+    def _dispute(self, error: InvalidError) -> None:
+        seal = self.seal.message
+        log.error("round %d: THE SEAL BY %s IS WRONG: %s", seal.round, seal.hotkey, error)
+        self.disputes.append(as_reason(error))

@@ -1,0 +1,55 @@
+"""Where each registered hotkey can be reached."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from protocol.errors import InvalidError
+from protocol.messages import PeerRecord, open_signed
+from protocol.ports import Address
+from protocol.watch import Watch
+
+
+class Directory:
+    """A chain commitment gives a first address; a signed record that is no older overrides it."""
+
+    def __init__(self, run: str, watch: Watch) -> None:
+        self._run = run
+        self._watch = watch
+        self._records: dict[str, PeerRecord] = {}
+        self._peer_ids: set[str] = set()
+        self._indexed_at: int | None = None
+
+    def note(self, record: PeerRecord) -> None:
+        """A record that its own peer has just shown us."""
+        self._records[record.hotkey] = record
+        self._peer_ids.add(record.peer_id)
+
+    def note_published(self, entries: Mapping[str, bytes]) -> None:
+        for hotkey, blob in entries.items():
+            with suppress(InvalidError):
+                record = open_signed(PeerRecord, blob, self._run).message
+                known = self._records.get(hotkey)
+                if record.hotkey == hotkey and (known is None or record.block > known.block):
+                    self.note(record)
+
+    def address(self, hotkey: str) -> Address | None:
+        record, commitment = self._records.get(hotkey), self._watch.commitments.get(hotkey)
+        if commitment and (record is None or record.block < self._watch.written[hotkey].block):
+            repeats = record and record.multiaddrs[:1] == commitment.multiaddrs[:1]
+            if not (record and repeats and record.peer_id == commitment.peer_id):
+                return Address(commitment.peer_id, commitment.multiaddrs)
+        return Address(record.peer_id, record.multiaddrs) if record else None
+
+    def bandwidth(self, hotkey: str) -> float:
+        record = self._records.get(hotkey)
+        return record.bandwidth if record and record.multiaddrs else 0.0
+
+    def knows(self, peer_id: str) -> bool:
+        """Whether a registered hotkey has named this peer. Cheap enough to ask of every stream."""
+        if self._indexed_at != self._watch.block:
+            self._indexed_at = self._watch.block
+            neurons = self._watch.neurons
+            self._records = {key: value for key, value in self._records.items() if key in neurons}
+            self._peer_ids = {each.peer_id for each in self._records.values()}
+            self._peer_ids |= {each.peer_id for each in self._watch.commitments.values()}
+        return peer_id in self._peer_ids

@@ -1,0 +1,101 @@
+"""Getting a blob from whichever peer has it."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+
+from protocol.blobs import BlobStore
+from protocol.clock import Clock
+from protocol.errors import InvalidError, NotFoundError, UnavailableError
+from protocol.messages import BlobRef
+from protocol.signing import digest_of
+from protocol.swarm.messenger import Messenger
+from protocol.swarm.requests import Kind, Request
+from protocol.tasks import all_of
+
+STREAMS_A_PEER = 4
+
+
+class Fetcher:
+    def __init__(self, messenger: Messenger, store: BlobStore, clock: Clock, stride: int) -> None:
+        self.stride = stride
+        """Blocks that a holder gets, at first, before the next one is asked."""
+        self._messenger = messenger
+        self._store = store
+        self._clock = clock
+        self._streams: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(STREAMS_A_PEER)
+        )
+        self._silent_until: dict[str, int] = {}
+
+    async def download(self, holder: str, request: Request, limit: int) -> bytes:
+        """One request, checked against the digest, and not stored."""
+        blob = await self._messenger.ask(holder, request, limit)
+        if len(blob) > limit or digest_of(blob) != request.digest:
+            raise InvalidError("it served bytes that do not match their digest")
+        return blob
+
+    async def fetch(self, holder: str, ref: BlobRef, round: int) -> None:
+        """From the peer that owes it in this round, for as long as it says "not yet"."""
+        request = Request(Kind.BLOB, ref.digest, round, wait=True)
+        async with self._streams[holder]:
+            while True:
+                try:
+                    blob = await self.download(holder, request, ref.length)
+                    break
+                except NotFoundError:
+                    await self._clock.pause()
+        await self._store.add(blob, ref.digest)
+
+    async def insist(self, holder: str, refs: Sequence[BlobRef], round: int, by: int) -> str | None:
+        """Fetch all of these from this peer and no other. Returns what went wrong, if anything."""
+        problem, waiting = "no answer in time", list(refs[::-1])
+        hopeless = False
+
+        async def work() -> None:
+            nonlocal problem, hopeless
+            while waiting and not hopeless:
+                ref = waiting.pop()
+                try:
+                    await self.fetch(holder, ref, round)
+                except UnavailableError as error:
+                    problem = str(error)
+                    waiting.append(ref)
+                    await asyncio.sleep(self._clock.block_seconds)
+                except InvalidError as error:
+                    problem, hopeless = str(error), True
+
+        async with self._clock.until(by) as alarm:
+            await all_of(*(work() for _ in range(STREAMS_A_PEER)))
+        return problem if hopeless or alarm.expired() else None
+
+    async def find(self, ref: BlobRef, holders: Sequence[str], passes: int) -> bool:
+        """Ask each holder in turn, giving it twice as long on every pass.
+
+        `ref.length` may be only an upper bound.
+        """
+        for doubling in range(passes):
+            if doubling:
+                await self._clock.pause()
+            for holder in holders:
+                if self._store.has(ref.digest):
+                    return True
+                await self._try(holder, ref, self.stride << doubling, insistent=doubling > 0)
+            if self._store.has(ref.digest):
+                return True
+        return self._store.has(ref.digest)
+
+    async def _try(self, holder: str, ref: BlobRef, blocks: int, *, insistent: bool) -> None:
+        async with self._streams[holder]:
+            # Without this, a frozen holder would cost its full time for every few blobs.
+            if not insistent and self._clock.block < self._silent_until.get(holder, 0):
+                return
+            try:
+                async with self._clock.until(self._clock.block + blocks) as alarm:
+                    blob = await self.download(holder, Request(Kind.BLOB, ref.digest), ref.length)
+            except (UnavailableError, InvalidError):
+                return
+        if alarm.expired():
+            self._silent_until[holder] = self._clock.block + 4 * blocks
+        else:
+            await self._store.add(blob, ref.digest)

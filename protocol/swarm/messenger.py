@@ -1,0 +1,97 @@
+"""Calls between hotkeys: we name ourselves on the way out, and check the caller on the way in."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+
+from protocol.errors import InvalidError, RefusedError, UnavailableError
+from protocol.journal import Journal
+from protocol.messages import PeerRecord, open_signed
+from protocol.ports import Transport
+from protocol.swarm import requests
+from protocol.swarm.directory import Directory
+from protocol.swarm.requests import Kind, Request
+from protocol.watch import Watch
+
+Answer = Callable[[str, Request], Awaitable[bytes]]
+"""Answers (the caller's hotkey, its request)."""
+
+PEER_REQUESTS_A_SECOND = 1000
+STRANGER_REQUESTS_A_SECOND = 50
+"""For all unknown peer ids together, so that their flood cannot starve a known one."""
+BURST_SECONDS = 4
+
+
+class Messenger:
+    def __init__(
+        self, run: str, transport: Transport, watch: Watch, directory: Directory, journal: Journal
+    ) -> None:
+        self.record = b""
+        """Our own signed record."""
+        self._transport = transport
+        self._watch = watch
+        self._directory = directory
+        self._journal = journal
+        self._answers: dict[Kind, Answer] = {Kind.HELLO: _hello}
+        self._busy_until: dict[str | None, float] = {}
+        self._open_record = lru_cache(512)(lambda blob: open_signed(PeerRecord, blob, run).message)
+
+    def on(self, kind: Kind, answer: Answer) -> None:
+        self._answers[kind] = answer
+
+    async def serve(self) -> None:
+        await self._transport.serve(self._gate, self._handle)
+
+    async def ask(self, hotkey: str, request: Request, limit: int) -> bytes:
+        address = self._directory.address(hotkey)
+        if address is None:
+            raise UnavailableError("it has published no address")
+        data = request.encode(self.record)
+        reply = await self._transport.call(address, data, requests.reply_limit(limit))
+        self._count(sent=data, received=reply)
+        return requests.open_reply(reply)
+
+    def _gate(self, peer_id: str) -> int:
+        """A leaky bucket for each known peer."""
+        known = self._directory.knows(peer_id)
+        key = peer_id if known else None
+        now = asyncio.get_running_loop().time()
+        if len(self._busy_until) > 4096:
+            self._busy_until = {k: busy for k, busy in self._busy_until.items() if busy > now}
+        busy = max(self._busy_until.get(key, now), now)
+        if busy > now + BURST_SECONDS:
+            return 0
+        rate = PEER_REQUESTS_A_SECOND if known else STRANGER_REQUESTS_A_SECOND
+        self._busy_until[key] = busy + 1 / rate
+        return requests.REQUEST_LIMIT
+
+    async def _handle(self, peer_id: str, data: bytes) -> bytes:
+        try:
+            request, record = requests.parse_request(data)
+            caller = self._identify(peer_id, record)
+            if request.kind not in self._answers:
+                raise RefusedError(f"this peer takes no {request.kind.name.lower()} requests")
+            reply = requests.accept(await self._answers[request.kind](caller, request))
+        except (InvalidError, UnavailableError) as error:
+            reply = requests.decline(error)
+        except OSError as error:
+            reply = requests.decline(RefusedError(f"this peer's disk failed ({error.strerror})"))
+        self._count(sent=reply, received=data)
+        return reply
+
+    def _identify(self, peer_id: str, blob: bytes) -> str:
+        record = self._open_record(blob)
+        if record.peer_id != peer_id:
+            raise InvalidError("the record names another peer than the caller")
+        if record.hotkey not in self._watch.neurons:
+            raise RefusedError("the caller is not registered, or only just")
+        self._directory.note(record)
+        return record.hotkey
+
+    def _count(self, *, sent: bytes, received: bytes) -> None:
+        self._journal.current.bytes_sent += len(sent)
+        self._journal.current.bytes_received += len(received)
+
+
+async def _hello(caller: str, request: Request) -> bytes:
+    return b""

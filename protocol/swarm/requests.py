@@ -1,0 +1,82 @@
+"""The requests between peers. Each is small; anything large is a blob that the callee pulls.
+
+A request opens with the caller's signed record, which names its libp2p peer id. libp2p proves who
+is calling, so a request that anyone else replays is worthless.
+"""
+
+import struct
+from enum import IntEnum
+from typing import NamedTuple
+
+from protocol.errors import InvalidError, NotFoundError, RefusedError
+from protocol.messages import MAX_REASON, PeerRecord, as_reason
+
+_VERSION = 1
+_HEADER = struct.Struct("<BB?I32s")
+REQUEST_LIMIT = _HEADER.size + PeerRecord.LIMIT
+LONG_POLL_SECONDS = 5.0
+
+
+class Kind(IntEnum):
+    HELLO = 0
+    """Opens a connection, so that a peer with no inbound port can be called back."""
+    PROBE = 1
+    """The digest is a nonce; the reply is a signed pong."""
+    ANNOUNCE = 2
+    """To a validator: the digest names our manifest."""
+    OFFER = 3
+    """From a coordinator: the digest names a seal; the reply is 1 once we hold its result."""
+    BLOB = 4
+
+
+class Request(NamedTuple):
+    kind: Kind
+    digest: str = "0" * 64
+    round: int = 0
+    wait: bool = False
+    """The blob may not be there yet; wait a little for it."""
+
+    def encode(self, record: bytes) -> bytes:
+        digest = bytes.fromhex(self.digest)
+        return _HEADER.pack(_VERSION, self.kind, self.wait, self.round, digest) + record
+
+
+def parse_request(data: bytes) -> tuple[Request, bytes]:
+    """The request, and the caller's record."""
+    try:
+        version, kind, wait, round, digest = _HEADER.unpack_from(data)
+        request = Request(Kind(kind), digest.hex(), round, wait)
+    except (struct.error, ValueError):
+        raise InvalidError("the request is malformed") from None
+    if version != _VERSION:
+        raise InvalidError(f"the request has version {version}, and we speak {_VERSION}")
+    return request, data[_HEADER.size :]
+
+
+_OK, _NOT_FOUND, _REFUSED = b"\0", b"\1", b"\2"
+
+
+def accept(payload: bytes) -> bytes:
+    return _OK + payload
+
+
+def decline(error: Exception) -> bytes:
+    return (_NOT_FOUND if isinstance(error, NotFoundError) else _REFUSED) + as_reason(
+        error
+    ).encode()
+
+
+def reply_limit(payload_limit: int) -> int:
+    return 1 + max(payload_limit, MAX_REASON)
+
+
+def open_reply(reply: bytes) -> bytes:
+    status, payload = reply[:1], reply[1:]
+    if status == _OK:
+        return payload
+    text = as_reason(payload[:MAX_REASON].decode("latin-1"))
+    if status == _NOT_FOUND:
+        raise NotFoundError(text)
+    if status == _REFUSED:
+        raise RefusedError(f"refused: {text}")
+    raise InvalidError("the reply is malformed")

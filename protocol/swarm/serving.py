@@ -1,0 +1,79 @@
+"""Who may fetch which blob from us, and how much."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+
+from protocol.blobs import BlobStore
+from protocol.clock import Clock
+from protocol.errors import NotFoundError, RefusedError
+from protocol.messages import Seal
+from protocol.parts import round_of_part
+from protocol.run import Run
+from protocol.swarm.requests import LONG_POLL_SECONDS, Request
+from protocol.update.rule import UpdateRule
+from protocol.watch import Watch
+
+SLACK_BYTES = 4 * 2**20
+"""For seals and manifests."""
+
+
+class BlobServer:
+    """Members and validators each have an allowance a round, twice what the all-reduce needs.
+    Beyond that, and for every other registered peer, there is one shared pool for catching up."""
+
+    def __init__(
+        self, me: str, run: Run, rule: UpdateRule, store: BlobStore, clock: Clock, watch: Watch
+    ) -> None:
+        self._me = me
+        self._run = run
+        self._store = store
+        self._clock = clock
+        self._watch = watch
+        parts = range(rule.layout.parts)
+        self._contribution = sum(map(rule.max_payload, parts))
+        self._result = sum(map(rule.max_result, parts))
+        self._state = sum(map(rule.piece_length, parts))
+        self._rosters: dict[int, frozenset[str]] = {}
+        self._round = 0
+        self._spent: Counter[str | None] = Counter()
+
+    def admit(self, seal: Seal) -> None:
+        """A seal is signed: its members may now fetch that round's contributions."""
+        roster = self._rosters.get(seal.round, frozenset()) | seal.members
+        self._rosters = {seal.round: roster}
+        self._store.changed.notify()
+
+    async def answer(self, caller: str, request: Request) -> bytes:
+        store, digest = self._store, request.digest
+        if request.wait:
+            # The caller may have had the seal a moment before us, or be ahead of our reduction.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LONG_POLL_SECONDS):
+                    await store.changed.wait_for(
+                        lambda: store.has(digest) and self._is_party(caller, request.round)
+                    )
+        account = self._account(caller)
+        blob = await store.read(digest)
+        self._spent[account] += len(blob)
+        round = round_of_part(blob)
+        if round is not None and not self._is_party(caller, round):
+            raise NotFoundError("a contribution is for validators, and for members once sealed")
+        return blob
+
+    def _is_party(self, caller: str, round: int) -> bool:
+        return caller in self._rosters.get(round, ()) or self._watch.is_validator(caller)
+
+    def _account(self, caller: str) -> str | None:
+        if (round := self._run.round_at(self._clock.block)) != self._round:
+            self._round, self._spent = round, Counter()
+        # A validator may have to stand in for every member, and is the first stop for newcomers.
+        we_validate = self._watch.is_validator(self._me)
+        owed = self._contribution * (self._run.spec.roster.seats if we_validate else 1)
+        allowance = 2 * (owed + self._result) + SLACK_BYTES
+        is_party = any(self._is_party(caller, number) for number in (round, *self._rosters))
+        if is_party and self._spent[caller] < allowance:
+            return caller
+        if self._spent[None] < (16 if we_validate else 2) * (self._state + SLACK_BYTES):
+            return None
+        raise RefusedError("this peer has served its bytes for the round; ask another, or the Hub")
