@@ -1,0 +1,245 @@
+"""Turning a miner's progress into contributions, and the swarm's results into its weights.
+
+Only copies touch the training thread. Encoding, hashing and writing happen beside it.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import Tensor
+
+from node.miner import saved
+from node.miner.learner import Claims, Learner
+from node.miner.stepping import Stepper
+from protocol.errors import InvalidError, NotFoundError
+from protocol.follower import disk_trouble
+from protocol.messages import Anchor, BlobRef, Manifest, Seal, Signed, open_signed, sign
+from protocol.parts import wrap_part
+from protocol.peer import Peer
+from protocol.reduction import payload_of
+from protocol.run import Round
+from protocol.training.steps import StepStats
+from protocol.update.feedback import ErrorFeedback
+
+log = logging.getLogger(__name__)
+
+STATE_FILE = "miner.safetensors"
+
+
+class Contributor:
+    def __init__(self, peer: Peer, learner: Learner, stepper: Stepper) -> None:
+        self.peer = peer
+        self.learner = learner
+        self.stepper = stepper
+        self.feedback = ErrorFeedback(peer.rule)
+        self.pending: Signed[Manifest] | None = None
+        """Announced, and its round not yet applied."""
+        self.base: Anchor | None = None
+        self._scratch = torch.empty(peer.rule.layout.size)
+        self._path = peer.settings.folder / STATE_FILE
+        self._changing = False
+        self._digests: dict[int, str] = {}
+
+    async def restore(self) -> None:
+        found = await asyncio.to_thread(saved.load, self._path, self.peer.rule.layout.size)
+        if found is None:
+            return
+        self.feedback.ref.copy_(found.ref)
+        self.feedback.buffer.copy_(found.buffer)
+        await self.stepper.between_steps(lambda: self._load(found))
+        if found.notes.pending:
+            self._set_pending(open_signed(Manifest, found.notes.pending.encode(), self.peer.run.id))
+        self.base = found.notes.base
+        log.info("resumed from %s, saved at round %d", self._path, self.base.round)
+
+    async def begin(self, number: int) -> None:
+        """Train for that round from now on."""
+        await self.stepper.between_steps(await self._beginning(number))
+
+    async def contribute(self, round: Round) -> Signed[Manifest] | None:
+        """Cut off the progress so far and train on. None if there is nothing to announce."""
+        if self.pending:  # a restart in the middle of a round: never a second manifest
+            return self.pending if self.pending.message.round == round.number else None
+        learner, local = self.learner, self._scratch
+        begin = await self._beginning(round.number + 1)
+
+        def cut() -> tuple[Claims, StepStats, Callable[[], None], dict[str, Tensor]]:
+            claims, trainer = learner.take_claims(), learner.trainer
+            self._digests = dict(learner.digests)
+            begin()
+            copied = trainer.snapshot_weights(local)
+            return claims, trainer.take_stats(), copied, trainer.optimizer_state()
+
+        with self._change():
+            claims, stats, copied, optimizer = await self.stepper.between_steps(cut)
+            await asyncio.to_thread(copied)
+            if not claims:
+                return None
+            payloads = await asyncio.to_thread(self.encode, round, local)
+            try:
+                parts = await asyncio.to_thread(self._store_parts, round, payloads)
+            except OSError:
+                await asyncio.to_thread(self._give_back_payloads, payloads)
+                await self.stepper.between_steps(lambda: learner.return_claims(claims))
+                raise
+            manifest = self.describe(round, claims, parts, stats)
+            self._set_pending(sign(manifest, self.peer.ports.hotkey))
+        entry = self.peer.journal.current
+        entry.tokens, entry.loss = manifest.tokens, stats.loss if stats.steps else None
+        await self._write(self.feedback.ref, optimizer, {})
+        return self.pending
+
+    def encode(self, round: Round, local: Tensor) -> list[bytes]:
+        return self.feedback.contribute(local)
+
+    def describe(
+        self, round: Round, claims: Claims, parts: Sequence[BlobRef], stats: StepStats
+    ) -> Manifest:
+        run, steps = self.peer.run, sum(claims.values())
+        return Manifest(
+            run=run.id,
+            hotkey=self.peer.me,
+            round=round.number,
+            base=self.peer.state.head.message.state_digest,
+            tokens=steps * run.spec.inner.page_tokens,
+            inner_step=steps,
+            block_list=tuple(claims),
+            page_counts=tuple(claims.values()),
+            parts=tuple(parts),
+            grad_norm=stats.grad_norm if stats.steps and math.isfinite(stats.grad_norm) else None,
+        )
+
+    async def apply(self) -> None:
+        """Settle our contribution if its round is over, and move our weights to the head."""
+        peer = self.peer
+        with self._change():
+            if self.pending and self._is_applied(self.pending.message.round):
+                await self._settle(self.pending.message)
+                self.pending = None
+            if self.base != peer.state.applied:
+                await self._rebase(peer.state.head.message)
+                self.base = peer.state.applied
+
+    async def save(self) -> None:
+        if self._changing or self.base is None:
+            return  # what is on disk is older, but hangs together
+        trainer = self.learner.trainer
+
+        def copy() -> tuple[dict[str, Tensor], Claims]:
+            trainer.read_weights(self._scratch)
+            self._digests = dict(self.learner.digests)
+            return trainer.optimizer_state(), dict(self.learner.claims)
+
+        optimizer, claims = await self.stepper.between_steps(copy)
+        await self._write(self._scratch, optimizer, claims)
+
+    @contextmanager
+    def _change(self) -> Iterator[None]:
+        """A cancelled change leaves the state half-way for good, and it must not be saved."""
+        self._changing = True
+        try:
+            yield
+        except (OSError, NotFoundError):
+            self._changing = False
+            raise
+        self._changing = False
+
+    async def _beginning(self, number: int) -> Callable[[], None]:
+        run, block = self.peer.run, self.peer.clock.block
+        if run.is_over(number):
+            return self.learner.pause
+        block_hash = await self.peer.clock.hash_of(block)
+        rate_share = run.spec_for(number).schedule.share(number)
+        return lambda: self.learner.begin(block, block_hash, rate_share)
+
+    def _is_applied(self, number: int) -> bool:
+        peer = self.peer
+        head = peer.state.head.message.round
+        settled = peer.watch.has_settled(peer.run.round(number))
+        return head >= number or (settled and head == peer.watch.head.round)
+
+    async def _settle(self, manifest: Manifest) -> None:
+        state = self.peer.state
+        seal = state.seal_of(manifest.round)
+        if state.was_skipped(manifest.round):
+            await asyncio.to_thread(self._give_back, manifest)
+            claims = dict(zip(manifest.block_list, manifest.page_counts, strict=True))
+            await self.stepper.between_steps(lambda: self.learner.return_claims(claims))
+        elif seal and (rejection := seal.message.rejection_of(self.peer.me)):
+            log.warning("round %d: we were rejected: %s", manifest.round, rejection.reason)
+            self.feedback.clear()
+
+    async def _rebase(self, head: Seal) -> None:
+        feedback, state, delta = self.feedback, self.peer.state, self._scratch
+        boundary = self.peer.run.boundary(head.round)
+        await self.stepper.between_steps(lambda: self.learner.drop_claims_before(boundary))
+        is_sound = await asyncio.to_thread(lambda: math.isfinite(feedback.ref.sum()))
+        if self.base is None or head.previous != self.base or not is_sound:
+            # Progress made on a state that is rounds old, or that diverged, is worth nothing.
+            feedback.ref.copy_(await asyncio.to_thread(state.weights, head))
+            await self.stepper.between_steps(lambda: self._restart_from(feedback.ref, is_sound))
+            return
+
+        def measure() -> None:
+            delta.zero_()
+            for index in range(state.rule.layout.parts):
+                feedback.rebase(index, state.part_weights(index, head), delta)
+
+        try:
+            await asyncio.to_thread(measure)
+        except NotFoundError:  # a rotten piece: the parts before it have moved, and must match
+            await self.stepper.between_steps(lambda: self.learner.trainer.add_to_weights(delta))
+            raise
+        await self.stepper.between_steps(lambda: self.learner.trainer.add_to_weights(delta))
+
+    def _restart_from(self, weights: Tensor, keep_optimizer: bool) -> None:
+        self.learner.trainer.write_weights(weights)
+        if not keep_optimizer:
+            self.learner.trainer.reset_optimizer()
+
+    def _load(self, found: saved.Saved) -> None:
+        self.learner.trainer.write_weights(found.local)
+        self.learner.return_claims(found.notes.claims)
+        self.learner.digests = dict(found.notes.digests)
+        try:
+            self.learner.trainer.load_optimizer_state(found.optimizer)
+        except InvalidError as error:
+            log.error("the saved optimizer state does not fit (%s); starting it afresh", error)
+
+    def _set_pending(self, manifest: Signed[Manifest]) -> None:
+        self.pending = manifest
+        # Held until the next one, because validators audit after the round is applied.
+        digests = [manifest.ref.digest, *(ref.digest for ref in manifest.message.parts)]
+        self.peer.store.hold("contribution", digests)
+
+    def _store_parts(self, round: Round, payloads: Sequence[bytes]) -> list[BlobRef]:
+        refs = []
+        for index, payload in enumerate(payloads):
+            blob = wrap_part(self.peer.run.id, round.number, self.peer.me, index, payload)
+            refs.append(BlobRef(digest=self.peer.store.put(blob), length=len(blob)))
+        return refs
+
+    def _give_back(self, manifest: Manifest) -> None:
+        for index in range(len(manifest.parts)):
+            with suppress(NotFoundError):
+                self.feedback.give_back(index, payload_of(manifest, index, self.peer.store.get))
+
+    def _give_back_payloads(self, payloads: Sequence[bytes]) -> None:
+        for index, payload in enumerate(payloads):
+            self.feedback.give_back(index, payload)
+
+    async def _write(self, local: Tensor, optimizer: dict[str, Tensor], claims: Claims) -> None:
+        if self.base is None:
+            return
+        pending = self.pending.blob.decode() if self.pending else None
+        digests = self._digests
+        notes = saved.Notes(base=self.base, claims=claims, digests=digests, pending=pending)
+        state = saved.Saved(notes, self.feedback.ref, self.feedback.buffer, local, optimizer)
+        try:
+            await asyncio.to_thread(saved.save, state, self._path)
+        except OSError as error:
+            log.error("could not save our state: %s", disk_trouble(error))

@@ -1,0 +1,158 @@
+"""The miner's round."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from node.miner.contributor import Contributor
+from node.miner.publishing import MinerPublisher
+from protocol.corpus import ShardCache
+from protocol.errors import InvalidError, UnavailableError
+from protocol.messages import Manifest, Seal, Signed
+from protocol.retry import Errand
+from protocol.run import Round
+from protocol.swarm.requests import Kind, Request
+from protocol.tasks import all_of, both
+
+log = logging.getLogger(__name__)
+
+SAVE_BLOCKS = 50
+"""A pre-empted miner loses at most this many blocks of its own steps."""
+
+
+class Miner:
+    def __init__(
+        self, contributor: Contributor, shards: ShardCache, *, publish_weights: bool = False
+    ) -> None:
+        self.peer = contributor.peer
+        self.contributor = contributor
+        self.publisher = MinerPublisher(self.peer)
+        self._shards = shards
+        self._publish_weights = publish_weights
+        self._prefetch = Errand("fetch data", self._fetch_shards, self.peer.rules.block_seconds)
+        contributor.stepper.start(contributor.learner.step)
+
+    def chores(self) -> list[Coroutine[Any, Any, None]]:
+        return [self.contributor.stepper.failure(), self._prefetch.run(), *self.publisher.chores()]
+
+    async def start(self) -> None:
+        peer = self.peer
+        self._prefetch.request()
+        if self.contributor.base is None:
+            await self.contributor.restore()
+        await self.contributor.apply()
+        peer.journal.phase = "waiting for the run to start"
+        await peer.clock.reach(peer.run.start_block)
+        await self.contributor.begin(peer.run.round_at(peer.clock.block) + 1)
+
+    async def play_round(self, round: Round) -> None:
+        peer = self.peer
+        await self._train_until(round.boundary)
+        peer.enter("contribute")
+        await peer.follower.catch_up()
+        await self.contributor.apply()
+        manifest = await self.contribute(round)
+        peer.enter("seal")
+        _, seal = await both(self.announce(round, manifest), peer.follower.follow(round))
+        peer.enter("apply")
+        await self.contributor.apply()
+        peer.enter("train")
+        self._log(round, seal, manifest)
+        await self._publish(None)
+
+    async def finish(self) -> None:
+        await self.contributor.stepper.between_steps(self.contributor.learner.pause)
+        await self.contributor.apply()
+
+    async def close(self) -> None:
+        contributor = self.contributor
+        try:
+            await contributor.stepper.between_steps(contributor.learner.pause)
+            await contributor.save()
+            await contributor.stepper.between_steps(contributor.learner.trainer.close)
+        finally:
+            contributor.stepper.stop()
+            contributor.learner.pages.close()
+
+    async def contribute(self, round: Round) -> Signed[Manifest] | None:
+        if self.peer.clock.block >= round.close:
+            await self.contributor.begin(round.number + 1)
+            return None
+        manifest = await self.contributor.contribute(round)
+        if manifest:
+            await self.peer.store.add(manifest.blob)
+        return manifest
+
+    async def announce(self, round: Round, manifest: Signed[Manifest] | None) -> None:
+        """In the DHT, and to each validator: either is enough."""
+        if manifest is None or self.peer.clock.block >= round.close:
+            return
+        peer, message = self.peer, manifest.message
+        claims = dict(zip(message.block_list, message.page_counts, strict=True))
+        request = Request(Kind.ANNOUNCE, manifest.ref.digest, round.number)
+        telling = (self._tell(each, request) for each in peer.watch.validators if each != peer.me)
+        async with peer.clock.until(round.close):
+            await all_of(self._put_in_dht(round, manifest), *telling, self._publish(claims))
+
+    async def _put_in_dht(self, round: Round, manifest: Signed[Manifest]) -> None:
+        peer = self.peer
+        seconds = min((round.end - round.boundary) * peer.rules.block_seconds + 60, 86_000)
+        with suppress(UnavailableError):
+            topic = peer.presence.manifest_topic(round.number)
+            await peer.ports.transport.publish(topic, manifest.blob, seconds)
+
+    async def _tell(self, validator: str, request: Request) -> None:
+        while True:
+            try:
+                await self.peer.messenger.ask(validator, request, 0)
+            except (UnavailableError, InvalidError) as error:
+                log.debug("could not announce to %s: %s", validator, error)
+                await asyncio.sleep(self.peer.rules.block_seconds)
+            else:
+                return
+
+    async def _train_until(self, boundary: int) -> None:
+        clock = self.peer.clock
+        self.peer.journal.phase = "train"
+        self._prefetch.request()
+        while clock.block + 3 * SAVE_BLOCKS // 2 <= boundary:
+            await clock.reach(clock.block + SAVE_BLOCKS)
+            await self.contributor.save()
+        await clock.reach(boundary)
+
+    async def _publish(self, claims: Mapping[int, int] | None) -> None:
+        """With the claims of the manifest just announced, or else of the steps since."""
+        learner = self.contributor.learner
+        weights = torch.empty(self.peer.rule.layout.size) if self._publish_weights else None
+
+        def look() -> tuple[dict[int, int], dict[int, str]]:
+            if claims is None and weights is not None:
+                learner.trainer.read_weights(weights)
+            return dict(claims or learner.claims), dict(learner.digests)
+
+        seen, digests = await self.contributor.stepper.between_steps(look)
+        if claims is not None and weights is not None:
+            await asyncio.to_thread(weights.copy_, self.contributor.feedback.ref)
+        self.publisher.publish(seen, digests, weights)
+
+    async def _fetch_shards(self) -> None:
+        peer, corpus = self.peer, self._shards.corpus
+        blocks = (peer.clock.block + ahead * peer.run.spec.blocks_per_round for ahead in range(3))
+        needed = (shard for block in blocks for shard in corpus.shards_for(peer.me, block))
+        await self._shards.keep_ready(dict.fromkeys(needed))
+
+    def _log(
+        self, round: Round, seal: Signed[Seal] | None, manifest: Signed[Manifest] | None
+    ) -> None:
+        if seal is None:
+            log.info("round %d was skipped; our work goes into the next", round.number)
+            return
+        message = seal.message
+        merged = manifest is not None and self.peer.me in message.members
+        ours = f"our {manifest.message.tokens:,} tokens" if manifest and merged else "none of ours"
+        text = "round %d applied: %d members, %s, state %s"
+        log.info(text, round.number, len(message.roster), ours, message.state_digest[:12])
