@@ -1,0 +1,67 @@
+"""`node devnet`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from node.cli import options
+from node.settings import DEFAULT_HOME
+from protocol.errors import OperatorError
+
+
+def command(
+    run: options.RunFileOption = None,
+    bind: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="HOST or HOST:PORT to listen on.")
+    ] = "127.0.0.1",
+    block_seconds: options.BlockSecondsOption = None,
+    home: options.HomeOption = DEFAULT_HOME,
+) -> None:
+    """Run a local chain and Hub for nodes to join. It goes on where it last stopped."""
+    from node.lifetime import Stopped, run_until_stopped
+    from node.logs import set_up_logging
+
+    set_up_logging()
+    address = _parse_address(bind)
+    with suppress(Stopped):
+        run_until_stopped(_host(home, run, address, block_seconds))
+
+
+def _parse_address(text: str) -> tuple[str, int]:
+    from urllib.parse import urlsplit
+
+    bare_ipv6 = text.count(":") > 1 and "[" not in text
+    with suppress(ValueError):
+        parts = urlsplit(f"//[{text}]" if bare_ipv6 else f"//{text}")
+        if parts.hostname:
+            return parts.hostname, parts.port or 0
+    raise OperatorError(f"--bind {text!r} is no address; write it as HOST or HOST:PORT")
+
+
+async def _host(
+    folder: Path, run: Path | None, address: tuple[str, int], block_seconds: float | None
+) -> None:
+    import asyncio
+    import logging
+
+    from node.devnet.client import DevnetVenue
+    from node.devnet.server import hosting
+    from node.home import Home
+    from protocol.documents import load_spec
+
+    log = logging.getLogger(__name__)
+    home, spec = Home.open(folder), load_spec(run) if run else None
+    async with hosting(home, address, block_seconds) as devnet:
+        if spec or not devnet.info.global_repo:
+            from node.devnet.owner import ensure_run
+
+            await ensure_run(home, devnet, spec)
+        devnet.start_clock()
+        devnet.advertise()
+        log.info("the devnet is at %s, with the run %s", devnet.url, devnet.info.global_repo)
+        if not DevnetVenue(home, devnet.info).is_loopback:
+            log.warning("anyone who reaches that address can register, and write to its Hub")
+            log.info("other hosts join with: node run --role miner --devnet %s", devnet.url)
+        await asyncio.Event().wait()

@@ -1,0 +1,1 @@
+"""`node demo`: a whole swarm on this machine."""

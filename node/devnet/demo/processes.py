@@ -1,0 +1,100 @@
+"""The demo's nodes, as processes that end with it."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from node.devnet.demo.cast import ABSENT, CRASH, VALIDATOR, Player
+from node.home import Home
+from protocol.errors import OperatorError
+
+STOP_SECONDS = 5.0
+_PR_SET_PDEATHSIG = 1
+
+
+class Processes:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._running: dict[Player, subprocess.Popen[bytes]] = {}
+
+    def log_of(self, player: Player) -> Path:
+        return self._home.root / "logs" / f"{player.name}.log"
+
+    def start(self, player: Player) -> None:
+        self.log_of(player).parent.mkdir(exist_ok=True)
+        with self.log_of(player).open("wb") as log:
+            self._running[player] = subprocess.Popen(
+                [sys.executable, "-P", "-m", *self._command(player)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=_environment(),
+                preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+            )
+
+    def is_running(self, player: Player) -> bool:
+        return player in self._running and self._running[player].poll() is None
+
+    def check(self) -> None:
+        for player, process in self._running.items():
+            if process.poll() is not None and player.kind != CRASH:
+                last = self.log_of(player).read_text(errors="replace").strip().splitlines()[-1:]
+                raise OperatorError(
+                    f"{player.name} ended with code {process.returncode} ({''.join(last)[:300]}); "
+                    f"its log is {self.log_of(player)}"
+                )
+
+    async def stop(self) -> None:
+        processes = list(self._running.values())
+        for process in processes:
+            process.terminate()
+        try:
+            async with asyncio.timeout(STOP_SECONDS):
+                while any(process.poll() is None for process in processes):
+                    await asyncio.sleep(0.05)
+        except TimeoutError:
+            pass
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+            self._running.clear()
+
+    def _command(self, player: Player) -> list[str]:
+        home = str(self._home.root)
+        if not player.is_sound:
+            return ["node.devnet.misbehaving", player.kind, home, player.name]
+        role = "validator" if player.kind == VALIDATOR else "miner"
+        return ["node", "run", "--role", role, "--home", home, "--wallet-hotkey", player.name]
+
+
+@asynccontextmanager
+async def running(home: Home, players: Sequence[Player]) -> AsyncIterator[Processes]:
+    processes = Processes(home)
+    try:
+        for player in players:
+            if player.kind != ABSENT:
+                processes.start(player)
+        yield processes
+    finally:
+        await processes.stop()
+
+
+def _environment() -> dict[str, str]:
+    """An operator's own settings must not send the demo's nodes to a real network."""
+    kept = {
+        key: value for key, value in os.environ.items() if not key.startswith(("SWARM_", "BT_"))
+    }
+    package_root = str(Path(__file__).parents[3])
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))
+    return kept | {"OMP_NUM_THREADS": "1", "SWARM_THREADS": "1", "PYTHONPATH": path}
+
+
+def _end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

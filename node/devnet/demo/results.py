@@ -1,0 +1,51 @@
+"""What a demo leaves behind: the checkpoint, the held-out rows, and a sample of its text."""
+
+import json
+import shutil
+from pathlib import Path
+
+from node.data.tokenizer import load_tokenizer
+from node.launching.launch import open_folder
+from protocol.files import write_atomically
+from protocol.ports import Hub
+from protocol.run import Run
+from protocol.training.config import LocalConfig
+from protocol.training.evaluator import Evaluator
+from protocol.training.model import load_weights, parse_config
+
+SAMPLE_TOKENS = 240
+PROMPT_TOKENS = 24
+
+
+async def download_model(hub: Hub, run: Run, round: int, folder: Path) -> None:
+    commit = await hub.resolve(run.repo, f"{run.spec.name}.{round}.0")
+    draft = folder.with_name(f".{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    for name, size in (await hub.files(run.repo, commit)).items():
+        if "/" not in name and not name.startswith("."):
+            await hub.download(run.repo, commit, name, draft / name, size)
+    shutil.rmtree(folder, ignore_errors=True)
+    draft.rename(folder)
+
+
+def write_held_out(run: Run, data: Path, path: Path) -> list[list[int]]:
+    """The rows of token ids on which validators measure the loss."""
+    pages = open_folder(run.spec, data).held_out(max(run.spec.publish.eval_pages, 1))
+    rows = [row.tolist() for page in pages for row in page]
+    write_atomically(path, json.dumps({"version": 1, "rows": rows}).encode())
+    return rows
+
+
+def sample(run: Run, folder: Path, row: list[int]) -> tuple[str, str]:
+    """The start of a held-out row, and how the model goes on from it."""
+    config, tokenizer = parse_config(run.spec.model), load_tokenizer(str(folder))
+    evaluator = Evaluator(config, LocalConfig(device="cpu"))
+    evaluator.load(load_weights(config, folder))
+    prompt = row[: min(PROMPT_TOKENS, len(row) // 2)]
+    count = SAMPLE_TOKENS * 256 // min(max(config.vocab_size, 256), 1024)
+    made = evaluator.generate(prompt, count, temperature=0.7, seed=0)
+    return _printable(str(tokenizer.decode(prompt))), _printable(str(tokenizer.decode(made)))
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in text)

@@ -1,0 +1,87 @@
+"""Miners that fail on purpose, for `node demo --add`. Each is the honest miner with one thing
+changed. Run as `python -m node.devnet.misbehaving KIND HOME NAME`."""
+
+import asyncio
+import os
+import signal
+import sys
+from pathlib import Path
+
+from torch import Tensor
+
+from node.cli.main import run_program
+from node.lifetime import run_until_stopped
+from node.logs import set_up_logging
+from node.miner.contributor import Contributor
+from node.miner.loop import Miner
+from node.roles import build_learner
+from node.runtime import run_node
+from node.settings import NodeSettings, RoleName, WalletChoice
+from protocol.corpus import ShardCache
+from protocol.messages import Manifest, Signed
+from protocol.peer import Peer
+from protocol.run import Round
+from protocol.swarm.requests import Kind, Request
+
+
+class Crashing(Miner):
+    async def announce(self, round: Round, manifest: Signed[Manifest] | None) -> None:
+        if manifest is None:
+            return
+        # Only until the validators have it, for by the close they would fetch the contribution.
+        async with self.peer.clock.until(round.close - 2):
+            await super().announce(round, manifest)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Stalling(Miner):
+    async def start(self) -> None:
+        self.peer.messenger.on(Kind.BLOB, self._withhold)
+        await super().start()
+
+    async def _withhold(self, caller: str, request: Request) -> bytes:
+        pending = self.contributor.pending
+        if pending and any(ref.digest == request.digest for ref in pending.message.parts):
+            await asyncio.Event().wait()
+        return await self.peer.server.answer(caller, request)
+
+
+class Idle(Contributor):
+    async def begin(self, number: int) -> None:
+        """It never trains."""
+
+    async def contribute(self, round: Round) -> None:
+        return None
+
+
+class NotANumber(Contributor):
+    def encode(self, round: Round, local: Tensor) -> list[bytes]:
+        rule = self.peer.rule
+        super().encode(round, local)
+        local[::97] = float("nan")
+        return [rule.encode(i, local[rule.layout.span(i)]) for i in range(rule.layout.parts)]
+
+
+KINDS: dict[str, tuple[type[Miner], type[Contributor]]] = {
+    "crash": (Crashing, Contributor),
+    "stall": (Stalling, Contributor),
+    "idle": (Miner, Idle),
+    "nan": (Miner, NotANumber),
+}
+
+
+def main(kind: str, home: str, name: str) -> None:
+    miner, contributor = KINDS[kind]
+
+    async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Miner:
+        return miner(contributor(peer, *await build_learner(peer, shards, settings)), shards)
+
+    set_up_logging()
+    wallet = WalletChoice(hotkey=name)
+    run_until_stopped(
+        run_node(NodeSettings(RoleName.MINER, Path(home), wallet=wallet, threads=1), build)
+    )
+
+
+if __name__ == "__main__":
+    run_program(lambda: main(*sys.argv[1:]))

@@ -1,0 +1,92 @@
+"""The devnet's subnet owner, who fits a run spec to the devnet and launches it."""
+
+import math
+import tempfile
+from pathlib import Path
+
+from node.devnet.client import DevnetVenue, ask
+from node.devnet.info import DEVNET_NETUID, DEVNET_NETWORK, OWNER_USER, DevnetInfo, hub_token
+from node.devnet.server import Devnet, Keys
+from node.home import Home
+from node.launching.launch import launch, prepare_data, revise
+from node.recipes.demo import demo_spec
+from protocol.errors import OperatorError
+from protocol.hub import HuggingFaceHub
+from protocol.ports import Hub
+from protocol.run import Run
+from protocol.spec import Deadlines, RunSpec
+from protocol.training.model import parse_config, shapes
+
+SEATS = 2
+QUICK = Deadlines(announce=6, collect=6, reduce=8, slot=23, anchor=4)
+QUICK_PARAMETERS = 2_000_000
+"""`QUICK` suits models up to this size on a laptop."""
+
+
+def fit_to_devnet(spec: RunSpec, keys: Keys, seats: int = SEATS) -> RunSpec:
+    """With the devnet's chain, repo and hotkeys, and its pace unless the spec sets one."""
+    deadlines, blocks = spec.deadlines, spec.blocks_per_round
+    seats = len(spec.coordinators) or seats
+    if spec.model_fields_set & {"deadlines", "blocks_per_round"}:
+        seats = min(seats, (blocks - deadlines.announce - 1) // deadlines.slot)
+    else:
+        parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
+        scale = math.ceil(max(parameters / QUICK_PARAMETERS, 1) ** 0.75)
+        deadlines = Deadlines(**{name: scale * value for name, value in QUICK})
+        blocks = deadlines.announce + seats * deadlines.slot + 1
+    publish = {"keep_contributions": spec.publish.keep_rounds}
+    return revise(
+        spec,
+        network=DEVNET_NETWORK,
+        netuid=DEVNET_NETUID,
+        repo=f"{OWNER_USER}/{spec.name}",
+        coordinators=keys.coordinators(seats),
+        start_block=None,
+        deadlines=deadlines.model_dump(),
+        blocks_per_round=blocks,
+        data=spec.data.model_dump() | {"repo": None},
+        publish=publish | spec.publish.model_dump(exclude_unset=True) | {"checkpoint_every": 1},
+    )
+
+
+def owner_hub(info: DevnetInfo) -> Hub:
+    return HuggingFaceHub(info.hub, hub_token(OWNER_USER))
+
+
+async def launch_on_devnet(
+    home: Home, info: DevnetInfo, spec: RunSpec, data: Path, *, lead: int = 1
+) -> Run:
+    """`spec` has been fitted. Nodes learn of the run from `offer_run`."""
+    owner = Keys(home).owner()
+    with tempfile.TemporaryDirectory(dir=home.devnet) as scratch:
+        async with DevnetVenue(home, info).chain(DEVNET_NETWORK, DEVNET_NETUID, owner) as chain:
+            hub = owner_hub(info)
+            return await launch(spec, data, owner.hotkey, hub, chain, Path(scratch), lead=lead)
+
+
+async def offer_run(home: Home, info: DevnetInfo, repo: str) -> None:
+    """Make it the run that nodes join when they name none."""
+    await ask(
+        info.hub, "/devnet/run", {"repo": repo, "proof": Keys(home).seed(f"run {repo}").hex()}
+    )
+
+
+async def ensure_run(home: Home, devnet: Devnet, spec: RunSpec | None) -> None:
+    """Launch the spec, or the demo's if the devnet has no run; a run that it has goes on."""
+    current = devnet.info.global_repo
+    if current and spec is None:
+        return
+    fitted = fit_to_devnet(spec or demo_spec(rounds=100), devnet.keys)
+    note = home.devnet / "specs" / f"{fitted.name}.json"
+    if note.exists():
+        if note.read_text() != fitted.model_dump_json():
+            raise OperatorError(
+                f"this devnet already has another run named {fitted.name}; change the spec's name, "
+                "or choose another --home"
+            )
+    else:
+        with tempfile.TemporaryDirectory(dir=home.devnet) as scratch:
+            await launch_on_devnet(home, devnet.info, fitted, prepare_data(fitted, Path(scratch)))
+        note.parent.mkdir(exist_ok=True)
+        note.write_text(fitted.model_dump_json())
+    devnet.set_run(str(fitted.repo))

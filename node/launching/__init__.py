@@ -1,0 +1,1 @@
+"""What a run's owner does: launch it, and amend it."""

@@ -1,0 +1,1 @@
+"""Seeing a node: its status API."""

@@ -1,0 +1,138 @@
+"""`node run`: the real chain, Hub and transport, put under a peer and its role."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from node.devnet.client import IfAbsent
+from node.home import Home, exclusive
+from node.monitor.server import Monitor
+from node.roles import BuildRole, build_role
+from node.serving import bind, is_free
+from node.settings import DEFAULT_PORT, Listening, NodeSettings, RoleName
+from node.venue import Venue, check_repo, find_run, open_venue
+from protocol import stored
+from protocol.errors import OperatorError, RefusedError, UnavailableError
+from protocol.peer import Peer, PeerSettings, Ports
+from protocol.ports import Hotkey, Hub, Transport
+from protocol.retry import persist
+from protocol.run import Run
+from protocol.spec import RepoId, Section
+from protocol.swarm.p2p import open_transport
+from protocol.training.devices import choose_device
+from protocol.wallet import Wallet, open_wallet
+
+log = logging.getLogger(__name__)
+
+
+class _Remembered(Section):
+    """So that a restart keeps its address, and needs no Hub to know its own repo."""
+
+    version: Literal[1] = 1
+    port: int = 0
+    repo: RepoId | None = None
+
+
+async def run_node(settings: NodeSettings, build: BuildRole = build_role) -> None:
+    home = Home.open(settings.home)
+    _check_early(settings)
+    is_validator = settings.role is RoleName.VALIDATOR
+    async with AsyncExitStack() as stack:
+        monitor = await stack.enter_async_context(Monitor(settings).serving())
+        if_absent = IfAbsent.START if is_validator else IfAbsent.WAIT
+        venue = await stack.enter_async_context(open_venue(home, settings.target, if_absent))
+        wallet = await venue.wallet(settings.wallet, settings.role)
+        hotkey = wallet.hotkey.ss58_address
+        taken = f"a node with hotkey {hotkey} already runs in {home.root}; stop it first"
+        stack.enter_context(exclusive(home.node(hotkey) / "lock", taken))
+        stack.enter_context(monitor.listed(home, hotkey))
+        repo = await venue.repo()
+        while True:
+            async with _open_peer(home, venue, wallet, repo, settings) as peer:
+                role = await build(peer, await peer.open(), settings)
+                monitor.watch(peer, role)
+                try:
+                    repo = await peer.play(role)
+                finally:
+                    await role.close()
+            log.info("the owner has named %s as the next run; joining it", repo)
+
+
+def _check_early(settings: NodeSettings) -> None:
+    """What can be refused at once must not wait behind a devnet or a download."""
+    wallet, listening = settings.wallet, settings.listening
+    check_repo(settings.own_repo, "--own-repo")
+    choose_device(settings.local.device)
+    if wallet.name:
+        open_wallet(wallet.path, wallet.name, wallet.hotkey or "default")
+    if listening.port and listening.inbound:
+        bind(listening.host or "0.0.0.0", listening.port, "--port").close()
+    if listening.external_port and not listening.external_host:
+        raise OperatorError("--external-port needs the address too; add --external-ip")
+
+
+@asynccontextmanager
+async def _open_peer(
+    home: Home, venue: Venue, wallet: Wallet, repo: str, settings: NodeSettings
+) -> AsyncIterator[Peer]:
+    hub, hotkey = venue.hub(wallet), wallet.hotkey.ss58_address
+    run = await find_run(home, hub, repo)
+    folder = home.state(hotkey, run.id)
+    path = folder / "node.json"
+    remembered = stored.load(_Remembered, path) or _Remembered()
+    own_repo = settings.own_repo or await _default_repo(hub, run, hotkey, remembered.repo)
+    identity = home.node(hotkey) / "identity.key"
+    async with (
+        venue.chain(run.network, run.netuid, wallet) as chain,
+        _listen(wallet.hotkey, identity, settings.listening, venue, remembered.port) as transport,
+    ):
+        rules = await persist("read the subnet's rules", chain.rules, 2.0, None)
+        if rules.owner != run.owner:
+            raise OperatorError(
+                f"{repo} is signed by {run.owner}, but subnet {run.netuid} belongs to "
+                f"{rules.owner}; check --repo and --network"
+            )
+        multiaddrs = transport.address.multiaddrs
+        port = int(multiaddrs[0].rsplit("/", 1)[1]) if multiaddrs else 0
+        with suppress(OSError):
+            stored.save(_Remembered(port=port, repo=own_repo), path)
+        where = multiaddrs[0] if multiaddrs else "no inbound port"
+        log.info("%s %s joins %s from %s", settings.role, hotkey, repo, where)
+        cache = int(settings.data_cache_gb * 2**30)
+        peer_settings = PeerSettings(folder, own_repo, settings.listening.bandwidth, cache)
+        yield Peer(run, rules, Ports(wallet.hotkey, chain, hub, transport), peer_settings)
+
+
+async def _default_repo(hub: Hub, run: Run, hotkey: str, remembered: str | None) -> str | None:
+    try:
+        user = await persist("ask the Hub who we are", hub.whoami, 0.5, 1 if remembered else 3)
+    except RefusedError as error:
+        if hotkey in run.spec.coordinators:
+            raise OperatorError(
+                f"a coordinator must be able to write to the Hub: {error}"
+            ) from None
+        log.warning("we will publish nothing of our own: %s", error)
+        return None
+    except UnavailableError:
+        return remembered
+    return f"{user}/{run.spec.name}-{hotkey[:8]}"
+
+
+@asynccontextmanager
+async def _listen(
+    hotkey: Hotkey, identity: Path, listening: Listening, venue: Venue, last_port: int
+) -> AsyncIterator[Transport]:
+    host = listening.host or ("127.0.0.1" if venue.is_loopback else "0.0.0.0")
+    port = listening.port
+    if port is None and venue.is_loopback and not listening.external_host:
+        port = last_port if is_free(host, last_port) else 0
+    elif port is None:
+        port = DEFAULT_PORT
+    announce = None
+    if listening.external_host and listening.inbound:
+        announce = listening.external_host, listening.external_port or port
+    inbound = port if listening.inbound else None
+    async with open_transport(hotkey, identity, host=host, port=inbound, announce=announce) as made:
+        yield made

@@ -1,0 +1,64 @@
+"""What an operator chooses. Light enough for `--help`."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from protocol.training.config import LocalConfig
+
+DEFAULT_HOME = Path("~/.swarm-node")
+DEFAULT_WALLET_PATH = Path("~/.bittensor/wallets")
+DEFAULT_PORT = 7575
+
+
+class RoleName(StrEnum):
+    MINER = "miner"
+    VALIDATOR = "validator"
+
+
+@dataclass(frozen=True)
+class Target:
+    """The run to join. With nothing named, the home's own devnet."""
+
+    repo: str | None = None
+    network: str | None = None
+    netuid: int | None = None
+    devnet: str | None = None
+
+    @property
+    def is_devnet(self) -> bool:
+        named = (self.repo, self.network, self.netuid)
+        return self.devnet is not None or all(value is None for value in named)
+
+
+@dataclass(frozen=True)
+class WalletChoice:
+    name: str | None = None
+    hotkey: str | None = None
+    path: Path = DEFAULT_WALLET_PATH
+
+
+@dataclass(frozen=True)
+class Listening:
+    host: str | None = None
+    port: int | None = None
+    external_host: str | None = None
+    external_port: int | None = None
+    inbound: bool = True
+    bandwidth: float = 100.0
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    role: RoleName
+    home: Path = DEFAULT_HOME
+    target: Target = field(default_factory=Target)
+    wallet: WalletChoice = field(default_factory=WalletChoice)
+    listening: Listening = field(default_factory=Listening)
+    local: LocalConfig = field(default_factory=LocalConfig)
+    threads: int | None = None
+    own_repo: str | None = None
+    publish_weights: bool = False
+    data_cache_gb: float = 8.0
+    http_host: str = "127.0.0.1"
+    http_port: int = 0
