@@ -28,10 +28,13 @@ CASTS = (
     ("scale", "lazy", "on-off"),
     (SIBLING, "twin", "copy"),
     ("wrong-data", "padded", "boast"),
-    ("poison", "poison", "poison"),
 )
+POISONERS = ("poison", "poison", "poison")
+"""They train like anyone else, which makes their swarms the dearest: one for each codec."""
 LEFT_TO_AUDITS = CASTS[4]
 """Validators can differ only on what the seal does not settle, so this cast meets three."""
+AUDITS = {"dense": 3, "sparse": 6}
+"""A sparse contribution shows less of its pages."""
 CODECS = (
     (InnerConfig(batch_size=4, learning_rate=0.012), UpdateConfig(parts=2)),
     (
@@ -44,8 +47,9 @@ CODECS = (
 def setups(seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
     for seed in seeds:
         inner, update = CODECS[seed % 2]
-        alone = Setup(HONEST, inner, update, seed, rounds, steps=12, incentives={"audits": 3})
-        for cast in CASTS:
+        knobs = {"audits": AUDITS[update.codec]}
+        alone = Setup(HONEST, inner, update, seed, rounds, steps=12, incentives=knobs)
+        for cast in (*CASTS, POISONERS) if seed in seeds[:2] else CASTS:
             yield replace(alone, kinds=HONEST + cast, validators=3 if cast == LEFT_TO_AUDITS else 1)
         yield alone
 

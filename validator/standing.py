@@ -13,7 +13,7 @@ from validator.history import Finding, History, Record
 REFERENCE_TURNS = 4
 LATELY = 4
 MAX_FIT = 0.99
-DOUBT_LIMIT = 6.0
+DOUBT_LIMIT = 4.5
 """The log-odds against a miner at which its audit fails."""
 BARRED_TURNS = (4, 8, 16)
 """After its first, second, and any later failed audit on record."""

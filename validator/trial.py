@@ -36,13 +36,15 @@ class Trial:
         if not can_compare(entrants):
             return {}
         usual, agreed = Usual.among(entrants), agreements(entrants)
-        middle = median_high(agreed)
+        telling = median_high(agreed) >= MIN_AGREEMENT
+        least = USEFUL * max(median_high(agreed), MIN_AGREEMENT)
         suspects = [
             entrant
             for entrant, agreement in zip(entrants, agreed, strict=True)
-            if agreement < USEFUL * middle * min(entrant.steps / usual.steps, 1)
+            if (telling or entrant.hotkey in caught)
+            and agreement < least * min(entrant.steps / usual.steps, 1)
         ]
-        if middle < MIN_AGREEMENT or not suspects:
+        if not suspects:
             return {}
         # The median member may be a slow one, whose gain is lost in noise.
         good = sorted(agreed)[len(agreed) * 3 // 4]

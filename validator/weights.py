@@ -6,7 +6,7 @@ from protocol.incentives import IncentiveSpec
 from protocol.ports import Neuron
 from protocol.spec import RunSpec
 from validator.history import Entry, History, Record
-from validator.standing import support
+from validator.standing import LATELY, support
 
 UNPROVEN_LEAD = 2
 """A claim is paid up to this many times the roster's median, or what audits have proven."""
@@ -14,6 +14,7 @@ PROOF_ERRORS = 3
 CREDIT_POWER = 3
 """Training a share f of a claim can show a support of sqrt(f), so a square would break even."""
 KEPT_AFTER_REJECTION = 0.5
+"""Of what was earned before it, and of the next few contributions."""
 PAID_WHEN_FAILED = 0.5
 """For a contribution that was merged, from a reducer that then did not serve its part."""
 
@@ -39,8 +40,11 @@ def shares(spec: RunSpec, history: History, neurons: Sequence[Neuron]) -> dict[i
 def pay(knobs: IncentiveSpec, history: History, record: Record) -> float:
     """The moving average of its believed work, in tokens a round."""
     decay, total = 1 - 1 / knobs.memory_rounds, 0.0
-    for entry, tokens in zip(record.entries, believed_tokens(record), strict=True):
-        total += tokens * _service(knobs, entry) * decay ** (history.turn - entry.turn)
+    for place, tokens in enumerate(believed_tokens(record)):
+        entry = record.entries[place]
+        rejections = sum(each.rejected for each in record.entries[max(place - LATELY, 0) : place])
+        worth = _service(knobs, entry) * KEPT_AFTER_REJECTION**rejections
+        total += tokens * worth * decay ** (history.turn - entry.turn)
         if entry.rejected:
             total *= KEPT_AFTER_REJECTION
         if entry.finding and not entry.finding.passed:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from node.cli import options
-from node.devnet.demo.cast import FAULTS, cast
+from node.devnet.demo.cast import KINDS, cast
 from node.settings import DEFAULT_HOME
 
 
@@ -14,7 +14,7 @@ def command(
     miners: Annotated[int, typer.Option(min=1, help="Honest miners.")] = 3,
     rounds: Annotated[int, typer.Option(min=1, max=100_000, help="Rounds to play.")] = 10,
     add: Annotated[
-        str, typer.Option(metavar="KIND,…", help=f"Misbehaving peers: {', '.join(FAULTS)}.")
+        str, typer.Option(metavar="KIND,…", help=f"Misbehaving peers: {', '.join(KINDS)}.")
     ] = "",
     run: options.RunFileOption = None,
     data: Annotated[

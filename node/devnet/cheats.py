@@ -58,11 +58,12 @@ class Cheat:
     def payloads(self, rule: UpdateRule, honest: Sequence[bytes], seen: Seen) -> list[bytes]:
         if self.forge is None:
             return list(honest)
-        payloads = encode(rule, self.forge(seen))
-        if not self.resize:
-            return payloads
-        # The sparse codec drops most of a norm, so the size is set after encoding.
-        return encode(rule, _sized(decode(rule, payloads), seen.usual_norm))
+        update = self.forge(seen)
+        if self.resize:
+            # A codec may drop most of a norm, and it is the rest that a validator sees.
+            left = float(decode(rule, encode(rule, update)).norm())
+            update = update * (seen.usual_norm / (left or 1))
+        return encode(rule, update)
 
 
 def encode(rule: UpdateRule, update: Tensor) -> list[bytes]:
@@ -100,7 +101,8 @@ def _echo(seen: Seen) -> Tensor:
 def _poison(seen: Seen) -> Tensor:
     """All poisoners push one way, round after round, under as much real work."""
     push = torch.randn(len(seen.own), generator=torch.Generator().manual_seed(0))
-    push[push.abs() < torch.quantile(push[:65536].abs(), float((seen.own == 0).float().mean()))] = 0
+    sent = max(int(seen.own.count_nonzero()), 1)
+    push[push.abs() < push.abs().topk(sent).values[-1]] = 0
     return seen.own + _sized(push, DISGUISE * float(seen.own.norm()))
 
 

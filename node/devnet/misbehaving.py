@@ -10,6 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from node.cli.main import run_program
+from node.devnet.cheating import build_cheater
 from node.lifetime import run_until_stopped
 from node.logs import set_up_logging
 from node.miner.contributor import Contributor
@@ -71,9 +72,10 @@ KINDS: dict[str, tuple[type[Miner], type[Contributor]]] = {
 
 
 def main(kind: str, home: str, name: str) -> None:
-    miner, contributor = KINDS[kind]
-
     async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Miner:
+        if kind not in KINDS:
+            return await build_cheater(kind, peer, shards, settings)
+        miner, contributor = KINDS[kind]
         return miner(contributor(peer, *await build_learner(peer, shards, settings)), shards)
 
     set_up_logging()

@@ -7,6 +7,13 @@ from protocol.errors import OperatorError
 
 VALIDATOR, HONEST, ABSENT, CRASH = "validator", "honest", "absent", "crash"
 FAULTS = (CRASH, "stall", "idle", ABSENT, "nan")
+TWIN, SIBLING_SUFFIX = "twin", "-sibling"
+CHEATERS = (
+    *("noise", "zero", "flip", "scale", "spike", "copy", "echo", "lazy", "wrong-data", TWIN),
+    *("on-off", "padded", "boast", "poison"),
+)
+"""Those of `node.devnet.cheats`, which cannot be imported without torch."""
+KINDS = (*FAULTS, *CHEATERS)
 MAX_PEERS = 32
 
 
@@ -23,9 +30,9 @@ class Player:
 def cast(miners: int, added: str) -> list[Player]:
     kinds = [kind.strip().lower() for kind in added.split(",") if kind.strip()]
     for kind in kinds:
-        if kind not in FAULTS:
-            raise OperatorError(f"--add knows no {kind!r}; choose from {', '.join(FAULTS)}")
-    if 1 + miners + len(kinds) > MAX_PEERS:
+        if kind not in KINDS:
+            raise OperatorError(f"--add knows no {kind!r}; choose from {', '.join(KINDS)}")
+    if 1 + miners + len(kinds) + kinds.count(TWIN) > MAX_PEERS:
         raise OperatorError(
             f"a demo runs at most {MAX_PEERS} peers; lower --miners, or --add fewer"
         )
@@ -35,4 +42,6 @@ def cast(miners: int, added: str) -> list[Player]:
     for kind in kinds:
         seen[kind] += 1
         players.append(Player(kind if seen[kind] == 1 else f"{kind}-{seen[kind]}", kind))
+        if kind == TWIN:
+            players.append(Player(players[-1].name + SIBLING_SUFFIX, kind))
     return players

@@ -1,0 +1,170 @@
+"""The cheats as real peers: the honest miner, with its pace, pages, claims and payloads changed."""
+
+import asyncio
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from statistics import median_low
+
+import torch
+from torch import Tensor
+
+from node.devnet.cheats import CHEATS, Cheat, Seen, decode
+from node.devnet.demo.cast import SIBLING_SUFFIX, TWIN
+from node.miner.contributor import Contributor
+from node.miner.learner import Claims, Learner
+from node.miner.loop import Miner
+from node.miner.stepping import Stepper
+from node.roles import build_learner
+from node.settings import NodeSettings
+from protocol.archive import CONTRIBUTIONS, round_path
+from protocol.corpus import ShardCache
+from protocol.errors import InvalidError, UnavailableError
+from protocol.files import write_atomically
+from protocol.messages import Manifest, Signed
+from protocol.parts import open_part
+from protocol.peer import Peer
+from protocol.reduction import open_manifest
+from protocol.run import Round
+from protocol.training.pages import PageStream
+from protocol.training.steps import InnerTrainer
+
+FIRST_CLAIM = 20
+"""Pages that one who never trains claims, until a seal shows what the others do."""
+STEP_RMS = 0.15
+"""About how far an inner step moves a weight, in learning rates."""
+_MAX_LOOT = 2**28
+
+
+class Shirker(Learner):
+    """Rests between its steps, and claims pages that it never read."""
+
+    def __init__(self, trainer: InnerTrainer, pages: PageStream) -> None:
+        super().__init__(trainer, pages)
+        self.cheat = Cheat()
+        self.usual_pages = FIRST_CLAIM
+        self._rests_until = 0.0
+
+    def step(self) -> bool:
+        began, busy = time.monotonic(), self.cheat.effort * self.cheat.boast
+        if not busy or began < self._rests_until:
+            return False
+        stepped = super().step()
+        self._rests_until = began + (time.monotonic() - began) / busy
+        return stepped
+
+    def take_claims(self) -> Claims:
+        claims = super().take_claims()
+        if self.cheat.effort:
+            return {block: round(pages / self.cheat.effort) for block, pages in claims.items()}
+        return {} if self._block is None else {self._block: self.usual_pages}
+
+    def return_claims(self, claims: Mapping[int, int]) -> None:
+        """They are inflated already, and would be again."""
+
+
+class Cheater(Contributor):
+    def __init__(self, peer: Peer, learner: Shirker, stepper: Stepper, cheat: Cheat) -> None:
+        super().__init__(peer, learner, stepper)
+        self.stolen: Tensor | None = None
+        self._shirker = learner
+        self._cheat = cheat
+        self._generator = torch.Generator().manual_seed(int(peer.secret("cheat")[:15], 16))
+
+    async def begin(self, number: int) -> None:
+        self._shirker.cheat = self._cheat.in_round(number)
+        await super().begin(number)
+
+    async def contribute(self, round: Round) -> Signed[Manifest] | None:
+        if roster := self.peer.state.head.message.roster:
+            tokens = median_low(member.tokens for member in roster)
+            self._shirker.usual_pages = tokens // self.peer.run.spec.inner.page_tokens
+        if self._cheat.forge:
+            with suppress(UnavailableError, InvalidError):
+                self.stolen = await self.steal(round)
+        manifest = await super().contribute(round)
+        self._shirker.cheat = self._cheat.in_round(round.number + 1)
+        return manifest
+
+    async def steal(self, round: Round) -> Tensor | None:
+        """Another member's contribution to the last round, from the Hub."""
+        peer, seal = self.peer, self.peer.state.head.message
+        path = round_path(seal.round, CONTRIBUTIONS)
+        rest = await peer.archive.read(await peer.archive.latest(), path, _MAX_LOOT)
+        for member in seal.roster:
+            blob, rest = _split(rest, member.manifest.length)
+            payloads = []
+            for index, ref in enumerate(open_manifest(peer.rule, seal, member, blob).parts):
+                blob, rest = _split(rest, ref.length)
+                payloads.append(bytes(open_part(blob, seal.run, seal.round, member.hotkey, index)))
+            if member.hotkey != peer.me:
+                return decode(peer.rule, payloads)
+        return None
+
+    def encode(self, round: Round, local: Tensor) -> list[bytes]:
+        rule, honest = self.peer.rule, super().encode(round, local)
+        seen = Seen(
+            decode(rule, honest), self._norm(), self._generator, self._result(), self.stolen
+        )
+        return self._cheat.in_round(round.number).payloads(rule, honest, seen)
+
+    def _norm(self) -> float:
+        if self.stolen is not None:
+            return float(self.stolen.norm())
+        step = STEP_RMS * self.peer.run.spec.inner.learning_rate
+        return step * self._shirker.usual_pages * math.sqrt(self.peer.rule.layout.size)
+
+    def _result(self) -> Tensor | None:
+        peer, reduced = self.peer, self.peer.state.head.message.reduced
+        if not reduced or not all(peer.store.has(ref.digest) for ref in reduced):
+            return None
+        parts = (peer.store.get(ref.digest) for ref in reduced)
+        return torch.cat([peer.rule.decode_result(index, part) for index, part in enumerate(parts)])
+
+
+class Sibling(Cheater):
+    """Of two twins, the one that trains. It leaves each update where the other finds it."""
+
+    shelf: Path
+
+    def encode(self, round: Round, local: Tensor) -> list[bytes]:
+        payloads = super().encode(round, local)
+        update = decode(self.peer.rule, payloads).numpy().tobytes()
+        write_atomically(self.shelf / str(round.number), update)
+        (self.shelf / str(round.number - 1)).unlink(missing_ok=True)
+        return payloads
+
+
+class Twin(Cheater):
+    shelf: Path
+
+    async def steal(self, round: Round) -> Tensor | None:
+        path = self.shelf / str(round.number)
+        async with self.peer.clock.until(round.close):
+            while not path.exists():
+                await asyncio.sleep(0.02)
+            return torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.float32)
+        return None
+
+
+async def build_cheater(kind: str, peer: Peer, shards: ShardCache, settings: NodeSettings) -> Miner:
+    name, cheat = str(settings.wallet.hotkey), CHEATS[kind]
+    honest, stepper = await build_learner(peer, shards, settings)
+    honest.pages.close()
+    learner = Shirker(honest.trainer, PageStream(shards.corpus, cheat.pages_of(peer.me)))
+    if kind != TWIN:
+        return Miner(Cheater(peer, learner, stepper, cheat), shards)
+    twin: Sibling | Twin
+    if name.endswith(SIBLING_SUFFIX):
+        twin = Sibling(peer, learner, stepper, Cheat())
+    else:
+        twin = Twin(peer, learner, stepper, cheat)
+    twin.shelf = settings.home / "twins" / peer.run.id[:12] / name.removesuffix(SIBLING_SUFFIX)
+    twin.shelf.mkdir(parents=True, exist_ok=True)
+    return Miner(twin, shards)
+
+
+def _split(data: bytes, length: int) -> tuple[bytes, bytes]:
+    return data[:length], data[length:]
