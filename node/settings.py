@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from ipaddress import ip_address
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from protocol.training.config import LocalConfig
 
@@ -30,12 +32,28 @@ class Target:
         named = (self.repo, self.network, self.netuid)
         return self.devnet is not None or all(value is None for value in named)
 
+    @property
+    def is_on_this_machine(self) -> bool:
+        try:
+            host = urlsplit(self.devnet or "//localhost").hostname or ""
+            return self.is_devnet and (host == "localhost" or ip_address(host).is_loopback)
+        except ValueError:
+            return False
+
 
 @dataclass(frozen=True)
 class WalletChoice:
     name: str | None = None
     hotkey: str | None = None
     path: Path = DEFAULT_WALLET_PATH
+    file: Path | None = None
+    secret: str | None = field(default=None, repr=False)
+    """The hotkey itself. `file` comes before it, and both before a wallet's name."""
+
+    @property
+    def is_given(self) -> bool:
+        """Otherwise a devnet makes a throwaway, and a real run takes btcli's default wallet."""
+        return bool(self.file or self.secret or self.name)
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,8 @@ class Listening:
     external_port: int | None = None
     inbound: bool = True
     bandwidth: float = 100.0
+    closed_because: str | None = None
+    """Why there is no inbound port, if the operator did not ask for that; with the cure."""
 
 
 @dataclass(frozen=True)
@@ -62,3 +82,4 @@ class NodeSettings:
     data_cache_gb: float = 8.0
     http_host: str = "127.0.0.1"
     http_port: int = 0
+    gpus: int = 1

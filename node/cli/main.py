@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -23,7 +24,12 @@ from node.cli import (
     sample,
     status,
 )
+from node.cli.arguments import normalise
+from node.cli.nodejs import hand_over, is_for_nodejs
+from node.cli.options import setting
+from node.configuration import load_files
 from node.lifetime import Stopped, stop_on_signals
+from node.providers import find_rental
 from protocol import __version__
 from protocol.errors import InvalidError, OperatorError, UnavailableError
 
@@ -50,15 +56,42 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
+    config: Annotated[
+        Path | None,
+        setting(
+            "--config",
+            "Settings as YAML or NAME=value; `none` also ignores ./.env.",
+            metavar="FILE",
+        ),
+    ] = None,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Train one language model with strangers, on a Bittensor subnet. Start with `node demo`."""
+    load_files(config, _variables(context.command), os.environ)
+    rental = find_rental(os.environ)
+    if rental and rental.home and not os.environ.get("SWARM_HOME"):
+        os.environ["SWARM_HOME"] = str(rental.home)
+
+
+def _variables(command: object) -> set[str]:
+    """Those of its options, and of the commands under it."""
+    named = (parameter.envvar or () for parameter in getattr(command, "params", ()))
+    own = {name for names in named for name in ([names] if isinstance(names, str) else names)}
+    return own.union(*map(_variables, getattr(command, "commands", {}).values()))
 
 
 def main() -> None:
-    run_program(lambda: app(prog_name="node"))
+    run_program(lambda: _dispatch(Path(sys.argv[0]), sys.argv[1:]))
+
+
+def _dispatch(program: Path, arguments: list[str]) -> None:
+    commands = [each.name or "" for each in (*app.registered_commands, *app.registered_groups)]
+    if program.name == "node" and is_for_nodejs(arguments, commands):
+        hand_over(str(program), arguments)
+    app(normalise(arguments), prog_name="swarm-node" if program.name == "swarm-node" else "node")
 
 
 def run_program(program: Callable[[], object]) -> NoReturn:

@@ -1,43 +1,28 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-HomeOption = Annotated[
-    Path, typer.Option("--home", envvar="SWARM_HOME", help="The folder for all state.")
-]
-RepoOption = Annotated[
-    str | None,
-    typer.Option("--repo", envvar="SWARM_REPO", help="The run's Hub repo. By default, the devnet."),
-]
+from node.configuration import variables_of
+
+
+def setting(flag: str, help: str, **more: Any) -> Any:
+    """An option that a variable or a config file may give too."""
+    return typer.Option(flag, envvar=variables_of(flag.split("/")[0]), help=help, **more)
+
+
+HomeOption = Annotated[Path, setting("--home", "The folder for all state.")]
+RepoOption = Annotated[str | None, setting("--repo", "The run's Hub repo. By default, the devnet.")]
 NetworkOption = Annotated[
-    str | None,
-    typer.Option(
-        "--network",
-        envvar="SWARM_NETWORK",
-        help="finney, test, local or ws://…; by default the run's.",
-    ),
+    str | None, setting("--network", "finney, test, local or ws://…; by default the run's.")
 ]
-NetuidOption = Annotated[
-    int | None,
-    typer.Option("--netuid", envvar="SWARM_NETUID", min=0, max=65535, help="The run's subnet."),
-]
-DevnetOption = Annotated[
-    str | None,
-    typer.Option("--devnet", envvar="SWARM_DEVNET", metavar="URL", help="Another host's devnet."),
-]
-WalletOption = Annotated[
-    str | None, typer.Option("--wallet", envvar="SWARM_WALLET", help="The btcli wallet's name.")
-]
-HotkeyOption = Annotated[
-    str | None,
-    typer.Option("--wallet-hotkey", envvar="SWARM_WALLET_HOTKEY", help="The hotkey's name."),
-]
-WalletPathOption = Annotated[
-    Path, typer.Option("--wallet-path", envvar="SWARM_WALLET_PATH", help="The wallets' folder.")
-]
+NetuidOption = Annotated[int | None, setting("--netuid", "The run's subnet.", min=0, max=65535)]
+DevnetOption = Annotated[str | None, setting("--devnet", "Another host's devnet.", metavar="URL")]
+WalletOption = Annotated[str | None, setting("--wallet", "The btcli wallet's name.")]
+HotkeyOption = Annotated[str | None, setting("--wallet-hotkey", "The hotkey's name.")]
+WalletPathOption = Annotated[Path, setting("--wallet-path", "The wallets' folder.")]
 RunFileOption = Annotated[
     Path | None, typer.Option("--run", metavar="FILE", help="A run spec, instead of the demo's.")
 ]

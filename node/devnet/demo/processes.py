@@ -93,7 +93,8 @@ def _environment() -> dict[str, str]:
     }
     package_root = str(Path(__file__).parents[3])
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))
-    return kept | {"OMP_NUM_THREADS": "1", "SWARM_THREADS": "1", "PYTHONPATH": path}
+    deaf = {"SWARM_CONFIG": "none", "SWARM_PROVIDER": "none"}
+    return kept | deaf | {"OMP_NUM_THREADS": "1", "SWARM_THREADS": "1", "PYTHONPATH": path}
 
 
 def _end_with_parent() -> None:

@@ -1,0 +1,144 @@
+"""The options of a node. `run`, `doctor` and `bench` take the same, so that one command line can
+be checked, measured and run."""
+
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from node.cli import options
+from node.cli.options import setting
+from node.providers import find_rental
+from node.settings import (
+    DEFAULT_HOME,
+    DEFAULT_PORT,
+    DEFAULT_WALLET_PATH,
+    Listening,
+    NodeSettings,
+    RoleName,
+    Target,
+    WalletChoice,
+)
+from protocol.errors import OperatorError
+from protocol.training.config import MAX_BATCH_SIZE, LocalConfig
+
+RoleOption = Annotated[RoleName, setting("--role", "What this node does.")]
+
+_Port = {"min": 0, "max": 65535}
+
+
+def read_settings(
+    context: typer.Context,
+    role: RoleOption,
+    home: options.HomeOption = DEFAULT_HOME,
+    repo: options.RepoOption = None,
+    network: options.NetworkOption = None,
+    netuid: options.NetuidOption = None,
+    devnet: options.DevnetOption = None,
+    wallet: options.WalletOption = None,
+    wallet_hotkey: options.HotkeyOption = None,
+    wallet_path: options.WalletPathOption = DEFAULT_WALLET_PATH,
+    hotkey_file: Annotated[
+        Path | None, setting("--hotkey-file", "A hotkey's file, instead of a wallet.")
+    ] = None,
+    require_run: Annotated[
+        bool, setting("--require-run", "Refuse to fall back on this home's devnet.")
+    ] = False,
+    host: Annotated[str | None, setting("--host", "The address to listen on for peers.")] = None,
+    port: Annotated[
+        int | None,
+        setting("--port", f"The one inbound TCP port; {DEFAULT_PORT} by default.", **_Port),
+    ] = None,
+    external_ip: Annotated[
+        str | None, setting("--external-ip", "The address or name at which others reach us.")
+    ] = None,
+    external_port: Annotated[
+        int | None, setting("--external-port", "The port at which others reach us.", **_Port)
+    ] = None,
+    inbound: Annotated[
+        bool,
+        setting("--inbound/--no-inbound", "Without a port a miner earns, but reduces no part."),
+    ] = True,
+    bandwidth: Annotated[
+        float, setting("--bandwidth", "Mbit/s to offer for reducing.", min=0, max=1e6)
+    ] = 100.0,
+    device: Annotated[str, setting("--device", "auto, cpu, cuda or cuda:N.")] = "auto",
+    gpus: Annotated[
+        int, setting("--gpus", "Train as one miner on this many GPUs.", min=1, max=64)
+    ] = 1,
+    micro_batch: Annotated[
+        int | None,
+        setting(
+            "--micro-batch", "Sequences a pass; by default what fits.", min=1, max=MAX_BATCH_SIZE
+        ),
+    ] = None,
+    compile: Annotated[bool, setting("--compile", "Use torch.compile.")] = False,
+    activation_checkpointing: Annotated[
+        bool, setting("--activation-checkpointing", "Trade speed for memory.")
+    ] = False,
+    threads: Annotated[int | None, setting("--threads", "CPU threads.", min=1, max=1024)] = None,
+    own_repo: Annotated[
+        str | None, setting("--own-repo", "Our own Hub repo; by default named after the run.")
+    ] = None,
+    publish_weights: Annotated[
+        bool, setting("--publish-weights", "A miner also uploads its own weights.")
+    ] = False,
+    data_cache_gb: Annotated[
+        float, setting("--data-cache-gb", "Disk for token shards.", min=0.001, max=1e6)
+    ] = 8.0,
+    http_host: Annotated[str, setting("--http-host", "The status API's address.")] = "127.0.0.1",
+    http_port: Annotated[int, setting("--http-port", "Its port; by default any.", **_Port)] = 0,
+) -> NodeSettings:
+    target = Target(repo, network, netuid, devnet)
+    if require_run and target == Target():
+        raise OperatorError("no run is named; give its Hub repo with --repo, or as SWARM_REPO")
+    listening = Listening(host, port, external_ip, external_port, inbound, bandwidth)
+    if not target.is_on_this_machine and (rental := find_rental(os.environ)):
+        listening = rental.complete(listening)
+    secret = os.environ.get("SWARM_HOTKEY", "").strip() or None
+    if _is_typed(context, "wallet") and not _is_typed(context, "hotkey_file"):
+        hotkey_file = secret = None
+    return NodeSettings(
+        role=role,
+        home=home,
+        target=target,
+        wallet=WalletChoice(wallet, wallet_hotkey, wallet_path, hotkey_file, secret),
+        listening=listening,
+        local=LocalConfig(device, micro_batch, compile, activation_checkpointing),
+        threads=threads,
+        own_repo=own_repo,
+        publish_weights=publish_weights,
+        data_cache_gb=data_cache_gb,
+        http_host=http_host,
+        http_port=http_port,
+        gpus=gpus,
+    )
+
+
+def takes_settings(
+    default_role: RoleName | None = None,
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command the options above, which reach it as its first argument."""
+    shared = dict(inspect.signature(read_settings).parameters)
+    if default_role:
+        shared["role"] = shared["role"].replace(default=default_role)
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        def wrapper(**values: Any) -> None:
+            command(read_settings(**{name: values.pop(name) for name in shared}), **values)
+
+        _, *own = inspect.signature(command).parameters.values()
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*shared.values(), *own)]
+        vars(wrapper)["__signature__"] = inspect.Signature(parameters)
+        wrapper.__doc__ = command.__doc__
+        return wrapper
+
+    return decorate
+
+
+def _is_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
