@@ -64,9 +64,9 @@ class Stopwatch:
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start = time.process_time()
         yield
-        self.seconds[phase] += time.perf_counter() - start
+        self.seconds[phase] += time.process_time() - start
 
 
 def measure(case: Case, layout: Layout) -> dict[str, Any]:
@@ -138,11 +138,11 @@ def main() -> None:
     cases = [
         Case(model, PRESETS[codec], repeats=3)
         for codec in args.codecs
-        for model in args.models or (["25M"] if args.quick else ["110M", "370M", "1.1B"])
+        for model in args.models or (["25M"] if args.quick else ["110M", "1.1B"])
     ]
     rows = [_rows(case, cache.get(case, partial(_measure_apart, case))) for case in cases]
     sent, cost = zip(*rows, strict=True)
-    tables = {"A contribution": sent, f"One thread; a roster of {MEMBERS}": cost}
+    tables = {"A contribution": sent, f"CPU time of one thread; a roster of {MEMBERS}": cost}
     report.publish("codecs", tables, args)
 
 

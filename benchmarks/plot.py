@@ -13,10 +13,10 @@ LEFT, RIGHT, TOP, BOTTOM = 60, 660, 20, 330
 def loss_against_bytes(
     points: Mapping[str, tuple[float, Spread]], levels: Mapping[str, float]
 ) -> str:
-    """`points` are each codec's bits a parameter and loss; `levels` are the baselines' losses."""
+    """`points` are each codec's kilobytes and loss; `levels` are the baselines' losses."""
     losses = [*levels.values(), *(v for _, loss in points.values() for v in (loss.low, loss.high))]
     lowest, highest = math.floor(min(losses) * 10), math.floor(max(losses) * 10) + 1
-    powers = [math.log2(bits) for bits, _ in points.values()]
+    powers = [math.log2(size) for size, _ in points.values()]
     first, last = math.floor(min(powers)), math.ceil(max(powers)) + 1
 
     def x(power: float) -> int:
@@ -28,7 +28,7 @@ def loss_against_bytes(
     marks = [
         f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>',
         f'<path d="M{LEFT} {TOP}V{BOTTOM}H{RIGHT}" fill="none" stroke="black"/>',
-        _text((LEFT + RIGHT) // 2, HEIGHT - 10, "bits a parameter in a contribution", "middle"),
+        _text((LEFT + RIGHT) // 2, HEIGHT - 10, "kB in a contribution", "middle"),
         f'<g transform="rotate(-90)">{_text(-175, 16, "held-out loss, nats a byte", "middle")}</g>',
         *(_text(x(p), BOTTOM + 18, f"{2.0**p:g}", "middle") for p in range(first, last + 1)),
         *(_text(LEFT - 6, y(t / 10) + 4, f"{t / 10}", "end") for t in range(lowest, highest + 1)),
