@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from protocol.errors import NotFoundError
@@ -20,7 +20,7 @@ _WORTH_A_THREAD = 2**18
 class BlobStore:
     """Every read is checked against the name, so a torn or rotten file is only a missing blob.
 
-    `has`, `get` and `put` may be called from any thread; the rest belongs to the event loop.
+    Single blobs may be got and put from any thread; the rest belongs to the event loop.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -48,6 +48,11 @@ class BlobStore:
             self.remove(digest)
             raise NotFoundError(f"blob {digest[:12]} is no longer here")
         return blob
+
+    def drop_corrupt(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            with suppress(NotFoundError):
+                self.get(digest)
 
     def put(self, blob: bytes, digest: str | None = None) -> str:
         """Pass `digest` only if you have just computed it from these bytes."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from protocol.errors import InvalidError
-from protocol.training.model import hub_config, load_weights, save_model
+from protocol.training.model import load_weights, save_model
 from protocol.update.rule import UpdateRule
 
 CONFIG = "config.json"
@@ -20,7 +20,7 @@ _MOMENTUM = "momentum"
 
 
 def encode_config(
-    config: PretrainedConfig,
+    model: Mapping[str, object],
     *,
     last_allreduce_block: int,
     scores: Mapping[int, str],
@@ -29,8 +29,9 @@ def encode_config(
     page_counts: Sequence[int] = (),
     miner: Mapping[str, object] | None = None,
 ) -> bytes:
-    """`config.json`: the transformers config, with the swarm's keys."""
-    content = hub_config(config) | {
+    """`config.json`: the model's `hub_config`, with the swarm's keys."""
+    content = {
+        **model,
         "all_reduce_scores": {str(uid): status for uid, status in scores.items()},
         "block_list": list(block_list),
         "inner_step": inner_step,

@@ -32,7 +32,7 @@ from protocol.swarm.presence import Presence
 from protocol.swarm.requests import Kind, Request
 from protocol.swarm.serving import BlobServer
 from protocol.tasks import first_of
-from protocol.training.model import parse_config, shapes
+from protocol.training.model import hub_config, parse_config, shapes
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
 from protocol.watch import Watch
@@ -83,6 +83,7 @@ class Peer:
         self.run, self.rules, self.ports, self.settings = run, rules, ports, settings
         self.me = me = ports.hotkey.ss58_address
         self.config = parse_config(run.spec.model)
+        self.hub_config = hub_config(self.config)
         self.rule = UpdateRule(run.spec.update, Layout(shapes(self.config), run.spec.update.parts))
         self.journal = Journal(folder / JOURNAL)
         self.store = store = BlobStore(folder / "blobs")

@@ -1,11 +1,9 @@
 """Asking the chain and the Hub again, with back-off, and without holding up a round."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
-
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt
-from tenacity import stop_never as never
 
 from protocol.errors import InvalidError, UnavailableError
 from protocol.signal import Signal
@@ -24,27 +22,18 @@ async def persist(
 ) -> T:
     """Try until it works, or raise the last of `attempts` failures."""
 
-    def pause(state: RetryCallState) -> float:
-        error = state.outcome.exception() if state.outcome else None
-        blocks = min(2.0 ** (min(state.attempt_number, 16) - 2), LONGEST_BACKOFF_BLOCKS)
-        asked = min(getattr(error, "retry_after", None) or 0.0, LONGEST_RETRY_AFTER)
-        return max(blocks * block_seconds, asked)
-
-    def report(state: RetryCallState) -> None:
-        error = state.outcome.exception() if state.outcome else None
-        log.warning("could not %s: %s; trying again in %.1f s", what, error, state.upcoming_sleep)
-
-    async def once() -> T:
-        return await attempt()
-
-    retrying = AsyncRetrying(
-        retry=retry_if_exception_type(UnavailableError),
-        stop=never if attempts is None else stop_after_attempt(attempts),
-        wait=pause,
-        before_sleep=report,
-        reraise=True,
-    )
-    return await retrying(once)
+    failures = 0
+    while True:
+        try:
+            return await attempt()
+        except UnavailableError as error:
+            failures += 1
+            if failures == attempts:
+                raise
+            blocks = min(2.0 ** (min(failures, 16) - 2), LONGEST_BACKOFF_BLOCKS)
+            pause = max(blocks * block_seconds, min(error.retry_after or 0, LONGEST_RETRY_AFTER))
+            log.warning("could not %s: %s; trying again in %.1f s", what, error, pause)
+        await asyncio.sleep(pause)
 
 
 class Errand:

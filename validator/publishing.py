@@ -139,7 +139,7 @@ class GlobalPublisher:
             with suppress(NotFoundError, InvalidError):
                 scores = (await peer.archive.report(parent, old.judged)).scores
         block = peer.run.boundary(new.checkpoint)
-        files[CONFIG] = encode_config(peer.config, last_allreduce_block=block, scores=scores)
+        files[CONFIG] = encode_config(peer.hub_config, last_allreduce_block=block, scores=scores)
         so_far = b""
         with suppress(NotFoundError, InvalidError):
             so_far = await peer.archive.read(parent, training_log.TRAINING_LOG, training_log.LIMIT)
@@ -208,7 +208,7 @@ class OwnPublisher:
         last, evidence = reports[-1].message, self._evidence
         block = peer.run.boundary(last.round)
         files: Files = {
-            CONFIG: encode_config(peer.config, last_allreduce_block=block, scores=last.scores),
+            CONFIG: encode_config(peer.hub_config, last_allreduce_block=block, scores=last.scores),
             **{round_path(each.message.round, paths.REPORT): each.blob for each in reports},
             **evidence,
         }

@@ -12,7 +12,7 @@ from node.settings import DEFAULT_HOME
 
 def command(
     miners: Annotated[int, typer.Option(min=1, help="Honest miners.")] = 3,
-    rounds: Annotated[int, typer.Option(min=1, max=100_000, help="Rounds to play.")] = 10,
+    rounds: Annotated[int, typer.Option(min=1, max=100_000, help="Rounds to play.")] = 8,
     add: Annotated[
         str, typer.Option(metavar="KIND,…", help=f"Misbehaving peers: {', '.join(KINDS)}.")
     ] = "",

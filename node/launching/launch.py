@@ -26,7 +26,14 @@ from protocol.retry import persist
 from protocol.run import Run
 from protocol.signing import digest_of
 from protocol.spec import RunSpec
-from protocol.training.model import check_fits, fresh_weights, load_weights, parse_config, shapes
+from protocol.training.model import (
+    check_fits,
+    fresh_weights,
+    hub_config,
+    load_weights,
+    parse_config,
+    shapes,
+)
 from protocol.training.pages import Corpus
 from protocol.training.shards import MANIFEST_FILE
 from protocol.update.layout import Layout
@@ -182,7 +189,7 @@ def _documents(run: Run, config: PretrainedConfig, parameters: int) -> Files:
         archive.SPEC: run.text,
         archive.round_path(0, archive.SEAL): run.genesis.blob,
         archive.INDEX: archive.Index().model_dump_json().encode(),
-        CONFIG: encode_config(config, last_allreduce_block=run.start_block, scores={}),
+        CONFIG: encode_config(hub_config(config), last_allreduce_block=run.start_block, scores={}),
         TRAINING_LOG: extend_log(run, b"", ()),
         "README.md": model_card(run.spec, parameters),
     }

@@ -57,7 +57,7 @@ class MinerPublisher:
         steps = sum(claims.values())
         files: dict[str, bytes | Path] = {
             CONFIG: encode_config(
-                peer.config,
+                peer.hub_config,
                 last_allreduce_block=peer.run.boundary(progress.round),
                 scores=self.report.scores if self.report else {},
                 inner_step=steps,

@@ -4,7 +4,7 @@ from protocol.incentives import IncentiveSpec
 from protocol.spec import RunSpec
 from protocol.training.config import InnerConfig, RateSchedule
 
-DEMO_ROUNDS = 10
+DEMO_ROUNDS = 8
 
 
 def demo_spec(rounds: int = DEMO_ROUNDS) -> RunSpec:

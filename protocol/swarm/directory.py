@@ -2,11 +2,18 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 
 from protocol.errors import InvalidError
 from protocol.messages import PeerRecord, open_signed
 from protocol.ports import Address
 from protocol.watch import Watch
+
+
+@lru_cache(1024)
+def open_record(blob: bytes, run: str) -> PeerRecord:
+    """A peer shows the same record with every request; its signature is checked once."""
+    return open_signed(PeerRecord, blob, run).message
 
 
 class Directory:
@@ -26,8 +33,10 @@ class Directory:
 
     def note_published(self, entries: Mapping[str, bytes]) -> None:
         for hotkey, blob in entries.items():
+            if len(blob) > PeerRecord.LIMIT:
+                continue
             with suppress(InvalidError):
-                record = open_signed(PeerRecord, blob, self._run).message
+                record = open_record(blob, self._run)
                 known = self._records.get(hotkey)
                 if record.hotkey == hotkey and (known is None or record.block > known.block):
                     self.note(record)

@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
 
 from protocol.errors import InvalidError, RefusedError, UnavailableError
 from protocol.journal import Journal
-from protocol.messages import PeerRecord, open_signed
 from protocol.ports import Transport
 from protocol.swarm import requests
-from protocol.swarm.directory import Directory
+from protocol.swarm.directory import Directory, open_record
 from protocol.swarm.requests import Kind, Request
 from protocol.watch import Watch
 
@@ -34,7 +32,7 @@ class Messenger:
         self._journal = journal
         self._answers: dict[Kind, Answer] = {Kind.HELLO: _hello}
         self._busy_until: dict[str | None, float] = {}
-        self._open_record = lru_cache(512)(lambda blob: open_signed(PeerRecord, blob, run).message)
+        self._run = run
 
     def on(self, kind: Kind, answer: Answer) -> None:
         self._answers[kind] = answer
@@ -80,7 +78,7 @@ class Messenger:
         return reply
 
     def _identify(self, peer_id: str, blob: bytes) -> str:
-        record = self._open_record(blob)
+        record = open_record(blob, self._run)
         if record.peer_id != peer_id:
             raise InvalidError("the record names another peer than the caller")
         if record.hotkey not in self._watch.neurons:

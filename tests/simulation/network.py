@@ -1,0 +1,114 @@
+"""The transport, in memory, with the failures that the real one shows."""
+
+import asyncio
+
+from protocol.errors import InvalidError, RefusedError, UnavailableError
+from protocol.parts import round_of_part
+from protocol.ports import Address
+from protocol.swarm.requests import Kind, parse_request
+
+DIAL_SECONDS = 5
+PATIENCE = 30
+
+
+class SimTransport:
+    """One process's. A restart makes a new one, with no connections."""
+
+    def __init__(self, world, node, process):
+        self.world, self.node, self.process = world, node, process
+        multiaddrs = (f"/ip4/127.0.0.1/tcp/{node.port}",) if node.inbound else ()
+        self.address = Address(node.peer_id, multiaddrs)
+        self.connected = set()
+        self.gate = self.handler = None
+
+    async def serve(self, gate, handler):
+        self.gate, self.handler = gate, handler
+
+    async def meet(self, peers):
+        pass
+
+    async def call(self, peer, request, limit):
+        world, callee = self.world, self.world.by_peer_id.get(peer.peer_id)
+        if request[1:2] == bytes([Kind.OFFER]):
+            world.signed[self.node.name, parse_request(request)[0].round].add(request[7:39])
+            world.event(self.node, "offering")
+        remote = await self._connect(peer, callee)
+        await asyncio.sleep(self._latency(callee))
+        try:
+            async with asyncio.timeout(PATIENCE):
+                reply = await self._exchange(remote, request)
+        except TimeoutError:
+            raise UnavailableError("the reply stopped coming") from None
+        if len(reply) > limit:
+            raise InvalidError("the reply is too long")
+        await asyncio.sleep(self._latency(callee) + len(reply) / self.node.bytes_a_second)
+        return self._tamper(callee, reply)
+
+    async def _connect(self, peer, callee):
+        if callee is None or callee.process is None or callee is self.node:
+            raise UnavailableError("connection refused")
+        if not self.world.linked(self.node, callee):
+            await asyncio.sleep(DIAL_SECONDS)
+            raise UnavailableError("the dial timed out")
+        remote = callee.process.transport
+        can_dial = bool(peer.multiaddrs) and peer.multiaddrs == remote.address.multiaddrs
+        if remote.handler is None or not (can_dial or remote in self.connected):
+            raise UnavailableError("connection refused")
+        self.connected.add(remote)
+        remote.connected.add(self)
+        return remote
+
+    async def _exchange(self, remote, request):
+        async def answer():
+            if len(request) > remote.gate(self.address.peer_id):
+                return None
+            return await remote.handler(self.address.peer_id, request)
+
+        if remote.process.dead:
+            raise UnavailableError("the connection broke")
+        task = remote.process.spawn(answer())
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+        if task.cancelled() or remote.process.dead:
+            raise UnavailableError("the connection broke")
+        if not self.world.linked(self.node, remote.node):
+            await asyncio.Event().wait()
+        if task.exception() or task.result() is None:
+            raise RefusedError("the peer would not listen")
+        return task.result()
+
+    def _tamper(self, callee, reply):
+        world, is_part = self.world, round_of_part(reply[1:]) is not None
+        if is_part:
+            world.parts_served.append((self.node, round_of_part(reply[1:]), world.now))
+        if reply[:1] == b"\0" and len(reply) > 1:
+            world.note_blob(reply[1:])
+            if is_part and callee.has(f"withholds from {self.node.name}"):
+                raise UnavailableError("the connection broke")
+            if callee.has("serves wrong bytes"):
+                return reply[:-1] + bytes([reply[-1] ^ 1])
+            if callee.has("truncates"):
+                return reply[: 1 + len(reply) // 2]
+        return reply
+
+    def _latency(self, callee):
+        slow = self.node.has("slow") or callee.has("slow")
+        return self.world.random.uniform(4, 25) if slow else self.world.random.uniform(0.01, 0.3)
+
+    async def publish(self, topic, value, seconds):
+        await asyncio.sleep(self._latency(self.node))
+        self.world.dht.setdefault(topic, {})[self.node.address] = value, self.world.now + seconds
+
+    async def lookup(self, topic, hotkeys):
+        world = self.world
+        await asyncio.sleep(self._latency(self.node))
+        entries = world.dht.get(topic, {})
+        return {
+            hotkey: entries[hotkey][0]
+            for hotkey in hotkeys
+            if hotkey in entries
+            and entries[hotkey][1] > world.now
+            and world.same_side(self.node, world.by_address[hotkey])
+        }

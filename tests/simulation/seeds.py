@@ -1,0 +1,78 @@
+"""One seed's whole story. `python -m tests.simulation.seeds FIRST COUNT` plays many; with a COUNT
+of 1 it shows the script and every node's log."""
+
+import logging
+import multiprocessing
+import random
+import sys
+import traceback
+
+from protocol.signing import digest_of
+from tests.simulation import invariants
+from tests.simulation.chaos import CALM_ROUNDS, STORMY_ROUNDS, Storm, script
+from tests.simulation.virtual import PROCESS
+from tests.simulation.world import simulate
+
+CODECS = ({}, {"codec": "sparse", "outer_momentum": 0.0})
+
+
+def play(seed, faults=None):
+    """Returns a digest of everything that happened, with its times."""
+    draw = random.Random(f"world {seed}")
+
+    async def story(world):
+        world.miners[-1].inbound = draw.random() < 0.6
+        storm = Storm(world)
+        names = [[node.name for node in group] for group in (world.validators, world.miners)]
+        for fault in script(seed, *names) if faults is None else faults:
+            logging.info("%s", fault)
+            storm.schedule(fault)
+        world.start_all()
+        await world.finish_round(STORMY_ROUNDS)
+        await storm.passed()
+        last = world.run.round_at(max([world.block, *(end for *_, end in storm.spells)]))
+        await world.finish_round(last + CALM_ROUNDS)
+        struck = {world.nodes[name].address for name, *_ in storm.spells}
+        world.never_disturbed = set(world.by_address) - struck
+        invariants.check_safety(world)
+        invariants.check_fairness(world, storm)
+        invariants.check_recovery(world, last + CALM_ROUNDS)
+        invariants.check_rates(world)
+        return digest_of(repr(world.trace).encode())
+
+    miners = draw.randint(3, 4)
+    return simulate(story, seed, miners=miners, spec={"update": draw.choice(CODECS)})
+
+
+def _failure_of(seed):
+    try:
+        play(seed)
+    except Exception:  # noqa: BLE001  (reported with its seed, and the rest go on)
+        return f"seed {seed}: {traceback.format_exc(limit=-3)}"
+    return None
+
+
+def _name_the_node(record):
+    process = PROCESS.get()
+    record.where = f"{process.world.block:4} {process.node.name}" if process else "-"
+    return True
+
+
+def main(first, count):
+    if count == 1:
+        logging.basicConfig(level=logging.INFO, format="%(where)s %(message)s")
+        logging.root.handlers[0].addFilter(_name_the_node)
+        print(play(first))
+        return 0
+    logging.disable(logging.CRITICAL)
+    failures = 0
+    with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=20) as pool:
+        for failure in filter(None, pool.imap(_failure_of, range(first, first + count), 2)):
+            failures += 1
+            print(failure, flush=True)
+    print(f"{count - failures} passed, {failures} failed")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

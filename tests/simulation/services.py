@@ -1,0 +1,184 @@
+"""The chain and the Hub, in memory, as each node sees them through its own faults."""
+
+import asyncio
+import hashlib
+from pathlib import Path
+
+from protocol.commitments import Commitment
+from protocol.errors import (
+    ConflictError,
+    InvalidError,
+    NotFoundError,
+    RefusedError,
+    UnavailableError,
+)
+
+PATIENCE = 30
+
+
+class SimChain:
+    """The devnet's own ledger, behind the `Chain` port."""
+
+    def __init__(self, world, node):
+        self.world, self.node, self.ledger = world, node, world.ledger
+
+    async def _request(self, cost):
+        """`cost` is what the real client spends on it in RPCs."""
+        self.node.chain_requests += cost
+        if self.node.has("chain hangs"):
+            await asyncio.sleep(PATIENCE)
+        if self.node.has("chain down", "chain hangs"):
+            raise UnavailableError("the endpoint does not answer")
+
+    def _finalized(self):
+        return self.ledger.finalized - (12 if self.node.has("chain stale") else 0)
+
+    async def rules(self):
+        return self.ledger.rules
+
+    async def finalized_block(self):
+        await self._request(2)
+        return max(self._finalized(), 0)
+
+    async def _read(self, cost, block, read):
+        await self._request(cost)
+        if block > max(self._finalized(), 0):
+            raise NotFoundError("the endpoint does not know that block")
+        return read(block)
+
+    async def block_hash(self, block):
+        return await self._read(1, block, self.ledger.block_hash)
+
+    async def neurons(self, block):
+        return await self._read(1, block, self.ledger.neurons)
+
+    async def commitments(self, block):
+        return await self._read(
+            2 + 2 * (len(self.world.nodes) // 100), block, self.ledger.commitments
+        )
+
+    async def commit(self, data):
+        await self._request(8)
+        commitment = Commitment.parse(data, self.world.run.id)
+        await self._submit(
+            lambda: self.ledger.submit_commitment(self.node.address, data), commitment
+        )
+
+    async def set_weights(self, weights):
+        await self._request(25)
+        await self._submit(lambda: self.ledger.submit_weights(self.node.address, weights), None)
+
+    async def _submit(self, send, commitment):
+        """Like real extrinsics, these outlive their sender and keep the order of their nonces."""
+        node, world = self.node, self.world
+        anchoring = commitment is not None and commitment.anchor is not None
+        if anchoring:
+            world.event(node, "anchoring")
+        delay = 10 if node.has("chain congested") else 0
+        node.last_due = max(node.last_due, self.ledger.head + delay)
+        receipts = []
+        world.mempool.append((node.last_due, lambda: receipts.append(send())))
+        if node.has("chain loses replies"):
+            raise UnavailableError("the connection broke before the receipt came")
+        await world.ticked.wait_for(lambda: receipts and receipts[0].settled)
+        if receipts[0].error:
+            raise RefusedError(receipts[0].error)
+
+
+class Repo:
+    def __init__(self):
+        self.commits = {"0": {}}
+        self.head = "0"
+        self.tags = {}
+        self.times = []
+
+
+class SimHub:
+    def __init__(self, world, node):
+        self.world, self.node, self.repos = world, node, world.repos
+
+    async def _request(self):
+        node = self.node
+        if node is None:
+            return
+        node.hub_requests += 1
+        await asyncio.sleep(PATIENCE if node.has("hub hangs") else 0.2)
+        if node.has("hub throttles"):
+            raise UnavailableError("429", retry_after=90)
+        if node.has("hub refuses"):
+            raise RefusedError("403")
+        if node.has("hub down", "hub hangs"):
+            raise UnavailableError("503")
+
+    def _repo(self, name):
+        if name not in self.repos:
+            raise NotFoundError(f"no repo {name}")
+        return self.repos[name]
+
+    def _files(self, repo, commit):
+        if commit not in self._repo(repo).commits:
+            raise NotFoundError(f"no commit {commit}")
+        return self.repos[repo].commits[commit]
+
+    async def whoami(self):
+        return "sim"
+
+    async def create(self, repo):
+        await self._request()
+        self.repos.setdefault(repo, Repo())
+
+    async def resolve(self, repo, revision="main"):
+        await self._request()
+        found = self._repo(repo)
+        if revision != "main":
+            if revision not in found.tags:
+                raise NotFoundError(f"no tag {revision}")
+            return found.tags[revision]
+        stale = self.node is not None and self.node.has("hub stale")
+        return list(found.commits)[-3:][0] if stale else found.head
+
+    async def files(self, repo, commit):
+        await self._request()
+        return {path: len(data) for path, data in self._files(repo, commit).items()}
+
+    async def read(self, repo, commit, path, limit):
+        await self._request()
+        data = self._files(repo, commit).get(path)
+        if data is None:
+            raise NotFoundError(f"no file {path}")
+        if len(data) > limit:
+            raise InvalidError(f"{path} is too long")
+        if self.node is not None and self.node.has("hub lies") and data:
+            return data[:-1] + bytes([data[-1] ^ 1])
+        return data
+
+    async def download(self, repo, commit, path, to, limit):
+        data = await self.read(repo, commit, path, limit)
+        to.parent.mkdir(parents=True, exist_ok=True)
+        to.write_bytes(data)
+
+    async def commit(self, repo, files, message, *, delete=(), parent=None):
+        if self.node is not None and repo == self.world.run.repo:
+            self.world.event(self.node, "publishing")
+        await self._request()
+        found = self._repo(repo)
+        if parent not in (None, found.head):
+            raise ConflictError("412")
+        added = {k: v.read_bytes() if isinstance(v, Path) else v for k, v in files.items()}
+        content = {k: v for k, v in found.commits[found.head].items() if k not in delete} | added
+        found.head = hashlib.sha1(f"{repo} {len(found.times)}".encode()).hexdigest()
+        found.commits[found.head] = content
+        found.times.append(asyncio.get_running_loop().time())
+        return found.head
+
+    async def tag(self, repo, commit, name):
+        await self._request()
+        self._files(repo, commit)
+        self.repos[repo].tags[name] = commit
+
+    async def prune(self, repo, max_commits):
+        await self._request()
+        found = self._repo(repo)
+        if len(found.commits) > max_commits:
+            found.commits = {found.head: found.commits[found.head]}
+            found.tags = {name: at for name, at in found.tags.items() if at == found.head}

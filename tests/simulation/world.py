@@ -1,0 +1,351 @@
+"""A whole subnet in one process: the real miner and validator loops, on a virtual clock."""
+
+import asyncio
+import contextvars
+import copy
+import functools
+import hashlib
+import random
+import shutil
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import torch
+from bittensor import sp_core
+
+from node.data.prepare import prepare
+from node.devnet.ledger import Ledger
+from node.launching.launch import launch
+from node.miner.contributor import Contributor
+from node.miner.learner import Learner
+from node.miner.loop import Miner
+from protocol.documents import validate_spec
+from protocol.errors import OperatorError
+from protocol.messages import anchor_of, open_signed
+from protocol.peer import Peer, PeerSettings, Ports
+from protocol.ports import SubnetRules
+from protocol.reports import Report
+from protocol.signal import Signal
+from protocol.signing import digest_of
+from protocol.training.config import LocalConfig
+from protocol.training.evaluator import Evaluator
+from protocol.training.pages import PageStream
+from protocol.training.trainer import Trainer
+from tests.simulation.network import SimTransport
+from tests.simulation.services import SimChain, SimHub
+from tests.simulation.virtual import PROCESS, VirtualLoop
+from validator.bench import Bench
+from validator.loop import Validator
+
+BLOCK_SECONDS = 12.0
+STEP_BLOCKS = 20
+LOCAL = LocalConfig(device="cpu")
+SPEC = {
+    "name": "sim",
+    "network": "local",
+    "netuid": 1,
+    "repo": "owner/sim",
+    "start_block": 12,
+    "blocks_per_round": 46,
+    "deadlines": {"announce": 4, "collect": 4, "reduce": 8, "anchor": 4, "slot": 20},
+    "model": {
+        "model_type": "llama",
+        "vocab_size": 256,
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 16,
+    },
+    "inner": {"batch_size": 2, "sequence_length": 8, "learning_rate": 0.003},
+    "incentives": {"audits": 1, "audit_rows": 2, "check_rows": 0},
+    "publish": {"eval_pages": 0, "keep_rounds": 4, "checkpoint_every": 2},
+}
+
+
+@functools.cache
+def hotkey_named(name):
+    """Ed25519, whose signatures are not random, so that a seed replays to the byte."""
+    seed = hashlib.sha256(name.encode()).digest()
+    return sp_core.Keypair.create_from_seed(seed, sp_core.CRYPTO_ED25519)
+
+
+def simulate(story, seed=0, **options):
+    """Run `await story(world)` in a new world, and return what it returns."""
+    torch.set_num_threads(1)
+    loop = VirtualLoop(seed)
+    memory = Path("/dev/shm")
+    with tempfile.TemporaryDirectory(dir=memory if memory.is_dir() else None) as folder:
+
+        async def main():
+            world = World(seed, Path(folder), **options)
+            await world.open()
+            try:
+                return await story(world)
+            finally:
+                await world.close()
+
+        try:
+            return loop.run_until_complete(main())
+        finally:
+            loop.close()
+
+
+class SimStepper:
+    def __init__(self, process):
+        self._process = process
+
+    def start(self, step):
+        self._step = step
+
+    async def between_steps(self, work):
+        await asyncio.sleep(0.05)
+        return work()
+
+    async def failure(self):
+        await asyncio.sleep(BLOCK_SECONDS)
+        while True:
+            self._process.node.steps += self._step()
+            await asyncio.sleep(STEP_BLOCKS * BLOCK_SECONDS)
+
+    def stop(self):
+        pass
+
+
+class Process:
+    def __init__(self, world, node):
+        self.world, self.node = world, node
+        self.frozen = self.dead = False
+        self.parked, self.tasks = [], {}
+        self.transport = SimTransport(world, node, self)
+        self.peer = self.role = None
+
+    def spawn(self, coroutine):
+        context = contextvars.copy_context()
+        context.run(PROCESS.set, self)
+        task = asyncio.get_running_loop().create_task(coroutine, context=context)
+        self.tasks[task] = None
+        task.add_done_callback(self._ended, context=contextvars.Context())
+        return task
+
+    def _ended(self, task):
+        del self.tasks[task]
+        if not task.cancelled() and task.exception():
+            self.world.crashes.append(task.exception())
+            self.world.ticked.notify()
+
+    async def main(self):
+        world, node = self.world, self.node
+        ports = Ports(node.hotkey, SimChain(world, node), SimHub(world, node), self.transport)
+        settings = PeerSettings(node.folder, f"sim/{node.name}")
+        self.peer = peer = Peer(copy.copy(world.run), world.ledger.rules, ports, settings)
+        world.observe(node, peer)
+        try:
+            shards = await peer.open()
+            self.role = node.build(self, shards)
+            node.successor = await peer.play(self.role)
+        except OperatorError as error:
+            node.error = error
+        self.dead, node.process = True, None
+
+
+def build_validator(process, shards):
+    peer = process.peer
+    return Validator(peer, Bench(peer, Evaluator(peer.config, LOCAL), shards.corpus))
+
+
+def build_miner(process, shards, miner=Miner, contributor=Contributor):
+    peer = process.peer
+    trainer = Trainer(peer.config, peer.run.spec.inner, LOCAL)
+    learner = Learner(trainer, PageStream(shards.corpus, peer.me, ahead=0))
+    return miner(contributor(peer, learner, SimStepper(process)), shards)
+
+
+class Node:
+    """A machine. What is on its disk outlives its processes."""
+
+    def __init__(self, world, name, build, inbound):
+        self.world, self.name, self.build, self.inbound = world, name, build, inbound
+        self.hotkey = hotkey_named(name)
+        self.address = self.hotkey.ss58_address
+        self.peer_id = self.address[:40]
+        self.port = 1000 + len(world.nodes)
+        self.folder = world.folder / name
+        self.bytes_a_second = 1e6
+        self.faults = Counter()
+        self.process = self.error = self.successor = None
+        self.steps = self.chain_requests = self.hub_requests = self.last_due = 0
+
+    @property
+    def peer(self):
+        return self.process.peer
+
+    @property
+    def role(self):
+        return self.process.role
+
+    def has(self, *faults):
+        return any(self.faults.get(fault) for fault in faults)
+
+    def start(self):
+        if self.process is None:
+            self.process = Process(self.world, self)
+            self.process.spawn(self.process.main())
+
+    def kill(self):
+        """As by SIGKILL: the role is not closed, so nothing more is saved."""
+        if process := self.process:
+            self.thaw()
+            process.dead, self.process = True, None
+            for task in list(process.tasks):
+                task.cancel()
+
+    def freeze(self):
+        if self.process:
+            self.process.frozen = True
+
+    def thaw(self):
+        if self.process:
+            asyncio.get_running_loop().thaw(self.process)
+
+    def wipe(self):
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class World:
+    def __init__(self, seed, folder, *, validators=2, miners=4, spec=None):
+        self.folder, self.random = folder, random.Random(f"network {seed}")
+        self.owner = hotkey_named("owner")
+        rules = SubnetRules(self.owner.ss58_address, BLOCK_SECONDS, 360, 4000, 40, 5000, False)
+        self.ledger = Ledger(rules, netuid=1, finality_lag=2, seed=str(seed).encode())
+        self.nodes, self.by_address, self.by_peer_id = {}, {}, {}
+        self.repos, self.dht, self.blobs, self.mempool = {}, {}, {}, []
+        self.ticked, self.cut, self.apart = Signal(), Counter(), Counter()
+        self.trace, self.crashes, self.applied, self.parts_served = [], [], [], []
+        self.signed, self.signed_at = defaultdict(set), {}
+        self.seals, self.triggers = {}, defaultdict(list)
+        self.validators = [self.add(f"v{i}", build_validator, stake=1e4) for i in range(validators)]
+        self.miners = [self.add(f"m{i}") for i in range(miners)]
+        coordinators = [node.address for node in self.validators[:2]]
+        self._spec = validate_spec(SPEC | {"coordinators": coordinators} | (spec or {}), "the spec")
+
+    def add(self, name, build=build_miner, *, inbound=True, stake=0.0, replace=None):
+        node = Node(self, name, build, inbound)
+        self.nodes[name] = self.by_address[node.address] = self.by_peer_id[node.peer_id] = node
+        node.uid = self.ledger.register(
+            node.address, stake=stake, permit=stake > 0, replace=replace
+        )
+        return node
+
+    async def open(self):
+        text, data = self.folder / "text.txt", self.folder / "data"
+        text.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(1500)))
+        prepare([str(text)], data)
+        self.data = data
+        chain, hub = SimChain(self, self.validators[0]), SimHub(self, None)
+        self.run = await launch(self._spec, data, self.owner, hub, chain, self.folder, lead=0)
+        self.ledger.advance(3)
+        self._ticking = asyncio.create_task(self._tick())
+
+    async def close(self):
+        for node in self.nodes.values():
+            node.kill()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    async def _tick(self):
+        while True:
+            await asyncio.sleep(BLOCK_SECONDS)
+            due = [send for block, send in self.mempool if block <= self.ledger.head]
+            self.mempool[:] = [entry for entry in self.mempool if entry[0] > self.ledger.head]
+            for send in due:
+                send()
+            self.ledger.advance()
+            self.ticked.notify()
+
+    @property
+    def now(self):
+        return asyncio.get_running_loop().time()
+
+    @property
+    def block(self):
+        return self.ledger.finalized
+
+    def start_all(self):
+        for node in self.nodes.values():
+            node.start()
+
+    async def reach(self, block):
+        await self.ticked.wait_for(lambda: self.crashes or self.block >= block)
+        if self.crashes:
+            raise self.crashes[0]
+
+    async def finish_round(self, number):
+        """Wait until just before the next boundary."""
+        await self.reach(self.run.boundary(number + 1) - 1)
+
+    def same_side(self, one, other):
+        return bool(self.apart[one.name]) == bool(self.apart[other.name])
+
+    def linked(self, one, other):
+        return self.same_side(one, other) and not self.cut[frozenset((one.name, other.name))]
+
+    def when(self, node, round, event, action):
+        """Call `action` as the node comes to that step of that round."""
+        self.triggers[node.name, round, event].append(action)
+
+    def event(self, node, name):
+        round = self.run.round_at(self.block)
+        self.trace.append((round, node.name, name, self.now))
+        if name == "offering":
+            self.signed_at.setdefault(round, self.now)
+        for action in self.triggers.pop((node.name, round, name), ()):
+            asyncio.get_running_loop().call_soon(action, context=contextvars.Context())
+
+    def note_blob(self, blob):
+        self.blobs[digest_of(blob)] = blob
+
+    def observe(self, node, peer):
+        """Listen in on the peer; nothing that it does is changed."""
+        enter, move_to = peer.journal.enter, peer.state.move_to
+
+        def entering(phase, block):
+            enter(phase, block)
+            self.event(node, phase)
+
+        def moving(recent):
+            move_to(recent)
+            head = recent[0]
+            self.seals |= {seal.ref.digest: seal for seal in recent}
+            self.applied.append((node, anchor_of(head), self._state_on_disk(node, head.message)))
+            self.event(node, f"applied {head.ref.digest}")
+
+        peer.journal.enter, peer.state.move_to = entering, moving
+
+    def _state_on_disk(self, node, seal):
+        files = [node.folder / "blobs" / digest for digest in seal.pieces]
+        pieces = [file.read_bytes() if file.exists() else b"" for file in files]
+        for piece in pieces:
+            self.note_blob(piece)
+        return [digest_of(piece) for piece in pieces]
+
+    def report(self, round, validator=None):
+        """As published: by the coordinator, or in a validator's own repo."""
+        repo = self.repos.get(f"sim/{validator.name}" if validator else self.run.repo)
+        blob = repo and repo.commits[repo.head].get(f"rounds/{round}/verdicts.json")
+        return open_signed(Report, blob, self.run.id).message if blob else None
+
+    def verdicts(self, round, validator=None):
+        report = self.report(round, validator)
+        assert report is not None, f"round {round} has no published verdicts"
+        return {self.by_address[each.hotkey].name: each for each in report.verdicts}
+
+    def statuses(self, round, validator=None):
+        return {name: each.status.value for name, each in self.verdicts(round, validator).items()}
+
+    def seal(self, round):
+        """The seal that peers applied for a round, or None."""
+        return next((s.message for s in self.seals.values() if s.message.round == round), None)
