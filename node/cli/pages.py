@@ -24,7 +24,7 @@ def command(
     """Rebuild the batches that a miner's published config claims. Needs no wallet."""
     from node.home import Home
     from node.lifetime import run_until_stopped
-    from node.miner.rebuilding import rebuild
+    from node.rebuilding import rebuild
 
     target = Target(repo, network, devnet=devnet)
     print(run_until_stopped(rebuild(Home.open(home), target, source, out)))

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+SEEDS ?= 1000
+
+.PHONY: demo test lint format soak soak-simulation soak-tests bench bench-quick
+
+demo: $(INSTALLED)
+	$(BIN)/node demo $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+soak: soak-simulation soak-tests
+
+soak-simulation: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.simulation.seeds 0 $(SEEDS)
+
+soak-tests: $(INSTALLED)
+	$(BIN)/pytest -m soak $(ARGS)
+
+# One file of tests/soak/: `make soak-matrix` runs test_matrix.py.
+soak-%: $(INSTALLED)
+	$(BIN)/pytest -m soak tests/soak/test_$*.py $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-quick:
+	$(MAKE) bench ARGS="--quick $(ARGS)"
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+		"swarm-node needs Python 3.11 or later; name one with: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	touch $@
