@@ -82,4 +82,5 @@ class NodeSettings:
     data_cache_gb: float = 8.0
     http_host: str = "127.0.0.1"
     http_port: int = 0
+    wandb: str | None = None
     gpus: int = 1

@@ -20,6 +20,7 @@ from protocol.archive import Archive, open_seal
 from protocol.checkpoint import is_weights_file, read_checkpoint
 from protocol.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.messages import Anchor, BlobRef, Seal, Signed
+from protocol.progress import Progress
 from protocol.signing import digest_of
 from protocol.state import GlobalState
 from protocol.swarm.fetching import Fetcher
@@ -113,6 +114,7 @@ class CatchUp:
     async def _replay(self, seals: Seals) -> None:
         """Bring forward every part for which that is cheaper than fetching its piece."""
         depths = {index: self._depth(seals, index) for index in self._parts}
+        progress = Progress("replaying missed rounds", sum(depths.values()), "parts")
         for depth in range(max(depths.values()), 0, -1):
             seal, base = seals[depth - 1].message, seals[depth].message
             indices = [index for index in self._parts if depths[index] == depth]
@@ -126,6 +128,7 @@ class CatchUp:
                     log.error("round %d: %s; fetching the piece instead", seal.round, error)
                     continue
                 depths[index] -= 1
+                progress.add(1)
                 self._drop_step_stone(base.pieces[index], seal.pieces[index])
 
     def _depth(self, seals: Seals, index: int) -> int:
@@ -175,12 +178,16 @@ class CatchUp:
 
     async def _from_peers(self, seals: Seals) -> None:
         rule, pieces = self._state.rule, seals[0].message.pieces
-        refs = (
+        refs = [
             BlobRef(digest=pieces[i], length=rule.piece_length(i)) for i in self._lacking(seals)
-        )
-        await all_of(
-            *(self._fetcher.find(ref, self._holders(seals, ref.digest), _PASSES) for ref in refs)
-        )
+        ]
+        progress = Progress("fetching the state from peers", sum(ref.length for ref in refs))
+
+        async def fetch(ref: BlobRef) -> None:
+            if await self._fetcher.find(ref, self._holders(seals, ref.digest), _PASSES):
+                progress.add(ref.length)
+
+        await all_of(*map(fetch, refs))
 
     async def _from_checkpoint(self, seals: Seals) -> None:
         archive, folder = self._archive, self._scratch / "checkpoint"

@@ -12,10 +12,14 @@ import typer
 
 from node.cli import (
     amend,
+    bench,
+    dashboard,
     data,
     demo,
     devnet,
+    doctor,
     eval,
+    explain,
     init,
     inspect,
     launch,
@@ -23,12 +27,14 @@ from node.cli import (
     run,
     sample,
     status,
+    verify,
 )
 from node.cli.arguments import normalise
 from node.cli.nodejs import hand_over, is_for_nodejs
 from node.cli.options import setting
 from node.configuration import load_files
 from node.lifetime import Stopped, stop_on_signals
+from node.monitor.redaction import redact
 from node.providers import find_rental
 from protocol import __version__
 from protocol.errors import InvalidError, OperatorError, UnavailableError
@@ -43,7 +49,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (demo, run, status, devnet, init, inspect, launch, amend, pages, eval, sample):
+_FOR_OPERATORS = (demo, doctor, bench, run, status, dashboard, explain, verify)
+for module in (*_FOR_OPERATORS, devnet, init, inspect, launch, amend, pages, eval, sample):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 app.add_typer(data.app, name="data")
 
@@ -121,11 +128,11 @@ def _exit_code(program: Callable[[], object]) -> int:
     except OSError as error:
         return _fail(f"{error}; check the path, its permissions and the free space", EXIT_OPERATOR)
     except Exception:  # noqa: BLE001  (a bug: say so loudly, and do not hang on a thread)
-        traceback.print_exc()
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
         return _fail("this is a bug in swarm-node; please report it with the lines above", EXIT_BUG)
     return 0
 
 
 def _fail(message: str, code: int) -> int:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {redact(message)}", file=sys.stderr)
     return code

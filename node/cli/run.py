@@ -1,6 +1,7 @@
 """`node run`."""
 
 from contextlib import suppress
+from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated
 
@@ -20,15 +21,20 @@ class LogLevel(StrEnum):
 def command(
     settings: NodeSettings,
     log_level: Annotated[LogLevel, setting("--log-level", "How much to log.")] = LogLevel.INFO,
+    log_json: Annotated[bool, setting("--log-json", "Log one JSON object a line.")] = False,
+    wandb: Annotated[
+        str | None,
+        setting("--wandb", "Log each round to Weights & Biases.", metavar="[ENTITY/]PROJECT"),
+    ] = None,
 ) -> None:
     """Run a miner or a validator. With no run named, on this home's devnet."""
     from node.lifetime import Stopped
     from node.logs import set_up_logging
 
     start_ranks(settings)
-    set_up_logging(log_level)
+    set_up_logging(log_level, as_json=log_json)
     with suppress(Stopped):  # being told to stop is how a node ends well
-        _run(settings)
+        _run(replace(settings, wandb=wandb))
 
 
 def _run(settings: NodeSettings) -> None:

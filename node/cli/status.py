@@ -1,23 +1,53 @@
 """`node status`."""
 
 import json
-from typing import Any
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
 
 from node.cli import options
 from node.settings import DEFAULT_HOME
 from protocol.errors import OperatorError
 
+WATCH_SECONDS = 1.0
+
+Status = dict[str, Any]
+
 
 def command(
     wallet_hotkey: options.HotkeyOption = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
     as_json: options.JsonOption = False,
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Report on the nodes that run in this home."""
+
+    def ask() -> list[Status]:
+        return _ask(home, wallet_hotkey)
+
+    if as_json:
+        print(json.dumps(_the_one(ask())), flush=True)
+        while watch:
+            time.sleep(WATCH_SECONDS)
+            print(json.dumps(_the_one(ask())), flush=True)
+    elif watch:
+        _watch(ask)
+    else:
+        from rich.console import Console
+
+        from node.monitor.terminal import render
+
+        Console().print(render(ask()))
+
+
+def _ask(home: Path, wallet_hotkey: str | None) -> list[Status]:
     from node.home import Home
     from node.monitor.running import ask_status, listings
 
-    listed = listings(Home(home.expanduser()).running)
+    listed = sorted(listings(Home(home.expanduser()).running), key=lambda each: each.name)
     asked = (ask_status(each) for each in listed if wallet_hotkey in (None, each.name, each.hotkey))
     statuses = [status for status in asked if status]
     if not statuses:
@@ -25,17 +55,36 @@ def command(
         raise OperatorError(
             f"{which} is running in {home}; start one with `node run`, or check --home"
         )
-    if as_json:
-        print(json.dumps(_the_one(statuses)))
-        return
-    for status in statuses:
-        print(
-            f"{status['name']} ({status['role']}, UID {status['uid']}): {status['phase']}; "
-            f"round {status['round']}, state {str(status['state_digest'])[:12]}, {status['url']}"
-        )
+    return statuses
 
 
-def _the_one(statuses: list[dict[str, Any]]) -> dict[str, Any]:
+def _watch(ask: Callable[[], list[Status]]) -> None:
+    """Outlasts a node's restart. Into a pipe it prints again only when a round or phase changes."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    from node.monitor.terminal import render
+
+    console, statuses = Console(), ask()
+    view, printed = render(statuses), None
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+        while True:
+            news = [(each["round"], each["phase"], each.get("verdicts")) for each in statuses]
+            if console.is_interactive:
+                live.update(view, refresh=True)
+            elif news != printed:
+                console.print(view, "")
+                printed = news
+            time.sleep(WATCH_SECONDS)
+            try:
+                statuses = ask()
+                view = render(statuses)
+            except OperatorError:
+                statuses, view = [], Text("No node answers; waiting for one.")
+
+
+def _the_one(statuses: list[Status]) -> Status:
     """Of several, the one that was started with no --wallet-hotkey."""
     unnamed = [status for status in statuses if status["name"] == status["role"]]
     candidates = statuses if len(statuses) == 1 else unnamed

@@ -1,1 +1,1 @@
-"""Seeing a node: its status API."""
+"""Seeing a node or a run: the status API, health checks, metrics and the dashboard."""

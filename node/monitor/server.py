@@ -1,17 +1,32 @@
 """A node's read-only HTTP API."""
 
+import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, Self
+from typing import Self
 
 from aiohttp import web
 
 from node.home import Home
+from node.inquiry.observer import Observer
+from node.monitor import metrics
+from node.monitor.dashboard import Dashboard, answer_json, local_url
+from node.monitor.feed import Feed
+from node.monitor.redaction import redact, redact_json
 from node.monitor.running import Listing
-from node.serving import bind, serving, url_of
+from node.monitor.status import NodeStatus
+from node.monitor.tracking import Tracker
+from node.monitor.vitals import Vitals
+from node.serving import bind, serving
 from node.settings import NodeSettings
 from protocol.files import write_atomically
 from protocol.peer import Peer, Role
+from protocol.tasks import cancel
+
+log = logging.getLogger(__name__)
+
+SAMPLE_SECONDS = 1.0
 
 
 class Monitor:
@@ -20,17 +35,30 @@ class Monitor:
         self._settings = settings
         self._name = settings.wallet.hotkey or settings.role.value
         self._hotkey: str | None = None
-        self._peer: Peer | None = None
-        self._role: Role | None = None
+        self._vitals: Vitals | None = None
+        self._dashboard = Dashboard(self.status)
+        home = settings.home.expanduser()
+        self._tracker = Tracker(settings.wandb, home) if settings.wandb else None
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[Self]:
-        app = web.Application()
+        app = self._dashboard.app()
         app.router.add_get("/status", self._answer_status)
+        app.router.add_get("/readyz", self._answer_readiness)
+        app.router.add_get("/metrics", self._answer_metrics)
         host = self._settings.http_host
         async with serving(app, bind(host, self._settings.http_port, "--http-port")) as port:
-            self.url = url_of("127.0.0.1" if host == "0.0.0.0" else host, port)
-            yield self
+            self.url = local_url(host, port)
+            log.info("dashboard: %s", self.url)
+            sampling = asyncio.create_task(self._sample())
+            try:
+                yield self
+            finally:
+                await cancel(sampling)
+                if self._dashboard.feed:
+                    await self._dashboard.feed.close()
+                if self._tracker:
+                    await self._tracker.finish()
 
     @contextmanager
     def listed(self, home: Home, hotkey: str) -> Iterator[None]:
@@ -44,25 +72,34 @@ class Monitor:
             path.unlink(missing_ok=True)
 
     def watch(self, peer: Peer, role: Role) -> None:
-        self._peer, self._role = peer, role
+        self._vitals = Vitals(peer, role)
+        observer = Observer(peer.archive, peer.clock, peer.watch)
+        self._dashboard.feed = Feed(observer, reads_chain=False)
+        self._dashboard.journal = peer.journal
 
-    def status(self) -> dict[str, Any]:
-        peer = self._peer
-        head = peer.state.head.message if peer and peer.state.recent else None
-        return {
-            "version": 1,
-            "name": self._name,
-            "role": self._settings.role.value,
-            "hotkey": self._hotkey,
-            "uid": peer.neuron.uid if peer and peer.neuron else None,
-            "round": head.round if head else None,
-            "state_digest": head.state_digest if head else None,
-            "phase": peer.journal.phase if peer else "starting",
-            "block": peer.clock.block if peer else None,
-            "run": peer.run.repo if peer else None,
-            "repo": peer.settings.repo if peer else None,
-            "url": self.url,
-        }
+    def status(self) -> NodeStatus:
+        role = self._settings.role.value
+        status = NodeStatus(name=self._name, role=role, url=self.url, hotkey=self._hotkey)
+        if self._vitals:
+            self._vitals.fill(status)
+        return status
+
+    async def _sample(self) -> None:
+        while True:
+            await asyncio.sleep(SAMPLE_SECONDS)
+            status = self.status()
+            if self._tracker:
+                await self._tracker.note(status)
 
     async def _answer_status(self, _: web.Request) -> web.Response:
-        return web.json_response(self.status())
+        return answer_json(self.status().model_dump())
+
+    async def _answer_readiness(self, _: web.Request) -> web.Response:
+        if trouble := self.status().trouble:
+            return web.Response(status=503, text=f"not ready: {redact(trouble)}\n")
+        return web.Response(text="ready\n")
+
+    async def _answer_metrics(self, _: web.Request) -> web.Response:
+        status = NodeStatus.model_validate(redact_json(self.status().model_dump()))
+        headers = {"Content-Type": metrics.CONTENT_TYPE}
+        return web.Response(body=metrics.encode_metrics(status), headers=headers)

@@ -13,6 +13,7 @@ from huggingface_hub.utils._http import hf_raise_for_status
 
 from protocol.errors import InvalidError, UnavailableError
 from protocol.hub.attempts import stop_if_abandoned
+from protocol.progress import Progress
 
 _PARTIAL_SUFFIX = ".partial"
 
@@ -61,12 +62,14 @@ def _fetch(url: str, headers: Mapping[str, str], out: BinaryIO, start: int, limi
         if not response.is_success:
             raise UnavailableError(f"it answered {response.status_code}")
         position = start if resumed else 0
-        _check_size(position + int(response.headers.get("Content-Length", 0)), limit)
+        size = position + int(response.headers.get("Content-Length", 0))
+        _check_size(size, limit)
+        progress = Progress(f"downloading {url.rpartition('/')[2]}", size or limit, done=position)
         out.seek(position)
         for piece in response.iter_raw():
             stop_if_abandoned()
             _check_size(out.tell() + len(piece), limit)
-            out.write(piece)
+            progress.add(out.write(piece))
     out.flush()
 
 

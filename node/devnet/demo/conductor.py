@@ -125,6 +125,9 @@ class Demo:
         while self._ledger.finalized < self._run.start_block:
             self._devnet.chain.tick()
         self._devnet.start_clock()
+        for listing in listings(self._home.running):
+            if listing.name == VALIDATOR:
+                self._say(f"Dashboard: {listing.url}")
         entropy = self._summary.unigram_entropy
         self._say(f"The text's unigram entropy is {entropy:.3f} nats a token; lower is learning.\n")
         self._table.print_head()

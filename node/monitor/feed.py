@@ -1,0 +1,127 @@
+"""The dashboard's rounds. It reads the chain and the Hub only while somebody looks, and each
+round's files only once."""
+
+import asyncio
+import json
+import logging
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+
+from node.inquiry.observer import Observer
+from protocol.errors import InvalidError, NotFoundError, UnavailableError
+from protocol.messages import as_reason
+from protocol.reports import Report
+from protocol.retry import LONGEST_RETRY_AFTER
+from protocol.tasks import all_of, cancel
+from validator import training_log
+
+log = logging.getLogger(__name__)
+
+SHOWN_ROUNDS = 48
+HUB_PAUSE_BLOCKS = 2.5
+"""30 s on the real chain, so at most 10 of the Hub's rationed API calls in 5 minutes."""
+LEAST_PAUSE_SECONDS = 0.5
+_READS_AT_ONCE = 6
+
+
+@dataclass(frozen=True)
+class JudgedRound:
+    report: Report
+    result_bytes: int | None
+    """The size of its reduced parts, which every peer downloads."""
+
+
+class Feed:
+    def __init__(self, observer: Observer, *, reads_chain: bool) -> None:
+        """A node reads the chain anyway, and its feed must not."""
+        self.observer = observer
+        self.judged = 0
+        self.rounds: dict[int, JudgedRound | None] = {}
+        """None for a round with no verdicts that we trust."""
+        self.losses: dict[int, float] = {}
+        self.revision = 0
+        """Goes up whenever the rounds or the losses change."""
+        self.problem: str | None = None
+        self._reads_chain = reads_chain
+        self._chain_due = self._hub_due = -math.inf
+        self._has_early_losses = False
+        self._reading: asyncio.Task[None] | None = None
+
+    def look(self) -> None:
+        """Starts a reading if one is due, and does not wait for it."""
+        if self._reading and not self._reading.done():
+            return
+        finished, self._reading = self._reading, asyncio.create_task(self.refresh())
+        if finished:
+            finished.result()
+
+    async def close(self) -> None:
+        await cancel(*filter(None, [self._reading]))
+
+    async def refresh(self) -> None:
+        observer, now = self.observer, asyncio.get_running_loop().time
+        block_seconds = observer.clock.block_seconds
+        try:
+            if self._reads_chain and now() >= self._chain_due:
+                self._chain_due = now() + max(block_seconds, LEAST_PAUSE_SECONDS)
+                await observer.read_chain()
+            if self.judged >= observer.watch.head.round:
+                self.problem = None
+            elif now() >= self._hub_due:
+                self._hub_due = now() + max(HUB_PAUSE_BLOCKS * block_seconds, LEAST_PAUSE_SECONDS)
+                await self._read_hub()
+                self.problem = None
+        except (UnavailableError, InvalidError) as error:
+            self.problem = as_reason(error)
+            asked = min(getattr(error, "retry_after", None) or 0.0, LONGEST_RETRY_AFTER)
+            self._hub_due = max(self._hub_due, now() + asked)
+
+    async def _read_hub(self) -> None:
+        archive = self.observer.archive
+        commit = await archive.latest()
+        # The index is unsigned, so it is not believed beyond the chain's head.
+        judged = min((await archive.index(commit)).judged, self.observer.watch.head.round)
+        if judged <= self.judged:
+            return
+        shown = range(judged, max(judged - SHOWN_ROUNDS, 0), -1)
+        self.rounds = {number: self.rounds[number] for number in shown if number in self.rounds}
+        unread = [number for number in shown if number not in self.rounds]
+        for start in range(0, len(unread), _READS_AT_ONCE):
+            batch = unread[start : start + _READS_AT_ONCE]
+            await all_of(*(self._read_round(commit, number) for number in batch))
+            self.revision += 1
+        if shown[-1] > 1 and not self._has_early_losses:
+            await self._read_early_losses(commit, shown[-1])
+        self.judged = judged
+
+    async def _read_round(self, commit: str, number: int) -> None:
+        try:
+            report = await self.observer.report(commit, number)
+        except (NotFoundError, InvalidError) as error:
+            if isinstance(error, InvalidError):
+                log.warning("round %d's verdicts on the Hub are not trusted: %s", number, error)
+            self.rounds[number] = None
+            return
+        size = None
+        with suppress(NotFoundError, InvalidError):
+            seal = await self.observer.archive.seal(commit, number)
+            if seal.ref.digest == report.seal:
+                size = sum(ref.length for ref in seal.message.reduced)
+        self.rounds[number] = JudgedRound(report, size)
+        if report.held_out:
+            self.losses[number] = report.held_out.loss
+
+    async def _read_early_losses(self, commit: str, before: int) -> None:
+        """From the training log, which is unsigned: one file instead of a report for each round."""
+        unreadable = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
+        with suppress(NotFoundError, InvalidError, *unreadable):
+            path, limit = training_log.TRAINING_LOG, training_log.LIMIT
+            entries = json.loads(await self.observer.archive.read(commit, path, limit))
+            for entry in entries["log_history"][-training_log.MAX_ENTRIES :]:
+                if "eval_loss" in entry:
+                    number, loss = int(entry["step"]), float(entry["eval_loss"])
+                    if 0 < number < before and 0 <= loss < math.inf:
+                        self.losses.setdefault(number, loss)
+        self._has_early_losses = True
+        self.revision += 1

@@ -1,0 +1,58 @@
+"""What `/status` says of a node."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from protocol.verdicts import Status
+
+
+class OwnVerdict(BaseModel):
+    round: int
+    status: Status
+    reason: str
+    tokens: int
+    share: float
+
+
+class NodeStatus(BaseModel):
+    """What is not known yet is None."""
+
+    version: Literal[1] = 1
+    name: str
+    role: str
+    url: str
+    hotkey: str | None = None
+    uid: int | None = None
+    run: str | None = None
+    repo: str | None = None
+    """Our own."""
+    phase: str = "starting"
+    trouble: str | None = "it is starting"
+    """Why the node is not ready; None if it is."""
+
+    round: int | None = None
+    """The last that we applied."""
+    state_digest: str | None = None
+    head_round: int | None = None
+    """The last that the chain shows as sealed."""
+    block: int | None = None
+    block_seconds: float | None = None
+    blocks_per_round: int | None = None
+    next_round: int | None = None
+    blocks_to_boundary: int | None = None
+
+    verdicts: list[OwnVerdict] = []
+    """Oldest first."""
+    verdict_counts: dict[Status, int] = {}
+    """Since this process started, as are the bytes."""
+    share: float | None = None
+    members: int | None = None
+    tokens_per_second: float | None = None
+    swarm_tokens_per_second: float | None = None
+    loss: float | None = None
+    """The mean over our own steps for the last round."""
+    held_out_loss: float | None = None
+    disputes: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0

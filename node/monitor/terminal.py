@@ -1,0 +1,84 @@
+"""Nodes' statuses in a terminal. Reasons are other people's text, and are never taken as markup."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from node.cli.display import printable
+
+Status = dict[str, Any]
+
+SHOWN_VERDICTS = 5
+_BAR_WIDTH = 20
+_STYLES = {"SUCCESS": "green", "FAIL": "red", "NON_PARTICIPATING": "yellow", "NOT_ALIVE": "red"}
+
+
+def render(statuses: Sequence[Status]) -> RenderableType:
+    """The more nodes there are, the fewer verdicts each shows."""
+    verdicts = max(SHOWN_VERDICTS // len(statuses), 1)
+    blocks: list[RenderableType] = []
+    for status in statuses:
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="dim", no_wrap=True)
+        table.add_column(overflow="fold")
+        for label, text in (*_rows(status), *_verdicts(status, verdicts)):
+            table.add_row(label, text if isinstance(text, Text) else Text(printable(text)))
+        table.add_row("dashboard", Text(printable(status["url"])))
+        blocks += [Text(), _title(status), Padding.indent(table, 2)]
+    return Group(*blocks[1:])
+
+
+def _title(status: Status) -> Text:
+    uid = "" if status["uid"] is None else f", UID {status['uid']}"
+    run = f" in {status['run']}" if status["run"] else ""
+    name = Text(printable(status["name"]), "bold")
+    return Text.assemble(name, printable(f" ({status['role']}{uid}){run}"))
+
+
+def _rows(status: Status) -> Iterator[tuple[str, str | Text]]:
+    yield "phase", status["phase"]
+    if trouble := status.get("trouble"):
+        yield "not ready", Text(printable(trouble), "yellow")
+    if status["state_digest"]:
+        yield "round", f"{status['round']} applied, state {status['state_digest'][:12]}"
+    if (left := status.get("blocks_to_boundary")) is not None:
+        filled = max(_BAR_WIDTH - _BAR_WIDTH * left // status["blocks_per_round"], 0)
+        wait = _duration(left * status["block_seconds"])
+        bar = f"[{'#' * filled:.<{_BAR_WIDTH}}]"
+        yield "boundary", f"{bar} round {status['next_round']} in {left} blocks, about {wait}"
+    figures = {
+        "tokens/s": {
+            "tokens_per_second": "{:,.0f} here",
+            "swarm_tokens_per_second": "{:,.0f} by all",
+        },
+        "loss": {"loss": "{:.3f} in our training", "held_out_loss": "{:.3f} held out"},
+        "share": {"share": "{:.2%} of the weights"} if status["role"] == "miner" else {},
+    }
+    for label, forms in figures.items():
+        known = [form.format(status[k]) for k, form in forms.items() if status.get(k) is not None]
+        if known:
+            yield label, ", ".join(known)
+    if sent := status.get("bytes_sent"):
+        yield "traffic", f"{decimal(sent)} sent, {decimal(status['bytes_received'])} received"
+
+
+def _verdicts(status: Status, count: int) -> Iterator[tuple[str, Text]]:
+    verdicts = status.get("verdicts", [])[::-1][:count]
+    for place, verdict in enumerate(verdicts):
+        name = Text(printable(verdict["status"]), _STYLES.get(verdict["status"], ""))
+        reason = printable(verdict["reason"])
+        line = Text.assemble(f"round {verdict['round']} ", name, f": {reason}")
+        yield "" if place else "verdicts", line
+    if not verdicts:
+        yield "verdicts", Text("none yet; one comes after each sealed round")
+    elif verdicts[0]["status"] != "SUCCESS":
+        yield "", Text(f"`node explain {status['uid']}` says what to change", "italic")
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -1,0 +1,129 @@
+"""Following a running peer from its own memory. Nothing here asks the chain or the Hub."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Sequence
+
+from node.miner.loop import Miner
+from node.monitor.status import NodeStatus, OwnVerdict
+from protocol.peer import Peer, Role
+from protocol.reports import Report
+from protocol.verdicts import Status
+from validator.loop import Validator
+
+KEPT_VERDICTS = 8
+RATE_SECONDS = 60.0
+SILENT_CHAIN_BLOCKS = 20
+SILENT_CHAIN_SECONDS = 60.0
+
+
+class Vitals:
+    def __init__(self, peer: Peer, role: Role) -> None:
+        self.peer = peer
+        self._role = role
+        self._report: Report | None = None
+        self._verdicts: deque[OwnVerdict] = deque(maxlen=KEPT_VERDICTS)
+        self._counts: Counter[Status] = Counter()
+        self._steps: deque[tuple[float, int]] = deque()
+        self._block_seen = peer.clock.block, _now()
+        self._counted_round = max((entry.round for entry in peer.journal.entries), default=0)
+        self._sent = self._received = 0
+
+    def sample(self) -> None:
+        """Call it every second or so."""
+        peer, now = self.peer, _now()
+        if peer.clock.block != self._block_seen[0]:
+            self._block_seen = peer.clock.block, now
+        for entry in peer.journal.entries:
+            if entry.round > self._counted_round:
+                self._counted_round = entry.round
+                self._sent += entry.bytes_sent
+                self._received += entry.bytes_received
+        for report in self._reports():
+            if self._report is None or report.round > self._report.round:
+                self._note(report)
+        if isinstance(self._role, Miner):
+            self._steps.append((now, self._role.contributor.learner.steps))
+            while len(self._steps) > 2 and self._steps[1][0] < now - RATE_SECONDS:
+                self._steps.popleft()
+
+    def fill(self, status: NodeStatus) -> None:
+        self.sample()
+        peer, run, block = self.peer, self.peer.run, self.peer.clock.block
+        status.uid = peer.neuron.uid if peer.neuron else None
+        status.run, status.repo = run.repo, peer.settings.repo
+        status.phase, status.trouble = peer.journal.phase, self._trouble()
+        status.block, status.block_seconds = block, peer.rules.block_seconds
+        status.blocks_per_round = run.spec.blocks_per_round
+        status.head_round = peer.watch.head.round
+        if not run.is_over(coming := run.round_at(block) + 1):
+            status.next_round, status.blocks_to_boundary = coming, run.boundary(coming) - block
+        if peer.state.recent:
+            head = peer.state.head.message
+            status.round, status.state_digest = head.round, head.state_digest
+            status.members = len(head.roster)
+            seconds = run.spec.blocks_per_round * peer.rules.block_seconds
+            if head.previous:
+                tokens = sum(member.tokens for member in head.roster)
+                rounds = head.round - head.previous.round
+                status.swarm_tokens_per_second = tokens / (rounds * seconds)
+        self._fill_results(status)
+
+    def _fill_results(self, status: NodeStatus) -> None:
+        journal, report = self.peer.journal, self._report
+        status.verdicts, status.verdict_counts = list(self._verdicts), dict(self._counts)
+        status.share = self._verdicts[-1].share if self._verdicts else None
+        status.tokens_per_second = self._rate()
+        losses = (entry.loss for entry in (journal.current, *reversed(journal.entries)))
+        status.loss = next((loss for loss in losses if loss is not None), None)
+        status.held_out_loss = report.held_out.loss if report and report.held_out else None
+        status.disputes = len(report.disputes) if report else 0
+        status.bytes_sent = self._sent + journal.current.bytes_sent
+        status.bytes_received = self._received + journal.current.bytes_received
+
+    def _reports(self) -> Sequence[Report]:
+        if isinstance(self._role, Validator):
+            return [signed.message for signed in self._role.records.reports]
+        if isinstance(self._role, Miner) and self._role.publisher.report:
+            return [self._role.publisher.report]
+        return []
+
+    def _note(self, report: Report) -> None:
+        self._report = report
+        for verdict in report.verdicts:
+            if verdict.hotkey == self.peer.me:
+                self._counts[verdict.status] += 1
+                self._verdicts.append(
+                    OwnVerdict(
+                        round=report.round,
+                        status=verdict.status,
+                        reason=verdict.reason,
+                        tokens=verdict.tokens,
+                        share=report.shares.get(verdict.uid, 0.0),
+                    )
+                )
+
+    def _rate(self) -> float | None:
+        if len(self._steps) < 2:
+            return None
+        (began, first), (now, last) = self._steps[0], self._steps[-1]
+        tokens = (last - first) * self.peer.run.spec.inner.page_tokens
+        return tokens / (now - began) if now > began else None
+
+    def _trouble(self) -> str | None:
+        peer, (block, seen_at) = self.peer, self._block_seen
+        patience = max(SILENT_CHAIN_BLOCKS * peer.rules.block_seconds, SILENT_CHAIN_SECONDS)
+        if _now() - seen_at > patience:
+            return f"the chain has shown no block since {block}; check the network and --network"
+        # The head may lead by the one seal that is being applied right now.
+        applied = peer.state.applied if peer.state.recent else None
+        playing = peer.journal.current.round if peer.journal.current.phases else None
+        if applied is None or peer.journal.phase == "catching up":
+            return f"it is catching up to round {peer.watch.head.round}"
+        if applied != peer.watch.head and peer.watch.head.round != playing:
+            return f"it is at round {applied.round}, and the swarm at {peer.watch.head.round}"
+        return None
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

@@ -1,0 +1,52 @@
+"""The progress of a long transfer, as log records. The log's handler decides how they look."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+log = logging.getLogger(__name__)
+
+QUIET_SECONDS = 3.0
+"""What is over sooner says nothing."""
+INTERVAL_SECONDS = 0.5
+
+
+class Step(NamedTuple):
+    """The `progress` attribute of each record."""
+
+    what: str
+    done: int
+    total: int
+    seconds: float
+
+
+class Progress:
+    def __init__(
+        self,
+        what: str,
+        total: int,
+        unit: str = "bytes",
+        done: int = 0,
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._what, self._total, self._unit = what, total, unit
+        self._first = self._done = done
+        self._now = now
+        self._began = now()
+        self._due = QUIET_SECONDS
+
+    def add(self, amount: int) -> None:
+        self._done += amount
+        seconds = self._now() - self._began
+        has_spoken = self._due > QUIET_SECONDS
+        if seconds >= self._due or (has_spoken and self._done == self._total):
+            self._due = seconds + INTERVAL_SECONDS
+            step = Step(self._what, self._done, max(self._total, self._done), seconds)
+            log.info("%s: %s", self._what, self._describe(step), extra={"progress": step})
+
+    def _describe(self, step: Step) -> str:
+        if self._unit != "bytes":
+            return f"{step.done:,} of {step.total:,} {self._unit}"
+        rate = (step.done - self._first) / step.seconds
+        return f"{step.done / 1e6:,.1f} of {step.total / 1e6:,.1f} MB, {rate / 1e6:,.1f} MB/s"
