@@ -27,7 +27,7 @@ ONE_THREAD_PARAMETERS = 10_000_000
 
 async def build_role(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
     if settings.role is RoleName.VALIDATOR:
-        _set_threads(peer, settings)
+        set_threads(peer.rule.layout.size, settings)
         evaluator = await asyncio.to_thread(Evaluator, peer.config, settings.local)
         return Validator(peer, Bench(peer, evaluator, shards.corpus))
     learner, stepper = await build_learner(peer, shards, settings)
@@ -38,7 +38,7 @@ async def build_role(peer: Peer, shards: ShardCache, settings: NodeSettings) -> 
 async def build_learner(
     peer: Peer, shards: ShardCache, settings: NodeSettings
 ) -> tuple[Learner, ThreadStepper]:
-    _set_threads(peer, settings)
+    set_threads(peer.rule.layout.size, settings)
     on_gpu = choose_device(settings.local.device).type == "cuda"
     trainer = await asyncio.to_thread(
         open_trainer, peer.config, peer.run.spec.inner, settings.local
@@ -47,7 +47,7 @@ async def build_learner(
     return Learner(trainer, pages), ThreadStepper(yielding=not on_gpu)
 
 
-def _set_threads(peer: Peer, settings: NodeSettings) -> None:
-    small = peer.rule.layout.size < ONE_THREAD_PARAMETERS
+def set_threads(parameters: int, settings: NodeSettings) -> None:
+    small = parameters < ONE_THREAD_PARAMETERS
     if threads := settings.threads or int(small):
         torch.set_num_threads(threads)

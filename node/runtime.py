@@ -1,28 +1,28 @@
 """`node run`: the real chain, Hub and transport, put under a peer and its role."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from pathlib import Path
 from typing import Literal
 
 from node.devnet.client import IfAbsent
+from node.doctor.standing import default_repo
+from node.doctor.startup import check_early, check_fit, checking_reach
 from node.home import Home, exclusive
+from node.listening import listen
 from node.monitor.server import Monitor
 from node.roles import BuildRole, build_role
-from node.serving import bind, is_free
-from node.settings import DEFAULT_PORT, Listening, NodeSettings, RoleName
-from node.venue import Venue, check_repo, find_run, open_venue
+from node.settings import NodeSettings, RoleName
+from node.venue import Venue, find_run, open_venue
 from protocol import stored
 from protocol.errors import OperatorError, RefusedError, UnavailableError
 from protocol.peer import Peer, PeerSettings, Ports
-from protocol.ports import Hotkey, Hub, Transport
+from protocol.ports import Hub
 from protocol.retry import persist
 from protocol.run import Run
 from protocol.spec import RepoId, Section
-from protocol.swarm.p2p import open_transport
-from protocol.training.devices import choose_device
-from protocol.wallet import Wallet, open_wallet
+from protocol.wallet import Wallet
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class _Remembered(Section):
 
 async def run_node(settings: NodeSettings, build: BuildRole = build_role) -> None:
     home = Home.open(settings.home)
-    _check_early(settings)
+    check_early(settings)
     is_validator = settings.role is RoleName.VALIDATOR
     async with AsyncExitStack() as stack:
         monitor = await stack.enter_async_context(Monitor(settings).serving())
@@ -51,26 +51,15 @@ async def run_node(settings: NodeSettings, build: BuildRole = build_role) -> Non
         repo = await venue.repo()
         while True:
             async with _open_peer(home, venue, wallet, repo, settings) as peer:
+                await asyncio.to_thread(check_fit, home, peer, settings)
                 role = await build(peer, await peer.open(), settings)
                 monitor.watch(peer, role)
                 try:
-                    repo = await peer.play(role)
+                    async with checking_reach(peer, settings):
+                        repo = await peer.play(role)
                 finally:
                     await role.close()
             log.info("the owner has named %s as the next run; joining it", repo)
-
-
-def _check_early(settings: NodeSettings) -> None:
-    """What can be refused at once must not wait behind a devnet or a download."""
-    wallet, listening = settings.wallet, settings.listening
-    check_repo(settings.own_repo, "--own-repo")
-    choose_device(settings.local.device)
-    if wallet.name:
-        open_wallet(wallet.path, wallet.name, wallet.hotkey or "default")
-    if listening.port and listening.inbound:
-        bind(listening.host or "0.0.0.0", listening.port, "--port").close()
-    if listening.external_port and not listening.external_host:
-        raise OperatorError("--external-port needs the address too; add --external-ip")
 
 
 @asynccontextmanager
@@ -83,10 +72,10 @@ async def _open_peer(
     path = folder / "node.json"
     remembered = stored.load(_Remembered, path) or _Remembered()
     own_repo = settings.own_repo or await _default_repo(hub, run, hotkey, remembered.repo)
-    identity = home.node(hotkey) / "identity.key"
+    identity, listening = home.node(hotkey) / "identity.key", settings.listening
     async with (
         venue.chain(run.network, run.netuid, wallet) as chain,
-        _listen(wallet.hotkey, identity, settings.listening, venue, remembered.port) as transport,
+        listen(wallet.hotkey, identity, listening, venue.is_loopback, remembered.port) as transport,
     ):
         rules = await persist("read the subnet's rules", chain.rules, 2.0, None)
         if rules.owner != run.owner:
@@ -101,7 +90,7 @@ async def _open_peer(
         where = multiaddrs[0] if multiaddrs else "no inbound port"
         log.info("%s %s joins %s from %s", settings.role, hotkey, repo, where)
         cache = int(settings.data_cache_gb * 2**30)
-        peer_settings = PeerSettings(folder, own_repo, settings.listening.bandwidth, cache)
+        peer_settings = PeerSettings(folder, own_repo, listening.bandwidth, cache)
         yield Peer(run, rules, Ports(wallet.hotkey, chain, hub, transport), peer_settings)
 
 
@@ -117,22 +106,4 @@ async def _default_repo(hub: Hub, run: Run, hotkey: str, remembered: str | None)
         return None
     except UnavailableError:
         return remembered
-    return f"{user}/{run.spec.name}-{hotkey[:8]}"
-
-
-@asynccontextmanager
-async def _listen(
-    hotkey: Hotkey, identity: Path, listening: Listening, venue: Venue, last_port: int
-) -> AsyncIterator[Transport]:
-    host = listening.host or ("127.0.0.1" if venue.is_loopback else "0.0.0.0")
-    port = listening.port
-    if port is None and venue.is_loopback and not listening.external_host:
-        port = last_port if is_free(host, last_port) else 0
-    elif port is None:
-        port = DEFAULT_PORT
-    announce = None
-    if listening.external_host and listening.inbound:
-        announce = listening.external_host, listening.external_port or port
-    inbound = port if listening.inbound else None
-    async with open_transport(hotkey, identity, host=host, port=inbound, announce=announce) as made:
-        yield made
+    return default_repo(user, run, hotkey)

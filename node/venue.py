@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from node.devnet.client import DevnetVenue, IfAbsent, reach_devnet
 from node.devnet.info import DEVNET_NETWORK
 from node.home import Home
+from node.keys import open_choice
 from node.settings import RoleName, Target, WalletChoice
 from protocol.archive import fetch_run
 from protocol.chain import BittensorChain, check_network
@@ -29,7 +30,7 @@ from protocol.retry import persist
 from protocol.run import Run
 from protocol.signing import digest_of
 from protocol.spec import RepoId
-from protocol.wallet import Wallet, open_wallet
+from protocol.wallet import Wallet
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class PublicVenue:
         return pin.repo
 
     async def wallet(self, choice: WalletChoice, role: RoleName) -> Wallet:
-        return open_wallet(choice.path, choice.name or "default", choice.hotkey or "default")
+        return open_choice(choice)
 
     def hub(self, wallet: Wallet | None) -> Hub:
         return HuggingFaceHub(None, None)

@@ -7,6 +7,7 @@ deadline.
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
@@ -113,6 +114,14 @@ class Address:
     multiaddrs: tuple[str, ...] = ()
 
 
+class Reach(StrEnum):
+    """What answers at an endpoint where a certain peer is expected."""
+
+    SAME_PEER = "same peer"
+    OTHER = "other"
+    NOTHING = "nothing"
+
+
 Handler = Callable[[str, bytes], Awaitable[bytes]]
 """Answers (the caller's peer id, its request)."""
 
@@ -142,3 +151,9 @@ class Transport(Protocol):
 
     async def lookup(self, topic: str, hotkeys: Collection[str]) -> Mapping[str, bytes]:
         """The entries that these hotkeys have published under a topic."""
+
+    async def origin(self, peer_id: str) -> str:
+        """The IP address from which that peer is connected to us."""
+
+    async def knock(self, peer_id: str, ip: str, port: int) -> Reach:
+        """Try that endpoint on a new connection, whatever other connections we have."""

@@ -21,22 +21,32 @@ class Wallet:
 
 def open_wallet(path: Path, name: str, hotkey: str) -> Wallet:
     file = _hotkey_file(path, name, hotkey)
+    return read_hotkey(
+        file,
+        f"wallet {name!r} has no hotkey {hotkey!r} at {file}; copy the hotkey file there, "
+        "or correct --wallet, --wallet-hotkey or --wallet-path",
+    )
+
+
+def read_hotkey(file: Path, if_absent: str) -> Wallet:
     try:
         with file.open("rb") as stream:
             data = stream.read(_MAX_FILE_BYTES)
     except FileNotFoundError:
-        raise OperatorError(
-            f"wallet {name!r} has no hotkey {hotkey!r} at {file}; copy the hotkey file there, "
-            "or correct --wallet, --wallet-hotkey or --wallet-path"
-        ) from None
+        raise OperatorError(if_absent) from None
     except OSError as error:
         raise OperatorError(
             f"cannot read the hotkey at {file} ({error.strerror}); "
             "it must be a file that this user may read"
         ) from None
+    return parse_hotkey(data, str(file))
+
+
+def parse_hotkey(data: bytes, place: str) -> Wallet:
+    """A hotkey file's content, a mnemonic, or a seed as `0x…`. `place` is where it was found."""
     if sp_core.keyfile_data_is_encrypted(data):
         raise OperatorError(
-            f"the hotkey at {file} is password-protected, and a node runs unattended; "
+            f"the hotkey at {place} is password-protected, and a node runs unattended; "
             "regenerate it from its mnemonic with btcli, without a password"
         )
     try:
@@ -45,7 +55,7 @@ def open_wallet(path: Path, name: str, hotkey: str) -> Wallet:
     except (sp_core.KeyfileError, ValueError):
         # The cause is dropped because it could quote the secret.
         raise OperatorError(
-            f"{file} holds no usable private key; copy the hotkey file again, "
+            f"{place} holds no usable private key; copy the hotkey file again, "
             "or regenerate it from its mnemonic with btcli"
         ) from None
     return Wallet(keypair)

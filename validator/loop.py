@@ -12,12 +12,14 @@ from protocol.messages import Seal, Signed, sign
 from protocol.peer import Peer
 from protocol.reports import Quality, Report
 from protocol.run import Round
+from protocol.swarm.requests import Kind
 from protocol.tasks import both
 from protocol.verdicts import Verdict
 from validator.admission import Announcement
 from validator.auditing import Findings, Inspection
 from validator.bench import Bench
 from validator.coordinator import Coordinator
+from validator.dialback import DialBack
 from validator.inbox import Inbox
 from validator.judging import Observations, judge
 from validator.payout import Payout
@@ -44,6 +46,7 @@ class Validator:
         self.payout = Payout(peer, lambda: self.records.history)
         self._own_publisher = OwnPublisher(peer, self.records)
         self._bench = bench
+        peer.messenger.on(Kind.DIAL_BACK, DialBack(peer.ports.transport).answer)
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:
         errands = (self.publisher.errand, self._own_publisher.errand, self.payout.errand)

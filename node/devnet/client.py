@@ -17,13 +17,14 @@ from node.devnet.info import DEVNET_NETUID, DevnetInfo, hub_token, hub_user
 from node.devnet.server import hosting
 from node.devnet.substrate import DevnetSubstrate, register
 from node.home import Home, TakenError
+from node.keys import open_choice
 from node.settings import RoleName, WalletChoice
 from protocol.chain import BittensorChain
 from protocol.errors import OperatorError, RefusedError, UnavailableError
 from protocol.hub import HuggingFaceHub
 from protocol.ports import Hub
 from protocol.retry import persist
-from protocol.wallet import Wallet, create_throwaway, open_wallet
+from protocol.wallet import Wallet, create_throwaway
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +59,8 @@ class DevnetVenue:
         return self._repo
 
     async def wallet(self, choice: WalletChoice, role: RoleName) -> Wallet:
-        if choice.name:
-            return open_wallet(choice.path, choice.name, choice.hotkey or "default")
+        if choice.is_given:
+            return open_choice(choice)
         name, is_validator = choice.hotkey or role.value, role is RoleName.VALIDATOR
         folder = self._home.throwaways / self._info.id
         seed = None

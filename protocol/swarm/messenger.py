@@ -12,7 +12,7 @@ from protocol.swarm.requests import Kind, Request
 from protocol.watch import Watch
 
 Answer = Callable[[str, Request], Awaitable[bytes]]
-"""Answers (the caller's hotkey, its request)."""
+"""Answers (the caller's hotkey, its request). A dial-back's caller is known only by peer id."""
 
 PEER_REQUESTS_A_SECOND = 1000
 STRANGER_REQUESTS_A_SECOND = 50
@@ -66,7 +66,8 @@ class Messenger:
     async def _handle(self, peer_id: str, data: bytes) -> bytes:
         try:
             request, record = requests.parse_request(data)
-            caller = self._identify(peer_id, record)
+            is_open = request.kind is Kind.DIAL_BACK
+            caller = peer_id if is_open else self._identify(peer_id, record)
             if request.kind not in self._answers:
                 raise RefusedError(f"this peer takes no {request.kind.name.lower()} requests")
             reply = requests.accept(await self._answers[request.kind](caller, request))

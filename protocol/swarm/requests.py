@@ -27,6 +27,8 @@ class Kind(IntEnum):
     OFFER = 3
     """From a coordinator: the digest names a seal; the reply is 1 once we hold its result."""
     BLOB = 4
+    DIAL_BACK = 5
+    """To a validator, from anyone, and so with no record: `round` holds a port to try, or 0."""
 
 
 class Request(NamedTuple):

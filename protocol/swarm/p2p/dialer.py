@@ -98,10 +98,10 @@ class Dialer:
 
     async def _dial(self, peer: Address) -> bool:
         endpoints = map(addresses.endpoint_of, peer.multiaddrs[: addresses.MAX_MULTIADDRS])
-        probes = [self._tasks.start(_probe(*endpoint)) for endpoint in endpoints if endpoint]
+        probes = [self._tasks.start(probe(*endpoint)) for endpoint in endpoints if endpoint]
         try:
-            for probe in asyncio.as_completed(probes):
-                if (answered := await probe) and await self._dial_at(peer, *answered):
+            for first in asyncio.as_completed(probes):
+                if (answered := await first) and await self.dial_at(peer, *answered):
                     return True
             return False
         finally:
@@ -109,7 +109,7 @@ class Dialer:
             for running in probes:
                 running.cancel()
 
-    async def _dial_at(self, peer: Address, ip: str, port: int) -> bool:
+    async def dial_at(self, peer: Address, ip: str, port: int) -> bool:
         seconds = _FAR_DIAL_SECONDS if ip_address(ip).is_global else _NEAR_DIAL_SECONDS
         multiaddr = Multiaddr(addresses.multiaddr_of(ip, port)).to_bytes()
         wanted = ConnectRequest(peer=raw_id(peer), addrs=[multiaddr], timeout=seconds)
@@ -127,7 +127,7 @@ def raw_id(peer: Address) -> bytes:
     raise UnavailableError("the peer's id is malformed")
 
 
-async def _probe(host: str, port: int) -> tuple[str, int] | None:
+async def probe(host: str, port: int) -> tuple[str, int] | None:
     """The IP address and port, if something accepts connections there."""
     loop = asyncio.get_running_loop()
     try:

@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from protocol.ports import Address, Gate, Handler, Hotkey
+from protocol.ports import Address, Gate, Handler, Hotkey, Reach
+from protocol.swarm.p2p import knocking
 from protocol.swarm.p2p.caller import Caller
 from protocol.swarm.p2p.daemon import Daemon
 from protocol.swarm.p2p.dht import Dht
@@ -24,7 +25,7 @@ class HivemindTransport:
         self._tasks = tasks
         self._patience = patience
         self._activity = Activity()
-        dialer = Dialer(daemon, tasks)
+        self._dialer = dialer = Dialer(daemon, tasks)
         self._caller = Caller(dialer, self._activity, patience)
         self._dht = Dht(hotkey, daemon.address, self._caller, dialer, tasks)
 
@@ -50,6 +51,12 @@ class HivemindTransport:
 
     async def lookup(self, topic: str, hotkeys: Collection[str]) -> Mapping[str, bytes]:
         return await self._dht.lookup(topic, hotkeys)
+
+    async def origin(self, peer_id: str) -> str:
+        return await knocking.origin(self._dialer, peer_id)
+
+    async def knock(self, peer_id: str, ip: str, port: int) -> Reach:
+        return await knocking.knock(self._tasks, peer_id, ip, port)
 
     async def _listen(self, protocol: str, gate: Gate, handler: Handler) -> None:
         server = Server(gate, handler, self._tasks, self._activity, self._patience)

@@ -1,0 +1,69 @@
+"""`node bench`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from node.cli import options
+from node.cli.display import show_rows
+from node.cli.node_options import takes_settings
+from node.cli.ranks import start_ranks
+from node.settings import NodeSettings, RoleName, Target
+
+if TYPE_CHECKING:
+    from protocol.spec import RunSpec
+
+
+@takes_settings(default_role=RoleName.MINER)
+def command(
+    settings: NodeSettings,
+    run: options.RunFileOption = None,
+    seconds: Annotated[
+        float, typer.Option(min=0.01, max=3600, help="How long to measure, after a warm-up.")
+    ] = 20.0,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Measure how many tokens a second this machine would contribute. Needs no wallet."""
+    from node.lifetime import run_until_stopped
+    from node.logs import set_up_logging
+    from node.recipes.demo import demo_spec
+    from protocol.documents import load_spec
+
+    start_ranks(settings)
+    set_up_logging("warning")
+    spec = load_spec(run) if run else demo_spec()
+
+    from node.doctor.bench import measure
+    from protocol.training.parallel import follow_rank_zero, is_follower
+
+    if is_follower():
+        follow_rank_zero()
+        return
+    if run is None and settings.target != Target():
+        spec = run_until_stopped(_fetch_spec(settings))
+    speed = measure(spec, settings, seconds)
+    if as_json:
+        facts = {"run": spec.name, "gpus": settings.gpus, **vars(speed)}
+        typer.echo(
+            json.dumps({"version": 1, **facts, "tokens_per_second": speed.tokens_per_second})
+        )
+        return
+    show_rows(
+        {
+            "Run": f"{spec.name}, {speed.parameters:,} parameters",
+            "Device": speed.device if settings.gpus == 1 else f"{settings.gpus} x {speed.device}",
+            "Measured": f"{speed.steps:,} inner steps in {speed.seconds:.1f} s",
+            "Speed": f"{speed.tokens_per_second:,.0f} tokens a second",
+        }
+    )
+
+
+async def _fetch_spec(settings: NodeSettings) -> "RunSpec":
+    from node.devnet.client import IfAbsent
+    from node.home import Home
+    from node.venue import find_run, open_venue
+
+    home = Home.open(settings.home)
+    async with open_venue(home, settings.target, IfAbsent.OPEN) as venue:
+        return (await find_run(home, venue.hub(None), await venue.repo())).spec

@@ -1,0 +1,1 @@
+"""Checking a set-up before it costs money, and measuring what it would contribute."""

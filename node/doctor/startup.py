@@ -1,0 +1,77 @@
+"""The checks that `node run` makes as it starts. What rests on an estimate, or on one validator's
+word, is logged and never stops the node."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+from node.doctor.findings import Finding, Level
+from node.doctor.machine import Machine, check_machine
+from node.doctor.reach import Claim, ask_validators, check_clock, check_reach
+from node.doctor.standing import check_coldkeys
+from node.home import Home
+from node.keys import open_choice
+from node.listening import check_listening, check_port_is_free, inside_port
+from node.settings import NodeSettings
+from node.venue import check_repo
+from protocol.errors import UnavailableError
+from protocol.peer import Peer
+from protocol.tasks import cancel
+from protocol.training.devices import choose_device
+from protocol.training.memory import ModelSize
+
+log = logging.getLogger(__name__)
+
+
+def check_early(settings: NodeSettings) -> None:
+    """What can be refused at once must not wait behind a devnet or a download."""
+    check_repo(settings.own_repo, "--own-repo")
+    choose_device(settings.local.device)
+    if settings.wallet.is_given:
+        open_choice(settings.wallet)
+    check_listening(settings)
+    check_port_is_free(settings.listening)
+    if reason := settings.listening.closed_because:
+        log.warning("we open no port, so we earn but reduce no part: %s", reason)
+    if not settings.target.is_on_this_machine:
+        _log([check_coldkeys(settings.wallet)])
+
+
+def check_fit(home: Home, peer: Peer, settings: NodeSettings) -> None:
+    spec = peer.run.spec
+    machine = Machine.survey(settings.local.device, home.root, peer.settings.folder)
+    _log(check_machine(machine, spec, ModelSize.of(spec.model, peer.rule.layout.size), settings))
+
+
+@asynccontextmanager
+async def checking_reach(peer: Peer, settings: NodeSettings) -> AsyncIterator[None]:
+    """In the background, since a closed port takes seconds to show."""
+    checking = asyncio.create_task(_check_reach(peer, settings))
+    try:
+        yield
+    finally:
+        await cancel(checking)
+
+
+async def _check_reach(peer: Peer, settings: NodeSettings) -> None:
+    transport = peer.ports.transport
+    if all(each.startswith("/ip4/127.") for each in transport.address.multiaddrs):
+        return
+    claim = Claim.of(transport.address, inside_port(settings.listening))
+    others = (peer.directory.address(each) for each in peer.watch.validators if each != peer.me)
+    try:
+        sighting = await ask_validators(transport, [each for each in others if each], claim.port)
+    except UnavailableError as error:
+        log.info("our port was not checked from outside: %s", error)
+        return
+    clock, reach = check_clock(sighting), await check_reach(claim, sighting)
+    if reach.level is Level.OK:
+        log.info("%s", reach.text)
+    _log([clock, reach])
+
+
+def _log(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        if finding.level in (Level.WARN, Level.FAIL):
+            log.warning("%s: %s", finding.check, finding.text)
