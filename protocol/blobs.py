@@ -49,8 +49,9 @@ class BlobStore:
             raise NotFoundError(f"blob {digest[:12]} is no longer here")
         return blob
 
-    def drop_corrupt(self, digests: Iterable[str]) -> None:
-        for digest in digests:
+    def drop_corrupt(self) -> None:
+        """After a restart, `has` is only true once the files have been read."""
+        for digest in list(self._lengths):
             with suppress(NotFoundError):
                 self.get(digest)
 

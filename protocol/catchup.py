@@ -62,9 +62,6 @@ class CatchUp:
     async def reach(self, head: Anchor) -> None:
         """One attempt. If it raises `UnavailableError`, the next goes on from what this one got."""
         seals = await self._seals(head)
-        if not self._state.recent:  # what an earlier process left may have rotted or been torn
-            pieces = [digest for seal in seals for digest in seal.message.pieces]
-            await asyncio.to_thread(self._store.drop_corrupt, pieces)
         await self._replay(seals)
         lacking = self._lacking(seals)
         # Miners' uplinks are precious, so the bulk comes from the Hub if it can.

@@ -1,6 +1,7 @@
 """What miners and validators share: a place in the swarm, and the loop that plays round after
 round."""
 
+import asyncio
 import logging
 from collections.abc import Coroutine
 from dataclasses import dataclass
@@ -126,7 +127,9 @@ class Peer:
                 "this is the run owner's hotkey, whose chain commitment names the run's "
                 "amendments; run the node with another hotkey"
             )
-        self._check_version(self.run.round_at(self.clock.block))
+        if complaint := self._version_complaint(self.run.round_at(self.clock.block)):
+            raise OperatorError(complaint)
+        await asyncio.to_thread(self.store.drop_corrupt)
         folder, pace = self.settings.folder / "data", self.rules.block_seconds
         limit = self.settings.data_cache_bytes
         return await persist(
@@ -163,7 +166,10 @@ class Peer:
                 continue
             if self.run.is_over(number):
                 break
-            self._check_version(number)
+            if complaint := self._version_complaint(number):
+                log.error("%s; we stop at block %d", complaint, self.run.boundary(number))
+                await self.clock.reach(self.run.boundary(number))  # time to publish the last
+                raise OperatorError(complaint)
             await self._play_round(role, self.run.round(number))
         await self.follower.catch_up()
         await role.finish()
@@ -201,13 +207,14 @@ class Peer:
             "nothing now; register it again, and start the node again"
         )
 
-    def _check_version(self, number: int) -> None:
+    def _version_complaint(self, number: int) -> str | None:
         needed = self.run.min_version(number)
-        if version_key(__version__) < version_key(needed):
-            raise OperatorError(
-                f"round {number} of this run needs swarm-node {needed} or later, and this is "
-                f"{__version__}; upgrade and run the same command, which resumes where it stopped"
-            )
+        if version_key(__version__) >= version_key(needed):
+            return None
+        return (
+            f"round {number} of this run needs swarm-node {needed} or later, and this is "
+            f"{__version__}; upgrade and run the same command, which resumes where it stopped"
+        )
 
     async def _answer_probe(self, caller: str, request: Request) -> bytes:
         head = self.state.applied if self.state.recent else None

@@ -1,8 +1,9 @@
 """The run spec: everything about a run that its owner decides and every peer must agree on."""
 
+from dataclasses import asdict
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from protocol.incentives import IncentiveSpec
 from protocol.section import Digest as Digest
@@ -10,7 +11,7 @@ from protocol.section import RepoId as RepoId
 from protocol.section import Section as Section
 from protocol.section import Ss58 as Ss58
 from protocol.training.config import InnerConfig, RateSchedule
-from protocol.update.config import UpdateConfig
+from protocol.update.config import PRESETS, UpdateConfig
 
 MAX_COORDINATORS = 8
 MAX_SEATS = 256
@@ -109,6 +110,14 @@ class RunSpec(Section):
     roster: RosterSpec = RosterSpec()
     publish: PublishSpec = PublishSpec()
     incentives: IncentiveSpec = IncentiveSpec()
+
+    @field_validator("update", mode="before")
+    @classmethod
+    def _codec_brings_its_defaults(cls, update: object) -> object:
+        """The outer step that suits `dense` would spoil a `sparse` run."""
+        if isinstance(update, dict) and update.get("codec") == "sparse":
+            return asdict(PRESETS["sparse"]) | update
+        return update
 
     @model_validator(mode="after")
     def _slots_fit(self) -> Self:

@@ -4,6 +4,7 @@ import asyncio
 import random
 from dataclasses import dataclass, field
 
+from tests.simulation.services import CONGESTION_BLOCKS
 from tests.simulation.world import BLOCK_SECONDS
 
 STORMY_ROUNDS = 3
@@ -68,7 +69,12 @@ class Storm:
             await asyncio.sleep(fault.delay)
         hit = (fault.node, *fault.others) if fault.kind == "partition" else (fault.node,)
         # Congestion outlasts its spell: what was sent during it is still on its way.
-        end = world.block + fault.blocks + 1 + (10 if fault.kind == "chain congested" else 0)
+        end = (
+            world.block
+            + fault.blocks
+            + 1
+            + (CONGESTION_BLOCKS if fault.kind == "chain congested" else 0)
+        )
         self.spells += [(name, fault.kind, world.block, end) for name in hit]
         undo = self._strike(fault, node, hit)
         await asyncio.sleep(fault.blocks * BLOCK_SECONDS)

@@ -19,6 +19,7 @@ class SimTransport:
         multiaddrs = (f"/ip4/127.0.0.1/tcp/{node.port}",) if node.inbound else ()
         self.address = Address(node.peer_id, multiaddrs)
         self.connected = set()
+        self._link = asyncio.Lock()
         self.gate = self.handler = None
 
     async def serve(self, gate, handler):
@@ -41,8 +42,15 @@ class SimTransport:
             raise UnavailableError("the reply stopped coming") from None
         if len(reply) > limit:
             raise InvalidError("the reply is too long")
-        await asyncio.sleep(self._latency(callee) + len(reply) / self.node.bytes_a_second)
+        await asyncio.sleep(self._latency(callee))
+        await self._download(len(reply))
         return self._tamper(callee, reply)
+
+    async def _download(self, length):
+        """Large replies share the caller's link, one after the other."""
+        if length > 4096:
+            async with self._link:
+                await asyncio.sleep(length / self.node.bytes_a_second)
 
     async def _connect(self, peer, callee):
         if callee is None or callee.process is None or callee is self.node:

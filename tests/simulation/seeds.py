@@ -1,6 +1,7 @@
 """One seed's whole story. `python -m tests.simulation.seeds FIRST COUNT` plays many; with a COUNT
 of 1 it shows the script and every node's log."""
 
+import gc
 import logging
 import multiprocessing
 import random
@@ -66,6 +67,8 @@ def main(first, count):
         return 0
     logging.disable(logging.CRITICAL)
     failures = 0
+    _failure_of(first)  # so that the workers inherit what transformers imports lazily
+    gc.freeze()
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=20) as pool:
         for failure in filter(None, pool.imap(_failure_of, range(first, first + count), 2)):
             failures += 1

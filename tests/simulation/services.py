@@ -14,6 +14,8 @@ from protocol.errors import (
 )
 
 PATIENCE = 30
+CONGESTION_BLOCKS = 17
+"""Just enough to push an anchor out of its slot."""
 
 
 class SimChain:
@@ -74,7 +76,7 @@ class SimChain:
         anchoring = commitment is not None and commitment.anchor is not None
         if anchoring:
             world.event(node, "anchoring")
-        delay = 10 if node.has("chain congested") else 0
+        delay = CONGESTION_BLOCKS if node.has("chain congested") else 0
         node.last_due = max(node.last_due, self.ledger.head + delay)
         receipts = []
         world.mempool.append((node.last_due, lambda: receipts.append(send())))

@@ -143,6 +143,7 @@ class Process:
         world.observe(node, peer)
         try:
             shards = await peer.open()
+            world.event(node, "opened")
             self.role = node.build(self, shards)
             node.successor = await peer.play(self.role)
         except OperatorError as error:
@@ -214,7 +215,7 @@ class Node:
 
 
 class World:
-    def __init__(self, seed, folder, *, validators=2, miners=4, spec=None):
+    def __init__(self, seed, folder, *, validators=2, miners=4, spec=None, permits=8):
         self.folder, self.random = folder, random.Random(f"network {seed}")
         self.owner = hotkey_named("owner")
         rules = SubnetRules(self.owner.ss58_address, BLOCK_SECONDS, 360, 4000, 40, 5000, False)
@@ -225,7 +226,9 @@ class World:
         self.trace, self.crashes, self.applied, self.parts_served = [], [], [], []
         self.signed, self.signed_at = defaultdict(set), {}
         self.seals, self.triggers = {}, defaultdict(list)
-        self.validators = [self.add(f"v{i}", build_validator, stake=1e4) for i in range(validators)]
+        self.validators = [
+            self.add(f"v{i}", build_validator, stake=1e4 * (i < permits)) for i in range(validators)
+        ]
         self.miners = [self.add(f"m{i}") for i in range(miners)]
         coordinators = [node.address for node in self.validators[:2]]
         self._spec = validate_spec(SPEC | {"coordinators": coordinators} | (spec or {}), "the spec")

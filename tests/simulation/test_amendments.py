@@ -1,0 +1,108 @@
+"""The owner changes a run from a future round, and ends it."""
+
+import json
+from pathlib import Path
+
+import pytest
+from transformers import TrainerState
+
+from node.launching.amend import amend
+from protocol.amendments import Amendment
+from protocol.errors import OperatorError
+from protocol.training.config import RateSchedule
+from tests.simulation import invariants
+from tests.simulation.services import SimChain, SimHub
+from tests.simulation.world import simulate
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+
+
+async def amend_as_owner(world, **changes):
+    owner = world.nodes.get("owner") or world.add("owner")
+    chain = SimChain(world, owner)
+    await amend(world.run, Amendment(**changes), world.owner, SimHub(world, None), chain)
+
+
+def test_new_coordinators_and_a_new_schedule_hold_from_their_round():
+    async def story(world):
+        world.start_all()
+        successor = world.validators[2]
+        schedule = RateSchedule(decay="linear", decay_rounds=1, final_share=0.25)
+        await amend_as_owner(
+            world, from_round=2, coordinators=(successor.address,), schedule=schedule
+        )
+        await world.finish_round(2)
+        assert world.seal(1).hotkey == world.validators[0].address
+        assert world.seal(2).hotkey == successor.address
+        assert world.miners[0].role.contributor.learner._rate_share == 0.25
+        invariants.check_safety(world)
+
+    simulate(story, validators=3, miners=2)
+
+
+def test_a_peer_that_cannot_read_an_amendment_waits_rather_than_guess():
+    async def story(world):
+        blind = world.miners[0]
+        world.start_all()
+        await world.reach(world.run.start_block + 5)
+        blind.faults.update(["hub down"])
+        await amend_as_owner(world, from_round=2, coordinators=(world.validators[1].address,))
+        await world.finish_round(2)
+        assert blind.peer.state.applied.round < 2
+        blind.faults.clear()
+        await world.finish_round(4)
+        assert world.statuses(4)[blind.name] == "SUCCESS"
+        invariants.check_safety(world)
+
+    simulate(story, miners=2)
+
+
+def test_an_older_node_stops_and_says_why():
+    async def story(world):
+        world.start_all()
+        await amend_as_owner(world, from_round=2, min_version="99.0.0")
+        await world.finish_round(1)
+        assert world.statuses(1)["m0"] == "SUCCESS"
+        await world.finish_round(2)
+        assert "round 2 of this run needs swarm-node 99.0.0" in str(world.miners[0].error)
+
+    simulate(story, miners=1, validators=1)
+
+
+def test_an_amendment_needs_notice_and_the_owners_hotkey():
+    async def story(world):
+        with pytest.raises(OperatorError, match="from round 2 on"):
+            await amend_as_owner(world, from_round=1, rounds=5)
+        with pytest.raises(OperatorError, match="only the run's owner"):
+            await amend(world.run, Amendment(from_round=9), world.miners[0].hotkey, None, None)
+
+    simulate(story, miners=1, validators=1)
+
+
+def test_a_finished_run_is_tagged_final_and_nodes_idle_until_a_successor_is_named(tmp_path):
+    async def story(world):
+        miner = world.miners[0]
+        world.start_all()
+        await world.finish_round(3)
+        steps = miner.steps
+        await world.finish_round(4)
+        repo = world.repos[world.run.repo]
+        assert repo.tags["final"] == repo.tags["sim.3.0"]
+        assert invariants.chain_head(world).round == 3
+        assert (miner.steps, miner.peer.journal.phase) == (steps, "finished")
+        await amend_as_owner(world, from_round=6, successor="owner/next")
+        await world.reach(world.block + 15)
+        assert miner.successor == world.validators[0].successor == "owner/next"
+        return repo.commits[repo.tags["final"]], world.run.boundary(3)
+
+    spec = {"rounds": 3, "publish": {"checkpoint_every": 2, "eval_pages": 2}}
+    files, boundary = simulate(story, miners=1, validators=1, spec=spec)
+    assert json.loads(files["config.json"])["last_allreduce_block"] == boundary
+
+    (tmp_path / "state.json").write_bytes(files["trainer_state.json"])
+    state = TrainerState.load_from_json(tmp_path / "state.json")
+    sample = json.loads((SAMPLES / "trainer_state.json").read_text())
+    assert state.global_step == state.max_steps == 3
+    assert json.loads(files["trainer_state.json"]).keys() == sample.keys()
+    kinds = {frozenset(entry) for entry in state.log_history}
+    assert kinds == {frozenset(entry) for entry in sample["log_history"]}

@@ -1,0 +1,161 @@
+"""Requests that break the rules are refused, and cheaply."""
+
+import asyncio
+
+import pytest
+
+from protocol.errors import NotFoundError, RefusedError
+from protocol.messages import Manifest, PeerRecord, sign
+from protocol.swarm.messenger import BURST_SECONDS, STRANGER_REQUESTS_A_SECOND
+from protocol.swarm.requests import REQUEST_LIMIT, Kind, Request, open_reply
+from tests.simulation.world import hotkey_named, simulate
+
+
+def at_the_close(check):
+    """Calls `check(world)` when the manifests are in, but nothing is sealed."""
+
+    async def story(world):
+        world.start_all()
+        await world.reach(world.run.boundary(1) + 2)
+        await check(world)
+        await world.finish_round(1)
+        assert world.statuses(1)["m0"] == "SUCCESS"
+
+    simulate(story, miners=3)
+
+
+async def send(target, peer_id, data):
+    transport = target.process.transport
+    assert len(data) <= transport.gate(peer_id)
+    return open_reply(await transport.handler(peer_id, data))
+
+
+def record_of(world, hotkey, peer_id, run=None):
+    fields = {"block": 1, "multiaddrs": (), "repo": None, "bandwidth": 0.0}
+    address = hotkey.ss58_address
+    record = PeerRecord(run=run or world.run.id, hotkey=address, peer_id=peer_id, **fields)
+    return sign(record, hotkey).blob
+
+
+def test_only_validators_get_a_contribution_before_the_seal_and_only_members_after():
+    async def story(world):
+        owner, member, outsider = world.miners
+        for node in (*world.validators, owner, member):
+            node.start()
+        await world.reach(world.run.boundary(1) + 2)
+        outsider.start()
+        await world.reach(world.block + 1)
+        part = owner.role.contributor.pending.message.parts[0]
+        request = Request(Kind.BLOB, part.digest, 1)
+
+        async def fetch(node):
+            return await node.peer.fetcher.download(owner.address, request, part.length)
+
+        assert await fetch(world.validators[1])
+        with pytest.raises(NotFoundError, match="is for validators"):
+            await fetch(member)
+        await world.reach(world.run.round(1).end)
+        assert await fetch(member)
+        with pytest.raises(NotFoundError, match="is for validators"):
+            await fetch(outsider)
+
+    simulate(story, miners=3)
+
+
+def test_unregistered_replayed_and_malformed_requests_are_refused():
+    async def check(world):
+        target, validator = world.nodes["m0"], world.nodes["v0"]
+        probe = Request(Kind.PROBE)
+        genuine = probe.encode(validator.peer.messenger.record)
+        assert await send(target, validator.peer_id, genuine)
+        refused = {
+            "not registered": probe.encode(record_of(world, hotkey_named("nobody"), "Stranger")),
+            "another peer": genuine,
+            "another run": probe.encode(record_of(world, validator.hotkey, "Stranger", "1" * 64)),
+            "signature": probe.encode(
+                genuine[39:].replace(f'{validator.peer_id}"'.encode(), b'Stranger"')
+            ),
+            "malformed": b"\1\xff",
+            "version 9": b"\x09" + genuine[1:],
+            "not a signed message": probe.encode(b"{}"),
+        }
+        for reason, data in refused.items():
+            with pytest.raises(RefusedError, match=reason):
+                await send(target, "Stranger", data)
+
+    at_the_close(check)
+
+
+def test_a_flood_of_strangers_is_cut_off_unread_and_starves_nobody():
+    async def check(world):
+        gate = world.nodes["m0"].process.transport.gate
+        allowed = [gate(f"Stranger{n}") for n in range(5000)]
+        assert set(allowed) == {REQUEST_LIMIT, 0}
+        assert sum(map(bool, allowed)) <= STRANGER_REQUESTS_A_SECOND * BURST_SECONDS + 1
+        assert gate(world.nodes["v0"].peer_id) == REQUEST_LIMIT
+
+    at_the_close(check)
+
+
+def test_a_miner_cannot_offer_a_seal():
+    async def check(world):
+        with pytest.raises(RefusedError, match="may not seal"):
+            await world.nodes["m1"].peer.messenger.ask(
+                world.nodes["m0"].address, Request(Kind.OFFER, "1" * 64, 1), 1
+            )
+
+    at_the_close(check)
+
+
+def test_a_greedy_peer_runs_out_of_bytes_and_the_validators_do_not():
+    async def check(world):
+        target, greedy = world.nodes["m0"], world.nodes["m1"]
+        request = Request(Kind.BLOB, target.peer.state.head.message.pieces[0])
+        data = request.encode(greedy.peer.messenger.record)
+        with pytest.raises(RefusedError, match="has served its bytes"):
+            for _ in range(1000):
+                await send(target, greedy.peer_id, data)
+
+    at_the_close(check)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"base": "1" * 64}, "trained from state"),
+        ({"round": 7}, "another round"),
+        ({"tokens": 10**9}, "do not add up"),
+        ({"block_list": (10**6,)}, "only blocks from"),
+        ({"parts": ()}, "lists 0 parts"),
+        ("late", "after the manifests had closed"),
+        ("copied", "names another run, round, hotkey or index"),
+        ("garbage", "not a signed message"),
+    ],
+)
+def test_a_bad_manifest_becomes_a_verdict(change, reason):
+    async def story(world):
+        liar, victim = world.nodes["m1"], world.nodes["m0"]
+        world.start_all()
+        await world.reach(world.run.boundary(1) - 2)
+
+        async def announce(round, manifest):
+            peer, update = liar.peer, change if isinstance(change, dict) else {}
+            await peer.clock.reach(round.close + 1 if change == "late" else round.boundary + 1)
+            if change == "copied":
+                update = {"parts": victim.role.contributor.pending.message.parts}
+                for ref in update["parts"]:
+                    peer.store.put(victim.peer.store.get(ref.digest))
+            forged = sign(Manifest(**dict(manifest.message) | update), liar.hotkey).blob
+            digest = await peer.store.add(b"garbage" if change == "garbage" else forged)
+            request = Request(Kind.ANNOUNCE, digest, round.number)
+            await asyncio.gather(
+                *(peer.messenger.ask(v.address, request, 0) for v in world.validators)
+            )
+
+        liar.role.announce = announce
+        await world.finish_round(1)
+        verdicts = world.verdicts(1)
+        assert (verdicts["m1"].status, verdicts["m0"].status) == ("FAIL", "SUCCESS")
+        assert reason in verdicts["m1"].reason
+
+    simulate(story, miners=2)

@@ -1,0 +1,106 @@
+"""One miner's crash, stall or lie costs that miner alone."""
+
+from functools import partial
+
+import pytest
+
+from node.devnet.misbehaving import NotANumber
+from tests.simulation import invariants
+from tests.simulation.chaos import Fault, Storm
+from tests.simulation.world import build_miner, simulate
+
+ONE_PART_EACH = {"update": {"parts": 3}}
+
+
+def play_one_round(*faults, prepare=lambda world: None):
+    async def story(world):
+        prepare(world)
+        storm = Storm(world)
+        for fault in faults:
+            storm.schedule(fault)
+        world.start_all()
+        await world.finish_round(1)
+        invariants.check_safety(world)
+        assert len(storm.spells) == len(faults)
+        assert world.seal(1).hotkey == world.validators[0].address, "the first slot was not enough"
+        assert world.statuses(1) == world.statuses(1, world.validators[1])
+        return world.verdicts(1)
+
+    return simulate(story, miners=3, spec=ONE_PART_EACH)
+
+
+@pytest.mark.parametrize("kind", ["kill", "freeze", "serves wrong bytes", "truncates"])
+@pytest.mark.parametrize(
+    ("step", "delay", "reason"),
+    [("seal", 12, "did not serve its contribution"), ("all-reduce", 0, "did not serve its part")],
+)
+def test_a_miner_that_fails_as_contributor_or_reducer_is_the_only_one_blamed(
+    kind, step, delay, reason
+):
+    verdicts = play_one_round(Fault(kind, "m0", 1, step, blocks=60, delay=delay))
+    failed = verdicts.pop("m0")
+    assert failed.status == "FAIL"
+    assert reason in failed.reason
+    assert {verdict.status for verdict in verdicts.values()} == {"SUCCESS"}
+
+
+def test_a_slow_miner_delays_nobody_beyond_the_deadlines():
+    verdicts = play_one_round(Fault("slow", "m0", 1, "all-reduce", blocks=60))
+    assert {verdict.status for name, verdict in verdicts.items() if name != "m0"} == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("kind", ["withholds", "cut"])
+def test_a_reducer_that_cannot_get_one_members_part_still_succeeds(kind):
+    verdicts = play_one_round(Fault(kind, "m0", 1, "contribute", blocks=60, others=("m1",)))
+    assert {verdict.status for verdict in verdicts.values()} == {"SUCCESS"}
+    assert verdicts["m1"].reduced
+
+
+def test_miners_with_no_inbound_port_earn_but_reduce_nothing():
+    def close_ports(world):
+        world.nodes["m0"].inbound = world.nodes["m1"].inbound = False
+
+    verdicts = play_one_round(prepare=close_ports)
+    assert {verdict.status for verdict in verdicts.values()} == {"SUCCESS"}
+    assert [verdicts[name].reduced for name in ("m0", "m1", "m2")] == [False, False, True]
+
+
+def test_a_swarm_with_no_inbound_port_at_all_still_seals():
+    def close_ports(world):
+        for node in world.miners:
+            node.inbound = False
+
+    assert {each.status for each in play_one_round(prepare=close_ports).values()} == {"SUCCESS"}
+
+
+def test_non_finite_values_are_never_merged():
+    def spoil(world):
+        world.nodes["m0"].build = partial(build_miner, contributor=NotANumber)
+
+    verdict = play_one_round(prepare=spoil)["m0"]
+    assert (verdict.status, verdict.merged, verdict.rejected) == ("FAIL", False, True)
+    assert "non-finite" in verdict.reason
+
+
+def test_a_manifest_that_only_the_dht_carried_counts():
+    async def story(world):
+        async def silent(validator, request):
+            pass
+
+        world.start_all()
+        await world.reach(world.run.boundary(1) - 2)
+        world.nodes["m0"].role._tell = silent
+        await world.finish_round(1)
+        assert world.statuses(1)["m0"] == "SUCCESS"
+
+    simulate(story, miners=2)
+
+
+def test_more_miners_than_seats_leaves_nobody_blamed():
+    async def story(world):
+        world.start_all()
+        await world.finish_round(1)
+        statuses = sorted(world.statuses(1)[node.name] for node in world.miners)
+        assert statuses == ["NON_PARTICIPATING"] * 2 + ["SUCCESS"] * 2
+
+    simulate(story, spec={"roster": {"seats": 2, "newcomer_seats": 1}})

@@ -1,0 +1,58 @@
+"""The 256 UIDs of a real subnet's checkpoint, where 57 of the 58 that joined failed."""
+
+import json
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from node.devnet.misbehaving import Idle
+from tests.simulation import invariants
+from tests.simulation.chaos import Fault, Storm
+from tests.simulation.world import build_miner, simulate
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "llama-1b.config.json"
+FAILURES = [
+    ("kill", "seal"),
+    ("kill", "all-reduce"),
+    ("freeze", "seal"),
+    ("freeze", "all-reduce"),
+    ("serves wrong bytes", "all-reduce"),
+    ("truncates", "all-reduce"),
+]
+
+
+def populate(world):
+    """The validator takes the place of one idle UID, since the sample does not say which it was."""
+    counts = Counter(json.loads(SAMPLE.read_text())["all_reduce_scores"].values())
+    idle = partial(build_miner, contributor=Idle)
+    joiners = [world.add(f"j{n}") for n in range(counts["SUCCESS"] + counts["FAIL"])]
+    idlers = [world.add(f"i{n}", idle) for n in range(counts["NON_PARTICIPATING"] - 1)]
+    for number in range(counts["NOT_ALIVE"]):
+        world.add(f"d{number}")
+    for node in (*world.validators, *joiners, *idlers):
+        node.start()
+    return joiners
+
+
+def test_all_58_succeed_and_then_a_failing_third_costs_only_itself():
+    async def story(world):
+        joiners = populate(world)
+        failing, storm = joiners[::3], Storm(world)
+        for place, node in enumerate(failing):
+            kind, step = FAILURES[place % len(FAILURES)]
+            storm.schedule(Fault(kind, node.name, 2, step, blocks=60))
+        await world.finish_round(2)
+
+        first, second = world.statuses(1), world.statuses(2)
+        assert len(first) == 256
+        assert Counter(first.values()) == {"SUCCESS": 59, "NON_PARTICIPATING": 122, "NOT_ALIVE": 75}
+        assert [first[node.name] for node in joiners] == ["SUCCESS"] * 58
+        assert len(storm.spells) == len(failing) == 20
+        assert [second[node.name] for node in joiners if node not in failing] == ["SUCCESS"] * 38
+        assert Counter(second[node.name] for node in failing)["FAIL"] >= 10
+        invariants.check_safety(world)
+        invariants.check_rates(world)
+
+    model = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "model_type": "llama"}
+    model |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 16}
+    simulate(story, validators=1, miners=0, spec={"model": model, "update": {"parts": 17}})
