@@ -1,23 +1,25 @@
 """Updates in a few figures, read part by part: a norm, each tensor's peak, and a sketch."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
-from torch import Tensor
 
 from protocol.errors import InvalidError
 from protocol.messages import as_reason
 from protocol.update.layout import Layout
+from protocol.update.packing import rows
+from protocol.update.rule import Stretch, tensor_spans
 from validator.draws import draw
 
 SKETCH_SIZE = 2**14
 """Two sketches' cosine is that of their updates, to within about 1 / sqrt(SKETCH_SIZE)."""
 
 Floats = npt.NDArray[np.float32]
+Signs = npt.NDArray[np.int8]
 Key = TypeVar("Key")
 
 
@@ -31,7 +33,7 @@ class Outline:
 
 
 def outlines_of(
-    layout: Layout, updates: Mapping[Key, Callable[[int], Tensor]], secret: str
+    layout: Layout, updates: Mapping[Key, Callable[[int], Iterable[Stretch]]], secret: str
 ) -> tuple[dict[Key, Outline], dict[Key, str]]:
     """The outlines of the updates that decode, and why each of the others does not.
 
@@ -41,35 +43,47 @@ def outlines_of(
     sums = {key: _Sums(layout) for key in updates}
     flaws = {}
     for index in range(layout.parts):
-        generator = np.random.default_rng(draw("sketch", secret, index))
-        signs = generator.integers(2, size=layout.length(index), dtype=np.int8) * 2 - 1
+        signs = _signs(draw("sketch", secret, index), layout.length(index))
         for key in list(sums):
             try:
-                values = updates[key](index).numpy()
+                sums[key].add(index, updates[key](index), signs)
             except InvalidError as error:
                 flaws[key] = as_reason(error)
                 del sums[key]
-            else:
-                sums[key].add(index, values, signs)
     return {key: each.outline() for key, each in sums.items()}, flaws
 
 
+def _signs(seed: int, count: int) -> Signs:
+    """The top bit of each random byte, which is ten times as fast as asking for integers."""
+    words = np.random.default_rng(seed).bit_generator.random_raw(math.ceil(count / 8))
+    signs: Signs = (~words.view(np.int8)[:count] >> 7) | 1
+    return signs
+
+
 class _Sums:
+    """Fed a stretch at a time: that fits a core's cache, and a sparse one has no zeros to add."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._squares = 0.0
         self._peaks = np.zeros(len(layout.names), np.float32)
         self._sketch = np.zeros(min(layout.size, SKETCH_SIZE))
 
-    def add(self, index: int, values: Floats, signs: npt.NDArray[np.int8]) -> None:
-        self._squares += float(np.square(values, dtype=np.float64).sum())
-        for tensor, span in self._layout.segments(index):
-            self._peaks[tensor] = max(self._peaks[tensor], np.abs(values[span]).max())
-        width = len(self._sketch)
-        lead = self._layout.span(index).start % width
-        folded = np.zeros(math.ceil((lead + len(values)) / width) * width, np.float32)
-        np.multiply(values, signs, out=folded[lead : lead + len(values)])
-        self._sketch += folded.reshape(-1, width).sum(axis=0)
+    def add(self, index: int, stretches: Iterable[Stretch], signs: Signs) -> None:
+        start, width = self._layout.span(index).start, len(self._sketch)
+        segments = self._layout.segments(index)
+        ends = [segment.span.stop for segment in segments]
+        for where, values in stretches:
+            self._squares += float(np.einsum("i,i", values, values))
+            magnitudes = np.abs(values)
+            for place, span in tensor_spans(where, len(values), ends):
+                tensor = segments[place].tensor
+                self._peaks[tensor] = max(self._peaks[tensor], magnitudes[span].max())
+            signed = values * signs[where]
+            if isinstance(where, slice):
+                self._sketch += np.roll(rows(signed, width).sum(axis=0), start + where.start)
+            else:
+                self._sketch += np.bincount((start + where) % width, signed, width)
 
     def outline(self) -> Outline:
         unit = self._sketch / (np.linalg.norm(self._sketch) or 1)

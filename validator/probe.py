@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from protocol.training.evaluator import Evaluator
@@ -56,8 +55,6 @@ class Probe:
 
     def _losses(self, weights: Callable[[int], Tensor]) -> Tensor:
         layout = self._rule.layout
-        flat = torch.empty(layout.size)
         for index in range(layout.parts):
-            flat[layout.span(index)] = weights(index)
-        self._evaluator.load(flat)
+            self._evaluator.load_span(layout.span(index), weights(index))
         return self._evaluator.token_losses(self._rows).double()

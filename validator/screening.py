@@ -1,17 +1,16 @@
 """The screening: which contributions are merged, and how far each may move the model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from protocol.spec import RunSpec
 from protocol.training.evaluator import Evaluator
 from protocol.training.pages import Corpus
-from protocol.update.rule import Share, UpdateRule
+from protocol.update.rule import Share, Stretch, UpdateRule
 from validator.entrants import Entrant, Usual, caps, misfits
 from validator.evidence import Base, Contribution
 from validator.history import History
@@ -87,7 +86,7 @@ class Screener:
         return screening
 
     def _read(self, contributions: Sequence[Contribution]) -> tuple[list[Entrant], dict[str, str]]:
-        updates = {c.hotkey: partial(_values, self._rule.decode, c.payload) for c in contributions}
+        updates = {c.hotkey: partial(_read, self._rule.stretches, c.payload) for c in contributions}
         outlines, flaws = outlines_of(self._rule.layout, updates, self._secret)
         flaws |= {
             hotkey: "all of its values are zero; send the update that training gave"
@@ -104,7 +103,7 @@ class Screener:
     def _result_sketch(self, base: Base) -> Floats | None:
         if base.result is None:
             return None
-        updates = {base.round: partial(_values, self._rule.decode_result, base.result)}
+        updates = {base.round: partial(_read, self._rule.result_stretches, base.result)}
         outlines, _ = outlines_of(self._rule.layout, updates, self._secret)
         return outlines[base.round].sketch if outlines else None
 
@@ -145,11 +144,11 @@ class Screener:
         return whole if rise < RUINOUS_RISE else replace(whole, accepted=(), caps=(), reduced=())
 
 
-def _values(
-    decode: Callable[[int, bytes | memoryview], Tensor],
+def _read(
+    decode: Callable[[int, bytes | memoryview], Iterable[Stretch]],
     payload: Callable[[int], bytes | memoryview],
     index: int,
-) -> Tensor:
+) -> Iterable[Stretch]:
     return decode(index, payload(index))
 
 

@@ -46,6 +46,10 @@ class Evaluator:
         check_flat(flat, len(self._flat))
         self._flat.copy_(flat)
 
+    def load_span(self, span: slice, values: Tensor) -> None:
+        """One stretch of the flat weights, so that the host need not hold them all."""
+        self._flat[span] = values
+
     def token_losses(self, rows: Tensor) -> Tensor:
         """Nats for each predicted token, on the CPU: `[rows, sequence_length]`."""
         return self._measure(rows, _losses).view(len(rows), -1)

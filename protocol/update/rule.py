@@ -8,6 +8,7 @@ fuse, and nothing is divided by a scalar, which CUDA turns into a multiplication
 import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -91,7 +92,8 @@ class UpdateRule:
                 values = torch.from_numpy(array).to(device)
                 if share.clip != 1:
                     values.mul_(share.clip)
-                _clamp(values, where, ends, limits)
+                for place, span in tensor_spans(where, len(values), ends):
+                    values[span].clamp_(-limits[place], limits[place])
                 values.mul_(share.weight)
                 if isinstance(where, slice):
                     total[where].add_(values)
@@ -105,7 +107,10 @@ class UpdateRule:
         return dense.encode(total.cpu().numpy(), self.config.result_bits)
 
     def decode_result(self, index: int, result: Bytes) -> Tensor:
-        return self._gather(index, self._result_chunks(index, result))
+        return self._gather(index, self.result_stretches(index, result))
+
+    def result_stretches(self, index: int, result: Bytes) -> Iterable[Stretch]:
+        return self._result_chunks(index, result)
 
     def first_piece(self, index: int, weights: Tensor) -> bytes:
         return self.piece(index, weights, None)
@@ -213,12 +218,14 @@ def _check_share(share: Share) -> None:
         raise InvalidError(f"clip factor {share.clip} is not between 0 and 1")
 
 
-def _clamp(values: Tensor, where: slice | Indices, ends: list[int], limits: list[float]) -> None:
-    """Hold each of `values`, which belong at `where`, within its tensor's cap."""
+def tensor_spans(
+    where: slice | Indices, count: int, ends: Sequence[int]
+) -> Iterator[tuple[int, slice]]:
+    """Which of a stretch's `count` values lie in each of the tensors that have these ends."""
     if isinstance(where, slice):
-        stops = [min(max(end - where.start, 0), len(values)) for end in ends]
+        stops = [min(max(end - where.start, 0), count) for end in ends]
     else:
         stops = where.searchsorted(ends).tolist()
-    for start, stop, limit in zip([0, *stops], stops, limits, strict=False):
+    for place, (start, stop) in enumerate(pairwise([0, *stops])):
         if stop > start:
-            values[start:stop].clamp_(-limit, limit)
+            yield place, slice(start, stop)
