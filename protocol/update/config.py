@@ -83,4 +83,4 @@ PRESETS = {
     "sparse-256": UpdateConfig("sparse", k=256, outer_momentum=0.0),
     "sparse": UpdateConfig("sparse", outer_momentum=0.0),
 }
-"""The settings that `benchmarks.quality` measures, from the best loss to the fewest bytes."""
+"""The settings that `benchmarks.quality` compares, from the most bytes to the fewest."""
