@@ -1,0 +1,100 @@
+"""All that differs between a forked node and an operator's: it trains slowly, and obeys orders.
+
+An order is a JSON file, which the process removes as it obeys. No decision of a node is changed.
+"""
+
+import asyncio
+import json
+import math
+import os
+import signal
+import time
+from pathlib import Path
+
+from node.devnet.chain_server import Fault
+from node.devnet.server import Devnet
+from node.miner.learner import Learner
+from node.miner.loop import Miner
+from protocol.journal import Journal
+from protocol.swarm.presence import Presence
+
+
+def install(orders: str, step_seconds: float) -> None:
+    _pace_training(step_seconds)
+    _strike_when_ordered(Path(orders))
+    _let_the_devnet_obey(Path(orders))
+
+
+def _pace_training(seconds: float) -> None:
+    """A GPU would leave the processor free. Miners that train on it would take all of it."""
+    step, due = Learner.step, {}
+
+    def paced(learner):
+        if time.monotonic() < due.get(learner, 0):
+            return False
+        due[learner] = time.monotonic() + seconds
+        return step(learner)
+
+    Learner.step = paced
+
+
+def _strike_when_ordered(orders: Path) -> None:
+    """From within, because a phase may be over in a millisecond. Beside the journal's phases there
+    are `announced`, and the moments just before and after the anchor is written."""
+    enter, announce, anchor = Journal.enter, Miner.announce, Presence.anchor
+
+    def reach(round, phase):
+        order = json.loads(orders.read_bytes()) if orders.exists() else None
+        if order and (order["round"], order["phase"]) == (round, phase):
+            orders.unlink()
+            # A frozen machine freezes p2pd too. A killed node must take it along by itself.
+            send = os.killpg if order["signal"] == signal.SIGSTOP else os.kill
+            send(os.getpid(), order["signal"])
+
+    def entering(journal, phase, *arguments, **options):
+        enter(journal, phase, *arguments, **options)
+        reach(journal.current.round, phase)
+
+    async def announcing(miner, round, manifest):
+        await announce(miner, round, manifest)
+        reach(round.number, "announced")
+
+    async def anchoring(presence, written):
+        reach(written.round, "anchoring")
+        await anchor(presence, written)
+        reach(written.round, "anchored")
+
+    Journal.enter, Miner.announce, Presence.anchor = entering, announcing, anchoring
+
+
+def _let_the_devnet_obey(orders: Path) -> None:
+    start_clock, tasks = Devnet.start_clock, []
+
+    async def listen(devnet):
+        while True:
+            await asyncio.sleep(0.02)
+            if orders.exists():
+                _obey(devnet, **json.loads(orders.read_bytes()))
+                orders.unlink()
+
+    def starting(devnet):
+        start_clock(devnet)
+        tasks.append(asyncio.create_task(listen(devnet)))
+
+    Devnet.start_clock = starting
+
+
+def _obey(devnet, hub=None, chain=None, skip_to=0) -> None:
+    """Every order ends the faults of the one before."""
+    faults = devnet.hub.faults
+    faults.clear()
+    if hub == "stale":
+        faults.stale = True
+    elif hub == "hang":
+        faults.hang(times=math.inf)
+    elif hub:
+        match = "POST .*/commit/" if hub == 412 else ""
+        faults.answer(hub, retry_after=2 if hub == 429 else None, match=match, times=math.inf)
+    devnet.chain.inject(Fault[chain.upper()] if chain else None)
+    while devnet.chain.ledger.finalized < skip_to:
+        devnet.chain.tick()
