@@ -69,6 +69,10 @@ class Witness:
 
     async def _check_after(self, all_reduce: AllReduce) -> Problems:
         await all_reduce.changed.wait_for(lambda: all_reduce.over)
+        if all_reduce.seal.message.hotkey == self._peer.me:
+            # We hold the result already, so the members get the reducers' uplinks first.
+            async with self._peer.clock.until(all_reduce.reducer_patience):
+                await self._peer.watch.settle(self._round)
         # Our own slowness must not eat into a reducer's time.
         by = max(all_reduce.deadline, self._peer.clock.block + self._peer.fetcher.stride)
         return await self._check_reducers(all_reduce.seal.message, all_reduce.served, by)

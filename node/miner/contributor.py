@@ -176,12 +176,19 @@ class Contributor:
     async def _rebase(self, head: Seal) -> None:
         feedback, state, delta = self.feedback, self.peer.state, self._scratch
         boundary = self.peer.run.boundary(head.round)
-        await self.stepper.between_steps(lambda: self.learner.drop_claims_before(boundary))
+
+        async def move(move_weights: Callable[[], None]) -> None:
+            def in_one_turn() -> None:  # every turn waits for a step to end
+                self.learner.drop_claims_before(boundary)
+                move_weights()
+
+            await self.stepper.between_steps(in_one_turn)
+
         is_sound = await asyncio.to_thread(lambda: math.isfinite(feedback.ref.sum()))
         if self.base is None or head.previous != self.base or not is_sound:
             # Progress made on a state that is rounds old, or that diverged, is worth nothing.
             feedback.ref.copy_(await asyncio.to_thread(state.weights, head))
-            await self.stepper.between_steps(lambda: self._restart_from(feedback.ref, is_sound))
+            await move(lambda: self._restart_from(feedback.ref, is_sound))
             return
 
         def measure() -> None:
@@ -192,9 +199,9 @@ class Contributor:
         try:
             await asyncio.to_thread(measure)
         except NotFoundError:  # a rotten piece: the parts before it have moved, and must match
-            await self.stepper.between_steps(lambda: self.learner.trainer.add_to_weights(delta))
+            await move(lambda: self.learner.trainer.add_to_weights(delta))
             raise
-        await self.stepper.between_steps(lambda: self.learner.trainer.add_to_weights(delta))
+        await move(lambda: self.learner.trainer.add_to_weights(delta))
 
     def _restart_from(self, weights: Tensor, keep_optimizer: bool) -> None:
         self.learner.trainer.write_weights(weights)

@@ -49,7 +49,7 @@ class AllReduce:
         self._store = around.state.store
         start = around.clock.block
         self._member_patience = start + max(blocks // 4, 1)
-        self._reducer_patience = start + max(blocks // 2, 2)
+        self.reducer_patience = start + max(blocks // 2, 2)
         self.deadline = start + blocks
         self.served: set[int] = set()
         """The parts that their own reducer served to us."""
@@ -75,7 +75,7 @@ class AllReduce:
         missing = [index for index in indices if not self._store.has(seal.reduced[index].digest)]
         if missing:
             async with self._around.clock.until(
-                self._reducer_patience + self._around.fetcher.stride
+                self.reducer_patience + self._around.fetcher.stride
             ):
                 try:
                     manifests = await all_of(*map(self._manifest, seal.roster))
@@ -109,7 +109,7 @@ class AllReduce:
         seal, me = self.seal.message, self._around.me
         ref, reducer = seal.reduced[index], seal.reducer_of(index)
         if not self._store.has(ref.digest):
-            if await self._ask(reducer, ref, self._reducer_patience):
+            if await self._ask(reducer, ref, self.reducer_patience):
                 self.served.add(index)
             else:
                 others = sorted(seal.members - {me, reducer})
