@@ -8,7 +8,7 @@ from typing import Literal
 
 from node.devnet.client import IfAbsent
 from node.doctor.standing import default_repo
-from node.doctor.startup import check_early, check_fit, checking_reach
+from node.doctor.startup import check_early, check_fit, checking_reach, learn_address
 from node.home import Home, exclusive
 from node.listening import listen
 from node.monitor.server import Monitor
@@ -73,16 +73,19 @@ async def _open_peer(
     remembered = stored.load(_Remembered, path) or _Remembered()
     own_repo = settings.own_repo or await _default_repo(hub, run, hotkey, remembered.repo)
     identity, listening = home.node(hotkey) / "identity.key", settings.listening
-    async with (
-        venue.chain(run.network, run.netuid, wallet) as chain,
-        listen(wallet.hotkey, identity, listening, venue.is_loopback, remembered.port) as transport,
-    ):
+    async with AsyncExitStack() as stack:
+        chain = await stack.enter_async_context(venue.chain(run.network, run.netuid, wallet))
         rules = await persist("read the subnet's rules", chain.rules, 2.0, None)
         if rules.owner != run.owner:
             raise OperatorError(
                 f"{repo} is signed by {run.owner}, but subnet {run.netuid} belongs to "
                 f"{rules.owner}; check --repo and --network"
             )
+        if not venue.is_loopback:
+            listening = await learn_address(listening, run, chain, wallet.hotkey)
+        transport = await stack.enter_async_context(
+            listen(wallet.hotkey, identity, listening, venue.is_loopback, remembered.port)
+        )
         multiaddrs = transport.address.multiaddrs
         port = int(multiaddrs[0].rsplit("/", 1)[1]) if multiaddrs else 0
         with suppress(OSError):

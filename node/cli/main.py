@@ -34,7 +34,7 @@ from node.cli.nodejs import hand_over, is_for_nodejs
 from node.cli.options import setting
 from node.configuration import load_files
 from node.lifetime import Stopped, stop_on_signals
-from node.monitor.redaction import redact
+from node.monitor.redaction import keep_secret, redact
 from node.providers import find_rental
 from protocol import __version__
 from protocol.errors import InvalidError, OperatorError, UnavailableError
@@ -78,6 +78,7 @@ def _root(
 ) -> None:
     """Train one language model with strangers, on a Bittensor subnet. Start with `node demo`."""
     load_files(config, _variables(context.command), os.environ)
+    keep_secret(os.environ.get("SWARM_HOTKEY", ""))
     rental = find_rental(os.environ)
     if rental and rental.home and not os.environ.get("SWARM_HOME"):
         os.environ["SWARM_HOME"] = str(rental.home)

@@ -25,7 +25,7 @@ from node.settings import (
 from protocol.errors import OperatorError
 from protocol.training.config import MAX_BATCH_SIZE, LocalConfig
 
-RoleOption = Annotated[RoleName, setting("--role", "What this node does.")]
+RoleOption = Annotated[RoleName, setting("--role", "miner or validator.")]
 
 _Port = {"min": 0, "max": 65535}
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from node.devnet.client import IfAbsent
@@ -18,6 +18,7 @@ from node.doctor.standing import (
     check_signer,
     check_version,
 )
+from node.doctor.subnet import Subnet
 from node.home import Home
 from node.keys import open_choice
 from node.listening import check_listening, check_port_is_free, inside_port, listen
@@ -26,9 +27,9 @@ from node.serving import is_free
 from node.settings import DEFAULT_PORT, Listening, NodeSettings
 from node.venue import Venue, check_repo, find_run, open_venue
 from protocol.archive import Archive
-from protocol.commitments import Commitment, Pin
+from protocol.commitments import Pin
 from protocol.errors import InvalidError, NotFoundError, OperatorError, UnavailableError
-from protocol.ports import Address, Neuron, Transport, Written
+from protocol.ports import Address, Transport
 from protocol.run import Run
 from protocol.training.devices import choose_device
 from protocol.wallet import Wallet, create_throwaway
@@ -37,13 +38,6 @@ CHECKS = (
     *("hotkey", "coldkey", "gpu", "memory", "disk", "chain"),
     *("run", "version", "registration", "hub", "clock", "port"),
 )
-
-
-@dataclass(frozen=True)
-class _Subnet:
-    round: int
-    neurons: Mapping[str, Neuron]
-    written: Mapping[str, Written]
 
 
 class Examination:
@@ -107,7 +101,7 @@ class Examination:
             step = "chain"
             subnet = await self._read_subnet(venue, run)
             step = "port"
-            await self._check_port(home, scratch, venue, self._validators(run, subnet))
+            await self._check_port(home, scratch, venue, subnet.other_validators(run, self._hotkey))
         except (OperatorError, InvalidError) as error:
             self._note(fail(step, error))
         except UnavailableError as error:
@@ -127,11 +121,10 @@ class Examination:
         if self._hotkey:
             self._note(await check_hub(venue.hub(self._wallet), run, self._hotkey, own_repo))
 
-    async def _read_subnet(self, venue: Venue, run: Run) -> _Subnet:
+    async def _read_subnet(self, venue: Venue, run: Run) -> Subnet:
         async with venue.chain(run.network, run.netuid, None) as chain:
-            rules, block = await chain.rules(), await chain.finalized_block()
-            neurons = {neuron.hotkey: neuron for neuron in await chain.neurons(block)}
-            written = await chain.commitments(block)
+            rules, subnet = await chain.rules(), await Subnet.read(chain)
+        block, neurons, written = subnet.block, subnet.neurons, subnet.written
         number = run.round_at(block)
         self._note(ok("chain", f"subnet {run.netuid} on {run.network} is at block {block:,}"))
         pin = Pin.parse(written[run.owner].data, run.id) if run.owner in written else None
@@ -143,17 +136,7 @@ class Examination:
         self._note(check_signer(run, rules.owner, number), check_version(run, number))
         if self._hotkey:
             self._note(check_registration(run, neurons, self._hotkey, self._settings.role, number))
-        return _Subnet(number, neurons, written)
-
-    def _validators(self, run: Run, subnet: _Subnet) -> list[Address]:
-        commitments = (
-            Commitment.parse(subnet.written[hotkey].data, run.id)
-            for hotkey, neuron in subnet.neurons.items()
-            if hotkey in subnet.written
-            and hotkey != self._hotkey
-            and run.is_validator(neuron, subnet.round)
-        )
-        return [Address(each.peer_id, each.multiaddrs) for each in commitments if each]
+        return subnet
 
     async def _check_port(
         self, home: Home, scratch: Path, venue: Venue, validators: list[Address]
@@ -191,6 +174,8 @@ class Examination:
             return
         self._note(check_clock(sighting))
         if claim:
+            if not listening.external_host:  # the node will take a validator's word for it
+                claim = replace(claim, hosts=(str(sighting.address),))
             self._note(await check_reach(claim, sighting, is_held=bool(held)))
         elif listening.closed_because:
             self._note(

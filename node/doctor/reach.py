@@ -55,9 +55,8 @@ async def check_reach(claim: Claim, sighting: Sighting, *, is_held: bool = False
             cure = f"you do answer there, so give --external-ip {seen}"
         else:
             cure = (
-                f"give --external-ip {seen}, and forward a port to port {claim.inside_port}; or "
-                "use --no-inbound. (If traffic leaves by another address than it arrives, no "
-                "validator can check the port.)"
+                f"give --external-ip {seen}, and forward a port to port {claim.inside_port}. If "
+                "this host does send from another address than it listens on, ignore this"
             )
         return fail(
             "port", f"you announce {claim.hosts[0]}, but a validator sees you as {seen}; {cure}"

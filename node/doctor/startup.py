@@ -4,24 +4,32 @@ word, is logged and never stops the node."""
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from node.doctor.findings import Finding, Level
 from node.doctor.machine import Machine, check_machine
 from node.doctor.reach import Claim, ask_validators, check_clock, check_reach
 from node.doctor.standing import check_coldkeys
+from node.doctor.subnet import Subnet
 from node.home import Home
 from node.keys import open_choice
-from node.listening import check_listening, check_port_is_free, inside_port
-from node.settings import NodeSettings
+from node.listening import check_listening, check_port_is_free, inside_port, listen
+from node.settings import Listening, NodeSettings
 from node.venue import check_repo
 from protocol.errors import UnavailableError
 from protocol.peer import Peer
+from protocol.ports import Chain, Hotkey, Reach
+from protocol.run import Run
 from protocol.tasks import cancel
 from protocol.training.devices import choose_device
 from protocol.training.memory import ModelSize
 
 log = logging.getLogger(__name__)
+
+LEARN_SECONDS = 30.0
 
 
 def check_early(settings: NodeSettings) -> None:
@@ -36,6 +44,21 @@ def check_early(settings: NodeSettings) -> None:
         log.warning("we open no port, so we earn but reduce no part: %s", reason)
     if not settings.target.is_on_this_machine:
         _log([check_coldkeys(settings.wallet)])
+
+
+async def learn_address(listening: Listening, run: Run, chain: Chain, hotkey: Hotkey) -> Listening:
+    """Behind NAT or in a container, the address at which a validator finds our port is ours."""
+    if listening.external_host or not listening.inbound:
+        return listening
+    with suppress(UnavailableError, TimeoutError), TemporaryDirectory() as scratch:
+        async with asyncio.timeout(LEARN_SECONDS):
+            validators = (await Subnet.read(chain)).other_validators(run, hotkey.ss58_address)
+            async with listen(hotkey, Path(scratch, "identity"), listening, False) as transport:
+                claim = Claim.of(transport.address, None)
+                sighting = await ask_validators(transport, validators, claim.port)
+        if sighting.reach is Reach.SAME_PEER and str(sighting.address) not in claim.hosts:
+            return replace(listening, port=claim.port, external_host=str(sighting.address))
+    return listening
 
 
 def check_fit(home: Home, peer: Peer, settings: NodeSettings) -> None:
