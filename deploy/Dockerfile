@@ -1,0 +1,36 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t swarm-node .
+#   docker build -f deploy/Dockerfile -t swarm-node:cpu --build-arg FLAVOUR=cpu .
+# torch's wheels bring CUDA with them, so both flavours have the same base.
+FROM python:3.11-slim-bookworm AS base
+
+FROM base AS build
+ARG FLAVOUR=cuda
+COPY deploy/image/install.sh deploy/image/requirements.txt /build/
+RUN /build/install.sh dependencies "$FLAVOUR"
+COPY pyproject.toml README.md LICENSE /source/
+COPY protocol /source/protocol
+COPY validator /source/validator
+COPY node /source/node
+RUN /build/install.sh project /source
+
+FROM base
+ARG FLAVOUR=cuda
+COPY deploy/image/system.sh deploy/image/entrypoint.sh deploy/image/healthcheck.sh /opt/image/
+RUN /opt/image/system.sh "$FLAVOUR"
+COPY --from=build /opt/swarm-node /opt/swarm-node
+
+# NCCL would put its buffers in /dev/shm, which may have only 64 MB.
+ENV PATH=/opt/swarm-node/bin:$PATH \
+    HOME=/state \
+    NCCL_SHM_DISABLE=1 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    SWARM_HTTP_PORT=7576 \
+    SWARM_REQUIRE_RUN=true
+
+USER 1000:1000
+WORKDIR /state
+VOLUME /state
+EXPOSE 7575
+HEALTHCHECK --interval=30s --timeout=10s --start-period=2m CMD ["/opt/image/healthcheck.sh"]
+ENTRYPOINT ["tini", "-s", "--", "/opt/image/entrypoint.sh"]

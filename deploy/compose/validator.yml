@@ -1,0 +1,38 @@
+# Copy env.example to .env beside this file, fill it in, and run
+#   docker compose -f validator.yml run --rm --service-ports validator doctor
+#   docker compose -f validator.yml up -d
+name: swarm-validator
+
+services:
+  validator:
+    image: ${IMAGE:-swarm-node}
+    build:
+      context: ../..
+      dockerfile: deploy/Dockerfile
+    env_file: .env
+    environment:
+      SWARM_ROLE: validator
+      SWARM_REPO: ${SWARM_REPO:?name the run's Hub repo in .env}
+      SWARM_EXTERNAL_IP: ${SWARM_EXTERNAL_IP:?give this host's public address in .env}
+      SWARM_PORT: ${SWARM_PORT:-7575}
+    secrets: [hotkey]
+    ports: ["${SWARM_PORT:-7575}:${SWARM_PORT:-7575}"]
+    volumes: ["state:/state"]
+    restart: unless-stopped
+    stop_grace_period: 20s
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    logging:
+      driver: local
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
+
+secrets:
+  hotkey:
+    file: ${HOTKEY_FILE:?give the path of the hotkey's file in .env}
+
+volumes:
+  state:

@@ -1,0 +1,17 @@
+#!/bin/sh
+# What the running image needs of Debian, and its user.
+#   system.sh cuda|cpu
+set -eu
+
+export DEBIAN_FRONTEND=noninteractive
+apt-get update
+apt-get install --yes --no-install-recommends ca-certificates tini
+if [ "$1" = cuda ]; then
+    # Triton compiles a launcher for each kernel as it runs.
+    apt-get install --yes --no-install-recommends gcc libc6-dev
+fi
+rm -rf /var/lib/apt/lists/*
+
+# 1000 is the first user on most hosts, so that user's hotkey file is readable when mounted.
+useradd --uid 1000 --user-group --home-dir /state --no-create-home swarm
+install --directory --owner swarm --group swarm --mode 700 /state
