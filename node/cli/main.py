@@ -96,7 +96,8 @@ def main() -> None:
 
 
 def _dispatch(program: Path, arguments: list[str]) -> None:
-    commands = [each.name or "" for each in (*app.registered_commands, *app.registered_groups)]
+    commands = [each.name or "" for each in app.registered_commands]
+    commands += [each.name or "" for each in app.registered_groups]
     if program.name == "node" and is_for_nodejs(arguments, commands):
         hand_over(str(program), arguments)
     app(normalise(arguments), prog_name="swarm-node" if program.name == "swarm-node" else "node")
