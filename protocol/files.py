@@ -20,13 +20,19 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     try:
         yield draft
         if durable:
-            _flush(draft)
-        draft.replace(path)
+            replace_durably(draft, path)
+        else:
+            draft.replace(path)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
-    if durable:
-        _flush(path.parent)
+
+
+def replace_durably(source: Path, path: Path) -> None:
+    """Even after a power cut, `path` is its old self or the whole of `source`."""
+    _flush(source)
+    source.replace(path)
+    _flush(path.parent)
 
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:

@@ -41,6 +41,7 @@ class Contributor:
         self.base: Anchor | None = None
         self._scratch = torch.empty(peer.rule.layout.size)
         self._path = peer.settings.folder / STATE_FILE
+        self._spare: dict[str, Tensor] | None = None
         self._changing = False
         self._digests: dict[int, str] = {}
 
@@ -72,7 +73,7 @@ class Contributor:
             self._digests = dict(learner.digests)
             begin()
             copied = trainer.snapshot_weights(local)
-            return claims, trainer.take_stats(), copied, trainer.optimizer_state()
+            return claims, trainer.take_stats(), copied, self._copy_optimizer()
 
         with self._change():
             claims, stats, copied, optimizer = await self.stepper.between_steps(cut)
@@ -132,10 +133,22 @@ class Contributor:
         def copy() -> tuple[dict[str, Tensor], Claims]:
             trainer.read_weights(self._scratch)
             self._digests = dict(self.learner.digests)
-            return trainer.optimizer_state(), dict(self.learner.claims)
+            return self._copy_optimizer(), dict(self.learner.claims)
 
         optimizer, claims = await self.stepper.between_steps(copy)
         await self._write(self._scratch, optimizer, claims)
+        await self.flush()
+
+    async def flush(self) -> None:
+        try:
+            await asyncio.to_thread(saved.flush, self._path)
+        except OSError as error:
+            log.error("could not save our state: %s", disk_trouble(error))
+
+    def _copy_optimizer(self) -> dict[str, Tensor]:
+        # The spare is taken, not shared: the writer of a cancelled save may still be reading it.
+        spare, self._spare = self._spare, None
+        return self.learner.trainer.optimizer_state(spare)
 
     @contextmanager
     def _change(self) -> Iterator[None]:
@@ -248,5 +261,6 @@ class Contributor:
         state = saved.Saved(notes, self.feedback.ref, self.feedback.buffer, local, optimizer)
         try:
             await asyncio.to_thread(saved.save, state, self._path)
+            self._spare = optimizer
         except OSError as error:
             log.error("could not save our state: %s", disk_trouble(error))

@@ -34,10 +34,12 @@ class Miner:
         self._shards = shards
         self._publish_weights = publish_weights
         self._prefetch = Errand("fetch data", self._fetch_shards, self.peer.rules.block_seconds)
+        self._flush = Errand("save our state", contributor.flush, self.peer.rules.block_seconds)
         contributor.stepper.start(contributor.learner.step)
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:
-        return [self.contributor.stepper.failure(), self._prefetch.run(), *self.publisher.chores()]
+        errands = (self._prefetch.run(), self._flush.run())
+        return [self.contributor.stepper.failure(), *errands, *self.publisher.chores()]
 
     async def start(self) -> None:
         peer = self.peer
@@ -85,6 +87,7 @@ class Miner:
         manifest = await self.contributor.contribute(round)
         if manifest:
             await self.peer.store.add(manifest.blob)
+            self._flush.request()
         return manifest
 
     async def announce(self, round: Round, manifest: Signed[Manifest] | None) -> None:

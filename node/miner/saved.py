@@ -1,5 +1,10 @@
-"""A miner's own state on disk: one safetensors file, replaced whole."""
+"""A miner's own state on disk: one safetensors file, replaced whole.
 
+A save survives a kill at once, and a power cut once it is flushed. Until then it lies beside the
+last flushed one. So an announcement never waits for a slow disk.
+"""
+
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from protocol import stored
-from protocol.files import replacing
+from protocol.files import replace_durably, replacing
 from protocol.messages import Anchor
 
 _OPTIMIZER = "optimizer."
@@ -44,15 +49,28 @@ def save(saved: Saved, path: Path) -> None:
     tensors |= {_OPTIMIZER + name: value for name, value in saved.optimizer.items()}
     notes = saved.notes.model_dump_json()
     metadata = {"version": "1", "notes": notes, "digest": _digest(notes, tensors)}
-    with replacing(path) as draft:
+    with replacing(_unflushed(path), durable=False) as draft:
         try:
             save_file(tensors, draft, metadata)
         except SafetensorError as error:
             raise OSError(f"writing {path}: {error}") from None
 
 
+def flush(path: Path) -> None:
+    with suppress(FileNotFoundError):  # nothing was saved since the last flush
+        replace_durably(_unflushed(path), path)
+
+
 def load(path: Path, size: int) -> Saved | None:
     """None if there is no file. A corrupt one is reported and set aside."""
+    return _read(_unflushed(path), size) or _read(path, size)
+
+
+def _unflushed(path: Path) -> Path:
+    return path.with_name(f"unflushed-{path.name}")
+
+
+def _read(path: Path, size: int) -> Saved | None:
     if not path.exists():
         return None
     try:

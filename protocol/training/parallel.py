@@ -101,8 +101,8 @@ class ShardedTrainer(InnerTrainer):
     def add_to_weights(self, flat_delta: Tensor) -> None:
         self._command("add_to_weights", unflatten(flat_delta, self._rank.weight_shapes))
 
-    def optimizer_state(self) -> dict[str, Tensor]:
-        state = {key: torch.empty(shape) for key, shape in self._rank.state_shapes.items()}
+    def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        state = spare or {key: torch.empty(shape) for key, shape in self._rank.state_shapes.items()}
         self._command("read_optimizer", state)
         return state
 

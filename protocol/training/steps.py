@@ -43,8 +43,11 @@ class InnerTrainer(Protocol):
 
     def add_to_weights(self, flat_delta: Tensor) -> None: ...
 
-    def optimizer_state(self) -> dict[str, Tensor]:
-        """CPU copies, fit for safetensors, and the same for any number of GPUs."""
+    def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """CPU copies, fit for safetensors, and the same for any number of GPUs.
+
+        `spare` is an earlier result to copy into: fresh memory takes several times as long.
+        """
 
     def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
         """Raises `InvalidError`, and changes nothing, if the state does not fit."""

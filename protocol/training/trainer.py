@@ -104,8 +104,11 @@ class Trainer(InnerTrainer):
             piece = slice(start, start + _UPLOAD_VALUES)
             self._flat[piece].add_(flat_delta[piece].to(self.device))
 
-    def optimizer_state(self) -> dict[str, Tensor]:
-        return {key: value.to("cpu", copy=True) for key, value in self._optimizer.state().items()}
+    def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        live = self._optimizer.state()
+        if spare:
+            return {key: spare[key].copy_(value) for key, value in live.items()}
+        return {key: value.to("cpu", copy=True) for key, value in live.items()}
 
     def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
         live = self._optimizer.state()

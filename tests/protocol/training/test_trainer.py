@@ -203,3 +203,13 @@ def test_a_gpu_snapshot_holds_the_steps_before_it_and_none_after():
     tiny.change(trainer)
     wait()
     assert torch.equal(out - tiny.weights(), before)
+
+
+def test_the_optimizer_state_can_be_copied_into_an_earlier_copy():
+    trainer = tiny.trainer()
+    spare = trainer.optimizer_state()
+    tiny.change(trainer)
+    copied, expected = trainer.optimizer_state(spare), trainer.optimizer_state()
+    assert any(value.any() for value in expected.values())
+    assert all(copied[key] is spare[key] for key in expected)
+    assert all(torch.equal(copied[key], value) for key, value in expected.items())
