@@ -1,0 +1,166 @@
+"""The baselines: DiLoCo over hivemind's `DecentralizedAverager`, and a miner with no swarm."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from multiprocessing.queues import SimpleQueue
+from multiprocessing.synchronize import Barrier
+from typing import Any
+
+import numpy as np
+import torch
+from hivemind import DHT, DecentralizedAverager
+from hivemind.averaging.control import AveragingStage
+from hivemind.compression import Float16Compression
+from torch import Tensor
+
+from benchmarks.round_hosts import FORK, Place, Tell, places, run_together
+from benchmarks.round_setup import MINERS, PATIENCE_SECONDS, WARM_UP_ROUNDS, Setup
+from benchmarks.round_trainer import SLICES, SleepingTrainer, steps_a_second
+from protocol.training.config import InnerConfig
+from protocol.training.model import parse_config
+from protocol.update.config import UpdateConfig
+
+_SAMPLE_STRIDE = 997
+_FP16_ERROR = 0.01
+
+
+@dataclass(frozen=True)
+class _Played:
+    """One peer's round."""
+
+    spans: dict[str, tuple[float, float]]
+    sent: np.ndarray
+    averaged: np.ndarray
+
+
+class _Peer:
+    """It stops training for the round, works in place in memory, and stores and checks nothing."""
+
+    def __init__(self, setup: Setup, rank: int, dht: DHT, barrier: Barrier) -> None:
+        self._trainer = SleepingTrainer(parse_config(setup.model), InnerConfig(), rank)
+        self._weights, self._momentum, self._local = torch.zeros(3, setup.parameters)
+        self._barrier = barrier
+        self._spans: dict[str, tuple[float, float]] = {}
+        self.averager = DecentralizedAverager(
+            [torch.zeros(setup.parameters)],
+            dht,
+            start=True,
+            prefix="round",
+            target_group_size=MINERS,
+            min_group_size=MINERS,
+            compression=Float16Compression(),
+            allow_state_sharing=False,
+        )
+
+    def play(self, updates: Mapping[str, UpdateConfig]) -> _Played:
+        """One average serves for timing each codec's outer step."""
+        # The group forms while the peers train, so matchmaking is not on the clock.
+        self._spans = {}
+        step = self.averager.step(wait=False, require_trigger=True, timeout=PATIENCE_SECONDS)
+        _train(self._trainer, SLICES)
+        while step.stage is not AveragingStage.AWAITING_TRIGGER and not step.done():
+            time.sleep(0.05)
+        self._time("subtract", self._subtract)
+        sent = self._sample()
+        self._time("average", lambda: (step.allow_allreduce(), step.result()))
+        averaged = self._sample()
+        for name, update in updates.items():
+            self._time(name, partial(self._outer_step, update))
+        return _Played(self._spans, sent, averaged)
+
+    def _time(self, name: str, work: Callable[[], object]) -> None:
+        self._barrier.wait()
+        began = time.monotonic()
+        work()
+        self._spans[name] = began, time.monotonic()
+        self._barrier.wait()
+
+    def _subtract(self) -> None:
+        self._trainer.read_weights(self._local)
+        with self.averager.get_tensors() as (shared,):
+            torch.sub(self._weights, self._local, out=shared)
+
+    def _outer_step(self, update: UpdateConfig) -> None:
+        with self.averager.get_tensors() as (gradient,):
+            if momentum := update.outer_momentum:
+                torch.add(gradient, self._momentum, alpha=momentum, out=self._momentum)
+                gradient.add_(self._momentum, alpha=momentum)
+            self._weights.sub_(gradient, alpha=update.outer_rate)
+        self._trainer.write_weights(self._weights)
+
+    def _sample(self) -> np.ndarray:
+        with self.averager.get_tensors() as (shared,):
+            return np.array(shared[::_SAMPLE_STRIDE].numpy())
+
+
+def measure_averager(setup: Setup, updates: Mapping[str, UpdateConfig]) -> list[dict[str, float]]:
+    """For each round, the seconds of `subtract`, `average`, and each codec's outer step."""
+    barrier: Barrier = FORK.Barrier(MINERS)
+    first_peer: SimpleQueue[list[str]] = FORK.SimpleQueue()
+
+    def job(rank: int, place: Place, tell: Tell) -> None:
+        torch.set_num_threads(1)
+        dht = _join(place, first_peer.get() if rank else [])
+        for _ in range(0 if rank else MINERS - 1):
+            first_peer.put([str(address) for address in dht.get_visible_maddrs()])
+        peer, played = _Peer(setup, rank, dht, barrier), []
+        for number in range(WARM_UP_ROUNDS + setup.rounds):
+            if number == WARM_UP_ROUNDS:
+                place.shape(setup.megabits)
+            played.append(peer.play(updates))
+        peer.averager.shutdown()
+        dht.shutdown()
+        tell(played[WARM_UP_ROUNDS:])
+
+    with places(MINERS, apart=setup.megabits is not None) as hosts:
+        jobs = [(place, partial(job, rank, place)) for rank, place in enumerate(hosts)]
+        return [
+            _seconds(peers) for peers in zip(*run_together(jobs, PATIENCE_SECONDS), strict=True)
+        ]
+
+
+def measure_alone(setup: Setup) -> list[float]:
+    """Steps a second with no swarm at all, once for each round."""
+
+    def job(tell: Tell) -> None:
+        torch.set_num_threads(1)
+        trainer = SleepingTrainer(parse_config(setup.model), InnerConfig(), 0)
+        marks = [_train(trainer, SLICES) for _ in range(setup.rounds + 1)]
+        tell([steps_a_second(*pair) for pair in pairwise(marks)])
+
+    rates: list[float] = run_together([(Place(), job)], PATIENCE_SECONDS)[0]
+    return rates
+
+
+def _train(trainer: SleepingTrainer, steps: int) -> tuple[int, float]:
+    page: Tensor = torch.zeros(1, 2, dtype=torch.long)
+    for _ in range(steps):
+        trainer.step(page, 1.0)
+    trainer.take_stats()
+    return trainer.progress
+
+
+def _join(place: Place, first_peer: list[str]) -> Any:
+    return DHT(
+        first_peer,
+        start=True,
+        host_maddrs=[f"/ip4/{place.address}/tcp/0"],
+        nat_port_map=False,
+        auto_nat=False,
+        use_relay=False,
+        check_if_identity_free=False,
+    )
+
+
+def _seconds(peers: tuple[_Played, ...]) -> dict[str, float]:
+    """The averager can report success without having averaged, so that is checked."""
+    mean = np.mean([peer.sent for peer in peers], axis=0)
+    if any(np.abs(peer.averaged - mean).max() > _FP16_ERROR * np.abs(mean).max() for peer in peers):
+        raise RuntimeError("the baseline did not average its peers' values")
+    return {
+        name: max(peer.spans[name][1] for peer in peers) - min(p.spans[name][0] for p in peers)
+        for name in peers[0].spans
+    }

@@ -1,0 +1,180 @@
+"""Our side: a devnet, a validator and the miners, each a real node in a process of its own."""
+
+import asyncio
+import tempfile
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.round_hosts import FORK, Job, Place, Tell, places, run_together
+from benchmarks.round_setup import MINERS, PATIENCE_SECONDS, WARM_UP_ROUNDS, Setup
+from benchmarks.round_timeline import Timeline, observe, stages
+from benchmarks.round_trainer import SleepingTrainer, steps_a_second
+from node.devnet.owner import fit_to_devnet, launch_on_devnet
+from node.devnet.server import Devnet, Keys, hosting
+from node.home import Home
+from node.launching.launch import prepare_data, revise
+from node.lifetime import Stopped, run_until_stopped
+from node.miner.contributor import Contributor
+from node.miner.learner import Learner
+from node.miner.loop import Miner
+from node.miner.stepping import ThreadStepper
+from node.roles import build_role
+from node.runtime import run_node
+from node.settings import Listening, NodeSettings, RoleName, WalletChoice
+from protocol.corpus import ShardCache
+from protocol.incentives import IncentiveSpec
+from protocol.peer import Peer, Role
+from protocol.spec import Deadlines, PublishSpec, RunSpec
+from protocol.tasks import both
+from protocol.training.config import LocalConfig
+from protocol.training.pages import PageStream
+from protocol.update.config import UpdateConfig
+
+BLOCK_SECONDS = 1.0
+DEADLINES = Deadlines(announce=6, collect=12, reduce=32, anchor=4, slot=60)
+TRAINING_BLOCKS = 2
+"""Between a round's apply and the next boundary. The chain skips the other idle blocks."""
+_LEAD_BLOCKS = 48
+_POLL_SECONDS = 0.05
+
+Progress = tuple[int, float]
+
+
+class _Swarm:
+    """Made before the processes are forked, which then share its event and its counters."""
+
+    def __init__(self, setup: Setup, update: UpdateConfig, folder: Path) -> None:
+        self._setup = setup
+        self._update = update
+        self._folder = folder
+        self._rounds = range(1, WARM_UP_ROUNDS + setup.rounds + 1)
+        self._launched = FORK.Event()
+        self._played = FORK.Array("i", [-1] * (1 + MINERS))
+        """Each node's last round; 0 once it is ready."""
+
+    async def conduct(self, hosts: Sequence[Place], tell: Tell) -> None:
+        torch.set_num_threads(1)
+        home = Home.open(self._folder)
+        async with hosting(home, (hosts[0].address, 0), BLOCK_SECONDS) as devnet:
+            spec = self._spec(devnet.keys)
+            data = prepare_data(spec, self._folder)
+            run = await launch_on_devnet(home, devnet.info, spec, data, lead=_LEAD_BLOCKS)
+            devnet.set_run(run.repo)
+            self._launched.set()
+            ledger = devnet.chain.ledger
+            while min(self._played) < 0 or len(ledger.commitments(ledger.finalized)) <= MINERS:
+                await asyncio.sleep(_POLL_SECONDS)
+            # Only now, for the first download of the model is no part of a round.
+            for place in hosts[1:]:
+                place.shape(self._setup.megabits)
+            devnet.start_clock()
+            for number in self._rounds:
+                _skip_to(devnet, run.boundary(number) - TRAINING_BLOCKS - 1)
+                while min(self._played) < number:
+                    await asyncio.sleep(_POLL_SECONDS)
+            tell(None)
+            await asyncio.Event().wait()
+
+    async def play(self, rank: int, place: Place, tell: Tell) -> None:
+        """Rank 0 is the validator."""
+        built: asyncio.Future[tuple[Peer, SleepingTrainer | None]] = asyncio.Future()
+
+        async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
+            if not rank:
+                built.set_result((peer, None))
+                return await build_role(peer, shards, settings)
+            torch.set_num_threads(1)
+            trainer = SleepingTrainer(peer.config, peer.run.spec.inner, rank - 1)
+            learner = Learner(trainer, PageStream(shards.corpus, peer.me))
+            built.set_result((peer, trainer))
+            return Miner(Contributor(peer, learner, ThreadStepper()), shards)
+
+        async def listen() -> None:
+            tell(await self._listen(rank, *await built))
+
+        while not self._launched.is_set():
+            await asyncio.sleep(_POLL_SECONDS)
+        settings = NodeSettings(
+            RoleName.MINER if rank else RoleName.VALIDATOR,
+            self._folder,
+            wallet=WalletChoice(hotkey=f"node-{rank}"),
+            listening=Listening(host=place.address, port=0),
+            local=LocalConfig(device="cpu"),
+        )
+        await both(run_node(settings, build), listen())
+
+    async def _listen(
+        self, rank: int, peer: Peer, trainer: SleepingTrainer | None
+    ) -> list[tuple[Timeline, Progress | None]]:
+        while not peer.journal.phase.startswith("wait"):
+            await asyncio.sleep(_POLL_SECONDS)
+        self._played[rank] = 0
+        seen = []
+        for number in self._rounds:
+            timeline = await observe(peer, peer.run.round(number))
+            seen.append((timeline, trainer.progress if trainer else None))
+            self._played[rank] = number
+        return seen
+
+    def _spec(self, keys: Keys) -> RunSpec:
+        """Audits, held-out loss and checkpoints follow a round, and are off: a trainer that sleeps
+        would fail its audits. Screening is as by default."""
+        spec = RunSpec(
+            name="round",
+            model=self._setup.model,
+            update=self._update,
+            deadlines=DEADLINES,
+            blocks_per_round=DEADLINES.announce + DEADLINES.slot + 1,
+            incentives=IncentiveSpec(audits=0),
+        )
+        publish = PublishSpec(checkpoint_every=16, eval_pages=0)
+        return revise(fit_to_devnet(spec, keys, seats=1), publish=publish.model_dump())
+
+
+def measure_swarm(setup: Setup, update: UpdateConfig) -> list[dict[str, Any]]:
+    """For each round: its stages' seconds, and the miners' mean traffic and steps a second."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        places(1 + MINERS, apart=setup.megabits is not None) as hosts,
+    ):
+        swarm = _Swarm(setup, update, Path(folder))
+        jobs: list[tuple[Place, Job]] = [
+            (hosts[0], lambda tell: _run(swarm.conduct(hosts, tell))),
+            *((place, partial(_run_node, swarm, rank, place)) for rank, place in enumerate(hosts)),
+        ]
+        _, validator, *miners = run_together(jobs, PATIENCE_SECONDS)
+    return [_round(validator, miners, index) for index in range(WARM_UP_ROUNDS, len(validator))]
+
+
+def _round(
+    validator: Sequence[tuple[Timeline, None]],
+    miners: Sequence[Sequence[tuple[Timeline, Progress]]],
+    index: int,
+) -> dict[str, Any]:
+    timelines = [miner[index][0] for miner in miners]
+    spans = [(miner[index - 1][1], miner[index][1]) for miner in miners]
+    return {
+        "stages": stages(validator[index][0], timelines),
+        "bytes": sum(timeline.bytes_moved for timeline in timelines) / MINERS,
+        "steps_a_second": sum(steps_a_second(*span) for span in spans) / MINERS,
+        "period": sum(last[1] - first[1] for first, last in spans) / MINERS,
+    }
+
+
+def _skip_to(devnet: Devnet, block: int) -> None:
+    while devnet.chain.ledger.finalized < block:
+        devnet.chain.tick()
+
+
+def _run_node(swarm: _Swarm, rank: int, place: Place, tell: Tell) -> None:
+    _run(swarm.play(rank, place, tell))
+
+
+def _run(main: Coroutine[Any, Any, None]) -> None:
+    with suppress(Stopped):
+        run_until_stopped(main)
