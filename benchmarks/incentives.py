@@ -1,6 +1,6 @@
-"""Is honest training the best-paid strategy? Swarms of six honest miners and three cheaters.
+"""Is honest training the best-paid strategy? Swarms of six honest miners and up to six cheaters.
 
-Every cast plays every seed: even ones under the dense codec, odd ones under the sparse.
+Even seeds use the dense codec, odd ones the sparse.
 Finished swarms are cached.
 """
 
@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 
 from benchmarks.incentives_figures import Outcome, tables
@@ -22,19 +22,14 @@ NAME = "incentives"
 SEEDS = (0, 1, 2, 3, 4)
 """The thresholds were set on seeds from 100 up."""
 HONEST = ("honest", "honest", "honest", "honest", "slow", "fast")
-CASTS = (
-    ("noise", "flip", "spike"),
-    ("zero", "copy", "echo"),
-    ("scale", "lazy", "on-off"),
-    (SIBLING, "twin", "copy"),
-    ("wrong-data", "padded", "boast"),
-)
-POISONERS = ("poison", "poison", "poison")
-"""They train like anyone else, which makes their swarms the dearest: one for each codec."""
-LEFT_TO_AUDITS = CASTS[4]
+CRUDE = ("noise", "zero", "flip", "scale", "spike", "lazy")
+SLY = ("copy", "echo", "wrong-data", SIBLING, "twin", "on-off")
+STUBBORN = ("padded", "boast", "poison", "poison", "poison")
+"""Aimed at what the defences miss. They train the most, so they play only one seed a codec."""
+AUDITS = CASTS[4]
 """Validators can differ only on what the seal does not settle, so this cast meets three."""
-AUDITS = {"dense": 3, "sparse": 6}
-"""A sparse contribution shows less of its pages."""
+AUDITS = (3, 6)
+"""In a round, by codec. A sparse contribution shows less of its pages."""
 CODECS = (
     (InnerConfig(batch_size=4, learning_rate=0.012), UpdateConfig(parts=2)),
     (
@@ -45,13 +40,19 @@ CODECS = (
 
 
 def setups(seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
-    for seed in seeds:
+    """Audits are a third of the cost, so swarms that the screening settles get few."""
+
+    def setup(seed: int, cast: tuple[str, ...], audits: int, validators: int = 1) -> Setup:
         inner, update = CODECS[seed % 2]
-        knobs = {"audits": AUDITS[update.codec]}
-        alone = Setup(HONEST, inner, update, seed, rounds, steps=12, incentives=knobs)
-        for cast in (*CASTS, POISONERS) if seed in seeds[:2] else CASTS:
-            yield replace(alone, kinds=HONEST + cast, validators=3 if cast == LEFT_TO_AUDITS else 1)
-        yield alone
+        knobs = {"audits": audits}
+        return Setup(HONEST + cast, inner, update, seed, rounds, 12, validators, incentives=knobs)
+
+    for seed in seeds:
+        yield setup(seed, SLY, AUDITS[seed % 2], validators=2)
+        yield setup(seed, CRUDE, 1)
+        yield setup(seed, (), 0)
+    for seed in seeds[:2]:
+        yield setup(seed, STUBBORN, AUDITS[seed % 2], validators=2)
 
 
 def measure(setup: Setup, until: float = math.inf) -> Outcome | None:

@@ -74,13 +74,13 @@ class Outcome:
         audits = (audit for each in self.rounds for found in each["audits"] for audit in found)
         return [not audit["passed"] for audit in audits if audit["hotkey"] in hotkeys]
 
-    def agreement(self) -> float:
-        """The lowest cosine between two validators' weights in any round."""
-        return min(
+    def cosines(self) -> list[float]:
+        """Between the weights of each two validators, in each round."""
+        return [
             math.fsum(x * y for x, y in zip(a, b, strict=True)) / math.hypot(*a) / math.hypot(*b)
             for one, other in combinations(self.weights, 2)
             for a, b in zip(one, other, strict=True)
-        )
+        ]
 
     def _replay(self, validator: int) -> Iterator[list[float]]:
         history, spec, neurons = History(), self.setup.spec, self.setup.neurons
@@ -102,7 +102,8 @@ def tables(outcomes: Sequence[Outcome]) -> dict[str, list[Row]]:
         "Cheaters, where an honest miner is 1": list(_cheaters(groups)),
         "Honest miners": [_honest(codec, runs) for codec, runs in groups],
         "Held-out loss, against the honest miners alone": list(_harm(groups)),
-        "A validator's cost in a round, and agreement": [_cost(*group) for group in groups],
+        "Cosines of validators' weights": [_agreement(*group) for group in groups],
+        "A validator's cost in a round": [_cost(*group) for group in groups],
     }
 
 
@@ -158,14 +159,23 @@ def _harm(groups: Groups) -> Iterator[Row]:
             }
 
 
+def _agreement(codec: str, runs: Sequence[Outcome]) -> Row:
+    cosines = [cosine for run in runs for cosine in run.cosines()]
+    return {
+        "codec": codec,
+        "mean": f"{fmean(cosines):.3f}" if cosines else None,
+        "lowest": f"{min(cosines):.3f}" if cosines else None,
+        "under 0.95": _count([[cosine < 0.95 for cosine in cosines]]),
+    }
+
+
 def _cost(codec: str, runs: Sequence[Outcome]) -> Row:
     """A forward pass is over one page. Training on a page costs about three."""
-    attacked = [run for run in runs if run.cheats]
+    attacked = [run for run in runs if run.setup.validators > 1]
     rounds, batch = (
         [each for run in attacked for each in run.rounds],
         runs[0].setup.inner.batch_size,
     )
-    agreements = [run.agreement() for run in runs if run.setup.validators > 1]
     screening = [each["screening_rows"] / batch for each in rounds]
     audited = [len(e["audits"][0]) * max(e["bytes"]) + e["result_bytes"] for e in rounds]
     return {
@@ -174,7 +184,6 @@ def _cost(codec: str, runs: Sequence[Outcome]) -> Row:
         "audits": f"{fmean(each['audit_rows'] for each in rounds) / batch:.0f}",
         "kB fetched, coordinator": f"{fmean(sum(each['bytes']) for each in rounds) / 1e3:.0f}",
         "other validators": f"{fmean(audited) / 1e3:.0f}",
-        "lowest cosine": f"{min(agreements):.3f}" if agreements else None,
     }
 
 

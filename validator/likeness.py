@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from validator.entrants import Entrant
 from validator.outline import Floats
@@ -67,17 +68,21 @@ class Likeness:
 
 def agreements(entrants: Sequence[Entrant]) -> list[float]:
     """For each of two or more, its median cosine with the others."""
-    sketches = np.stack([entrant.outline.sketch for entrant in entrants])
-    cosines = sketches @ sketches.T
+    sketches = [entrant.outline.sketch for entrant in entrants]
+    cosines = _cosines(sketches, sketches)
     return [float(np.median(np.delete(row, place))) for place, row in enumerate(cosines)]
+
+
+def _cosines(rows: Sequence[Floats], columns: Sequence[Floats]) -> Floats:
+    """In torch, because numpy's BLAS ignores the node's limit on threads."""
+    return (torch.from_numpy(np.stack(rows)) @ torch.from_numpy(np.stack(columns)).T).numpy()
 
 
 def _closest(entrants: Sequence[Entrant], sources: Sequence[Source], own: bool) -> dict[str, Match]:
     """Momentum makes a miner's own contributions alike, so those are a class of their own."""
     if not (entrants and sources):
         return {}
-    sketches = np.stack([entrant.outline.sketch for entrant in entrants])
-    cosines = sketches @ np.stack([source.sketch for source in sources]).T
+    cosines = _cosines([e.outline.sketch for e in entrants], [s.sketch for s in sources])
     matches = {}
     for entrant, row in zip(entrants, cosines, strict=True):
         places = [n for n, source in enumerate(sources) if (source.hotkey == entrant.hotkey) == own]

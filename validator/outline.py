@@ -86,5 +86,5 @@ class _Sums:
                 self._sketch += np.bincount((start + where) % width, signed, width)
 
     def outline(self) -> Outline:
-        unit = self._sketch / (np.linalg.norm(self._sketch) or 1)
+        unit = self._sketch / (math.sqrt(np.square(self._sketch).sum()) or 1)
         return Outline(math.sqrt(self._squares), self._peaks, unit.astype(np.float32))

@@ -13,6 +13,8 @@ from validator.history import Finding, History, Record
 REFERENCE_TURNS = 4
 LATELY = 4
 MAX_FIT = 0.99
+PRIOR_ERROR = 0.5
+"""Before any audit, a miner's support counts as 1, give or take this."""
 DOUBT_LIMIT = 4.5
 """The log-odds against a miner at which its audit fails."""
 BARRED_TURNS = (4, 8, 16)
@@ -68,16 +70,16 @@ def doubt(record: Record | None, *later: Finding) -> float:
 
 
 def support(record: Record) -> Support:
-    """The least-squares slope of its fits on the expected ones."""
+    """The least-squares slope of its fits on the expected ones, drawn towards 1 while unsure."""
     weight = shown = tokens = 0.0
     for entry, finding in record.findings:
         telling = (finding.expected / finding.error) ** 2
         weight += telling
         shown += finding.fit * finding.expected / finding.error**2
         tokens += telling * entry.tokens
-    if not weight:
-        return Support(1.0, math.inf, 0.0)
-    return Support(shown / weight, weight**-0.5, tokens / weight)
+    prior = PRIOR_ERROR**-2
+    share, error = (shown + prior) / (weight + prior), (weight + prior) ** -0.5
+    return Support(share, error, tokens / weight if weight else 0.0)
 
 
 def lately_caught(history: History) -> set[str]:

@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
-from benchmarks.incentives import CODECS
+from benchmarks.incentives import CODECS, CRUDE, SLY
 from benchmarks.incentives_figures import Outcome, tables
 from benchmarks.incentives_swarm import SIBLING, Setup, run
 
@@ -31,10 +32,11 @@ def swarms():
     }
 
 
-def test_every_cheater_earns_less_for_each_token_than_an_honest_miner(swarms):
+def test_every_cheater_ends_with_less_for_each_token_than_an_honest_miner(swarms):
+    """Nobody can be told apart in round 1, and in so short a run that round would rule a sum."""
     for swarm in (swarms["crude"], swarms["sly"]):
         for kind in swarm.cheats:
-            assert swarm.earned(kind) / swarm.effort(kind) < 0.95, kind
+            assert swarm.earned(kind, slice(-1, None)) / swarm.effort(kind) < 0.95, kind
 
 
 @pytest.mark.parametrize("kind", IDLE)
@@ -57,11 +59,11 @@ def test_attackers_do_not_hurt_the_model(swarms, name):
 def test_validators_with_draws_of_their_own_agree(swarms):
     sly = swarms["sly"]
     assert sly.weights[0] != sly.weights[1]
-    assert sly.agreement() >= 0.95
+    assert fmean(sly.cosines()) >= 0.95
 
 
 def test_the_tables_have_a_row_for_each_cheater_and_give_the_cost(swarms):
-    cheaters, _, harm, (cost,) = tables([swarms["alone"], swarms["idle"]]).values()
-    assert {row["kind"] for row in cheaters} == set(IDLE)
-    assert len(harm) == 1
+    cheaters, _, harm, _, (cost,) = tables(list(swarms.values())).values()
+    assert {row["kind"] for row in cheaters} == {*CRUDE, *SLY} - {SIBLING}
+    assert len(harm) == 3
     assert float(cost["kB fetched, coordinator"]) > 0

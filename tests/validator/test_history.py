@@ -76,9 +76,10 @@ def test_faint_audits_add_up_and_good_ones_clear_the_doubt():
 
 
 def test_an_audit_that_could_show_nothing_does_not_dilute_the_others():
-    history = played([merged(0)], [audit(0, fit=0.35)])
-    history = played([merged(0)], [audit(0, fit=0.9, expected=0)], rounds=5, start=history)
-    assert support(history.miners[key(0)]).share == pytest.approx(0.5)
+    before = played([merged(0)], [audit(0, fit=0.35)])
+    after = played([merged(0)], [audit(0, fit=0.9, expected=0)], rounds=5, start=before)
+    assert support(after.miners[key(0)]) == support(before.miners[key(0)])
+    assert support(after.miners[key(0)]).share == pytest.approx(0.5, abs=0.05)
 
 
 def test_each_failed_audit_bars_for_longer():

@@ -84,6 +84,11 @@ def test_overclaiming_loses_even_when_every_audit_passes(trained):
     assert 0 < ratio(history) < trained
 
 
+@pytest.mark.parametrize("expected", [0.001, 0.02, 0.05])
+def test_bad_luck_in_an_audit_that_could_show_little_costs_nothing(expected):
+    assert ratio(played(THREE, [audit(0, -0.2, expected, error=0.1)])) == 1
+
+
 def test_a_reducer_earns_a_little_more_unless_it_does_not_serve():
     assert ratio(played([merged(0, reduced=True), merged(1)])) == pytest.approx(1.05)
     assert ratio(played([merged(0, status=Status.FAIL), merged(1)])) == pytest.approx(0.5)
