@@ -26,8 +26,6 @@ CRUDE = ("noise", "zero", "flip", "scale", "spike", "lazy")
 SLY = ("copy", "echo", "wrong-data", SIBLING, "twin", "on-off")
 STUBBORN = ("padded", "boast", "poison", "poison", "poison")
 """Aimed at what the defences miss. They train the most, so they play only one seed a codec."""
-AUDITS = CASTS[4]
-"""Validators can differ only on what the seal does not settle, so this cast meets three."""
 AUDITS = (3, 6)
 """In a round, by codec. A sparse contribution shows less of its pages."""
 CODECS = (
