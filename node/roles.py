@@ -44,7 +44,7 @@ async def build_learner(
         open_trainer, peer.config, peer.run.spec.inner, settings.local
     )
     pages = PageStream(shards.corpus, peer.me, pin=on_gpu)
-    return Learner(trainer, pages), ThreadStepper(yielding=not on_gpu)
+    return Learner(trainer, pages), ThreadStepper()
 
 
 def set_threads(parameters: int, settings: NodeSettings) -> None:

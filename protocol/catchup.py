@@ -33,7 +33,10 @@ Seals = Sequence[Signed[Seal]]
 """Newest first, each the `previous` of the one before it."""
 
 HOLDERS_ASKED = 5
+PIECES_AT_ONCE = 2
+"""On a thin link, many at once would all be too late."""
 _PASSES = 3
+_MOST_DOUBLINGS = 8
 _HEADERS_SLACK = 2**24
 
 
@@ -57,6 +60,7 @@ class CatchUp:
         self._fetcher = fetcher
         self._archive = archive
         self._scratch = scratch
+        self._failures = 0
         self._parts = range(state.rule.layout.parts)
 
     async def reach(self, head: Anchor) -> None:
@@ -72,9 +76,11 @@ class CatchUp:
                 await self._replay(seals)
         if lacking := self._lacking(seals):
             self._keep_progress(seals)
+            self._failures = min(self._failures + 1, _MOST_DOUBLINGS)
             raise NotFoundError(
                 f"neither a peer nor the Hub gave {len(lacking)} of {len(self._parts)} pieces"
             )
+        self._failures = 0
         self._store.hold("catch-up", ())
         self._state.move_to(seals)
 
@@ -179,10 +185,13 @@ class CatchUp:
             BlobRef(digest=pieces[i], length=rule.piece_length(i)) for i in self._lacking(seals)
         ]
         progress = Progress("fetching the state from peers", sum(ref.length for ref in refs))
+        turns = asyncio.Semaphore(PIECES_AT_ONCE)
 
         async def fetch(ref: BlobRef) -> None:
-            if await self._fetcher.find(ref, self._holders(seals, ref.digest), _PASSES):
-                progress.add(ref.length)
+            async with turns:
+                holders = self._holders(seals, ref.digest)
+                if await self._fetcher.find(ref, holders, _PASSES, doubled=self._failures):
+                    progress.add(ref.length)
 
         await all_of(*map(fetch, refs))
 

@@ -1,7 +1,7 @@
 """Shares one ledger between processes over HTTP, makes its blocks and keeps it on disk."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -22,6 +22,9 @@ MAX_REQUEST_BYTES = 64 * 1024
 MAX_EXTRINSICS_PER_BLOCK = 1024
 
 _Body = TypeVar("_Body", bound=BaseModel)
+
+
+Hold = Callable[[], Awaitable[None]]
 
 
 class Fault(Enum):
@@ -96,7 +99,8 @@ class ChainServer:
         self._save()
         self._wake()
 
-    async def run(self, block_seconds: float) -> None:
+    async def run(self, block_seconds: float, hold: Hold | None = None) -> None:
+        """`hold` is awaited before each block, and may so delay it."""
         self._held = False
         loop = asyncio.get_running_loop()
         due = loop.time()
@@ -104,6 +108,8 @@ class ChainServer:
             # After a stall, a burst of blocks would pass deadlines that no peer could meet.
             due = max(due + block_seconds, loop.time() + block_seconds / 2)
             await asyncio.sleep(due - loop.time())
+            if hold:
+                await hold()
             self.tick()
 
     def inject(self, fault: Fault | None) -> None:

@@ -13,7 +13,7 @@ import psutil
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from node.devnet.chain_server import ChainServer
+from node.devnet.chain_server import ChainServer, Hold
 from node.devnet.hub_server import HubServer
 from node.devnet.info import DEVNET_NETUID, FORMAT, DevnetInfo, hub_user
 from node.devnet.ledger import Ledger
@@ -94,8 +94,8 @@ class Devnet:
     def info(self) -> DevnetInfo:
         return DevnetInfo(id=self.keys.id, hub=self.url, global_repo=self.keys.state.global_repo)
 
-    def start_clock(self) -> None:
-        ticking = self.chain.run(self.chain.ledger.rules.block_seconds)
+    def start_clock(self, hold: Hold | None = None) -> None:
+        ticking = self.chain.run(self.chain.ledger.rules.block_seconds, hold)
         self._ticking.append(asyncio.create_task(ticking))
 
     def set_run(self, repo: str) -> None:

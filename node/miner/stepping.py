@@ -1,9 +1,7 @@
 """The thread on which a miner trains, and the only way for anything else to get a word in."""
 
 import asyncio
-import os
 import queue
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,7 +10,6 @@ from typing import Any, Protocol, TypeVar
 T = TypeVar("T")
 
 _IDLE_SECONDS = 0.05
-_NICENESS = 10
 
 
 class Stepper(Protocol):
@@ -28,9 +25,7 @@ class Stepper(Protocol):
 
 
 class ThreadStepper:
-    def __init__(self, *, yielding: bool = False) -> None:
-        """`yielding` lowers the thread's priority: on a CPU, training would starve the network."""
-        self._yielding = yielding
+    def __init__(self) -> None:
         self._work: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._failure: Future[None] = Future()
         self._failure.set_running_or_notify_cancel()
@@ -51,10 +46,6 @@ class ThreadStepper:
         self._stopped = True
 
     def _run(self, step: Callable[[], bool]) -> None:
-        if self._yielding and sys.platform == "linux":
-            thread = threading.get_native_id()
-            niceness = max(_NICENESS, os.getpriority(os.PRIO_PROCESS, thread))
-            os.setpriority(os.PRIO_PROCESS, thread, niceness)
         busy = True
         while not self._stopped:
             try:

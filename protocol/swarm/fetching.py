@@ -11,7 +11,7 @@ from protocol.messages import BlobRef
 from protocol.signing import digest_of
 from protocol.swarm.messenger import Messenger
 from protocol.swarm.requests import Kind, Request
-from protocol.tasks import all_of
+from protocol.tasks import all_of, first_of
 
 STREAMS_A_PEER = 4
 
@@ -50,14 +50,15 @@ class Fetcher:
     async def insist(self, holder: str, refs: Sequence[BlobRef], round: int, by: int) -> str | None:
         """Fetch all of these from this peer and no other. Returns what went wrong, if anything."""
         problem, waiting = "no answer in time", list(refs[::-1])
-        hopeless = False
+        hopeless, owed = False, len(refs)
 
         async def work() -> None:
-            nonlocal problem, hopeless
+            nonlocal problem, hopeless, owed
             while waiting and not hopeless:
                 ref = waiting.pop()
                 try:
                     await self.fetch(holder, ref, round)
+                    owed -= 1
                 except UnavailableError as error:
                     problem = str(error)
                     waiting.append(ref)
@@ -65,14 +66,18 @@ class Fetcher:
                 except InvalidError as error:
                     problem, hopeless = str(error), True
 
-        async with self._clock.until(by) as alarm:
+        async def fetch_all() -> None:
             await all_of(*(work() for _ in range(STREAMS_A_PEER)))
-        return problem if hopeless or alarm.expired() else None
 
-    async def find(self, ref: BlobRef, holders: Sequence[str], passes: int) -> bool:
+        await first_of(fetch_all(), self._clock.allow(by))
+        return problem if owed else None
+
+    async def find(
+        self, ref: BlobRef, holders: Sequence[str], passes: int, *, doubled: int = 0
+    ) -> bool:
         """Ask each holder in turn, giving it twice as long on every pass.
 
-        `ref.length` may be only an upper bound.
+        The first pass's time is `doubled` that often already. `ref.length` may be only an upper bound.
         """
         for doubling in range(passes):
             if doubling:
@@ -80,7 +85,9 @@ class Fetcher:
             for holder in holders:
                 if self._store.has(ref.digest):
                     return True
-                await self._try(holder, ref, self.stride << doubling, insistent=doubling > 0)
+                await self._try(
+                    holder, ref, self.stride << (doubled + doubling), insistent=doubling > 0
+                )
             if self._store.has(ref.digest):
                 return True
         return self._store.has(ref.digest)

@@ -14,7 +14,7 @@ from protocol.errors import (
 )
 
 PATIENCE = 30
-CONGESTION_BLOCKS = 17
+CONGESTION_BLOCKS = 18
 """Just enough to push an anchor out of its slot."""
 
 

@@ -21,7 +21,7 @@ FAILURES = [
 ]
 
 
-def populate(world):
+async def populate(world):
     """The validator takes the place of one idle UID, since the sample does not say which it was."""
     counts = Counter(json.loads(SAMPLE.read_text())["all_reduce_scores"].values())
     idle = partial(build_miner, contributor=Idle)
@@ -29,6 +29,7 @@ def populate(world):
     idlers = [world.add(f"i{n}", idle) for n in range(counts["NON_PARTICIPATING"] - 1)]
     for number in range(counts["NOT_ALIVE"]):
         world.add(f"d{number}")
+    await world.reach(world.ledger.head)
     for node in (*world.validators, *joiners, *idlers):
         node.start()
     return joiners
@@ -36,7 +37,7 @@ def populate(world):
 
 def test_all_58_succeed_and_then_a_failing_third_costs_only_itself():
     async def story(world):
-        joiners = populate(world)
+        joiners = await populate(world)
         failing, storm = joiners[::3], Storm(world)
         for place, node in enumerate(failing):
             kind, step = FAILURES[place % len(FAILURES)]

@@ -39,7 +39,9 @@ def seal_without_waiting_for_the_earlier_slot(patch):
 
     def all_at_once(self, number):
         round = honest(self, number)
-        return replace(round, slots=tuple(replace(s, start=round.close) for s in round.slots))
+        return replace(
+            round, slots=tuple(replace(s, start=round.close, end=round.end) for s in round.slots)
+        )
 
     patch.setattr(Run, "round", all_at_once)
 
@@ -91,13 +93,20 @@ def take_the_outer_step_twice(patch):
     [
         (
             seal_without_waiting_for_the_earlier_slot,
-            [Fault("freeze", "v0", 1, "screen", 2)],
+            [
+                Fault("chain congested", "v0", 1, "manifests", 10),
+                Fault("chain down", "m0", 1, "seal", 30),
+            ],
             "two seals|no ancestors",
         ),
         (
             forget_the_head_when_writing,
-            [Fault("move", "v0", 1, "judge", 1), Fault("kill", "v0", 2, "manifests", 20)]
-            + [Fault("kill", "v1", 1, "judge", 30), Fault("wipe", "v1", 1, "judge", 30)],
+            [
+                Fault("move", "v0", 1, "judge", 1),
+                Fault("kill", "v0", 2, "manifests", 20),
+                Fault("kill", "v1", 1, "judge", 30),
+                Fault("wipe", "v1", 1, "judge", 30),
+            ],
             "no ancestors",
         ),
         (

@@ -15,6 +15,7 @@ from node.data.folder import unigram_entropy
 from node.devnet.client import DevnetVenue
 from node.devnet.demo import results
 from node.devnet.demo.cast import ABSENT, VALIDATOR, Player
+from node.devnet.demo.pace import Pace
 from node.devnet.demo.processes import Processes, running
 from node.devnet.demo.summary import PeerRound, RoundSummary, Summary
 from node.devnet.demo.table import RoundTable
@@ -124,7 +125,7 @@ class Demo:
                             waiting.remove(listing.hotkey)
         while self._ledger.finalized < self._run.start_block:
             self._devnet.chain.tick()
-        self._devnet.start_clock()
+        self._devnet.start_clock(Pace(processes.training_seconds, self._ledger.rules.block_seconds))
         for listing in listings(self._home.running):
             if listing.name == VALIDATOR:
                 self._say(f"Dashboard: {listing.url}")

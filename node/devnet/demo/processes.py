@@ -9,8 +9,11 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from statistics import fmean
 
-from node.devnet.demo.cast import ABSENT, CRASH, VALIDATOR, Player
+import psutil
+
+from node.devnet.demo.cast import ABSENT, CRASH, HONEST, VALIDATOR, Player
 from node.home import Home
 from protocol.errors import OperatorError
 
@@ -40,6 +43,14 @@ class Processes:
 
     def is_running(self, player: Player) -> bool:
         return player in self._running and self._running[player].poll() is None
+
+    def training_seconds(self) -> float:
+        """The CPU time that an honest miner has had, on average."""
+        pids = [process.pid for player, process in self._running.items() if player.kind == HONEST]
+        try:
+            return fmean(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids) if pids else 0.0
+        except psutil.Error:
+            return 0.0  # one has ended, as `check` will report
 
     def check(self) -> None:
         for player, process in self._running.items():
