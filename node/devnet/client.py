@@ -14,7 +14,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from node.devnet.info import DEVNET_NETUID, DevnetInfo, hub_token, hub_user
-from node.devnet.server import hosting
+from node.devnet.server import Keys, hosting
 from node.devnet.substrate import DevnetSubstrate, register
 from node.home import Home, TakenError
 from node.keys import open_choice
@@ -115,7 +115,7 @@ async def reach_devnet(
         raise OperatorError(f"--devnet {url!r} is no devnet's URL; write it as http://HOST:PORT")
     waiting = False
     async with AsyncExitStack() as stack:
-        while (info := await _find(home, url)) is None:
+        while (info := await _find(home, url) or await _find_opened(home, url, if_absent)) is None:
             if url is None and if_absent is not IfAbsent.WAIT:
                 with suppress(TakenError):  # another process is just starting it
                     info = await stack.enter_async_context(_own_devnet(home, if_absent))
@@ -145,6 +145,15 @@ async def _own_devnet(home: Home, if_absent: IfAbsent) -> AsyncIterator[DevnetIn
             devnet.advertise()
             log.info("started a devnet at %s; it ends when this node does", devnet.url)
         yield devnet.info
+
+
+async def _find_opened(home: Home, url: str | None, if_absent: IfAbsent) -> DevnetInfo | None:
+    """A stopped devnet that another reader serves. It is not advertised, lest a node join it."""
+    if url is not None or if_absent is not IfAbsent.OPEN:
+        return None
+    keys = Keys(home)
+    info = await _find(home, f"http://127.0.0.1:{keys.state.port}") if keys.state.port else None
+    return info if info and info.id == keys.id else None
 
 
 async def _find(home: Home, url: str | None) -> DevnetInfo | None:

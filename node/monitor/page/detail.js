@@ -6,10 +6,16 @@ export const STATUSES = { S: "SUCCESS", F: "FAIL", N: "NON_PARTICIPATING", A: "N
 
 let wanted = null;
 
+// Commands and flags stay on one line, in the type in which they are typed.
+const withCode = (text) =>
+  text
+    .split(/(`[^`]+`|--[a-z-]+)/)
+    .map((piece, n) => (n % 2 ? html("code", { class: "typed" }, piece.replaceAll("`", "")) : piece));
+
 function describe({ verdict, share, audit, advice, round }) {
   const letter = Object.keys(STATUSES).find((key) => STATUSES[key] === verdict.status);
   const facts = {
-    "To change": advice,
+    "To change": advice && withCode(advice),
     Tokens: verdict.merged && whole(verdict.tokens),
     Share: `${percent(share)} of the weights`,
     Audit: audit && `${audit.passed ? "Passed" : "Failed"}: ${audit.reason}`,

@@ -1,0 +1,3 @@
+from tests.node.inquiry.played import played
+
+__all__ = ["played"]
