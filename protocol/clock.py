@@ -9,6 +9,7 @@ from protocol.retry import persist
 from protocol.signal import Signal
 
 POLLS_PER_BLOCK = 3
+LEAP_BLOCKS = 3
 
 
 class Clock:
@@ -17,6 +18,8 @@ class Clock:
     def __init__(self, chain: Chain, block_seconds: float) -> None:
         self.block_seconds = block_seconds
         self.block = 0
+        self.unseen = range(0)
+        """The blocks of the last leap: we were frozen, or could not read the chain."""
         self._chain = chain
         self._ticked = Signal()
         self._alarms: dict[asyncio.Timeout, int] = {}
@@ -25,6 +28,8 @@ class Clock:
         block = await persist(
             "read the finalized block", self._chain.finalized_block, self.block_seconds, None
         )
+        if block >= self.block + LEAP_BLOCKS:
+            self.unseen = range(self.block + 1, block)
         if block > self.block:
             self.block = block
             self._ticked.notify()
@@ -41,6 +46,15 @@ class Clock:
 
     async def reach(self, block: int) -> None:
         await self._ticked.wait_for(lambda: self.block >= block)
+
+    async def allow(self, deadline: int) -> None:
+        """Wait for another peer's deadline. If one leap takes half of its time, the fault may be
+        ours, and it gets what it had left again, once."""
+        leap = max((deadline - self.block) // 2, LEAP_BLOCKS)
+        while (seen := self.block) < deadline:
+            await self.reach(seen + 1)
+            if self.block >= seen + leap:
+                await self.reach(self.block + deadline - seen)
 
     async def hash_of(self, block: int) -> str:
         await self.reach(block)

@@ -61,6 +61,8 @@ class Inbox:
             announcement = open_signed(Manifest, blob, self._peer.run.id)
         except InvalidError as error:
             announcement = as_reason(error)
+        if round.close - 1 in self._peer.clock.unseen:
+            return  # we were away at the close, and cannot tell who was late
         if self._peer.clock.block >= round.close:
             announcement = LATE
         self._rounds[round.number].setdefault(hotkey, announcement)

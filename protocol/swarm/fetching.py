@@ -77,7 +77,7 @@ class Fetcher:
     ) -> bool:
         """Ask each holder in turn, giving it twice as long on every pass.
 
-        The first pass's time is `doubled` that often already. `ref.length` may be only an upper bound.
+        The first time is already `doubled` that often. `ref.length` may be an upper bound.
         """
         for doubling in range(passes):
             if doubling:
