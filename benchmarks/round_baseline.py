@@ -103,6 +103,8 @@ def measure_averager(setup: Setup, updates: Mapping[str, UpdateConfig]) -> list[
 
     def job(rank: int, place: Place, tell: Tell) -> None:
         torch.set_num_threads(1)
+        # Named shared memory, hivemind's default, would outlive the peers.
+        torch.multiprocessing.set_sharing_strategy("file_descriptor")
         dht = _join(place, first_peer.get() if rank else [])
         for _ in range(0 if rank else MINERS - 1):
             first_peer.put([str(address) for address in dht.get_visible_maddrs()])
