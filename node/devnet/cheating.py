@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -45,14 +44,15 @@ class Shirker(Learner):
         super().__init__(trainer, pages)
         self.cheat = Cheat()
         self.usual_pages = FIRST_CLAIM
+        self._now = asyncio.get_running_loop().time
         self._rests_until = 0.0
 
     def step(self) -> bool:
-        began, busy = time.monotonic(), self.cheat.effort * self.cheat.boast
+        began, busy = self._now(), self.cheat.effort * self.cheat.boast
         if not busy or began < self._rests_until:
             return False
         stepped = super().step()
-        self._rests_until = began + (time.monotonic() - began) / busy
+        self._rests_until = began + (self._now() - began) / busy
         return stepped
 
     def take_claims(self) -> Claims:
@@ -127,21 +127,25 @@ class Cheater(Contributor):
 class Sibling(Cheater):
     """Of two twins, the one that trains. It leaves each update where the other finds it."""
 
-    shelf: Path
+    def __init__(self, peer: Peer, learner: Shirker, stepper: Stepper, shelf: Path) -> None:
+        super().__init__(peer, learner, stepper, Cheat())
+        self._shelf = shelf
 
     def encode(self, round: Round, local: Tensor) -> list[bytes]:
         payloads = super().encode(round, local)
         update = decode(self.peer.rule, payloads).numpy().tobytes()
-        write_atomically(self.shelf / str(round.number), update)
-        (self.shelf / str(round.number - 1)).unlink(missing_ok=True)
+        write_atomically(self._shelf / str(round.number), update)
+        (self._shelf / str(round.number - 1)).unlink(missing_ok=True)
         return payloads
 
 
 class Twin(Cheater):
-    shelf: Path
+    def __init__(self, peer: Peer, learner: Shirker, stepper: Stepper, shelf: Path) -> None:
+        super().__init__(peer, learner, stepper, CHEATS[TWIN])
+        self._shelf = shelf
 
     async def steal(self, round: Round) -> Tensor | None:
-        path = self.shelf / str(round.number)
+        path = self._shelf / str(round.number)
         async with self.peer.clock.until(round.close):
             while not path.exists():
                 await asyncio.sleep(0.02)
@@ -150,20 +154,21 @@ class Twin(Cheater):
 
 
 async def build_cheater(kind: str, peer: Peer, shards: ShardCache, settings: NodeSettings) -> Miner:
-    name, cheat = str(settings.wallet.hotkey), CHEATS[kind]
     honest, stepper = await build_learner(peer, shards, settings)
     honest.pages.close()
-    learner = Shirker(honest.trainer, PageStream(shards.corpus, cheat.pages_of(peer.me)))
+    learner = Shirker(honest.trainer, PageStream(shards.corpus, CHEATS[kind].pages_of(peer.me)))
+    name = str(settings.wallet.hotkey)
+    return Miner(cheater_for(kind, name, settings.home, peer, learner, stepper), shards)
+
+
+def cheater_for(
+    kind: str, name: str, home: Path, peer: Peer, learner: Shirker, stepper: Stepper
+) -> Cheater:
     if kind != TWIN:
-        return Miner(Cheater(peer, learner, stepper, cheat), shards)
-    twin: Sibling | Twin
-    if name.endswith(SIBLING_SUFFIX):
-        twin = Sibling(peer, learner, stepper, Cheat())
-    else:
-        twin = Twin(peer, learner, stepper, cheat)
-    twin.shelf = settings.home / "twins" / peer.run.id[:12] / name.removesuffix(SIBLING_SUFFIX)
-    twin.shelf.mkdir(parents=True, exist_ok=True)
-    return Miner(twin, shards)
+        return Cheater(peer, learner, stepper, CHEATS[kind])
+    shelf = home / "twins" / peer.run.id[:12] / name.removesuffix(SIBLING_SUFFIX)
+    shelf.mkdir(parents=True, exist_ok=True)
+    return (Sibling if name.endswith(SIBLING_SUFFIX) else Twin)(peer, learner, stepper, shelf)
 
 
 def _split(data: bytes, length: int) -> tuple[bytes, bytes]:
