@@ -10,7 +10,8 @@ demo: $(INSTALLED)
 	$(BIN)/node demo $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "not soak and not swarm"
+	$(BIN)/pytest -q -m "swarm and not soak"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """What peers sign. docs/formats.md gives the bytes."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, ClassVar, Generic, Literal, Self, TypeVar
@@ -172,9 +173,7 @@ M = TypeVar("M", bound=Message)
 
 # The envelope is JSON with a fixed layout, so the signed bytes are a slice of it: no reader ever
 # has to serialise a message again, and a later release can check an earlier one's signature.
-_OPENING, _MIDDLE, _CLOSING = b'{"signature":"', b'","message":', b"}"
-_SIGNATURE_END = len(_OPENING) + 128
-_BODY_START = _SIGNATURE_END + len(_MIDDLE)
+_ENVELOPE = re.compile(rb'\{"signature":"([0-9a-f]{128})","message":(.*)\}', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -194,27 +193,21 @@ def anchor_of(seal: Signed[Seal]) -> Anchor:
 def sign(message: M, hotkey: Hotkey) -> Signed[M]:
     body = message.model_dump_json().encode()
     signature = hotkey.sign(_domain(type(message)) + body).hex().encode()
-    return Signed(message, _OPENING + signature + _MIDDLE + body + _CLOSING)
+    return Signed(message, b'{"signature":"%s","message":%s}' % (signature, body))
 
 
 def open_signed(kind: type[M], blob: bytes, run: str) -> Signed[M]:
     """The message in `blob`, if it is well formed, of this run, and signed by its own hotkey."""
     if len(blob) > kind.LIMIT:
         raise InvalidError(f"the {kind.KIND} has {len(blob)} bytes; the limit is {kind.LIMIT}")
-    if not (
-        blob.startswith(_OPENING)
-        and blob[_SIGNATURE_END:_BODY_START] == _MIDDLE
-        and blob.endswith(_CLOSING)
-    ):
+    envelope = _ENVELOPE.fullmatch(blob)
+    if envelope is None:
         raise InvalidError(f"the {kind.KIND} is not a signed message")
-    body = blob[_BODY_START:-1]
+    signature, body = bytes.fromhex(envelope[1].decode()), envelope[2]
     try:
         message = kind.model_validate_json(body, strict=True)
-        signature = bytes.fromhex(blob[len(_OPENING) : _SIGNATURE_END].decode())
     except ValidationError as error:
         raise InvalidError(f"the {kind.KIND} is malformed ({first_problem(error)})") from None
-    except ValueError:
-        raise InvalidError(f"the {kind.KIND}'s signature is not hexadecimal") from None
     if message.run != run:
         raise InvalidError(f"the {kind.KIND} belongs to another run")
     if not signature_is_valid(message.hotkey, _domain(kind) + body, signature):

@@ -8,7 +8,8 @@ from protocol.errors import NotFoundError, RefusedError
 from protocol.messages import Manifest, PeerRecord, sign
 from protocol.swarm.messenger import BURST_SECONDS, STRANGER_REQUESTS_A_SECOND
 from protocol.swarm.requests import REQUEST_LIMIT, Kind, Request, open_reply
-from tests.simulation.world import hotkey_named, simulate
+from tests.protocol.runs import key
+from tests.simulation.world import simulate
 
 
 def at_the_close(check):
@@ -69,7 +70,7 @@ def test_unregistered_replayed_and_malformed_requests_are_refused():
         genuine = probe.encode(validator.peer.messenger.record)
         assert await send(target, validator.peer_id, genuine)
         refused = {
-            "not registered": probe.encode(record_of(world, hotkey_named("nobody"), "Stranger")),
+            "not registered": probe.encode(record_of(world, key("nobody"), "Stranger")),
             "another peer": genuine,
             "another run": probe.encode(record_of(world, validator.hotkey, "Stranger", "1" * 64)),
             "signature": probe.encode(

@@ -3,8 +3,6 @@
 import asyncio
 import contextvars
 import copy
-import functools
-import hashlib
 import random
 import shutil
 import tempfile
@@ -12,7 +10,6 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import torch
-from bittensor import sp_core
 
 from node.data.prepare import prepare
 from node.devnet.ledger import Ledger
@@ -32,6 +29,7 @@ from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.pages import PageStream
 from protocol.training.trainer import Trainer
+from tests.protocol.runs import key
 from tests.simulation.network import SimTransport
 from tests.simulation.services import SimChain, SimHub
 from tests.simulation.virtual import PROCESS, VirtualLoop
@@ -62,13 +60,6 @@ SPEC = {
     "incentives": {"audits": 1, "audit_rows": 2, "check_rows": 0},
     "publish": {"eval_pages": 0, "keep_rounds": 4, "checkpoint_every": 2},
 }
-
-
-@functools.cache
-def hotkey_named(name):
-    """Ed25519, whose signatures are not random, so that a seed replays to the byte."""
-    seed = hashlib.sha256(name.encode()).digest()
-    return sp_core.Keypair.create_from_seed(seed, sp_core.CRYPTO_ED25519)
 
 
 def simulate(story, seed=0, **options):
@@ -168,7 +159,7 @@ class Node:
 
     def __init__(self, world, name, build, inbound):
         self.world, self.name, self.build, self.inbound = world, name, build, inbound
-        self.hotkey = hotkey_named(name)
+        self.hotkey = key(name)
         self.address = self.hotkey.ss58_address
         self.peer_id = self.address[:40]
         self.port = 1000 + len(world.nodes)
@@ -217,7 +208,7 @@ class Node:
 class World:
     def __init__(self, seed, folder, *, validators=2, miners=4, spec=None, permits=8):
         self.folder, self.random = folder, random.Random(f"network {seed}")
-        self.owner = hotkey_named("owner")
+        self.owner = key("owner")
         rules = SubnetRules(self.owner.ss58_address, BLOCK_SECONDS, 360, 4000, 40, 5000, False)
         self.ledger = Ledger(rules, netuid=1, finality_lag=2, seed=str(seed).encode())
         self.nodes, self.by_address, self.by_peer_id = {}, {}, {}

@@ -1,0 +1,100 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from protocol.amendments import Amendment
+from protocol.commitments import MAX_LENGTH, Commitment, Pin, find_head
+from protocol.errors import InvalidError
+from protocol.messages import Anchor, anchor_of
+from protocol.ports import Neuron, Written
+from protocol.run import Run
+from tests.protocol.runs import address, run_of
+
+RUN = run_of()
+GENESIS = anchor_of(RUN.genesis)
+A1, B1, A2 = (Anchor(round=n, digest=d * 64) for n, d in ((1, "a"), (1, "b"), (2, "c")))
+
+
+def wrote(block, anchor=None, head=None, run=RUN):
+    commitment = Commitment(peer_id="Peer", multiaddrs=(), repo=None, head=head, anchor=anchor)
+    return Written(block, commitment.encode(run.id))
+
+
+@pytest.mark.parametrize(
+    ("written", "head"),
+    [
+        ({}, GENESIS),
+        ({"first": wrote(155, A1)}, A1),
+        ({"first": wrote(174, A1)}, A1),
+        ({"first": wrote(154, A1)}, GENESIS),
+        ({"first": wrote(175, A1)}, GENESIS),
+        ({"second": wrote(174, B1)}, GENESIS),
+        ({"first": wrote(175, A1), "second": wrote(175, B1)}, B1),
+        ({"first": wrote(174, A1), "second": wrote(180, B1)}, A1),
+        ({"first": wrote(210, A2), "second": wrote(180, B1)}, A2),
+        ({"first": wrote(230, A2, head=A1)}, A1),
+        ({"first": wrote(200, head=A1), "second": wrote(180, B1)}, A1),
+        ({"first": wrote(160, head=A2)}, GENESIS),
+        ({"miner": wrote(160, A1, head=A1)}, GENESIS),
+        ({"first": wrote(160, A1, run=run_of(seed=1))}, GENESIS),
+        ({"first": Written(160, b"\xff" * 200)}, GENESIS),
+    ],
+)
+def test_the_head_is_the_highest_anchor_in_its_signers_slot(written, head):
+    assert find_head(RUN, {address(name): each for name, each in written.items()}) == head
+
+
+def test_an_amendment_moves_the_slots_from_its_round_on():
+    run = run_of()
+    run.amendments = [Amendment(from_round=2, coordinators=(address("third"),), rounds=2)]
+    assert find_head(run, {address("first"): wrote(210, A2, head=A1)}) == A1
+    assert find_head(run, {address("third"): wrote(210, A2)}) == A2
+    assert (
+        find_head(run, {address("third"): wrote(260, Anchor(round=3, digest="d" * 64))}) == GENESIS
+    )
+
+
+def test_the_largest_commitment_fits_the_chain():
+    multiaddrs = (f"/dns/{'h' * 100}/tcp/65535",) * 4
+    largest = Commitment(
+        peer_id="P" * 64, multiaddrs=multiaddrs, repo="o/" + "r" * 94, head=A1, anchor=A2
+    )
+    data = largest.encode(RUN.id)
+    assert len(data) <= MAX_LENGTH
+    assert Commitment.parse(data, RUN.id) == largest.model_copy(
+        update={"multiaddrs": multiaddrs[:1]}
+    )
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.binary(max_size=MAX_LENGTH), st.sampled_from([0, 12, 84]))
+def test_any_commitment_is_read_or_passed_over(tail, kept):
+    data = wrote(1).data[:kept] + tail
+    assert isinstance(Commitment.parse(data, RUN.id), Commitment | None)
+    assert isinstance(Pin.parse(b"SNo\x01" + data), Pin | None)
+
+
+def test_the_owners_pin_names_the_run_to_those_who_know_only_the_subnet():
+    pin = Pin(repo="owner/test", count=2, from_round=9, digest="e" * 64)
+    assert Pin.parse(pin.encode(RUN.id)) == Pin.parse(pin.encode(RUN.id), RUN.id) == pin
+    assert Pin.parse(pin.encode(RUN.id), "f" * 64) is None
+
+
+def test_a_run_must_be_signed_by_its_owner_as_it_stands():
+    with pytest.raises(InvalidError, match="not signed by the owner"):
+        run_of(signer="first")
+    with pytest.raises(InvalidError, match="another run"):
+        Run(RUN.text.replace(b"seed: 0", b"seed: 1"), RUN.genesis.blob)
+
+
+@pytest.mark.parametrize(
+    ("name", "stake", "permit", "expected"),
+    [
+        ("first", 0, False, True),
+        ("x", 1001, True, True),
+        ("x", 1000, True, False),
+        ("x", 1e6, False, False),
+    ],
+)
+def test_a_permit_alone_makes_no_validator(name, stake, permit, expected):
+    assert RUN.is_validator(Neuron(0, address(name), 0, stake, permit), 1) is expected
