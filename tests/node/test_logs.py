@@ -6,10 +6,13 @@ import pytest
 from bittensor import sp_core
 
 from node.cli.main import _exit_code
+from node.devnet.info import hub_token
 from node.logs import LogHandler
 from node.monitor.redaction import keep_secret, redact, redact_json
 from protocol.errors import OperatorError
+from protocol.hub import HuggingFaceHub
 from protocol.progress import Progress
+from tests.rig.hub import serve_hub
 
 TOKEN = "hf_" + "aB3" * 11 + "x"
 MNEMONIC = "legal winner thank year wave sausage worth useful legal winner thank yellow"
@@ -133,3 +136,14 @@ def test_a_long_transfer_is_a_bar_in_a_terminal_which_leaves_one_line(logging_to
     assert bars[3].startswith("[############............] downloading model: 5.0 of 10.0 MB")
     assert last.endswith("10.0 of 10.0 MB, 1.0 MB/s\n")
     assert stream.getvalue().count("\n") == 1
+
+
+async def test_a_download_from_the_hub_reports_its_progress(logging_to, tmp_path, monkeypatch):
+    async with serve_hub(tmp_path / "hub") as (_, url):
+        hub = HuggingFaceHub(url, hub_token("owner"))
+        await hub.create("owner/run")
+        commit = await hub.commit("owner/run", {"weights.bin": bytes(2_000_000)}, "weights")
+        monkeypatch.setattr("protocol.progress.QUIET_SECONDS", 0)
+        logging_to(stream := io.StringIO())
+        await hub.download("owner/run", commit, "weights.bin", tmp_path / "copy", 10**7)
+    assert "downloading weights.bin: 2.0 of 2.0 MB" in stream.getvalue().splitlines()[-1]

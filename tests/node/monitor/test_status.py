@@ -146,6 +146,34 @@ async def test_the_command_finds_a_running_node_without_loading_torch(tmp_path, 
     }
 
 
+async def test_watching_shows_each_new_round_and_outlasts_the_node(tmp_path, seen):
+    status = seen[1]["well"].model_copy(update={"hotkey": "5key"})
+
+    class Settled(Monitor):
+        def status(self):
+            return status
+
+    async def read_until(words):
+        await asyncio.wait_for(watcher.stdout.readuntil(words.encode()), 60)
+
+    command = [sys.executable, "-m", "node", "status", "--watch", "--home", tmp_path]
+    async with Settled(NodeSettings(RoleName.MINER)).serving() as monitor:
+        watcher = None
+        try:
+            with monitor.listed(Home(tmp_path), "5key"):
+                watcher = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE)
+                await read_until("2 applied")
+            await read_until("No node answers")
+            status.round = 3
+            with monitor.listed(Home(tmp_path), "5key"):
+                await read_until("3 applied")
+            assert watcher.returncode is None
+        finally:
+            if watcher:
+                watcher.kill()
+                await watcher.wait()
+
+
 def test_a_wandb_project_must_have_a_name(tmp_path):
     with pytest.raises(OperatorError, match="ENTITY/PROJECT"):
         Tracker("a/b/c", tmp_path)
