@@ -18,7 +18,7 @@ from protocol.training.pages import Corpus
 from validator.audit import Auditor
 from validator.evidence import Base, Claim, Contribution
 from validator.history import History
-from validator.screening import Screener, Screening
+from validator.screening import Groundwork, Screener, Screening
 
 
 class Bench:
@@ -34,12 +34,24 @@ class Bench:
         self._stopwatch = asyncio.get_running_loop().time
         self._turn = threading.Lock()
 
+    def prepare(self, round: int, base: Seal, entropy: str) -> Groundwork:
+        with self._turn:
+            return self._screener.prepare(round, self._base(base), entropy)
+
     def screen(
-        self, round: int, base: Seal, manifests: Sequence[Manifest], entropy: str, history: History
+        self,
+        round: int,
+        base: Seal,
+        manifests: Sequence[Manifest],
+        entropy: str,
+        history: History,
+        groundwork: Groundwork,
     ) -> Screening:
         contributions = [self._contribution(manifest) for manifest in manifests]
         with self._turn:
-            return self._screener.screen(round, self._base(base), contributions, entropy, history)
+            return self._screener.screen(
+                round, self._base(base), contributions, entropy, history, groundwork
+            )
 
     def audit(
         self,

@@ -38,6 +38,13 @@ class Screening:
     reduced: Sequence[bytes] = ()
 
 
+class Groundwork(NamedTuple):
+    """What needs no contribution, and so can be done while they are still arriving."""
+
+    trial: Trial | None
+    result_sketch: Floats | None
+
+
 class Screener:
     """Keep one for the run, since it remembers what could be replayed. One call at a time."""
 
@@ -57,6 +64,9 @@ class Screener:
         self._secret = secret
         self._likeness = Likeness()
 
+    def prepare(self, round: int, base: Base, entropy: str) -> Groundwork:
+        return Groundwork(self._trial(round, base, entropy), self._result_sketch(base))
+
     def screen(
         self,
         round: int,
@@ -64,6 +74,7 @@ class Screener:
         contributions: Sequence[Contribution],
         entropy: str,
         history: History,
+        groundwork: Groundwork | None = None,
     ) -> Screening:
         """The roster keeps the order of `contributions`."""
         rejections = _barred(contributions, history)
@@ -73,11 +84,11 @@ class Screener:
         def left() -> list[Entrant]:
             return [entrant for entrant in entrants if entrant.hotkey not in rejections]
 
-        trial = self._trial(round, base, entropy)
+        trial, result_sketch = groundwork or self.prepare(round, base, entropy)
         rejections |= misfits(left(), after_skip=base.round < round - 1)
         if trial:
             rejections |= trial.useless(left(), lately_caught(history))
-        rejections |= self._likeness.copies(left(), base.round, self._result_sketch(base))
+        rejections |= self._likeness.copies(left(), base.round, result_sketch)
         screening = self._merge(left(), rejections)
         if trial and screening.accepted:
             screening = self._without_harm(screening, left(), trial)

@@ -8,7 +8,7 @@ from protocol.errors import InvalidError
 from protocol.messages import BlobRef, Manifest, Member, Rejection, Seal, Signed, as_reason
 from protocol.peer import Peer
 from protocol.run import Round
-from protocol.tasks import all_of
+from protocol.tasks import all_of, both
 from validator.admission import Announcement, assign_reducers, check_manifest
 from validator.bench import Bench
 from validator.history import History
@@ -43,11 +43,20 @@ class Draft:
         ]
         seated = choose_seats(peer.run.spec, neurons, self._history, entropy)
         peer.enter("collect")
-        collected = await self._collect({hotkey: admitted[hotkey] for hotkey in seated})
+        collected, groundwork = await both(
+            self._collect({hotkey: admitted[hotkey] for hotkey in seated}),
+            asyncio.to_thread(self._bench.prepare, round.number, self._base, entropy),
+        )
         peer.enter("screen")
         manifests = [signed.message for signed in collected.values()]
         screening = await asyncio.to_thread(
-            self._bench.screen, round.number, self._base, manifests, entropy, self._history
+            self._bench.screen,
+            round.number,
+            self._base,
+            manifests,
+            entropy,
+            self._history,
+            groundwork,
         )
         for hotkey, reason in screening.rejections.items():
             self._reject(hotkey, reason, screened_out=True)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Container, Sequence
-from functools import cached_property
 from statistics import median, median_high
 
 from torch import Tensor
@@ -26,6 +25,7 @@ CULPRIT_LEAD = 3
 class Trial:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
+        self._before = probe.before().mean(1)
 
     def useless(self, entrants: Sequence[Entrant], caught: Container[str]) -> dict[str, str]:
         """Those that neither point the way the others do, nor lower the loss as they do.
@@ -78,10 +78,6 @@ class Trial:
             for entrant, rise in zip(entrants, rises, strict=True)
             if rise > limit
         }
-
-    @cached_property
-    def _before(self) -> Tensor:
-        return self._probe.before().mean(1)
 
     def _rise(self, losses: Tensor) -> float:
         # Under one nat, a share of the loss would make much of nothing.
