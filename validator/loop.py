@@ -82,6 +82,7 @@ class Validator:
     async def finish(self) -> None:
         self.publisher.final = True
         self._mend_global_repo(self.peer.run.round(self.peer.state.head.message.round))
+        await self.publisher.errand.idle()
 
     async def close(self) -> None:
         """Everything is saved as it happens."""

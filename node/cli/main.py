@@ -18,6 +18,7 @@ from node.cli import (
     demo,
     devnet,
     doctor,
+    download,
     eval,
     explain,
     init,
@@ -50,7 +51,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _FOR_OPERATORS = (demo, doctor, bench, run, status, dashboard, explain, verify)
-for module in (*_FOR_OPERATORS, devnet, init, inspect, launch, amend, pages, eval, sample):
+_FOR_OWNERS = (devnet, init, inspect, launch, amend, pages, download, eval, sample)
+for module in (*_FOR_OPERATORS, *_FOR_OWNERS):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 app.add_typer(data.app, name="data")
 

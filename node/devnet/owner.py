@@ -31,7 +31,7 @@ def fit_to_devnet(spec: RunSpec, keys: Keys, seats: int = SEATS) -> RunSpec:
         seats = min(seats, (blocks - deadlines.announce - 1) // deadlines.slot)
     else:
         parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
-        scale = math.ceil(max(parameters / QUICK_PARAMETERS, 1) ** 0.75)
+        scale = math.ceil(max(parameters / QUICK_PARAMETERS, 1) ** 0.58)
         deadlines = Deadlines(**{name: scale * value for name, value in QUICK})
         blocks = deadlines.announce + seats * deadlines.slot + 1
     publish = {"keep_contributions": spec.publish.keep_rounds}

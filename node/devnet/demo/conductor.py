@@ -21,6 +21,7 @@ from node.devnet.demo.summary import PeerRound, RoundSummary, Summary
 from node.devnet.demo.table import RoundTable
 from node.devnet.owner import fit_to_devnet, launch_on_devnet
 from node.devnet.server import Devnet, hosting
+from node.downloading import save_checkpoint
 from node.home import Home, exclusive
 from node.launching.launch import prepare_data
 from node.monitor.running import ask_status, listings
@@ -152,7 +153,8 @@ class Demo:
 
     async def conclude(self, data: Path) -> None:
         root, last = self._home.root, self._summary.rounds[-1]
-        await results.download_model(self._archive.hub, self._run, last.round, root / "model")
+        tag = f"{self._run.spec.name}.{last.round}.0"
+        await save_checkpoint(self._archive.hub, self._run.repo, tag, root / "model")
         rows = results.write_held_out(self._run, data, root / "held_out.json")
         write_atomically(root / "summary.json", self._summary.model_dump_json(indent=2).encode())
         self._say("")

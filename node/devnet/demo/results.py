@@ -1,13 +1,11 @@
-"""What a demo leaves behind: the checkpoint, the held-out rows, and a sample of its text."""
+"""What a demo leaves behind: the held-out rows, and a sample of its text."""
 
 import json
-import shutil
 from pathlib import Path
 
 from node.data.tokenizer import load_tokenizer
 from node.launching.launch import open_folder
 from protocol.files import write_atomically
-from protocol.ports import Hub
 from protocol.run import Run
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
@@ -15,17 +13,6 @@ from protocol.training.model import load_weights, parse_config
 
 SAMPLE_TOKENS = 240
 PROMPT_TOKENS = 24
-
-
-async def download_model(hub: Hub, run: Run, round: int, folder: Path) -> None:
-    commit = await hub.resolve(run.repo, f"{run.spec.name}.{round}.0")
-    draft = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    for name, size in (await hub.files(run.repo, commit)).items():
-        if "/" not in name and not name.startswith("."):
-            await hub.download(run.repo, commit, name, draft / name, size)
-    shutil.rmtree(folder, ignore_errors=True)
-    draft.rename(folder)
 
 
 def write_held_out(run: Run, data: Path, path: Path) -> list[list[int]]:
