@@ -84,6 +84,8 @@ def test_a_download_that_takes_longer_than_a_round_still_ends():
         await world.reach(began + 1)
         await world.ticked.wait_for(lambda: late.peer.state.recent or world.block > began + 600)
         assert world.block - began > 2 * world.run.spec.blocks_per_round
+        assert late.peer.state.recent
+        await world.finish_round(world.run.round_at(world.block) + 1)
         assert anchor_of(late.peer.state.head) == invariants.chain_head(world)
         invariants.check_safety(world)
 

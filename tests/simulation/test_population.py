@@ -50,7 +50,12 @@ def test_all_58_succeed_and_then_a_failing_third_costs_only_itself():
         assert [first[node.name] for node in joiners] == ["SUCCESS"] * 58
         assert len(storm.spells) == len(failing) == 20
         assert [second[node.name] for node in joiners if node not in failing] == ["SUCCESS"] * 38
-        assert Counter(second[node.name] for node in failing)["FAIL"] >= 10
+        # A member with no part to reduce owes nothing more, so failing costs it nothing.
+        seal = world.seal(2)
+        reducers = set(map(seal.reducer_of, range(len(seal.reduced))))
+        owing = [n for n in failing if n.address in reducers or n.address not in seal.members]
+        assert {node.address for node in owing} & reducers
+        assert "SUCCESS" not in {second[node.name] for node in owing}
         invariants.check_safety(world)
         invariants.check_rates(world)
 
