@@ -108,7 +108,9 @@ class Presence:
                 await self._commit(None)
             except UnavailableError as error:
                 log.warning("could not write our address on the chain: %s; will try again", error)
-            await self._watch.head_at(self._clock.block + REFRESH_BLOCKS)
+                await asyncio.sleep(REFRESH_BLOCKS * self._clock.block_seconds)
+            else:
+                await self._watch.head_at(self._clock.block + REFRESH_BLOCKS)
 
     async def _keep_published(self) -> None:
         """Twice a round, and clear of the boundary, where the DHT has manifests to carry."""
