@@ -23,7 +23,7 @@ class Tracker:
         if not re.fullmatch(r"([\w.-]{1,64}/)?[\w.-]{1,128}", destination):
             raise OperatorError("--wandb names no project; write it as PROJECT or ENTITY/PROJECT")
         if importlib.util.find_spec("wandb") is None:
-            raise OperatorError("--wandb needs a package; run `pip install 'swarm-node[wandb]'`")
+            raise OperatorError("--wandb needs the wandb extra; run `pip install wandb`")
         self._entity, _, self._project = destination.rpartition("/")
         self._folder = folder
         self._session: Any = None

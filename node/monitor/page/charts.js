@@ -106,16 +106,17 @@ export function drawTraffic(everyRow, names) {
 }
 
 export function drawWeights(peers, ownUid) {
-  const earning = peers.filter((peer) => peer.share > 0).sort((a, b) => b.share - a.share);
+  const ranked = peers.toSorted((a, b) => b.share - a.share);
+  const earning = ranked.filter((peer) => peer.share > 0);
   const row = ({ uid, share }) =>
     html(
       "li",
-      { class: uid === ownUid ? "weight own" : "weight" },
+      { class: `weight${uid === ownUid ? " own" : ""}${share ? "" : " unpaid"}` },
       html("span", {}, `UID ${uid}`),
       html("span", { class: "fill", style: { width: `${(100 * share) / earning[0].share}%` } }),
-      html("span", {}, percent(share)),
+      html("span", {}, share ? percent(share) : "0%"),
     );
-  byId("weights").classList.toggle("many", earning.length > 7);
-  fill(byId("weights"), earning.length ? earning.map(row) : empty("Nobody has earned yet.", "li"));
+  byId("weights").classList.toggle("many", ranked.length > 8);
+  fill(byId("weights"), earning.length ? ranked.map(row) : empty("Nobody has earned yet.", "li"));
   fill(byId("weights-note"), peers.length ? `${earning.length} of ${peers.length} UIDs earn` : "");
 }

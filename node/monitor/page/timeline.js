@@ -32,7 +32,7 @@ export function drawTimeline(now) {
   const span = ({ name, start, end }) => {
     const state = block < start ? "future" : block < end ? "current" : "past";
     const style = { left: `${place(start)}%`, width: `${place(end) - place(start)}%` };
-    return html("div", { class: `span ${state}`, title: name, style }, name);
+    return html("div", { class: `span ${state}`, title: name, style }, html("span", {}, name));
   };
   const lane = (name, spans) => [
     html("span", { class: "lane-name" }, name),

@@ -77,4 +77,4 @@ async def test_a_new_round_appears_without_a_reload(played):
         await expect(square(page, 4, 5)).to_have_accessible_name("UID 4, round 5: FAIL")
         loss = played.world.report(5).held_out.loss
         await expect(page.locator("#loss-note")).to_contain_text(f"round 5: {loss:.4f}")
-        await expect(page.locator("#weights li")).to_have_count(2)
+        await expect(page.locator("#weights li:not(.unpaid)")).to_have_count(2)
