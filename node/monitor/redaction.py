@@ -7,7 +7,9 @@ from typing import Any
 
 HIDDEN = "[redacted]"
 
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|MNEMONIC|PASSWORD|SEED|(API|PRIVATE)_KEY)$|^SWARM_HOTKEY$")
+_SECRET_VARIABLE = re.compile(
+    r"(^|_)(TOKEN|SECRET|MNEMONIC|PASSWORD|SEED|(API|PRIVATE)_KEY)$|^SWARM_HOTKEY$"
+)
 _SHORTEST_SECRET = 8
 # No mnemonic holds these words, and hardly a sentence gets through twelve without one of them.
 _WORD = r"(?!(?:the|and|for|not|its|was|are|has|but|with|from|than|our)\b)[a-z]{3,8}"
