@@ -12,6 +12,7 @@ from node.cli.ranks import start_ranks
 from node.settings import NodeSettings, RoleName, Target
 
 if TYPE_CHECKING:
+    from node.doctor.bench import Speed
     from protocol.spec import RunSpec
 
 
@@ -42,19 +43,25 @@ def command(
         return
     if run is None and settings.target != Target():
         spec = run_until_stopped(_fetch_spec(settings))
-    speed = measure(spec, settings, seconds)
+    _show(spec, measure(spec, settings, seconds), settings.gpus, as_json)
+
+
+def _show(spec: "RunSpec", speed: "Speed", gpus: int, as_json: bool) -> None:
+    from node.recipes.needs import BLOCK_SECONDS
+
+    rate, blocks = speed.tokens_per_second, spec.blocks_per_round
     if as_json:
-        facts = {"run": spec.name, "gpus": settings.gpus, **vars(speed)}
-        typer.echo(
-            json.dumps({"version": 1, **facts, "tokens_per_second": speed.tokens_per_second})
-        )
+        facts = {"run": spec.name, "gpus": gpus, **vars(speed), "tokens_per_second": rate}
+        typer.echo(json.dumps({"version": 1, **facts}))
         return
     show_rows(
         {
             "Run": f"{spec.name}, {speed.parameters:,} parameters",
-            "Device": speed.device if settings.gpus == 1 else f"{settings.gpus} x {speed.device}",
+            "Device": speed.device if gpus == 1 else f"{gpus} x {speed.device}",
             "Measured": f"{speed.steps:,} inner steps in {speed.seconds:.1f} s",
-            "Speed": f"{speed.tokens_per_second:,.0f} tokens a second",
+            "Speed": f"{rate:,.0f} tokens a second",
+            "A round": f"{rate * blocks * BLOCK_SECONDS:,.0f} tokens in {blocks} blocks of "
+            f"{BLOCK_SECONDS} s",
         }
     )
 

@@ -9,6 +9,7 @@ from node.cli import options
 from node.cli.display import show_wrapped
 from node.cli.node_options import takes_settings
 from node.doctor.findings import Finding, Level
+from node.monitor.redaction import redact, redact_json
 from node.settings import NodeSettings, RoleName
 from protocol.errors import OperatorError
 
@@ -25,11 +26,12 @@ def command(settings: NodeSettings, as_json: options.JsonOption = False) -> None
             level = (
                 finding.level if finding.level in (Level.OK, Level.SKIP) else finding.level.upper()
             )
-            show_wrapped(finding.text, f"{level:<5} {finding.check:<13} ")
+            show_wrapped(redact(finding.text), f"{level:<5} {finding.check:<13} ")
 
     set_up_logging("error")
     findings = run_until_stopped(Examination(settings, show).run())
     if as_json:
-        typer.echo(json.dumps({"version": 1, "findings": [asdict(each) for each in findings]}))
+        found = redact_json([asdict(each) for each in findings])
+        typer.echo(json.dumps({"version": 1, "findings": found}))
     if failed := [each.check for each in findings if each.level is Level.FAIL]:
         raise OperatorError(f"these checks failed: {', '.join(failed)}; each names its cure above")
