@@ -55,7 +55,7 @@ class Coordinator:
         if watch.has_settled(round) or peer.clock.block >= last_chance:
             return
         draft = await Draft(peer, self._bench, round, history).complete(announcements)
-        if draft is None:
+        if draft is None or peer.clock.block >= last_chance:  # too late to be anchored
             return
         seal = await self._sign(draft)
         await first_of(self._offer(seal), self._anchor(round, seal, last_chance))
