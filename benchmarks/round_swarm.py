@@ -67,7 +67,7 @@ class _Swarm:
             devnet.set_run(run.repo)
             self._launched.set()
             ledger = devnet.chain.ledger
-            while min(self._played) < 0 or len(ledger.commitments(ledger.finalized)) <= MINERS:
+            while min(self._played[:]) < 0 or len(ledger.commitments(ledger.finalized)) <= MINERS:
                 await asyncio.sleep(_POLL_SECONDS)
             # Only now, for the first download of the model is no part of a round.
             for place in hosts[1:]:
@@ -75,7 +75,7 @@ class _Swarm:
             devnet.start_clock()
             for number in self._rounds:
                 _skip_to(devnet, run.boundary(number) - TRAINING_BLOCKS - 1)
-                while min(self._played) < number:
+                while min(self._played[:]) < number:
                     await asyncio.sleep(_POLL_SECONDS)
             tell(None)
             await asyncio.Event().wait()

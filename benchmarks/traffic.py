@@ -19,6 +19,7 @@ MODELS = {
     "150k": {"hidden_size": 64, "intermediate_size": 208, "num_hidden_layers": 2},
     "2M": {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 2},
 }
+CODECS = ("dense", "sparse")
 PEERS = (4, 8, 16, 32)
 PARTS = 32
 """So that every miner reduces. The 1.1B model has 263."""
@@ -40,12 +41,13 @@ def measure(case: Case) -> list[dict[str, float]]:
         await world.finish_round(case.rounds + 1)
         return [_count(world, number) for number in range(2, case.rounds + 2)]
 
+    usual: dict[str, Any] = SPEC
     spec = {
-        "model": SPEC["model"] | MODELS[case.model],
-        "inner": SPEC["inner"] | {"optimizer": "adamw"},
+        "model": usual["model"] | MODELS[case.model],
+        "inner": usual["inner"] | {"optimizer": "adamw"},
         "update": asdict(PRESETS[case.codec]) | {"parts": PARTS},
-        "incentives": SPEC["incentives"] | {"audits": 0},
-        "publish": SPEC["publish"] | {"checkpoint_every": 4},
+        "incentives": usual["incentives"] | {"audits": 0},
+        "publish": usual["publish"] | {"checkpoint_every": 4},
     }
     return simulate(story, validators=1, miners=case.miners, spec=spec)
 
@@ -85,13 +87,15 @@ def _row(case: Case, rounds: list[dict[str, float]]) -> dict[str, Any]:
 
 
 def main() -> None:
-    args = report.parser(__doc__).parse_args()
+    flags = report.parser(__doc__)
+    flags.add_argument("--codecs", nargs="+", choices=CODECS, default=CODECS)
+    args = flags.parse_args()
     cache = report.Cache("traffic", args.fresh)
     # The larger model shows what is left once requests and manifests stop mattering.
     sizes = [*(("150k", miners) for miners in PEERS), ("2M", PEERS[-1])]
     cases = [
         Case(model, codec, miners, rounds=1 if args.quick else 3)
-        for codec in ("dense", "sparse")
+        for codec in args.codecs
         for model, miners in (sizes[:2] if args.quick else sizes)
     ]
     rows = [_row(case, cache.get(case, partial(measure, case))) for case in cases]
