@@ -15,6 +15,8 @@ from validator.outline import Floats
 
 KEPT_ROUNDS = 4
 IDENTICAL = 0.999
+OWN_LIMIT = 0.95
+"""An honest miner that has just joined can repeat itself at 0.9. Lesser replays fail audits."""
 CLOSING = 0.5
 """A copy has closed this share of the gap between the others' likeness and 1."""
 
@@ -59,9 +61,10 @@ class Likeness:
             for e in entrants
         ]
         # From fresh weights everybody learns the same few things first.
+        twins_from = IDENTICAL if base_round == 0 else 0.0
         return (
-            _outliers(entrants, _closest(entrants, earlier, own=True))
-            | _outliers(entrants, _closest(entrants, fellows, own=False), strict=base_round == 0)
+            _outliers(entrants, _closest(entrants, earlier, own=True), OWN_LIMIT)
+            | _outliers(entrants, _closest(entrants, fellows, own=False), twins_from)
             | _outliers(entrants, _closest(entrants, earlier, own=False))
         )
 
@@ -93,7 +96,7 @@ def _closest(entrants: Sequence[Entrant], sources: Sequence[Source], own: bool) 
 
 
 def _outliers(
-    entrants: Sequence[Entrant], matches: Mapping[str, Match], strict: bool = False
+    entrants: Sequence[Entrant], matches: Mapping[str, Match], least_limit: float = 0.0
 ) -> dict[str, str]:
     matched, reasons = [entrant for entrant in entrants if entrant.hotkey in matches], {}
     for entrant in matched:
@@ -105,10 +108,10 @@ def _outliers(
             and 0.5 <= other.steps / entrant.steps <= 2
         ]
         limit = IDENTICAL
-        if len(others) >= 2 and entrant.settled and not strict:
+        if len(others) >= 2 and entrant.settled:
             # The highest but for those that a third of the miners could have raised together.
             usual = max(sorted(others, reverse=True)[len(others) // 3], 0)
-            limit = min(usual + CLOSING * (1 - usual), IDENTICAL)
+            limit = min(max(usual + CLOSING * (1 - usual), least_limit), IDENTICAL)
         if cosine > limit:
             reasons[entrant.hotkey] = (
                 f"it repeats {source.name} (cosine {cosine:.3f}, over the limit of {limit:.3f}); "

@@ -88,12 +88,17 @@ def test_a_norm_far_from_the_claim_is_refused(bench):
     assert refused(bench.screen(updates, steps=[200, 1, 10, 10, 10, 10])) == []
 
 
-@pytest.mark.parametrize("source", [0, 3], ids=["its own", "another's"])
-def test_a_rescaled_and_noised_copy_of_an_earlier_round_is_refused(bench, source):
+def test_a_rescaled_and_noised_copy_of_an_earlier_round_is_refused(bench):
     bench.seal(bench.screen(alike(bench, 6)))
-    screening = bench.screen([2 * bench.last[source] + bench.noise(), *alike(bench, 5)])
+    screening = bench.screen([2 * bench.last[3] + bench.noise(), *alike(bench, 5)])
     assert refused(screening) == [0]
-    assert f"{key(source)[:8]}'s contribution to round 1" in screening.rejections[key(0)]
+    assert f"{key(3)[:8]}'s contribution to round 1" in screening.rejections[key(0)]
+
+
+def test_a_miner_may_resemble_its_last_contribution_but_not_replay_it(bench):
+    again = bench.last[0]
+    assert refused(bench.screen([again + 0.4 * bench.noise(), *alike(bench, 5)])) == []
+    assert refused(bench.screen([2 * again + 0.05 * bench.noise(), *alike(bench, 5)])) == [0]
 
 
 def test_a_third_of_the_miners_do_not_cover_for_each_other(bench):
