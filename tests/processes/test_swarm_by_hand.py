@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the rig needs L
 
 @pytest.fixture(scope="module")
 def swarm(tmp_path_factory):
-    with Swarm(tmp_path_factory.mktemp("swarm"), Plan(block_seconds=0.25)) as swarm:
+    with Swarm(tmp_path_factory.mktemp("swarm"), Plan()) as swarm:
         miners = [swarm.add("a"), swarm.add("b"), swarm.add("closed", "miner", "--no-inbound")]
         swarm.start(*miners)
         swarm.wait(lambda: all("waiting for a devnet" in each.log for each in miners), "the miners")
@@ -89,7 +89,7 @@ def test_a_second_node_on_the_same_hotkey_is_refused(swarm):
     log = swarm.folder / "twin.txt"
     orders = str(swarm.folder / "twin.order")
 
-    twin = swarm.forks.start("node", swarm["a"].arguments, log, orders=orders, step_seconds=1)
+    twin = swarm.forks.start("node", swarm["a"].arguments, log, orders=orders)
     swarm.wait(lambda: twin.exit_code is not None, "the second node to end")
 
     assert twin.exit_code == 1

@@ -1,6 +1,7 @@
 """What must hold after every round of real processes, whatever its faults."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from protocol.journal import read_journal
 from protocol.messages import Seal
@@ -30,21 +31,15 @@ class Outcome:
 def conclude(swarm: Swarm, round: Round) -> Outcome:
     """Wait until the round is over and every node holds the head's state, and check all rounds
     since the last call."""
-    outside = swarm.outside
-
-    def has_settled():
-        return outside.head.round >= round.number or outside.block >= round.end
-
-    swarm.reach(round.boundary)
-    swarm.wait(has_settled, f"the end of round {round.number}")
+    swarm.settle(round)
     swarm.recover()
     _follow_the_seals(swarm)
     _journals_agree(swarm)
-    for number in range(swarm.checked + 1, round.number + 1):
+    first, swarm.checked = swarm.checked + 1, round.number
+    for number in range(first, round.number + 1):
         reports = _reports(swarm, number)
         _has_one_seal(swarm, number, reports)
         _nobody_is_wronged(swarm, number, reports)
-    swarm.checked = round.number
     if round.number not in swarm.seals:
         return Outcome(round, None, None, {})
     names = {node.hotkey: node.name for node in swarm.nodes.values()}
@@ -53,10 +48,19 @@ def conclude(swarm: Swarm, round: Round) -> Outcome:
     return Outcome(round, seal, names[seal.hotkey], verdicts)
 
 
+def await_verdicts(swarm: Swarm, number: int) -> list[Report]:
+    """Those of a sealed round, from every undisturbed validator's own repo."""
+    return [
+        swarm.wait(partial(swarm.outside.report, number, node.repo), f"{node.name}'s verdicts")
+        for node in swarm.having("validator")
+        if swarm.is_undisturbed(node, number)
+    ]
+
+
 def _follow_the_seals(swarm: Swarm) -> None:
     last, anchor = swarm.seals.get(max(swarm.seals, default=0)), swarm.outside.head
     while anchor and (last is None or anchor.round > last.message.round):
-        seal = swarm.wait(lambda a=anchor: swarm.find_seal(a), f"round {anchor.round}'s seal")
+        seal = swarm.wait(partial(swarm.find_seal, anchor), f"round {anchor.round}'s seal")
         swarm.seals[anchor.round], anchor = seal, seal.message.previous
     assert last is None or anchor.digest == last.ref.digest, "the chain of seals has forked"
 
@@ -73,14 +77,10 @@ def _journals_agree(swarm: Swarm) -> None:
 
 def _reports(swarm: Swarm, number: int) -> list[Report]:
     """Every undisturbed validator's, and whatever else has been published."""
-    outside, owed, others = swarm.outside, [], [swarm.run.repo]
-    for node in swarm.having("validator"):
-        if number in swarm.seals and swarm.is_undisturbed(node, number):
-            what = f"{node.name}'s verdicts on round {number}"
-            owed.append(swarm.wait(lambda node=node: outside.report(number, node.repo), what))
-        else:
-            others.append(node.repo)
-    return [*owed, *filter(None, (outside.report(number, repo) for repo in others))]
+    owed = await_verdicts(swarm, number) if number in swarm.seals else []
+    repos = [swarm.run.repo, *(node.repo for node in swarm.having("validator"))]
+    published = (swarm.outside.report(number, repo) for repo in repos)
+    return [*owed, *(report for report in published if report and report not in owed)]
 
 
 def _has_one_seal(swarm: Swarm, number: int, reports: list[Report]) -> None:

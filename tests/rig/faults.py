@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from signal import SIGCONT, SIGKILL, Signals
 
-from protocol.run import Round
-from tests.rig.checks import Outcome, conclude
+from tests.rig.checks import Outcome, await_verdicts, conclude
 from tests.rig.swarm import Swarm
 
 MINER_PHASES = ("contribute", "seal", "announced", "all-reduce", "anchor", "apply", "train")
@@ -20,8 +19,8 @@ class Fault:
     phase: str
     what: Signals
     blocks: int | None = None
-    """It is restarted, or thawed, this long after the boundary. By default that is just after the
-    first coordinator's slot, so that it has missed every deadline."""
+    """It is restarted, or thawed, this long after the boundary. By default that is only once the
+    others have ended the round without it, and published their verdicts."""
 
 
 def play(swarm: Swarm, *faults: Fault) -> Outcome:
@@ -32,23 +31,24 @@ def play(swarm: Swarm, *faults: Fault) -> Outcome:
         node.disturb(round.boundary)
         node.may_end = fault.what is SIGKILL
         node.order(round=round.number, phase=fault.phase, signal=fault.what)
-    for fault in sorted(faults, key=lambda fault: _end(swarm, round, fault)):
-        _see_through(swarm, round, fault)
+    for fault in faults:
+        _await_strike(swarm, fault)
+    for fault in faults:
+        if fault.blocks:
+            swarm.reach(round.boundary + fault.blocks)
+        elif swarm.settle(round):
+            await_verdicts(swarm, round.number)
+        if fault.what is SIGKILL:
+            swarm.start(swarm[fault.who])
+        else:
+            swarm[fault.who].process.signal_family(SIGCONT)
     return conclude(swarm, round)
 
 
-def _end(swarm: Swarm, round: Round, fault: Fault) -> int:
-    return round.boundary + (fault.blocks or swarm.plan.announce + swarm.plan.slot + 1)
-
-
-def _see_through(swarm: Swarm, round: Round, fault: Fault) -> None:
-    node, process = swarm[fault.who], swarm[fault.who].process
+def _await_strike(swarm: Swarm, fault: Fault) -> None:
+    process = swarm[fault.who].process
     if fault.what is SIGKILL:
         swarm.wait(lambda: process.exit_code == -SIGKILL, f"{fault} to strike")
-        swarm.wait(lambda: not process.family(), f"{node.name}'s p2pd to end with it")
-        swarm.reach(_end(swarm, round, fault))
-        swarm.start(node)
+        swarm.wait(lambda: not process.family(), f"{fault.who}'s p2pd to end with it")
     else:
         swarm.wait(lambda: process.is_frozen, f"{fault} to strike")
-        swarm.reach(_end(swarm, round, fault))
-        process.signal_family(SIGCONT)

@@ -19,18 +19,18 @@ from protocol.journal import Journal
 from protocol.swarm.presence import Presence
 
 
-def install(orders: str, step_seconds: float) -> None:
-    _pace_training(step_seconds)
+def install(orders: str, step_seconds: float = 1, most_steps: int = 1) -> None:
+    _pace_training(step_seconds, most_steps)
     _strike_when_ordered(Path(orders))
     _let_the_devnet_obey(Path(orders))
 
 
-def _pace_training(seconds: float) -> None:
+def _pace_training(seconds: float, most_steps: int) -> None:
     """A GPU would leave the processor free. Miners that train on it would take all of it."""
     step, due = Learner.step, {}
 
     def paced(learner):
-        if time.monotonic() < due.get(learner, 0):
+        if time.monotonic() < due.get(learner, 0) or sum(learner.claims.values()) >= most_steps:
             return False
         due[learner] = time.monotonic() + seconds
         return step(learner)

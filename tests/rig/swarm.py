@@ -1,11 +1,12 @@
 """A devnet and real nodes, each in its own process.
 
-with Swarm(folder, Plan(block_seconds=0.2)) as swarm:
+with Swarm(folder, Plan()) as swarm:
     swarm.start_devnet()
     swarm.start(swarm.add("v", "validator"), swarm.add("a"), swarm.add("b"))
     play(swarm, Fault("a", "all-reduce", SIGKILL))
 """
 
+import inspect
 import json
 import time
 from contextlib import suppress
@@ -60,7 +61,7 @@ class Swarm:
 
     def start_devnet(self, *options, namespace=None) -> None:
         text, spec = self.folder / "text.txt", self.folder / "run.json"
-        text.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(5000)))
+        text.write_text(inspect.getsource(inspect))
         spec.write_text(json.dumps(self.plan.spec(text)))
         self.devnet.namespace = namespace
         self.devnet.arguments = ["devnet", "--home", self.home, "--run", spec, *options]
@@ -96,6 +97,7 @@ class Swarm:
             namespace=node.namespace,
             orders=str(node.orders),
             step_seconds=self.plan.step_seconds,
+            most_steps=self.plan.most_steps,
         )
 
     def tell_devnet(self, **order) -> None:
@@ -141,8 +143,22 @@ class Swarm:
         round = self.run.round(self.run.round_at(ready) + 1)
         if self.plan.hurry:
             self.reach(max(ends) + LEAD_BLOCKS)
-            self.tell_devnet(skip_to=round.boundary - 2)
+            if round.number > 1:
+                self.settle(self.run.round(round.number - 1))
+                self.recover()
+            self.tell_devnet(skip_to=round.boundary - 1)
         return round
+
+    def settle(self, round: Round) -> bool:
+        """Wait until the round is sealed or skipped. True if a seal came."""
+
+        def is_sealed():
+            return self.outside.head.round >= round.number
+
+        self.reach(round.boundary)
+        seconds = PATIENCE_SECONDS + (round.end - round.boundary) * self.plan.block_seconds
+        self.wait(lambda: self.outside.block >= round.end or is_sealed(), "an anchor", seconds)
+        return is_sealed()
 
     def is_undisturbed(self, node: Node, number: int) -> bool:
         first, last = self.run.boundary(number) - LEAD_BLOCKS, self.run.boundary(number + 1) - 1
