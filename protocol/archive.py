@@ -119,6 +119,13 @@ class Archive:
                     write_atomically(self._cache, blob)
         return open_signed(Amendments, blob, self.run.id).message.entries
 
+    def remembered_amendments(self) -> Sequence[Amendment]:
+        """The list that the chain named when we last looked."""
+        with suppress(OSError, InvalidError):
+            blob = self._cache.read_bytes() if self._cache else b""
+            return open_signed(Amendments, blob, self.run.id).message.entries
+        return ()
+
 
 def open_seal(run: Run, blob: bytes, number: int) -> Signed[Seal]:
     """A seal of that round, signed by a hotkey that may seal it."""

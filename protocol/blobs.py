@@ -49,6 +49,12 @@ class BlobStore:
             raise NotFoundError(f"blob {digest[:12]} is no longer here")
         return blob
 
+    def peek(self, digest: str, length: int) -> bytes:
+        """A blob's first bytes, unchecked; none if it is not here."""
+        with suppress(FileNotFoundError), (self._folder / digest).open("rb") as file:
+            return file.read(length)
+        return b""
+
     def drop_corrupt(self) -> None:
         """After a restart, `has` is only true once the files have been read."""
         for digest in list(self._lengths):

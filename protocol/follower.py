@@ -59,6 +59,8 @@ class Follower:
             if seal.message.hotkey != caller:
                 raise InvalidError("the seal is not the caller's")
             await self._state.store.add(blob)
+            if self._watch.has_settled(self._run.round(request.round)):
+                raise RefusedError("the round has settled")  # so nobody would run its all-reduce
             all_reduce = self.join(seal)
         if all_reduce.seal.ref.digest != request.digest:
             raise InvalidError("the caller has offered another seal for this round")

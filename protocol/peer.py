@@ -93,7 +93,7 @@ class Peer:
         self.clock = clock = Clock(ports.chain, rules.block_seconds)
         self.watch = watch = Watch(run, ports.chain, clock, self.archive)
         self.directory = directory = Directory(run.id, watch)
-        self.messenger = Messenger(run.id, ports.transport, watch, directory, self.journal)
+        self.messenger = Messenger(run.id, me, ports.transport, watch, directory, self.journal)
         self.fetcher = Fetcher(self.messenger, store, clock, max(run.spec.deadlines.reduce // 8, 2))
         self.presence = Presence(
             run, ports.hotkey, ports.chain, ports.transport, clock, watch, directory, self.messenger
@@ -145,7 +145,7 @@ class Peer:
         await self.messenger.serve()
         chores = (self.clock.run(), self.watch.run(), self.presence.run(), *role.chores())
         await first_of(self._play_rounds(role), self._stay_registered(), *chores)
-        return self.run.successor or ""
+        return self._successor() or ""
 
     def enter(self, phase: str) -> None:
         self.journal.enter(phase, self.clock.block)
@@ -175,7 +175,10 @@ class Peer:
         await role.finish()
         self.journal.phase = "finished"
         log.info("the run has ended; idling until its owner names a successor")
-        await self.watch.changed.wait_for(lambda: self.run.successor)
+        await self.watch.changed.wait_for(self._successor)
+
+    def _successor(self) -> str | None:
+        return self.run.successor or self.watch.next_run
 
     async def _start(self, role: Role) -> None:
         await self.follower.catch_up()
@@ -184,6 +187,8 @@ class Peer:
         await role.start()
 
     async def _play_round(self, role: Role, round: Round) -> None:
+        # The clock may be ahead of our view of the chain, and the round builds on the true head.
+        await self.watch.settle(self.run.round(round.number - 1))
         self.journal.open(round.number)
         try:
             await role.play_round(round)

@@ -28,7 +28,10 @@ class Watch:
         self.neurons: Mapping[str, Neuron] = {}
         self.written: Mapping[str, Written] = {}
         self.commitments: Mapping[str, Commitment] = {}
+        self.next_run: str | None = None
+        """The repo of another run, if the owner's commitment names one."""
         self.changed = Signal()
+        self._pinned = ""
         self._run = run
         self._chain = chain
         self._clock = clock
@@ -98,13 +101,20 @@ class Watch:
     async def _read_amendments(self, written: Mapping[str, Written], block: int) -> None:
         run = self._run
         pin = Pin.parse(written[run.owner].data, run.id) if run.owner in written else None
-        if pin is None or pin.count <= len(run.amendments):
+        if pin is None:
+            # The owner has one commitment, so it may have moved on to the next run.
+            other = Pin.parse(written[run.owner].data) if run.owner in written else None
+            self.next_run = other.repo if other and other.repo != run.repo else None
+            run.amendments = run.amendments or self._archive.remembered_amendments()
+            return
+        if not pin.count or pin.digest == self._pinned:
             return
         try:
             run.amendments = await self._archive.amendments(pin)
         except (UnavailableError, InvalidError) as error:
             # Without an amendment that is in force we could take the wrong anchor for valid.
-            if pin.count > len(run.amendments) + 1 or pin.from_round <= run.round_at(block) + 1:
+            if pin.count != len(run.amendments) + 1 or pin.from_round <= run.round_at(block) + 1:
                 raise UnavailableError(f"the run's amendments cannot be read ({error})") from None
         else:
+            self._pinned = pin.digest
             log.info("the owner has amended the run from round %d", pin.from_round)

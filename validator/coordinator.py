@@ -52,12 +52,22 @@ class Coordinator:
         # Only when the slots before ours are finalized do we know that they hold no anchor.
         await watch.changed.wait_for(lambda: watch.block >= slot.start or watch.has_settled(round))
         last_chance = slot.end - peer.run.spec.deadlines.anchor
-        if watch.has_settled(round) or peer.clock.block >= last_chance:
+
+        def has_chance() -> bool:
+            in_time = peer.clock.block < last_chance and not watch.has_settled(round)
+            return in_time and peer.state.is_at(watch.head)
+
+        if not has_chance():
             return
         draft = await Draft(peer, self._bench, round, history).complete(announcements)
-        if draft is None or peer.clock.block >= last_chance:  # too late to be anchored
+        if draft is None:
             return
-        seal = await self._sign(draft)
+        seal = await self._sign(draft) if has_chance() else None
+        if seal is None or not has_chance():
+            log.error("round %d: our slot ended before we had a seal", round.number)
+            return
+        peer.follower.join(seal)
+        self._holders = set()
         await first_of(self._offer(seal), self._anchor(round, seal, last_chance))
 
     async def _sign(self, draft: Seal) -> Signed[Seal]:
@@ -67,8 +77,6 @@ class Coordinator:
         peer.presence.anchored_round = draft.round
         seal = sign(draft, peer.ports.hotkey)
         await peer.store.add(seal.blob)
-        peer.follower.join(seal)
-        self._holders = set()
         return seal
 
     async def _offer(self, seal: Signed[Seal]) -> None:

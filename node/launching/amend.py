@@ -1,15 +1,18 @@
 """Changing a run from a future round."""
 
+import asyncio
+
 from node.launching.launch import revise
 from node.launching.limits import check_limits
 from protocol.amendments import Amendment, Amendments
 from protocol.archive import Archive, amendments_path
 from protocol.commitments import Pin
-from protocol.errors import OperatorError
+from protocol.errors import OperatorError, UnavailableError
 from protocol.messages import sign
 from protocol.ports import Chain, Hotkey, Hub
 from protocol.run import Run
 
+FINALITY_BLOCKS = 50
 NOTICE_ROUNDS = 2
 """So that the owner's commitment is finalized, and read, before the round that it changes."""
 
@@ -18,9 +21,13 @@ async def earliest_round(run: Run, chain: Chain) -> int:
     return run.round_at(await chain.finalized_block()) + NOTICE_ROUNDS
 
 
-async def read_amendments(run: Run, hub: Hub, chain: Chain) -> None:
+async def _read_pin(run: Run, chain: Chain) -> Pin | None:
     written = (await chain.commitments(await chain.finalized_block())).get(run.owner)
-    pin = Pin.parse(written.data, run.id) if written else None
+    return Pin.parse(written.data, run.id) if written else None
+
+
+async def read_amendments(run: Run, hub: Hub, chain: Chain) -> None:
+    pin = await _read_pin(run, chain)
     if pin and pin.count:
         run.amendments = await Archive(run, hub).amendments(pin)
 
@@ -50,4 +57,11 @@ async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: 
     await hub.commit(run.repo, {amendments_path(digest): signed.blob}, "Amend the run")
     pin = Pin(repo=run.repo, count=len(entries), from_round=amendment.from_round, digest=digest)
     await chain.commit(pin.encode(run.id))
-    run.amendments = entries
+    # Until it is finalized, another amendment would build on the old list and erase this one.
+    pause = (await chain.rules()).block_seconds
+    for _ in range(FINALITY_BLOCKS):
+        if await _read_pin(run, chain) == pin:
+            run.amendments = entries
+            return
+        await asyncio.sleep(pause)
+    raise UnavailableError("the amendment was sent, but the chain has not finalized it")

@@ -122,6 +122,9 @@ class Contributor:
                 await self._settle(self.pending.message)
                 self.pending = None
             if self.base != peer.state.applied:
+                if self.learner.is_seeded_before(peer.run.boundary(peer.state.head.message.round)):
+                    # We missed that boundary, and pages of the old seed could not be claimed.
+                    await self.begin(peer.run.round_at(peer.clock.block) + 1)
                 await self._rebase(peer.state.head.message)
                 self.base = peer.state.applied
 

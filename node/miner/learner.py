@@ -37,6 +37,9 @@ class Learner:
     def pause(self) -> None:
         self._block = None
 
+    def is_seeded_before(self, block: int) -> bool:
+        return self._block is not None and self._block < block
+
     def step(self) -> bool:
         if self._block is None:
             return False

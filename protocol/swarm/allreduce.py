@@ -88,7 +88,9 @@ class AllReduce:
         await all_of(*map(self._pull, indices))
 
     async def _manifest(self, member: Member) -> Manifest:
-        await self._from_member(member.hotkey, member.manifest)
+        # From the coordinator first: one dead member must not use up the time of all the others.
+        holders = [self.seal.message.hotkey, member.hotkey]
+        await self._around.fetcher.find(member.manifest, holders, _PASSES)
         blob = await self._store.read(member.manifest.digest)
         return open_manifest(self._around.state.rule, self.seal.message, member, blob)
 

@@ -28,6 +28,9 @@ class Directory:
 
     def note(self, record: PeerRecord) -> None:
         """A record that its own peer has just shown us."""
+        old = self._records.get(record.hotkey)
+        if old and old.peer_id != record.peer_id:
+            self._indexed_at = None  # a hotkey does not get a share of our attention for each id
         self._records[record.hotkey] = record
         self._peer_ids.add(record.peer_id)
 

@@ -15,14 +15,21 @@ Answer = Callable[[str, Request], Awaitable[bytes]]
 """Answers (the caller's hotkey, its request). A dial-back's caller is known only by peer id."""
 
 PEER_REQUESTS_A_SECOND = 1000
-STRANGER_REQUESTS_A_SECOND = 50
-"""For all unknown peer ids together, so that their flood cannot starve a known one."""
+STRANGER_REQUESTS_A_SECOND = 10
+"""For all unknown peer ids together, so that their flood cannot starve a known one. It is
+low enough that they cannot fill the transport's streams by holding theirs open."""
 BURST_SECONDS = 4
 
 
 class Messenger:
     def __init__(
-        self, run: str, transport: Transport, watch: Watch, directory: Directory, journal: Journal
+        self,
+        run: str,
+        me: str,
+        transport: Transport,
+        watch: Watch,
+        directory: Directory,
+        journal: Journal,
     ) -> None:
         self.record = b""
         """Our own signed record."""
@@ -33,6 +40,7 @@ class Messenger:
         self._answers: dict[Kind, Answer] = {Kind.HELLO: _hello}
         self._busy_until: dict[str | None, float] = {}
         self._run = run
+        self._me = me
 
     def on(self, kind: Kind, answer: Answer) -> None:
         self._answers[kind] = answer
@@ -44,7 +52,7 @@ class Messenger:
         address = self._directory.address(hotkey)
         if address is None:
             raise UnavailableError("it has published no address")
-        data = request.encode(self.record)
+        data = request._replace(callee=hotkey).encode(self.record)
         reply = await self._transport.call(address, data, requests.reply_limit(limit))
         self._count(sent=data, received=reply)
         return requests.open_reply(reply)
@@ -68,6 +76,8 @@ class Messenger:
             request, record = requests.parse_request(data)
             is_open = request.kind is Kind.DIAL_BACK
             caller = peer_id if is_open else self._identify(peer_id, record)
+            if not is_open and request.callee != self._me:
+                raise RefusedError("this address is another hotkey's")
             if request.kind not in self._answers:
                 raise RefusedError(f"this peer takes no {request.kind.name.lower()} requests")
             reply = requests.accept(await self._answers[request.kind](caller, request))

@@ -12,7 +12,7 @@ from protocol.errors import InvalidError, NotFoundError, RefusedError
 from protocol.messages import MAX_REASON, PeerRecord, as_reason
 
 _VERSION = 1
-_HEADER = struct.Struct("<BB?I32s")
+_HEADER = struct.Struct("<BB?I32s48s")
 REQUEST_LIMIT = _HEADER.size + PeerRecord.LIMIT
 LONG_POLL_SECONDS = 5.0
 
@@ -37,17 +37,22 @@ class Request(NamedTuple):
     round: int = 0
     wait: bool = False
     """The blob may not be there yet; wait a little for it."""
+    callee: str = ""
+    """The hotkey meant, so that nobody can send us to another peer by claiming its address."""
 
     def encode(self, record: bytes) -> bytes:
         digest = bytes.fromhex(self.digest)
-        return _HEADER.pack(_VERSION, self.kind, self.wait, self.round, digest) + record
+        return (
+            _HEADER.pack(_VERSION, self.kind, self.wait, self.round, digest, self.callee.encode())
+            + record
+        )
 
 
 def parse_request(data: bytes) -> tuple[Request, bytes]:
     """The request, and the caller's record."""
     try:
-        version, kind, wait, round, digest = _HEADER.unpack_from(data)
-        request = Request(Kind(kind), digest.hex(), round, wait)
+        version, kind, wait, round, digest, callee = _HEADER.unpack_from(data)
+        request = Request(Kind(kind), digest.hex(), round, wait, callee.rstrip(b"\0").decode())
     except (struct.error, ValueError):
         raise InvalidError("the request is malformed") from None
     if version != _VERSION:

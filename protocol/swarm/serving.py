@@ -8,7 +8,7 @@ from protocol.blobs import BlobStore
 from protocol.clock import Clock
 from protocol.errors import NotFoundError, RefusedError
 from protocol.messages import Seal
-from protocol.parts import round_of_part
+from protocol.parts import HEADER_LENGTH, round_of_part
 from protocol.run import Run
 from protocol.swarm.requests import LONG_POLL_SECONDS, Request
 from protocol.update.rule import UpdateRule
@@ -53,12 +53,14 @@ class BlobServer:
                     await store.changed.wait_for(
                         lambda: store.has(digest) and self._is_party(caller, request.round)
                     )
+        if not store.has(digest):
+            raise NotFoundError("that blob is not here")
+        round = round_of_part(store.peek(digest, HEADER_LENGTH))
+        if round is not None and not self._is_party(caller, round):
+            raise NotFoundError("a contribution is for validators, and for members once sealed")
         account = self._account(caller)
         blob = await store.read(digest)
         self._spent[account] += len(blob)
-        round = round_of_part(blob)
-        if round is not None and not self._is_party(caller, round):
-            raise NotFoundError("a contribution is for validators, and for members once sealed")
         return blob
 
     def _is_party(self, caller: str, round: int) -> bool:

@@ -89,7 +89,11 @@ def check_fairness(world, storm):
     run = world.run
 
     def in_peace(node, number):
-        return not storm.disturbed(node, run.boundary(number - 1), run.boundary(number + 1))
+        window = run.boundary(number - 1), run.boundary(number + 1)
+        # A new disk has no data, and only the Hub has that.
+        was_wiped = storm.disturbed(node, 0, window[1], ["wipe"])
+        starved = was_wiped and storm.disturbed(node, window[0] - 20, window[1], HUB_FAULTS)
+        return not starved and not storm.disturbed(node, *window)
 
     for number in range(1, run.round_at(world.block) + 1):
         seal, fit = world.seal(number), {}

@@ -106,3 +106,15 @@ def test_a_finished_run_is_tagged_final_and_nodes_idle_until_a_successor_is_name
     assert json.loads(files["trainer_state.json"]).keys() == sample.keys()
     kinds = {frozenset(entry) for entry in state.log_history}
     assert kinds == {frozenset(entry) for entry in sample["log_history"]}
+
+
+def test_an_amendment_straight_after_another_keeps_both():
+    async def story(world):
+        world.start_all()
+        await amend_as_owner(world, from_round=3, min_version="0.0.1")
+        world.run.amendments = ()
+        await amend_as_owner(world, from_round=3, rounds=9)
+        await world.reach(world.block + 12)
+        assert len(world.miners[0].peer.run.amendments) == 2
+
+    simulate(story, miners=1, validators=1)

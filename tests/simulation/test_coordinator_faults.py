@@ -1,5 +1,7 @@
 """Whatever happens to a coordinator, a round has at most one seal, and costs no miner anything."""
 
+import asyncio
+
 import pytest
 
 from tests.simulation import invariants
@@ -142,3 +144,48 @@ def test_wrong_arithmetic_is_disputed_with_evidence_and_blames_no_miner(caplog):
 
     simulate(story, miners=3)
     assert "IS WRONG" in caplog.text
+
+
+def test_a_coordinator_that_wakes_at_a_boundary_builds_on_the_true_head():
+    async def story(world):
+        sleeper = world.nodes["v0"]
+
+        def fall_asleep():
+            chain = sleeper.peer.ports.chain
+            read = chain.commitments
+
+            async def slowly(block):
+                await asyncio.sleep(2)
+                return await read(block)
+
+            chain.commitments = slowly
+            sleeper.freeze()
+
+        world.when(sleeper, 1, "audit", fall_asleep)
+        world.start_all()
+        await world.reach(world.run.boundary(3) + 1)
+        sleeper.thaw()
+        await world.finish_round(3)
+        assert [sealer(world, number) for number in (1, 2, 3)] == ["v0", "v1", "v0"]
+        assert world.seal(3).previous.round == 2
+
+    simulate(story, miners=2)
+
+
+def test_an_offer_that_comes_after_the_anchor_hangs_no_validator():
+    async def story(world):
+        first, second = world.validators
+        world.when(first, 1, "collect", lambda: world.cut.update([frozenset(("v0", "v1"))]))
+        world.when(first, 1, "anchoring", lambda: first.faults.update(["chain down"]))
+        world.start_all()
+        await world.reach(world.run.boundary(1))
+        await second.peer.watch.settle(world.run.round(1))
+        second.process.transport._latency = lambda callee: 4
+        world.cut.clear()
+        await world.reach(world.block + 3)
+        first.faults.clear()
+        del second.process.transport._latency
+        await world.finish_round(2)
+        assert miners_statuses(world, 2, second) == {"SUCCESS"}
+
+    simulate(story)

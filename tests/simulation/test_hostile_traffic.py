@@ -66,7 +66,7 @@ def test_only_validators_get_a_contribution_before_the_seal_and_only_members_aft
 def test_unregistered_replayed_and_malformed_requests_are_refused():
     async def check(world):
         target, validator = world.nodes["m0"], world.nodes["v0"]
-        probe = Request(Kind.PROBE)
+        probe = Request(Kind.PROBE, callee=target.address)
         genuine = probe.encode(validator.peer.messenger.record)
         assert await send(target, validator.peer_id, genuine)
         refused = {
@@ -74,7 +74,9 @@ def test_unregistered_replayed_and_malformed_requests_are_refused():
             "another peer": genuine,
             "another run": probe.encode(record_of(world, validator.hotkey, "Stranger", "1" * 64)),
             "signature": probe.encode(
-                genuine[39:].replace(f'{validator.peer_id}"'.encode(), b'Stranger"')
+                validator.peer.messenger.record.replace(
+                    f'{validator.peer_id}"'.encode(), b'Stranger"'
+                )
             ),
             "malformed": b"\1\xff",
             "version 9": b"\x09" + genuine[1:],
@@ -98,6 +100,16 @@ def test_a_flood_of_strangers_is_cut_off_unread_and_starves_nobody():
     at_the_close(check)
 
 
+def test_claiming_anothers_address_gets_nothing_served_in_ones_name():
+    async def check(world):
+        victim, validator = world.nodes["m0"], world.nodes["v0"]
+        request = Request(Kind.PROBE, callee=world.nodes["m1"].address)
+        with pytest.raises(RefusedError, match="another hotkey's"):
+            await send(victim, validator.peer_id, request.encode(validator.peer.messenger.record))
+
+    at_the_close(check)
+
+
 def test_a_miner_cannot_offer_a_seal():
     async def check(world):
         with pytest.raises(RefusedError, match="may not seal"):
@@ -111,7 +123,9 @@ def test_a_miner_cannot_offer_a_seal():
 def test_a_greedy_peer_runs_out_of_bytes_and_the_validators_do_not():
     async def check(world):
         target, greedy = world.nodes["m0"], world.nodes["m1"]
-        request = Request(Kind.BLOB, target.peer.state.head.message.pieces[0])
+        request = Request(
+            Kind.BLOB, target.peer.state.head.message.pieces[0], callee=target.address
+        )
         data = request.encode(greedy.peer.messenger.record)
         with pytest.raises(RefusedError, match="has served its bytes"):
             for _ in range(1000):

@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 
 from node.devnet.misbehaving import NotANumber
+from protocol.parts import round_of_part
+from protocol.swarm.requests import Kind
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
 from tests.simulation.world import build_miner, simulate
@@ -104,3 +106,38 @@ def test_more_miners_than_seats_leaves_nobody_blamed():
         assert statuses == ["NON_PARTICIPATING"] * 2 + ["SUCCESS"] * 2
 
     simulate(story, spec={"roster": {"seats": 2, "newcomer_seats": 1}})
+
+
+def test_the_coordinator_stands_in_for_a_dead_member_and_for_nobody_else():
+    async def story(world):
+        coordinator, dead, owners = world.validators[0], world.miners[0], set()
+        dead.inbound = False
+
+        async def serve(caller, request):
+            blob = await coordinator.peer.server.answer(caller, request)
+            if round_of_part(blob) is not None and world.by_address[caller] in world.miners:
+                owners.update(node.name for node in world.miners if node.address.encode() in blob)
+            return blob
+
+        world.when(coordinator, 1, "screen", dead.kill)
+        world.when(
+            coordinator, 1, "screen", lambda: coordinator.peer.messenger.on(Kind.BLOB, serve)
+        )
+        world.start_all()
+        await world.finish_round(1)
+        assert owners == {"m0"}
+
+    simulate(story)
+
+
+def test_a_miner_that_missed_a_round_claims_no_stale_pages_in_the_next():
+    async def story(world):
+        miner = world.miners[0]
+        world.when(miner, 1, "seal", lambda: miner.faults.update(["chain down"]))
+        world.start_all()
+        await world.reach(world.run.boundary(2) + 12)
+        miner.faults.clear()
+        await world.finish_round(3)
+        assert world.statuses(3)["m0"] == "SUCCESS"
+
+    simulate(story, miners=2)
