@@ -25,13 +25,15 @@ class Fault:
 
 def play(swarm: Swarm, *faults: Fault) -> Outcome:
     """The next round that all begin in good health, with these faults, up to everyone's return."""
-    round = swarm.next_round()
+
+    def arm(round):
+        for fault in faults:
+            swarm[fault.who].may_end = fault.what is SIGKILL
+            swarm[fault.who].order(round=round.number, phase=fault.phase, signal=fault.what)
+
+    round = swarm.next_round(arm)
     for fault in faults:
-        node = swarm[fault.who]
-        node.disturb(round.boundary)
-        node.may_end = fault.what is SIGKILL
-        node.order(round=round.number, phase=fault.phase, signal=fault.what)
-    for fault in faults:
+        swarm[fault.who].disturb(round.boundary)
         _await_strike(swarm, fault)
     for fault in faults:
         if fault.blocks:

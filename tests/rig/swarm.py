@@ -135,12 +135,13 @@ class Swarm:
                 is_new = node.disturbances[-1][0] == 0  # others have yet to read of it
                 node.disturbances[-1][1] = self.outside.block + REFRESH_BLOCKS * is_new
 
-    def next_round(self) -> Round:
-        """The first round that every node begins in good health."""
+    def next_round(self, prepare=lambda round: None) -> Round:
+        """The first round that every node begins in good health. `prepare` comes before it."""
         self.recover()
         ends = [end for node in self.nodes.values() for _, end in node.disturbances]
         ready = max(self.outside.block, *ends) + LEAD_BLOCKS
         round = self.run.round(self.run.round_at(ready) + 1)
+        prepare(round)
         if self.plan.hurry:
             self.reach(max(ends) + LEAD_BLOCKS)
             if round.number > 1:
