@@ -31,7 +31,7 @@ soak-simulation: $(INSTALLED)
 soak-tests: $(INSTALLED)
 	$(BIN)/pytest -m soak $(ARGS)
 
-# One file of tests/soak/: `make soak-matrix` runs test_matrix.py.
+# One file of tests/soak/: `make soak-crashes` runs test_crashes.py.
 soak-%: $(INSTALLED)
 	$(BIN)/pytest -m soak tests/soak/test_$*.py $(ARGS)
 
