@@ -24,10 +24,10 @@ QUICK_PARAMETERS = 2_000_000
 
 
 def fit_to_devnet(spec: RunSpec, keys: Keys, seats: int = SEATS) -> RunSpec:
-    """With the devnet's chain, repo and hotkeys, and its pace unless the spec sets one."""
+    """With the devnet's chain, repo and hotkeys, and its pace in place of the default one."""
     deadlines, blocks = spec.deadlines, spec.blocks_per_round
     seats = len(spec.coordinators) or seats
-    if spec.model_fields_set & {"deadlines", "blocks_per_round"}:
+    if (deadlines, blocks) != (Deadlines(), RunSpec.model_fields["blocks_per_round"].default):
         seats = min(seats, (blocks - deadlines.announce - 1) // deadlines.slot)
     else:
         parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
