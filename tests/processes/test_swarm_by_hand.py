@@ -12,7 +12,10 @@ from tests.rig.forks import run_program
 from tests.rig.runs import Plan
 from tests.rig.swarm import Swarm
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the rig needs Linux")
+pytestmark = [
+    pytest.mark.swarm,
+    pytest.mark.skipif(sys.platform != "linux", reason="the rig needs Linux"),
+]
 
 
 @pytest.fixture(scope="module")
