@@ -6,7 +6,7 @@ from protocol.incentives import IncentiveSpec
 from protocol.ports import Neuron
 from protocol.spec import RunSpec
 from validator.history import Entry, History, Record
-from validator.standing import LATELY, support
+from validator.standing import LATELY, PRIOR_ERROR, support
 
 UNPROVEN_LEAD = 2
 """A claim is paid up to this many times the roster's median, or what audits have proven."""
@@ -55,7 +55,8 @@ def pay(knobs: IncentiveSpec, history: History, record: Record) -> float:
 def believed_tokens(record: Record) -> list[float]:
     """For each entry, how much of its claim the audits on record leave standing."""
     share, error, tokens = support(record)
-    credit = _credit(share + error)
+    # The benefit of the doubt: a whole error at first, and ever less of one as audits add up.
+    credit = _credit(share + error**2 / PRIOR_ERROR)
     proven = tokens * _credit(share - PROOF_ERRORS * error)
     return [
         credit * min(entry.tokens, UNPROVEN_LEAD * max(entry.usual_tokens, proven))
