@@ -1,7 +1,9 @@
 """Two hundred rounds, in which nothing may grow but what the Hub keeps by design."""
 
+import os
 from collections import defaultdict
 from contextlib import suppress
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -34,9 +36,10 @@ ALLOWED = {"memory": 8 * 2**20, "descriptors": 3, "threads": 3, "disk": 128 * 2*
 
 def size_of(folder):
     total = 0
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):
-            total += path.stat().st_size if path.is_file() else 0
+    for parent, _, names in os.walk(folder):  # unlike rglob, it passes over what has just gone
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += Path(parent, name).stat().st_size
     return total
 
 
