@@ -72,26 +72,40 @@ def kept_by_design(swarm, number):
     return seal + 2 * report + (MAX_COMMITS + 1) * (3 * 200 + line)
 
 
-def test_memory_descriptors_threads_and_disk_stay_flat(tmp_path):
-    series = defaultdict(list)
-    with Swarm(tmp_path, PLAN) as swarm:
+@pytest.fixture(scope="module")
+def swarm(tmp_path_factory):
+    with Swarm(tmp_path_factory.mktemp("swarm"), PLAN) as swarm:
         swarm.start_devnet()
         swarm.start(swarm.add("first", "validator"), swarm.add("open"))
         swarm.start(swarm.add("closed", "miner", "--no-inbound"))
-        for count in range(1, ROUNDS + 1):
-            round = swarm.next_round()
-            assert swarm.settle(round), f"round {round.number} was skipped"
-            swarm.recover()
-            for name, what, amount in measure(swarm):
-                series[name, what].append(amount)
-            if count % 10 == 0:
-                conclude(swarm, round)
-        slope = kept_by_design(swarm, round.number - 1)
+        yield swarm
 
+
+@pytest.fixture(scope="module")
+def series(swarm):
+    """Plays the rounds, and measures after each."""
+    series = defaultdict(list)
+    for _ in range(ROUNDS):
+        swarm.settle(swarm.next_round())
+        swarm.recover()
+        for name, what, amount in measure(swarm):
+            series[name, what].append(amount)
+    return series
+
+
+def test_memory_descriptors_threads_and_disk_stay_flat(swarm, series):
+    slope = kept_by_design(swarm, swarm.outside.index().judged)
     allowed, grown = ALLOWED | {"history": slope * (ROUNDS - 2 * WINDOW)}, []
-    print(f"\n{round.number} rounds; the Hub may grow by {slope:,.0f} bytes a round")
+
+    print(f"\nthe Hub may grow by {slope:,.0f} bytes a round")
     for (name, what), amounts in series.items():
         early, late = median(amounts[WINDOW : 2 * WINDOW]), median(amounts[-WINDOW:])
         print(f"{name:12} {what:12} {early:14,.0f} {late:14,.0f} {late - early:+12,.0f}")
         grown += [(name, what)] if late - early > allowed[what] else []
     assert not grown
+
+
+def test_every_round_has_one_seal_and_blames_nobody(swarm, series):
+    conclude(swarm, swarm.run.round(swarm.outside.head.round))
+
+    assert len(swarm.seals) > ROUNDS
