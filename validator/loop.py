@@ -156,11 +156,17 @@ class Validator:
         _log(report, seal.message)
 
     async def _measure(self, seal: Signed[Seal]) -> tuple[Quality | None, Quality | None]:
-        try:
-            return await asyncio.to_thread(self._bench.measure, seal.message, seal.ref.digest)
-        except UnavailableError as error:
-            log.warning("round %d: could not measure the model: %s", seal.message.round, error)
-            return None, None
+        """The loss is only for the record, so the next round does not wait for it."""
+        peer, message = self.peer, seal.message
+        boundary, problem = peer.run.boundary(message.round + 1), "no time was left"
+        if peer.clock.block < boundary or peer.run.is_over(message.round + 1):
+            try:
+                async with peer.clock.until(peer.run.round(message.round + 1).close - 1):
+                    return await asyncio.to_thread(self._bench.measure, message, seal.ref.digest)
+            except UnavailableError as error:
+                problem = str(error)
+        log.warning("round %d: could not measure the model: %s", message.round, problem)
+        return None, None
 
 
 def _median_grad_norm(announcements: Mapping[str, Announcement], seal: Seal) -> float | None:

@@ -27,14 +27,16 @@ def fit_to_devnet(spec: RunSpec, keys: Keys, seats: int = SEATS) -> RunSpec:
     """With the devnet's chain, repo and hotkeys, and its pace in place of the default one."""
     deadlines, blocks = spec.deadlines, spec.blocks_per_round
     seats = len(spec.coordinators) or seats
+    parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
     if (deadlines, blocks) != (Deadlines(), RunSpec.model_fields["blocks_per_round"].default):
         seats = min(seats, (blocks - deadlines.announce - 1) // deadlines.slot)
     else:
-        parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
-        scale = math.ceil(max(parameters / QUICK_PARAMETERS, 1) ** 0.58)
+        scale = math.ceil(max(parameters / QUICK_PARAMETERS, 1) ** 0.6)
         deadlines = Deadlines(**{name: scale * value for name, value in QUICK})
         blocks = deadlines.announce + seats * deadlines.slot + 1
-    publish = {"keep_contributions": spec.publish.keep_rounds}
+    publish, incentives = {"keep_contributions": spec.publish.keep_rounds}, {}
+    if parameters > QUICK_PARAMETERS:  # the default budgets are those of a validator with a GPU
+        publish["eval_pages"], incentives = 2, {"audits": 1, "audit_rows": 8, "check_rows": 8}
     return revise(
         spec,
         network=DEVNET_NETWORK,
@@ -45,6 +47,7 @@ def fit_to_devnet(spec: RunSpec, keys: Keys, seats: int = SEATS) -> RunSpec:
         deadlines=deadlines.model_dump(),
         blocks_per_round=blocks,
         data=spec.data.model_dump() | {"repo": None},
+        incentives=incentives | spec.incentives.model_dump(exclude_unset=True),
         publish=publish | spec.publish.model_dump(exclude_unset=True) | {"checkpoint_every": 1},
     )
 

@@ -189,3 +189,20 @@ def test_an_offer_that_comes_after_the_anchor_hangs_no_validator():
         assert miners_statuses(world, 2, second) == {"SUCCESS"}
 
     simulate(story)
+
+
+def test_a_slow_evaluation_costs_the_loss_figure_and_not_the_next_round(monkeypatch):
+    in_thread = asyncio.to_thread
+
+    async def slowly(work, *arguments):
+        if getattr(work, "__qualname__", "") == "Bench.measure":
+            await asyncio.sleep(3600)
+        return await in_thread(work, *arguments)
+
+    monkeypatch.setattr(asyncio, "to_thread", slowly)
+
+    def check(world):
+        assert [sealer(world, 1), sealer(world, 2)] == ["v0", "v0"]
+        assert world.report(1).held_out is None
+
+    run_with([], 2, check, validators=1, spec={"publish": {"eval_pages": 1}})
