@@ -5,16 +5,18 @@ import logging
 import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 from protocol.errors import NotFoundError
-from protocol.files import write_atomically
+from protocol.files import draft_beside, write_atomically
 from protocol.signal import Signal
 from protocol.signing import digest_of
 
 log = logging.getLogger(__name__)
 
-_WORTH_A_THREAD = 2**18
+_LARGE = 2**18
+"""Worth a thread, and worth keeping its file for the next blob of that length."""
 
 
 class BlobStore:
@@ -29,6 +31,8 @@ class BlobStore:
         self._folder = folder
         self._lengths = {entry.name: entry.stat().st_size for entry in os.scandir(folder)}
         self._holds: dict[object, Collection[str]] = {}
+        self._spares: dict[int, list[Path]] = {}
+        """By length: the files of the last sweep's large blobs, for the next ones to overwrite."""
 
     def has(self, digest: str) -> bool:
         return digest in self._lengths
@@ -65,17 +69,18 @@ class BlobStore:
         """Pass `digest` only if you have just computed it from these bytes."""
         digest = digest or digest_of(blob)
         if not self.has(digest):
-            write_atomically(self._folder / digest, blob, durable=False)
+            spare = self._take_spare(len(blob))
+            write_atomically(self._folder / digest, blob, durable=False, spare=spare)
             self._lengths[digest] = len(blob)
         return digest
 
     async def read(self, digest: str) -> bytes:
-        if self._lengths.get(digest, 0) < _WORTH_A_THREAD:
+        if self._lengths.get(digest, 0) < _LARGE:
             return self.get(digest)
         return await asyncio.to_thread(self.get, digest)
 
     async def add(self, blob: bytes, digest: str | None = None) -> str:
-        if len(blob) < _WORTH_A_THREAD:
+        if len(blob) < _LARGE:
             digest = self.put(blob, digest)
         else:
             digest = await asyncio.to_thread(self.put, blob, digest)
@@ -104,5 +109,18 @@ class BlobStore:
 
     def sweep(self) -> None:
         """Remove every blob that nobody holds."""
+        unused, self._spares = self._spares, {}
+        for spare in chain(*unused.values()):
+            spare.unlink(missing_ok=True)
         for digest in set(self._lengths).difference(*self._holds.values()):
+            if (length := self._lengths.get(digest, 0)) >= _LARGE:
+                self._lengths.pop(digest, None)
+                with suppress(OSError):
+                    spare = (self._folder / digest).rename(draft_beside(self._folder / digest))
+                    self._spares.setdefault(length, []).append(spare)
             self.remove(digest)
+
+    def _take_spare(self, length: int) -> Path | None:
+        with suppress(LookupError):
+            return self._spares[length].pop()
+        return None

@@ -2,21 +2,25 @@
 
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _DRAFT_SUFFIX = ".draft"
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+def replacing(path: Path, *, durable: bool = True, spare: Path | None = None) -> Iterator[Path]:
     """Yield a draft's path to write to, and move the draft over `path` if all went well.
 
     `durable` also survives a power cut. Files that are checked by digest when read can do without.
+    A `spare` file, if it is there, becomes the draft: see `overwrite`.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_DRAFT_SUFFIX}")
+    draft = draft_beside(path)
+    if spare:
+        with suppress(FileNotFoundError):
+            spare.rename(draft)
     try:
         yield draft
         if durable:
@@ -28,16 +32,38 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         raise
 
 
-def replace_durably(source: Path, path: Path) -> None:
-    """Even after a power cut, `path` is its old self or the whole of `source`."""
+def draft_beside(path: Path, tag: str | None = None) -> Path:
+    """A name that `remove_drafts` will clear away. With no `tag`, a new one each time."""
+    return path.with_name(f".{path.name}.{tag or uuid.uuid4().hex[:8]}{_DRAFT_SUFFIX}")
+
+
+def replace_durably(source: Path, path: Path, spare: Path | None = None) -> None:
+    """Even after a power cut, `path` is its old self or the whole of `source`.
+
+    With a `spare`, the old file moves there first, so a reader must know to look at `source` too.
+    """
     _flush(source)
+    if spare:
+        _flush(source.parent)
+        with suppress(FileNotFoundError):
+            path.replace(spare)
     source.replace(path)
     _flush(path.parent)
 
 
-def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
-    with replacing(path, durable=durable) as draft:
-        draft.write_bytes(data)
+def overwrite(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    """Write over what the file holds. In a virtual machine, pages that are in the cache already
+    can be written twenty times as fast as new ones."""
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.writelines(chunks)
+        file.truncate()
+
+
+def write_atomically(
+    path: Path, data: bytes, *, durable: bool = True, spare: Path | None = None
+) -> None:
+    with replacing(path, durable=durable, spare=spare) as draft:
+        overwrite(draft, [data])
 
 
 def remove_drafts(folder: Path) -> None:

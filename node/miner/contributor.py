@@ -208,9 +208,12 @@ class Contributor:
             return
 
         def measure() -> None:
-            delta.zero_()
             for index in range(state.rule.layout.parts):
-                feedback.rebase(index, state.part_weights(index, head), delta)
+                try:
+                    feedback.rebase(index, state.part_weights(index, head), delta)
+                except NotFoundError:
+                    delta[state.rule.layout.span(index).start :].zero_()
+                    raise
 
         try:
             await asyncio.to_thread(measure)

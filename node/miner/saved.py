@@ -1,9 +1,11 @@
 """A miner's own state on disk: one safetensors file, replaced whole.
 
 A save survives a kill at once, and a power cut once it is flushed. Until then it lies beside the
-last flushed one. So an announcement never waits for a slow disk.
+last flushed one. So an announcement never waits for a slow disk. The one that it replaces is
+kept as a spare, for the next save to overwrite.
 """
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +15,14 @@ import torch
 from blake3 import blake3
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from protocol import stored
-from protocol.files import replace_durably, replacing
+from protocol.files import draft_beside, overwrite, replace_durably, replacing
 from protocol.messages import Anchor
 
 _OPTIMIZER = "optimizer."
+_DTYPES = {torch.float32: "F32"}
 
 
 class Notes(BaseModel):
@@ -49,16 +51,13 @@ def save(saved: Saved, path: Path) -> None:
     tensors |= {_OPTIMIZER + name: value for name, value in saved.optimizer.items()}
     notes = saved.notes.model_dump_json()
     metadata = {"version": "1", "notes": notes, "digest": _digest(notes, tensors)}
-    with replacing(_unflushed(path), durable=False) as draft:
-        try:
-            save_file(tensors, draft, metadata)
-        except SafetensorError as error:
-            raise OSError(f"writing {path}: {error}") from None
+    with replacing(_unflushed(path), durable=False, spare=_spare(path)) as draft:
+        overwrite(draft, _as_safetensors(tensors, metadata))
 
 
 def flush(path: Path) -> None:
     with suppress(FileNotFoundError):  # nothing was saved since the last flush
-        replace_durably(_unflushed(path), path)
+        replace_durably(_unflushed(path), path, _spare(path))
 
 
 def load(path: Path, size: int) -> Saved | None:
@@ -68,6 +67,31 @@ def load(path: Path, size: int) -> Saved | None:
 
 def _unflushed(path: Path) -> Path:
     return path.with_name(f"unflushed-{path.name}")
+
+
+def _spare(path: Path) -> Path:
+    return draft_beside(path, "spare")
+
+
+def _as_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str]) -> list[memoryview]:
+    """The file's pieces, with no copy. The library's writer can only start a file afresh."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    values, start = [], 0
+    for name, tensor in tensors.items():
+        values.append(_bytes_of(tensor))
+        offsets = (start, start := start + tensor.nbytes)
+        header[name] = {
+            "dtype": _DTYPES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": offsets,
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *values]
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
 def _read(path: Path, size: int) -> Saved | None:
@@ -95,5 +119,5 @@ def _digest(notes: str, tensors: dict[str, Tensor]) -> str:
     hasher = blake3(notes.encode())
     for name in sorted(tensors):
         hasher.update(name.encode())
-        hasher.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        hasher.update(_bytes_of(tensors[name]))
     return hasher.hexdigest()
