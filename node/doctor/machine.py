@@ -138,7 +138,7 @@ def disk_bytes(spec: RunSpec, size: ModelSize, role: RoleName) -> int:
     if role is RoleName.VALIDATOR:
         return shared + 2 * spec.roster.seats * update.contribution_bytes(count)
     moments = count + (count if spec.inner.optimizer == "adamw" else size.embeddings)
-    return shared + 2 * update.contribution_bytes(count) + 2 * 4 * (3 * count + moments)
+    return shared + 2 * update.contribution_bytes(count) + 2 * 4 * (3 * count + moments) + 4 * count
 
 
 def _memory_limit() -> int:

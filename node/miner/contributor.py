@@ -14,9 +14,9 @@ from torch import Tensor
 
 from node.miner import saved
 from node.miner.learner import Claims, Learner
+from node.miner.saver import Saver
 from node.miner.stepping import Stepper
 from protocol.errors import InvalidError, NotFoundError
-from protocol.follower import disk_trouble
 from protocol.messages import Anchor, BlobRef, Manifest, Seal, Signed, open_signed, sign
 from protocol.parts import wrap_part
 from protocol.peer import Peer
@@ -40,22 +40,24 @@ class Contributor:
         """Announced, and its round not yet applied."""
         self.base: Anchor | None = None
         self._scratch = torch.empty(peer.rule.layout.size)
-        self._path = peer.settings.folder / STATE_FILE
-        self._spare: dict[str, Tensor] | None = None
+        self.saver = Saver(peer.settings.folder / STATE_FILE)
         self._changing = False
         self._digests: dict[int, str] = {}
 
     async def restore(self) -> None:
-        found = await asyncio.to_thread(saved.load, self._path, self.peer.rule.layout.size)
-        if found is None:
-            return
-        self.feedback.ref.copy_(found.ref)
-        self.feedback.buffer.copy_(found.buffer)
-        await self.stepper.between_steps(lambda: self._load(found))
-        if found.notes.pending:
-            self._set_pending(open_signed(Manifest, found.notes.pending.encode(), self.peer.run.id))
-        self.base = found.notes.base
-        log.info("resumed from %s, saved at round %d", self._path, self.base.round)
+        path, size = self.saver.path, self.peer.rule.layout.size
+        found = await asyncio.to_thread(saved.load, path, size)
+        cut = await asyncio.to_thread(saved.load_cut, path, size)
+        if found:
+            await self.stepper.between_steps(lambda: self._load(found))
+        if cut and (found is None or cut.is_newer_than(found)):
+            # All of its progress is in the manifest or the buffer. With no base, `apply` will
+            # start it from the global weights.
+            await self._resume(cut.notes, cut.buffer)
+        elif found:
+            self.feedback.ref.copy_(found.ref)
+            await self._resume(found.notes, found.buffer)
+            self.base = found.notes.base
 
     async def begin(self, number: int) -> None:
         """Train for that round from now on."""
@@ -66,6 +68,7 @@ class Contributor:
         if self.pending:  # a restart in the middle of a round: never a second manifest
             return self.pending if self.pending.message.round == round.number else None
         learner, local = self.learner, self._scratch
+        await self.saver.settle()
         begin = await self._beginning(round.number + 1)
 
         def cut() -> tuple[Claims, StepStats, Callable[[], None], dict[str, Tensor]]:
@@ -91,7 +94,8 @@ class Contributor:
             self._set_pending(sign(manifest, self.peer.ports.hotkey))
         entry = self.peer.journal.current
         entry.tokens, entry.loss = manifest.tokens, stats.loss if stats.steps else None
-        await self._write(self.feedback.ref, optimizer, {})
+        if self.base:
+            await self.saver.cut(self._state(self.base, self.feedback.ref, optimizer, {}))
         return self.pending
 
     def encode(self, round: Round, local: Tensor) -> list[bytes]:
@@ -117,6 +121,7 @@ class Contributor:
     async def apply(self) -> None:
         """Settle our contribution if its round is over, and move our weights to the head."""
         peer = self.peer
+        await self.saver.settle()
         with self._change():
             if self.pending and self._is_applied(self.pending.message.round):
                 await self._settle(self.pending.message)
@@ -129,6 +134,7 @@ class Contributor:
                 self.base = peer.state.applied
 
     async def save(self) -> None:
+        await self.saver.settle()
         if self._changing or self.base is None:
             return  # what is on disk is older, but hangs together
         trainer = self.learner.trainer
@@ -139,19 +145,10 @@ class Contributor:
             return self._copy_optimizer(), dict(self.learner.claims)
 
         optimizer, claims = await self.stepper.between_steps(copy)
-        await self._write(self._scratch, optimizer, claims)
-        await self.flush()
-
-    async def flush(self) -> None:
-        try:
-            await asyncio.to_thread(saved.flush, self._path)
-        except OSError as error:
-            log.error("could not save our state: %s", disk_trouble(error))
+        await self.saver.save(self._state(self.base, self._scratch, optimizer, claims))
 
     def _copy_optimizer(self) -> dict[str, Tensor]:
-        # The spare is taken, not shared: the writer of a cancelled save may still be reading it.
-        spare, self._spare = self._spare, None
-        return self.learner.trainer.optimizer_state(spare)
+        return self.learner.trainer.optimizer_state(self.saver.take_spare())
 
     @contextmanager
     def _change(self) -> Iterator[None]:
@@ -229,12 +226,21 @@ class Contributor:
 
     def _load(self, found: saved.Saved) -> None:
         self.learner.trainer.write_weights(found.local)
-        self.learner.return_claims(found.notes.claims)
-        self.learner.digests = dict(found.notes.digests)
         try:
             self.learner.trainer.load_optimizer_state(found.optimizer)
         except InvalidError as error:
             log.error("the saved optimizer state does not fit (%s); starting it afresh", error)
+
+    async def _resume(self, notes: saved.Notes, buffer: Tensor) -> None:
+        def count() -> None:
+            self.learner.return_claims(notes.claims)
+            self.learner.digests = dict(notes.digests)
+
+        self.feedback.buffer.copy_(buffer)
+        await self.stepper.between_steps(count)
+        if notes.pending:
+            self._set_pending(open_signed(Manifest, notes.pending.encode(), self.peer.run.id))
+        log.info("resumed from %s, saved at round %d", self.saver.path, notes.base.round)
 
     def _set_pending(self, manifest: Signed[Manifest]) -> None:
         self.pending = manifest
@@ -258,15 +264,9 @@ class Contributor:
         for index, payload in enumerate(payloads):
             self.feedback.give_back(index, payload)
 
-    async def _write(self, local: Tensor, optimizer: dict[str, Tensor], claims: Claims) -> None:
-        if self.base is None:
-            return
+    def _state(
+        self, base: Anchor, local: Tensor, optimizer: dict[str, Tensor], claims: Claims
+    ) -> saved.Saved:
         pending = self.pending.blob.decode() if self.pending else None
-        digests = self._digests
-        notes = saved.Notes(base=self.base, claims=claims, digests=digests, pending=pending)
-        state = saved.Saved(notes, self.feedback.ref, self.feedback.buffer, local, optimizer)
-        try:
-            await asyncio.to_thread(saved.save, state, self._path)
-            self._spare = optimizer
-        except OSError as error:
-            log.error("could not save our state: %s", disk_trouble(error))
+        notes = saved.Notes(base=base, claims=claims, digests=self._digests, pending=pending)
+        return saved.Saved(notes, self.feedback.ref, self.feedback.buffer, local, optimizer)

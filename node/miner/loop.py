@@ -34,7 +34,9 @@ class Miner:
         self._shards = shards
         self._publish_weights = publish_weights
         self._prefetch = Errand("fetch data", self._fetch_shards, self.peer.rules.block_seconds)
-        self._flush = Errand("save our state", contributor.flush, self.peer.rules.block_seconds)
+        self._flush = Errand(
+            "save our state", contributor.saver.flush, self.peer.rules.block_seconds
+        )
         contributor.stepper.start(contributor.learner.step)
 
     def chores(self) -> list[Coroutine[Any, Any, None]]:

@@ -1,28 +1,25 @@
 """A miner's own state on disk: one safetensors file, replaced whole.
 
 A save survives a kill at once, and a power cut once it is flushed. Until then it lies beside the
-last flushed one. So an announcement never waits for a slow disk. The one that it replaces is
-kept as a spare, for the next save to overwrite.
+last flushed one. The one that it replaces is kept as a spare, for the next save to overwrite.
+
+An announcement waits for none of this, only for the **cut**: the manifest, and the buffer that it
+was taken out of. That is a quarter of the bytes, and stands in until the whole save is written.
 """
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import torch
-from blake3 import blake3
 from pydantic import BaseModel
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from protocol import stored
-from protocol.files import draft_beside, overwrite, replace_durably, replacing
+from node.miner import tensor_files
+from protocol.files import draft_beside, replace_durably
 from protocol.messages import Anchor
 
 _OPTIMIZER = "optimizer."
-_DTYPES = {torch.float32: "F32"}
 
 
 class Notes(BaseModel):
@@ -44,15 +41,29 @@ class Saved:
     optimizer: dict[str, Tensor]
 
 
+@dataclass(frozen=True)
+class Cut:
+    notes: Notes
+    buffer: Tensor
+
+    def is_newer_than(self, saved: Saved) -> bool:
+        ours, theirs = self.notes, saved.notes
+        return ours.pending != theirs.pending and ours.base.round >= theirs.base.round
+
+
 def save(saved: Saved, path: Path) -> None:
     tensors = {"ref": saved.ref, "buffer": saved.buffer}
     if saved.local is not saved.ref:
         tensors["local"] = saved.local
     tensors |= {_OPTIMIZER + name: value for name, value in saved.optimizer.items()}
-    notes = saved.notes.model_dump_json()
-    metadata = {"version": "1", "notes": notes, "digest": _digest(notes, tensors)}
-    with replacing(_unflushed(path), durable=False, spare=_spare(path)) as draft:
-        overwrite(draft, _as_safetensors(tensors, metadata))
+    tensor_files.write(_unflushed(path), saved.notes.model_dump_json(), tensors, _spare(path))
+    with suppress(FileNotFoundError):
+        _cut(path).replace(_spare(_cut(path)))
+
+
+def save_cut(cut: Cut, path: Path) -> None:
+    notes = cut.notes.model_dump_json()
+    tensor_files.write(_cut(path), notes, {"buffer": cut.buffer}, _spare(_cut(path)))
 
 
 def flush(path: Path) -> None:
@@ -62,62 +73,36 @@ def flush(path: Path) -> None:
 
 def load(path: Path, size: int) -> Saved | None:
     """None if there is no file. A corrupt one is reported and set aside."""
-    return _read(_unflushed(path), size) or _read(path, size)
+
+    def build(notes: str, tensors: dict[str, Tensor]) -> Saved:
+        ref, buffer = _fitting(tensors.pop("ref"), size), tensors.pop("buffer")
+        local = tensors.pop("local", ref)
+        optimizer = {name.removeprefix(_OPTIMIZER): value for name, value in tensors.items()}
+        return Saved(Notes.model_validate_json(notes), ref, buffer, local, optimizer)
+
+    return tensor_files.read(_unflushed(path), build) or tensor_files.read(path, build)
+
+
+def load_cut(path: Path, size: int) -> Cut | None:
+    def build(notes: str, tensors: dict[str, Tensor]) -> Cut:
+        return Cut(Notes.model_validate_json(notes), _fitting(tensors["buffer"], size))
+
+    return tensor_files.read(_cut(path), build)
+
+
+def _fitting(flat: Tensor, size: int) -> Tensor:
+    if flat.shape != (size,):
+        raise ValueError("it is another model's")
+    return flat
 
 
 def _unflushed(path: Path) -> Path:
     return path.with_name(f"unflushed-{path.name}")
 
 
+def _cut(path: Path) -> Path:
+    return path.with_name(f"cut-{path.name}")
+
+
 def _spare(path: Path) -> Path:
     return draft_beside(path, "spare")
-
-
-def _as_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str]) -> list[memoryview]:
-    """The file's pieces, with no copy. The library's writer can only start a file afresh."""
-    header: dict[str, object] = {"__metadata__": metadata}
-    values, start = [], 0
-    for name, tensor in tensors.items():
-        values.append(_bytes_of(tensor))
-        offsets = (start, start := start + tensor.nbytes)
-        header[name] = {
-            "dtype": _DTYPES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": offsets,
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return [memoryview(len(text).to_bytes(8, "little") + text), *values]
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
-
-
-def _read(path: Path, size: int) -> Saved | None:
-    if not path.exists():
-        return None
-    try:
-        with safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            stored.check_version(path, int(metadata["version"]), 1)
-            tensors = {name: file.get_tensor(name) for name in names}
-        if _digest(metadata["notes"], tensors) != metadata["digest"]:
-            raise ValueError("its content does not match its digest")
-        ref, buffer = tensors.pop("ref"), tensors.pop("buffer")
-        local = tensors.pop("local", ref)
-        if ref.shape != (size,):
-            raise ValueError("it is another model's")
-        optimizer = {name.removeprefix(_OPTIMIZER): value for name, value in tensors.items()}
-        return Saved(Notes.model_validate_json(metadata["notes"]), ref, buffer, local, optimizer)
-    except (SafetensorError, KeyError, ValueError) as error:
-        stored.set_aside(path, error)
-        return None
-
-
-def _digest(notes: str, tensors: dict[str, Tensor]) -> str:
-    hasher = blake3(notes.encode())
-    for name in sorted(tensors):
-        hasher.update(name.encode())
-        hasher.update(_bytes_of(tensors[name]))
-    return hasher.hexdigest()

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from node.miner import saved
 from protocol import blobs, stored
 from protocol.errors import OperatorError
 from tests.simulation import invariants
@@ -39,6 +40,43 @@ def test_a_miner_killed_mid_round_has_its_buffer_optimizer_and_contribution_back
         member = next(each for each in world.seal(2).roster if each.hotkey == node.address)
         assert member.manifest == seen["manifest"].ref
         invariants.check_recovery(world, 2)
+
+    simulate(story, miners=2)
+
+
+@pytest.mark.parametrize("round", [1, 2])
+def test_a_miner_killed_before_its_whole_save_has_its_buffer_and_contribution_back(
+    round, monkeypatch
+):
+    save = saved.save
+
+    def save_only_earlier_rounds(state, path):
+        if state.notes.base.round + 1 != round:
+            save(state, path)
+
+    monkeypatch.setattr(saved, "save", save_only_earlier_rounds)
+
+    async def story(world):
+        node, seen = world.miners[0], {}
+
+        def kill():
+            seen.update(before=own_state(node), manifest=node.role.contributor.pending)
+            node.kill()
+            node.start()
+            world.when(node, round, "contribute", lambda: seen.update(after=own_state(node)))
+
+        world.when(node, round, "seal", kill)
+        world.start_all()
+        await world.finish_round(round)
+        before, after = seen["before"].pop("buffer"), seen["after"].pop("buffer")
+        assert before.any()
+        assert torch.equal(before, after)
+        has_optimizer = any(value.any() for value in seen["after"].values())
+        assert has_optimizer == (round > 1)
+        member = next(each for each in world.seal(round).roster if each.hotkey == node.address)
+        assert member.manifest == seen["manifest"].ref
+        await world.finish_round(round + 1)
+        invariants.check_recovery(world, round + 1)
 
     simulate(story, miners=2)
 

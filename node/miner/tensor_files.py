@@ -1,0 +1,63 @@
+"""Safetensors files of float32 tensors and a text, under one digest."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from blake3 import blake3
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from protocol import stored
+from protocol.files import overwrite, replacing
+
+T = TypeVar("T")
+
+VERSION = 1
+_DTYPES = {torch.float32: "F32"}
+
+
+def write(path: Path, notes: str, tensors: dict[str, Tensor], spare: Path) -> None:
+    """Atomically, but with no flush. The library's writer could not overwrite the spare."""
+    metadata = {"version": str(VERSION), "notes": notes, "digest": _digest(notes, tensors)}
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        kind = _DTYPES[tensor.dtype]
+        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path, durable=False, spare=spare) as draft:
+        overwrite(draft, [len(text).to_bytes(8, "little"), text, *map(_bytes, tensors.values())])
+
+
+def read(path: Path, build: Callable[[str, dict[str, Tensor]], T]) -> T | None:
+    """None if there is no file. One that is corrupt, or that `build` refuses, is set aside."""
+    if not path.exists():
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            stored.check_version(path, int(metadata["version"]), VERSION)
+            tensors = {name: file.get_tensor(name) for name in names}
+        if _digest(metadata["notes"], tensors) != metadata["digest"]:
+            raise ValueError("its content does not match its digest")
+        return build(metadata["notes"], tensors)
+    except (SafetensorError, KeyError, ValueError) as error:
+        stored.set_aside(path, error)
+        return None
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def _digest(notes: str, tensors: dict[str, Tensor]) -> str:
+    hasher = blake3(notes.encode())
+    for name in sorted(tensors):
+        hasher.update(name.encode())
+        hasher.update(_bytes(tensors[name]))
+    return hasher.hexdigest()
