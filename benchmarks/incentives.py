@@ -15,19 +15,20 @@ from benchmarks.incentives_figures import Outcome, tables
 from benchmarks.incentives_swarm import SIBLING, Setup, run
 from benchmarks.lab import manifest
 from benchmarks.report import Cache, parser, publish
+from protocol.incentives import IncentiveSpec
 from protocol.training.config import InnerConfig
 from protocol.update.config import UpdateConfig
 
 NAME = "incentives"
-SEEDS = (0, 1, 2, 3, 4)
+SEEDS = (10, 11, 12, 13, 14)
 """The thresholds were set on seeds from 100 up."""
 HONEST = ("honest", "honest", "honest", "honest", "slow", "fast")
 CRUDE = ("noise", "zero", "flip", "scale", "spike", "lazy")
 SLY = ("copy", "echo", "wrong-data", SIBLING, "twin", "on-off")
 STUBBORN = ("padded", "boast", "poison", "poison", "poison")
-"""Aimed at what the defences miss. They train the most, so they play only one seed a codec."""
-AUDITS = (3, 6)
-"""In a round, by codec. A sparse contribution shows less of its pages."""
+"""Aimed at what the screening misses."""
+AUDIT_ROWS = (32, 64)
+"""By codec. A sparse contribution shows less of its pages."""
 CODECS = (
     (InnerConfig(batch_size=4, learning_rate=0.012), UpdateConfig(parts=2)),
     (
@@ -38,19 +39,18 @@ CODECS = (
 
 
 def setups(seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
-    """Audits are a third of the cost, so swarms that the screening settles get few."""
+    """Audits are half of the cost, so swarms that the screening settles get few."""
 
     def setup(seed: int, cast: tuple[str, ...], audits: int, validators: int = 1) -> Setup:
         inner, update = CODECS[seed % 2]
-        knobs = {"audits": audits}
+        knobs = {"audits": audits, "audit_rows": AUDIT_ROWS[seed % 2]}
         return Setup(HONEST + cast, inner, update, seed, rounds, 12, validators, incentives=knobs)
 
     for seed in seeds:
-        yield setup(seed, SLY, AUDITS[seed % 2], validators=2)
-        yield setup(seed, CRUDE, 1)
+        yield setup(seed, SLY, IncentiveSpec().audits, validators=2)
+        yield setup(seed, STUBBORN, IncentiveSpec().audits, validators=2)
+        yield setup(seed, CRUDE, 2)
         yield setup(seed, (), 0)
-    for seed in seeds[:2]:
-        yield setup(seed, STUBBORN, AUDITS[seed % 2], validators=2)
 
 
 def measure(setup: Setup, until: float = math.inf) -> Outcome | None:

@@ -57,6 +57,11 @@ class Outcome:
 
         return mean(self._party(kind)) / mean(self.uids("honest"))
 
+    def unluckiest(self) -> float:
+        """Among the honest miners of equal work, the lowest pay as a share of the highest."""
+        pays = [sum(row[uid] for row in self.weights[0]) for uid in self.uids("honest")]
+        return min(pays) / max(pays)
+
     def effort(self, kind: str) -> float:
         """One miner's real training, where an honest miner's is 1."""
         pages = fmean(each["trained"][uid] for each in self.rounds for uid in self._party(kind))
@@ -139,6 +144,7 @@ def _honest(codec: str, runs: Sequence[Outcome]) -> Row:
         "failed audits": _count(run.failed_audits(*HONEST) for run in runs),
         "pay for twice the work": f"{Spread.of([run.earned('fast') for run in runs]):.2f}",
         "for a quarter": f"{Spread.of([run.earned('slow') for run in runs]):.2f}",
+        "unluckiest of four": f"{min(run.unluckiest() for run in runs):.2f}",
     }
 
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import median
 from typing import Any
 
@@ -24,9 +25,12 @@ from validator.audit import Auditor
 from validator.evidence import Base, Claim, Contribution
 from validator.history import History
 from validator.screening import Screener, Screening
+from validator.standing import judge
 
 SPEEDS = {"slow": 0.25, "fast": 2.0}
 OVERLAP = 0.1
+SHORT_OF_TIME_EVERY = 5
+"""In one round of so many, the second validator has the time for only half of its audits."""
 SIBLING = "sibling"
 """The UID of a pair of twins that does the training."""
 
@@ -123,7 +127,7 @@ class Swarm:
         screening_rows, self.evaluator.rows = self.evaluator.rows, 0
         verdicts = [_verdict(uid, each, screening) for uid, each in enumerate(contributions)]
         merged = [contributions[verdict.uid] for verdict in verdicts if verdict.merged]
-        audits = [self._audits(round, who, merged) for who in range(self.setup.validators)]
+        audits, audit_rows = self._audits(round, merged)
         self._apply(round, screening, payloads)
         if merged:
             pairs = zip(self.histories, audits, strict=True)
@@ -134,7 +138,7 @@ class Swarm:
             "verdicts": [verdict.model_dump(mode="json") for verdict in verdicts],
             "audits": [[audit.model_dump() for audit in found] for found in audits],
             "screening_rows": screening_rows,
-            "audit_rows": self.evaluator.rows / self.setup.validators,
+            "audit_rows": audit_rows,
             "bytes": [sum(map(len, parts)) for parts in payloads],
             "result_bytes": sum(map(len, screening.reduced)),
         }
@@ -159,14 +163,27 @@ class Swarm:
         parts = range(self.rule.layout.parts)
         return torch.cat([self.rule.decode_result(index, part(index)) for index in parts])
 
-    def _audits(self, round: int, validator: int, merged: Sequence[Contribution]) -> list[Audit]:
-        history, entropy = self.histories[validator], self._entropy(round, validator)
-        by_hotkey, audits = {each.hotkey: each for each in merged}, []
-        for hotkey in self.auditor.draw(round, list(by_hotkey), history, entropy):
-            each = by_hotkey[hotkey]
-            claims = [Claim(round, "lab", each.tokens // self.setup.inner.page_tokens)]
-            audits.append(self.auditor.audit(round, self.base, each, claims, entropy, history))
-        return audits
+    def _audits(self, round: int, merged: Sequence[Contribution]) -> tuple[list[list[Audit]], int]:
+        """Each validator's audits, and the rows that the first put through its model.
+
+        An audit is a pure function of the round, so one that several draw is computed once.
+        """
+        entropy, by_hotkey = self._entropy(round, 1), {each.hotkey: each for each in merged}
+        claims = {each.hotkey: each.tokens for each in merged}
+
+        @cache
+        def measure(hotkey: str) -> Audit:
+            pages = [Claim(round, "lab", claims[hotkey] // self.setup.inner.page_tokens)]
+            return self.auditor.measure(round, self.base, by_hotkey[hotkey], pages, entropy)
+
+        audits, rows = [], []
+        for validator, history in enumerate(self.histories):
+            drawn = self.auditor.draw(round, list(by_hotkey), history, entropy)
+            if validator and (round + self.setup.seed) % SHORT_OF_TIME_EVERY == 0:
+                drawn = drawn[: len(drawn) // 2]
+            audits.append(judge(history, [measure(hotkey) for hotkey in drawn], claims))
+            rows.append(self.evaluator.rows)
+        return audits, rows[0]
 
     def _apply(self, round: int, screening: Screening, payloads: Sequence[list[bytes]]) -> None:
         for player, parts in zip(self.players, payloads, strict=True):

@@ -17,16 +17,19 @@ from protocol.training.pages import Corpus
 from protocol.update.rule import UpdateRule
 from validator.draws import chance, draw
 from validator.evidence import Base, Claim, Contribution
-from validator.history import Finding, History
-from validator.probe import Probe
-from validator.standing import DOUBT_LIMIT, doubt, expected_fit
+from validator.history import History
+from validator.probe import Probe, load_base
+from validator.standing import MIN_ROWS, doubt
+from validator.whitening import Whitener
 
-MIN_ROWS = 8
-"""With fewer of the miner's rows, an audit measures but expects nothing."""
 STRETCHES = 4
 """Each quarter of a row is ranked on its own, so that training on one earns only a quarter."""
 SUSPECT_ODDS = 4
 """How much likelier the lot falls on a miner that was never audited, or is in doubt."""
+ROWS_A_PASS = 4
+"""The whitening takes one backward pass for so many of `audit_rows`."""
+WHITENING_TOKENS = 256
+"""In each of those passes, or one row if that is longer."""
 
 
 class Auditor:
@@ -36,9 +39,11 @@ class Auditor:
         self, spec: RunSpec, rule: UpdateRule, evaluator: Evaluator, corpus: Corpus
     ) -> None:
         self._knobs = spec.incentives
+        self._blocks_per_round = spec.blocks_per_round
         self._rule = rule
         self._evaluator = evaluator
         self._corpus = corpus
+        self._whiteners: dict[tuple[int, str], Whitener] = {}
 
     def draw(self, round: int, members: Sequence[str], history: History, entropy: str) -> list[str]:
         """In order of priority: by turns the member that has waited longest, and one by lot.
@@ -63,38 +68,52 @@ class Auditor:
             drawn.append(next(hotkey for hotkey in queue if hotkey not in drawn))
         return drawn
 
-    def audit(
+    def measure(
         self,
         round: int,
         base: Base,
         contribution: Contribution,
         claims: Sequence[Claim],
         entropy: str,
-        history: History | None = None,
     ) -> Audit:
-        """`history` is that from before this round. Without it no fit is expected."""
-        hotkey, history = contribution.hotkey, history or History()
+        """It expects no fit yet, and so fails only what cannot be measured. `judge` comes next."""
+        hotkey, entropy = contribution.hotkey, f"{entropy}/{round}"
         if flaw := self._flaw(contribution, claims):
             return Audit(hotkey=hotkey, passed=False, reason=flaw)
-        own, control = self._rows(hotkey, claims, f"{entropy}/{round}")
-        probe = Probe(self._rule, self._evaluator, base, torch.stack([*own, *control]))
-        gains = probe.gains(contribution)
-        fit, error = fit_of(gains, len(own))
-        expected = expected_fit(history, hotkey, contribution.tokens) if len(own) >= MIN_ROWS else 0
-        finding = Finding(passed=True, fit=fit, error=error, expected=expected)
-        passed = doubt(history.miners.get(hotkey), finding) < DOUBT_LIMIT
-        gain = float(gains[len(own) :].mean())
+        own, control = self._rows(hotkey, claims, entropy)
+        whitener = self._whitener_for(round, base, entropy)
+        marks = self._probe(base, [*own, *control]).marks(contribution, whitener)
+        fit, error = fit_of(marks, len(own))
+        few = min(max(len(control) // 4, MIN_ROWS), len(own))
+        gains = self._probe(base, [*own[:few], *control[:few]]).gains(contribution)
+        gain = float(gains[few:].mean())
         return Audit(
             hotkey=hotkey,
-            passed=passed,
-            reason=_reason(finding, passed),
+            passed=True,
+            reason="",
             rows=len(own),
             gain=gain,
-            extra_gain=float(gains[: len(own)].mean()) - gain,
+            extra_gain=float(gains[:few].mean()) - gain,
             fit=fit,
             error=error,
-            expected=expected,
         )
+
+    def _probe(self, base: Base, rows: Sequence[Tensor]) -> Probe:
+        return Probe(self._rule, self._evaluator, base, torch.stack(list(rows)))
+
+    def _whitener_for(self, round: int, base: Base, entropy: str) -> Whitener:
+        """One serves all of a round's audits."""
+        key = (base.round, entropy)
+        if key not in self._whiteners:
+            self._whiteners.clear()
+            corpus, block = self._corpus, round * self._blocks_per_round
+            size = max(WHITENING_TOKENS // corpus.sequence_length, 1)
+            wanted = size * math.ceil(self._knobs.audit_rows / ROWS_A_PASS)
+            pages = range(math.ceil(wanted / corpus.batch_size))
+            rows = torch.cat([corpus.page("validator", block, entropy, n) for n in pages])
+            load_base(self._rule, self._evaluator, base)
+            self._whiteners[key] = Whitener(self._evaluator, rows[:wanted].split(size))
+        return self._whiteners[key]
 
     def _flaw(self, contribution: Contribution, claims: Sequence[Claim]) -> str | None:
         if not any(claim.pages for claim in claims):
@@ -149,13 +168,3 @@ def _first_distinct(values: Iterable[int], number: int) -> Iterator[int]:
         if value not in seen:
             seen.add(value)
             yield value
-
-
-def _reason(finding: Finding, passed: bool) -> str:
-    measured = f"its fit to the pages it claims is {finding.fit:.2f} +/- {finding.error:.2f}"
-    if not finding.expected:
-        return f"{measured}; there is too little yet to compare that with"
-    compared = f"{measured}, where other miners' work calls for {finding.expected:.2f}"
-    if passed:
-        return compared
-    return f"{compared}; its audits show too little training on them. Train on every page claimed"

@@ -10,10 +10,12 @@ from protocol.incentives import Audit
 from protocol.messages import BlobRef, Manifest, Member, Seal, as_reason
 from protocol.peer import Peer
 from protocol.reduction import open_manifest, reduce_part
+from protocol.signing import digest_of
 from protocol.tasks import all_of
 from validator.bench import Bench
 from validator.evidence import Claim
 from validator.history import History
+from validator.standing import judge
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +44,25 @@ class Inspection:
         peer, seal = self._peer, self._seal
         budget = peer.clock.block + peer.run.spec.deadlines.collect
         async with peer.clock.until(min(budget, peer.run.boundary(seal.round + 1))):
-            entropy = peer.secret(f"audit {await peer.clock.hash_of(seal.block)}")
+            entropy = await self._entropy()
             if seal.hotkey != peer.me:
-                await self._check_sums(int(entropy, 16) % len(seal.reduced))
+                await self._check_sums(int(peer.secret(f"sums {entropy}"), 16) % len(seal.reduced))
             members = {member.hotkey: member for member in seal.roster}
             for hotkey in self._bench.auditor.draw(seal.round, list(members), history, entropy):
-                await self._audit(members[hotkey], entropy, history)
+                await self._audit(members[hotkey], entropy)
+        claims = {member.hotkey: member.tokens for member in seal.roster}
+        self._findings.audits = judge(history, self._findings.audits, claims)
         return self._findings
+
+    async def _entropy(self) -> str:
+        """From the block that took the anchor: not even the coordinator knew it when it signed.
+
+        So all validators put the same questions, each to its own model, and their weights agree.
+        """
+        peer, seal = self._peer, self._seal
+        anchored = peer.watch.written.get(seal.hotkey)
+        block_hash = await peer.clock.hash_of(max(anchored.block if anchored else 0, seal.block))
+        return digest_of(f"audit {block_hash} {seal.state_digest}".encode())
 
     async def _check_sums(self, index: int) -> None:
         peer, seal = self._peer, self._seal
@@ -65,7 +79,7 @@ class Inspection:
             self._findings.evidence += [member.manifest.digest for member in seal.roster]
             self._findings.evidence += [each.parts[index].digest for each in manifests]
 
-    async def _audit(self, member: Member, entropy: str, history: History) -> None:
+    async def _audit(self, member: Member, entropy: str) -> None:
         try:
             manifest = await self._manifest(member)
             await all_of(*(self._fetch(member.hotkey, ref) for ref in manifest.parts))
@@ -74,7 +88,7 @@ class Inspection:
                 for block, pages in zip(manifest.block_list, manifest.page_counts, strict=False)
             ]
             audit = await asyncio.to_thread(
-                self._bench.audit, self._base, manifest, claims, entropy, history
+                self._bench.audit, self._base, manifest, claims, entropy
             )
         except (NotFoundError, InvalidError) as error:
             log.warning("round %d: could not audit %s: %s", self._seal.round, member.hotkey, error)

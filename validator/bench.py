@@ -53,18 +53,11 @@ class Bench:
                 round, self._base(base), contributions, entropy, history, groundwork
             )
 
-    def audit(
-        self,
-        base: Seal,
-        manifest: Manifest,
-        claims: Sequence[Claim],
-        entropy: str,
-        history: History,
-    ) -> Audit:
+    def audit(self, base: Seal, manifest: Manifest, claims: Sequence[Claim], entropy: str) -> Audit:
         contribution = self._contribution(manifest)
         with self._turn:
-            return self.auditor.audit(
-                manifest.round, self._base(base), contribution, claims, entropy, history=history
+            return self.auditor.measure(
+                manifest.round, self._base(base), contribution, claims, entropy
             )
 
     def measure(self, seal: Seal, entropy: str) -> tuple[Quality | None, Quality | None]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from protocol.training.evaluator import Evaluator
 from protocol.update.rule import UpdateRule
 from validator.evidence import Base, Contribution
+from validator.whitening import Whitener
 
 NUDGE = 0.25
 """Gains hardly depend on it from 0.02 to 0.6. A small one would be lost in bfloat16."""
@@ -22,7 +23,8 @@ class Probe:
         self._rows = rows
 
     def before(self) -> Tensor:
-        return self._losses(self._weights)
+        load_base(self._rule, self._evaluator, self._base)
+        return self._token_losses()
 
     def after(self, reduced: Sequence[bytes]) -> Tensor:
         """Once the outer step has applied these reduced parts."""
@@ -50,6 +52,21 @@ class Probe:
         back, forth = (self.moved(contribution, way * NUDGE * scale) for way in (-1, 1))
         return ((back - forth) / (2 * NUDGE)).nan_to_num(0, 0, 0)
 
+    def marks(self, contribution: Contribution, whitener: Whitener) -> Tensor:
+        """Gains along the whitened contribution, on a scale of their own."""
+        layout, evaluator = self._rule.layout, self._evaluator
+        for index in range(layout.parts):
+            values = self._rule.decode(index, contribution.payload(index))
+            evaluator.load_span(layout.span(index), values)
+        whitener.whiten()
+        # With no second copy of the model: from D to W + D, and from there to 2W - (W + D).
+        for index in range(layout.parts):
+            evaluator.add_span(layout.span(index), self._weights(index), 1)
+        back = self._token_losses()
+        for index in range(layout.parts):
+            evaluator.add_span(layout.span(index), self._weights(index).mul_(2), -1)
+        return (back - self._token_losses()).nan_to_num(0, 0, 0)
+
     def _weights(self, index: int) -> Tensor:
         return self._rule.open_piece(index, self._base.piece(index))[0]
 
@@ -57,4 +74,12 @@ class Probe:
         layout = self._rule.layout
         for index in range(layout.parts):
             self._evaluator.load_span(layout.span(index), weights(index))
+        return self._token_losses()
+
+    def _token_losses(self) -> Tensor:
         return self._evaluator.token_losses(self._rows).double()
+
+
+def load_base(rule: UpdateRule, evaluator: Evaluator, base: Base) -> None:
+    for index in range(rule.layout.parts):
+        evaluator.load_span(rule.layout.span(index), rule.open_piece(index, base.piece(index))[0])

@@ -5,12 +5,19 @@ weighed by what it could have shown, and weak evidence counts neither for a mine
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean, median, median_low
 from typing import NamedTuple
 
+from protocol.incentives import Audit
 from validator.history import Finding, History, Record
 
+MIN_ROWS = 8
+"""With fewer of the miner's rows, an audit measures but expects nothing."""
 REFERENCE_TURNS = 4
+YOUNG_TURNS = 2
+"""From fresh weights a fast miner goes so far that the base says next to nothing of its rows."""
 LATELY = 4
 MAX_FIT = 0.99
 PRIOR_ERROR = 0.5
@@ -23,6 +30,14 @@ BARRED_TURNS = (4, 8, 16)
 _NORMAL = NormalDist()
 
 
+class Sample(NamedTuple):
+    """One miner's latest audits, as a yardstick for the others."""
+
+    fit: float
+    error: float
+    tokens: int
+
+
 class Support(NamedTuple):
     """A miner's fits as a share of the expected ones: about 1 for true claims, 0 for no work."""
 
@@ -32,28 +47,37 @@ class Support(NamedTuple):
     """The size of the claims that this was measured on."""
 
 
-def expected_fit(history: History, hotkey: str, tokens: int) -> float:
-    """From the other miners' latest audits.
+def judge(history: History, measured: Sequence[Audit], claims: Mapping[str, int]) -> list[Audit]:
+    """A round's audits, each held against the others'. `history` is that from before the round."""
+    samples = _samples(history, measured, claims)
 
-    A row leaves less of a mark on a larger claim, and on one that follows a larger claim, whose
+    def judged(audit: Audit) -> Audit:
+        record = history.miners.get(audit.hotkey)
+        others = [sample for hotkey, sample in samples.items() if hotkey != audit.hotkey]
+        expected = 0.0
+        if audit.rows >= MIN_ROWS:
+            expected = _expected_fit(others, record, claims[audit.hotkey], history.turn)
+        finding = Finding(passed=True, fit=audit.fit, error=audit.error, expected=expected)
+        passed = doubt(record, finding) < DOUBT_LIMIT
+        changes = {"passed": passed, "reason": _reason(finding, passed), "expected": expected}
+        return audit.model_copy(update=changes)
+
+    return [judged(audit) if audit.passed else audit for audit in measured]
+
+
+def _expected_fit(others: Sequence[Sample], record: Record | None, tokens: int, turn: int) -> float:
+    """A row leaves less of a mark on a larger claim, and on one that follows a larger claim, whose
     remainder the error feedback still carries.
     """
-    fits, errors, claims = [], [], []
-    for other, record in history.miners.items():
-        latest = [pair for pair in record.findings if history.turn - pair[0].turn < REFERENCE_TURNS]
-        latest = latest[-2:]
-        if other != hotkey and latest and all(finding.passed for _, finding in latest):
-            fits.append(fmean(finding.fit for _, finding in latest))
-            errors.append(latest[-1][1].error / math.sqrt(len(latest)))
-            claims.append(latest[-1][0].tokens)
-    if len(fits) < 2:
+    if len(others) < 2:
         return 0.0
+    fits, errors, claims = zip(*others, strict=True)
     usual = min(median(fits) - median(errors) / math.sqrt(len(fits)), MAX_FIT)
     if usual <= 0:
         return 0.0
-    own = history.miners.get(hotkey)
-    largest = max([tokens, *(entry.tokens for entry in (own.entries[-LATELY:] if own else ()))])
-    thinning = math.sqrt(min(median_low(claims), tokens) / largest)
+    lately = record.entries[-LATELY:] if record else ()
+    largest = max([tokens, *(entry.tokens for entry in lately)])
+    thinning = (min(median_low(claims), tokens) / largest) ** (2 if turn < YOUNG_TURNS else 0.5)
     return 2 * _NORMAL.cdf(_NORMAL.inv_cdf((1 + usual) / 2) * thinning) - 1
 
 
@@ -98,3 +122,33 @@ def barred_for(history: History, record: Record | None) -> int:
         return 0
     length = BARRED_TURNS[min(len(failures), len(BARRED_TURNS)) - 1]
     return max(failures[-1] + length - history.turn, 0)
+
+
+def _samples(
+    history: History, measured: Sequence[Audit], claims: Mapping[str, int]
+) -> dict[str, Sample]:
+    """The mean of each miner's last two audits, unless one of them failed."""
+    latest: defaultdict[str, list[tuple[int, Finding | Audit]]] = defaultdict(list)
+    for hotkey, record in history.miners.items():
+        for entry, finding in record.findings:
+            if history.turn - entry.turn < REFERENCE_TURNS:
+                latest[hotkey].append((entry.tokens, finding))
+    for audit in measured:
+        latest[audit.hotkey].append((claims[audit.hotkey], audit))
+    samples = {}
+    for hotkey, pairs in latest.items():
+        found = [each for _, each in pairs[-2:]]
+        if all(each.passed for each in found):
+            error = found[-1].error / math.sqrt(len(found))
+            samples[hotkey] = Sample(fmean(each.fit for each in found), error, pairs[-1][0])
+    return samples
+
+
+def _reason(finding: Finding, passed: bool) -> str:
+    measured = f"its fit to the pages it claims is {finding.fit:.2f} +/- {finding.error:.2f}"
+    if not finding.expected:
+        return f"{measured}; there is too little yet to compare that with"
+    compared = f"{measured}, where other miners' work calls for {finding.expected:.2f}"
+    if passed:
+        return compared
+    return f"{compared}; its audits show too little training on them. Train on every page claimed"

@@ -1,18 +1,22 @@
 """Chain weights, as a pure function of the history. docs/incentives.md explains the formula."""
 
+import math
 from collections.abc import Sequence
 
 from protocol.incentives import IncentiveSpec
 from protocol.ports import Neuron
 from protocol.spec import RunSpec
 from validator.history import Entry, History, Record
-from validator.standing import LATELY, PRIOR_ERROR, support
+from validator.standing import LATELY, support
 
 UNPROVEN_LEAD = 2
 """A claim is paid up to this many times the roster's median, or what audits have proven."""
 PROOF_ERRORS = 3
-CREDIT_POWER = 3
-"""Training a share f of a claim can show a support of sqrt(f), so a square would break even."""
+TOLERANCE = 0.12
+"""The shortfall of support that leaves 1/e of the credit, once audits are sure of it.
+
+Training a share f of a claim can show a support of sqrt(f), so claiming a tenth too much loses.
+"""
 KEPT_AFTER_REJECTION = 0.5
 """Of what was earned before it, and of the next few contributions."""
 PAID_WHEN_FAILED = 0.5
@@ -55,17 +59,18 @@ def pay(knobs: IncentiveSpec, history: History, record: Record) -> float:
 def believed_tokens(record: Record) -> list[float]:
     """For each entry, how much of its claim the audits on record leave standing."""
     share, error, tokens = support(record)
-    # The benefit of the doubt: a whole error at first, and ever less of one as audits add up.
-    credit = _credit(share + error**2 / PRIOR_ERROR)
-    proven = tokens * _credit(share - PROOF_ERRORS * error)
+    credit = _credit(share, error)
+    proven = tokens * _credit(share - PROOF_ERRORS * error, 0)
     return [
         credit * min(entry.tokens, UNPROVEN_LEAD * max(entry.usual_tokens, proven))
         for entry in record.entries
     ]
 
 
-def _credit(share: float) -> float:
-    return min(max(share, 0.0), 1.0) ** CREDIT_POWER
+def _credit(share: float, error: float) -> float:
+    """Flat near 1, so that noise costs honest miners little, and steeper as audits add up."""
+    shortfall = max(1 - share - error**2, 0.0)
+    return math.exp(-(shortfall**2) / (error**2 + TOLERANCE**2))
 
 
 def _service(knobs: IncentiveSpec, entry: Entry) -> float:

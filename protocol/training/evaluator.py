@@ -50,6 +50,10 @@ class Evaluator:
         """One stretch of the flat weights, so that the host need not hold them all."""
         self._flat[span] = values
 
+    def add_span(self, span: slice, values: Tensor, sign: int) -> None:
+        """Replace a stretch by `values` plus `sign` times what it holds."""
+        self._flat[span].mul_(sign).add_(values.to(self.device))
+
     def token_losses(self, rows: Tensor) -> Tensor:
         """Nats for each predicted token, on the CPU: `[rows, sequence_length]`."""
         return self._measure(rows, _losses).view(len(rows), -1)

@@ -56,9 +56,9 @@ def test_attackers_do_not_hurt_the_model(swarms, name):
     assert swarms[name].loss < 1.02 * swarms["alone"].loss
 
 
-def test_validators_with_draws_of_their_own_agree(swarms):
+def test_validators_agree_though_one_is_short_of_time(swarms):
     sly = swarms["sly"]
-    assert sly.weights[0] != sly.weights[1]
+    assert any(first != second for first, second in (each["audits"] for each in sly.rounds))
     assert fmean(sly.cosines()) >= 0.95
 
 

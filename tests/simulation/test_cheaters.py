@@ -73,3 +73,17 @@ def test_a_copier_gets_its_loot_from_the_hub_and_a_twin_from_its_sibling():
         assert cosine(updates[twin, 2], updates[sibling, 2]) > 0.7
 
     simulate(story, validators=1, miners=1)
+
+
+def test_validators_put_the_same_questions_and_new_ones_in_each_round():
+    async def story(world):
+        world.start_all()
+        await world.finish_round(3)
+        first, second = (
+            [report.message.audits for report in each.role.records.reports]
+            for each in world.validators
+        )
+        assert first == second
+        assert len({audits[0].gain for audits in first}) == 3
+
+    simulate(story, validators=2, miners=4)

@@ -4,12 +4,15 @@ from statistics import fmean, pstdev
 import pytest
 import torch
 
+from node.devnet.cheats import decode
 from protocol.training.config import InnerConfig
 from tests.validator.miniature import TINY, Bench, Worker
 from tests.validator.records import audit, key, merged, played
 from validator.audit import fit_of
 from validator.evidence import Claim
 from validator.history import History
+from validator.probe import Probe
+from validator.standing import judge
 
 STEPS = 8
 
@@ -32,7 +35,8 @@ def examine(bench, uid, update, claims=None, entropy="a"):
     history = played([merged(u, tokens) for u in others], [audit(u) for u in others])
     contribution = bench.contribution(uid, update, STEPS)
     claims = bench.claims if claims is None else claims
-    return bench.auditor.audit(3, bench.base, contribution, claims, entropy, history)
+    measured = bench.auditor.measure(3, bench.base, contribution, claims, entropy)
+    return judge(history, [measured], {key(uid): tokens})[0]
 
 
 def test_real_work_shows_on_its_own_pages_and_the_audit_repeats(bench):
@@ -65,6 +69,41 @@ def test_what_cannot_be_measured_fails_with_its_reason(bench):
     assert (broken.passed, "non-finite" in broken.reason) == (False, True)
     assert not examine(bench, 0, bench.sent, [Claim(1, "hash", 0)]).passed
     assert not examine(bench, 0, torch.zeros_like(bench.weights)).passed
+
+
+def test_work_shows_from_fresh_weights_where_plain_gains_show_little():
+    model = TINY | {"hidden_size": 64, "intermediate_size": 128}
+    bench = Bench(model, inner=InnerConfig(batch_size=4, sequence_length=32))
+    contribution = bench.contribution(0, Worker(bench, 0).work(STEPS), STEPS)
+    found = bench.auditor.measure(1, bench.base, contribution, [Claim(0, "hash", STEPS)], "a")
+    rows = [bench.corpus.page(key(uid), 0, "hash", n) for uid in (0, 1) for n in range(STEPS)]
+    plain = Probe(bench.rule, bench.parts[2], bench.base, torch.cat(rows)).gains(contribution)
+    assert found.fit > 3 * found.error > fit_of(plain, 4 * STEPS)[0]
+
+
+def test_an_update_of_the_output_layer_alone_leaves_no_mark(bench):
+    """It takes no backward pass, and so a third of the work."""
+    update, head = decode(bench.rule, bench.sent), math.prod(bench.shapes["lm_head.weight"])
+    assert next(iter(bench.shapes)) == "lm_head.weight"
+    update[head:] = 0
+    found = examine(bench, 0, update)
+    assert found.extra_gain > 0
+    assert (found.fit, found.passed) == (0, False)
+
+
+def test_an_audit_leaves_the_evaluator_as_it_found_it(bench):
+    examine(bench, 0, bench.sent, entropy="not seen yet")
+    weights = list(bench.parts[2].network.parameters())
+    assert not any(weight.requires_grad or weight.grad is not None for weight in weights)
+
+
+def test_the_first_round_s_audits_are_held_against_each_other():
+    measured = [
+        audit(uid, 0.7 * bool(uid), expected=0).model_copy(update={"rows": 32}) for uid in range(4)
+    ]
+    idle, *busy = judge(History(), measured, {key(uid): 1000 for uid in range(4)})
+    assert not idle.passed
+    assert all(each.passed and each.expected > 0.5 for each in busy)
 
 
 def gains(seed, shared=0.0):

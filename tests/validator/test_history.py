@@ -1,9 +1,10 @@
 import pytest
 from pydantic import ValidationError
 
+from protocol.incentives import Audit
 from tests.validator.records import absent, audit, key, merged, played, verdict
 from validator.history import KEPT_ROUNDS, History
-from validator.standing import DOUBT_LIMIT, barred_for, doubt, expected_fit, support
+from validator.standing import DOUBT_LIMIT, barred_for, doubt, judge, support
 
 
 def test_it_survives_a_restart_as_json():
@@ -34,6 +35,11 @@ def test_a_new_registration_inherits_nothing():
     assert not played([verdict(0, registered_at=9)], start=history).miners
 
 
+def expected_fit(history, hotkey, tokens):
+    measured = Audit(hotkey=hotkey, passed=True, reason="", rows=32, fit=0.7, error=0.08)
+    return judge(history, [measured], {hotkey: tokens})[0].expected
+
+
 def test_the_expected_fit_comes_from_two_or_more_others():
     roster = [merged(uid) for uid in range(3)]
     assert expected_fit(played(roster, [audit(0), audit(1)]), key(0), 1000) == 0
@@ -51,9 +57,14 @@ def test_a_third_of_the_miners_cannot_move_the_expected_fit():
 
 
 def test_a_larger_claim_is_expected_to_fit_less_and_a_smaller_no_better():
-    history = played([merged(1), merged(2)], [audit(1), audit(2)])
+    history = played([merged(1), merged(2)], [audit(1), audit(2)], rounds=2)
     small, usual, large = (expected_fit(history, key(0), tokens) for tokens in (250, 1000, 4000))
     assert small == usual > large > usual / 2
+
+
+def test_a_fast_miner_is_expected_to_show_little_from_fresh_weights():
+    history = played([merged(1), merged(2)], [audit(1, 0.3), audit(2, 0.3)])
+    assert expected_fit(history, key(0), 2000) < expected_fit(history, key(0), 1000) / 3
 
 
 def test_a_miner_that_slowed_down_sharply_is_expected_to_show_little():

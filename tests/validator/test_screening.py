@@ -14,6 +14,7 @@ from tests.validator.records import audit, key, merged, played
 from validator.evidence import Claim
 from validator.history import History
 from validator.screening import Screener
+from validator.standing import judge
 
 SPARSE = {"codec": "sparse", "outer_rate": 1, "outer_momentum": 0}
 EXACT = {"bits": 16, "result_bits": 16}
@@ -181,10 +182,11 @@ def test_honest_miners_of_any_speed_are_never_blamed(model, optimizer, update, s
         screening = bench.screen(updates, taken, history)
         assert (len(screening.accepted), screening.rejections) == (len(taken), {})
         sent = [bench.contribution(uid, updates[uid], n) for uid, n in enumerate(taken)]
-        audits = [
-            bench.auditor.audit(round, bench.base, c, [Claim(round - 1, "hash", n)], "", history)
+        measured = [
+            bench.auditor.measure(round, bench.base, c, [Claim(round - 1, "hash", n)], "")
             for c, n in zip(sent, taken, strict=True)
         ]
+        audits = judge(history, measured, {c.hotkey: c.tokens for c in sent})
         assert all(each.passed for each in audits)
         history = history.after(round, [merged(u, c.tokens) for u, c in enumerate(sent)], audits)
         bench.seal(screening)

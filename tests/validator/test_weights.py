@@ -78,15 +78,15 @@ def test_a_good_record_does_not_cover_one_enormous_claim():
     assert ratio(played([merged(0, 2**52), *THREE[1:]], start=history)) < 1.2
 
 
-@pytest.mark.parametrize("trained", [0.1, 0.25, 0.5])
+@pytest.mark.parametrize("trained", [0.1, 0.25, 0.5, 0.75])
 def test_overclaiming_loses_even_when_every_audit_passes(trained):
     history = played(THREE, [audit(0, fit=0.7 * trained**0.5)], rounds=10)
     assert 0 < ratio(history) < trained
 
 
 @pytest.mark.parametrize("expected", [0.001, 0.02, 0.05])
-def test_bad_luck_in_an_audit_that_could_show_little_costs_nothing(expected):
-    assert ratio(played(THREE, [audit(0, -0.2, expected, error=0.1)])) == 1
+def test_bad_luck_in_an_audit_that_could_show_little_costs_next_to_nothing(expected):
+    assert ratio(played(THREE, [audit(0, -0.2, expected, error=0.1)])) > 0.98
 
 
 def test_a_reducer_earns_a_little_more_unless_it_does_not_serve():
