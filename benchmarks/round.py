@@ -1,7 +1,7 @@
 """A whole round, boundary to applied, against hivemind's `DecentralizedAverager` with fp16.
 
 Also the share of its time that a miner trains. The trainer sleeps in place of its passes. Shaped
-links need root, and what `tests/rig/netns.py` names; without these, only loopback is measured.
+links need root, and Debian's `iproute2`; without these, only loopback is measured.
 """
 
 import os
@@ -52,6 +52,7 @@ def _rows(cache: report.Cache, setup: Setup, codec: str) -> dict[str, Row]:
             "transfer": Spread.of(_sums(stages, TRANSFER)).median,
             "computing": Spread.of(_sums(stages, COMPUTING)).median,
             "chain waits": Spread.of(_sums(stages, CHAIN_WAITS)).median,
+            "baseline's incomplete rounds": sum(each["incomplete"] for each in theirs["rounds"]),
             "load, baseline / ours": f"{theirs['load']:.1f} / {ours['load']:.1f}",
         },
         "Our stages, in seconds": {
@@ -74,11 +75,13 @@ def main() -> None:
     flags.add_argument("--codecs", nargs="+", choices=CODECS, default=list(CODECS))
     flags.add_argument("--model", choices=MODELS, help="25M, or 1M with --quick")
     args = flags.parse_args()
-    if "shaped" in args.links and (reason := lacking()):
+    if "shaped" in args.links and (reason := lacking(("ip", "tc", "unshare"))):
         print(f"Shaped links are left out: that {reason}.", file=sys.stderr)
         args.links.remove("shaped")
+        if not args.links:
+            raise SystemExit("Nothing is left to measure; install that, or pass --links loopback.")
     cache = report.Cache("round", args.fresh)
-    size, rounds = ("1M", 1) if args.quick else ("25M", 3)
+    size, rounds = ("1M", 1) if args.quick else ("25M", 5)
     tables: defaultdict[str, list[Row]] = defaultdict(list)
     for link in args.links:
         for codec in args.codecs:

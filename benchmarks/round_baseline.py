@@ -119,9 +119,10 @@ def measure_averager(setup: Setup, updates: Mapping[str, UpdateConfig]) -> list[
 
     with places(MINERS, apart=setup.megabits is not None) as hosts:
         jobs = [(place, partial(job, rank, place)) for rank, place in enumerate(hosts)]
-        return [
-            _seconds(peers) for peers in zip(*run_together(jobs, PATIENCE_SECONDS), strict=True)
-        ]
+        rounds = list(zip(*run_together(jobs, PATIENCE_SECONDS), strict=True))
+    if not any(map(_averaged, rounds)):
+        raise RuntimeError("the baseline did not average its peers' values in any round")
+    return [_seconds(peers) | {"incomplete": not _averaged(peers)} for peers in rounds]
 
 
 def measure_alone(setup: Setup) -> list[float]:
@@ -157,11 +158,14 @@ def _join(place: Place, first_peer: list[str]) -> Any:
     )
 
 
-def _seconds(peers: tuple[_Played, ...]) -> dict[str, float]:
-    """The averager can report success without having averaged, so that is checked."""
+def _averaged(peers: tuple[_Played, ...]) -> bool:
+    """The averager reports success even if it lost values. Such a round's time still counts."""
     mean = np.mean([peer.sent for peer in peers], axis=0)
-    if any(np.abs(peer.averaged - mean).max() > _FP16_ERROR * np.abs(mean).max() for peer in peers):
-        raise RuntimeError("the baseline did not average its peers' values")
+    error = max(np.abs(peer.averaged - mean).max() for peer in peers)
+    return bool(error <= _FP16_ERROR * np.abs(mean).max())
+
+
+def _seconds(peers: tuple[_Played, ...]) -> dict[str, float]:
     return {
         name: max(peer.spans[name][1] for peer in peers) - min(p.spans[name][0] for p in peers)
         for name in peers[0].spans

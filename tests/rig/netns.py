@@ -16,6 +16,7 @@ import subprocess
 import tempfile
 import time
 import uuid
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +24,9 @@ from pathlib import Path
 _PROGRAMS = ("ip", "tc", "nft", "vde_switch", "wirefilter")
 
 
-def lacking() -> str | None:
+def lacking(programs: Iterable[str] = _PROGRAMS) -> str | None:
     """Why this machine cannot make a `Network`, if it cannot."""
-    if missing := [program for program in _PROGRAMS if not shutil.which(program)]:
+    if missing := [program for program in programs if not shutil.which(program)]:
         return f"needs {', '.join(missing)}"
     trial = subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True)
     return "needs the right to make network namespaces" if trial.returncode else None
