@@ -8,16 +8,16 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from benchmarks.incentives_figures import Outcome, tables
 from benchmarks.incentives_swarm import SIBLING, Setup, run
 from benchmarks.lab import manifest
 from benchmarks.report import Cache, parser, publish
-from protocol.incentives import IncentiveSpec
+from protocol.incentives import SPARSE_AUDIT_ROWS, IncentiveSpec
 from protocol.training.config import InnerConfig
-from protocol.update.config import UpdateConfig
+from protocol.update.config import MUON_MOMENTUM, PRESETS
 
 NAME = "incentives"
 SEEDS = (10, 11, 12, 13, 14)
@@ -27,14 +27,13 @@ CRUDE = ("noise", "zero", "flip", "scale", "spike", "lazy")
 SLY = ("copy", "echo", "wrong-data", SIBLING, "twin", "on-off")
 STUBBORN = ("padded", "boast", "poison", "poison", "poison")
 """Aimed at what the screening misses."""
-AUDIT_ROWS = (32, 64)
-"""By codec. A sparse contribution shows less of its pages."""
-CODECS = (
-    (InnerConfig(batch_size=4, learning_rate=0.012), UpdateConfig(parts=2)),
+AUDIT_ROWS = (IncentiveSpec().audit_rows, SPARSE_AUDIT_ROWS)
+CODECS = tuple(
     (
-        InnerConfig(batch_size=4, learning_rate=0.006),
-        UpdateConfig(codec="sparse", outer_rate=1, outer_momentum=0, parts=2),
-    ),
+        InnerConfig(batch_size=4, learning_rate=rate, muon_momentum=MUON_MOMENTUM[codec]),
+        replace(PRESETS[codec], parts=2),
+    )
+    for codec, rate in (("dense", 0.012), ("sparse", 0.006))
 )
 
 

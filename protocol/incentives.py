@@ -4,6 +4,9 @@ from pydantic import Field
 
 from protocol.section import Reason, Section, Ss58
 
+SPARSE_AUDIT_ROWS = 64
+"""A sparse contribution shows less of its pages, so its audits need more rows than the default."""
+
 
 class IncentiveSpec(Section):
     """A row is one sequence of a page. docs/incentives.md gives the formulas."""

@@ -12,8 +12,10 @@ from node.recipes.readers import is_preset, read_source
 from node.recipes.recipe import Recipe
 from protocol.documents import parse_document, validate_spec
 from protocol.errors import OperatorError
+from protocol.incentives import SPARSE_AUDIT_ROWS
 from protocol.spec import Deadlines, RunSpec
 from protocol.training.memory import ModelSize
+from protocol.update.config import MUON_MOMENTUM
 
 if TYPE_CHECKING:
     from node.recipes.architecture import Architecture
@@ -96,11 +98,16 @@ def _training(
     }
     if choices.pretrained:
         defaults["learning_rate"] = PRETRAINED_RATE
+    is_sparse = choices.values.get("update.codec") == "sparse"
+    if choices.values.get("inner.optimizer", (defaults | given)["optimizer"]) == "muon":
+        defaults["muon_momentum"] = MUON_MOMENTUM["sparse" if is_sparse else "dense"]
     ours = [key for key in defaults if key not in given and f"inner.{key}" not in choices.values]
     if ours:
         listed = ", ".join(f"{key} {defaults[key]}" for key in ours)
         notes.append(f"Our starting values, not tuned for this model: {listed}.")
     training: dict[str, Any] = {"inner": defaults | given}
+    if is_sparse:
+        training["incentives"] = {"audit_rows": SPARSE_AUDIT_ROWS}
     if recipe.schedule:
         training |= recipe.schedule.in_rounds(choices.steps_per_round)
         notes.append(

@@ -84,3 +84,6 @@ PRESETS = {
     "sparse": UpdateConfig("sparse", outer_momentum=0.0),
 }
 """The settings that `benchmarks.quality` compares, from the most bytes to the fewest."""
+
+MUON_MOMENTUM = {"dense": 0.9, "sparse": 0.6}
+"""The inner momentum that did best under each codec. Error feedback is a momentum of its own."""

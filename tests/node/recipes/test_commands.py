@@ -163,3 +163,10 @@ def test_a_log_is_read_without_torch():
     )
     command = [sys.executable, "-c", check, SAMPLES / "trainer_state.json"]
     assert subprocess.run(command, check=False).returncode == 0
+
+
+@pytest.mark.parametrize(("codec", "momentum", "rows"), [("dense", 0.9, 32), ("sparse", 0.6, 64)])
+def test_a_codec_brings_the_settings_that_suit_it(codec, momentum, rows, checkpoint, tmp_path):
+    node("init", checkpoint / "config.json", "--set", f"update.codec={codec}")
+    spec = load_spec(tmp_path / "run.yaml")
+    assert (spec.inner.muon_momentum, spec.incentives.audit_rows) == (momentum, rows)
