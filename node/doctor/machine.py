@@ -17,6 +17,7 @@ from protocol.spec import RunSpec
 from protocol.training.devices import choose_device
 from protocol.training.memory import RUNTIME_BYTES, ModelSize, estimate, pass_bytes
 from protocol.training.model import parse_config, shapes
+from validator import whitening
 
 CPU_PARAMETERS = 100_000_000
 """From this size on, a CPU does too little in a round to earn."""
@@ -96,8 +97,9 @@ def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeS
 def _gpu_bytes(spec: RunSpec, size: ModelSize, settings: NodeSettings) -> tuple[int, int]:
     """At full speed, and at the least."""
     if settings.role is RoleName.VALIDATOR:
-        forward = pass_bytes(size, spec.inner.sequence_length, checkpointing=True)
-        needed = 4 * size.parameters + forward + RUNTIME_BYTES
+        one_row = pass_bytes(size, spec.inner.sequence_length, checkpointing=True)
+        covariances = 2 * size.parameters * min(whitening.BLOCK, size.width) // size.width
+        needed = 4 * (size.parameters + covariances) + one_row + RUNTIME_BYTES
         return needed, needed
     thrifty = replace(settings.local, micro_batch=None, activation_checkpointing=True)
     plain = estimate(size, spec.inner, settings.local, gpus=settings.gpus)
