@@ -18,7 +18,7 @@ import torch
 from benchmarks import lab, plot, report
 from benchmarks.trials import Trial, run
 from protocol.training.config import InnerConfig, RateSchedule
-from protocol.update.config import PRESETS, UpdateConfig
+from protocol.update.config import MUON_MOMENTUM, PRESETS, UpdateConfig
 
 WORKERS = 2
 SEEDS = (1, 2, 3)
@@ -30,35 +30,50 @@ Results = Mapping[str, Sequence[Mapping[str, float]]]
 
 
 def trial(
-    rounds: int, update: UpdateConfig | None, *, warmup: int = 2, peers: int = 8, **inner: Any
+    rounds: int,
+    update: UpdateConfig | None,
+    *,
+    warmup: float = 0.0,
+    decay: float = 1.0,
+    final_share: float = 0.0,
+    peers: int = 8,
+    **inner: Any,
 ) -> Trial:
-    """For everyone, the rate falls to a twentieth over the last three quarters of the run."""
-    decay = rounds * 3 // 4
-    warmup = min(warmup, rounds - decay)
-    schedule = RateSchedule(warmup, "linear", decay, 0.05, hold_rounds=rounds - decay - warmup)
-    config = InnerConfig(batch_size=4, sequence_length=64, weight_decay=0.1, **inner)
+    """The rate rises over the first `warmup` of the run, and falls over the last `decay` of it."""
+    rising, falling = int(rounds * warmup), int(rounds * decay)
+    schedule = RateSchedule(rising, "linear", falling, final_share, rounds - rising - falling)
+    config = InnerConfig(batch_size=4, sequence_length=64, **inner)
     return Trial(config, schedule, update, peers, rounds)
 
 
-def long_runs(rounds: int) -> dict[str, Trial]:
+def swarm(rounds: int, update: UpdateConfig) -> Trial:
+    tuned = partial(trial, rounds, update, muon_momentum=MUON_MOMENTUM[update.codec])
+    if update.codec == "sparse":
+        return tuned(learning_rate=0.008, weight_decay=0.05, decay=0.75, final_share=0.2)
+    return tuned(learning_rate=0.016, weight_decay=0.03)
+
+
+def baselines(rounds: int, muon_rate: float, adamw_rate: float) -> dict[str, Trial]:
+    muon = partial(trial, rounds, None, muon_momentum=0.9, weight_decay=0.05, betas=(0.9, 0.99))
+    adamw = partial(trial, rounds, None, optimizer="adamw", weight_decay=0.2, betas=(0.8, 0.95))
     return {
-        "dense": trial(rounds, PRESETS["dense"], learning_rate=0.008),
-        MUON: trial(rounds, None, learning_rate=0.012),
-        ADAMW: trial(rounds, None, optimizer="adamw", learning_rate=0.006, warmup=20),
-        ALONE: trial(rounds, None, peers=1, learning_rate=0.006),
+        MUON: muon(learning_rate=muon_rate),
+        ADAMW: adamw(learning_rate=adamw_rate, warmup=0.2, decay=0.75),
+        ALONE: muon(learning_rate=0.006, peers=1),
     }
 
 
+def long_runs(rounds: int) -> dict[str, Trial]:
+    return {"dense": swarm(rounds, PRESETS["dense"]), **baselines(rounds, 0.016, 0.005)}
+
+
 def short_runs(rounds: int) -> dict[str, Trial]:
-    swarm = partial(trial, rounds, learning_rate=0.008)
     dense = PRESETS["dense"]
     return {
-        **{name: swarm(update) for name, update in PRESETS.items()},
-        "dense, no overlap": replace(swarm(dense), overlap=0.0),
-        "dense, results at 16 bits": swarm(replace(dense, result_bits=16)),
-        MUON: trial(rounds, None, learning_rate=0.024, muon_momentum=0.9),
-        ADAMW: trial(rounds, None, optimizer="adamw", learning_rate=0.006, warmup=8),
-        ALONE: trial(rounds, None, peers=1, learning_rate=0.006),
+        **{name: swarm(rounds, update) for name, update in PRESETS.items()},
+        "dense, no overlap": replace(swarm(rounds, dense), overlap=0.0),
+        "dense, results at 16 bits": swarm(rounds, replace(dense, result_bits=16)),
+        **baselines(rounds, 0.024, 0.006),
     }
 
 
@@ -118,7 +133,7 @@ def picture(results: Results) -> str:
 def main() -> None:
     flags = report.parser(__doc__)
     flags.add_argument("--plot", type=Path, metavar="FILE", help="write loss against bytes as SVG")
-    flags.add_argument("--short-seeds", type=int, nargs="+", default=[0], metavar="SEED")
+    flags.add_argument("--short-seeds", type=int, nargs="+", default=list(SEEDS), metavar="SEED")
     args = flags.parse_args()
     cache = report.Cache("quality", args.fresh)
     lab.manifest()  # Prepared once, before the workers would race for it.
@@ -127,8 +142,9 @@ def main() -> None:
         long = play(cache, long_runs(LONG_ROUNDS), SEEDS)
         tables[f"{LONG_ROUNDS} rounds, seeds {list(SEEDS)}"] = rows(long)
     rounds = QUICK_ROUNDS if args.quick else SHORT_ROUNDS
-    short = play(cache, short_runs(rounds), args.short_seeds)
-    tables[f"{rounds} rounds, seeds {args.short_seeds}"] = rows(short)
+    seeds = args.short_seeds[:1] if args.quick else args.short_seeds
+    short = play(cache, short_runs(rounds), seeds)
+    tables[f"{rounds} rounds, seeds {seeds}"] = rows(short)
     report.publish("quality", tables, args)
     if args.plot:
         args.plot.write_text(picture(short))
