@@ -59,12 +59,18 @@ def pay(knobs: IncentiveSpec, history: History, record: Record) -> float:
 def believed_tokens(record: Record) -> list[float]:
     """For each entry, how much of its claim the audits on record leave standing."""
     share, error, tokens = support(record)
-    credit = _credit(share, error)
+    believed = credit(record)
     proven = tokens * _credit(share - PROOF_ERRORS * error, 0)
     return [
-        credit * min(entry.tokens, UNPROVEN_LEAD * max(entry.usual_tokens, proven))
+        believed * min(entry.tokens, UNPROVEN_LEAD * max(entry.usual_tokens, proven))
         for entry in record.entries
     ]
+
+
+def credit(record: Record) -> float:
+    """The share of its claims that its audits bear out."""
+    share, error, _ = support(record)
+    return _credit(share, error)
 
 
 def _credit(share: float, error: float) -> float:

@@ -11,9 +11,9 @@ from protocol.incentives import Audit
 from protocol.reports import Report
 from protocol.spec import RunSpec
 from protocol.verdicts import Verdict
-from validator.history import History
+from validator.history import History, Record
 from validator.standing import barred_for
-from validator.weights import believed_tokens
+from validator.weights import believed_tokens, credit
 
 SHOWN_ROUNDS = 10
 _NOTABLY_LESS = 0.8
@@ -71,20 +71,20 @@ def explain_from(spec: RunSpec, reports: Sequence[Report], hotkey: str) -> Expla
     if not rounds:
         return None
     last, shown = rounds[-1], rounds[-SHOWN_ROUNDS:]
+    history, past = History(), [report for report in reports if report.round <= last.round]
+    for report in past:
+        history = history.after(report.round, report.verdicts, report.audits)
     return Explanation(
         run=str(spec.repo),
         uid=last.verdict.uid,
         hotkey=hotkey,
         rounds=shown,
-        pay=_pay(spec, [report for report in reports if report.round <= last.round], last),
-        advice=_advice(shown),
+        pay=_pay(spec, history, past, last),
+        advice=[*_disbelief(history.record_of(last.verdict), last), *_advice(shown)],
     )
 
 
-def _pay(spec: RunSpec, reports: Sequence[Report], last: Judged) -> list[str]:
-    history = History()
-    for report in reports:
-        history = history.after(report.round, report.verdicts, report.audits)
+def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judged) -> list[str]:
     record, knobs = history.record_of(last.verdict), spec.incentives
     sentences = [_standing(reports[-1], last)]
     if last.verdict.hotkey == spec.owner and knobs.burn:
@@ -128,6 +128,26 @@ def _standing(report: Report, last: Judged) -> str:
         f"After round {last.round} it has {last.share:.2%} of the weights: place {place} among the "
         f"{len(earning)} UIDs that earn."
     )
+
+
+def _disbelief(record: Record | None, last: Judged) -> list[Advice]:
+    """Pay can be cut although the round was a SUCCESS and no audit has failed."""
+    if record is None or not last.verdict.merged or (last.audit and not last.audit.passed):
+        return []
+    borne_out = credit(record)
+    if borne_out < _NOTABLY_LESS:
+        text = (
+            f"Taken together, its audits bear out only {borne_out:.0%} of its claims. Train on "
+            "every page claimed, in every round; its pay recovers as new audits show that."
+        )
+    elif believed_tokens(record)[-1] < _NOTABLY_LESS * borne_out * record.entries[-1].tokens:
+        text = (
+            "It claims far more than the median member, which is paid in full only once audits "
+            "have proven it. Keep it running."
+        )
+    else:
+        return []
+    return [Advice(rounds=[last.round], text=text)]
 
 
 def _advice(rounds: Sequence[Judged]) -> list[Advice]:

@@ -96,6 +96,25 @@ def test_a_failed_audit_and_a_dispute_are_spelt_out(played):
     assert "seal wrong: part 3" in said["Notes"]
 
 
+def test_pay_that_is_cut_by_audits_that_all_passed_is_not_called_well(played):
+    hotkey = played.nodes["m0"].address
+    audit = Audit(hotkey=hotkey, passed=True, reason="faint", fit=0.3, error=0.1, expected=0.6)
+    reports = [played.world.report(n).model_copy(update={"audits": (audit,)}) for n in (1, 2, 4, 5)]
+    change = words(explain_from(played.run.spec, reports, hotkey))["What to change"]
+    assert change.startswith("round 5 Taken together, its audits bear out only 0% of its claims")
+
+
+def test_a_lead_that_audits_have_not_proven_is_spelt_out(played):
+    hotkey, report = played.nodes["m0"].address, played.world.report(LAST)
+    verdicts = [
+        each.model_copy(update={"tokens": 10 * each.tokens}) if each.hotkey == hotkey else each
+        for each in report.verdicts
+    ]
+    report = report.model_copy(update={"verdicts": tuple(verdicts), "audits": ()})
+    change = words(explain_from(played.run.spec, [report], hotkey))["What to change"]
+    assert change.startswith("round 5 It claims far more than the median member")
+
+
 @pytest.mark.parametrize(
     ("subject", "round", "cure"),
     [
