@@ -27,6 +27,8 @@ CRUDE = ("noise", "zero", "flip", "scale", "spike", "lazy")
 SLY = ("copy", "echo", "wrong-data", SIBLING, "twin", "on-off")
 STUBBORN = ("padded", "boast", "poison", "poison", "poison")
 """Aimed at what the screening misses."""
+FITFUL = ("flicker", "flicker", "flicker")
+"""They get few audits, since their hope is to be audited in an honest round."""
 AUDIT_ROWS = (IncentiveSpec().audit_rows, SPARSE_AUDIT_ROWS)
 CODECS = tuple(
     (
@@ -48,6 +50,7 @@ def setups(seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
     for seed in seeds:
         yield setup(seed, SLY, IncentiveSpec().audits, validators=2)
         yield setup(seed, STUBBORN, IncentiveSpec().audits, validators=2)
+        yield setup(seed, FITFUL, 2)
         yield setup(seed, CRUDE, 2)
         yield setup(seed, (), 0)
 

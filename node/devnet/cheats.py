@@ -107,6 +107,7 @@ def _poison(seen: Seen) -> Tensor:
 
 
 _LAZY = Cheat(effort=0.1)
+_PADDED = replace(_LAZY, forge=lambda seen: seen.own, resize=True)
 _COPY = Cheat(effort=0, forge=_copy, resize=True)
 
 CHEATS = {
@@ -121,7 +122,8 @@ CHEATS = {
     "wrong-data": Cheat(wrong_pages=True),
     "twin": _COPY,
     "on-off": replace(_LAZY, period=2),
-    "padded": replace(_LAZY, forge=lambda seen: seen.own, resize=True),
+    "padded": _PADDED,
+    "flicker": replace(_PADDED, period=2),
     "boast": Cheat(effort=0.5, boast=2),
     "poison": Cheat(forge=_poison),
 }
