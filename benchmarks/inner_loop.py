@@ -32,6 +32,8 @@ from protocol.training.trainer import Trainer
 
 SEED = 0
 WARMUP_STEPS = 3
+CPU_REPEATS, GPU_REPEATS, QUICK_REPEATS = 21, 3, 2
+"""A shared CPU swings by more than the contenders differ."""
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 """Dense bfloat16, from the data sheets. Any other device is rated by its fastest large matmul."""
 
@@ -292,9 +294,10 @@ def main() -> None:
     try:
         chosen, cache = cases(args), report.Cache("inner_loop", args.fresh)
         device = in_fresh_process(rate_device, args.device)
+        repeats = CPU_REPEATS if choose_device(args.device).type == "cpu" else GPU_REPEATS
         tables = {
             f"{title}, on {device[0]} rated at {device[1] / 1e12:.3g} TFLOP/s": compare(
-                case, contenders, 2 if args.quick else 7, cache, device
+                case, contenders, QUICK_REPEATS if args.quick else repeats, cache, device
             )
             for title, case in chosen.items()
         }
