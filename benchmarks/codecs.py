@@ -23,11 +23,11 @@ import torch
 from torch import Tensor
 
 from benchmarks import report
-from protocol.training.model import parse_config, shapes
+from protocol.training.model.causal_lm import parse_config, shapes
 from protocol.update.config import PRESETS, UpdateConfig
 from protocol.update.feedback import ErrorFeedback
 from protocol.update.layout import Layout
-from protocol.update.rule import Share, UpdateRule
+from protocol.update.rule import UpdateRule, WeightedPayload
 
 SAMPLE = Path(__file__).parents[1] / "tests" / "samples" / "llama-1b.config.json"
 SMALLER = {
@@ -96,7 +96,7 @@ def _round(feedback: ErrorFeedback, local: Tensor, noise: Tensor, number: int) -
         size = layout.length(index)
         if size not in others:
             others[size] = [rule.encode(index, noise[999 * n :][:size]) for n in range(1, MEMBERS)]
-        shares = [Share(data, 3.0, 0.9) for data in (payload, *others[size])]
+        shares = [WeightedPayload(data, 3.0, 0.9) for data in (payload, *others[size])]
         piece = rule.first_piece(index, local[layout.span(index)])
         with timed("reduce"):
             result = rule.reduce(index, shares, caps)

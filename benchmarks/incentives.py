@@ -15,7 +15,7 @@ from benchmarks.incentives_figures import Outcome, tables
 from benchmarks.incentives_swarm import SIBLING, Setup, run
 from benchmarks.lab import manifest
 from benchmarks.report import Cache, parser, publish
-from protocol.incentives import SPARSE_AUDIT_ROWS, IncentiveSpec
+from protocol.spec import SPARSE_AUDIT_ROWS, IncentiveSpec
 from protocol.training.config import InnerConfig
 from protocol.update.config import MUON_MOMENTUM, PRESETS
 
@@ -44,8 +44,8 @@ def setups(seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
 
     def setup(seed: int, cast: tuple[str, ...], audits: int, validators: int = 1) -> Setup:
         inner, update = CODECS[seed % 2]
-        knobs = {"audits": audits, "audit_rows": AUDIT_ROWS[seed % 2]}
-        return Setup(HONEST + cast, inner, update, seed, rounds, 12, validators, incentives=knobs)
+        config = {"audits": audits, "audit_rows": AUDIT_ROWS[seed % 2]}
+        return Setup(HONEST + cast, inner, update, seed, rounds, 12, validators, incentives=config)
 
     for seed in seeds:
         yield setup(seed, SLY, IncentiveSpec().audits, validators=2)

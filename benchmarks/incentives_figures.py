@@ -12,8 +12,7 @@ from typing import Any
 from benchmarks.incentives_swarm import SIBLING, SPEEDS, Setup
 from benchmarks.report import Spread
 from node.devnet.cheats import CHEATS
-from protocol.incentives import Audit
-from protocol.verdicts import Verdict
+from protocol.messages import Audit, Verdict
 from validator.history import History
 from validator.weights import shares
 

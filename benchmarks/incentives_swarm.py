@@ -13,19 +13,18 @@ from torch import Tensor
 
 from benchmarks.lab import CPU, MODEL, GlobalState, Lab, Miner
 from node.devnet.cheats import CHEATS, Cheat, Seen, decode
-from protocol.incentives import Audit, IncentiveSpec
-from protocol.ports import Neuron
-from protocol.spec import RunSpec
+from protocol.base.interfaces import Neuron
+from protocol.messages import Audit, Status, Verdict
+from protocol.spec import IncentiveSpec, RunSpec
 from protocol.training.config import InnerConfig, RateSchedule
 from protocol.training.evaluator import Evaluator
 from protocol.update.config import UpdateConfig
 from protocol.update.rule import UpdateRule
-from protocol.verdicts import Status, Verdict
-from validator.audit import Auditor
-from validator.evidence import Base, Claim, Contribution
+from validator.auditing.mark_test import Auditor
 from validator.history import History
-from validator.screening import Screener, Screening
-from validator.standing import judge
+from validator.history.standing import grade_audits
+from validator.measuring.inputs import Base, Claim, Contribution
+from validator.screening.screener import Screener, Screening
 
 SPEEDS = {"slow": 0.25, "fast": 2.0}
 OVERLAP = 0.1
@@ -51,9 +50,9 @@ class Setup:
 
     @property
     def spec(self) -> RunSpec:
-        knobs = IncentiveSpec.model_validate(self.incentives)
+        config = IncentiveSpec.model_validate(self.incentives)
         return RunSpec(
-            name="bench", model=MODEL, inner=self.inner, update=self.update, incentives=knobs
+            name="bench", model=MODEL, inner=self.inner, update=self.update, incentives=config
         )
 
     @property
@@ -83,7 +82,7 @@ class Player:
         self.pages = round(setup.steps * SPEEDS.get(self.kind, 1) * self.cheat.boast)
         self.generator = torch.Generator().manual_seed(setup.seed * 256 + uid)
 
-    def train(self, round: int, weights: Tensor, rate_share: float) -> int:
+    def train(self, round: int, weights: Tensor, rate_factor: float) -> int:
         """Returns how many pages it really trained on."""
         cheat, miner, trained = self.cheat.in_round(round), self.miner, 0
         for page in range(self.pages):
@@ -91,7 +90,7 @@ class Player:
                 miner.apply(weights)
             if cheat.trains_on(round * self.pages + page):
                 rows = miner.lab.corpus.page(cheat.pages_of(miner.hotkey), round, "lab", page)
-                miner.trainer.step(rows, rate_share)
+                miner.trainer.step(rows, rate_factor)
                 trained += 1
         return trained
 
@@ -181,7 +180,7 @@ class Swarm:
             drawn = self.auditor.draw(round, list(by_hotkey), history, entropy)
             if validator and (round + self.setup.seed) % SHORT_OF_TIME_EVERY == 0:
                 drawn = drawn[: len(drawn) // 2]
-            audits.append(judge(history, [measure(hotkey) for hotkey in drawn], claims))
+            audits.append(grade_audits(history, [measure(hotkey) for hotkey in drawn], claims))
             rows.append(self.evaluator.rows)
         return audits, rows[0]
 

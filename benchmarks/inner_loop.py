@@ -24,10 +24,10 @@ import transformers
 from torch import Tensor, nn
 
 from benchmarks import report
-from protocol.errors import OperatorError
+from protocol.base.errors import OperatorError
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.devices import choose_device, has_bfloat16
-from protocol.training.model import fresh_weights, parse_config, shapes
+from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes
 from protocol.training.trainer import Trainer
 
 SEED = 0

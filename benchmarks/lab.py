@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from benchmarks.report import RESULTS
-from node.data.stdlib import prepare_stdlib
+from node.owner.data.stdlib import prepare_stdlib
 from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training.data.pages import Corpus
+from protocol.training.data.shards import MANIFEST_FILE, ShardIndex
 from protocol.training.evaluator import Evaluator
-from protocol.training.model import fresh_weights, parse_config, shapes
-from protocol.training.pages import Corpus
-from protocol.training.shards import MANIFEST_FILE, DataManifest
+from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes
 from protocol.training.trainer import Trainer
 from protocol.update.config import UpdateConfig
 from protocol.update.feedback import ErrorFeedback
 from protocol.update.layout import Layout
-from protocol.update.rule import Share, UpdateRule
+from protocol.update.rule import UpdateRule, WeightedPayload
 
 MODEL = {
     "model_type": "llama",
@@ -42,11 +42,11 @@ TEXT = RESULTS / "text"
 
 
 @cache
-def manifest() -> DataManifest:
+def manifest() -> ShardIndex:
     """The standard library's source as byte shards, prepared on first use."""
     if not (TEXT / MANIFEST_FILE).exists():
         prepare_stdlib(TEXT)
-    return DataManifest.parse((TEXT / MANIFEST_FILE).read_bytes())
+    return ShardIndex.parse((TEXT / MANIFEST_FILE).read_bytes())
 
 
 class Lab:
@@ -90,9 +90,9 @@ class Miner:
         self.pages_drawn = 0
         self._scratch = torch.empty(rule.layout.size)
 
-    def train(self, steps: int, rate_share: float) -> None:
+    def train(self, steps: int, rate_factor: float) -> None:
         for _ in range(steps):
-            self.trainer.step(self.lab.page(self.hotkey, self.pages_drawn), rate_share)
+            self.trainer.step(self.lab.page(self.hotkey, self.pages_drawn), rate_factor)
             self.pages_drawn += 1
 
     def contribute(self) -> list[bytes]:
@@ -127,7 +127,9 @@ class GlobalState:
     def reduce(self, roster: Sequence[Member], caps: Sequence[float] | None = None) -> list[bytes]:
         caps = caps or [math.inf] * len(self.rule.layout.names)
         return [
-            self.rule.reduce(i, (Share(m.payloads[i], m.weight, m.clip) for m in roster), caps)
+            self.rule.reduce(
+                i, (WeightedPayload(m.payloads[i], m.weight, m.clip) for m in roster), caps
+            )
             for i in self._parts
         ]
 

@@ -20,7 +20,7 @@ from benchmarks.round_hosts import FORK, Place, Tell, places, run_together
 from benchmarks.round_setup import MINERS, PATIENCE_SECONDS, WARM_UP_ROUNDS, Setup
 from benchmarks.round_trainer import SLICES, SleepingTrainer, steps_a_second
 from protocol.training.config import InnerConfig
-from protocol.training.model import parse_config
+from protocol.training.model.causal_lm import parse_config
 from protocol.update.config import UpdateConfig
 
 _SAMPLE_STRIDE = 997

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from protocol.training.model import parse_config, shapes
+from protocol.training.model.causal_lm import parse_config, shapes
 
 MINERS = 4
 WARM_UP_ROUNDS = 1

@@ -14,25 +14,24 @@ from benchmarks.round_hosts import FORK, Job, Place, Tell, places, run_together
 from benchmarks.round_setup import MINERS, PATIENCE_SECONDS, WARM_UP_ROUNDS, Setup
 from benchmarks.round_timeline import Timeline, observe, stages
 from benchmarks.round_trainer import SleepingTrainer, steps_a_second
+from node.app.roles import build_role
+from node.app.runtime import run_node
 from node.devnet.owner import fit_to_devnet, launch_on_devnet
 from node.devnet.server import Devnet, Keys, hosting
-from node.home import Home
-from node.launching.launch import prepare_data, revise
-from node.lifetime import Stopped, run_until_stopped
 from node.miner.contributor import Contributor
-from node.miner.learner import Learner
+from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner
-from node.miner.stepping import ThreadStepper
-from node.roles import build_role
-from node.runtime import run_node
-from node.settings import Listening, NodeSettings, RoleName, WalletChoice
-from protocol.corpus import ShardCache
-from protocol.incentives import IncentiveSpec
+from node.miner.training_thread import BackgroundTrainingThread
+from node.owner.launching.launch import prepare_data, revise
+from node.system.home import Home
+from node.system.settings import Listening, NodeSettings, RoleName, WalletChoice
+from node.system.signals import Stopped, run_until_stopped
+from protocol.base.tasks import both
 from protocol.peer import Peer, Role
-from protocol.spec import Deadlines, PublishSpec, RunSpec
-from protocol.tasks import both
+from protocol.spec import Deadlines, IncentiveSpec, PublishSpec, RunSpec
+from protocol.state.shard_cache import ShardCache
 from protocol.training.config import LocalConfig
-from protocol.training.pages import PageStream
+from protocol.training.data.pages import PageStream
 from protocol.update.config import UpdateConfig
 
 BLOCK_SECONDS = 1.0
@@ -90,9 +89,9 @@ class _Swarm:
                 return await build_role(peer, shards, settings)
             torch.set_num_threads(1)
             trainer = SleepingTrainer(peer.config, peer.run.spec.inner, rank - 1)
-            learner = Learner(trainer, PageStream(shards.corpus, peer.me))
+            inner_loop = InnerLoop(trainer, PageStream(shards.corpus, peer.me))
             built.set_result((peer, trainer))
-            return Miner(Contributor(peer, learner, ThreadStepper()), shards)
+            return Miner(Contributor(peer, inner_loop, BackgroundTrainingThread()), shards)
 
         async def listen() -> None:
             tell(await self._listen(rank, *await built))

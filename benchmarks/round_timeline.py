@@ -39,7 +39,7 @@ async def observe(peer: Peer, round: Round) -> Timeline:
     await peer.clock.reach(round.boundary)
     began, entry = time.monotonic(), peer.journal.current
     arrival = asyncio.create_task(note_arrival())
-    await peer.watch.settle(round)
+    await peer.view.settle(round)
     at["settled"] = time.monotonic()
     while peer.journal.current is entry:
         await asyncio.sleep(_POLL_SECONDS)

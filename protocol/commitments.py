@@ -4,10 +4,10 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Self
 
-from protocol.messages import Anchor, Multiaddr, Number, PeerId, anchor_of
-from protocol.ports import Written
+from protocol.base.interfaces import Written
+from protocol.base.schema import Digest, Number, RepoId, StrictModel
+from protocol.messages import Anchor, Multiaddr, PeerId, anchor_of
 from protocol.run import Run
-from protocol.spec import Digest, RepoId, Section
 
 MAX_LENGTH = 384
 _PEER, _OWNER = b"SNp\x01", b"SNo\x01"
@@ -17,7 +17,7 @@ _PIN = struct.Struct("<II32s")
 _NO_ANCHOR = (0, bytes(32))
 
 
-class Commitment(Section):
+class Commitment(StrictModel):
     """A write replaces the last. So a coordinator's also repeats the head that it knew: an anchor
     that came too late, or a new address, then cannot erase the last anchor that counted."""
 
@@ -56,7 +56,7 @@ class Commitment(Section):
             return None
 
 
-class Pin(Section):
+class Pin(StrictModel):
     """The owner's commitment. It names the subnet's run, and the run's current amendments, so that
     no Hub can hold one back."""
 

@@ -9,34 +9,33 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from protocol import __version__
-from protocol.amendments import version_key
-from protocol.archive import Archive
-from protocol.blobs import BlobStore
-from protocol.catchup import CatchUp
-from protocol.clock import Clock
-from protocol.corpus import DEFAULT_CACHE_BYTES, ShardCache, open_corpus
-from protocol.errors import OperatorError, UnavailableError
-from protocol.files import remove_drafts
-from protocol.follower import Follower, disk_trouble
-from protocol.journal import Journal
-from protocol.messages import Pong, sign
-from protocol.ports import Chain, Hotkey, Hub, Neuron, SubnetRules, Transport
-from protocol.retry import persist
+from protocol.base.errors import OperatorError, UnavailableError, disk_trouble
+from protocol.base.files import remove_drafts
+from protocol.base.interfaces import Chain, Hotkey, Hub, Neuron, SubnetRules, Transport
+from protocol.base.retry import retry
+from protocol.base.signing import digest_of
+from protocol.base.tasks import first_of
+from protocol.messages import Pong, sign, version_key
 from protocol.run import Round, Run
-from protocol.signing import digest_of
-from protocol.state import GlobalState
-from protocol.swarm.allreduce import Surroundings
+from protocol.state.archive import Archive
+from protocol.state.blobs import BlobStore
+from protocol.state.chain_view import ChainView
+from protocol.state.clock import Clock
+from protocol.state.global_state import GlobalState
+from protocol.state.journal import Journal
+from protocol.state.shard_cache import DEFAULT_CACHE_BYTES, ShardCache, open_corpus
+from protocol.swarm.allreduce import AllReduceContext
+from protocol.swarm.catch_up import CatchUp
 from protocol.swarm.directory import Directory
+from protocol.swarm.discovery import Discovery
 from protocol.swarm.fetching import Fetcher
-from protocol.swarm.messenger import Messenger
-from protocol.swarm.presence import Presence
+from protocol.swarm.follower import Follower
 from protocol.swarm.requests import Kind, Request
+from protocol.swarm.rpc import Rpc
 from protocol.swarm.serving import BlobServer
-from protocol.tasks import first_of
-from protocol.training.model import hub_config, parse_config, shapes
+from protocol.training.model.causal_lm import hub_config, parse_config, shapes
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
-from protocol.watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ JOURNAL = "journal.json"
 
 
 @dataclass(frozen=True)
-class Ports:
+class Clients:
     hotkey: Hotkey
     chain: Chain
     hub: Hub
@@ -62,7 +61,7 @@ class PeerSettings:
 
 
 class Role(Protocol):
-    def chores(self) -> list[Coroutine[Any, Any, None]]:
+    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         """What runs in the background for as long as the peer does."""
 
     async def start(self) -> None:
@@ -78,45 +77,47 @@ class Role(Protocol):
 
 
 class Peer:
-    def __init__(self, run: Run, rules: SubnetRules, ports: Ports, settings: PeerSettings) -> None:
+    def __init__(
+        self, run: Run, rules: SubnetRules, clients: Clients, settings: PeerSettings
+    ) -> None:
         folder = settings.folder
         remove_drafts(folder)
-        self.run, self.rules, self.ports, self.settings = run, rules, ports, settings
-        self.me = me = ports.hotkey.ss58_address
+        self.run, self.rules, self.clients, self.settings = run, rules, clients, settings
+        self.me = me = clients.hotkey.ss58_address
         self.config = parse_config(run.spec.model)
         self.hub_config = hub_config(self.config)
         self.rule = UpdateRule(run.spec.update, Layout(shapes(self.config), run.spec.update.parts))
         self.journal = Journal(folder / JOURNAL)
         self.store = store = BlobStore(folder / "blobs")
         self.state = state = GlobalState(self.rule, store, folder / "head.json")
-        self.archive = Archive(run, ports.hub, folder / "amendments.json")
-        self.clock = clock = Clock(ports.chain, rules.block_seconds)
-        self.watch = watch = Watch(run, ports.chain, clock, self.archive)
-        self.directory = directory = Directory(run.id, watch)
-        self.messenger = Messenger(run.id, me, ports.transport, watch, directory, self.journal)
-        self.fetcher = Fetcher(self.messenger, store, clock, max(run.spec.deadlines.reduce // 8, 2))
-        self.presence = Presence(
-            run, ports.hotkey, ports.chain, ports.transport, clock, watch, directory, self.messenger
+        self.archive = Archive(run, clients.hub, folder / "amendments.json")
+        self.clock = clock = Clock(clients.chain, rules.block_seconds)
+        self.view = view = ChainView(run, clients.chain, clock, self.archive)
+        self.directory = directory = Directory(run.id, view)
+        self.rpc = Rpc(run.id, me, clients.transport, view, directory, self.journal)
+        self.fetcher = Fetcher(self.rpc, store, clock, max(run.spec.deadlines.reduce // 8, 2))
+        self.discovery = Discovery(
+            run, clients.hotkey, clients.chain, clients.transport, clock, view, directory, self.rpc
         )
-        self.presence.repo, self.presence.bandwidth = settings.repo, settings.bandwidth
-        self.server = BlobServer(me, run, self.rule, store, clock, watch)
-        self.around = Surroundings(me, clock, state, self.fetcher, directory)
+        self.discovery.repo, self.discovery.bandwidth = settings.repo, settings.bandwidth
+        self.server = BlobServer(me, run, self.rule, store, clock, view)
+        self.context = AllReduceContext(me, clock, state, self.fetcher, directory)
         catch_up = CatchUp(
-            me, self.config, state, watch, self.fetcher, self.archive, folder / "downloads"
+            me, self.config, state, view, self.fetcher, self.archive, folder / "downloads"
         )
-        self.follower = Follower(run, watch, self.around, self.server, catch_up, self.journal)
-        self.messenger.on(Kind.BLOB, self.server.answer)
-        self.messenger.on(Kind.OFFER, self.follower.answer_offer)
-        self.messenger.on(Kind.PROBE, self._answer_probe)
+        self.follower = Follower(run, view, self.context, self.server, catch_up, self.journal)
+        self.rpc.on(Kind.BLOB, self.server.answer)
+        self.rpc.on(Kind.OFFER, self.follower.answer_offer)
+        self.rpc.on(Kind.PROBE, self._answer_probe)
 
     @property
     def neuron(self) -> Neuron | None:
-        return self.watch.neurons.get(self.me)
+        return self.view.neurons.get(self.me)
 
     async def open(self) -> ShardCache:
         """Read the chain and the data's manifest. Comes before a role is built."""
         await self.clock.read()
-        await self.watch.read()
+        await self.view.read()
         if self.neuron is None:
             raise OperatorError(
                 f"hotkey {self.me} is not registered on subnet {self.run.netuid}; register it with "
@@ -132,19 +133,24 @@ class Peer:
         await asyncio.to_thread(self.store.drop_corrupt)
         folder, pace = self.settings.folder / "data", self.rules.block_seconds
         limit = self.settings.data_cache_bytes
-        return await persist(
+        return await retry(
             "fetch the run's data",
-            lambda: open_corpus(self.run, self.ports.hub, folder, limit=limit, pace=pace),
+            lambda: open_corpus(self.run, self.clients.hub, folder, limit=limit, pace=pace),
             pace,
             None,
         )
 
     async def play(self, role: Role) -> str:
         """Play until the owner names a successor to a finished run; returns that run's repo."""
-        self.presence.sign_record()
-        await self.messenger.serve()
-        chores = (self.clock.run(), self.watch.run(), self.presence.run(), *role.chores())
-        await first_of(self._play_rounds(role), self._stay_registered(), *chores)
+        self.discovery.sign_record()
+        await self.rpc.serve()
+        background_tasks = (
+            self.clock.run(),
+            self.view.run(),
+            self.discovery.run(),
+            *role.background_tasks(),
+        )
+        await first_of(self._play_rounds(role), self._stay_registered(), *background_tasks)
         return self._successor() or ""
 
     def enter(self, phase: str) -> None:
@@ -153,16 +159,16 @@ class Peer:
     def secret(self, label: str) -> str:
         """A digest that nobody without our hotkey can foresee."""
         return digest_of(
-            self.ports.hotkey.sign(f"swarm-node/secret\n{self.run.id}{label}".encode())
+            self.clients.hotkey.sign(f"swarm-node/secret\n{self.run.id}{label}".encode())
         )
 
     async def _play_rounds(self, role: Role) -> None:
         self.journal.phase = "catching up"
-        await persist("start", lambda: self._start(role), self.rules.block_seconds, None)
+        await retry("start", lambda: self._start(role), self.rules.block_seconds, None)
         number = 0
         while True:
             number = max(number + 1, self.run.round_at(self.clock.block))
-            if self.watch.has_settled(self.run.round(number)):
+            if self.view.has_settled(self.run.round(number)):
                 continue
             if self.run.is_over(number):
                 break
@@ -175,10 +181,10 @@ class Peer:
         await role.finish()
         self.journal.phase = "finished"
         log.info("the run has ended; idling until its owner names a successor")
-        await self.watch.changed.wait_for(self._successor)
+        await self.view.changed.wait_for(self._successor)
 
     def _successor(self) -> str | None:
-        return self.run.successor or self.watch.next_run
+        return self.run.successor or self.view.next_run
 
     async def _start(self, role: Role) -> None:
         await self.follower.catch_up()
@@ -188,7 +194,7 @@ class Peer:
 
     async def _play_round(self, role: Role, round: Round) -> None:
         # The clock may be ahead of our view of the chain, and the round builds on the true head.
-        await self.watch.settle(self.run.round(round.number - 1))
+        await self.view.settle(self.run.round(round.number - 1))
         self.journal.open(round.number)
         try:
             await role.play_round(round)
@@ -196,17 +202,17 @@ class Peer:
             log.error("round %d: we had to drop out: %s", round.number, error)
         except OSError as error:
             log.error("round %d: we had to drop out: %s", round.number, disk_trouble(error))
-        await self.watch.settle(round)
+        await self.view.settle(round)
         if seal := self.state.seal_of(round.number):
             self.journal.current.sealed = True
             self.journal.current.state_digest = seal.message.state_digest
         self.journal.close()
         self.follower.forget(round)
-        if self.state.is_at(self.watch.head) and not self.follower.all_reduces:
+        if self.state.is_at(self.view.head) and not self.follower.all_reduces:
             self.store.sweep()
 
     async def _stay_registered(self) -> None:
-        await self.watch.changed.wait_for(lambda: self.neuron is None)
+        await self.view.changed.wait_for(lambda: self.neuron is None)
         raise OperatorError(
             f"hotkey {self.me} has been deregistered from subnet {self.run.netuid}, and earns "
             "nothing now; register it again, and start the node again"
@@ -224,4 +230,4 @@ class Peer:
     async def _answer_probe(self, caller: str, request: Request) -> bytes:
         head = self.state.applied if self.state.recent else None
         pong = Pong(run=self.run.id, hotkey=self.me, nonce=request.digest, head=head)
-        return sign(pong, self.ports.hotkey).blob
+        return sign(pong, self.clients.hotkey).blob

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from protocol.amendments import Amendment, version_key
-from protocol.documents import parse_spec
-from protocol.errors import InvalidError
-from protocol.messages import Seal, Signed, open_signed
-from protocol.ports import Neuron
-from protocol.signing import digest_of
+from protocol.base.errors import InvalidError
+from protocol.base.interfaces import Neuron
+from protocol.base.signing import digest_of
+from protocol.messages import Amendment, Seal, Signed, open_signed, version_key
 from protocol.spec import RunSpec
+from protocol.spec.documents import parse_spec
 
 
 @dataclass(frozen=True)

@@ -7,32 +7,31 @@ from collections import Counter
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
-from protocol.errors import OperatorError, UnavailableError
-from protocol.messages import Seal, Signed, sign
+from protocol.base.errors import OperatorError, UnavailableError
+from protocol.base.tasks import both
+from protocol.messages import Quality, Report, Seal, Signed, Verdict, sign
 from protocol.peer import Peer
-from protocol.reports import Quality, Report
 from protocol.run import Round
 from protocol.swarm.requests import Kind
-from protocol.tasks import both
-from protocol.verdicts import Verdict
 from validator.admission import Announcement
-from validator.auditing import Findings, Inspection
-from validator.bench import Bench
-from validator.coordinator import Coordinator
-from validator.dialback import DialBack
-from validator.inbox import Inbox
+from validator.admission.inbox import Inbox
+from validator.auditing.round_audit import Findings, RoundAudit
 from validator.judging import Observations, judge
-from validator.payout import Payout
-from validator.publishing import GlobalPublisher, OwnPublisher
-from validator.records import Records
-from validator.witness import Problems, Witness
+from validator.judging.dial_back import DialBack
+from validator.judging.peer_checker import PeerChecker, Problems
+from validator.measuring.worker import ModelWorker
+from validator.publishing.own_repo import OwnPublisher
+from validator.publishing.records import Records
+from validator.publishing.run_repo import RunPublisher
+from validator.sealing.coordinator import Coordinator
+from validator.weights.setter import WeightSetter
 
 log = logging.getLogger(__name__)
 
 
 class Validator:
-    def __init__(self, peer: Peer, bench: Bench) -> None:
-        if not peer.watch.is_validator(peer.me) and peer.me not in peer.run.all_coordinators:
+    def __init__(self, peer: Peer, worker: ModelWorker) -> None:
+        if not peer.view.is_validator(peer.me) and peer.me not in peer.run.all_coordinators:
             raise OperatorError(
                 f"hotkey {peer.me} is no validator of this run: it must be named in the run spec, "
                 f"or hold a permit and more than {peer.run.spec.validator_stake:g} of stake; "
@@ -41,19 +40,19 @@ class Validator:
         self.peer = peer
         self.records = Records(peer.settings.folder, peer.run.id)
         self.inbox = Inbox(peer)
-        self.publisher = GlobalPublisher(peer, self.records)
-        self.coordinator = Coordinator(peer, bench, self.publisher)
-        self.payout = Payout(peer, lambda: self.records.history)
+        self.publisher = RunPublisher(peer, self.records)
+        self.coordinator = Coordinator(peer, worker, self.publisher)
+        self.weight_setter = WeightSetter(peer, lambda: self.records.history)
         self._own_publisher = OwnPublisher(peer, self.records)
-        self._bench = bench
-        peer.messenger.on(Kind.DIAL_BACK, DialBack(peer.ports.transport).answer)
+        self._worker = worker
+        peer.rpc.on(Kind.DIAL_BACK, DialBack(peer.clients.transport).answer)
 
-    def chores(self) -> list[Coroutine[Any, Any, None]]:
-        errands = (self.publisher.errand, self._own_publisher.errand, self.payout.errand)
-        return [errand.run() for errand in errands]
+    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+        jobs = (self.publisher.job, self._own_publisher.job, self.weight_setter.job)
+        return [job.run() for job in jobs]
 
     async def start(self) -> None:
-        self._own_publisher.errand.request()
+        self._own_publisher.job.request()
 
     async def play_round(self, round: Round) -> None:
         peer = self.peer
@@ -65,15 +64,15 @@ class Validator:
         base = peer.state.head
         saw_them_close = peer.clock.block < round.close
         announcements = await self.inbox.note_manifests(round)
-        async with Witness(peer, round) as witness:
+        async with PeerChecker(peer, round) as checker:
             probes, seal = await both(
-                self._probe(witness, round, saw_them_close), self._seal(round, announcements)
+                self._probe(checker, round, saw_them_close), self._seal(round, announcements)
             )
             if seal is None:
                 log.info("round %d was skipped, and changes no score", round.number)
                 return
             peer.enter("judge")
-            verdicts = await self._judge(witness, round, seal, probes)
+            verdicts = await self._judge(checker, round, seal, probes)
         peer.enter("audit")
         findings = await self._inspect(seal, base)
         await self._publish(round, seal, verdicts, findings)
@@ -82,7 +81,7 @@ class Validator:
     async def finish(self) -> None:
         self.publisher.final = True
         self._mend_global_repo(self.peer.run.round(self.peer.state.head.message.round))
-        await self.publisher.errand.idle()
+        await self.publisher.job.idle()
 
     async def close(self) -> None:
         """Everything is saved as it happens."""
@@ -90,7 +89,7 @@ class Validator:
     def _mend_global_repo(self, round: Round) -> None:
         """In case the last round's coordinator failed between anchoring and publishing."""
         if round.slot_of(self.peer.me):
-            self.publisher.errand.request()
+            self.publisher.job.request()
 
     async def _seal(
         self, round: Round, announcements: Mapping[str, Announcement]
@@ -98,20 +97,20 @@ class Validator:
         turn = self.coordinator.take_turn(round, announcements, self.records.history)
         return (await both(turn, self.peer.follower.follow(round)))[1]
 
-    async def _probe(self, witness: Witness, round: Round, saw_them_close: bool) -> Problems:
-        probes = await witness.probe_all()
+    async def _probe(self, checker: PeerChecker, round: Round, saw_them_close: bool) -> Problems:
+        probes = await checker.probe_all()
         if saw_them_close:  # otherwise we could not tell a late manifest from one that we missed
             async with self.peer.clock.until(self.peer.clock.block + self.peer.fetcher.stride):
                 await self.inbox.search(round)
         return probes
 
     async def _judge(
-        self, witness: Witness, round: Round, seal: Signed[Seal], probes: Problems
+        self, checker: PeerChecker, round: Round, seal: Signed[Seal], probes: Problems
     ) -> list[Verdict]:
-        watch = self.peer.watch
-        reducers, followers = await both(witness.reducers(seal), witness.followers(seal, probes))
-        seen = Observations(self.inbox.noted(round), probes, reducers, watch.validators, followers)
-        return judge(watch.neurons.values(), seal.message, seen)
+        view = self.peer.view
+        reducers, followers = await both(checker.reducers(seal), checker.followers(seal, probes))
+        seen = Observations(self.inbox.noted(round), probes, reducers, view.validators, followers)
+        return judge(view.neurons.values(), seal.message, seen)
 
     async def _inspect(self, seal: Signed[Seal], base: Signed[Seal]) -> Findings:
         peer, message = self.peer, seal.message
@@ -119,7 +118,7 @@ class Validator:
             self.publisher.hold_contributions(message)
         findings = Findings()
         if message.previous and message.previous.digest == base.ref.digest:
-            inspection = Inspection(peer, self._bench, message, base.message)
+            inspection = RoundAudit(peer, self._worker, message, base.message)
             findings = await inspection.run(self.records.history)
         if all_reduce := peer.follower.all_reduces.get((message.round, message.hotkey)):
             findings.disputes += all_reduce.disputes
@@ -142,17 +141,17 @@ class Validator:
             seal=seal.ref.digest,
             verdicts=tuple(verdicts),
             audits=tuple(findings.audits),
-            shares=self.payout.shares(),
+            shares=self.weight_setter.shares(),
             held_out=held_out,
             train=train,
             grad_norm=_median_grad_norm(self.inbox.noted(round), seal.message),
             disputes=tuple(findings.disputes[:16]),
         )
-        records.add(sign(report, peer.ports.hotkey))
+        records.add(sign(report, peer.clients.hotkey))
         if seal.message.hotkey == peer.me:
-            self.publisher.errand.request()
-        self._own_publisher.errand.request()
-        self.payout.errand.request()
+            self.publisher.job.request()
+        self._own_publisher.job.request()
+        self.weight_setter.job.request()
         _log(report, seal.message)
 
     async def _measure(self, seal: Signed[Seal]) -> tuple[Quality | None, Quality | None]:
@@ -162,7 +161,7 @@ class Validator:
         if peer.clock.block < boundary or peer.run.is_over(message.round + 1):
             try:
                 async with peer.clock.until(peer.run.round(message.round + 1).close - 1):
-                    return await asyncio.to_thread(self._bench.measure, message, seal.ref.digest)
+                    return await asyncio.to_thread(self._worker.measure, message, seal.ref.digest)
             except UnavailableError as error:
                 problem = str(error)
         log.warning("round %d: could not measure the model: %s", message.round, problem)

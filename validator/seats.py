@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from protocol.ports import Neuron
+from protocol.base.interfaces import Neuron
 from protocol.spec import RunSpec
-from validator.draws import chance
 from validator.history import History, Record
-from validator.standing import barred_for
-from validator.weights import believed_tokens
+from validator.history.credit import believed_tokens
+from validator.history.standing import barred_for
+from validator.measuring.sampling import chance
 
 RECENT_ENTRIES = 8
 

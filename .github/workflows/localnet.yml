@@ -8,7 +8,7 @@ on:
     paths:
       - .github/workflows/localnet.yml
       - constraints.txt
-      - protocol/chain.py
+      - protocol/clients/chain.py
       - tests/soak/test_localnet.py
 
 permissions:

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from node.cli import options
-from node.settings import DEFAULT_HOME, DEFAULT_WALLET_PATH, Target, WalletChoice
-from protocol.errors import OperatorError
+from node.system.settings import DEFAULT_HOME, DEFAULT_WALLET_PATH, Target, WalletChoice
+from protocol.base.errors import OperatorError
 
 
 def command(
@@ -35,9 +35,9 @@ def command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """As a run's owner, change it from a future round."""
-    from node.home import Home
-    from node.lifetime import run_until_stopped
-    from protocol.documents import load_spec
+    from node.system.home import Home
+    from node.system.signals import run_until_stopped
+    from protocol.spec.documents import load_spec
 
     changes = {
         "coordinators": [each.strip() for each in coordinators.split(",")]
@@ -51,7 +51,7 @@ def command(
     if all(value is None for value in changes.values()):
         raise OperatorError("nothing to amend; `node amend --help` lists what can change")
 
-    from node.launching.commands import amend_run
+    from node.owner.launching.commands import amend_run
 
     target, choice = Target(repo, network), WalletChoice(wallet, wallet_hotkey, wallet_path)
     print(run_until_stopped(amend_run(Home.open(home), changes, from_round, target, choice)))

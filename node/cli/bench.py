@@ -9,10 +9,10 @@ from node.cli import options
 from node.cli.display import show_rows
 from node.cli.node_options import takes_settings
 from node.cli.ranks import start_ranks
-from node.settings import NodeSettings, RoleName, Target
+from node.system.settings import NodeSettings, RoleName, Target
 
 if TYPE_CHECKING:
-    from node.doctor.bench import Speed
+    from node.tools.bench import Speed
     from protocol.spec import RunSpec
 
 
@@ -26,16 +26,16 @@ def command(
     as_json: options.JsonOption = False,
 ) -> None:
     """Measure how many tokens a second this machine would contribute. Needs no wallet."""
-    from node.lifetime import run_until_stopped
-    from node.logs import set_up_logging
-    from node.recipes.demo import demo_spec
-    from protocol.documents import load_spec
+    from node.owner.recipes.demo import demo_spec
+    from node.system.logs import set_up_logging
+    from node.system.signals import run_until_stopped
+    from protocol.spec.documents import load_spec
 
     start_ranks(settings)
     set_up_logging("warning")
     spec = load_spec(run) if run else demo_spec()
 
-    from node.doctor.bench import measure
+    from node.tools.bench import measure
     from protocol.training.parallel import follow_rank_zero, is_follower
 
     if is_follower():
@@ -47,7 +47,7 @@ def command(
 
 
 def _show(spec: "RunSpec", speed: "Speed", gpus: int, as_json: bool) -> None:
-    from node.recipes.needs import BLOCK_SECONDS
+    from node.owner.recipes.needs import BLOCK_SECONDS
 
     rate, blocks = speed.tokens_per_second, spec.blocks_per_round
     if as_json:
@@ -67,10 +67,10 @@ def _show(spec: "RunSpec", speed: "Speed", gpus: int, as_json: bool) -> None:
 
 
 async def _fetch_spec(settings: NodeSettings) -> "RunSpec":
+    from node.app.backend import find_run, open_backend
     from node.devnet.client import IfAbsent
-    from node.home import Home
-    from node.venue import find_run, open_venue
+    from node.system.home import Home
 
     home = Home.open(settings.home)
-    async with open_venue(home, settings.target, IfAbsent.OPEN) as venue:
-        return (await find_run(home, venue.hub(None), await venue.repo())).spec
+    async with open_backend(home, settings.target, IfAbsent.OPEN) as backend:
+        return (await find_run(home, backend.hub(None), await backend.repo())).spec

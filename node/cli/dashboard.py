@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from node.cli import options
-from node.settings import DEFAULT_HOME, Target
+from node.system.settings import DEFAULT_HOME, Target
 
 
 def command(
@@ -20,13 +20,13 @@ def command(
     """Serve the dashboard of any run, from its Hub repo. Needs no wallet."""
     import asyncio
 
-    from node.home import Home
-    from node.inquiry.observer import open_observer
-    from node.lifetime import Stopped, run_until_stopped
-    from node.logs import set_up_logging
     from node.monitor.dashboard import Dashboard, local_url
     from node.monitor.feed import Feed
-    from node.serving import bind, serving
+    from node.monitor.observer import open_observer
+    from node.system.home import Home
+    from node.system.logs import set_up_logging
+    from node.system.serving import bind, serving
+    from node.system.signals import Stopped, run_until_stopped
 
     async def serve() -> None:
         listener, dashboard = bind(http_host, http_port, "--http-port"), Dashboard()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from protocol.training.shards import DataManifest
+    from protocol.training.data.shards import ShardIndex
 
 app = typer.Typer(help="Work with training data.", no_args_is_help=True)
 
@@ -40,9 +40,9 @@ def prepare(
     ] = False,
 ) -> None:
     """Turn text into token shards. Run it again to resume."""
-    from node.data import prepare as preparing
-    from node.data.formats import Reading
-    from node.data.progress import progress_display
+    from node.owner.data import prepare as preparing
+    from node.owner.data.formats import Reading
+    from node.owner.data.progress import progress_display
 
     with progress_display() as display:
         manifest = preparing.prepare(
@@ -58,9 +58,7 @@ def prepare(
     _summarise(manifest, out, tokenizer, display.skipped)
 
 
-def _summarise(
-    manifest: "DataManifest", out: Path, tokenizer: str, skipped: tuple[str, ...]
-) -> None:
+def _summarise(manifest: "ShardIndex", out: Path, tokenizer: str, skipped: tuple[str, ...]) -> None:
     from rich.filesize import decimal
 
     from node.cli.display import show_rows, show_wrapped

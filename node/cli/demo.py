@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from node.cli import options
-from node.devnet.demo.cast import KINDS, cast
-from node.settings import DEFAULT_HOME
+from node.devnet.demo.peers import KINDS, choose_peers
+from node.system.settings import DEFAULT_HOME
 
 
 def command(
@@ -24,15 +24,15 @@ def command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Train a small model with a real swarm on this machine. Needs no account, GPU or download."""
-    players = cast(miners, add)
+    players = choose_peers(miners, add)
 
     from rich.console import Console
 
-    from node.home import Home
-    from node.lifetime import run_until_stopped
-    from node.logs import set_up_logging
-    from node.recipes.demo import demo_spec
-    from protocol.documents import load_spec
+    from node.owner.recipes.demo import demo_spec
+    from node.system.home import Home
+    from node.system.logs import set_up_logging
+    from node.system.signals import run_until_stopped
+    from protocol.spec.documents import load_spec
 
     spec = load_spec(run) if run else demo_spec(rounds)
     if data is not None:
@@ -41,5 +41,5 @@ def command(
     console = Console(highlight=False)
     set_up_logging("warning")
     with console.status("Loading"):
-        from node.devnet.demo.conductor import run_demo
+        from node.devnet.demo.runner import run_demo
     run_until_stopped(run_demo(Home.open(home), spec, players, rounds, block_seconds, console))

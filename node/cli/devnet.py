@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from node.cli import options
-from node.settings import DEFAULT_HOME
-from protocol.errors import OperatorError
+from node.system.settings import DEFAULT_HOME
+from protocol.base.errors import OperatorError
 
 
 def command(
@@ -20,8 +20,8 @@ def command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Run a local chain and Hub for nodes to join. It goes on where it last stopped."""
-    from node.lifetime import Stopped, run_until_stopped
-    from node.logs import set_up_logging
+    from node.system.logs import set_up_logging
+    from node.system.signals import Stopped, run_until_stopped
 
     set_up_logging()
     address = _parse_address(bind)
@@ -46,10 +46,10 @@ async def _host(
     import asyncio
     import logging
 
-    from node.devnet.client import DevnetVenue
+    from node.devnet.client import DevnetBackend
     from node.devnet.server import hosting
-    from node.home import Home
-    from protocol.documents import load_spec
+    from node.system.home import Home
+    from protocol.spec.documents import load_spec
 
     log = logging.getLogger(__name__)
     home, spec = Home.open(folder), load_spec(run) if run else None
@@ -61,7 +61,7 @@ async def _host(
         devnet.start_clock()
         devnet.advertise()
         log.info("the devnet is at %s, with the run %s", devnet.url, devnet.info.global_repo)
-        if not DevnetVenue(home, devnet.info).is_loopback:
+        if not DevnetBackend(home, devnet.info).is_loopback:
             log.warning("anyone who reaches that address can register, and write to its Hub")
             log.info("other hosts join with: node run --role miner --devnet %s", devnet.url)
         await asyncio.Event().wait()

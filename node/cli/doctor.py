@@ -5,21 +5,21 @@ from dataclasses import asdict
 
 import typer
 
+from node.app.checks.findings import Finding, Level
 from node.cli import options
 from node.cli.display import show_wrapped
 from node.cli.node_options import takes_settings
-from node.doctor.findings import Finding, Level
-from node.monitor.redaction import redact, redact_json
-from node.settings import NodeSettings, RoleName
-from protocol.errors import OperatorError
+from node.system.redaction import redact, redact_json
+from node.system.settings import NodeSettings, RoleName
+from protocol.base.errors import OperatorError
 
 
 @takes_settings(default_role=RoleName.MINER)
 def command(settings: NodeSettings, as_json: options.JsonOption = False) -> None:
     """Check a set-up, before you pay to register. Takes the options of `node run`."""
-    from node.doctor.examination import Examination
-    from node.lifetime import run_until_stopped
-    from node.logs import set_up_logging
+    from node.system.logs import set_up_logging
+    from node.system.signals import run_until_stopped
+    from node.tools.doctor import Examination
 
     def show(finding: Finding) -> None:
         if not as_json:

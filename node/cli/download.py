@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from node.cli import options
-from node.settings import DEFAULT_HOME, Target
+from node.system.settings import DEFAULT_HOME, Target
 
 
 def command(
@@ -17,9 +17,9 @@ def command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Save a run's published checkpoint as a folder that transformers loads."""
-    from node.downloading import download
-    from node.home import Home
-    from node.lifetime import run_until_stopped
+    from node.system.home import Home
+    from node.system.signals import run_until_stopped
+    from node.tools.download import download
 
     run_until_stopped(download(Home.open(home), Target(repo, devnet=devnet), revision, out))
     print(f"Saved the checkpoint in {out}.")

@@ -8,7 +8,7 @@ import typer
 
 from node.cli.data import EncodingOption, TextFieldOption
 from node.cli.options import HomeOption, JsonOption
-from node.settings import DEFAULT_HOME
+from node.system.settings import DEFAULT_HOME
 
 
 def command(
@@ -34,10 +34,10 @@ def command(
 ) -> None:
     """Give checkpoints' loss, perplexity, bits per byte and accuracy on the same text."""
     from node.cli.display import printable
-    from node.data.formats import Reading
-    from node.evaluation.checkpoint import Checkpoint, default_checkpoint
-    from node.evaluation.scores import score, shared_length
-    from node.evaluation.texts import read_texts
+    from node.owner.data.formats import Reading
+    from node.tools.eval.checkpoint import Checkpoint, default_checkpoint
+    from node.tools.eval.scores import score, shared_length
+    from node.tools.eval.texts import read_texts
 
     reading = Reading(text_field, encoding)
     opened = [Checkpoint.open(name) for name in checkpoints or [default_checkpoint(home)]]

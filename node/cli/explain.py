@@ -6,10 +6,10 @@ import typer
 
 from node.cli import options
 from node.cli.display import show_wrapped
-from node.settings import DEFAULT_HOME, Target
+from node.system.settings import DEFAULT_HOME, Target
 
 if TYPE_CHECKING:
-    from node.inquiry.explanation import Explanation
+    from node.tools.explain.explanation import Explanation
 
 
 def command(
@@ -25,11 +25,11 @@ def command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Say why a miner earns what it does, and what to change. Needs no wallet."""
-    from node.home import Home
-    from node.inquiry.explain import explain, parse_subject
-    from node.inquiry.observer import open_observer
-    from node.lifetime import run_until_stopped
-    from node.logs import set_up_logging
+    from node.monitor.observer import open_observer
+    from node.system.home import Home
+    from node.system.logs import set_up_logging
+    from node.system.signals import run_until_stopped
+    from node.tools.explain.gathering import explain, parse_subject
 
     subject = parse_subject(who)
 
@@ -46,7 +46,7 @@ def command(
 
 
 def _show(explanation: "Explanation") -> None:
-    from node.inquiry.wording import sections
+    from node.tools.explain.wording import sections
 
     print(f"UID {explanation.uid} in {explanation.run}, hotkey {explanation.hotkey}")
     print(f"as judged by validator {explanation.rounds[-1].validator}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from node.recipes.draft import Draft
+    from node.owner.recipes.builder import SpecBuilder
 
 _SOURCE_HELP = (
     "A preset (demo, gpt-neo-125m, jais-256m, llama-1b, scaling-3b), a Hub model, a checkpoint's "
@@ -44,8 +44,8 @@ def command(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
     """Write a run spec from a preset, a model or another trainer's config."""
-    from node.recipes.draft import Choices, draft_spec, parse_assignment
-    from protocol.errors import OperatorError
+    from node.owner.recipes.builder import Choices, draft_spec, parse_assignment
+    from protocol.base.errors import OperatorError
 
     if out.exists() and not overwrite:
         raise OperatorError(f"{out} exists; choose another --out, or pass --overwrite")
@@ -64,12 +64,12 @@ def command(
     _write(draft_spec(source, choices, out.parent), source, out)
 
 
-def _write(draft: "Draft", source: str, out: Path) -> None:
+def _write(draft: "SpecBuilder", source: str, out: Path) -> None:
     from node.cli.display import show_rows, show_wrapped
-    from node.recipes.needs import Needs
-    from node.recipes.render import render
-    from protocol.errors import OperatorError
-    from protocol.files import write_atomically
+    from node.owner.recipes.needs import Needs
+    from node.owner.recipes.render import render
+    from protocol.base.errors import OperatorError
+    from protocol.base.files import write_atomically
 
     recipe, size = draft.recipe, draft.architecture.size
     needs = Needs.of(draft.spec, size)

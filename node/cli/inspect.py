@@ -16,7 +16,7 @@ def command(
 ) -> None:
     """Count a model's parameters, estimate what a run needs, or sum up a training log."""
     from node.cli.display import show_rows, show_wrapped
-    from node.recipes.inspection import inspect
+    from node.owner.recipes.inspection import inspect
 
     found = inspect(source)
     if as_json:

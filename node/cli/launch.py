@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from node.cli import options
-from node.settings import DEFAULT_HOME, DEFAULT_WALLET_PATH, Target, WalletChoice
+from node.system.settings import DEFAULT_HOME, DEFAULT_WALLET_PATH, Target, WalletChoice
 
 
 def command(
@@ -20,15 +20,15 @@ def command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Check a run spec, sign it and publish it with round 0. With no chain named, on the devnet."""
-    from node.home import Home
-    from node.lifetime import run_until_stopped
-    from node.logs import set_up_logging
-    from protocol.documents import load_spec
+    from node.system.home import Home
+    from node.system.logs import set_up_logging
+    from node.system.signals import run_until_stopped
+    from protocol.spec.documents import load_spec
 
     spec = load_spec(file)
     set_up_logging()
 
-    from node.launching.commands import launch_spec
+    from node.owner.launching.commands import launch_spec
 
     target, choice = Target(repo, network, netuid), WalletChoice(wallet, wallet_hotkey, wallet_path)
     print(run_until_stopped(launch_spec(Home.open(home), spec, target, choice)))

@@ -33,12 +33,12 @@ from node.cli import (
 from node.cli.arguments import normalise
 from node.cli.nodejs import hand_over, is_for_nodejs
 from node.cli.options import setting
-from node.configuration import load_files
-from node.lifetime import Stopped, stop_on_signals
-from node.monitor.redaction import keep_secret, redact
-from node.providers import find_rental
+from node.system.configuration import load_files
+from node.system.providers import find_rental
+from node.system.redaction import keep_secret, redact
+from node.system.signals import Stopped, stop_on_signals
 from protocol import __version__
-from protocol.errors import InvalidError, OperatorError, UnavailableError
+from protocol.base.errors import InvalidError, OperatorError, UnavailableError
 
 EXIT_OPERATOR = 1
 EXIT_BUG = 70

@@ -11,8 +11,8 @@ import typer
 
 from node.cli import options
 from node.cli.options import setting
-from node.providers import find_rental
-from node.settings import (
+from node.system.providers import find_rental
+from node.system.settings import (
     DEFAULT_HOME,
     DEFAULT_PORT,
     DEFAULT_WALLET_PATH,
@@ -22,7 +22,7 @@ from node.settings import (
     Target,
     WalletChoice,
 )
-from protocol.errors import OperatorError
+from protocol.base.errors import OperatorError
 from protocol.training.config import MAX_BATCH_SIZE, LocalConfig
 
 RoleOption = Annotated[RoleName, setting("--role", "miner or validator.")]

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from protocol.errors import OperatorError
+from protocol.base.errors import OperatorError
 
 _SCRIPT = re.compile(r".*\.[cm]?[jt]s")
 _FLAG = re.compile(

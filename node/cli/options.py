@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from node.configuration import variables_of
+from node.system.configuration import variables_of
 
 
 def setting(flag: str, help: str, **more: Any) -> Any:

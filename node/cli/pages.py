@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from node.cli import options
-from node.settings import DEFAULT_HOME, Target
+from node.system.settings import DEFAULT_HOME, Target
 
 
 def command(
@@ -22,9 +22,9 @@ def command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Rebuild the batches that a miner's published config claims. Needs no wallet."""
-    from node.home import Home
-    from node.lifetime import run_until_stopped
-    from node.rebuilding import rebuild
+    from node.system.home import Home
+    from node.system.signals import run_until_stopped
+    from node.tools.pages import rebuild
 
     target = Target(repo, network, devnet=devnet)
     print(run_until_stopped(rebuild(Home.open(home), target, source, out)))

@@ -3,8 +3,8 @@
 import os
 import sys
 
-from node.settings import NodeSettings, RoleName
-from protocol.errors import OperatorError
+from node.system.settings import NodeSettings, RoleName
+from protocol.base.errors import OperatorError
 
 
 def start_ranks(settings: NodeSettings) -> None:

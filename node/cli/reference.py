@@ -11,7 +11,7 @@ from typer.main import get_group
 
 from node.cli import main
 from node.cli.arguments import OLDER_FLAGS
-from node.configuration import FLAGLESS_VARIABLES
+from node.system.configuration import FLAGLESS_VARIABLES
 
 EXIT_CODES = {
     0: "Done. For `run` and `devnet`, also stopped by SIGINT or SIGTERM.",

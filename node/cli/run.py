@@ -8,7 +8,7 @@ from typing import Annotated
 from node.cli.node_options import takes_settings
 from node.cli.options import setting
 from node.cli.ranks import start_ranks
-from node.settings import NodeSettings
+from node.system.settings import NodeSettings
 
 
 class LogLevel(StrEnum):
@@ -28,8 +28,8 @@ def command(
     ] = None,
 ) -> None:
     """Run a miner or a validator. With no run named, on this home's devnet."""
-    from node.lifetime import Stopped
-    from node.logs import set_up_logging
+    from node.system.logs import set_up_logging
+    from node.system.signals import Stopped
 
     start_ranks(settings)
     set_up_logging(log_level, as_json=log_json)
@@ -44,11 +44,11 @@ def _run(settings: NodeSettings) -> None:
         follow_rank_zero()
         return
 
-    from node.lifetime import Stopped, run_until_stopped
-    from node.roles import build_role
-    from node.runtime import run_node
-    from protocol.corpus import ShardCache
+    from node.app.roles import build_role
+    from node.app.runtime import run_node
+    from node.system.signals import Stopped, run_until_stopped
     from protocol.peer import Peer, Role
+    from protocol.state.shard_cache import ShardCache
 
     has_built = False
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from node.cli.options import HomeOption
-from node.settings import DEFAULT_HOME
+from node.system.settings import DEFAULT_HOME
 
 
 def command(
@@ -23,8 +23,8 @@ def command(
 ) -> None:
     """Let a checkpoint write."""
     from node.cli.display import printable
-    from node.evaluation.checkpoint import Checkpoint, default_checkpoint
-    from protocol.errors import OperatorError
+    from node.tools.eval.checkpoint import Checkpoint, default_checkpoint
+    from protocol.base.errors import OperatorError
 
     if temperature and not 0.001 <= temperature <= 100:
         raise OperatorError(f"--temperature is {temperature}; give 0, or from 0.001 to 100")

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from node.cli import options
-from node.settings import DEFAULT_HOME
-from protocol.errors import OperatorError
+from node.system.settings import DEFAULT_HOME
+from protocol.base.errors import OperatorError
 
 WATCH_SECONDS = 1.0
 
@@ -44,8 +44,8 @@ def command(
 
 
 def _ask(home: Path, wallet_hotkey: str | None) -> list[Status]:
-    from node.home import Home
     from node.monitor.running import ask_status, listings
+    from node.system.home import Home
 
     listed = sorted(listings(Home(home.expanduser()).running), key=lambda each: each.name)
     asked = (ask_status(each) for each in listed if wallet_hotkey in (None, each.name, each.hotkey))

@@ -8,10 +8,10 @@ import typer
 
 from node.cli import options
 from node.cli.display import show_wrapped
-from node.settings import DEFAULT_HOME, Target
+from node.system.settings import DEFAULT_HOME, Target
 
 if TYPE_CHECKING:
-    from node.inquiry.verify import Check, Verification
+    from node.tools.verify.replay import Check, Verification
 
 EXIT_DIFFERS = 3
 EXIT_UNCHECKED = 4
@@ -34,14 +34,14 @@ def command(
 
     Exits with 3 if something differs, and with 4 if something is no longer kept.
     """
-    from node.home import Home
-    from node.inquiry.observer import open_observer
-    from node.lifetime import run_until_stopped
-    from node.logs import set_up_logging
+    from node.monitor.observer import open_observer
+    from node.system.home import Home
+    from node.system.logs import set_up_logging
+    from node.system.signals import run_until_stopped
 
     async def replay(home: Home) -> "Verification":
         async with open_observer(home, Target(repo, network, netuid, devnet)) as observer:
-            from node.inquiry.verify import verify  # it needs torch, which a refusal does not
+            from node.tools.verify.replay import verify  # it needs torch, which a refusal does not
 
             show = (lambda _: None) if as_json else _show_check
             with tempfile.TemporaryDirectory(prefix="verify-", dir=home.root) as scratch:

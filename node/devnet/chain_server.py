@@ -13,9 +13,9 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from node.devnet.ledger import KEPT_BLOCKS, Ledger
 from node.devnet.runtime import SIGNING_PREFIX, Extrinsic, Runtime
-from protocol.errors import NotFoundError, RefusedError
-from protocol.files import write_atomically
-from protocol.signing import digest_of, signature_is_valid
+from protocol.base.errors import NotFoundError, RefusedError
+from protocol.base.files import write_atomically
+from protocol.base.signing import digest_of, signature_is_valid
 
 VALIDATOR_STAKE = 10_000.0
 MAX_REQUEST_BYTES = 64 * 1024

@@ -10,24 +10,24 @@ from statistics import median_low
 import torch
 from torch import Tensor
 
+from node.app.roles import build_inner_loop
 from node.devnet.cheats import CHEATS, Cheat, Seen, decode
-from node.devnet.demo.cast import SIBLING_SUFFIX, TWIN
+from node.devnet.demo.peers import SIBLING_SUFFIX, TWIN
 from node.miner.contributor import Contributor
-from node.miner.learner import Claims, Learner
+from node.miner.inner_loop import Claims, InnerLoop
 from node.miner.loop import Miner
-from node.miner.stepping import Stepper
-from node.roles import build_learner
-from node.settings import NodeSettings
-from protocol.archive import CONTRIBUTIONS, round_path
-from protocol.corpus import ShardCache
-from protocol.errors import InvalidError, UnavailableError
-from protocol.files import write_atomically
+from node.miner.training_thread import TrainingThread
+from node.system.settings import NodeSettings
+from protocol.base.errors import InvalidError, UnavailableError
+from protocol.base.files import write_atomically
 from protocol.messages import Manifest, Signed
-from protocol.parts import open_part
+from protocol.messages.parts import open_part
+from protocol.messages.reduction import open_manifest
 from protocol.peer import Peer
-from protocol.reduction import open_manifest
 from protocol.run import Round
-from protocol.training.pages import PageStream
+from protocol.state.archive import CONTRIBUTIONS, round_path
+from protocol.state.shard_cache import ShardCache
+from protocol.training.data.pages import PageStream
 from protocol.training.steps import InnerTrainer
 
 FIRST_CLAIM = 20
@@ -37,7 +37,7 @@ STEP_RMS = 0.15
 _MAX_LOOT = 2**28
 
 
-class Shirker(Learner):
+class Shirker(InnerLoop):
     """Rests between its steps, and claims pages that it never read."""
 
     def __init__(self, trainer: InnerTrainer, pages: PageStream) -> None:
@@ -66,10 +66,12 @@ class Shirker(Learner):
 
 
 class Cheater(Contributor):
-    def __init__(self, peer: Peer, learner: Shirker, stepper: Stepper, cheat: Cheat) -> None:
-        super().__init__(peer, learner, stepper)
+    def __init__(
+        self, peer: Peer, inner_loop: Shirker, thread: TrainingThread, cheat: Cheat
+    ) -> None:
+        super().__init__(peer, inner_loop, thread)
         self.stolen: Tensor | None = None
-        self._shirker = learner
+        self._shirker = inner_loop
         self._cheat = cheat
         self._generator = torch.Generator().manual_seed(int(peer.secret("cheat")[:15], 16))
 
@@ -127,8 +129,10 @@ class Cheater(Contributor):
 class Sibling(Cheater):
     """Of two twins, the one that trains. It leaves each update where the other finds it."""
 
-    def __init__(self, peer: Peer, learner: Shirker, stepper: Stepper, shelf: Path) -> None:
-        super().__init__(peer, learner, stepper, Cheat())
+    def __init__(
+        self, peer: Peer, inner_loop: Shirker, thread: TrainingThread, shelf: Path
+    ) -> None:
+        super().__init__(peer, inner_loop, thread, Cheat())
         self._shelf = shelf
 
     def encode(self, round: Round, local: Tensor) -> list[bytes]:
@@ -140,8 +144,10 @@ class Sibling(Cheater):
 
 
 class Twin(Cheater):
-    def __init__(self, peer: Peer, learner: Shirker, stepper: Stepper, shelf: Path) -> None:
-        super().__init__(peer, learner, stepper, CHEATS[TWIN])
+    def __init__(
+        self, peer: Peer, inner_loop: Shirker, thread: TrainingThread, shelf: Path
+    ) -> None:
+        super().__init__(peer, inner_loop, thread, CHEATS[TWIN])
         self._shelf = shelf
 
     async def steal(self, round: Round) -> Tensor | None:
@@ -154,21 +160,21 @@ class Twin(Cheater):
 
 
 async def build_cheater(kind: str, peer: Peer, shards: ShardCache, settings: NodeSettings) -> Miner:
-    honest, stepper = await build_learner(peer, shards, settings)
+    honest, thread = await build_inner_loop(peer, shards, settings)
     honest.pages.close()
-    learner = Shirker(honest.trainer, PageStream(shards.corpus, CHEATS[kind].pages_of(peer.me)))
+    inner_loop = Shirker(honest.trainer, PageStream(shards.corpus, CHEATS[kind].pages_of(peer.me)))
     name = str(settings.wallet.hotkey)
-    return Miner(cheater_for(kind, name, settings.home, peer, learner, stepper), shards)
+    return Miner(cheater_for(kind, name, settings.home, peer, inner_loop, thread), shards)
 
 
 def cheater_for(
-    kind: str, name: str, home: Path, peer: Peer, learner: Shirker, stepper: Stepper
+    kind: str, name: str, home: Path, peer: Peer, inner_loop: Shirker, thread: TrainingThread
 ) -> Cheater:
     if kind != TWIN:
-        return Cheater(peer, learner, stepper, CHEATS[kind])
+        return Cheater(peer, inner_loop, thread, CHEATS[kind])
     shelf = home / "twins" / peer.run.id[:12] / name.removesuffix(SIBLING_SUFFIX)
     shelf.mkdir(parents=True, exist_ok=True)
-    return (Sibling if name.endswith(SIBLING_SUFFIX) else Twin)(peer, learner, stepper, shelf)
+    return (Sibling if name.endswith(SIBLING_SUFFIX) else Twin)(peer, inner_loop, thread, shelf)
 
 
 def _split(data: bytes, length: int) -> tuple[bytes, bytes]:

@@ -16,15 +16,15 @@ from pydantic import ValidationError
 from node.devnet.info import DEVNET_NETUID, DevnetInfo, hub_token, hub_user
 from node.devnet.server import Keys, hosting
 from node.devnet.substrate import DevnetSubstrate, register
-from node.home import Home, TakenError
-from node.keys import open_choice
-from node.settings import RoleName, WalletChoice
-from protocol.chain import BittensorChain
-from protocol.errors import OperatorError, RefusedError, UnavailableError
-from protocol.hub import HuggingFaceHub
-from protocol.ports import Hub
-from protocol.retry import persist
-from protocol.wallet import Wallet, create_throwaway
+from node.system.home import Home, TakenError
+from node.system.keys import open_choice
+from node.system.settings import RoleName, WalletChoice
+from protocol.base.errors import OperatorError, RefusedError, UnavailableError
+from protocol.base.interfaces import Hub
+from protocol.base.retry import retry
+from protocol.clients.chain import BittensorChain
+from protocol.clients.hub import HuggingFaceHub
+from protocol.clients.wallet import Wallet, create_throwaway
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class IfAbsent(Enum):
     """Serve what is on disk, with the clock standing still."""
 
 
-class DevnetVenue:
+class DevnetBackend:
     def __init__(self, home: Home, info: DevnetInfo, repo: str | None = None) -> None:
         self._home = home
         self._info = info
@@ -77,7 +77,7 @@ class DevnetVenue:
             except RefusedError as error:
                 raise OperatorError(f"the devnet will not register us: {error}") from None
 
-        await persist("register on the devnet", attempt, 1.0, None)
+        await retry("register on the devnet", attempt, 1.0, None)
         return wallet
 
     def hub(self, wallet: Wallet | None) -> Hub:

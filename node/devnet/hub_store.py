@@ -18,7 +18,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from protocol.files import remove_drafts, write_atomically
+from protocol.base.files import remove_drafts, write_atomically
 
 MAX_REPOS = 4096
 MAX_FILES = 10_000

@@ -11,7 +11,7 @@ from pydantic import Base64Bytes, BaseModel, Field, TypeAdapter
 
 from node.devnet.hub_reads import repo_name
 from node.devnet.hub_store import MAX_FILES, File, HubError, HubStore, Repo, check_path
-from protocol.files import replacing
+from protocol.base.files import replacing
 
 MAX_FILE_BYTES = 50 << 30
 LFS_FROM_BYTES = 128 << 10

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field
 
-from protocol.spec import RepoId
+from protocol.base.schema import RepoId
 
 FORMAT = 1
 DEVNET_NETWORK = "devnet"

@@ -12,8 +12,8 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from protocol.errors import NotFoundError, OperatorError, RefusedError
-from protocol.ports import Neuron, SubnetRules, Written
+from protocol.base.errors import NotFoundError, OperatorError, RefusedError
+from protocol.base.interfaces import Neuron, SubnetRules, Written
 
 KEPT_BLOCKS = 256
 MAX_FIELDS = 3

@@ -9,19 +9,19 @@ from pathlib import Path
 
 from torch import Tensor
 
+from node.app.roles import build_inner_loop
+from node.app.runtime import run_node
 from node.cli.main import run_program
 from node.devnet.cheating import build_cheater
-from node.lifetime import run_until_stopped
-from node.logs import set_up_logging
 from node.miner.contributor import Contributor
 from node.miner.loop import Miner
-from node.roles import build_learner
-from node.runtime import run_node
-from node.settings import NodeSettings, RoleName, WalletChoice
-from protocol.corpus import ShardCache
+from node.system.logs import set_up_logging
+from node.system.settings import NodeSettings, RoleName, WalletChoice
+from node.system.signals import run_until_stopped
 from protocol.messages import Manifest, Signed
 from protocol.peer import Peer
 from protocol.run import Round
+from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind, Request
 
 
@@ -37,7 +37,7 @@ class Crashing(Miner):
 
 class Stalling(Miner):
     async def start(self) -> None:
-        self.peer.messenger.on(Kind.BLOB, self._withhold)
+        self.peer.rpc.on(Kind.BLOB, self._withhold)
         await super().start()
 
     async def _withhold(self, caller: str, request: Request) -> bytes:
@@ -76,7 +76,7 @@ def main(kind: str, home: str, name: str) -> None:
         if kind not in KINDS:
             return await build_cheater(kind, peer, shards, settings)
         miner, contributor = KINDS[kind]
-        return miner(contributor(peer, *await build_learner(peer, shards, settings)), shards)
+        return miner(contributor(peer, *await build_inner_loop(peer, shards, settings)), shards)
 
     set_up_logging()
     wallet = WalletChoice(hotkey=name)

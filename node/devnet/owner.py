@@ -4,18 +4,18 @@ import math
 import tempfile
 from pathlib import Path
 
-from node.devnet.client import DevnetVenue, ask
+from node.devnet.client import DevnetBackend, ask
 from node.devnet.info import DEVNET_NETUID, DEVNET_NETWORK, OWNER_USER, DevnetInfo, hub_token
 from node.devnet.server import Devnet, Keys
-from node.home import Home
-from node.launching.launch import launch, prepare_data, revise
-from node.recipes.demo import demo_spec
-from protocol.errors import OperatorError
-from protocol.hub import HuggingFaceHub
-from protocol.ports import Hub
+from node.owner.launching.launch import launch, prepare_data, revise
+from node.owner.recipes.demo import demo_spec
+from node.system.home import Home
+from protocol.base.errors import OperatorError
+from protocol.base.interfaces import Hub
+from protocol.clients.hub import HuggingFaceHub
 from protocol.run import Run
 from protocol.spec import Deadlines, RunSpec
-from protocol.training.model import parse_config, shapes
+from protocol.training.model.causal_lm import parse_config, shapes
 
 SEATS = 2
 QUICK = Deadlines(announce=6, collect=6, reduce=8, slot=23, anchor=4)
@@ -62,7 +62,7 @@ async def launch_on_devnet(
     """`spec` has been fitted. Nodes learn of the run from `offer_run`."""
     owner = Keys(home).owner()
     with tempfile.TemporaryDirectory(dir=home.devnet) as scratch:
-        async with DevnetVenue(home, info).chain(DEVNET_NETWORK, DEVNET_NETUID, owner) as chain:
+        async with DevnetBackend(home, info).chain(DEVNET_NETWORK, DEVNET_NETUID, owner) as chain:
             hub = owner_hub(info)
             return await launch(spec, data, owner.hotkey, hub, chain, Path(scratch), lead=lead)
 

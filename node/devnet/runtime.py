@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from node.devnet.ledger import FIELD_BYTES, MAX_FIELDS, Ledger, Receipt
-from protocol.errors import NotFoundError, RefusedError
-from protocol.ports import Written
+from protocol.base.errors import NotFoundError, RefusedError
+from protocol.base.interfaces import Written
 
 SIGNING_PREFIX = b"swarm-node devnet extrinsic\n"
 _RAO = 10**9

@@ -17,16 +17,17 @@ from node.devnet.chain_server import ChainServer, Hold
 from node.devnet.hub_server import HubServer
 from node.devnet.info import DEVNET_NETUID, FORMAT, DevnetInfo, hub_user
 from node.devnet.ledger import Ledger
-from node.home import Home, exclusive
-from node.serving import bind, is_free, serving, url_of
-from protocol import stored
-from protocol.errors import InvalidError, OperatorError
-from protocol.files import write_atomically
-from protocol.ports import SubnetRules
-from protocol.signing import digest_of
-from protocol.spec import MAX_COORDINATORS, RepoId
-from protocol.tasks import cancel
-from protocol.wallet import Wallet, address_of, create_throwaway
+from node.system.home import Home, exclusive
+from node.system.serving import bind, is_free, serving, url_of
+from protocol.base import stored
+from protocol.base.errors import InvalidError, OperatorError
+from protocol.base.files import write_atomically
+from protocol.base.interfaces import SubnetRules
+from protocol.base.schema import RepoId
+from protocol.base.signing import digest_of
+from protocol.base.tasks import cancel
+from protocol.clients.wallet import Wallet, address_of, create_throwaway
+from protocol.spec import MAX_COORDINATORS
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import aiohttp
 import bittensor as bt
 
 from node.devnet.runtime import SIGNING_PREFIX
-from protocol.errors import RefusedError, UnavailableError
+from protocol.base.errors import RefusedError, UnavailableError
 
 _REGISTER_SECONDS = 60.0
 

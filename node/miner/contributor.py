@@ -12,15 +12,15 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from node.miner import saved
-from node.miner.learner import Claims, Learner
+from node.miner import state_file
+from node.miner.inner_loop import Claims, InnerLoop
 from node.miner.saver import Saver
-from node.miner.stepping import Stepper
-from protocol.errors import InvalidError, NotFoundError
+from node.miner.training_thread import TrainingThread
+from protocol.base.errors import InvalidError, NotFoundError
 from protocol.messages import Anchor, BlobRef, Manifest, Seal, Signed, open_signed, sign
-from protocol.parts import wrap_part
+from protocol.messages.parts import wrap_part
+from protocol.messages.reduction import payload_of
 from protocol.peer import Peer
-from protocol.reduction import payload_of
 from protocol.run import Round
 from protocol.training.steps import StepStats
 from protocol.update.feedback import ErrorFeedback
@@ -31,10 +31,10 @@ STATE_FILE = "miner.safetensors"
 
 
 class Contributor:
-    def __init__(self, peer: Peer, learner: Learner, stepper: Stepper) -> None:
+    def __init__(self, peer: Peer, inner_loop: InnerLoop, thread: TrainingThread) -> None:
         self.peer = peer
-        self.learner = learner
-        self.stepper = stepper
+        self.inner_loop = inner_loop
+        self.thread = thread
         self.feedback = ErrorFeedback(peer.rule)
         self.pending: Signed[Manifest] | None = None
         """Announced, and its round not yet applied."""
@@ -46,10 +46,10 @@ class Contributor:
 
     async def restore(self) -> None:
         path, size = self.saver.path, self.peer.rule.layout.size
-        found = await asyncio.to_thread(saved.load, path, size)
-        cut = await asyncio.to_thread(saved.load_cut, path, size)
+        found = await asyncio.to_thread(state_file.load, path, size)
+        cut = await asyncio.to_thread(state_file.load_cut, path, size)
         if found:
-            await self.stepper.between_steps(lambda: self._load(found))
+            await self.thread.between_steps(lambda: self._load(found))
         if cut and (found is None or cut.is_newer_than(found)):
             # All of its progress is in the manifest or the buffer. With no base, `apply` will
             # start it from the global weights.
@@ -61,25 +61,25 @@ class Contributor:
 
     async def begin(self, number: int) -> None:
         """Train for that round from now on."""
-        await self.stepper.between_steps(await self._beginning(number))
+        await self.thread.between_steps(await self._beginning(number))
 
     async def contribute(self, round: Round) -> Signed[Manifest] | None:
         """Cut off the progress so far and train on. None if there is nothing to announce."""
         if self.pending:  # a restart in the middle of a round: never a second manifest
             return self.pending if self.pending.message.round == round.number else None
-        learner, local = self.learner, self._scratch
+        inner_loop, local = self.inner_loop, self._scratch
         await self.saver.settle()
         begin = await self._beginning(round.number + 1)
 
         def cut() -> tuple[Claims, StepStats, Callable[[], None], dict[str, Tensor]]:
-            claims, trainer = learner.take_claims(), learner.trainer
-            self._digests = dict(learner.digests)
+            claims, trainer = inner_loop.take_claims(), inner_loop.trainer
+            self._digests = dict(inner_loop.digests)
             begin()
             copied = trainer.snapshot_weights(local)
             return claims, trainer.take_stats(), copied, self._copy_optimizer()
 
         with self._change():
-            claims, stats, copied, optimizer = await self.stepper.between_steps(cut)
+            claims, stats, copied, optimizer = await self.thread.between_steps(cut)
             await asyncio.to_thread(copied)
             if not claims:
                 return None
@@ -88,10 +88,10 @@ class Contributor:
                 parts = await asyncio.to_thread(self._store_parts, round, payloads)
             except OSError:
                 await asyncio.to_thread(self._give_back_payloads, payloads)
-                await self.stepper.between_steps(lambda: learner.return_claims(claims))
+                await self.thread.between_steps(lambda: inner_loop.return_claims(claims))
                 raise
             manifest = self.describe(round, claims, parts, stats)
-            self._set_pending(sign(manifest, self.peer.ports.hotkey))
+            self._set_pending(sign(manifest, self.peer.clients.hotkey))
         entry = self.peer.journal.current
         entry.tokens, entry.loss = manifest.tokens, stats.loss if stats.steps else None
         if self.base:
@@ -127,7 +127,9 @@ class Contributor:
                 await self._settle(self.pending.message)
                 self.pending = None
             if self.base != peer.state.applied:
-                if self.learner.is_seeded_before(peer.run.boundary(peer.state.head.message.round)):
+                if self.inner_loop.is_seeded_before(
+                    peer.run.boundary(peer.state.head.message.round)
+                ):
                     # We missed that boundary, and pages of the old seed could not be claimed.
                     await self.begin(peer.run.round_at(peer.clock.block) + 1)
                 await self._rebase(peer.state.head.message)
@@ -137,18 +139,18 @@ class Contributor:
         await self.saver.settle()
         if self._changing or self.base is None:
             return  # what is on disk is older, but hangs together
-        trainer = self.learner.trainer
+        trainer = self.inner_loop.trainer
 
         def copy() -> tuple[dict[str, Tensor], Claims]:
             trainer.read_weights(self._scratch)
-            self._digests = dict(self.learner.digests)
-            return self._copy_optimizer(), dict(self.learner.claims)
+            self._digests = dict(self.inner_loop.digests)
+            return self._copy_optimizer(), dict(self.inner_loop.claims)
 
-        optimizer, claims = await self.stepper.between_steps(copy)
+        optimizer, claims = await self.thread.between_steps(copy)
         await self.saver.save(self._state(self.base, self._scratch, optimizer, claims))
 
     def _copy_optimizer(self) -> dict[str, Tensor]:
-        return self.learner.trainer.optimizer_state(self.saver.take_spare())
+        return self.inner_loop.trainer.optimizer_state(self.saver.take_spare())
 
     @contextmanager
     def _change(self) -> Iterator[None]:
@@ -164,16 +166,16 @@ class Contributor:
     async def _beginning(self, number: int) -> Callable[[], None]:
         run, block = self.peer.run, self.peer.clock.block
         if run.is_over(number):
-            return self.learner.pause
+            return self.inner_loop.pause
         block_hash = await self.peer.clock.hash_of(block)
-        rate_share = run.spec_for(number).schedule.share(number)
-        return lambda: self.learner.begin(block, block_hash, rate_share)
+        rate_factor = run.spec_for(number).schedule.share(number)
+        return lambda: self.inner_loop.begin(block, block_hash, rate_factor)
 
     def _is_applied(self, number: int) -> bool:
         peer = self.peer
         head = peer.state.head.message.round
-        settled = peer.watch.has_settled(peer.run.round(number))
-        return head >= number or (settled and head == peer.watch.head.round)
+        settled = peer.view.has_settled(peer.run.round(number))
+        return head >= number or (settled and head == peer.view.head.round)
 
     async def _settle(self, manifest: Manifest) -> None:
         state = self.peer.state
@@ -181,7 +183,7 @@ class Contributor:
         if state.was_skipped(manifest.round):
             await asyncio.to_thread(self._give_back, manifest)
             claims = dict(zip(manifest.block_list, manifest.page_counts, strict=True))
-            await self.stepper.between_steps(lambda: self.learner.return_claims(claims))
+            await self.thread.between_steps(lambda: self.inner_loop.return_claims(claims))
         elif seal and (rejection := seal.message.rejection_of(self.peer.me)):
             log.warning("round %d: we were rejected: %s", manifest.round, rejection.reason)
             self.feedback.clear()
@@ -192,10 +194,10 @@ class Contributor:
 
         async def move(move_weights: Callable[[], None]) -> None:
             def in_one_turn() -> None:  # every turn waits for a step to end
-                self.learner.drop_claims_before(boundary)
+                self.inner_loop.drop_claims_before(boundary)
                 move_weights()
 
-            await self.stepper.between_steps(in_one_turn)
+            await self.thread.between_steps(in_one_turn)
 
         is_sound = await asyncio.to_thread(lambda: math.isfinite(feedback.ref.sum()))
         if self.base is None or head.previous != self.base or not is_sound:
@@ -215,29 +217,29 @@ class Contributor:
         try:
             await asyncio.to_thread(measure)
         except NotFoundError:  # a rotten piece: the parts before it have moved, and must match
-            await move(lambda: self.learner.trainer.add_to_weights(delta))
+            await move(lambda: self.inner_loop.trainer.add_to_weights(delta))
             raise
-        await move(lambda: self.learner.trainer.add_to_weights(delta))
+        await move(lambda: self.inner_loop.trainer.add_to_weights(delta))
 
     def _restart_from(self, weights: Tensor, keep_optimizer: bool) -> None:
-        self.learner.trainer.write_weights(weights)
+        self.inner_loop.trainer.write_weights(weights)
         if not keep_optimizer:
-            self.learner.trainer.reset_optimizer()
+            self.inner_loop.trainer.reset_optimizer()
 
-    def _load(self, found: saved.Saved) -> None:
-        self.learner.trainer.write_weights(found.local)
+    def _load(self, found: state_file.Saved) -> None:
+        self.inner_loop.trainer.write_weights(found.local)
         try:
-            self.learner.trainer.load_optimizer_state(found.optimizer)
+            self.inner_loop.trainer.load_optimizer_state(found.optimizer)
         except InvalidError as error:
             log.error("the saved optimizer state does not fit (%s); starting it afresh", error)
 
-    async def _resume(self, notes: saved.Notes, buffer: Tensor) -> None:
+    async def _resume(self, notes: state_file.Notes, buffer: Tensor) -> None:
         def count() -> None:
-            self.learner.return_claims(notes.claims)
-            self.learner.digests = dict(notes.digests)
+            self.inner_loop.return_claims(notes.claims)
+            self.inner_loop.digests = dict(notes.digests)
 
         self.feedback.buffer.copy_(buffer)
-        await self.stepper.between_steps(count)
+        await self.thread.between_steps(count)
         if notes.pending:
             self._set_pending(open_signed(Manifest, notes.pending.encode(), self.peer.run.id))
         log.info("resumed from %s, saved at round %d", self.saver.path, notes.base.round)
@@ -266,7 +268,7 @@ class Contributor:
 
     def _state(
         self, base: Anchor, local: Tensor, optimizer: dict[str, Tensor], claims: Claims
-    ) -> saved.Saved:
+    ) -> state_file.Saved:
         pending = self.pending.blob.decode() if self.pending else None
-        notes = saved.Notes(base=base, claims=claims, digests=self._digests, pending=pending)
-        return saved.Saved(notes, self.feedback.ref, self.feedback.buffer, local, optimizer)
+        notes = state_file.Notes(base=base, claims=claims, digests=self._digests, pending=pending)
+        return state_file.Saved(notes, self.feedback.ref, self.feedback.buffer, local, optimizer)

@@ -10,13 +10,13 @@ import torch
 
 from node.miner.contributor import Contributor
 from node.miner.publishing import MinerPublisher
-from protocol.corpus import ShardCache
-from protocol.errors import InvalidError, UnavailableError
+from protocol.base.errors import InvalidError, UnavailableError
+from protocol.base.retry import BackgroundJob
+from protocol.base.tasks import all_of, both
 from protocol.messages import Manifest, Seal, Signed
-from protocol.retry import Errand
 from protocol.run import Round
+from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind, Request
-from protocol.tasks import all_of, both
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +33,17 @@ class Miner:
         self.publisher = MinerPublisher(self.peer)
         self._shards = shards
         self._publish_weights = publish_weights
-        self._prefetch = Errand("fetch data", self._fetch_shards, self.peer.rules.block_seconds)
-        self._flush = Errand(
+        self._prefetch = BackgroundJob(
+            "fetch data", self._fetch_shards, self.peer.rules.block_seconds
+        )
+        self._flush = BackgroundJob(
             "save our state", contributor.saver.flush, self.peer.rules.block_seconds
         )
-        contributor.stepper.start(contributor.learner.step)
+        contributor.thread.start(contributor.inner_loop.step)
 
-    def chores(self) -> list[Coroutine[Any, Any, None]]:
-        errands = (self._prefetch.run(), self._flush.run())
-        return [self.contributor.stepper.failure(), *errands, *self.publisher.chores()]
+    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+        jobs = (self._prefetch.run(), self._flush.run())
+        return [self.contributor.thread.failure(), *jobs, *self.publisher.background_tasks()]
 
     async def start(self) -> None:
         peer = self.peer
@@ -69,18 +71,18 @@ class Miner:
         await self._publish(None)
 
     async def finish(self) -> None:
-        await self.contributor.stepper.between_steps(self.contributor.learner.pause)
+        await self.contributor.thread.between_steps(self.contributor.inner_loop.pause)
         await self.contributor.apply()
 
     async def close(self) -> None:
         contributor = self.contributor
         try:
-            await contributor.stepper.between_steps(contributor.learner.pause)
+            await contributor.thread.between_steps(contributor.inner_loop.pause)
             await contributor.save()
-            await contributor.stepper.between_steps(contributor.learner.trainer.close)
+            await contributor.thread.between_steps(contributor.inner_loop.trainer.close)
         finally:
-            contributor.stepper.stop()
-            contributor.learner.pages.close()
+            contributor.thread.stop()
+            contributor.inner_loop.pages.close()
 
     async def contribute(self, round: Round) -> Signed[Manifest] | None:
         if self.peer.clock.block >= round.close:
@@ -99,7 +101,7 @@ class Miner:
         peer, message = self.peer, manifest.message
         claims = dict(zip(message.block_list, message.page_counts, strict=True))
         request = Request(Kind.ANNOUNCE, manifest.ref.digest, round.number)
-        telling = (self._tell(each, request) for each in peer.watch.validators if each != peer.me)
+        telling = (self._tell(each, request) for each in peer.view.validators if each != peer.me)
         async with peer.clock.until(round.close):
             await all_of(self._put_in_dht(round, manifest), *telling, self._publish(claims))
 
@@ -107,13 +109,13 @@ class Miner:
         peer = self.peer
         seconds = min((round.end - round.boundary) * peer.rules.block_seconds + 60, 86_000)
         with suppress(UnavailableError):
-            topic = peer.presence.manifest_topic(round.number)
-            await peer.ports.transport.publish(topic, manifest.blob, seconds)
+            topic = peer.discovery.manifest_topic(round.number)
+            await peer.clients.transport.publish(topic, manifest.blob, seconds)
 
     async def _tell(self, validator: str, request: Request) -> None:
         while True:
             try:
-                await self.peer.messenger.ask(validator, request, 0)
+                await self.peer.rpc.ask(validator, request, 0)
             except (UnavailableError, InvalidError) as error:
                 log.debug("could not announce to %s: %s", validator, error)
                 await asyncio.sleep(self.peer.rules.block_seconds)
@@ -131,15 +133,15 @@ class Miner:
 
     async def _publish(self, claims: Mapping[int, int] | None) -> None:
         """With the claims of the manifest just announced, or else of the steps since."""
-        learner = self.contributor.learner
+        inner_loop = self.contributor.inner_loop
         weights = torch.empty(self.peer.rule.layout.size) if self._publish_weights else None
 
         def look() -> tuple[dict[int, int], dict[int, str]]:
             if claims is None and weights is not None:
-                learner.trainer.read_weights(weights)
-            return dict(claims or learner.claims), dict(learner.digests)
+                inner_loop.trainer.read_weights(weights)
+            return dict(claims or inner_loop.claims), dict(inner_loop.digests)
 
-        seen, digests = await self.contributor.stepper.between_steps(look)
+        seen, digests = await self.contributor.thread.between_steps(look)
         if claims is not None and weights is not None:
             await asyncio.to_thread(weights.copy_, self.contributor.feedback.ref)
         self.publisher.publish(seen, digests, weights)

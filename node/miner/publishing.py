@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
-from protocol.checkpoint import CONFIG, encode_config, write_weights
-from protocol.errors import InvalidError, UnavailableError
+from protocol.base.errors import InvalidError, UnavailableError
+from protocol.base.retry import BackgroundJob
+from protocol.messages import Report
 from protocol.peer import Peer
-from protocol.reports import Report
-from protocol.retry import Errand
-from protocol.watch import REFRESH_BLOCKS
+from protocol.state.chain_view import REFRESH_BLOCKS
+from protocol.state.checkpoint import CONFIG, encode_config, write_weights
 
 log = logging.getLogger(__name__)
 
@@ -37,20 +37,20 @@ class MinerPublisher:
         self._peer = peer
         self._progress: _Progress | None = None
         self._created = False
-        self._errand = Errand("publish our config", self._publish, peer.rules.block_seconds)
+        self._job = BackgroundJob("publish our config", self._publish, peer.rules.block_seconds)
 
-    def chores(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._errand.run(), self._read_verdicts()]
+    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+        return [self._job.run(), self._read_verdicts()]
 
     def publish(
         self, claims: Mapping[int, int], digests: Mapping[int, str], weights: Tensor | None
     ) -> None:
         self._progress = _Progress(self._peer.state.head.message.round, claims, digests, weights)
-        self._errand.request()
+        self._job.request()
 
     async def _publish(self) -> None:
         peer, progress = self._peer, self._progress
-        hub, repo = peer.ports.hub, peer.settings.repo
+        hub, repo = peer.clients.hub, peer.settings.repo
         if progress is None or repo is None:
             return
         claims = dict(sorted(progress.claims.items()))
@@ -89,8 +89,8 @@ class MinerPublisher:
     async def _read_verdicts(self) -> None:
         peer = self._peer
         while True:
-            await peer.watch.changed.wait_for(
-                lambda: peer.watch.head.round > (self.report.round if self.report else 0)
+            await peer.view.changed.wait_for(
+                lambda: peer.view.head.round > (self.report.round if self.report else 0)
             )
             await peer.clock.reach(peer.clock.block + REFRESH_BLOCKS // 2)
             with suppress(UnavailableError, InvalidError):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from node.miner import saved
-from protocol.follower import disk_trouble
+from node.miner import state_file
+from protocol.base.errors import disk_trouble
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ class Saver:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._owed: saved.Saved | None = None
+        self._owed: state_file.Saved | None = None
         self._spare: dict[str, Tensor] | None = None
         self._writing = asyncio.Lock()
 
@@ -30,12 +30,14 @@ class Saver:
         spare, self._spare = self._spare, None
         return spare
 
-    async def cut(self, state: saved.Saved) -> None:
+    async def cut(self, state: state_file.Saved) -> None:
         """The state's tensors must not change until `settle` has returned."""
-        await _try(lambda: saved.save_cut(saved.Cut(state.notes, state.buffer), self.path))
+        await _try(
+            lambda: state_file.save_cut(state_file.Cut(state.notes, state.buffer), self.path)
+        )
         self._owed = state
 
-    async def save(self, state: saved.Saved) -> None:
+    async def save(self, state: state_file.Saved) -> None:
         self._owed = state
         await self.flush()
 
@@ -44,12 +46,12 @@ class Saver:
         async with self._writing:
             if state := self._owed:
                 self._owed = None
-                await _try(lambda: saved.save(state, self.path))
+                await _try(lambda: state_file.save(state, self.path))
                 self._spare = state.optimizer
 
     async def flush(self) -> None:
         await self.settle()
-        await _try(lambda: saved.flush(self.path))
+        await _try(lambda: state_file.flush(self.path))
 
 
 async def _try(write: Callable[[], None]) -> None:

@@ -10,8 +10,8 @@ from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from protocol import stored
-from protocol.files import overwrite, replacing
+from protocol.base import stored
+from protocol.base.files import overwrite, replacing
 
 T = TypeVar("T")
 

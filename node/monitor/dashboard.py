@@ -9,11 +9,11 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from node.monitor.feed import Feed
-from node.monitor.redaction import redact_json
 from node.monitor.status import NodeStatus
 from node.monitor.views import now_view, rounds_view, verdict_view
-from node.serving import url_of
-from protocol.journal import Journal
+from node.system.redaction import redact_json
+from node.system.serving import url_of
+from protocol.state.journal import Journal
 
 HEADERS = {
     "Content-Security-Policy": (

@@ -8,13 +8,13 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 
-from node.inquiry.observer import Observer
-from protocol.errors import InvalidError, NotFoundError, UnavailableError
-from protocol.messages import as_reason
-from protocol.reports import Report
-from protocol.retry import LONGEST_RETRY_AFTER
-from protocol.tasks import all_of, cancel
-from validator import training_log
+from node.monitor.observer import Observer
+from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
+from protocol.base.retry import LONGEST_RETRY_AFTER
+from protocol.base.schema import as_reason
+from protocol.base.tasks import all_of, cancel
+from protocol.messages import Report
+from validator.publishing import training_log
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Feed:
             if self._reads_chain and now() >= self._chain_due:
                 self._chain_due = now() + max(block_seconds, LEAST_PAUSE_SECONDS)
                 await observer.read_chain()
-            if self.judged >= observer.watch.head.round:
+            if self.judged >= observer.view.head.round:
                 self.problem = None
             elif now() >= self._hub_due:
                 self._hub_due = now() + max(HUB_PAUSE_BLOCKS * block_seconds, LEAST_PAUSE_SECONDS)
@@ -81,7 +81,7 @@ class Feed:
         archive = self.observer.archive
         commit = await archive.latest()
         # The index is unsigned, so it is not believed beyond the chain's head.
-        judged = min((await archive.index(commit)).judged, self.observer.watch.head.round)
+        judged = min((await archive.index(commit)).judged, self.observer.view.head.round)
         if judged <= self.judged:
             return
         shown = range(judged, max(judged - SHOWN_ROUNDS, 0), -1)

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from node.monitor.status import NodeStatus
 from protocol import __version__
-from protocol.verdicts import Status
+from protocol.messages import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -8,21 +8,21 @@ from typing import Self
 
 from aiohttp import web
 
-from node.home import Home
-from node.inquiry.observer import Observer
 from node.monitor import metrics
 from node.monitor.dashboard import Dashboard, answer_json, local_url
 from node.monitor.feed import Feed
-from node.monitor.redaction import redact, redact_json
+from node.monitor.observer import Observer
 from node.monitor.running import Listing
 from node.monitor.status import NodeStatus
 from node.monitor.tracking import Tracker
 from node.monitor.vitals import Vitals
-from node.serving import bind, serving
-from node.settings import NodeSettings
-from protocol.files import write_atomically
+from node.system.home import Home
+from node.system.redaction import redact, redact_json
+from node.system.serving import bind, serving
+from node.system.settings import NodeSettings
+from protocol.base.files import write_atomically
+from protocol.base.tasks import cancel
 from protocol.peer import Peer, Role
-from protocol.tasks import cancel
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Monitor:
 
     def watch(self, peer: Peer, role: Role) -> None:
         self._vitals = Vitals(peer, role)
-        observer = Observer(peer.archive, peer.clock, peer.watch)
+        observer = Observer(peer.archive, peer.clock, peer.view)
         self._dashboard.feed = Feed(observer, reads_chain=False)
         self._dashboard.journal = peer.journal
 

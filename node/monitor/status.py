@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from protocol.verdicts import Status
+from protocol.messages import Status
 
 
 class OwnVerdict(BaseModel):

@@ -10,8 +10,8 @@ from typing import Any
 
 from node.monitor.metrics import GAUGES
 from node.monitor.status import NodeStatus
-from protocol.errors import OperatorError
-from protocol.verdicts import Status
+from protocol.base.errors import OperatorError
+from protocol.messages import Status
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from node.inquiry.advice import advice_for
+from node.monitor.advice import advice_for
 from node.monitor.feed import SHOWN_ROUNDS, Feed, JudgedRound
-from protocol.journal import Journal
-from protocol.messages import MAX_UIDS
-from protocol.verdicts import Status
+from protocol.messages import MAX_UIDS, Status
+from protocol.state.journal import Journal
 
 Json = dict[str, Any]
 
@@ -21,11 +20,11 @@ _LETTERS = {
 
 def now_view(feed: Feed, journal: Journal | None) -> Json:
     """What changes with every block. Small, because it is asked for every second."""
-    run, clock, watch = feed.observer.run, feed.observer.clock, feed.observer.watch
+    run, clock, view = feed.observer.run, feed.observer.clock, feed.observer.view
     number = run.round_at(clock.block)
     round, entries = run.round(number), [*journal.entries, journal.current] if journal else []
     phases = next((entry.phases for entry in entries if entry.round == number), [])
-    uids = {hotkey: neuron.uid for hotkey, neuron in watch.neurons.items()}
+    uids = {hotkey: neuron.uid for hotkey, neuron in view.neurons.items()}
     return {
         "run": {
             "id": run.id,
@@ -38,7 +37,7 @@ def now_view(feed: Feed, journal: Journal | None) -> Json:
             "block_seconds": clock.block_seconds,
         },
         "block": clock.block,
-        "head": watch.head.round,
+        "head": view.head.round,
         "round": {
             "number": number,
             "is_over": run.is_over(number),

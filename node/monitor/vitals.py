@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from node.miner.loop import Miner
 from node.monitor.status import NodeStatus, OwnVerdict
+from protocol.messages import Report, Status
 from protocol.peer import Peer, Role
-from protocol.reports import Report
-from protocol.verdicts import Status
 from validator.loop import Validator
 
 KEPT_VERDICTS = 8
@@ -43,7 +42,7 @@ class Vitals:
             if self._report is None or report.round > self._report.round:
                 self._note(report)
         if isinstance(self._role, Miner):
-            self._steps.append((now, self._role.contributor.learner.steps))
+            self._steps.append((now, self._role.contributor.inner_loop.steps))
             while len(self._steps) > 2 and self._steps[1][0] < now - RATE_SECONDS:
                 self._steps.popleft()
 
@@ -55,7 +54,7 @@ class Vitals:
         status.phase, status.trouble = peer.journal.phase, self._trouble()
         status.block, status.block_seconds = block, peer.rules.block_seconds
         status.blocks_per_round = run.spec.blocks_per_round
-        status.head_round = peer.watch.head.round
+        status.head_round = peer.view.head.round
         if not run.is_over(coming := run.round_at(block) + 1):
             status.next_round, status.blocks_to_boundary = coming, run.boundary(coming) - block
         if peer.state.recent:
@@ -119,9 +118,9 @@ class Vitals:
         applied = peer.state.applied if peer.state.recent else None
         playing = peer.journal.current.round if peer.journal.current.phases else None
         if applied is None or peer.journal.phase == "catching up":
-            return f"it is catching up to round {peer.watch.head.round}"
-        if applied != peer.watch.head and peer.watch.head.round != playing:
-            return f"it is at round {applied.round}, and the swarm at {peer.watch.head.round}"
+            return f"it is catching up to round {peer.view.head.round}"
+        if applied != peer.view.head and peer.view.head.round != playing:
+            return f"it is at round {applied.round}, and the swarm at {peer.view.head.round}"
         return None
 
 

@@ -11,15 +11,15 @@ import random
 from contextlib import suppress
 from dataclasses import dataclass
 
-from protocol.clock import Clock
-from protocol.errors import InvalidError, NotFoundError, UnavailableError
-from protocol.messages import BlobRef, Manifest, Member, Seal, Signed, as_reason
-from protocol.reduction import open_manifest, reduce_part
-from protocol.signal import Signal
-from protocol.state import GlobalState
+from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
+from protocol.base.schema import as_reason
+from protocol.base.tasks import Signal, all_of
+from protocol.messages import BlobRef, Manifest, Member, Seal, Signed
+from protocol.messages.reduction import open_manifest, reduce_part
+from protocol.state.clock import Clock
+from protocol.state.global_state import GlobalState
 from protocol.swarm.directory import Directory
 from protocol.swarm.fetching import Fetcher
-from protocol.tasks import all_of
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _PASSES = 16
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class AllReduceContext:
     me: str
     clock: Clock
     state: GlobalState
@@ -37,7 +37,9 @@ class Surroundings:
 
 
 class AllReduce:
-    def __init__(self, seal: Signed[Seal], base: Seal, blocks: int, around: Surroundings) -> None:
+    def __init__(
+        self, seal: Signed[Seal], base: Seal, blocks: int, context: AllReduceContext
+    ) -> None:
         self.seal = seal
         self.held = False
         """We have computed the sealed state ourselves, and found nothing wrong."""
@@ -45,9 +47,9 @@ class AllReduce:
         self.disputes: list[str] = []
         self.changed = Signal()
         self._base = base
-        self._around = around
-        self._store = around.state.store
-        start = around.clock.block
+        self._context = context
+        self._store = context.state.store
+        start = context.clock.block
         self._member_patience = start + max(blocks // 4, 1)
         self.reducer_patience = start + max(blocks // 2, 2)
         self.deadline = start + blocks
@@ -57,9 +59,9 @@ class AllReduce:
 
     async def run(self) -> None:
         seal = self.seal.message
-        mine = [i for i in range(len(seal.reduced)) if seal.reducer_of(i) == self._around.me]
+        mine = [i for i in range(len(seal.reduced)) if seal.reducer_of(i) == self._context.me]
         try:
-            async with self._around.clock.until(self.deadline) as alarm:
+            async with self._context.clock.until(self.deadline) as alarm:
                 reducing = [self._reduce(mine)] if mine else []
                 others = (self._pull(i) for i in range(len(seal.reduced)) if i not in mine)
                 await all_of(*reducing, *others)
@@ -74,8 +76,8 @@ class AllReduce:
         seal = self.seal.message
         missing = [index for index in indices if not self._store.has(seal.reduced[index].digest)]
         if missing:
-            async with self._around.clock.until(
-                self.reducer_patience + self._around.fetcher.stride
+            async with self._context.clock.until(
+                self.reducer_patience + self._context.fetcher.stride
             ):
                 try:
                     manifests = await all_of(*map(self._manifest, seal.roster))
@@ -90,13 +92,13 @@ class AllReduce:
     async def _manifest(self, member: Member) -> Manifest:
         # From the coordinator first: one dead member must not use up the time of all the others.
         holders = [self.seal.message.hotkey, member.hotkey]
-        await self._around.fetcher.find(member.manifest, holders, _PASSES)
+        await self._context.fetcher.find(member.manifest, holders, _PASSES)
         blob = await self._store.read(member.manifest.digest)
-        return open_manifest(self._around.state.rule, self.seal.message, member, blob)
+        return open_manifest(self._context.state.rule, self.seal.message, member, blob)
 
     async def _reduce_part(self, index: int, manifests: list[Manifest]) -> None:
         await all_of(*(self._from_member(each.hotkey, each.parts[index]) for each in manifests))
-        rule, seal = self._around.state.rule, self.seal.message
+        rule, seal = self._context.state.rule, self.seal.message
         async with self._computing:
             reduced = await asyncio.to_thread(
                 reduce_part, rule, seal, manifests, index, self._store.get
@@ -105,10 +107,10 @@ class AllReduce:
 
     async def _from_member(self, member: str, ref: BlobRef) -> None:
         if not await self._ask(member, ref, self._member_patience):
-            await self._around.fetcher.find(ref, [self.seal.message.hotkey], _PASSES)
+            await self._context.fetcher.find(ref, [self.seal.message.hotkey], _PASSES)
 
     async def _pull(self, index: int) -> None:
-        seal, me = self.seal.message, self._around.me
+        seal, me = self.seal.message, self._context.me
         ref, reducer = seal.reduced[index], seal.reducer_of(index)
         if not self._store.has(ref.digest):
             if await self._ask(reducer, ref, self.reducer_patience):
@@ -116,25 +118,25 @@ class AllReduce:
             else:
                 others = sorted(seal.members - {me, reducer})
                 spare = random.Random(f"{me}{seal.round}").sample(others, min(len(others), 1))
-                await self._around.fetcher.find(ref, [*spare, seal.hotkey], _PASSES)
+                await self._context.fetcher.find(ref, [*spare, seal.hotkey], _PASSES)
         try:
             async with self._computing:
-                await asyncio.to_thread(self._around.state.replay, index, self._base, seal)
+                await asyncio.to_thread(self._context.state.replay, index, self._base, seal)
         except InvalidError as error:
             self._dispute(error)
 
     async def _ask(self, owner: str, ref: BlobRef, patience: int) -> bool:
         """Give the peer that owes a blob its chance."""
-        around, round = self._around, self.seal.message.round
-        if self._store.has(ref.digest) or owner == around.me:
+        context, round = self._context, self.seal.message.round
+        if self._store.has(ref.digest) or owner == context.me:
             return self._store.has(ref.digest)
-        address = around.directory.address(owner)
+        address = context.directory.address(owner)
         if address and not address.multiaddrs:
             # It has no inbound port: we can call it only once it has called us, as it soon will.
-            return await around.fetcher.insist(owner, [ref], round, patience) is None
+            return await context.fetcher.fetch_from(owner, [ref], round, patience) is None
         with suppress(UnavailableError, InvalidError):
-            async with around.clock.until(patience):
-                await around.fetcher.fetch(owner, ref, round)
+            async with context.clock.until(patience):
+                await context.fetcher.fetch(owner, ref, round)
                 return True
         return False
 

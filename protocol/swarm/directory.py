@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 
-from protocol.errors import InvalidError
+from protocol.base.errors import InvalidError
+from protocol.base.interfaces import Address
 from protocol.messages import PeerRecord, open_signed
-from protocol.ports import Address
-from protocol.watch import Watch
+from protocol.state.chain_view import ChainView
 
 
 @lru_cache(1024)
@@ -19,9 +19,9 @@ def open_record(blob: bytes, run: str) -> PeerRecord:
 class Directory:
     """A chain commitment gives a first address; a signed record that is no older overrides it."""
 
-    def __init__(self, run: str, watch: Watch) -> None:
+    def __init__(self, run: str, view: ChainView) -> None:
         self._run = run
-        self._watch = watch
+        self._view = view
         self._records: dict[str, PeerRecord] = {}
         self._peer_ids: set[str] = set()
         self._indexed_at: int | None = None
@@ -45,8 +45,8 @@ class Directory:
                     self.note(record)
 
     def address(self, hotkey: str) -> Address | None:
-        record, commitment = self._records.get(hotkey), self._watch.commitments.get(hotkey)
-        if commitment and (record is None or record.block < self._watch.written[hotkey].block):
+        record, commitment = self._records.get(hotkey), self._view.commitments.get(hotkey)
+        if commitment and (record is None or record.block < self._view.written[hotkey].block):
             repeats = record and record.multiaddrs[:1] == commitment.multiaddrs[:1]
             if not (record and repeats and record.peer_id == commitment.peer_id):
                 return Address(commitment.peer_id, commitment.multiaddrs)
@@ -58,10 +58,10 @@ class Directory:
 
     def knows(self, peer_id: str) -> bool:
         """Whether a registered hotkey has named this peer. Cheap enough to ask of every stream."""
-        if self._indexed_at != self._watch.block:
-            self._indexed_at = self._watch.block
-            neurons = self._watch.neurons
+        if self._indexed_at != self._view.block:
+            self._indexed_at = self._view.block
+            neurons = self._view.neurons
             self._records = {key: value for key, value in self._records.items() if key in neurons}
             self._peer_ids = {each.peer_id for each in self._records.values()}
-            self._peer_ids |= {each.peer_id for each in self._watch.commitments.values()}
+            self._peer_ids |= {each.peer_id for each in self._view.commitments.values()}
         return peer_id in self._peer_ids

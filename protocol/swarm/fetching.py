@@ -4,23 +4,23 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 
-from protocol.blobs import BlobStore
-from protocol.clock import Clock
-from protocol.errors import InvalidError, NotFoundError, UnavailableError
+from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
+from protocol.base.signing import digest_of
+from protocol.base.tasks import all_of, first_of
 from protocol.messages import BlobRef
-from protocol.signing import digest_of
-from protocol.swarm.messenger import Messenger
+from protocol.state.blobs import BlobStore
+from protocol.state.clock import Clock
 from protocol.swarm.requests import Kind, Request
-from protocol.tasks import all_of, first_of
+from protocol.swarm.rpc import Rpc
 
 STREAMS_A_PEER = 4
 
 
 class Fetcher:
-    def __init__(self, messenger: Messenger, store: BlobStore, clock: Clock, stride: int) -> None:
+    def __init__(self, rpc: Rpc, store: BlobStore, clock: Clock, stride: int) -> None:
         self.stride = stride
         """Blocks that a holder gets, at first, before the next one is asked."""
-        self._messenger = messenger
+        self._rpc = rpc
         self._store = store
         self._clock = clock
         self._streams: defaultdict[str, asyncio.Semaphore] = defaultdict(
@@ -30,7 +30,7 @@ class Fetcher:
 
     async def download(self, holder: str, request: Request, limit: int) -> bytes:
         """One request, checked against the digest, and not stored."""
-        blob = await self._messenger.ask(holder, request, limit)
+        blob = await self._rpc.ask(holder, request, limit)
         if len(blob) > limit or digest_of(blob) != request.digest:
             raise InvalidError("it served bytes that do not match their digest")
         return blob
@@ -47,7 +47,9 @@ class Fetcher:
                     await self._clock.pause()
         await self._store.add(blob, ref.digest)
 
-    async def insist(self, holder: str, refs: Sequence[BlobRef], round: int, by: int) -> str | None:
+    async def fetch_from(
+        self, holder: str, refs: Sequence[BlobRef], round: int, by: int
+    ) -> str | None:
         """Fetch all of these from this peer and no other. Returns what went wrong, if anything."""
         problem, waiting = "no answer in time", list(refs[::-1])
         hopeless, owed = False, len(refs)

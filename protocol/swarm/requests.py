@@ -8,8 +8,9 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
-from protocol.errors import InvalidError, NotFoundError, RefusedError
-from protocol.messages import MAX_REASON, PeerRecord, as_reason
+from protocol.base.errors import InvalidError, NotFoundError, RefusedError
+from protocol.base.schema import MAX_REASON, as_reason
+from protocol.messages import PeerRecord
 
 _VERSION = 1
 _HEADER = struct.Struct("<BB?I32s48s")

@@ -4,15 +4,15 @@ import asyncio
 from collections import Counter
 from contextlib import suppress
 
-from protocol.blobs import BlobStore
-from protocol.clock import Clock
-from protocol.errors import NotFoundError, RefusedError
+from protocol.base.errors import NotFoundError, RefusedError
 from protocol.messages import Seal
-from protocol.parts import HEADER_LENGTH, round_of_part
+from protocol.messages.parts import HEADER_LENGTH, round_of_part
 from protocol.run import Run
+from protocol.state.blobs import BlobStore
+from protocol.state.chain_view import ChainView
+from protocol.state.clock import Clock
 from protocol.swarm.requests import LONG_POLL_SECONDS, Request
 from protocol.update.rule import UpdateRule
-from protocol.watch import Watch
 
 SLACK_BYTES = 4 * 2**20
 """For seals and manifests."""
@@ -23,13 +23,13 @@ class BlobServer:
     Beyond that, and for every other registered peer, there is one shared pool for catching up."""
 
     def __init__(
-        self, me: str, run: Run, rule: UpdateRule, store: BlobStore, clock: Clock, watch: Watch
+        self, me: str, run: Run, rule: UpdateRule, store: BlobStore, clock: Clock, view: ChainView
     ) -> None:
         self._me = me
         self._run = run
         self._store = store
         self._clock = clock
-        self._watch = watch
+        self._view = view
         parts = range(rule.layout.parts)
         self._contribution = sum(map(rule.max_payload, parts))
         self._result = sum(map(rule.max_result, parts))
@@ -64,13 +64,13 @@ class BlobServer:
         return blob
 
     def _is_party(self, caller: str, round: int) -> bool:
-        return caller in self._rosters.get(round, ()) or self._watch.is_validator(caller)
+        return caller in self._rosters.get(round, ()) or self._view.is_validator(caller)
 
     def _account(self, caller: str) -> str | None:
         if (round := self._run.round_at(self._clock.block)) != self._round:
             self._round, self._spent = round, Counter()
         # A validator may have to stand in for every member, and is the first stop for newcomers.
-        we_validate = self._watch.is_validator(self._me)
+        we_validate = self._view.is_validator(self._me)
         owed = self._contribution * (self._run.spec.roster.seats if we_validate else 1)
         allowance = 2 * (owed + self._result) + SLACK_BYTES
         is_party = any(self._is_party(caller, number) for number in (round, *self._rosters))

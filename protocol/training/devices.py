@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from protocol.errors import OperatorError
+from protocol.base.errors import OperatorError
 from protocol.training.memory import ModelSize, largest_micro_batch
-from protocol.training.model import parameters, unflatten
+from protocol.training.model.causal_lm import parameters, unflatten
 
 _CPU_PASS_BYTES = 2**30
 

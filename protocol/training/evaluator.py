@@ -11,8 +11,8 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList,
 
 from protocol.training import devices
 from protocol.training.config import LocalConfig
-from protocol.training.model import blank_model, check_flat
-from protocol.training.network import Network
+from protocol.training.model.causal_lm import blank_model, check_flat
+from protocol.training.model.network import Network
 from protocol.training.steps import check_page
 
 _PASS_TOKENS = {"cpu": 2**10, "cuda": 2**14}

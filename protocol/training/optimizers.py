@@ -13,7 +13,7 @@ from torch.optim.adamw import adamw
 from protocol.training.config import InnerConfig
 from protocol.training.devices import has_bfloat16
 from protocol.training.memory import STACK_VALUES
-from protocol.training.model import parameters
+from protocol.training.model.causal_lm import parameters
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
@@ -169,12 +169,12 @@ class InnerOptimizer:
                 for start in range(0, len(group), count)
             ]
 
-    def step(self, gradients: Mapping[str, Tensor], norm: Tensor, rate_share: float) -> None:
+    def step(self, gradients: Mapping[str, Tensor], norm: Tensor, rate_factor: float) -> None:
         """Clip by the gradients' joint norm, and step. If it is not finite, nothing changes."""
         skip = norm.isfinite().logical_not().float()
         divisor = (norm / (self._config.clip_norm or math.inf)).clamp_min(1)
         for group in self._groups:
-            rate = self._config.learning_rate * rate_share * group.weights[0].rate_scale
+            rate = self._config.learning_rate * rate_factor * group.weights[0].rate_scale
             group.step([gradients[weight.name] for weight in group.weights], rate, divisor, skip)
 
     def state(self) -> dict[str, Tensor]:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, distributed
 from transformers import PretrainedConfig
 
-from protocol.errors import OperatorError
+from protocol.base.errors import OperatorError
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.devices import choose_device
-from protocol.training.model import check_fits, hub_config, parse_config, unflatten
+from protocol.training.model.causal_lm import check_fits, hub_config, parse_config, unflatten
 from protocol.training.ranks import Rank
 from protocol.training.steps import InnerTrainer, StepStats, check_optimizer_state, check_page
 from protocol.training.trainer import Trainer
@@ -80,9 +80,11 @@ class ShardedTrainer(InnerTrainer):
         self._rank = _open_rank(opening)
         self._ready = True
 
-    def step(self, page: Tensor, rate_share: float) -> None:
+    def step(self, page: Tensor, rate_factor: float) -> None:
         check_page(page)
-        self._command("step", {"page": page.contiguous()}, shape=page.shape, rate_share=rate_share)
+        self._command(
+            "step", {"page": page.contiguous()}, shape=page.shape, rate_factor=rate_factor
+        )
 
     def take_stats(self) -> StepStats:
         return self._rank.tally.take()
@@ -136,7 +138,7 @@ def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor])
         case "step":
             page = tensors["page"] if tensors else torch.empty(command["shape"], dtype=torch.long)
             distributed.broadcast(page, src=0)
-            rank.step(page, command["rate_share"])
+            rank.step(page, command["rate_factor"])
         case "read_weights":
             rank.gather(rank.weights, rank.weight_shapes, tensors)
         case "write_weights":

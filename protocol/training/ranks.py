@@ -16,12 +16,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from transformers import PretrainedConfig
 
-from protocol.errors import OperatorError
+from protocol.base.errors import OperatorError
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.memory import unsharded_bytes
-from protocol.training.model import Shapes, blank_model, model_size, parameters
-from protocol.training.network import Network
+from protocol.training.model.causal_lm import Shapes, blank_model, model_size, parameters
+from protocol.training.model.network import Network
 from protocol.training.optimizers import InnerOptimizer, describe, orthogonalise
 from protocol.training.steps import Tally, take_gradients
 
@@ -59,7 +59,7 @@ class Rank:
         for values in self.weights.values():
             values.zero_()
 
-    def step(self, page: Tensor, rate_share: float) -> None:
+    def step(self, page: Tensor, rate_factor: float) -> None:
         try:
             loss = self._passes(page.to(self._device, non_blocking=True))
             gradients = {k: _local(v) for k, v in take_gradients(self._parameters).items()}
@@ -67,7 +67,7 @@ class Rank:
             sums = torch.stack([loss, squares])
             distributed.all_reduce(sums, group=self._group)
             loss, norm = sums[0], sums[1].sqrt()
-            self._optimizer.step(gradients, norm, rate_share)
+            self._optimizer.step(gradients, norm, rate_factor)
         except torch.OutOfMemoryError as error:
             # The other ranks are inside a collective by now, so there is no starting the step over.
             raise OperatorError(

@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from protocol.errors import InvalidError
-from protocol.training.model import Shapes
+from protocol.base.errors import InvalidError
+from protocol.training.model.causal_lm import Shapes
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class StepStats:
 class InnerTrainer(Protocol):
     """Call it from one thread at a time. Weights go in and out as flat weights."""
 
-    def step(self, page: Tensor, rate_share: float) -> None:
+    def step(self, page: Tensor, rate_factor: float) -> None:
         """One inner step. On a GPU it returns once the work is queued."""
 
     def take_stats(self) -> StepStats:

@@ -11,8 +11,14 @@ from transformers import PretrainedConfig
 
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
-from protocol.training.model import blank_model, check_fits, check_flat, model_size, parameters
-from protocol.training.network import Network
+from protocol.training.model.causal_lm import (
+    blank_model,
+    check_fits,
+    check_flat,
+    model_size,
+    parameters,
+)
+from protocol.training.model.network import Network
 from protocol.training.optimizers import InnerOptimizer, describe
 from protocol.training.steps import (
     InnerTrainer,
@@ -60,7 +66,7 @@ class Trainer(InnerTrainer):
         self._copier = ThreadPoolExecutor(1, "weights")
         self._snapshot: Future[None] | None = None
 
-    def step(self, page: Tensor, rate_share: float) -> None:
+    def step(self, page: Tensor, rate_factor: float) -> None:
         check_page(page)
         page = page.to(self.device, non_blocking=True)
         while (loss := self._try_passes(page)) is None:
@@ -69,7 +75,7 @@ class Trainer(InnerTrainer):
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*gradients.values()])))
         self._await_snapshot()
         try:
-            self._optimizer.step(gradients, norm, rate_share)
+            self._optimizer.step(gradients, norm, rate_factor)
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
         self._tally.add(page, loss, norm)

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from protocol.errors import InvalidError
+from protocol.base.errors import InvalidError
 from protocol.update import packing
 from protocol.update.packing import Bytes, Floats, Kind
 from protocol.update.sizes import BLOCK, HEADER_BYTES, ceil_div, dense_bytes

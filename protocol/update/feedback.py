@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from protocol.errors import InvalidError
+from protocol.base.errors import InvalidError
 from protocol.update import packing
 from protocol.update.packing import Bytes
 from protocol.update.rule import UpdateRule

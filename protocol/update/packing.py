@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from protocol.errors import InvalidError
+from protocol.base.errors import InvalidError
 
 Bytes = bytes | memoryview
 Floats = NDArray[np.float32]

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocol.errors import InvalidError
+from protocol.base.errors import InvalidError
 from protocol.update import dense, packing, sizes, sparse
 from protocol.update.config import UpdateConfig
 from protocol.update.layout import Layout
@@ -29,7 +29,7 @@ Stretch = tuple[slice | Indices, Floats]
 """Some of a part's values, and where they belong."""
 
 
-class Share(NamedTuple):
+class WeightedPayload(NamedTuple):
     """One member's payload for one part, and what the seal says of that member."""
 
     payload: Bytes
@@ -74,7 +74,11 @@ class UpdateRule:
         return [sparse.decode(payload, size, self.config.bits, self.config.k)]
 
     def reduce(
-        self, index: int, shares: Iterable[Share], caps: Sequence[float], device: Device = "cpu"
+        self,
+        index: int,
+        shares: Iterable[WeightedPayload],
+        caps: Sequence[float],
+        device: Device = "cpu",
     ) -> bytes:
         """The weighted mean of each coordinate's clipped and capped values, over its senders.
 
@@ -86,7 +90,7 @@ class UpdateRule:
         weights = _zeros(size, device) if self.config.codec == "sparse" else None
         roster_weight = 0.0
         for share in shares:
-            _check_share(share)
+            _check_weights(share)
             roster_weight += share.weight
             for where, array in self.stretches(index, share.payload):
                 values = torch.from_numpy(array).to(device)
@@ -211,7 +215,7 @@ def _zeros(size: int, device: Device) -> Tensor:
     return torch.from_numpy(np.zeros(size, np.float32)).to(device)
 
 
-def _check_share(share: Share) -> None:
+def _check_weights(share: WeightedPayload) -> None:
     if not (share.weight == 0 or MIN_WEIGHT <= share.weight <= MAX_WEIGHT):
         raise InvalidError(f"merge weight {share.weight} is neither 0 nor within 2^-60 to 2^60")
     if not 0 <= share.clip <= 1:

@@ -6,7 +6,7 @@ only elementwise IEEE operations, maxima, and sums of whole numbers.
 
 import numpy as np
 
-from protocol.errors import InvalidError
+from protocol.base.errors import InvalidError
 from protocol.update import packing, sizes
 from protocol.update.packing import Bytes, Floats, Indices, Kind
 from protocol.update.sizes import GROUP, HEADER_BYTES, WINDOW, ceil_div

@@ -15,7 +15,7 @@ from benchmarks.round_hosts import Place, run_together
 from benchmarks.round_setup import Setup
 from benchmarks.round_timeline import CHAIN_WAITS, COMPUTING, TRANSFER, Timeline, stages
 from protocol.training.config import InnerConfig
-from protocol.training.model import parse_config
+from protocol.training.model.causal_lm import parse_config
 
 MINER_MARKS = ("contribute", "seal", "arrived", "anchor", "settled", "train")
 COORDINATOR = Timeline({"collect": 6, "screen": 8, "all-reduce": 11}, 2, "state", 0)

@@ -2,11 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from protocol.amendments import Amendment
+from protocol.base.errors import InvalidError
+from protocol.base.interfaces import Neuron, Written
 from protocol.commitments import MAX_LENGTH, Commitment, Pin, find_head
-from protocol.errors import InvalidError
-from protocol.messages import Anchor, anchor_of
-from protocol.ports import Neuron, Written
+from protocol.messages import Amendment, Anchor, anchor_of
 from protocol.run import Run
 from tests.protocol.runs import address, run_of
 

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from functools import partial
 
-from protocol.journal import read_journal
-from protocol.messages import Seal
-from protocol.reports import Report
+from protocol.messages import Report, Seal, Status, Verdict
 from protocol.run import Round
-from protocol.verdicts import Status, Verdict
+from protocol.state.journal import read_journal
 from tests.rig.swarm import Swarm
 
 

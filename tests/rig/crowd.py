@@ -7,13 +7,13 @@ import asyncio
 import sys
 from pathlib import Path
 
+from node.app.roles import build_role
+from node.app.runtime import run_node
 from node.cli.main import run_program
-from node.lifetime import run_until_stopped
-from node.logs import set_up_logging
-from node.roles import build_role
-from node.runtime import run_node
-from node.settings import NodeSettings, RoleName, WalletChoice
-from protocol.tasks import all_of
+from node.system.logs import set_up_logging
+from node.system.settings import NodeSettings, RoleName, WalletChoice
+from node.system.signals import run_until_stopped
+from protocol.base.tasks import all_of
 
 
 async def run_miners(home: str, *names: str) -> None:

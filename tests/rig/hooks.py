@@ -13,10 +13,10 @@ from pathlib import Path
 
 from node.devnet.chain_server import Fault
 from node.devnet.server import Devnet
-from node.miner.learner import Learner
+from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner
-from protocol.journal import Journal
-from protocol.swarm.presence import Presence
+from protocol.state.journal import Journal
+from protocol.swarm.discovery import Discovery
 
 
 def install(orders: str, step_seconds: float = 1, most_steps: int = 1) -> None:
@@ -27,21 +27,24 @@ def install(orders: str, step_seconds: float = 1, most_steps: int = 1) -> None:
 
 def _pace_training(seconds: float, most_steps: int) -> None:
     """A GPU would leave the processor free. Miners that train on it would take all of it."""
-    step, due = Learner.step, {}
+    step, due = InnerLoop.step, {}
 
-    def paced(learner):
-        if time.monotonic() < due.get(learner, 0) or sum(learner.claims.values()) >= most_steps:
+    def paced(inner_loop):
+        if (
+            time.monotonic() < due.get(inner_loop, 0)
+            or sum(inner_loop.claims.values()) >= most_steps
+        ):
             return False
-        due[learner] = time.monotonic() + seconds
-        return step(learner)
+        due[inner_loop] = time.monotonic() + seconds
+        return step(inner_loop)
 
-    Learner.step = paced
+    InnerLoop.step = paced
 
 
 def _strike_when_ordered(orders: Path) -> None:
     """From within, because a phase may be over in a millisecond. Beside the journal's phases there
     are `announced`, and the moments just before and after the anchor is written."""
-    enter, announce, anchor = Journal.enter, Miner.announce, Presence.anchor
+    enter, announce, anchor = Journal.enter, Miner.announce, Discovery.anchor
 
     def reach(round, phase):
         order = json.loads(orders.read_bytes()) if orders.exists() else None
@@ -59,12 +62,12 @@ def _strike_when_ordered(orders: Path) -> None:
         await announce(miner, round, manifest)
         reach(round.number, "announced")
 
-    async def anchoring(presence, written):
+    async def anchoring(discovery, written):
         reach(written.round, "anchoring")
-        await anchor(presence, written)
+        await anchor(discovery, written)
         reach(written.round, "anchored")
 
-    Journal.enter, Miner.announce, Presence.anchor = entering, announcing, anchoring
+    Journal.enter, Miner.announce, Discovery.anchor = entering, announcing, anchoring
 
 
 def _let_the_devnet_obey(orders: Path) -> None:

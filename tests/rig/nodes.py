@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from node.home import Home
 from node.monitor.running import ask_status, listings
-from protocol.files import write_atomically
+from node.system.home import Home
+from protocol.base.files import write_atomically
 from tests.rig.forks import Process, inside
 
 

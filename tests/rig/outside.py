@@ -5,12 +5,11 @@ from pathlib import Path
 
 from node.devnet.hub_store import Repo
 from node.devnet.ledger import Ledger
-from node.home import Home
-from protocol import archive
+from node.system.home import Home
 from protocol.commitments import find_head
-from protocol.messages import Anchor, Seal, Signed, open_signed
-from protocol.reports import Report
+from protocol.messages import Anchor, Report, Seal, Signed, open_signed
 from protocol.run import Run
+from protocol.state import archive
 
 
 class Outside:

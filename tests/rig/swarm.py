@@ -12,12 +12,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from node.home import Home
-from protocol.archive import open_seal
+from node.system.home import Home
+from protocol.base.signing import digest_of
 from protocol.messages import Anchor, Seal, Signed
 from protocol.run import Round, Run
-from protocol.signing import digest_of
-from protocol.watch import REFRESH_BLOCKS
+from protocol.state.archive import open_seal
+from protocol.state.chain_view import REFRESH_BLOCKS
 from tests.rig.forks import Forks
 from tests.rig.nodes import Node
 from tests.rig.outside import Outside

@@ -4,11 +4,11 @@ from collections import defaultdict
 
 import torch
 
-from protocol.archive import INDEX, Index
+from protocol.base.signing import digest_of
 from protocol.commitments import find_head
 from protocol.messages import Manifest, anchor_of, open_signed
-from protocol.reduction import reduce_part
-from protocol.signing import digest_of
+from protocol.messages.reduction import reduce_part
+from protocol.state.archive import INDEX, Index
 from tests.simulation.chaos import HUB_FAULTS
 
 

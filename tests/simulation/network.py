@@ -2,9 +2,9 @@
 
 import asyncio
 
-from protocol.errors import InvalidError, RefusedError, UnavailableError
-from protocol.parts import round_of_part
-from protocol.ports import Address
+from protocol.base.errors import InvalidError, RefusedError, UnavailableError
+from protocol.base.interfaces import Address
+from protocol.messages.parts import round_of_part
 from protocol.swarm.requests import Kind, parse_request
 
 DIAL_SECONDS = 5

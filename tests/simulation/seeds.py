@@ -8,7 +8,7 @@ import random
 import sys
 import traceback
 
-from protocol.signing import digest_of
+from protocol.base.signing import digest_of
 from tests.simulation import invariants
 from tests.simulation.chaos import CALM_ROUNDS, STORMY_ROUNDS, Storm, script
 from tests.simulation.virtual import PROCESS

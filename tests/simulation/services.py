@@ -4,14 +4,14 @@ import asyncio
 import hashlib
 from pathlib import Path
 
-from protocol.commitments import Commitment
-from protocol.errors import (
+from protocol.base.errors import (
     ConflictError,
     InvalidError,
     NotFoundError,
     RefusedError,
     UnavailableError,
 )
+from protocol.commitments import Commitment
 
 PATIENCE = 30
 CONGESTION_BLOCKS = 18

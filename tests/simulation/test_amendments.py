@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from transformers import TrainerState
 
-from node.launching.amend import amend
-from protocol.amendments import Amendment
-from protocol.errors import OperatorError
+from node.owner.launching.amend import amend
+from protocol.base.errors import OperatorError
+from protocol.messages import Amendment
 from protocol.training.config import RateSchedule
 from tests.simulation import invariants
 from tests.simulation.services import SimChain, SimHub
@@ -34,7 +34,7 @@ def test_new_coordinators_and_a_new_schedule_hold_from_their_round():
         await world.finish_round(2)
         assert world.seal(1).hotkey == world.validators[0].address
         assert world.seal(2).hotkey == successor.address
-        assert world.miners[0].role.contributor.learner._rate_share == 0.25
+        assert world.miners[0].role.contributor.inner_loop._rate_factor == 0.25
         invariants.check_safety(world)
 
     simulate(story, validators=3, miners=2)

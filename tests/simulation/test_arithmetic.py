@@ -7,9 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from node.launching.launch import open_folder
-from node.miner.learner import chain_pages
-from tests.node.recipes.families import FAMILIES
+from node.miner.inner_loop import chain_pages
+from node.owner.launching.launch import open_folder
+from tests.node.owner.recipes.families import FAMILIES
 from tests.simulation import invariants
 from tests.simulation.world import simulate
 
@@ -46,7 +46,7 @@ def test_plain_torch_gives_the_same_global_weights():
     async def story(world):
         world.start_all()
         await world.finish_round(3)
-        tensors, knobs = published_weights(world, 0), world.run.spec.update
+        tensors, config = published_weights(world, 0), world.run.spec.update
         weights = torch.cat(tensors)
         momentum = torch.zeros_like(weights)
         for round in (1, 2, 3):
@@ -58,8 +58,8 @@ def test_plain_torch_gives_the_same_global_weights():
                 values = torch.cat([decode(world.blobs[p["digest"]][PART_HEADER:]) for p in parts])
                 total += (values * member.clip).clamp(-caps, caps) * member.weight
             result = at_four_bits(total * (1 / sum(member.weight for member in seal.roster)))
-            momentum = momentum * knobs.outer_momentum + result
-            weights = weights - (result + momentum * knobs.outer_momentum) * knobs.outer_rate
+            momentum = momentum * config.outer_momentum + result
+            weights = weights - (result + momentum * config.outer_momentum) * config.outer_rate
             assert len(seal.roster) == 4
             assert result.abs().mean() > 1e-4
             torch.testing.assert_close(
@@ -78,7 +78,7 @@ def test_a_miners_published_config_names_the_very_batches_that_it_trained_on():
         miner, trained = world.miners[0], []
         world.start_all()
         await world.reach(world.run.start_block - 2)
-        trainer = miner.role.contributor.learner.trainer
+        trainer = miner.role.contributor.inner_loop.trainer
         step = trainer.step
         trainer.step = lambda page, share: (trained.append(page), step(page, share))
         await world.reach(world.run.boundary(1) + 2)

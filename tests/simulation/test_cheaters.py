@@ -5,19 +5,21 @@ import torch
 from node.devnet.cheating import Shirker, cheater_for
 from node.devnet.cheats import CHEATS, decode
 from node.miner.loop import Miner
-from protocol.reduction import payload_of
-from protocol.training.pages import PageStream
+from protocol.messages.reduction import payload_of
+from protocol.training.data.pages import PageStream
 from protocol.training.trainer import Trainer
-from tests.simulation.world import LOCAL, SimStepper, simulate
+from tests.simulation.world import LOCAL, SimTrainingThread, simulate
 
 
 def add(world, kind, name=None):
     def build(process, shards):
         peer = process.peer
         pages = PageStream(shards.corpus, CHEATS[kind].pages_of(peer.me), ahead=0)
-        learner = Shirker(Trainer(peer.config, peer.run.spec.inner, LOCAL), pages)
-        stepper = SimStepper(process)
-        return Miner(cheater_for(kind, name or kind, world.folder, peer, learner, stepper), shards)
+        inner_loop = Shirker(Trainer(peer.config, peer.run.spec.inner, LOCAL), pages)
+        thread = SimTrainingThread(process)
+        return Miner(
+            cheater_for(kind, name or kind, world.folder, peer, inner_loop, thread), shards
+        )
 
     return world.add(name or kind, build)
 

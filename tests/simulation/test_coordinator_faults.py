@@ -151,7 +151,7 @@ def test_a_coordinator_that_wakes_at_a_boundary_builds_on_the_true_head():
         sleeper = world.nodes["v0"]
 
         def fall_asleep():
-            chain = sleeper.peer.ports.chain
+            chain = sleeper.peer.clients.chain
             read = chain.commitments
 
             async def slowly(block):
@@ -179,7 +179,7 @@ def test_an_offer_that_comes_after_the_anchor_hangs_no_validator():
         world.when(first, 1, "anchoring", lambda: first.faults.update(["chain down"]))
         world.start_all()
         await world.reach(world.run.boundary(1))
-        await second.peer.watch.settle(world.run.round(1))
+        await second.peer.view.settle(world.run.round(1))
         second.process.transport._latency = lambda callee: 4
         world.cut.clear()
         await world.reach(world.block + 3)

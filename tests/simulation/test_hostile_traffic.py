@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from protocol.errors import NotFoundError, RefusedError
+from protocol.base.errors import NotFoundError, RefusedError
 from protocol.messages import Manifest, PeerRecord, sign
-from protocol.swarm.messenger import BURST_SECONDS, STRANGER_REQUESTS_A_SECOND
 from protocol.swarm.requests import REQUEST_LIMIT, Kind, Request, open_reply
+from protocol.swarm.rpc import BURST_SECONDS, STRANGER_REQUESTS_A_SECOND
 from tests.protocol.runs import key
 from tests.simulation.world import simulate
 
@@ -67,16 +67,14 @@ def test_unregistered_replayed_and_malformed_requests_are_refused():
     async def check(world):
         target, validator = world.nodes["m0"], world.nodes["v0"]
         probe = Request(Kind.PROBE, callee=target.address)
-        genuine = probe.encode(validator.peer.messenger.record)
+        genuine = probe.encode(validator.peer.rpc.record)
         assert await send(target, validator.peer_id, genuine)
         refused = {
             "not registered": probe.encode(record_of(world, key("nobody"), "Stranger")),
             "another peer": genuine,
             "another run": probe.encode(record_of(world, validator.hotkey, "Stranger", "1" * 64)),
             "signature": probe.encode(
-                validator.peer.messenger.record.replace(
-                    f'{validator.peer_id}"'.encode(), b'Stranger"'
-                )
+                validator.peer.rpc.record.replace(f'{validator.peer_id}"'.encode(), b'Stranger"')
             ),
             "malformed": b"\1\xff",
             "version 9": b"\x09" + genuine[1:],
@@ -105,7 +103,7 @@ def test_claiming_anothers_address_gets_nothing_served_in_ones_name():
         victim, validator = world.nodes["m0"], world.nodes["v0"]
         request = Request(Kind.PROBE, callee=world.nodes["m1"].address)
         with pytest.raises(RefusedError, match="another hotkey's"):
-            await send(victim, validator.peer_id, request.encode(validator.peer.messenger.record))
+            await send(victim, validator.peer_id, request.encode(validator.peer.rpc.record))
 
     at_the_close(check)
 
@@ -113,7 +111,7 @@ def test_claiming_anothers_address_gets_nothing_served_in_ones_name():
 def test_a_miner_cannot_offer_a_seal():
     async def check(world):
         with pytest.raises(RefusedError, match="may not seal"):
-            await world.nodes["m1"].peer.messenger.ask(
+            await world.nodes["m1"].peer.rpc.ask(
                 world.nodes["m0"].address, Request(Kind.OFFER, "1" * 64, 1), 1
             )
 
@@ -126,7 +124,7 @@ def test_a_greedy_peer_runs_out_of_bytes_and_the_validators_do_not():
         request = Request(
             Kind.BLOB, target.peer.state.head.message.pieces[0], callee=target.address
         )
-        data = request.encode(greedy.peer.messenger.record)
+        data = request.encode(greedy.peer.rpc.record)
         with pytest.raises(RefusedError, match="has served its bytes"):
             for _ in range(1000):
                 await send(target, greedy.peer_id, data)
@@ -163,9 +161,7 @@ def test_a_bad_manifest_becomes_a_verdict(change, reason):
             forged = sign(Manifest(**dict(manifest.message) | update), liar.hotkey).blob
             digest = await peer.store.add(b"garbage" if change == "garbage" else forged)
             request = Request(Kind.ANNOUNCE, digest, round.number)
-            await asyncio.gather(
-                *(peer.messenger.ask(v.address, request, 0) for v in world.validators)
-            )
+            await asyncio.gather(*(peer.rpc.ask(v.address, request, 0) for v in world.validators))
 
         liar.role.announce = announce
         await world.finish_round(1)

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from node.devnet.misbehaving import NotANumber
-from protocol.parts import round_of_part
+from protocol.messages.parts import round_of_part
 from protocol.swarm.requests import Kind
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
@@ -120,9 +120,7 @@ def test_the_coordinator_stands_in_for_a_dead_member_and_for_nobody_else():
             return blob
 
         world.when(coordinator, 1, "screen", dead.kill)
-        world.when(
-            coordinator, 1, "screen", lambda: coordinator.peer.messenger.on(Kind.BLOB, serve)
-        )
+        world.when(coordinator, 1, "screen", lambda: coordinator.peer.rpc.on(Kind.BLOB, serve))
         world.start_all()
         await world.finish_round(1)
         assert owners == {"m0"}

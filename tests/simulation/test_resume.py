@@ -6,9 +6,10 @@ import json
 import pytest
 import torch
 
-from node.miner import saved
-from protocol import blobs, stored
-from protocol.errors import OperatorError
+from node.miner import state_file
+from protocol.base import stored
+from protocol.base.errors import OperatorError
+from protocol.state import blobs
 from tests.simulation import invariants
 from tests.simulation.virtual import PROCESS
 from tests.simulation.world import simulate
@@ -17,7 +18,7 @@ from validator.history import History
 
 def own_state(node):
     contributor = node.role.contributor
-    optimizer = contributor.learner.trainer.optimizer_state()
+    optimizer = contributor.inner_loop.trainer.optimizer_state()
     return {"buffer": contributor.feedback.buffer.clone(), **optimizer}
 
 
@@ -48,13 +49,13 @@ def test_a_miner_killed_mid_round_has_its_buffer_optimizer_and_contribution_back
 def test_a_miner_killed_before_its_whole_save_has_its_buffer_and_contribution_back(
     round, monkeypatch
 ):
-    save = saved.save
+    save = state_file.save
 
     def save_only_earlier_rounds(state, path):
         if state.notes.base.round + 1 != round:
             save(state, path)
 
-    monkeypatch.setattr(saved, "save", save_only_earlier_rounds)
+    monkeypatch.setattr(state_file, "save", save_only_earlier_rounds)
 
     async def story(world):
         node, seen = world.miners[0], {}

@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 
 from node.miner.contributor import Contributor
-from protocol.blobs import BlobStore
 from protocol.run import Run
-from protocol.state import GlobalState
-from protocol.swarm.presence import Presence
+from protocol.state.blobs import BlobStore
+from protocol.state.global_state import GlobalState
+from protocol.swarm.discovery import Discovery
 from tests.simulation.chaos import Fault
 from tests.simulation.seeds import play
-from validator.witness import Witness
+from validator.judging.peer_checker import PeerChecker
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -47,9 +47,9 @@ def seal_without_waiting_for_the_earlier_slot(patch):
 
 
 def forget_the_head_when_writing(patch):
-    honest = Presence._commitment
+    honest = Discovery._commitment
     patch.setattr(
-        Presence, "_commitment", lambda *args: honest(*args).model_copy(update={"head": None})
+        Discovery, "_commitment", lambda *args: honest(*args).model_copy(update={"head": None})
     )
 
 
@@ -58,14 +58,14 @@ def trust_the_disk(patch):
 
 
 def blame_every_reducer_for_one(patch):
-    honest = Witness.reducers
+    honest = PeerChecker.reducers
 
     async def spread(self, seal):
         problems = await honest(self, seal)
         worst = max(problems.values(), key=bool)
         return {"nobody": None} | dict.fromkeys(problems, worst)
 
-    patch.setattr(Witness, "reducers", spread)
+    patch.setattr(PeerChecker, "reducers", spread)
 
 
 def skip_the_miners_rebase(patch):

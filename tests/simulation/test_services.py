@@ -57,7 +57,7 @@ def test_a_429_is_not_asked_again_before_its_wait():
         validator.faults.update(["hub throttles"])
         before = validator.hub_requests
         await world.reach(world.block + 30)
-        # Two errands, each waiting 90 s between its tries.
+        # Two jobs, each waiting 90 s between its tries.
         assert 2 <= validator.hub_requests - before <= 2 * (1 + 30 * 12 // 90)
 
     simulate(story, miners=1, validators=1)

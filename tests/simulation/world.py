@@ -11,30 +11,29 @@ from pathlib import Path
 
 import torch
 
-from node.data.prepare import prepare
 from node.devnet.ledger import Ledger
-from node.launching.launch import launch
 from node.miner.contributor import Contributor
-from node.miner.learner import Learner
+from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner
-from protocol.documents import validate_spec
-from protocol.errors import OperatorError
-from protocol.messages import anchor_of, open_signed
-from protocol.peer import Peer, PeerSettings, Ports
-from protocol.ports import SubnetRules
-from protocol.reports import Report
-from protocol.signal import Signal
-from protocol.signing import digest_of
+from node.owner.data.prepare import prepare
+from node.owner.launching.launch import launch
+from protocol.base.errors import OperatorError
+from protocol.base.interfaces import SubnetRules
+from protocol.base.signing import digest_of
+from protocol.base.tasks import Signal
+from protocol.messages import Report, anchor_of, open_signed
+from protocol.peer import Clients, Peer, PeerSettings
+from protocol.spec.documents import validate_spec
 from protocol.training.config import LocalConfig
+from protocol.training.data.pages import PageStream
 from protocol.training.evaluator import Evaluator
-from protocol.training.pages import PageStream
 from protocol.training.trainer import Trainer
 from tests.protocol.runs import key
 from tests.simulation.network import SimTransport
 from tests.simulation.services import SimChain, SimHub
 from tests.simulation.virtual import PROCESS, VirtualLoop
-from validator.bench import Bench
 from validator.loop import Validator
+from validator.measuring.worker import ModelWorker
 
 BLOCK_SECONDS = 12.0
 STEP_BLOCKS = 20
@@ -83,7 +82,7 @@ def simulate(story, seed=0, **options):
             loop.close()
 
 
-class SimStepper:
+class SimTrainingThread:
     def __init__(self, process):
         self._process = process
 
@@ -128,9 +127,9 @@ class Process:
 
     async def main(self):
         world, node = self.world, self.node
-        ports = Ports(node.hotkey, SimChain(world, node), SimHub(world, node), self.transport)
+        clients = Clients(node.hotkey, SimChain(world, node), SimHub(world, node), self.transport)
         settings = PeerSettings(node.folder, f"sim/{node.name}")
-        self.peer = peer = Peer(copy.copy(world.run), world.ledger.rules, ports, settings)
+        self.peer = peer = Peer(copy.copy(world.run), world.ledger.rules, clients, settings)
         world.observe(node, peer)
         try:
             shards = await peer.open()
@@ -144,14 +143,14 @@ class Process:
 
 def build_validator(process, shards):
     peer = process.peer
-    return Validator(peer, Bench(peer, Evaluator(peer.config, LOCAL), shards.corpus))
+    return Validator(peer, ModelWorker(peer, Evaluator(peer.config, LOCAL), shards.corpus))
 
 
 def build_miner(process, shards, miner=Miner, contributor=Contributor):
     peer = process.peer
     trainer = Trainer(peer.config, peer.run.spec.inner, LOCAL)
-    learner = Learner(trainer, PageStream(shards.corpus, peer.me, ahead=0))
-    return miner(contributor(peer, learner, SimStepper(process)), shards)
+    inner_loop = InnerLoop(trainer, PageStream(shards.corpus, peer.me, ahead=0))
+    return miner(contributor(peer, inner_loop, SimTrainingThread(process)), shards)
 
 
 class Node:

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from protocol.journal import read_journal
+from protocol.state.journal import read_journal
 from tests.rig.faults import play
 from tests.rig.runs import MODEL, Plan
 from tests.rig.swarm import Swarm

@@ -9,8 +9,8 @@ from statistics import median
 import psutil
 import pytest
 
-from node.home import Home
-from protocol import archive
+from node.system.home import Home
+from protocol.state import archive
 from tests.rig.checks import conclude
 from tests.rig.runs import Plan
 from tests.rig.swarm import Swarm
@@ -61,7 +61,7 @@ def measure(swarm):
 
 
 def kept_by_design(swarm, number):
-    """What a round adds to the Hub until `KEPT_ROUNDS` have passed: its seal, its verdicts in two
+    """What a round adds to the Hub until `HUB_ROUNDS` have passed: its seal, its verdicts in two
     repos, and in every commit that is kept, their three entries and a line of the training log."""
     outside, repo = swarm.outside, swarm.run.repo
     seal, report = (

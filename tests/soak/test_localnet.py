@@ -8,9 +8,9 @@ import bittensor as bt
 import pytest
 from bittensor import sp_core
 
-from protocol.chain import BittensorChain
-from protocol.errors import RefusedError, UnavailableError
-from protocol.wallet import create_throwaway
+from protocol.base.errors import RefusedError, UnavailableError
+from protocol.clients.chain import BittensorChain
+from protocol.clients.wallet import create_throwaway
 
 URL = os.environ.get("LOCALNET_URL", "")
 

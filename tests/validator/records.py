@@ -1,9 +1,8 @@
 """Histories, made the way a validator makes them."""
 
-from protocol.incentives import Audit
-from protocol.ports import Neuron
+from protocol.base.interfaces import Neuron
+from protocol.messages import Audit, Status, Verdict
 from protocol.spec import RunSpec
-from protocol.verdicts import Status, Verdict
 from validator.history import History
 
 LETTERS = "abcdefghijkmnopq"

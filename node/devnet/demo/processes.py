@@ -13,9 +13,9 @@ from statistics import fmean
 
 import psutil
 
-from node.devnet.demo.cast import ABSENT, CRASH, HONEST, VALIDATOR, Player
-from node.home import Home
-from protocol.errors import OperatorError
+from node.devnet.demo.peers import ABSENT, CRASH, HONEST, VALIDATOR, Player
+from node.system.home import Home
+from protocol.base.errors import OperatorError
 
 STOP_SECONDS = 5.0
 _PR_SET_PDEATHSIG = 1

@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
-from node.data.tokenizer import load_tokenizer
-from node.launching.launch import open_folder
-from protocol.files import write_atomically
+from node.owner.data.tokenizer import load_tokenizer
+from node.owner.launching.launch import open_folder
+from protocol.base.files import write_atomically
 from protocol.run import Run
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
-from protocol.training.model import load_weights, parse_config
+from protocol.training.model.causal_lm import load_weights, parse_config
 
 SAMPLE_TOKENS = 240
 PROMPT_TOKENS = 24

@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from node.devnet.demo.cast import Player
+from node.devnet.demo.peers import Player
 from node.devnet.demo.summary import RoundSummary, Summary
 
 _STYLES = {"SUCCESS": "green", "FAIL": "red", "NON_PARTICIPATING": "yellow", "NOT_ALIVE": "dim"}

@@ -9,10 +9,10 @@ from node.cli.arguments import normalise
 from node.cli.main import app
 from node.cli.reference import refresh
 from node.devnet.demo.processes import _environment
-from node.keys import open_choice
-from node.settings import DEFAULT_HOME, Listening, WalletChoice
-from protocol.errors import OperatorError
-from protocol.wallet import address_of, create_throwaway
+from node.system.keys import open_choice
+from node.system.settings import DEFAULT_HOME, Listening, WalletChoice
+from protocol.base.errors import OperatorError
+from protocol.clients.wallet import address_of, create_throwaway
 
 REFERENCE = Path(__file__).parents[3] / "docs" / "settings.md"
 VAST = {"PUBLIC_IPADDR": "203.0.113.7", "VAST_TCP_PORT_7575": "41000", "VAST_TCP_PORT_22": "40022"}
@@ -25,7 +25,7 @@ def read(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     started = []
     monkeypatch.setattr(run, "_run", started.append)
-    monkeypatch.setattr("node.logs.set_up_logging", lambda *_, **__: None)
+    monkeypatch.setattr("node.system.logs.set_up_logging", lambda *_, **__: None)
 
     def read(flags="", **variables):
         monkeypatch.setattr(os, "environ", {"SWARM_ROLE": "miner", **variables})

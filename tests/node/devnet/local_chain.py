@@ -9,9 +9,9 @@ from aiohttp import web
 from node.devnet.chain_server import ChainServer
 from node.devnet.ledger import Ledger
 from node.devnet.substrate import DevnetSubstrate, register
-from protocol.chain import BittensorChain
-from protocol.ports import SubnetRules
-from protocol.wallet import address_of, create_throwaway
+from protocol.base.interfaces import SubnetRules
+from protocol.clients.chain import BittensorChain
+from protocol.clients.wallet import address_of, create_throwaway
 
 NETUID = 7
 LAG = 2

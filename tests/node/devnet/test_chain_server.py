@@ -9,7 +9,7 @@ from node.devnet.chain_server import MAX_REQUEST_BYTES
 from node.devnet.ledger import Ledger
 from node.devnet.runtime import SIGNING_PREFIX
 from node.devnet.substrate import DevnetSubstrate, register
-from protocol.errors import RefusedError, UnavailableError
+from protocol.base.errors import RefusedError, UnavailableError
 from tests.node.devnet.local_chain import LAG, NETUID, local_chain, until
 
 

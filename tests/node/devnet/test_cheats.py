@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from node.devnet.cheats import CHEATS, Seen, decode, encode
-from node.devnet.demo.cast import CHEATERS, cast
+from node.devnet.demo.peers import CHEATERS, choose_peers
 from protocol.update.config import UpdateConfig
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
@@ -13,7 +13,7 @@ def test_the_demo_offers_every_cheat():
 
 
 def test_a_twin_is_two_peers():
-    twins = [player.name for player in cast(1, "twin,twin") if player.kind == "twin"]
+    twins = [player.name for player in choose_peers(1, "twin,twin") if player.kind == "twin"]
     assert twins == ["twin", "twin-sibling", "twin-2", "twin-2-sibling"]
 
 

@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 from huggingface_hub import HfApi
 
-from protocol.errors import RefusedError
-from protocol.hub import HuggingFaceHub
+from protocol.base.errors import RefusedError
+from protocol.clients.hub import HuggingFaceHub
 from tests.rig.hub import serve_hub
 
 REPO = "ada/model"

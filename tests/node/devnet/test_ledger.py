@@ -3,8 +3,8 @@ import random
 import pytest
 
 from node.devnet.ledger import KEPT_BLOCKS, Ledger
-from protocol.errors import NotFoundError, OperatorError, RefusedError
-from protocol.ports import Written
+from protocol.base.errors import NotFoundError, OperatorError, RefusedError
+from protocol.base.interfaces import Written
 from tests.node.devnet.local_chain import LAG, RULES, new_ledger
 
 

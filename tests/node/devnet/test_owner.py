@@ -2,9 +2,9 @@ import pytest
 
 from node.devnet.owner import fit_to_devnet
 from node.devnet.server import Keys
-from node.home import Home
-from node.launching.launch import revise
-from node.recipes.demo import demo_spec
+from node.owner.launching.launch import revise
+from node.owner.recipes.demo import demo_spec
+from node.system.home import Home
 
 OWN_DEADLINES = {"announce": 3, "collect": 3, "reduce": 4, "anchor": 3, "slot": 18}
 

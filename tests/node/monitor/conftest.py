@@ -1,3 +1,3 @@
-from tests.node.inquiry.played import played
+from tests.node.tools.played import played
 
 __all__ = ["played"]

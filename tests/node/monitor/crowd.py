@@ -3,10 +3,9 @@
 import json
 import random
 
-from protocol.archive import INDEX, REPORT, Index, round_path
-from protocol.messages import Anchor
-from protocol.verdicts import Status, Verdict
-from tests.node.inquiry.played import LAST
+from protocol.messages import Anchor, Status, Verdict
+from protocol.state.archive import INDEX, REPORT, Index, round_path
+from tests.node.tools.played import LAST
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 _REASONS = {
@@ -41,7 +40,7 @@ async def crowd(played, uids=256, rounds=60):
     played.newest["trainer_state.json"] = json.dumps({"log_history": history}).encode()
     played.newest[INDEX] = Index(round=rounds, judged=rounds).model_dump_json().encode()
     observer = await played.observer()
-    observer.watch.head = Anchor(round=rounds, digest="0" * 64)
+    observer.view.head = Anchor(round=rounds, digest="0" * 64)
     observer.clock.block = played.run.boundary(rounds) + 15
     return observer
 

@@ -7,10 +7,10 @@ from aiohttp.test_utils import TestClient, TestServer
 from node.monitor.dashboard import Dashboard
 from node.monitor.feed import SHOWN_ROUNDS, Feed
 from node.monitor.views import rounds_view
-from protocol.archive import INDEX, Index
-from protocol.errors import UnavailableError
-from tests.node.inquiry.played import LAST, SKIPPED
+from protocol.base.errors import UnavailableError
+from protocol.state.archive import INDEX, Index
 from tests.node.monitor.crowd import crowd
+from tests.node.tools.played import LAST, SKIPPED
 from tests.simulation.services import SimHub
 from tests.simulation.virtual import VirtualLoop
 

@@ -7,7 +7,7 @@ import pytest
 
 from node.monitor.dashboard import Dashboard
 from node.monitor.feed import Feed
-from node.serving import bind, serving
+from node.system.serving import bind, serving
 from tests.node.monitor.crowd import MARKUP, crowd
 
 playwright = pytest.importorskip("playwright.async_api")

@@ -11,13 +11,13 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
-from node.home import Home
 from node.monitor.metrics import encode_metrics
 from node.monitor.server import Monitor
 from node.monitor.terminal import render
 from node.monitor.tracking import Tracker
-from node.settings import NodeSettings, RoleName, WalletChoice
-from protocol.errors import OperatorError
+from node.system.home import Home
+from node.system.settings import NodeSettings, RoleName, WalletChoice
+from protocol.base.errors import OperatorError
 from tests.simulation.world import simulate
 
 ROOT = Path(__file__).parents[3]

@@ -42,6 +42,6 @@ def test_a_bad_setting_is_named_with_its_cure(kind, settings):
 
 
 def test_settings_estimates_and_manifests_need_no_torch():
-    modules = ", ".join(f"protocol.training.{name}" for name in ("config", "memory", "shards"))
+    modules = ", ".join(f"protocol.training.{name}" for name in ("config", "memory", "data.shards"))
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from protocol.errors import OperatorError
-from protocol.training import head
+from protocol.base.errors import OperatorError
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
-from protocol.training.model import parse_config
+from protocol.training.model import head
+from protocol.training.model.causal_lm import parse_config
 from tests.protocol.training import tiny
 
 

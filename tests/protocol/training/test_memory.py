@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.memory import ModelSize, estimate, largest_micro_batch, pass_bytes
-from protocol.training.model import model_size, parse_config
-from protocol.training.network import Network
+from protocol.training.model.causal_lm import model_size, parse_config
+from protocol.training.model.network import Network
 from tests.protocol.training import tiny
 
 SAMPLE = json.loads((Path(__file__).parents[2] / "samples/llama-1b.config.json").read_text())

@@ -3,7 +3,7 @@ import torch
 
 from benchmarks.inner_loop import PlainOptimizer
 from protocol.training import optimizers
-from protocol.training.model import shapes, unflatten
+from protocol.training.model.causal_lm import shapes, unflatten
 from protocol.training.optimizers import InnerOptimizer, describe, orthogonalise
 from tests.protocol.training import tiny
 
@@ -72,12 +72,12 @@ def test_the_size_of_a_stack_changes_nothing(monkeypatch):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_the_rate_follows_the_round_and_the_models_own_scales(optimizer):
-    def change(scales, rate_share):
+    def change(scales, rate_factor):
         model = tiny.stock_model()
         model.learning_rate_scales = lambda: scales
         gradients = {name: value.detach().sin() for name, value in model.named_parameters()}
-        stepper = InnerOptimizer(describe(model), tiny.inner(optimizer=optimizer))
-        stepper.step(gradients, torch.tensor(1.0), rate_share)
+        thread = InnerOptimizer(describe(model), tiny.inner(optimizer=optimizer))
+        thread.step(gradients, torch.tensor(1.0), rate_factor)
         return unflatten(tiny.flat(model) - tiny.weights(), shapes(tiny.config()))
 
     scales = {"model.layers.1.mlp.up_proj.weight": 0.25, "model.norm.weight": 3.0}

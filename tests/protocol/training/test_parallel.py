@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from protocol.errors import OperatorError
+from protocol.base.errors import OperatorError
 from protocol.training.config import LocalConfig
 from protocol.training.parallel import is_follower, open_trainer
 from protocol.training.trainer import Trainer

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
-from protocol.errors import InvalidError, OperatorError
+from protocol.base.errors import InvalidError, OperatorError
 from protocol.training import devices, optimizers
 from protocol.training.trainer import StepStats, Trainer
 from tests.protocol.training import tiny

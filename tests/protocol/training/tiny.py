@@ -6,7 +6,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from protocol.training.config import InnerConfig, LocalConfig
-from protocol.training.model import fresh_weights, hub_config, parse_config, shapes, unflatten
+from protocol.training.model.causal_lm import (
+    fresh_weights,
+    hub_config,
+    parse_config,
+    shapes,
+    unflatten,
+)
 from protocol.training.trainer import Trainer
 
 VOCAB = 61

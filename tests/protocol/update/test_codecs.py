@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from protocol.errors import InvalidError
+from protocol.base.errors import InvalidError
 from protocol.update import sizes, sparse
 from protocol.update.packing import MAX_VALUE
 from tests.protocol.update.rules import error, noise, one_part

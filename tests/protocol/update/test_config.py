@@ -4,7 +4,7 @@ import pytest
 
 from protocol.update.config import UpdateConfig
 from protocol.update.layout import Layout
-from protocol.update.rule import Share, UpdateRule
+from protocol.update.rule import UpdateRule, WeightedPayload
 from tests.protocol.update.rules import NO_CAPS, noise
 
 
@@ -37,7 +37,7 @@ def test_the_size_arithmetic_matches_real_bytes(codec, slack):
         values = noise(rule.layout.length(index))
         payload = rule.encode(index, values)
         payloads += len(payload)
-        results += len(rule.reduce(index, [Share(payload, 1, 1)], NO_CAPS))
+        results += len(rule.reduce(index, [WeightedPayload(payload, 1, 1)], NO_CAPS))
         pieces += len(rule.first_piece(index, values))
     assert payloads <= config.contribution_bytes(200_000) <= payloads * slack
     assert results <= config.result_bytes(200_000, members=1) <= results * slack

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from protocol.errors import InvalidError
+from protocol.base.errors import InvalidError
 from protocol.update.config import UpdateConfig
 from protocol.update.feedback import ErrorFeedback
 from protocol.update.layout import Layout

@@ -4,11 +4,11 @@ import math
 import pytest
 import torch
 
-from protocol.errors import InvalidError
+from protocol.base.errors import InvalidError
 from protocol.update.config import UpdateConfig
 from protocol.update.layout import Layout
 from protocol.update.packing import MAX_VALUE
-from protocol.update.rule import Share, UpdateRule
+from protocol.update.rule import UpdateRule, WeightedPayload
 from tests.protocol.update.rules import NO_CAPS, error, noise, one_part
 
 both_codecs = pytest.mark.parametrize("codec", ["dense", "sparse"])
@@ -29,7 +29,7 @@ GOLDEN = {
 def shares_of(rule, index, round=0):
     size = rule.layout.length(index)
     return [
-        Share(rule.encode(index, noise(size, (round, index, member))), weight, clip)
+        WeightedPayload(rule.encode(index, noise(size, (round, index, member))), weight, clip)
         for member, (weight, clip) in enumerate(ROSTER)
     ]
 
@@ -100,7 +100,7 @@ def test_steps_follow_torchs_nesterov_sgd(codec, momentum):
 @pytest.mark.parametrize(("members", "gigabytes"), [(8, 0.15), (32, 0.39), (256, 0.56)])
 def test_a_sparse_result_grows_with_the_roster_but_never_beyond_a_dense_one(members, gigabytes):
     rule = one_part(32_768, codec="sparse", k=64, result_bits=4)
-    shares = (Share(rule.encode(0, noise(32_768, seed)), 1, 1) for seed in range(members))
+    shares = (WeightedPayload(rule.encode(0, noise(32_768, seed)), 1, 1) for seed in range(members))
     result = rule.reduce(0, shares, NO_CAPS)
     assert len(result) <= rule.config.max_result(32_768, members) <= rule.max_result(0)
     assert len(result) / 32_768 * 1.1 < gigabytes
@@ -119,7 +119,7 @@ def test_a_member_without_weight_changes_nothing(codec):
 @both_codecs
 def test_the_largest_values_and_weights_still_give_a_valid_result(codec):
     rule, values = one_part(64, codec=codec), torch.full((64,), MAX_VALUE)
-    shares = [Share(rule.encode(0, values), 2.0**60 / 3, 1)] * 256
+    shares = [WeightedPayload(rule.encode(0, values), 2.0**60 / 3, 1)] * 256
     assert error(rule.decode_result(0, rule.reduce(0, shares, NO_CAPS)), values) < 1e-4
 
 

@@ -1,0 +1,138 @@
+"""Where a run lives: which Hub, which chain and which wallet. Nothing above this knows whether
+that is a devnet."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Protocol
+
+from pydantic import TypeAdapter, ValidationError
+
+from node.devnet.client import DevnetBackend, IfAbsent, reach_devnet
+from node.devnet.info import DEVNET_NETWORK
+from node.system.home import Home
+from node.system.keys import open_choice
+from node.system.settings import RoleName, Target, WalletChoice
+from protocol.base.errors import (
+    InvalidError,
+    NotFoundError,
+    OperatorError,
+    RefusedError,
+    UnavailableError,
+)
+from protocol.base.files import write_atomically
+from protocol.base.interfaces import Hub
+from protocol.base.retry import retry
+from protocol.base.schema import RepoId
+from protocol.base.signing import digest_of
+from protocol.clients.chain import BittensorChain, check_network
+from protocol.clients.hub import HuggingFaceHub
+from protocol.clients.wallet import Wallet
+from protocol.commitments import Pin
+from protocol.run import Run
+from protocol.state.archive import fetch_run
+
+log = logging.getLogger(__name__)
+
+START_ATTEMPTS = 4
+
+
+class Backend(Protocol):
+    @property
+    def is_loopback(self) -> bool: ...
+
+    async def repo(self) -> str: ...
+
+    async def wallet(self, choice: WalletChoice, role: RoleName) -> Wallet: ...
+
+    def hub(self, wallet: Wallet | None) -> Hub: ...
+
+    def chain(self, network: str, netuid: int, wallet: Wallet | None) -> BittensorChain: ...
+
+
+class PublicBackend:
+    is_loopback = False
+
+    def __init__(self, home: Home, target: Target) -> None:
+        self._home = home
+        self._target = target
+
+    async def repo(self) -> str:
+        target = self._target
+        if target.repo:
+            return target.repo
+        if target.netuid is None:
+            raise OperatorError("--network alone names no run; add --repo, or --netuid")
+        async with self.chain("finney", target.netuid, None) as chain:
+            owner = (await chain.rules()).owner
+            written = (await chain.commitments(await chain.finalized_block())).get(owner)
+        pin = Pin.parse(written.data) if written else None
+        if pin is None:
+            raise OperatorError(f"subnet {target.netuid}'s owner has named no run; give --repo")
+        return pin.repo
+
+    async def wallet(self, choice: WalletChoice, role: RoleName) -> Wallet:
+        return open_choice(choice)
+
+    def hub(self, wallet: Wallet | None) -> Hub:
+        return HuggingFaceHub(None, None)
+
+    def chain(self, network: str, netuid: int, wallet: Wallet | None) -> BittensorChain:
+        """`--network` may name another endpoint of the run's chain, such as one's own node."""
+        if network == DEVNET_NETWORK:
+            raise OperatorError("that run lives on a devnet; join it with --devnet URL")
+        if self._target.netuid not in (None, netuid):
+            raise OperatorError(f"the run is on subnet {netuid}; correct or drop --netuid")
+        return BittensorChain(
+            self._target.network or network, netuid, wallet, cache=self._home.cache
+        )
+
+
+def check_repo(repo: str | None, flag: str) -> None:
+    try:
+        TypeAdapter(RepoId | None).validate_python(repo)
+    except ValidationError:
+        raise OperatorError(f"{flag} {repo!r} is no Hub repo; write it as OWNER/NAME") from None
+
+
+@asynccontextmanager
+async def open_backend(home: Home, target: Target, if_absent: IfAbsent) -> AsyncIterator[Backend]:
+    """`if_absent` says what to do when the target is the home's devnet, and it is not up."""
+    check_repo(target.repo, "--repo")
+    if not target.is_devnet:
+        if target.network:
+            check_network(target.network)
+        yield PublicBackend(home, target)
+    elif target.network or target.netuid is not None:
+        raise OperatorError("--devnet names its own chain; drop --network and --netuid")
+    else:
+        async with reach_devnet(home, target.devnet, if_absent) as info:
+            yield DevnetBackend(home, info, target.repo)
+
+
+async def find_run(home: Home, hub: Hub, repo: str) -> Run:
+    """From the Hub, or, if that is down, as we last read it."""
+    copy = home.cache / "runs" / digest_of(repo.encode())[:16]
+
+    async def attempt() -> Run:
+        try:
+            return await fetch_run(hub, repo)
+        except (NotFoundError, RefusedError, InvalidError) as error:
+            raise OperatorError(
+                f"{repo} holds no run that we can read ({error}); check --repo"
+            ) from None
+
+    try:
+        run = await retry("read the run", attempt, 1.0, 1 if copy.exists() else START_ATTEMPTS)
+    except UnavailableError as error:
+        with suppress(OSError, InvalidError):
+            seal, _, text = copy.read_bytes().partition(b"\n")
+            run = Run(text, seal)
+            log.warning("the Hub is not answering (%s); using our copy of the run spec", error)
+            return run
+        raise OperatorError(
+            f"cannot read {repo}: {error}; check the network, and try again"
+        ) from None
+    with suppress(OSError):
+        write_atomically(copy, run.genesis.blob + b"\n" + run.text, durable=False)
+    return run

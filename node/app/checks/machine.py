@@ -1,0 +1,164 @@
+"""This machine against a run's needs, which are known by arithmetic alone."""
+
+import math
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+
+from node.app.checks.findings import Finding, fail, ok, warn
+from node.owner.recipes.needs import Needs
+from node.system.settings import NodeSettings, RoleName
+from protocol.spec import RunSpec
+from protocol.training.devices import choose_device
+from protocol.training.memory import RUNTIME_BYTES, ModelSize, estimate, pass_bytes
+from protocol.training.model.causal_lm import parse_config, shapes
+from validator.measuring import whitening
+
+CPU_PARAMETERS = 100_000_000
+"""From this size on, a CPU does too little in a round to earn."""
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Machine:
+    card: str | None
+    """The GPU that the node would use."""
+    card_bytes: int
+    cards: int
+    memory_bytes: int
+    disk_bytes: int
+    """Free, or taken by this node's own state for the run."""
+
+    @classmethod
+    def survey(cls, device_name: str, home: Path, state: Path | None) -> Self:
+        device = choose_device(device_name)
+        card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+        return cls(
+            card.name if card else None,
+            card.total_memory if card else 0,
+            torch.cuda.device_count(),
+            _memory_limit(),
+            shutil.disk_usage(home).free + (_size_of(state) if state else 0),
+        )
+
+
+def size_of_model(spec: RunSpec) -> ModelSize:
+    parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
+    return ModelSize.of(spec.model, parameters)
+
+
+def check_machine(
+    machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeSettings
+) -> list[Finding]:
+    return [
+        _check_gpu(machine, spec, size, settings),
+        _check_memory(machine, spec, size, settings),
+        _check_disk(machine, spec, size, settings),
+    ]
+
+
+def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeSettings) -> Finding:
+    model = f"a model of {size.parameters:,} parameters"
+    if machine.card is None:
+        if size.parameters < CPU_PARAMETERS:
+            return ok("gpu", f"none is used; the CPU will do for {model}")
+        if settings.local.device == "cpu":
+            return warn("gpu", f"a CPU is too slow for {model}; drop --device cpu")
+        return fail(
+            "gpu",
+            f"torch {torch.__version__} sees no GPU, and a CPU is too slow for {model}; check "
+            "nvidia-smi, give a container `--gpus all`, and use a CUDA build of torch",
+        )
+    if settings.gpus > machine.cards:
+        return fail("gpu", f"this machine has {machine.cards} GPU(s); lower --gpus")
+    has = f"{machine.card} has {_gib(machine.card_bytes)}"
+    plain, least = _gpu_bytes(spec, size, settings)
+    if machine.card_bytes < least:
+        cure = "use a larger card"
+        if settings.role is RoleName.MINER:
+            cure += ", or shard the model over more with --gpus"
+        return fail("gpu", f"{has}, and this run needs about {_gib(least)}; {cure}")
+    if spec.sharding and settings.role is RoleName.MINER and settings.gpus == 1 < machine.cards:
+        return warn(
+            "gpu",
+            f"this run is meant to be sharded, and one of {machine.cards} GPUs is used; "
+            f"add --gpus {machine.cards}, unless the others have their own miners",
+        )
+    if machine.card_bytes < plain:
+        return ok("gpu", f"{has}: enough with activation checkpointing, which starts by itself")
+    return ok("gpu", f"{has}; this run needs about {_gib(plain)}")
+
+
+def _gpu_bytes(spec: RunSpec, size: ModelSize, settings: NodeSettings) -> tuple[int, int]:
+    """At full speed, and at the least."""
+    if settings.role is RoleName.VALIDATOR:
+        one_row = pass_bytes(size, spec.inner.sequence_length, checkpointing=True)
+        covariances = 2 * size.parameters * min(whitening.BLOCK, size.width) // size.width
+        needed = 4 * (size.parameters + covariances) + one_row + RUNTIME_BYTES
+        return needed, needed
+    thrifty = replace(settings.local, micro_batch=None, activation_checkpointing=True)
+    plain = estimate(size, spec.inner, settings.local, gpus=settings.gpus)
+    return plain.device, estimate(size, spec.inner, thrifty, gpus=settings.gpus).device
+
+
+def _check_memory(
+    machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeSettings
+) -> Finding:
+    needed = Needs.of(spec, size).host_bytes + (settings.gpus - 1) * RUNTIME_BYTES
+    facts = f"{_gib(machine.memory_bytes)} here, and this run needs about {_gib(needed)}"
+    if machine.memory_bytes < needed:
+        return fail("memory", f"{facts}; use a machine with more, or raise the container's limit")
+    return ok("memory", facts)
+
+
+def _check_disk(
+    machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeSettings
+) -> Finding:
+    needed, cache = disk_bytes(spec, size, settings.role), int(settings.data_cache_gb * 2**30)
+    facts = (
+        f"{_gib(machine.disk_bytes)} for us in {settings.home}, and this run needs about "
+        f"{_gib(needed)}, and up to {_gib(cache)} for data"
+    )
+    if machine.disk_bytes < needed:
+        return fail("disk", f"{facts}; free some space, rent a larger disk, or change --home")
+    if machine.disk_bytes < needed + cache:
+        return warn("disk", f"{facts}; lower --data-cache-gb, or free some space")
+    return ok("disk", facts)
+
+
+def disk_bytes(spec: RunSpec, size: ModelSize, role: RoleName) -> int:
+    """Without the data. Whatever is replaced atomically lies there twice for a moment."""
+    update, count = spec.update, size.parameters
+    results = spec.publish.keep_rounds * update.result_bytes(count, spec.roster.seats)
+    # Two states, and a checkpoint on its way to or from the Hub.
+    shared = 3 * update.state_bytes(count) + results
+    if role is RoleName.VALIDATOR:
+        return shared + 2 * spec.roster.seats * update.contribution_bytes(count)
+    moments = count + (count if spec.inner.optimizer == "adamw" else size.embeddings)
+    return shared + 2 * update.contribution_bytes(count) + 2 * 4 * (3 * count + moments) + 4 * count
+
+
+def _memory_limit() -> int:
+    """A container sees the whole host's memory, and is killed at its own limit."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def _size_of(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # a running node removes files as we go
+            total += path.stat().st_size
+    return total
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

@@ -1,0 +1,100 @@
+"""The checks that `node run` makes as it starts. What rests on an estimate, or on one validator's
+word, is logged and never stops the node."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from node.app.backend import check_repo
+from node.app.checks.findings import Finding, Level
+from node.app.checks.machine import Machine, check_machine
+from node.app.checks.reach import Endpoint, ask_validators, check_clock, check_reach
+from node.app.checks.standing import check_coldkeys
+from node.app.checks.subnet import Subnet
+from node.app.listening import check_listening, check_port_is_free, inside_port, listen
+from node.system.home import Home
+from node.system.keys import open_choice
+from node.system.settings import Listening, NodeSettings
+from protocol.base.errors import UnavailableError
+from protocol.base.interfaces import Chain, Hotkey, Reach
+from protocol.base.tasks import cancel
+from protocol.peer import Peer
+from protocol.run import Run
+from protocol.training.devices import choose_device
+from protocol.training.memory import ModelSize
+
+log = logging.getLogger(__name__)
+
+LEARN_SECONDS = 30.0
+
+
+def check_early(settings: NodeSettings) -> None:
+    """What can be refused at once must not wait behind a devnet or a download."""
+    check_repo(settings.own_repo, "--own-repo")
+    choose_device(settings.local.device)
+    if settings.wallet.is_given:
+        open_choice(settings.wallet)
+    check_listening(settings)
+    check_port_is_free(settings.listening)
+    if reason := settings.listening.closed_because:
+        log.warning("we open no port, so we earn but reduce no part: %s", reason)
+    if not settings.target.is_on_this_machine:
+        _log([check_coldkeys(settings.wallet)])
+
+
+async def learn_address(listening: Listening, run: Run, chain: Chain, hotkey: Hotkey) -> Listening:
+    """Behind NAT or in a container, the address at which a validator finds our port is ours."""
+    if listening.external_host or not listening.inbound:
+        return listening
+    with suppress(UnavailableError, TimeoutError), TemporaryDirectory() as scratch:
+        async with asyncio.timeout(LEARN_SECONDS):
+            validators = (await Subnet.read(chain)).other_validators(run, hotkey.ss58_address)
+            async with listen(hotkey, Path(scratch, "identity"), listening, False) as transport:
+                endpoint = Endpoint.of(transport.address, None)
+                sighting = await ask_validators(transport, validators, endpoint.port)
+        if sighting.reach is Reach.SAME_PEER and str(sighting.address) not in endpoint.hosts:
+            return replace(listening, port=endpoint.port, external_host=str(sighting.address))
+    return listening
+
+
+def check_fit(home: Home, peer: Peer, settings: NodeSettings) -> None:
+    spec = peer.run.spec
+    machine = Machine.survey(settings.local.device, home.root, peer.settings.folder)
+    _log(check_machine(machine, spec, ModelSize.of(spec.model, peer.rule.layout.size), settings))
+
+
+@asynccontextmanager
+async def checking_reach(peer: Peer, settings: NodeSettings) -> AsyncIterator[None]:
+    """In the background, since a closed port takes seconds to show."""
+    checking = asyncio.create_task(_check_reach(peer, settings))
+    try:
+        yield
+    finally:
+        await cancel(checking)
+
+
+async def _check_reach(peer: Peer, settings: NodeSettings) -> None:
+    transport = peer.clients.transport
+    if all(each.startswith("/ip4/127.") for each in transport.address.multiaddrs):
+        return
+    endpoint = Endpoint.of(transport.address, inside_port(settings.listening))
+    others = (peer.directory.address(each) for each in peer.view.validators if each != peer.me)
+    try:
+        sighting = await ask_validators(transport, [each for each in others if each], endpoint.port)
+    except UnavailableError as error:
+        log.info("our port was not checked from outside: %s", error)
+        return
+    clock, reach = check_clock(sighting), await check_reach(endpoint, sighting)
+    if reach.level is Level.OK:
+        log.info("%s", reach.text)
+    _log([clock, reach])
+
+
+def _log(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        if finding.level in (Level.WARN, Level.FAIL):
+            log.warning("%s: %s", finding.check, finding.text)

@@ -1,0 +1,112 @@
+"""`node run`: the real chain, Hub and transport, put under a peer and its role."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Literal
+
+from node.app.backend import Backend, find_run, open_backend
+from node.app.checks.standing import default_repo
+from node.app.checks.startup import check_early, check_fit, checking_reach, learn_address
+from node.app.listening import listen
+from node.app.roles import BuildRole, build_role
+from node.devnet.client import IfAbsent
+from node.monitor.server import Monitor
+from node.system.home import Home, exclusive
+from node.system.settings import NodeSettings, RoleName
+from protocol.base import stored
+from protocol.base.errors import OperatorError, RefusedError, UnavailableError
+from protocol.base.interfaces import Hub
+from protocol.base.retry import retry
+from protocol.base.schema import RepoId, StrictModel
+from protocol.clients.wallet import Wallet
+from protocol.peer import Clients, Peer, PeerSettings
+from protocol.run import Run
+
+log = logging.getLogger(__name__)
+
+
+class _Remembered(StrictModel):
+    """So that a restart keeps its address, and needs no Hub to know its own repo."""
+
+    version: Literal[1] = 1
+    port: int = 0
+    repo: RepoId | None = None
+
+
+async def run_node(settings: NodeSettings, build: BuildRole = build_role) -> None:
+    home = Home.open(settings.home)
+    check_early(settings)
+    is_validator = settings.role is RoleName.VALIDATOR
+    async with AsyncExitStack() as stack:
+        monitor = await stack.enter_async_context(Monitor(settings).serving())
+        if_absent = IfAbsent.START if is_validator else IfAbsent.WAIT
+        backend = await stack.enter_async_context(open_backend(home, settings.target, if_absent))
+        wallet = await backend.wallet(settings.wallet, settings.role)
+        hotkey = wallet.hotkey.ss58_address
+        taken = f"a node with hotkey {hotkey} already runs in {home.root}; stop it first"
+        stack.enter_context(exclusive(home.node(hotkey) / "lock", taken))
+        stack.enter_context(monitor.listed(home, hotkey))
+        repo = await backend.repo()
+        while True:
+            async with _open_peer(home, backend, wallet, repo, settings) as peer:
+                await asyncio.to_thread(check_fit, home, peer, settings)
+                role = await build(peer, await peer.open(), settings)
+                monitor.watch(peer, role)
+                try:
+                    async with checking_reach(peer, settings):
+                        repo = await peer.play(role)
+                finally:
+                    await role.close()
+            log.info("the owner has named %s as the next run; joining it", repo)
+
+
+@asynccontextmanager
+async def _open_peer(
+    home: Home, backend: Backend, wallet: Wallet, repo: str, settings: NodeSettings
+) -> AsyncIterator[Peer]:
+    hub, hotkey = backend.hub(wallet), wallet.hotkey.ss58_address
+    run = await find_run(home, hub, repo)
+    folder = home.state(hotkey, run.id)
+    path = folder / "node.json"
+    remembered = stored.load(_Remembered, path) or _Remembered()
+    own_repo = settings.own_repo or await _default_repo(hub, run, hotkey, remembered.repo)
+    identity, listening = home.node(hotkey) / "identity.key", settings.listening
+    async with AsyncExitStack() as stack:
+        chain = await stack.enter_async_context(backend.chain(run.network, run.netuid, wallet))
+        rules = await retry("read the subnet's rules", chain.rules, 2.0, None)
+        if rules.owner != run.owner:
+            raise OperatorError(
+                f"{repo} is signed by {run.owner}, but subnet {run.netuid} belongs to "
+                f"{rules.owner}; check --repo and --network"
+            )
+        if not backend.is_loopback:
+            listening = await learn_address(listening, run, chain, wallet.hotkey)
+        transport = await stack.enter_async_context(
+            listen(wallet.hotkey, identity, listening, backend.is_loopback, remembered.port)
+        )
+        multiaddrs = transport.address.multiaddrs
+        port = int(multiaddrs[0].rsplit("/", 1)[1]) if multiaddrs else 0
+        with suppress(OSError):
+            stored.save(_Remembered(port=port, repo=own_repo), path)
+        where = multiaddrs[0] if multiaddrs else "no inbound port"
+        log.info("%s %s joins %s from %s", settings.role, hotkey, repo, where)
+        cache = int(settings.data_cache_gb * 2**30)
+        peer_settings = PeerSettings(folder, own_repo, listening.bandwidth, cache)
+        yield Peer(run, rules, Clients(wallet.hotkey, chain, hub, transport), peer_settings)
+
+
+async def _default_repo(hub: Hub, run: Run, hotkey: str, remembered: str | None) -> str | None:
+    try:
+        user = await retry("ask the Hub who we are", hub.whoami, 0.5, 1 if remembered else 3)
+    except RefusedError as error:
+        if hotkey in run.spec.coordinators:
+            raise OperatorError(
+                f"a coordinator must be able to write to the Hub: {error}"
+            ) from None
+        log.warning("we will publish nothing of our own: %s", error)
+        return None
+    except UnavailableError:
+        return remembered
+    return default_repo(user, run, hotkey)

@@ -1,0 +1,74 @@
+"""Inner steps, and the count of which pages they used. Lives on the training thread."""
+
+import logging
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from protocol.base.errors import UnavailableError
+from protocol.base.signing import digest_of
+from protocol.messages import MAX_BLOCK_LIST
+from protocol.training.data.pages import PageStream
+from protocol.training.steps import InnerTrainer
+
+log = logging.getLogger(__name__)
+
+Claims = dict[int, int]
+"""For each block that seeded pages, how many of them were trained on."""
+
+_PAGE_WAIT_SECONDS = 0.02
+
+
+class InnerLoop:
+    def __init__(self, trainer: InnerTrainer, pages: PageStream) -> None:
+        self.trainer = trainer
+        self.pages = pages
+        self.claims: Claims = {}
+        self.digests: dict[int, str] = {}
+        """For each block, the `chain_pages` of its pages, against which a rebuild is checked."""
+        self.steps = 0
+        self._block: int | None = None
+        self._rate_factor = 0.0
+
+    def begin(self, block: int, block_hash: str, rate_factor: float) -> None:
+        self._block, self._rate_factor = block, rate_factor
+        self.pages.reseed(block, block_hash, self.claims.get(block, 0))
+
+    def pause(self) -> None:
+        self._block = None
+
+    def is_seeded_before(self, block: int) -> bool:
+        return self._block is not None and self._block < block
+
+    def step(self) -> bool:
+        if self._block is None:
+            return False
+        try:
+            ready = self.pages.next(_PAGE_WAIT_SECONDS)
+        except UnavailableError as error:
+            log.error("training has no data: %s", error)
+            return False
+        # A page left over from the last seed could not be claimed, so it is not trained on.
+        if ready and ready[0] == self._block:
+            self.trainer.step(ready[1], self._rate_factor)
+            count = self.claims.get(self._block, 0)
+            so_far = self.digests.get(self._block, "") if count else ""
+            self.digests[self._block] = chain_pages(so_far, ready[1])
+            self.claims[self._block] = count + 1
+            self.steps += 1
+        return True
+
+    def take_claims(self) -> Claims:
+        claims, self.claims = self.claims, {}
+        return dict(sorted(claims.items())[-MAX_BLOCK_LIST:])
+
+    def return_claims(self, claims: Mapping[int, int]) -> None:
+        self.claims = {**claims, **self.claims}
+
+    def drop_claims_before(self, block: int) -> None:
+        self.claims = {seed: pages for seed, pages in self.claims.items() if seed >= block}
+        self.digests = {seed: digest for seed, digest in self.digests.items() if seed >= block}
+
+
+def chain_pages(so_far: str, page: Tensor) -> str:
+    return digest_of(so_far.encode() + page.numpy().astype("<i8").tobytes())

@@ -1,0 +1,71 @@
+"""A run as an outsider sees it: from the chain, and from the Hub checked against signatures."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from node.app.backend import START_ATTEMPTS, find_run, open_backend
+from node.devnet.client import IfAbsent
+from node.system.home import Home
+from node.system.settings import Target
+from protocol.base.errors import InvalidError, OperatorError, UnavailableError
+from protocol.base.interfaces import Chain, Hub
+from protocol.base.retry import retry
+from protocol.messages import Report
+from protocol.run import Run
+from protocol.state.archive import Archive
+from protocol.state.chain_view import ChainView
+from protocol.state.clock import Clock
+
+CHAIN_PATIENCE_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Observer:
+    archive: Archive
+    clock: Clock
+    view: ChainView
+
+    @property
+    def run(self) -> Run:
+        return self.archive.run
+
+    async def read_chain(self) -> None:
+        """A node waits for its chain for ever; somebody with a question does not."""
+        try:
+            async with asyncio.timeout(CHAIN_PATIENCE_SECONDS):
+                await self.clock.read()
+                await self.view.read()
+        except TimeoutError:
+            raise UnavailableError("the chain does not answer") from None
+
+    async def report(self, commit: str, number: int, repo: str | None = None) -> Report:
+        """Any hotkey can sign a report, so only a validator's counts."""
+        report = await self.archive.report(commit, number, repo)
+        coordinates = self.run.round(number).slot_of(report.hotkey)
+        if not coordinates and not self.view.is_validator(report.hotkey):
+            raise InvalidError(f"the report is signed by {report.hotkey}, which is no validator")
+        return report
+
+
+async def observe(run: Run, hub: Hub, chain: Chain) -> Observer:
+    rules = await retry("read the subnet's rules", chain.rules, 1.0, START_ATTEMPTS)
+    if rules.owner != run.owner:
+        raise OperatorError(
+            f"{run.repo} is signed by {run.owner}, but subnet {run.netuid} belongs to "
+            f"{rules.owner}; check --repo and --network"
+        )
+    archive, clock = Archive(run, hub), Clock(chain, rules.block_seconds)
+    observer = Observer(archive, clock, ChainView(run, chain, clock, archive))
+    await observer.read_chain()
+    return observer
+
+
+@asynccontextmanager
+async def open_observer(home: Home, target: Target) -> AsyncIterator[Observer]:
+    async with open_backend(home, target, IfAbsent.OPEN) as backend:
+        hub = backend.hub(None)
+        run = await find_run(home, hub, await backend.repo())
+        async with backend.chain(run.network, run.netuid, None) as chain:
+            yield await observe(run, hub, chain)

@@ -1,0 +1,2 @@
+"""What a run's owner does: prepare `data`, turn `recipes` into a run spec, and sign and amend it
+(`launching`)."""

@@ -1,0 +1,66 @@
+"""Documents cut to a bounded length, and the choice of which pieces are held out."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from node.owner.data.formats import Document, Reading, documents
+from node.owner.data.sources import SourceFile
+from node.owner.data.tokenizer import Passage
+from protocol.base.errors import OperatorError
+
+HELD_OUT_SHARE = 0.05
+HELD_OUT_AIM = 4 * 2**20
+"""Bytes of text. More would not sharpen a loss, and every validator downloads it."""
+MAX_HELD_OUT = 4 * HELD_OUT_AIM
+
+# Tokenizers begin a new token where white space follows a word, so a cut there changes least.
+_LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Depends on the text alone, so that every tokenizer is judged on the same held-out text."""
+
+    share: float
+    piece_length: int
+
+    @classmethod
+    def of(cls, corpus_bytes: int, share: float | None) -> "Split":
+        if share is None:
+            share = min(HELD_OUT_SHARE, HELD_OUT_AIM / max(corpus_bytes, 1))
+        if not 0 < share <= 0.5:
+            raise OperatorError(f"--held-out is {share}; give a share above 0 and at most 0.5")
+        # A small corpus is cut finely, so that even one file has some text to hold out.
+        return cls(share, min(max(int(corpus_bytes * share / 4), 512), 2**16))
+
+    def holds_out(self, seen_bytes: int, held_bytes: int) -> bool:
+        """Whenever the held-out text is behind its share, which spreads it over the corpus."""
+        return held_bytes < min(self.share * seen_bytes, MAX_HELD_OUT)
+
+
+def read_pieces(file: SourceFile, reading: Reading, length: int) -> Iterator[tuple[Passage, int]]:
+    """Each piece, and how many of the file's bytes have been read."""
+    with file.local() as path:
+        try:
+            with path.open("rb") as stream:
+                for document in documents(stream, file.name, reading):
+                    for passage in cut(document, length):
+                        yield passage, file.size if stream.closed else stream.tell()
+        except OSError as error:
+            raise OperatorError(f"cannot read {file.name}: {error.strerror}; mend that") from None
+
+
+def cut(document: Document, length: int) -> Iterator[Passage]:
+    """Pieces of up to `length` characters. A blank document has none."""
+    rest, first = "", True
+    for block in document:
+        rest, start = rest + block, 0
+        while len(rest) - start > length:
+            word = _LAST_WORD_END.match(rest, start + length // 2, start + length)
+            end = word.end() if word else start + length
+            yield Passage(rest[start:end], first, last=False)
+            start, first = end, False
+        rest = rest[start:]
+    if not first or rest.strip():
+        yield Passage(rest, first, last=True)

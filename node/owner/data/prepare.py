@@ -1,0 +1,193 @@
+"""Text into token shards, in constant memory, resuming where it was stopped."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
+from node.owner.data.formats import BinaryFileError, Reading
+from node.owner.data.passages import Split, read_pieces
+from node.owner.data.resume import SPOOL_FILE, Job, ResumePoint, open_journal
+from node.owner.data.sources import list_files
+from node.owner.data.tokenizer import BYTES, Encoder, Passage, load_encoder
+from protocol.base.errors import OperatorError
+from protocol.base.files import write_atomically
+from protocol.training.data.shards import (
+    DEFAULT_SHARD_TOKENS,
+    MANIFEST_FILE,
+    Shard,
+    ShardIndex,
+    ShardWriter,
+)
+
+MIN_TEXT_BYTES = 1024
+
+_BATCH_CHARACTERS = 2**20
+"""Tokenizers spread a batch over the cores."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    read_bytes: int
+    total_bytes: int
+    tokens: int
+    skipped: tuple[str, ...]
+    """Files in the folders that are not text."""
+
+
+@dataclass(frozen=True)
+class _Placed:
+    passage: Passage
+    file: int
+    number: int
+    """Counted from 1 within the file."""
+
+
+def prepare(
+    sources: Sequence[str],
+    out: Path,
+    *,
+    tokenizer: str | None = None,
+    reading: Reading | None = None,
+    held_out_share: float | None = None,
+    shard_tokens: int = DEFAULT_SHARD_TOKENS,
+    overwrite: bool = False,
+    report: Callable[[Progress], object] = lambda progress: None,
+) -> ShardIndex:
+    """Prepare files, folders or Hub datasets. With no tokenizer, the tokens are bytes."""
+    files, reading = list_files(sources, out), reading or Reading()
+    split = Split.of(sum(file.size for file in files), held_out_share)
+    job = Job(files, [tokenizer or BYTES, astuple(reading), held_out_share, shard_tokens])
+    # Before anything is overwritten, in case its name is wrong.
+    encoder = load_encoder(tokenizer)
+    with _claimed(out):
+        resume_point = open_journal(out, job, split, overwrite=overwrite)
+        if is_prepared(out):
+            return read_manifest(out)
+        preparation = _Preparation(job, reading, encoder, resume_point, out)
+        train = preparation.write_train(shard_tokens, report)
+        if resume_point.seen_bytes < MIN_TEXT_BYTES or not resume_point.held_bytes:
+            raise OperatorError(
+                f"found {resume_point.seen_bytes:,} bytes of text in {', '.join(sources)}, "
+                "too little "
+                f"to train on and hold some out; give at least {MIN_TEXT_BYTES:,}, better megabytes"
+            )
+        manifest = ShardIndex(encoder.vocab_size, train, preparation.write_held_out())
+        encoder.save(out / TOKENIZER_FOLDER)
+        preparation.finish(train)
+        write_atomically(out / MANIFEST_FILE, manifest.encode())
+        (out / SPOOL_FILE).unlink()
+    return manifest
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with FileLock(out / ".lock", timeout=0):
+            yield
+    except Timeout:
+        raise OperatorError(f"another process is preparing {out}; wait for it to end") from None
+    except OSError as error:
+        raise OperatorError(
+            f"cannot use {error.filename or out}: {error.strerror}; mend that and run this again"
+        ) from None
+
+
+@dataclass
+class _Preparation:
+    job: Job
+    reading: Reading
+    encoder: Encoder
+    resume_point: ResumePoint
+    out: Path
+    read_bytes: int = 0
+    skipped: tuple[str, ...] = ()
+
+    def write_train(
+        self, shard_tokens: int, report: Callable[[Progress], object]
+    ) -> tuple[Shard, ...]:
+        resume_point, vocab_size = self.resume_point, self.encoder.vocab_size
+        total, tokens = (
+            sum(f.size for f in self.job.files),
+            sum(s.tokens for s in resume_point.train),
+        )
+        writer = ShardWriter(
+            self.out, "train", vocab_size, shard_tokens=shard_tokens, finished=resume_point.train
+        )
+        with writer, (self.out / SPOOL_FILE).open("ab") as spool:
+            spool.truncate(resume_point.spool_bytes)
+            for batch in _batches(self._pieces(resume_point.file, resume_point.passages)):
+                encoded = self.encoder.encode([placed.passage for placed in batch])
+                for placed, ids in zip(batch, encoded, strict=True):
+                    size = len(placed.passage.text.encode())
+                    held = resume_point.split.holds_out(
+                        resume_point.seen_bytes, resume_point.held_bytes
+                    )
+                    resume_point.seen_bytes += size
+                    tokens += len(ids)
+                    if held:
+                        resume_point.held_bytes += size
+                        spool.write(json.dumps(astuple(placed.passage)).encode() + b"\n")
+                    elif writer.write(ids, size):
+                        self._note(placed.file, placed.number, writer.shards, spool)
+                report(Progress(self.read_bytes, total, tokens, self.skipped))
+        report(Progress(total, total, tokens, self.skipped))
+        return writer.shards
+
+    def write_held_out(self) -> tuple[Shard, ...]:
+        writer = ShardWriter(self.out, "held_out", self.encoder.vocab_size)
+        with writer, (self.out / SPOOL_FILE).open("rb") as spool:
+            for line in spool:
+                passage = Passage(*json.loads(line))
+                writer.write(self.encoder.encode([passage])[0], len(passage.text.encode()))
+        return writer.shards
+
+    def finish(self, train: tuple[Shard, ...]) -> None:
+        with (self.out / SPOOL_FILE).open("ab") as spool:
+            self._note(len(self.job.files), 0, train, spool)
+
+    def _note(self, file: int, passages: int, train: tuple[Shard, ...], spool: BinaryIO) -> None:
+        spool.flush()
+        os.fsync(spool.fileno())
+        self.resume_point.spool_bytes = os.fstat(spool.fileno()).st_size
+        self.resume_point.file, self.resume_point.passages = file, passages
+        self.resume_point.train = train
+        self.resume_point.save(self.out, self.job)
+
+    def _pieces(self, first_file: int, pieces_done: int) -> Iterator[_Placed]:
+        before = sum(file.size for file in self.job.files[:first_file])
+        for index, file in enumerate(self.job.files[first_file:], first_file):
+            passages = enumerate(
+                read_pieces(file, self.reading, self.resume_point.split.piece_length), 1
+            )
+            done = pieces_done if index == first_file else 0
+            try:
+                for number, (passage, position) in islice(passages, done, None):
+                    self.read_bytes = before + position
+                    yield _Placed(passage, index, number)
+            except BinaryFileError:
+                if file.named:
+                    raise
+                self.skipped += (file.name,)
+            before += file.size
+
+
+def _batches(passages: Iterable[_Placed]) -> Iterator[list[_Placed]]:
+    batch, size = [], 0
+    for placed in passages:
+        batch.append(placed)
+        # A short piece costs the tokenizer far more than its characters.
+        size += max(len(placed.passage.text), 256)
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

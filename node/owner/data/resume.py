@@ -1,0 +1,87 @@
+"""How far a preparation has come, written at each finished shard so that it can resume."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared
+from node.owner.data.passages import Split
+from node.owner.data.sources import SourceFile
+from protocol.base.errors import InvalidError, OperatorError
+from protocol.base.files import remove_drafts, write_atomically
+from protocol.training.data.shards import MANIFEST_FILE, Shard
+
+JOURNAL_FILE = ".journal.json"
+SPOOL_FILE = ".held_out.jsonl"
+"""Held-out pieces wait here, to end in one shard however many train shards there are."""
+
+
+@dataclass(frozen=True)
+class Job:
+    files: Sequence[SourceFile]
+    settings: Sequence[object]
+
+    def digest(self, last_file: int) -> str:
+        """Later files are left out, so that mending a broken one loses no work."""
+        read = [(file.name, file.size, file.version) for file in self.files[: last_file + 1]]
+        return hashlib.sha256(json.dumps([self.settings, read]).encode()).hexdigest()
+
+
+class ResumePoint(BaseModel):
+    version: Literal[1] = 1
+    split: Split
+    digest: str = ""
+    file: int = 0
+    passages: int = 0
+    """How many pieces of that file are done."""
+    seen_bytes: int = 0
+    held_bytes: int = 0
+    spool_bytes: int = 0
+    train: tuple[Shard, ...] = ()
+
+    def save(self, out: Path, job: Job) -> None:
+        self.digest = job.digest(self.file)
+        write_atomically(out / JOURNAL_FILE, self.model_dump_json().encode())
+
+
+def open_journal(out: Path, job: Job, split: Split, *, overwrite: bool) -> ResumePoint:
+    """This job's journal, or a new one in a cleared folder. Others' files are never removed."""
+    is_ours = (out / JOURNAL_FILE).exists() or is_prepared(out)
+    if not is_ours and any(not path.name.startswith(".") for path in out.iterdir()):
+        raise OperatorError(f"{out} has other files in it; choose a new or empty folder")
+    resume_point = _read(out)
+    has_work = is_ours and (resume_point is None or bool(resume_point.train))
+    if has_work and not overwrite:
+        if resume_point is None or resume_point.digest != job.digest(resume_point.file):
+            raise OperatorError(
+                f"{out} holds shards of other text or other settings; "
+                "choose another folder, or pass --overwrite"
+            )
+        remove_drafts(out)
+        return resume_point
+    _clear(out)
+    resume_point = ResumePoint(split=split)
+    resume_point.save(out, job)
+    return resume_point
+
+
+def _read(out: Path) -> ResumePoint | None:
+    try:
+        return ResumePoint.model_validate_json((out / JOURNAL_FILE).read_bytes())
+    except (FileNotFoundError, ValidationError, InvalidError):
+        return None
+
+
+def _clear(out: Path) -> None:
+    remove_drafts(out)
+    for pattern in (MANIFEST_FILE, SPOOL_FILE, "train-*.bin", "held_out-*.bin"):
+        for path in out.glob(pattern):
+            path.unlink()
+    if (out / TOKENIZER_FOLDER).exists():
+        shutil.rmtree(out / TOKENIZER_FOLDER)

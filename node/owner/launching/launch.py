@@ -1,0 +1,195 @@
+"""Signing a run spec and publishing it with round 0."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from torch import Tensor
+from transformers import PretrainedConfig
+
+from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
+from node.owner.data.prepare import prepare
+from node.owner.data.stdlib import prepare_stdlib
+from node.owner.launching.card import model_card
+from node.owner.launching.limits import check_limits
+from node.owner.public import locate_model
+from protocol.base.errors import InvalidError, NotFoundError, OperatorError
+from protocol.base.interfaces import Chain, Hotkey, Hub
+from protocol.base.retry import retry
+from protocol.base.signing import digest_of
+from protocol.messages import Seal, sign
+from protocol.run import Run
+from protocol.spec import RunSpec
+from protocol.spec.documents import dump_spec, validate_spec
+from protocol.state import archive
+from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
+from protocol.state.shard_cache import DATA_FOLDER
+from protocol.training.data.pages import Corpus
+from protocol.training.data.shards import MANIFEST_FILE
+from protocol.training.model.causal_lm import (
+    check_fits,
+    fresh_weights,
+    hub_config,
+    load_weights,
+    parse_config,
+    shapes,
+)
+from protocol.update.layout import Layout
+from protocol.update.rule import UpdateRule
+from validator.publishing.training_log import TRAINING_LOG, extend_log
+
+log = logging.getLogger(__name__)
+
+Files = Mapping[str, bytes | Path]
+
+ATTEMPTS = 6
+FILES_A_COMMIT = 100
+_WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
+
+
+def prepare_data(spec: RunSpec, scratch: Path) -> Path:
+    """The folder of the spec's prepared shards, checked against its model."""
+    path, tokenizer = spec.data.path, spec.data.tokenizer or spec.start_from
+    folder = scratch / "data"
+    if path is None:
+        prepare_stdlib(folder, tokenizer=tokenizer)
+    elif is_prepared(Path(path)):
+        folder = Path(path)
+    else:
+        prepare([path], folder, tokenizer=tokenizer, overwrite=True)
+    manifest, inner = read_manifest(folder), spec.inner
+    check_fits(parse_config(spec.model), inner.sequence_length, manifest.vocab_size)
+    try:
+        for shard in manifest.shards:
+            shard.verify(folder / shard.file)
+    except (InvalidError, FileNotFoundError) as error:
+        raise OperatorError(f"{folder} is damaged ({error}); prepare the data again") from None
+    open_folder(spec, folder).held_out(1)
+    return folder
+
+
+def open_folder(spec: RunSpec, folder: Path) -> Corpus:
+    return Corpus(
+        read_manifest(folder),
+        lambda shard: folder / shard.file,
+        seed=spec.seed,
+        batch_size=spec.inner.batch_size,
+        sequence_length=spec.inner.sequence_length,
+    )
+
+
+def revise(spec: RunSpec, **changes: object) -> RunSpec:
+    """Unlike `model_copy`, this checks the result."""
+    return validate_spec(spec.model_dump(mode="json", exclude_unset=True) | changes, "the run spec")
+
+
+async def launch(
+    spec: RunSpec, data: Path, owner: Hotkey, hub: Hub, chain: Chain, scratch: Path, *, lead: int
+) -> Run:
+    """`spec` names its chain, repo and coordinators. With no `start_block`, the run starts `lead`
+    blocks after the data is up. Until the last commit there is no run, so it can be repeated."""
+    spec, repo = revise(spec, owner=owner.ss58_address), str(spec.repo)
+    rules = await retry("read the subnet's rules", chain.rules, 2.0, ATTEMPTS)
+    if rules.owner != spec.owner:
+        raise OperatorError(
+            f"subnet {spec.netuid} belongs to hotkey {rules.owner}, and peers follow no other; "
+            "launch with that hotkey"
+        )
+    check_limits(spec, rules)
+    config = parse_config(spec.model)
+    rule = UpdateRule(spec.update, Layout(shapes(config), spec.update.parts))
+    weights = await asyncio.to_thread(_first_weights, spec, config)
+    await _claim(hub, repo)
+    await _upload_data(hub, spec.data.repo or repo, data)
+
+    def piece(index: int) -> bytes:
+        return rule.first_piece(index, weights[rule.layout.span(index)])
+
+    files = await asyncio.to_thread(write_checkpoint, config, rule, piece, scratch / "model")
+    now = await retry("read the chain", chain.finalized_block, 2.0, ATTEMPTS)
+    spec = _as_published(spec, data, now + lead if spec.start_block is None else spec.start_block)
+    run = await asyncio.to_thread(_sign, spec, owner, piece, rule.layout.parts)
+    everything = {**_tokenizer_files(data), **files, **_documents(run, config, rule.layout.size)}
+    commit = await _commit(hub, repo, everything, "Round 0")
+    await retry("tag round 0", lambda: hub.tag(repo, commit, f"{spec.name}.0.0"), 2.0, ATTEMPTS)
+    return run
+
+
+def _first_weights(spec: RunSpec, config: PretrainedConfig) -> Tensor:
+    if spec.start_from is None:
+        return fresh_weights(config, spec.seed)
+    try:
+        return load_weights(config, locate_model(spec.start_from, _WEIGHT_FILES))
+    except InvalidError as error:
+        raise OperatorError(
+            f"cannot start from {spec.start_from}: {error}; correct start_from or the model"
+        ) from None
+
+
+async def _claim(hub: Hub, repo: str) -> None:
+    async def attempt() -> None:
+        await hub.create(repo)
+        try:
+            taken = archive.SPEC in await hub.files(repo, await hub.resolve(repo))
+        except NotFoundError:
+            return
+        if taken:
+            raise OperatorError(f"{repo} holds a run already; choose another name or repo")
+
+    await retry("create the run's repo", attempt, 2.0, ATTEMPTS)
+
+
+async def _upload_data(hub: Hub, repo: str, folder: Path) -> None:
+    await retry("create the data's repo", lambda: hub.create(repo), 2.0, ATTEMPTS)
+    names = [*(shard.file for shard in read_manifest(folder).shards), MANIFEST_FILE]
+    for start in range(0, len(names), FILES_A_COMMIT):
+        batch = names[start : start + FILES_A_COMMIT]
+        log.info("uploading data: files %d to %d of %d", start + 1, start + len(batch), len(names))
+        files = {f"{DATA_FOLDER}/{name}": folder / name for name in batch}
+        await _commit(hub, repo, files, "Add token shards")
+
+
+async def _commit(hub: Hub, repo: str, files: Files, message: str) -> str:
+    return await retry("upload", lambda: hub.commit(repo, files, message), 2.0, ATTEMPTS)
+
+
+def _as_published(spec: RunSpec, data: Path, start_block: int) -> RunSpec:
+    """Without the owner's own paths, which mean nothing to anyone else."""
+    manifest = hashlib.sha256((data / MANIFEST_FILE).read_bytes()).hexdigest()
+    local = spec.start_from is not None and Path(spec.start_from).is_absolute()
+    return revise(
+        spec,
+        start_block=start_block,
+        start_from=Path(spec.start_from).name if local and spec.start_from else spec.start_from,
+        data={"repo": spec.data.repo, "manifest": manifest},
+    )
+
+
+def _sign(spec: RunSpec, owner: Hotkey, piece: Callable[[int], bytes], parts: int) -> Run:
+    text = dump_spec(spec)
+    seal = Seal(
+        run=digest_of(text),
+        hotkey=owner.ss58_address,
+        round=0,
+        block=spec.start_block or 0,
+        previous=None,
+        pieces=tuple(digest_of(piece(index)) for index in range(parts)),
+    )
+    return Run(text, sign(seal, owner).blob)
+
+
+def _tokenizer_files(data: Path) -> Files:
+    return {path.name: path for path in sorted((data / TOKENIZER_FOLDER).glob("[!.]*"))}
+
+
+def _documents(run: Run, config: PretrainedConfig, parameters: int) -> Files:
+    return {
+        archive.SPEC: run.text,
+        archive.round_path(0, archive.SEAL): run.genesis.blob,
+        archive.INDEX: archive.Index().model_dump_json().encode(),
+        CONFIG: encode_config(hub_config(config), last_allreduce_block=run.start_block, scores={}),
+        TRAINING_LOG: extend_log(run, b"", ()),
+        "README.md": model_card(run.spec, parameters),
+    }

@@ -1,0 +1,36 @@
+"""The run that the demo and a new devnet start: a byte-level Llama that a laptop trains."""
+
+from protocol.spec import IncentiveSpec, RunSpec
+from protocol.training.config import InnerConfig, RateSchedule
+
+DEMO_ROUNDS = 8
+
+
+def demo_spec(rounds: int = DEMO_ROUNDS) -> RunSpec:
+    """The learning rate falls over that many rounds, and the run goes on after them."""
+    return RunSpec(
+        name="demo",
+        model={
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+            "vocab_size": 256,
+            "hidden_size": 96,
+            "intermediate_size": 256,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 64,
+            "tie_word_embeddings": False,
+            "bos_token_id": None,
+            "eos_token_id": None,
+        },
+        inner=InnerConfig(
+            optimizer="muon",
+            learning_rate=0.008,
+            weight_decay=0.1,
+            batch_size=16,
+            sequence_length=64,
+        ),
+        incentives=IncentiveSpec(audits=2, audit_rows=24),
+        schedule=RateSchedule(decay="linear", decay_rounds=rounds, final_share=0.15),
+    )

@@ -1,0 +1,75 @@
+"""A drafted run spec as the short, commented YAML that its owner goes on to edit."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from node.owner.recipes.builder import SpecBuilder
+from node.owner.recipes.needs import Needs
+from protocol.spec import RunSpec
+from protocol.spec.documents.dialect import dump_yaml
+
+_HINTS = {
+    "network": "finney",
+    "netuid": "<your subnet's number>",
+    "repo": "<account>/<model>",
+    "owner": "<the hotkey that signs this spec>",
+    "coordinators": "[<validators' hotkeys, in order>]",
+    "start_block": "<where round 1 begins>",
+}
+_NO_DATA = "# data:\n#   path: ./data  # Text or prepared shards; without it, Python's own source."
+_REMARKS = {
+    "blocks_per_round": "A block is 12 s on the real chain.",
+    "rounds": "The last round.",
+    "sharding": "A miner with several GPUs splits the model over them.",
+    "start_from": "Round 0 has these weights.",
+    "data.path": "Text, or the shards of `node data prepare`.",
+    "inner": "Each miner's own steps.",
+    "inner.batch_size": "Sequences in one step, over as many passes as it takes.",
+    "schedule": "The share of the learning rate in each round.",
+    "update": "How progress is compressed and merged.",
+    "deadlines": "In blocks.",
+    "model": "A transformers config.",
+}
+
+
+def render(draft: SpecBuilder, needs: Needs) -> str:
+    parameters = draft.architecture.size.parameters
+    paragraphs = [
+        _comment(
+            f"A run of {parameters:,} parameters, from {draft.recipe.kind}.",
+            *(f"{topic}: {needs.describe()[topic]}." for topic in ("GPU memory", "Host memory")),
+            "Keys that are left out have the defaults of docs/run-spec.md.",
+        ),
+        *([_comment(*draft.notes)] if draft.notes else []),
+    ]
+    document = {key: draft.document[key] for key in RunSpec.model_fields if key in draft.document}
+    sections = {key: value for key, value in document.items() if isinstance(value, dict)}
+    paragraphs.append("\n".join(_lines({k: v for k, v in document.items() if k not in sections})))
+    if hints := [f"{key}: {hint}" for key, hint in _HINTS.items() if key not in document]:
+        paragraphs.append(_comment("The devnet or `node launch` fills these in.", *hints))
+    if "data" not in sections:
+        paragraphs.append(_NO_DATA)
+    for key in sorted(sections, key=lambda key: key == "model"):
+        paragraphs.append("\n".join(_lines({key: sections[key]})))
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _lines(mapping: Mapping[str, Any], path: str = "") -> Iterator[str]:
+    for key, value in mapping.items():
+        remark = f"  # {_REMARKS[path + key]}" if path + key in _REMARKS else ""
+        if isinstance(value, dict) and value:
+            yield f"{_inline(key)}:{remark}"
+            yield from (f"  {line}" for line in _lines(value, f"{path}{key}."))
+        else:
+            yield f"{_inline(key)}: {_inline(value)}{remark}"
+
+
+def _inline(value: object) -> str:
+    return dump_yaml([value], inline=True).strip()[1:-1]
+
+
+def _comment(*sentences: str) -> str:
+    """Notes quote the source's keys, and nothing in those may end the comment."""
+    printable = ("".join(c if c.isprintable() else " " for c in text) for text in sentences)
+    return "\n".join(f"# {line}" for text in printable for line in textwrap.wrap(text, 98))

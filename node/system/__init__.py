@@ -1,0 +1,2 @@
+"""The process and its machine: settings, the home folder, keys, logs, signals, and what GPU
+providers tell a container."""

@@ -1,0 +1,88 @@
+"""The log: a few plain lines a round, or JSON, on standard error."""
+
+import json
+import logging
+import shutil
+import sys
+from datetime import UTC, datetime
+from typing import TextIO
+
+from node.system.redaction import redact, redact_json
+from protocol.base.progress import Step
+
+OUR_PACKAGES = ("node", "validator", "protocol")
+PROGRESS_LINE_SECONDS = 15.0
+_BAR_WIDTH = 24
+_CLEAR_LINE = "\r\x1b[K"
+
+
+def set_up_logging(level: str = "info", *, as_json: bool = False) -> None:
+    logging.basicConfig(
+        handlers=[LogHandler(sys.stderr, as_json=as_json)], level=logging.WARNING, force=True
+    )
+    logging.captureWarnings(True)
+    for name in OUR_PACKAGES:
+        logging.getLogger(name).setLevel(level.upper())
+
+
+class LogHandler(logging.StreamHandler[TextIO]):
+    """Shows progress as a bar in a terminal, and elsewhere as a line now and then."""
+
+    def __init__(self, stream: TextIO, *, as_json: bool = False) -> None:
+        super().__init__(stream)
+        self.setFormatter(_JsonFormatter() if as_json else _PlainFormatter())
+        self._draws = stream.isatty() and not as_json
+        self._bar_is_up = False
+        self._last_line = float("-inf")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        step: Step | None = getattr(record, "progress", None)
+        if step is None or step.done == step.total:
+            self._draw("")
+        elif self._draws:
+            filled = _BAR_WIDTH * step.done // step.total
+            self._draw(f"[{'#' * filled:.<{_BAR_WIDTH}}] {redact(record.getMessage())}")
+            return
+        elif record.created - self._last_line < PROGRESS_LINE_SECONDS:
+            return
+        else:
+            self._last_line = record.created
+        super().emit(record)
+
+    def _draw(self, bar: str) -> None:
+        if bar or self._bar_is_up:
+            self._bar_is_up = bool(bar)
+            width = shutil.get_terminal_size().columns - 1
+            try:
+                self.stream.write(_CLEAR_LINE + _printable(bar)[:width])
+                self.stream.flush()
+            except OSError:  # the terminal has gone, which must not stop a transfer
+                self._draws = False
+
+
+class _PlainFormatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
+
+    def format(self, record: logging.LogRecord) -> str:
+        """Further lines are indented, so that a peer's text cannot pass for a record."""
+        return "\n    ".join(map(_printable, redact(super().format(record)).split("\n")))
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if step := getattr(record, "progress", None):
+            line["progress"] = step._asdict()
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(redact_json(line))
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else "?" for char in text)

@@ -1,0 +1,45 @@
+"""Listening for HTTP, and checking that a port is free."""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from protocol.base.errors import OperatorError
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=1024)
+    except (OSError, OverflowError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
+        raise OperatorError(
+            f"cannot listen on {host} port {port}: {cause}; stop what uses it, or choose another "
+            f"with {flag}"
+        ) from None
+
+
+def is_free(host: str, port: int) -> bool:
+    try:
+        bind(host, port, "").close()
+    except OperatorError:
+        return False
+    return True
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@asynccontextmanager
+async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[int]:
+    """Yields the port."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=1024).start()
+        yield listener.getsockname()[1]
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,60 @@
+"""How fast this machine trains a run's model: the miner's own trainer, on random tokens."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from node.app.roles import set_threads
+from node.system.settings import NodeSettings
+from protocol.spec import RunSpec
+from protocol.training.devices import choose_device
+from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.parallel import open_trainer
+from protocol.training.steps import InnerTrainer
+
+WARM_UP_STEPS = 2
+"""They pay for compiling, and for finding the micro-batch that fits."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    device: str
+    parameters: int
+    steps: int
+    tokens: int
+    seconds: float
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds
+
+
+def measure(spec: RunSpec, settings: NodeSettings, seconds: float) -> Speed:
+    config, inner = parse_config(spec.model), spec.inner
+    device = choose_device(settings.local.device)
+    trainer = open_trainer(config, inner, settings.local)
+    try:
+        weights = fresh_weights(config, spec.seed)
+        set_threads(len(weights), settings)
+        trainer.write_weights(weights)
+        shape = inner.batch_size, inner.sequence_length + 1
+        page = torch.randint(config.get_text_config().vocab_size, shape)
+        _time_steps(trainer, page, WARM_UP_STEPS)
+        steps, spent = 0, 0.0
+        while spent < seconds:
+            # A GPU runs ahead of us, so waiting for it after every step would slow it.
+            more = max(min(steps, int((seconds - spent) * steps / (spent or 1))), 1)
+            steps, spent = steps + more, spent + _time_steps(trainer, page, more)
+    finally:
+        trainer.close()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return Speed(name, len(weights), steps, steps * inner.page_tokens, spent)
+
+
+def _time_steps(trainer: InnerTrainer, page: torch.Tensor, steps: int) -> float:
+    started = time.perf_counter()
+    for _ in range(steps):
+        trainer.step(page, 1.0)
+    trainer.take_stats()
+    return time.perf_counter() - started

@@ -1,0 +1,85 @@
+"""A checkpoint in a folder or on the Hub, opened as data: no pickle and no code of its own."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from transformers.utils.logging import disable_progress_bar
+
+from node.owner.data.tokenizer import TOKENIZER_FILES, Passage, TransformersEncoder, load_tokenizer
+from node.owner.public import locate_model
+from node.owner.recipes.architecture import build
+from node.owner.recipes.readers import read_mapping, read_recipe
+from protocol.base.errors import InvalidError, OperatorError
+from protocol.spec import RunSpec
+from protocol.spec.documents import load_spec
+from protocol.training.config import LocalConfig
+from protocol.training.evaluator import Evaluator
+from protocol.training.model.causal_lm import CONFIG_FILE, load_weights
+
+_SPEC_FILE = "run.yaml"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    config: PretrainedConfig
+    context: int | None
+    vocab_size: int
+    tokenizer: PreTrainedTokenizerBase
+    spec: RunSpec | None
+    """Of the run that made it."""
+
+    @classmethod
+    def open(cls, name: str) -> "Checkpoint":
+        folder = locate_model(name, [*TOKENIZER_FILES, "model*.safetensors", _SPEC_FILE])
+        if not (folder / CONFIG_FILE).is_file():
+            raise OperatorError(f"{name} has no {CONFIG_FILE}; name a checkpoint's folder")
+        architecture = build(read_recipe(read_mapping(folder / CONFIG_FILE), name), name)
+        return cls(
+            name,
+            folder,
+            architecture.config,
+            architecture.context,
+            architecture.size.vocab_size,
+            load_tokenizer(str(folder)),
+            load_spec(folder / _SPEC_FILE) if (folder / _SPEC_FILE).is_file() else None,
+        )
+
+    def evaluator(self, local: LocalConfig) -> Evaluator:
+        disable_progress_bar()  # It would land in the middle of a table of scores.
+        evaluator = Evaluator(self.config, local)
+        try:
+            evaluator.load(load_weights(self.config, self.folder))
+        except InvalidError as error:
+            raise OperatorError(f"{self.name}: {error}; fetch or save it again") from None
+        return evaluator
+
+    def check_tokens(self, highest: int) -> None:
+        if highest >= self.vocab_size:
+            raise OperatorError(
+                f"{self.name}'s tokenizer gives token {highest}, but its model has only "
+                f"{self.vocab_size}; save the model's own tokenizer with it"
+            )
+
+    def continue_text(
+        self, prompt: str, new_tokens: int, *, temperature: float, seed: int, device: str
+    ) -> str:
+        """The prompt and what follows it, up to the end of the document."""
+        tokenizer, end = self.tokenizer, self.tokenizer.eos_token_id
+        ids = TransformersEncoder(tokenizer).encode([Passage(prompt, last=False)])[0]
+        ids = ids or ([end] if end is not None else tokenizer.encode("\n"))
+        self.check_tokens(max(ids))
+        evaluator = self.evaluator(LocalConfig(device))
+        new = evaluator.generate(ids, new_tokens, temperature=temperature, seed=seed)
+        written = takewhile(lambda token: token != end, new)
+        return str(tokenizer.decode([*ids, *written], skip_special_tokens=True))
+
+
+def default_checkpoint(home: Path) -> str:
+    folder = home.expanduser().absolute() / "model"
+    if not (folder / CONFIG_FILE).is_file():
+        raise OperatorError(f"{folder} has no checkpoint; name one, or make one with `node demo`")
+    return str(folder)

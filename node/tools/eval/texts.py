@@ -1,0 +1,107 @@
+"""The text that checkpoints are judged on, in each one's own tokens."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+from transformers import PreTrainedTokenizerBase
+
+from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
+from node.owner.data.formats import BinaryFileError, Reading
+from node.owner.data.passages import MAX_HELD_OUT, cut, read_pieces
+from node.owner.data.sources import list_files
+from node.owner.data.tokenizer import Passage, TransformersEncoder, load_tokenizer
+from node.tools.eval.checkpoint import Checkpoint
+from protocol.base.errors import InvalidError, OperatorError
+from protocol.training.data.shards import MANIFEST_FILE
+
+_PIECE_LENGTH = 2**16
+_SHARD_CACHES = ("cache/data/*", "nodes/*/*/data")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    name: str
+    ids: npt.NDArray[np.int64]
+    text_bytes: int
+
+
+def read_texts(
+    checkpoints: Sequence[Checkpoint], data: str | None, home: Path, reading: Reading
+) -> list[Tokens]:
+    """Shards give their held-out split; other text is read whole, up to such a split's size."""
+    if data is None:
+        folder, tokenizer = _run_data(checkpoints, home.expanduser())
+    elif is_prepared(folder := Path(data).expanduser()):
+        tokenizer = load_tokenizer(str(folder / TOKENIZER_FOLDER))
+    else:
+        passages = _read_pieces(data, reading)
+        return [_encode(data, passages, each.tokenizer) for each in checkpoints]
+    held_out = _held_out(folder)
+    return [_translate(held_out, tokenizer, each.tokenizer) for each in checkpoints]
+
+
+def _run_data(
+    checkpoints: Sequence[Checkpoint], home: Path
+) -> tuple[Path, PreTrainedTokenizerBase]:
+    """The held-out shards of a checkpoint's run, which a node of this home has fetched."""
+    manifests = [path for place in _SHARD_CACHES for path in home.glob(f"{place}/{MANIFEST_FILE}")]
+    for checkpoint, path in product(checkpoints, sorted(manifests)):
+        digest, folder = hashlib.sha256(path.read_bytes()).hexdigest(), path.parent
+        if checkpoint.spec is None or checkpoint.spec.data.manifest != digest:
+            continue
+        if all((folder / shard.file).exists() for shard in read_manifest(folder).held_out):
+            return folder, checkpoint.tokenizer
+    raise OperatorError(f"{home} has no data of this run to judge by; give some with --data")
+
+
+def _translate(
+    tokens: Tokens, theirs: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerBase
+) -> Tokens:
+    if theirs.get_vocab() == tokenizer.get_vocab():
+        return tokens
+    ends = np.flatnonzero(tokens.ids == theirs.eos_token_id) + 1
+    texts = (
+        theirs.decode(ids.tolist(), skip_special_tokens=True) for ids in np.split(tokens.ids, ends)
+    )
+    passages = [passage for text in texts for passage in cut([str(text)], _PIECE_LENGTH)]
+    return replace(tokens, ids=_encode(tokens.name, passages, tokenizer).ids)
+
+
+def _held_out(folder: Path) -> Tokens:
+    manifest, parts = read_manifest(folder), [np.empty(0, np.int64)]
+    for shard in manifest.held_out:
+        try:
+            shard.verify(folder / shard.file)
+        except (OSError, InvalidError) as error:
+            raise OperatorError(f"{folder} is damaged ({error}); prepare it again") from None
+        parts.append(np.fromfile(folder / shard.file, manifest.dtype))
+    size = sum(shard.text_bytes for shard in manifest.held_out)
+    return Tokens(f"the held-out text of {folder}", np.concatenate(parts), size)
+
+
+def _read_pieces(source: str, reading: Reading) -> list[Passage]:
+    passages, size = [], 0
+    for file in list_files([source]):
+        try:
+            for passage, _ in read_pieces(file, reading, _PIECE_LENGTH):
+                passages.append(passage)
+                size += len(passage.text)
+                if size >= MAX_HELD_OUT:
+                    return passages
+        except BinaryFileError:
+            if file.named:
+                raise
+    return passages
+
+
+def _encode(name: str, passages: list[Passage], tokenizer: PreTrainedTokenizerBase) -> Tokens:
+    encoder, parts = TransformersEncoder(tokenizer), [np.empty(0, np.int64)]
+    parts += (np.array(encoder.encode([passage])[0], np.int64) for passage in passages)
+    return Tokens(
+        name, np.concatenate(parts), sum(len(passage.text.encode()) for passage in passages)
+    )

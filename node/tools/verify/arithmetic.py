@@ -1,0 +1,97 @@
+"""A round's sums, done again from files. The first thing that differs raises `InvalidError`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from node.tools.verify.bundle import Bundle
+from protocol.base.errors import InvalidError
+from protocol.base.progress import Progress
+from protocol.base.signing import digest_of
+from protocol.messages import Manifest, Seal
+from protocol.messages.parts import HEADER_LENGTH
+from protocol.messages.reduction import open_manifest, reduce_part
+from protocol.run import Run
+from protocol.state.checkpoint import read_checkpoint
+from protocol.training.model.causal_lm import parse_config, shapes
+from protocol.update.layout import Layout
+from protocol.update.rule import UpdateRule
+from validator.admission import check_manifest
+
+_HEADERS_SLACK = 2**24
+
+
+class Arithmetic:
+    """Works on one part at a time, so that only the checkpoint has to fit in memory."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._config = parse_config(run.spec.model)
+        self._rule = UpdateRule(
+            run.spec.update, Layout(shapes(self._config), run.spec.update.parts)
+        )
+        self._parts = range(self._rule.layout.parts)
+
+    @property
+    def checkpoint_limit(self) -> int:
+        return 8 * self._rule.layout.size + _HEADERS_SLACK
+
+    @property
+    def reduced_limit(self) -> int:
+        return sum(map(self._rule.max_result, self._parts)) + _HEADERS_SLACK
+
+    def contributions_limit(self, seal: Seal) -> int:
+        parts = sum(HEADER_LENGTH + self._rule.max_payload(index) for index in self._parts)
+        return len(seal.roster) * (Manifest.LIMIT + parts)
+
+    def open_contributions(self, seal: Seal, base: Seal, bundle: Bundle) -> list[Manifest]:
+        manifests, round = [], self._run.round(seal.round)
+        for member in seal.roster:
+            blob = bundle.take(member.manifest, f"the manifest of {member.hotkey}")
+            try:
+                manifest = open_manifest(self._rule, seal, member, blob)
+                check_manifest(self._run, self._rule, round, base, member.hotkey, manifest)
+            except InvalidError as error:
+                raise InvalidError(f"{member.hotkey} is on the roster, but {error}") from None
+            if manifest.tokens != member.tokens:
+                raise InvalidError(
+                    f"{member.hotkey} claimed {manifest.tokens:,} tokens, and the seal says "
+                    f"{member.tokens:,}"
+                )
+            for index, ref in enumerate(manifest.parts):
+                bundle.take(ref, f"part {index} of {member.hotkey}")
+            manifests.append(manifest)
+        bundle.check_end()
+        return manifests
+
+    def reduce(self, seal: Seal, manifests: Sequence[Manifest], bundle: Bundle) -> None:
+        progress = Progress("reducing", len(self._parts), "parts")
+        for index in self._parts:
+            reduce_part(self._rule, seal, manifests, index, bundle.read)
+            progress.add(1)
+
+    def open_reduced(self, seal: Seal, file: Path) -> Bundle:
+        bundle = Bundle(file)
+        for index, ref in enumerate(seal.reduced):
+            bundle.take(ref, f"round {seal.round}'s reduced part {index}")
+        bundle.check_end()
+        return bundle
+
+    def replay(self, checkpoint: Path, base: Seal, steps: Sequence[tuple[Seal, Bundle]]) -> str:
+        """The state digest after these rounds' outer steps, from a checkpoint of `base`."""
+        progress, digests = Progress("replaying", len(self._parts), "parts"), []
+        for index, piece in enumerate(read_checkpoint(self._config, self._rule, checkpoint)):
+            found = _check_piece(piece, base, index, f"round {base.round}'s checkpoint holds")
+            for seal, reduced in steps:
+                piece = self._rule.step(index, piece, reduced.read(seal.reduced[index].digest))
+                found = _check_piece(piece, seal, index, f"round {seal.round}'s outer step gives")
+            digests.append(found)
+            progress.add(1)
+        return digest_of(bytes.fromhex("".join(digests)))
+
+
+def _check_piece(piece: bytes, seal: Seal, index: int, source: str) -> str:
+    if (found := digest_of(piece)) != seal.pieces[index]:
+        raise InvalidError(
+            f"for part {index}, {source} {found}, and the seal says {seal.pieces[index]}"
+        )
+    return found

@@ -1,0 +1,67 @@
+"""From the chain's anchor back to any seal, by the digest with which each names the one before."""
+
+from contextlib import suppress
+
+from node.tools.verify.round_files import RoundFiles
+from protocol.base.errors import InvalidError, NotFoundError
+from protocol.base.interfaces import Written
+from protocol.base.signing import digest_of
+from protocol.commitments import find_head
+from protocol.messages import Anchor, Seal, anchor_of
+from protocol.state.archive import SEAL, open_seal, pending_path, round_path
+from protocol.state.chain_view import ChainView
+
+
+class Lineage:
+    def __init__(self, round_files: RoundFiles) -> None:
+        self._round_files = round_files
+        self._run = round_files.run
+
+    async def newest(self, view: ChainView) -> Seal:
+        """The head's seal. The Hub gets it a little after the chain; until then, the one before,
+        which the coordinator's commitment repeats."""
+        with suppress(NotFoundError):
+            return await self._open(view.head)
+        without_anchors = {
+            hotkey: Written(
+                view.written[hotkey].block,
+                commitment.model_copy(update={"anchor": None}).encode(self._run.id),
+            )
+            for hotkey, commitment in view.commitments.items()
+        }
+        return await self._open(find_head(self._run, without_anchors))
+
+    async def before(self, seal: Seal) -> Seal:
+        if seal.previous is None:
+            raise NotFoundError("no round comes before round 0")
+        return await self._open(seal.previous)
+
+    async def back_to(self, number: int, seal: Seal) -> list[Seal]:
+        """From `seal` to the last one that is not after that round, newest first."""
+        seals = [seal]
+        while seals[-1].round > number:
+            seals.append(await self.before(seals[-1]))
+        return seals
+
+    async def _open(self, anchor: Anchor) -> Seal:
+        if anchor == anchor_of(self._run.genesis):
+            return self._run.genesis.message
+        path = round_path(anchor.round, SEAL)
+        try:
+            blob = await self._round_files.read(path, Seal.LIMIT)
+        except NotFoundError:
+            blob = await self._pending(anchor)
+        if (found := digest_of(blob)) != anchor.digest:
+            raise InvalidError(
+                f"{path} has the digest {found}, and the seal that the chain vouches for has "
+                f"{anchor.digest}"
+            )
+        return open_seal(self._run, blob, anchor.round).message
+
+    async def _pending(self, anchor: Anchor) -> bytes:
+        for slot in self._run.round(anchor.round).slots:
+            with suppress(NotFoundError, InvalidError):
+                blob = await self._round_files.read(pending_path(slot.hotkey, SEAL), Seal.LIMIT)
+                if digest_of(blob) == anchor.digest:
+                    return blob
+        raise NotFoundError(f"round {anchor.round}'s seal is not on the Hub")

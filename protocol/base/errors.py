@@ -1,0 +1,33 @@
+"""The three kinds of failure that we expect. Anything else is a bug, and stops the process."""
+
+
+class OperatorError(Exception):
+    """Only the operator can mend this. The message names the cause and the cure."""
+
+
+class InvalidError(Exception):
+    """Bytes from a peer, the chain or the Hub break the protocol. The message can be a verdict."""
+
+
+class UnavailableError(Exception):
+    """A peer, the chain or the Hub did not do it this time; asking again later may work."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class NotFoundError(UnavailableError):
+    """The repo, file or blob is not there, or not yet."""
+
+
+class ConflictError(UnavailableError):
+    """The repo moved on since the parent commit was read."""
+
+
+class RefusedError(UnavailableError):
+    """The other side understood and said no: no access, no permit, over a quota."""
+
+
+def disk_trouble(error: OSError) -> str:
+    return f"the disk failed ({error}); free some space in the home folder"

@@ -1,0 +1,194 @@
+"""`Hub` over the real client."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import (
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    RepoFile,
+    constants,
+    hf_hub_url,
+)
+from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils._headers import build_hf_headers
+
+from protocol.base.errors import RefusedError, UnavailableError
+from protocol.clients.hub import downloads
+from protocol.clients.hub.attempts import Attempts
+from protocol.clients.hub.failures import LIBRARY_ERRORS, TOKEN_CURE, failure_of
+
+T = TypeVar("T")
+
+_REAL_HUB = "https://huggingface.co"
+_XET_DISABLED_BY_USER = constants.HF_HUB_DISABLE_XET
+_CALL_PATIENCES = 10
+"""Bounds a whole call, which may be several requests, each of which may trickle."""
+_SLOWEST_BYTES_PER_SECOND = 50_000
+_LARGE_BYTES = 128 << 10
+
+
+class HuggingFaceHub:
+    """With no endpoint: the user's own endpoint and, unless one is given, token.
+
+    A request is given up after `patience` seconds without progress.
+    """
+
+    def __init__(self, endpoint: str | None, token: str | None, *, patience: float = 30.0) -> None:
+        self._attempts = Attempts(patience)
+        self._call_seconds = _CALL_PATIENCES * patience
+        # None lets the library send the user's token; False forbids it.
+        self._token = token or (False if endpoint else None)
+        self._api = HfApi(endpoint=endpoint.rstrip("/") if endpoint else None, token=self._token)
+
+    async def whoami(self) -> str:
+        self._need_token()
+        return await self._call("name our account", lambda: str(self._api.whoami()["name"]))
+
+    async def create(self, repo: str) -> None:
+        self._need_token()
+        await self._call(f"create {repo}", lambda: self._api.create_repo(repo, exist_ok=True))
+
+    async def resolve(self, repo: str, revision: str = "main") -> str:
+        def ask() -> str:
+            commit = self._api.model_info(repo, revision=revision, expand=["sha"]).sha
+            if not commit:
+                raise UnavailableError("it named no commit")
+            return commit
+
+        return await self._call(f"resolve {revision} of {repo}", ask)
+
+    async def files(self, repo: str, commit: str) -> Mapping[str, int]:
+        return await self._call(f"list {repo}", lambda: self._list(repo, commit))
+
+    async def read(self, repo: str, commit: str, path: str, limit: int) -> bytes:
+        return await self._call(
+            f"give {path} of {repo}",
+            lambda: downloads.read(*self._locate(repo, commit, path), limit),
+            moves=limit,
+        )
+
+    async def download(self, repo: str, commit: str, path: str, to: Path, limit: int) -> None:
+        await self._call(
+            f"give {path} of {repo}",
+            lambda: downloads.download(*self._locate(repo, commit, path), to, limit),
+            moves=limit,
+        )
+
+    async def commit(
+        self,
+        repo: str,
+        files: Mapping[str, bytes | Path],
+        message: str,
+        *,
+        delete: Collection[str] = (),
+        parent: str | None = None,
+    ) -> str:
+        """A commit that would change nothing returns the head, whatever `parent` is."""
+        self._need_token()
+        unwanted = [path for path in delete if path not in files]
+
+        def push() -> str:
+            additions = self._upload(repo, files)
+            try:
+                return self._commit(repo, additions, unwanted, message, parent)
+            except RemoteEntryNotFoundError:
+                held = self._list(repo, "main")
+                present = [path for path in unwanted if path in held]
+                return self._commit(repo, additions, present, message, parent)
+
+        return await self._call(f"commit to {repo}", push, moves=sum(map(_size, files.values())))
+
+    async def tag(self, repo: str, commit: str, name: str) -> None:
+        self._need_token()
+        await self._call(f"tag {name} in {repo}", lambda: self._tag(repo, commit, name))
+
+    async def prune(self, repo: str, max_commits: int) -> None:
+        self._need_token()
+        await self._call(f"prune {repo}", lambda: self._prune(repo, max_commits))
+
+    async def _call(self, doing: str, work: Callable[[], T], *, moves: int = 0) -> T:
+        seconds = self._call_seconds + moves / _SLOWEST_BYTES_PER_SECOND
+        try:
+            return await self._attempts.run(work, seconds)
+        except (UnavailableError, *LIBRARY_ERRORS) as error:
+            failure = failure_of(error)
+        message = f"The Hub did not {doing}: {failure}"
+        if isinstance(self._token, str):
+            message = message.replace(self._token, "…")
+        # Raised out here, so that no traceback shows the library's error with its headers.
+        raise type(failure)(message, failure.retry_after)
+
+    def _need_token(self) -> None:
+        # The library's uploads would fall back on the user's token even though we forbid it.
+        if self._token is False:
+            raise RefusedError(f"There is no token for {self._api.endpoint}. {TOKEN_CURE}")
+
+    def _locate(self, repo: str, commit: str, path: str) -> tuple[str, dict[str, str]]:
+        url = hf_hub_url(repo, path, revision=commit, endpoint=self._api.endpoint)
+        return url, build_hf_headers(token=self._token)
+
+    def _list(self, repo: str, commit: str) -> dict[str, int]:
+        tree = self._api.list_repo_tree(repo, revision=commit, recursive=True)
+        return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+
+    def _upload(self, repo: str, files: Mapping[str, bytes | Path]) -> list[CommitOperationAdd]:
+        # Only the real Hub speaks Xet, the library does not fall back, and this is its one switch.
+        constants.HF_HUB_DISABLE_XET = _XET_DISABLED_BY_USER or self._api.endpoint != _REAL_HUB
+        additions = [CommitOperationAdd(path, content) for path, content in files.items()]
+        if constants.HF_HUB_DISABLE_XET:
+            # One at a time: for several it starts a pool, whose threads hold up the process's exit.
+            for addition in additions:
+                if addition.upload_info.size >= _LARGE_BYTES:
+                    self._api.preupload_lfs_files(repo, [addition], free_memory=False)
+        return additions
+
+    def _commit(
+        self,
+        repo: str,
+        additions: list[CommitOperationAdd],
+        delete: list[str],
+        message: str,
+        parent: str | None,
+    ) -> str:
+        deletions = [CommitOperationDelete(path, is_folder=False) for path in delete]
+        return self._api.create_commit(
+            repo, [*additions, *deletions], commit_message=message, parent_commit=parent
+        ).oid
+
+    def _tag(self, repo: str, commit: str, name: str) -> None:
+        try:
+            self._api.create_tag(repo, tag=name, revision=commit)
+        except HfHubHTTPError as error:
+            if error.response.status_code != 409:
+                raise
+            self._untag(repo, name)
+            self._api.create_tag(repo, tag=name, revision=commit)
+
+    def _untag(self, repo: str, name: str) -> None:
+        with suppress(RevisionNotFoundError):
+            self._api.delete_tag(repo, tag=name)
+
+    def _prune(self, repo: str, max_commits: int) -> None:
+        commits = self._api.list_repo_commits(repo)
+        if len(commits) <= max_commits:
+            return
+        tags = self._api.list_repo_refs(repo).tags
+        kept = [tag.name for tag in tags if tag.target_commit == commits[0].commit_id]
+        # Tags go first: if this is cut short the history is still long, and the next call goes on.
+        for tag in tags:
+            if tag.name not in kept:
+                self._untag(repo, tag.name)
+        self._api.super_squash_history(repo, commit_message=commits[0].title)
+        for name in kept:
+            self._untag(repo, name)
+            self._api.create_tag(repo, tag=name, revision="main")
+
+
+def _size(content: bytes | Path) -> int:
+    if isinstance(content, bytes):
+        return len(content)
+    return content.stat().st_size if content.exists() else 0

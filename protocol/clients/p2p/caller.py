@@ -1,0 +1,127 @@
+"""Sends requests, and replaces connections that lead to a peer's former self."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from weakref import WeakValueDictionary
+
+from protocol.base.errors import RefusedError, UnavailableError
+from protocol.base.interfaces import Address
+from protocol.clients.p2p.daemon import DAEMON_ERRORS
+from protocol.clients.p2p.dialer import Dialer, Stream, raw_id
+from protocol.clients.p2p.wire import GREETING, Activity, Wire
+
+MAX_CALLS_PER_PEER = 32
+"""Further calls wait their turn. A server takes more, as it learns of a cancelled call late."""
+
+_GREETING_SECONDS = 10.0
+_DOUBT_SECONDS = 1.5
+_MAX_PEERS = 4096
+
+_Route = tuple[tuple[str, ...], tuple[bytes, ...]]
+"""Where a peer says that it is, and the far ends of our connections to it."""
+
+
+class _StaleConnectionError(Exception):
+    """A connection that was there before this call gave no greeting; a new one may."""
+
+
+class Caller:
+    def __init__(self, dialer: Dialer, activity: Activity, patience: float) -> None:
+        self._dialer = dialer
+        self._activity = activity
+        self._patience = patience
+        self._proven: dict[str, _Route] = {}
+        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
+
+    async def call(self, peer: Address, protocol: str, request: bytes, limit: int) -> bytes:
+        turn = asyncio.Semaphore(MAX_CALLS_PER_PEER)
+        try:
+            async with self._turns.setdefault((peer.peer_id, protocol), turn):
+                with suppress(_StaleConnectionError):
+                    return await self._attempt(peer, protocol, request, limit, last=False)
+                return await self._attempt(peer, protocol, request, limit, last=True)
+        except TimeoutError:
+            raise UnavailableError("the peer fell silent") from None
+        except DAEMON_ERRORS as error:
+            raise UnavailableError("the stream ended before the whole reply came") from error
+
+    async def _attempt(
+        self, peer: Address, protocol: str, request: bytes, limit: int, *, last: bool
+    ) -> bytes:
+        async with self._dialer.socket() as stream:
+            has_room, allowance = await self._reach(stream, peer, protocol, last=last)
+            if not has_room:
+                raise UnavailableError("the peer is busy")
+            if not allowance:
+                raise RefusedError("the peer takes no requests from us now")
+            if len(request) > allowance:
+                raise RefusedError(f"the peer takes at most {allowance:,} bytes from us now")
+            wire = Wire(stream.reader, stream.writer, peer.peer_id, self._activity, self._patience)
+            await wire.send(request)
+            return await wire.receive(limit)
+
+    async def _reach(
+        self, stream: Stream, peer: Address, protocol: str, *, last: bool
+    ) -> tuple[bool, int]:
+        """Open the stream, connecting first if need be, and return the greeting."""
+        ends = await self._ends(stream, peer)
+        if not ends:
+            await self._dialer.connect(peer)
+            ends, last = await self._ends(stream, peer), True
+        route = (peer.multiaddrs, ends)
+        # A restart shows as a new address or a second connection. On a route that has worked,
+        # silence is far more often a busy peer, whose other streams a disconnection would break.
+        replaceable = bool(peer.multiaddrs) or len(ends) > 1
+        doubtful = replaceable and not last and self._proven.get(peer.peer_id) != route
+        seconds = min(_DOUBT_SECONDS if doubtful else _GREETING_SECONDS, self._patience)
+        try:
+            async with self._unless_quiet(peer, seconds):
+                await stream.open(peer, protocol)
+                has_room, allowance = GREETING.unpack(
+                    await stream.reader.readexactly(GREETING.size)
+                )
+        except TimeoutError:
+            if replaceable and self._activity.quiet_seconds(peer.peer_id) >= seconds:
+                await self._dialer.disconnect(peer)
+            if not doubtful:
+                raise
+            raise _StaleConnectionError from None
+        except DAEMON_ERRORS as error:
+            if last:
+                raise UnavailableError("the peer is not serving") from error
+            raise _StaleConnectionError from error
+        self._prove(peer, route)
+        return has_room, allowance
+
+    async def _ends(self, stream: Stream, peer: Address) -> tuple[bytes, ...]:
+        async with asyncio.timeout(_GREETING_SECONDS):
+            return (await stream.connections()).get(raw_id(peer), ())
+
+    def _prove(self, peer: Address, route: _Route) -> None:
+        self._activity.note(peer.peer_id)
+        self._proven.pop(peer.peer_id, None)
+        self._proven[peer.peer_id] = route
+        if len(self._proven) > _MAX_PEERS:
+            del self._proven[next(iter(self._proven))]
+
+    @asynccontextmanager
+    async def _unless_quiet(self, peer: Address, seconds: float) -> AsyncIterator[None]:
+        """Time out after `seconds`; but while other streams move, only when our patience ends."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            left = seconds - self._activity.quiet_seconds(peer.peer_id)
+            if left > 0:
+                timer = loop.call_later(left, check)
+            elif not timeout.expired():
+                timeout.reschedule(loop.time())
+
+        async with asyncio.timeout(self._patience) as timeout:
+            timer = loop.call_later(seconds, check)
+            try:
+                yield
+            finally:
+                timer.cancel()

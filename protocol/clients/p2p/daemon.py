@@ -1,0 +1,158 @@
+"""hivemind's libp2p daemon, p2pd, kept running under one identity and one port."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from hivemind.p2p import P2P, P2PDaemonError
+from hivemind.p2p.p2p_daemon_bindings.datastructures import StreamInfo
+
+from protocol.base.errors import OperatorError
+from protocol.base.interfaces import Address
+from protocol.clients.p2p import addresses
+from protocol.clients.p2p.identity import ensure_identity
+
+log = logging.getLogger(__name__)
+
+StreamHandler = Callable[[StreamInfo, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+DAEMON_ERRORS = (P2PDaemonError, OSError, EOFError)
+"""What talking to p2pd raises when it, or the peer behind it, is gone."""
+
+_START_SECONDS = 60
+_STOP_SECONDS = 1.0
+_RESTART_PAUSES = (0.5, 1.0, 2.0)
+_ASKED_TO_STOP = (0, -signal.SIGINT, -signal.SIGTERM)
+
+
+class Daemon:
+    address: Address
+    _p2p: P2P
+
+    def __init__(
+        self, identity: Path, host: str, port: int | None, announce: tuple[str, int] | None
+    ) -> None:
+        if announce is not None and port is None:
+            raise OperatorError(
+                "An outside address needs an inbound port. Give a port, or no outside address."
+            )
+        self._identity = identity
+        self._host = host
+        self._port = port
+        self._announced = [addresses.announced(*announce)] if announce else []
+        self._handlers: dict[str, StreamHandler] = {}
+
+    @property
+    def control_socket(self) -> str:
+        return str(self._p2p.daemon_listen_maddr["unix"])
+
+    async def start(self) -> None:
+        self._p2p = await self._launch()
+        multiaddrs = tuple(self._announced)
+        if self._port is not None and not multiaddrs:
+            visible = (str(each).split("/p2p/")[0] for each in await self._p2p.get_visible_maddrs())
+            endpoints = [each for each in map(addresses.endpoint_of, visible) if each]
+            self._port = endpoints[0][1]
+            multiaddrs = addresses.best_first(endpoints)
+        self.address = Address(str(self._p2p.peer_id), multiaddrs)
+
+    async def handle(self, protocol: str, handler: StreamHandler) -> None:
+        self._handlers[protocol] = handler
+        # If p2pd has just died, the restart registers the handler.
+        with suppress(OSError, EOFError):
+            await self._p2p.add_binary_stream_handler(protocol, handler)
+
+    async def keep_running(self) -> NoReturn:
+        while True:
+            status = await _process_of(self._p2p).wait()
+            # Ctrl-C reaches the whole process group. Then we stop too, and this is no news.
+            level = logging.DEBUG if status in _ASKED_TO_STOP else logging.WARNING
+            log.log(level, "p2pd ended with status %d; restarting it", status)
+            await self.stop()
+            await self._restart()
+
+    async def stop(self) -> None:
+        process = _process_of(self._p2p)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_STOP_SECONDS):
+                    await self._p2p.shutdown()
+        finally:
+            Path(self.control_socket).unlink(missing_ok=True)
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    process.kill()
+                await process.wait()
+
+    async def _restart(self) -> None:
+        for pause in _RESTART_PAUSES:
+            await asyncio.sleep(pause)
+            try:
+                self._p2p = await self._launch()
+                break
+            except OperatorError as error:
+                failure = error
+        else:
+            raise OperatorError(f"p2pd ended and could not be restarted. {failure}") from failure
+        if str(self._p2p.peer_id) != self.address.peer_id:
+            raise OperatorError(f"{self._identity} changed while the node ran. Start it again.")
+        for protocol, handler in list(self._handlers.items()):
+            await self.handle(protocol, handler)
+
+    async def _launch(self) -> P2P:
+        ensure_identity(self._identity)
+        listen = []
+        if self._port is not None:
+            free = addresses.check_free(self._host, self._port)
+            # p2pd picks a port without a race, but once it announces another it never says which.
+            if self._announced:
+                self._port = free
+            listen = [addresses.multiaddr_of(self._host, self._port)]
+        # Otherwise peers dial from their listening ports, and two that dial each other at the
+        # same moment get one TCP connection on which both act as the TLS client.
+        os.environ.setdefault("LIBP2P_TCP_REUSEPORT", "false")
+        launch = asyncio.create_task(
+            P2P.create(
+                identity_path=str(self._identity),
+                host_maddrs=listen,
+                announce_maddrs=self._announced,
+                no_listen=not listen,
+                nat_port_map=False,
+                auto_nat=False,
+                use_relay=False,
+                check_if_identity_free=False,
+                # Spares idle connections up to 512, twice a full subnet.
+                conn_manager=True,
+                # libp2p's own DHT would dial dead peers, and so start their back-off.
+                dht_mode="client",
+                startup_timeout=_START_SECONDS,
+            )
+        )
+        try:
+            return await asyncio.shield(launch)
+        except asyncio.CancelledError:
+            await _undo(launch)
+            raise
+        except DAEMON_ERRORS as error:
+            raise OperatorError(
+                f"hivemind's p2pd did not start: {error}. "
+                "Check that /tmp is writable and that hivemind was installed for this platform."
+            ) from error
+
+
+async def _undo(launch: asyncio.Task[P2P]) -> None:
+    """Let the launch finish if it can: cancelled half-way, it leaves p2pd to the collector."""
+    with suppress(*DAEMON_ERRORS):
+        async with asyncio.timeout(_STOP_SECONDS):
+            await (await launch).shutdown()
+
+
+def _process_of(p2p: P2P) -> asyncio.subprocess.Process:
+    # hivemind has no public way to learn that its daemon has died.
+    process: asyncio.subprocess.Process = p2p._child
+    return process

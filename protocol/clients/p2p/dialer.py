@@ -1,0 +1,145 @@
+"""Opens streams to peers, in such a way that a peer that comes back is reachable at once.
+
+After a failed dial libp2p leaves that address alone for 5 seconds to 5 minutes, and p2pd cannot be
+told otherwise. So it is never allowed to fail: we ask for a stream only over a connection that
+exists, and for a connection only to a port that has just answered us.
+
+The requests to p2pd are written here because hivemind's wrappers take no timeout, and leave their
+socket open when they are cancelled.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+from hivemind.p2p import PeerID
+from hivemind.p2p.p2p_daemon_bindings.utils import raise_if_failed, read_pbmsg_safe
+from hivemind.proto.p2pd_pb2 import (
+    ConnectRequest,
+    DisconnectRequest,
+    Request,
+    Response,
+    StreamOpenRequest,
+)
+from hivemind.utils.multiaddr import Multiaddr
+
+from protocol.base.errors import UnavailableError
+from protocol.base.interfaces import Address
+from protocol.clients.p2p import addresses
+from protocol.clients.p2p.daemon import DAEMON_ERRORS, Daemon
+from protocol.clients.p2p.tasks import Tasks
+from protocol.clients.p2p.wire import drop
+
+_READ_BUFFER_BYTES = 1 << 20
+_MAX_PEER_ID_CHARS = 64
+_PROBE_SECONDS = 5
+# Just under libp2p's own limits of 5 and 15 seconds: a dial that we give up is no failure to it.
+_NEAR_DIAL_SECONDS = 4
+_FAR_DIAL_SECONDS = 14
+_OPEN_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A socket to p2pd. It takes requests until one opens a stream, and then it is that stream."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    async def open(self, peer: Address, protocol: str) -> None:
+        wanted = StreamOpenRequest(peer=raw_id(peer), proto=[protocol], timeout=_OPEN_SECONDS)
+        await self.ask(Request(type=Request.STREAM_OPEN, streamOpen=wanted))
+
+    async def connections(self) -> dict[bytes, tuple[bytes, ...]]:
+        """The far end of each open connection, by raw peer id."""
+        found: dict[bytes, tuple[bytes, ...]] = {}
+        for each in (await self.ask(Request(type=Request.LIST_PEERS))).peers:
+            found[each.id] = (*found.get(each.id, ()), *each.addrs)
+        return found
+
+    async def ask(self, request: Request) -> Response:
+        body = request.SerializeToString()
+        self.writer.write(_varint(len(body)) + body)
+        response = Response()
+        await read_pbmsg_safe(self.reader, response)
+        raise_if_failed(response)
+        return response
+
+
+class Dialer:
+    def __init__(self, daemon: Daemon, tasks: Tasks) -> None:
+        self._daemon = daemon
+        self._tasks = tasks
+        self._dials: dict[Address, asyncio.Task[bool]] = {}
+
+    @asynccontextmanager
+    async def socket(self) -> AsyncIterator[Stream]:
+        path = self._daemon.control_socket
+        stream = Stream(*await asyncio.open_unix_connection(path, limit=_READ_BUFFER_BYTES))
+        try:
+            yield stream
+        finally:
+            drop(stream.writer)
+
+    async def connect(self, peer: Address) -> None:
+        if not peer.multiaddrs:
+            raise UnavailableError("the peer has no inbound port, and is not connected to us")
+        if peer not in self._dials:
+            self._dials[peer] = self._tasks.start(self._dial(peer))
+        if not await asyncio.shield(self._dials[peer]):
+            raise UnavailableError("the peer does not answer at any of its addresses")
+
+    async def disconnect(self, peer: Address) -> None:
+        async with self.socket() as socket:
+            unwanted = DisconnectRequest(peer=raw_id(peer))
+            await socket.ask(Request(type=Request.DISCONNECT, disconnect=unwanted))
+
+    async def _dial(self, peer: Address) -> bool:
+        endpoints = map(addresses.endpoint_of, peer.multiaddrs[: addresses.MAX_MULTIADDRS])
+        probes = [self._tasks.start(probe(*endpoint)) for endpoint in endpoints if endpoint]
+        try:
+            for first in asyncio.as_completed(probes):
+                if (answered := await first) and await self.dial_at(peer, *answered):
+                    return True
+            return False
+        finally:
+            del self._dials[peer]
+            for running in probes:
+                running.cancel()
+
+    async def dial_at(self, peer: Address, ip: str, port: int) -> bool:
+        seconds = _FAR_DIAL_SECONDS if ip_address(ip).is_global else _NEAR_DIAL_SECONDS
+        multiaddr = Multiaddr(addresses.multiaddr_of(ip, port)).to_bytes()
+        wanted = ConnectRequest(peer=raw_id(peer), addrs=[multiaddr], timeout=seconds)
+        with suppress(*DAEMON_ERRORS):
+            async with asyncio.timeout(seconds + 1), self.socket() as socket:
+                await socket.ask(Request(type=Request.CONNECT, connect=wanted))
+                return True
+        return False
+
+
+def raw_id(peer: Address) -> bytes:
+    if 0 < len(peer.peer_id) <= _MAX_PEER_ID_CHARS:
+        with suppress(ValueError):
+            return bytes(PeerID.from_base58(peer.peer_id).to_bytes())
+    raise UnavailableError("the peer's id is malformed")
+
+
+async def probe(host: str, port: int) -> tuple[str, int] | None:
+    """The IP address and port, if something accepts connections there."""
+    loop = asyncio.get_running_loop()
+    try:
+        async with asyncio.timeout(_PROBE_SECONDS):
+            transport, _ = await loop.create_connection(asyncio.Protocol, host, port)
+    except (OSError, UnicodeError):
+        return None
+    far_end = transport.get_extra_info("peername")
+    transport.close()
+    return (far_end[0], port) if far_end else None
+
+
+def _varint(number: int) -> bytes:
+    rest, low = divmod(number, 0x80)
+    return bytes([low | 0x80]) + _varint(rest) if rest else bytes([low])

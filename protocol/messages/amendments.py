@@ -1,0 +1,43 @@
+"""What a run's owner may change after the launch, and from which round."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from protocol.base.schema import Number, RepoId, Ss58, StrictModel
+from protocol.messages.envelope import Message
+from protocol.spec import MAX_COORDINATORS
+from protocol.training.config import RateSchedule
+
+Version = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,6}\.[0-9]{1,6}\.[0-9]{1,6}$")]
+
+
+class Amendment(StrictModel):
+    """Fields left at None stay as they were."""
+
+    from_round: Number
+    coordinators: tuple[Ss58, ...] | None = Field(None, min_length=1, max_length=MAX_COORDINATORS)
+    schedule: RateSchedule | None = None
+    rounds: Number | None = None
+    min_version: Version | None = None
+    successor: RepoId | None = None
+
+
+class Amendments(Message):
+    """All of a run's amendments so far. The owner's chain commitment names the current list."""
+
+    KIND = "amendments"
+    LIMIT = 200_000
+
+    entries: tuple[Amendment, ...] = Field(min_length=1, max_length=256)
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        rounds = [entry.from_round for entry in self.entries]
+        if rounds != sorted(rounds):
+            raise ValueError("an amendment takes effect before an earlier one")
+        return self
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in version.split(".")[:3])

@@ -1,0 +1,83 @@
+"""A validator's signed account of one round."""
+
+from enum import StrEnum
+
+from pydantic import Field
+
+from protocol.base.schema import Amount, Digest, Number, Reason, Ss58, StrictModel
+from protocol.messages.envelope import Message
+from protocol.messages.seal import MAX_UIDS
+
+
+class Audit(StrictModel):
+    """One validator's look at one contribution. Gains are in nats a token."""
+
+    hotkey: Ss58
+    passed: bool
+    reason: Reason
+    rows: int = Field(0, ge=0)
+    """How many of the miner's rows were tried."""
+    gain: float = 0.0
+    """On control rows."""
+    extra_gain: float = 0.0
+    """On the miner's rows, beyond `gain`."""
+    fit: float = Field(0.0, ge=-1, le=1)
+    """1 if the miner's rows always gain more than control rows; 0 if they are like any others."""
+    error: float = Field(1.0, gt=0)
+    """The standard error of `fit`."""
+    expected: float = Field(0.0, ge=0, le=1)
+    """The fit that the claim calls for, going by other miners; 0 while that is unknown."""
+
+
+class Status(StrEnum):
+    SUCCESS = "SUCCESS"
+    FAIL = "FAIL"
+    NON_PARTICIPATING = "NON_PARTICIPATING"
+    NOT_ALIVE = "NOT_ALIVE"
+
+
+class Verdict(StrictModel):
+    uid: Number
+    hotkey: Ss58
+    registered_at: Number
+    status: Status
+    reason: Reason
+    merged: bool = False
+    """Its contribution went into the model."""
+    reduced: bool = False
+    """It served the parts that it had to reduce."""
+    rejected: bool = False
+    """It delivered a contribution, and the screening refused it."""
+    tokens: int = 0
+    """What its merged contribution claimed."""
+
+
+class Quality(StrictModel):
+    loss: Amount
+    entropy: Amount
+    accuracy: Amount
+    tokens: int
+    seconds: Amount
+
+
+class Report(Message):
+    KIND = "report"
+    LIMIT = 4_000_000
+
+    round: Number
+    seal: Digest
+    verdicts: tuple[Verdict, ...] = Field(max_length=MAX_UIDS)
+    audits: tuple[Audit, ...] = Field(max_length=MAX_UIDS)
+    shares: dict[int, Amount]
+    """Each UID's share of this validator's weights, after the round."""
+    held_out: Quality | None
+    train: Quality | None
+    """The new global model, on training pages that nobody was assigned."""
+    grad_norm: Amount | None
+    """The median of what the members declared."""
+    disputes: tuple[Reason, ...] = Field((), max_length=16)
+    """Where this validator found the seal's arithmetic wrong."""
+
+    @property
+    def scores(self) -> dict[int, str]:
+        return {verdict.uid: verdict.status.value for verdict in self.verdicts}

@@ -1,0 +1,21 @@
+"""The run spec: the model, data and rules that a run's owner signs and every peer must agree on."""
+
+from protocol.spec.run_spec import (
+    MAX_COORDINATORS,
+    MAX_SEATS,
+    SPARSE_AUDIT_ROWS,
+    Deadlines,
+    IncentiveSpec,
+    PublishSpec,
+    RunSpec,
+)
+
+__all__ = [
+    "MAX_COORDINATORS",
+    "MAX_SEATS",
+    "SPARSE_AUDIT_ROWS",
+    "Deadlines",
+    "IncentiveSpec",
+    "PublishSpec",
+    "RunSpec",
+]

@@ -1,0 +1,150 @@
+"""The run spec: everything about a run that its owner decides and every peer must agree on."""
+
+from dataclasses import asdict
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from protocol.base.schema import Digest, RepoId, Ss58, StrictModel
+from protocol.training.config import InnerConfig, RateSchedule
+from protocol.update.config import PRESETS, UpdateConfig
+
+SPARSE_AUDIT_ROWS = 64
+"""A sparse contribution shows less of its pages, so its audits need more rows than the default."""
+
+
+class IncentiveSpec(StrictModel):
+    """A row is one sequence of a page. docs/incentives.md gives the formulas."""
+
+    burn: float = Field(0.0, ge=0, le=1)
+    """The share of the weights that goes to the owner's UID, which the chain burns."""
+    reducer_bonus: float = Field(0.05, ge=0, le=0.25)
+    """How much more a round's work earns when the miner also served as a reducer."""
+    memory_rounds: int = Field(8, ge=2, le=16)
+    """Pay is a moving average over about this many sealed rounds."""
+    audits: int = Field(8, ge=0, le=256)
+    """The most contributions that a validator audits in one round."""
+    audit_rows: int = Field(32, ge=2, le=1024)
+    """Rows of the miner's pages in one audit; as many again are the control."""
+    check_rows: int = Field(16, ge=0, le=1024)
+    """Fresh rows on which the screening tries the merged model; under 8, it tries nothing."""
+
+
+MAX_COORDINATORS = 8
+MAX_SEATS = 256
+
+
+class DataSpec(StrictModel):
+    path: str | None = None
+    """Before the launch: text, or prepared shards. With none, Python's standard library."""
+    tokenizer: str | None = None
+    """For text in `path`: a Hub model, a folder or `bytes`. By default start_from's, else bytes."""
+    repo: RepoId | None = None
+    """The repo whose `data/` holds the shards; by default the run's own."""
+    manifest: Digest | None = None
+    """SHA-256 of `data/manifest.json`, which the launch fills in."""
+
+
+class Deadlines(StrictModel):
+    """Lengths in blocks. A round's phases follow its boundary in this order."""
+
+    announce: int = Field(25, ge=1)
+    """Manifests close this long after the boundary. Then the first coordinator's slot begins."""
+    collect: int = Field(50, ge=1)
+    """How long a coordinator waits for contributions."""
+    reduce: int = Field(50, ge=2)
+    """How long reducers have, from the seal."""
+    slot: int = Field(150, ge=1)
+    """Each coordinator's time to collect, seal, reduce and anchor."""
+    anchor: int = Field(8, ge=1)
+    """The end of a slot that is kept for the anchor: finality's lag, and inclusion."""
+
+    @model_validator(mode="after")
+    def _phases_fit(self) -> Self:
+        needed = self.collect + self.reduce + self.anchor
+        if self.slot <= needed:
+            raise ValueError(
+                f"slot is {self.slot} blocks, but collect, reduce and anchor take {needed} and "
+                "screening needs time too; lengthen the slot or shorten them"
+            )
+        return self
+
+
+class RosterSpec(StrictModel):
+    seats: int = Field(64, ge=1, le=MAX_SEATS)
+    newcomer_seats: int = Field(8, ge=0, le=MAX_SEATS)
+    """Seats kept for miners with no history, when more join than fit."""
+
+
+class PublishSpec(StrictModel):
+    checkpoint_every: int = Field(1, ge=1, le=64)
+    """Rounds between two uploads of the weights."""
+    keep_rounds: int = Field(16, ge=1, le=256)
+    """Rounds whose reduced parts stay on the Hub and on peers, to be replayed."""
+    keep_contributions: int = Field(2, ge=0, le=256)
+    """Rounds whose contributions stay on the Hub, so that anyone can check the reduction."""
+    eval_pages: int = Field(16, ge=0, le=4096)
+    """Held-out pages on which validators measure each round's model."""
+    max_commits: int = Field(100, ge=2, le=2000)
+    """A repo's history is squashed when it grows longer."""
+
+    @model_validator(mode="after")
+    def _replay_reaches_checkpoint(self) -> Self:
+        if self.keep_rounds < self.checkpoint_every:
+            raise ValueError("keep_rounds must be at least checkpoint_every; raise it")
+        return self
+
+
+class RunSpec(StrictModel):
+    """The fields that default to nothing are filled in when the run is launched."""
+
+    version: Literal[1] = 1
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$")
+    network: str | None = None
+    netuid: int | None = Field(None, ge=0, le=65535)
+    repo: RepoId | None = None
+    owner: Ss58 | None = None
+    coordinators: tuple[Ss58, ...] = Field((), max_length=MAX_COORDINATORS)
+    validator_stake: float = Field(1000.0, ge=0)
+    """A permit holder with more stake than this is a validator too."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    start_block: int | None = Field(None, ge=0)
+    blocks_per_round: int = Field(500, ge=4)
+    rounds: int | None = Field(None, ge=1)
+    """The last round; with none, the run does not end."""
+
+    model: dict[str, Any]
+    """A transformers config."""
+    start_from: str | None = None
+    """A Hub model or a local checkpoint whose weights are round 0; by default, fresh ones."""
+    sharding: bool = False
+    """Miners use all of their GPUs as one, with sharded state, unless they say otherwise."""
+    data: DataSpec = DataSpec()
+    inner: InnerConfig = InnerConfig()
+    schedule: RateSchedule = RateSchedule()
+    update: UpdateConfig = UpdateConfig()
+    deadlines: Deadlines = Deadlines()
+    roster: RosterSpec = RosterSpec()
+    publish: PublishSpec = PublishSpec()
+    incentives: IncentiveSpec = IncentiveSpec()
+
+    @field_validator("update", mode="before")
+    @classmethod
+    def _codec_brings_its_defaults(cls, update: object) -> object:
+        """The outer step that suits `dense` would spoil a `sparse` run."""
+        if isinstance(update, dict) and update.get("codec") == "sparse":
+            return asdict(PRESETS["sparse"]) | update
+        return update
+
+    @model_validator(mode="after")
+    def _slots_fit(self) -> Self:
+        if len(set(self.coordinators)) != len(self.coordinators):
+            raise ValueError("a hotkey stands twice in coordinators; name each once")
+        slots = max(len(self.coordinators), 1)
+        needed = self.deadlines.announce + slots * self.deadlines.slot
+        if self.blocks_per_round <= needed:
+            raise ValueError(
+                f"blocks_per_round is {self.blocks_per_round}, but announcing and {slots} "
+                f"coordinator slot(s) take {needed}; lengthen the round or shorten the deadlines"
+            )
+        return self

@@ -1,0 +1,120 @@
+"""A peer's view of its subnet: who is registered, where they are, and which seal is the head."""
+
+import logging
+from collections.abc import Mapping
+
+from protocol.base.errors import InvalidError, UnavailableError
+from protocol.base.interfaces import Chain, Neuron, Written
+from protocol.base.retry import retry
+from protocol.base.tasks import Signal
+from protocol.commitments import Commitment, Pin, find_head
+from protocol.messages import Anchor, anchor_of
+from protocol.run import Round, Run
+from protocol.state.archive import Archive
+from protocol.state.clock import Clock
+
+log = logging.getLogger(__name__)
+
+REFRESH_BLOCKS = 10
+
+
+class ChainView:
+    """Reads as little as it can: public endpoints allow about one request a second."""
+
+    def __init__(self, run: Run, chain: Chain, clock: Clock, archive: Archive) -> None:
+        self.block = -1
+        """The finalized block at which `head` and `written` were read."""
+        self.head: Anchor = anchor_of(run.genesis)
+        self.neurons: Mapping[str, Neuron] = {}
+        self.written: Mapping[str, Written] = {}
+        self.commitments: Mapping[str, Commitment] = {}
+        self.next_run: str | None = None
+        """The repo of another run, if the owner's commitment names one."""
+        self.changed = Signal()
+        self._pinned = ""
+        self._run = run
+        self._chain = chain
+        self._clock = clock
+        self._archive = archive
+        self._neurons_block = -REFRESH_BLOCKS
+
+    async def read(self) -> None:
+        await retry("read the subnet", self._read, self._clock.block_seconds, None)
+
+    async def run(self) -> None:
+        while True:
+            await self._clock.reach(self._next_reading())
+            await self.read()
+
+    async def head_at(self, block: int) -> Anchor:
+        """The head, as read at this block or a later one."""
+        await self.changed.wait_for(lambda: self.block >= block)
+        return self.head
+
+    async def settle(self, round: Round) -> Anchor:
+        """Wait until the round is sealed or skipped. Returns the head, which may be any round's."""
+        await self.changed.wait_for(lambda: self.has_settled(round))
+        return self.head
+
+    def has_settled(self, round: Round) -> bool:
+        return self.head.round >= round.number or self.block >= round.end
+
+    def is_validator(self, hotkey: str) -> bool:
+        neuron = self.neurons.get(hotkey)
+        return neuron is not None and self._run.is_validator(neuron, self._run.round_at(self.block))
+
+    @property
+    def validators(self) -> list[str]:
+        return [hotkey for hotkey in self.neurons if self.is_validator(hotkey)]
+
+    def _next_reading(self) -> int:
+        """Every block while an anchor may come, and otherwise now and then."""
+        round = self._run.round(max(self._run.round_at(self.block), 1))
+        if self.has_settled(round):
+            round = self._run.round(round.number + 1)
+        return max(self.block + 1, min(self._neurons_block + REFRESH_BLOCKS, round.close))
+
+    async def _read(self) -> None:
+        block = self._clock.block
+        written = await self._chain.commitments(block)
+        neurons = self.neurons
+        if block >= self._neurons_block + REFRESH_BLOCKS:
+            neurons = {neuron.hotkey: neuron for neuron in await self._chain.neurons(block)}
+        await self._read_amendments(written, block)
+        if neurons is not self.neurons:
+            self.neurons, self._neurons_block = neurons, block
+        self.commitments = {
+            hotkey: commitment
+            for hotkey in neurons
+            if hotkey in written and (commitment := self._parse(hotkey, written[hotkey]))
+        }
+        self.block, self.written = block, written
+        if (head := find_head(self._run, written)).round > self.head.round:
+            self.head = head
+        self.changed.notify()
+
+    def _parse(self, hotkey: str, written: Written) -> Commitment | None:
+        if self.written.get(hotkey) == written and hotkey in self.commitments:
+            return self.commitments[hotkey]
+        return Commitment.parse(written.data, self._run.id)
+
+    async def _read_amendments(self, written: Mapping[str, Written], block: int) -> None:
+        run = self._run
+        pin = Pin.parse(written[run.owner].data, run.id) if run.owner in written else None
+        if pin is None:
+            # The owner has one commitment, so it may have moved on to the next run.
+            other = Pin.parse(written[run.owner].data) if run.owner in written else None
+            self.next_run = other.repo if other and other.repo != run.repo else None
+            run.amendments = run.amendments or self._archive.remembered_amendments()
+            return
+        if not pin.count or pin.digest == self._pinned:
+            return
+        try:
+            run.amendments = await self._archive.amendments(pin)
+        except (UnavailableError, InvalidError) as error:
+            # Without an amendment that is in force we could take the wrong anchor for valid.
+            if pin.count != len(run.amendments) + 1 or pin.from_round <= run.round_at(block) + 1:
+                raise UnavailableError(f"the run's amendments cannot be read ({error})") from None
+        else:
+            self._pinned = pin.digest
+            log.info("the owner has amended the run from round %d", pin.from_round)

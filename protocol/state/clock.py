@@ -1,0 +1,85 @@
+"""Time, which is the finalized block number."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from protocol.base.interfaces import Chain
+from protocol.base.retry import retry
+from protocol.base.tasks import Signal
+
+POLLS_PER_BLOCK = 3
+LEAP_BLOCKS = 3
+
+
+class Clock:
+    """Never runs backwards, whatever a stale endpoint says, and stands still without a chain."""
+
+    def __init__(self, chain: Chain, block_seconds: float) -> None:
+        self.block_seconds = block_seconds
+        self.block = 0
+        self.unseen = range(0)
+        """The blocks of the last leap: we were frozen, or could not read the chain."""
+        self._chain = chain
+        self._ticked = Signal()
+        self._alarms: dict[asyncio.Timeout, int] = {}
+
+    async def read(self) -> None:
+        block = await retry(
+            "read the finalized block", self._chain.finalized_block, self.block_seconds, None
+        )
+        if block >= self.block + LEAP_BLOCKS:
+            self.unseen = range(self.block + 1, block)
+        if block > self.block:
+            self.block = block
+            self._ticked.notify()
+            self._ring()
+
+    async def run(self) -> None:
+        while True:
+            await self.read()
+            await self.pause()
+
+    async def pause(self) -> None:
+        """Wait a fraction of a block, as between two tries."""
+        await asyncio.sleep(self.block_seconds / POLLS_PER_BLOCK)
+
+    async def reach(self, block: int) -> None:
+        await self._ticked.wait_for(lambda: self.block >= block)
+
+    async def allow(self, deadline: int) -> None:
+        """Wait for another peer's deadline. If one leap takes half of its time, the fault may be
+        ours, and it gets what it had left again, once."""
+        leap = max((deadline - self.block) // 2, LEAP_BLOCKS)
+        while (seen := self.block) < deadline:
+            await self.reach(seen + 1)
+            if self.block >= seen + leap:
+                await self.reach(self.block + deadline - seen)
+
+    async def hash_of(self, block: int) -> str:
+        await self.reach(block)
+        return await retry(
+            "read a block's hash", lambda: self._chain.block_hash(block), self.block_seconds, None
+        )
+
+    @asynccontextmanager
+    async def until(self, block: int) -> AsyncIterator[asyncio.Timeout]:
+        """Abandon the body when `block` is finalized. The result's `expired()` tells if so."""
+        alarm = asyncio.timeout(None)
+        try:
+            async with alarm:
+                self._alarms[alarm] = block
+                if block <= self.block:
+                    self._ring()
+                try:
+                    yield alarm
+                finally:
+                    self._alarms.pop(alarm, None)
+        except TimeoutError:
+            if not alarm.expired():
+                raise
+
+    def _ring(self) -> None:
+        for alarm in [alarm for alarm, block in self._alarms.items() if block <= self.block]:
+            del self._alarms[alarm]
+            alarm.reschedule(0)

@@ -1,0 +1,93 @@
+"""The global state: one piece for each part, in the blob store, as the head seal names them."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from protocol.base import stored
+from protocol.base.errors import InvalidError
+from protocol.base.schema import StrictModel
+from protocol.base.signing import digest_of
+from protocol.messages import Anchor, Seal, Signed, anchor_of
+from protocol.state.blobs import BlobStore
+from protocol.update.rule import UpdateRule
+
+log = logging.getLogger(__name__)
+
+
+class _Applied(StrictModel):
+    version: Literal[1] = 1
+    head: Anchor
+
+
+class GlobalState:
+    """Pieces are only ever added, so a round is applied by one assignment: whole or not at all."""
+
+    def __init__(self, rule: UpdateRule, store: BlobStore, path: Path) -> None:
+        self.rule = rule
+        self.store = store
+        self.recent: Sequence[Signed[Seal]] = ()
+        """The head and its ancestors, newest first. Empty until the first catch-up."""
+        self._path = path
+        saved = stored.load(_Applied, path)
+        self.applied: Anchor | None = saved.head if saved else None
+        """The last seal applied, in this process or an earlier one."""
+
+    @property
+    def head(self) -> Signed[Seal]:
+        return self.recent[0]
+
+    def is_at(self, anchor: Anchor | None) -> bool:
+        return (
+            bool(self.recent)
+            and self.applied == anchor
+            and all(map(self.store.has, self.head.message.pieces))
+        )
+
+    def move_to(self, recent: Sequence[Signed[Seal]]) -> None:
+        self.recent, self.applied = recent, anchor_of(recent[0])
+        self.store.hold(
+            "state",
+            [
+                *self.head.message.pieces,
+                *(seal.ref.digest for seal in recent),
+                *(ref.digest for seal in recent for ref in seal.message.reduced),
+            ],
+        )
+        try:
+            stored.save(_Applied(head=self.applied), self._path)
+        except OSError as error:
+            log.error("could not write %s: %s", self._path, error)
+
+    def seal_of(self, number: int) -> Signed[Seal] | None:
+        return next((seal for seal in self.recent if seal.message.round == number), None)
+
+    def was_skipped(self, number: int) -> bool:
+        """For a round that has settled. False if it lies too far back to tell."""
+        oldest = self.recent[-1].message.previous
+        return self.seal_of(number) is None and (oldest is None or oldest.round < number)
+
+    def step(self, index: int, base: Seal, reduced: str) -> str:
+        """Take one part's outer step from `base`. Returns the new piece's digest."""
+        piece = self.rule.step(index, self.store.get(base.pieces[index]), self.store.get(reduced))
+        return self.store.put(piece, digest_of(piece))
+
+    def replay(self, index: int, base: Seal, seal: Seal) -> None:
+        if self.store.has(seal.pieces[index]):
+            return
+        if self.step(index, base, seal.reduced[index].digest) != seal.pieces[index]:
+            raise InvalidError(f"the outer step of part {index} gives another state than sealed")
+
+    def part_weights(self, index: int, seal: Seal) -> Tensor:
+        return self.rule.open_piece(index, self.store.get(seal.pieces[index]))[0]
+
+    def weights(self, seal: Seal) -> Tensor:
+        layout = self.rule.layout
+        flat = torch.empty(layout.size)
+        for index in range(layout.parts):
+            flat[layout.span(index)] = self.part_weights(index, seal)
+        return flat

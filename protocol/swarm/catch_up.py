@@ -1,0 +1,264 @@
+"""Reaching the head from wherever we are: nothing, an old state, or one with rotten pieces.
+
+The outer step treats each part on its own, so each part catches up on its own: from the newest
+piece of it that we hold, by replaying reduced parts, or else by fetching the piece. That makes a
+download resumable, and lets it take many rounds, since what has arrived is replayed forward.
+"""
+
+import asyncio
+import logging
+import random
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from transformers import PretrainedConfig
+
+from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
+from protocol.base.progress import Progress
+from protocol.base.signing import digest_of
+from protocol.base.tasks import all_of
+from protocol.messages import Anchor, BlobRef, Seal, Signed
+from protocol.state import archive as paths
+from protocol.state.archive import Archive, open_seal
+from protocol.state.chain_view import ChainView
+from protocol.state.checkpoint import is_weights_file, read_checkpoint
+from protocol.state.global_state import GlobalState
+from protocol.swarm.fetching import Fetcher
+
+log = logging.getLogger(__name__)
+
+Seals = Sequence[Signed[Seal]]
+"""Newest first, each the `previous` of the one before it."""
+
+HOLDERS_ASKED = 5
+PIECES_AT_ONCE = 2
+"""On a thin link, many at once would all be too late."""
+_PASSES = 3
+_MOST_DOUBLINGS = 8
+_HEADERS_SLACK = 2**24
+
+
+class CatchUp:
+    def __init__(
+        self,
+        me: str,
+        config: PretrainedConfig,
+        state: GlobalState,
+        view: ChainView,
+        fetcher: Fetcher,
+        archive: Archive,
+        scratch: Path,
+    ) -> None:
+        self._me = me
+        self._run = archive.run
+        self._config = config
+        self._state = state
+        self._store = state.store
+        self._view = view
+        self._fetcher = fetcher
+        self._archive = archive
+        self._scratch = scratch
+        self._failures = 0
+        self._parts = range(state.rule.layout.parts)
+
+    async def reach(self, head: Anchor) -> None:
+        """One attempt. If it raises `UnavailableError`, the next goes on from what this one got."""
+        seals = await self._seals(head)
+        await self._replay(seals)
+        lacking = self._lacking(seals)
+        # Miners' uplinks are precious, so the bulk comes from the Hub if it can.
+        sources = [self._from_checkpoint, self._from_peers]
+        for source in sources if 2 * len(lacking) > len(self._parts) else sources[::-1]:
+            if self._lacking(seals):
+                await source(seals)
+                await self._replay(seals)
+        if lacking := self._lacking(seals):
+            self._keep_progress(seals)
+            self._failures = min(self._failures + 1, _MOST_DOUBLINGS)
+            raise NotFoundError(
+                f"neither a peer nor the Hub gave {len(lacking)} of {len(self._parts)} pieces"
+            )
+        self._failures = 0
+        self._store.hold("catch-up", ())
+        self._state.move_to(seals)
+
+    async def _seals(self, head: Anchor) -> Seals:
+        """The chain of seals back from the head, as far as peers keep it and we can get it."""
+        seals = [await self._seal(head, ())]
+        applied = self._state.applied
+        while (previous := seals[-1].message.previous) and (
+            len(seals) <= self._run.spec.publish.keep_rounds
+        ):
+            if applied and previous.round < applied.round and not self._store.has(previous.digest):
+                break
+            try:
+                seals.append(await self._seal(previous, seals))
+            except (UnavailableError, InvalidError):
+                break
+        return seals
+
+    async def _seal(self, anchor: Anchor, later: Seals) -> Signed[Seal]:
+        for known in (*self._state.recent, self._run.genesis):
+            if known.ref.digest == anchor.digest:
+                return known
+        with suppress(NotFoundError):
+            return open_seal(self._run, await self._store.read(anchor.digest), anchor.round)
+        ref = BlobRef(digest=anchor.digest, length=Seal.LIMIT)
+        if not await self._fetcher.find(ref, self._holders(later, anchor.digest), 1):
+            try:
+                await self._store.add(await self._archive.anchored_seal(anchor))
+            except UnavailableError:
+                if not await self._fetcher.find(ref, self._everyone(anchor.digest), 2):
+                    raise
+        return open_seal(self._run, await self._store.read(anchor.digest), anchor.round)
+
+    async def _replay(self, seals: Seals) -> None:
+        """Bring forward every part for which that is cheaper than fetching its piece."""
+        depths = {index: self._depth(seals, index) for index in self._parts}
+        progress = Progress("replaying missed rounds", sum(depths.values()), "parts")
+        for depth in range(max(depths.values()), 0, -1):
+            seal, base = seals[depth - 1].message, seals[depth].message
+            indices = [index for index in self._parts if depths[index] == depth]
+            await self._gather_reduced(seals, seal, indices)
+            for index in indices:
+                try:
+                    await asyncio.to_thread(self._state.replay, index, base, seal)
+                except NotFoundError:
+                    continue
+                except InvalidError as error:
+                    log.error("round %d: %s; fetching the piece instead", seal.round, error)
+                    continue
+                depths[index] -= 1
+                progress.add(1)
+                self._drop_step_stone(base.pieces[index], seal.pieces[index])
+
+    def _depth(self, seals: Seals, index: int) -> int:
+        """How many rounds this part should replay; 0 if none will do."""
+        cost = 0
+        for depth, seal in enumerate(seals):
+            if self._store.has(seal.message.pieces[index]):
+                return depth
+            if seal.message.round:
+                ref = seal.message.reduced[index]
+                cost += 0 if self._store.has(ref.digest) else ref.length
+            if cost > self._state.rule.piece_length(index):
+                break
+        return 0
+
+    def _drop_step_stone(self, piece: str, successor: str) -> None:
+        """A replay of many rounds must not need the disk of many states."""
+        if piece != successor and not self._store.is_held(piece, but_for="catch-up"):
+            self._store.remove(piece)
+
+    async def _gather_reduced(self, seals: Seals, seal: Seal, indices: Sequence[int]) -> None:
+        refs = [seal.reduced[index] for index in indices]
+        found = await all_of(
+            *(self._fetcher.find(ref, self._holders(seals, ref.digest), 1) for ref in refs)
+        )
+        if all(found):
+            return
+        file = self._scratch / paths.REDUCED
+        limit = sum(ref.length for ref in seal.reduced)
+        for path in (
+            paths.round_path(seal.round, paths.REDUCED),
+            paths.pending_path(seal.hotkey, paths.REDUCED),
+        ):
+            with suppress(UnavailableError, InvalidError):
+                commit = await self._archive.latest()
+                await self._archive.hub.download(self._run.repo, commit, path, file, limit)
+                await asyncio.to_thread(self._import_reduced, file, seal)
+                return
+
+    def _import_reduced(self, file: Path, seal: Seal) -> None:
+        with file.open("rb") as stream:
+            file.unlink()
+            for ref in seal.reduced:
+                if digest_of(blob := stream.read(ref.length)) != ref.digest:
+                    raise InvalidError("the reduced parts on the Hub are not the sealed ones")
+                self._store.put(blob, ref.digest)
+
+    async def _from_peers(self, seals: Seals) -> None:
+        rule, pieces = self._state.rule, seals[0].message.pieces
+        refs = [
+            BlobRef(digest=pieces[i], length=rule.piece_length(i)) for i in self._lacking(seals)
+        ]
+        progress = Progress("fetching the state from peers", sum(ref.length for ref in refs))
+        turns = asyncio.Semaphore(PIECES_AT_ONCE)
+
+        async def fetch(ref: BlobRef) -> None:
+            async with turns:
+                holders = self._holders(seals, ref.digest)
+                if await self._fetcher.find(ref, holders, _PASSES, doubled=self._failures):
+                    progress.add(ref.length)
+
+        await all_of(*map(fetch, refs))
+
+    async def _from_checkpoint(self, seals: Seals) -> None:
+        archive, folder = self._archive, self._scratch / "checkpoint"
+        try:
+            commit = await archive.latest()
+            round = (await archive.index(commit)).checkpoint
+            seal = next((each.message for each in seals if each.message.round == round), None)
+            if seal is None or all(map(self._store.has, seal.pieces)):
+                return
+            files = await archive.hub.files(self._run.repo, commit)
+            names = [name for name in files if is_weights_file(name)]
+            if sum(files[name] for name in names) > 8 * self._size + _HEADERS_SLACK:
+                raise InvalidError("its files are larger than the model")
+            log.info("downloading the checkpoint of round %d from the Hub", round)
+            for name in names:
+                await archive.hub.download(self._run.repo, commit, name, folder / name, files[name])
+            await asyncio.to_thread(self._import_checkpoint, folder, seal)
+        except UnavailableError as error:
+            log.warning("could not get the checkpoint from the Hub: %s", error)
+            return
+        except InvalidError as error:
+            log.warning("the checkpoint on the Hub is not the sealed one: %s", error)
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def _import_checkpoint(self, folder: Path, seal: Seal) -> None:
+        pieces = read_checkpoint(self._config, self._state.rule, folder)
+        wrong = 0
+        for piece, digest in zip(pieces, seal.pieces, strict=True):
+            if digest_of(piece) == digest:
+                self._store.put(piece, digest)
+            else:
+                wrong += 1
+        if wrong:
+            raise InvalidError(f"{wrong} of its pieces have another digest")
+
+    def _keep_progress(self, seals: Seals) -> None:
+        messages = [seal.message for seal in seals]
+        self._store.hold(
+            "catch-up",
+            [
+                *(seal.ref.digest for seal in seals),
+                *(digest for seal in messages for digest in seal.pieces),
+                *(ref.digest for seal in messages for ref in seal.reduced),
+            ],
+        )
+
+    @property
+    def _size(self) -> int:
+        return self._state.rule.layout.size
+
+    def _lacking(self, seals: Seals) -> list[int]:
+        return [i for i in self._parts if not self._store.has(seals[0].message.pieces[i])]
+
+    def _holders(self, seals: Seals, digest: str) -> list[str]:
+        """A few of the head's members, different ones for each blob, and then the validators."""
+        draw = random.Random(f"{self._me}{digest}{self._view.block}")
+        members = sorted(seals[0].message.members - {self._me}) if seals else []
+        validators = [hotkey for hotkey in self._view.validators if hotkey != self._me]
+        return [
+            hotkey
+            for group in (members, validators)
+            for hotkey in draw.sample(group, min(len(group), HOLDERS_ASKED))
+        ]
+
+    def _everyone(self, digest: str) -> list[str]:
+        others = [hotkey for hotkey in self._view.commitments if hotkey != self._me]
+        draw = random.Random(f"{self._me}{digest}{self._view.block}")
+        return draw.sample(others, min(len(others), 4 * HOLDERS_ASKED))

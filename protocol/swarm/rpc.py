@@ -1,0 +1,106 @@
+"""Calls between hotkeys: we name ourselves on the way out, and check the caller on the way in."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from protocol.base.errors import InvalidError, RefusedError, UnavailableError
+from protocol.base.interfaces import Transport
+from protocol.state.chain_view import ChainView
+from protocol.state.journal import Journal
+from protocol.swarm import requests
+from protocol.swarm.directory import Directory, open_record
+from protocol.swarm.requests import Kind, Request
+
+Answer = Callable[[str, Request], Awaitable[bytes]]
+"""Answers (the caller's hotkey, its request). A dial-back's caller is known only by peer id."""
+
+PEER_REQUESTS_A_SECOND = 1000
+STRANGER_REQUESTS_A_SECOND = 10
+"""For all unknown peer ids together, so that their flood cannot starve a known one. It is
+low enough that they cannot fill the transport's streams by holding theirs open."""
+BURST_SECONDS = 4
+
+
+class Rpc:
+    def __init__(
+        self,
+        run: str,
+        me: str,
+        transport: Transport,
+        view: ChainView,
+        directory: Directory,
+        journal: Journal,
+    ) -> None:
+        self.record = b""
+        """Our own signed record."""
+        self._transport = transport
+        self._view = view
+        self._directory = directory
+        self._journal = journal
+        self._answers: dict[Kind, Answer] = {Kind.HELLO: _hello}
+        self._busy_until: dict[str | None, float] = {}
+        self._run = run
+        self._me = me
+
+    def on(self, kind: Kind, answer: Answer) -> None:
+        self._answers[kind] = answer
+
+    async def serve(self) -> None:
+        await self._transport.serve(self._gate, self._handle)
+
+    async def ask(self, hotkey: str, request: Request, limit: int) -> bytes:
+        address = self._directory.address(hotkey)
+        if address is None:
+            raise UnavailableError("it has published no address")
+        data = request._replace(callee=hotkey).encode(self.record)
+        reply = await self._transport.call(address, data, requests.reply_limit(limit))
+        self._count(sent=data, received=reply)
+        return requests.open_reply(reply)
+
+    def _gate(self, peer_id: str) -> int:
+        """A leaky bucket for each known peer."""
+        known = self._directory.knows(peer_id)
+        key = peer_id if known else None
+        now = asyncio.get_running_loop().time()
+        if len(self._busy_until) > 4096:
+            self._busy_until = {k: busy for k, busy in self._busy_until.items() if busy > now}
+        busy = max(self._busy_until.get(key, now), now)
+        if busy > now + BURST_SECONDS:
+            return 0
+        rate = PEER_REQUESTS_A_SECOND if known else STRANGER_REQUESTS_A_SECOND
+        self._busy_until[key] = busy + 1 / rate
+        return requests.REQUEST_LIMIT
+
+    async def _handle(self, peer_id: str, data: bytes) -> bytes:
+        try:
+            request, record = requests.parse_request(data)
+            is_open = request.kind is Kind.DIAL_BACK
+            caller = peer_id if is_open else self._identify(peer_id, record)
+            if not is_open and request.callee != self._me:
+                raise RefusedError("this address is another hotkey's")
+            if request.kind not in self._answers:
+                raise RefusedError(f"this peer takes no {request.kind.name.lower()} requests")
+            reply = requests.accept(await self._answers[request.kind](caller, request))
+        except (InvalidError, UnavailableError) as error:
+            reply = requests.decline(error)
+        except OSError as error:
+            reply = requests.decline(RefusedError(f"this peer's disk failed ({error.strerror})"))
+        self._count(sent=reply, received=data)
+        return reply
+
+    def _identify(self, peer_id: str, blob: bytes) -> str:
+        record = open_record(blob, self._run)
+        if record.peer_id != peer_id:
+            raise InvalidError("the record names another peer than the caller")
+        if record.hotkey not in self._view.neurons:
+            raise RefusedError("the caller is not registered, or only just")
+        self._directory.note(record)
+        return record.hotkey
+
+    def _count(self, *, sent: bytes, received: bytes) -> None:
+        self._journal.current.bytes_sent += len(sent)
+        self._journal.current.bytes_received += len(received)
+
+
+async def _hello(caller: str, request: Request) -> bytes:
+    return b""

@@ -1,0 +1,227 @@
+"""Which tokens a miner trains on: pages that anyone can rebuild, and a stream that reads ahead."""
+
+import hashlib
+import json
+import struct
+import threading
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from protocol.base.errors import InvalidError, OperatorError
+from protocol.training.data.shards import Shard, ShardIndex
+
+WINDOW_BLOCKS = 2048
+"""A hotkey's pages come from the same few shards for this many blocks: seven hours at 12 s."""
+WINDOW_SHARDS = 8
+MAX_OPEN_SHARDS = 4 * WINDOW_SHARDS
+
+
+class Corpus:
+    """Pages of `batch_size` rows, each `sequence_length` inputs and one more token to predict.
+
+    `locate` gives a shard's verified file, and may block. Shards shorter than a row are left out.
+    Safe to share between threads.
+    """
+
+    def __init__(
+        self,
+        manifest: ShardIndex,
+        locate: Callable[[Shard], Path],
+        *,
+        seed: int,
+        batch_size: int,
+        sequence_length: int,
+    ) -> None:
+        self.manifest = manifest
+        self.batch_size = batch_size
+        self.sequence_length = sequence_length
+        self._locate = locate
+        self._seed = seed
+        self._train = [shard for shard in manifest.train if shard.tokens > sequence_length]
+        if not self._train:
+            raise OperatorError(
+                f"no train shard has the {sequence_length + 1} tokens that one sequence needs; "
+                "give more text, or lower sequence_length"
+            )
+        self._train_ends = list(accumulate(shard.tokens for shard in self._train))
+        self._mapped = lru_cache(MAX_OPEN_SHARDS)(self._map)
+
+    def shards_for(self, hotkey: str, block: int) -> list[Shard]:
+        """The shards that this hotkey's pages come from, throughout the block's window."""
+        if len(self._train) <= WINDOW_SHARDS:
+            return list(self._train)
+        draws = _draw(WINDOW_SHARDS, "shards", self._seed, hotkey, block // WINDOW_BLOCKS)
+        picked = {_place(self._train_ends, draw % self._train_ends[-1])[0] for draw in draws}
+        return [self._train[index] for index in sorted(picked)]
+
+    def open(self, hotkey: str, block: int) -> None:
+        """Locate and map those shards now, so that none of the block's pages has to wait."""
+        for shard in self.shards_for(hotkey, block):
+            self._mapped(shard)
+
+    def page(self, hotkey: str, block: int, block_hash: str, counter: int) -> Tensor:
+        shards = self.shards_for(hotkey, block)
+        ends = list(accumulate(shard.tokens - self.sequence_length for shard in shards))
+        draws = _draw(self.batch_size, "page", self._seed, hotkey, block, block_hash, counter)
+        places = (_place(ends, draw % ends[-1]) for draw in draws)
+        return self._read([(shards[index], start) for index, start in places])
+
+    def held_out(self, max_pages: int) -> list[Tensor]:
+        """Evenly spread held-out rows. The last page may have fewer than `batch_size`.
+
+        Cut each held-out shard into consecutive rows of `sequence_length + 1` tokens, dropping the
+        rest; of those N rows take n = min(N, max_pages * batch_size): row i * N // n, for i < n.
+        """
+        shards, width = self.manifest.held_out, self.sequence_length + 1
+        ends = list(accumulate(shard.tokens // width for shard in shards))
+        if not ends or not ends[-1]:
+            raise OperatorError(
+                f"no held-out shard has the {width} tokens that one sequence needs; "
+                "hold out more text, or lower sequence_length"
+            )
+        count = min(ends[-1], max_pages * self.batch_size)
+        places = (_place(ends, i * ends[-1] // count) for i in range(count))
+        rows = [(shards[index], row * width) for index, row in places]
+        return [self._read(rows[i : i + self.batch_size]) for i in range(0, count, self.batch_size)]
+
+    def _read(self, rows: Sequence[tuple[Shard, int]]) -> Tensor:
+        page = np.empty((len(rows), self.sequence_length + 1), np.int64)
+        for row, (shard, start) in zip(page, rows, strict=True):
+            row[:] = self._mapped(shard)[start : start + len(row)]
+        # On a GPU an id beyond the embedding kills the CUDA context, with no useful message.
+        if page.max() >= self.manifest.vocab_size:
+            shard = rows[int(page.max(axis=1).argmax())][0]
+            raise InvalidError(f"shard {shard.file} holds a token beyond the vocabulary")
+        return torch.from_numpy(page)
+
+    def _map(self, shard: Shard) -> npt.NDArray[Any]:
+        path = self._locate(shard)
+        size, expected = path.stat().st_size, self.manifest.file_size(shard)
+        if size != expected:
+            raise InvalidError(f"shard {shard.file} has {size} bytes, and should have {expected}")
+        # A plain view: slicing a memmap costs several times more.
+        return np.asarray(np.memmap(path, self.manifest.dtype, mode="r"))
+
+
+def _draw(count: int, *key: str | int) -> tuple[int, ...]:
+    """Random 64-bit numbers that depend on no library's generator."""
+    text = json.dumps(["swarm-node/pages/1", *key], separators=(",", ":"))
+    return struct.unpack(f"<{count}Q", hashlib.shake_256(text.encode()).digest(8 * count))
+
+
+def _place(ends: Sequence[int], position: int) -> tuple[int, int]:
+    """Which of the stretches with these running ends holds the position, and where in it."""
+    index = bisect_right(ends, position)
+    return index, position - (ends[index - 1] if index else 0)
+
+
+@dataclass
+class _Seed:
+    block: int
+    block_hash: str
+    counter: int
+
+
+class PageStream:
+    """One hotkey's pages, in order, read ahead.
+
+    One thread reads the current block's pages. Another opens the next block's shards, which may
+    take a download, and only then switches the stream over: so training never waits for a reseed.
+    With `ahead=0` there are no threads, and `next` reads the page itself.
+    """
+
+    def __init__(self, corpus: Corpus, hotkey: str, *, ahead: int = 8, pin: bool = False) -> None:
+        self._corpus = corpus
+        self._hotkey = hotkey
+        self._ahead = ahead
+        self._pin = pin and torch.cuda.is_available()
+        self._changed = threading.Condition()
+        self._coming: _Seed | None = None
+        self._current: _Seed | None = None
+        self._ready: deque[tuple[int, Tensor]] = deque()
+        self._error: Exception | None = None
+        self._closed = False
+        if ahead:
+            for job in ((self._hungry, self._refill), (lambda: self._coming, self._switch)):
+                threading.Thread(target=self._work, args=job, name="pages", daemon=True).start()
+
+    def reseed(self, block: int, block_hash: str, start: int = 0) -> None:
+        with self._changed:
+            self._coming = _Seed(block, block_hash, start)
+            self._changed.notify_all()
+
+    def next(self, timeout: float | None = None) -> tuple[int, Tensor] | None:
+        """The next page and its block; none if the time ran out or the stream is closed.
+
+        A thread's error is raised here once, and then what failed is tried again.
+        """
+        with self._changed:
+            if not self._ahead and self._coming:
+                self._switch(self._coming)
+            elif not self._ahead and self._current:
+                self._refill(self._current)
+            self._changed.wait_for(lambda: self._ready or self._error or self._closed, timeout)
+            self._changed.notify_all()
+            error, self._error = self._error, None
+            if error and not self._closed:
+                raise error
+            return self._ready.popleft() if self._ready and not self._closed else None
+
+    def close(self) -> None:
+        """Does not wait for the threads, which may be blocked in a download."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _hungry(self) -> _Seed | None:
+        return self._current if len(self._ready) < self._ahead else None
+
+    def _work(self, due: Callable[[], _Seed | None], do: Callable[[_Seed], None]) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or (due() and not self._error))
+                seed = due()
+            if self._closed or seed is None:
+                return
+            try:
+                do(seed)
+            except Exception as error:  # noqa: BLE001  (it is `next` that raises it)
+                with self._changed:
+                    self._error = error
+                    self._changed.notify_all()
+
+    def _switch(self, seed: _Seed) -> None:
+        self._corpus.open(self._hotkey, seed.block)
+        page = self._read(seed)
+        with self._changed:
+            if self._coming is seed:
+                self._coming = None
+            self._current = seed
+            self._ready.clear()
+            self._accept(seed, page)
+
+    def _refill(self, seed: _Seed) -> None:
+        page = self._read(seed)
+        with self._changed:
+            if self._current is seed:
+                self._accept(seed, page)
+
+    def _read(self, seed: _Seed) -> Tensor:
+        page = self._corpus.page(self._hotkey, seed.block, seed.block_hash, seed.counter)
+        return page.pin_memory() if self._pin else page
+
+    def _accept(self, seed: _Seed, page: Tensor) -> None:
+        self._ready.append((seed.block, page))
+        seed.counter += 1
+        self._changed.notify_all()

@@ -1,0 +1,259 @@
+"""Any transformers causal LM, from its config, and its weights as one flat vector.
+
+Flat weights are one contiguous CPU float32 vector of the model's distinct parameters (tied ones
+once), sorted by name.
+"""
+
+import copy
+import importlib
+import json
+import math
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    PretrainedConfig,
+    PreTrainedModel,
+)
+from transformers.initialization import no_init_weights
+
+from protocol.base.errors import InvalidError, OperatorError
+from protocol.base.files import replacing, write_atomically
+from protocol.training.memory import ModelSize
+
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+MAX_LAYERS = 1024
+MAX_PARAMETERS = 2**40
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_BUILDING = threading.RLock()
+"""While transformers builds a model, it swaps torch's initialisers for the whole process."""
+
+_NOT_THE_MODEL = frozenset(
+    {
+        # These can name code to fetch and run.
+        *("auto_map", "custom_pipelines", "attn_implementation", "experts_implementation"),
+        # These tell how one checkpoint was stored, or what a caller wanted back.
+        *("dtype", "torch_dtype", "quantization_config", "transformers_weights"),
+        *("return_dict", "output_attentions", "output_hidden_states", "gradient_checkpointing"),
+        # These tell where a run stood.
+        *("all_reduce_scores", "block_list", "page_counts", "inner_step", "last_allreduce_block"),
+    }
+)
+
+
+def parse_config(config: Mapping[str, Any]) -> PretrainedConfig:
+    """The config of a causal LM whose code is in transformers or in this package."""
+    kind = config.get("model_type", "")
+    if kind == "jais":
+        importlib.import_module("protocol.training.model.jais")
+    known = isinstance(kind, str) and kind in CONFIG_MAPPING
+    if not known or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise OperatorError(
+            f"model_type {kind!r} is no causal language model that transformers knows, and remote "
+            "code is never run; name one such as llama or gpt2, or upgrade transformers"
+        )
+    try:
+        parsed: PretrainedConfig = CONFIG_MAPPING[kind].from_dict(_architecture_only(config))
+        _check_trainable(parsed.get_text_config())
+        skeleton = _skeleton(parsed)
+        if not 0 < skeleton.num_parameters() <= MAX_PARAMETERS:
+            raise ValueError(f"it must have from 1 to {MAX_PARAMETERS} parameters")
+    except Exception as error:  # A model's constructor fails on odd values in any way it likes.
+        cause = " ".join(str(error).split())
+        raise OperatorError(
+            f"the {kind} config describes no model ({cause}); correct it"
+        ) from error
+    parsed.architectures = [type(skeleton).__name__]
+    parsed.dtype = torch.float32
+    return parsed
+
+
+def check_fits(config: PretrainedConfig, sequence_length: int, vocab_size: int = 1) -> None:
+    """Raise `OperatorError` unless the model can read such sequences of such tokens."""
+    text = config.get_text_config()
+    if vocab_size > text.vocab_size:
+        raise OperatorError(
+            f"the data has a vocabulary of {vocab_size}, and the model one of {text.vocab_size}; "
+            "prepare the data with the model's tokenizer, or raise vocab_size"
+        )
+    positions = getattr(text, "max_position_embeddings", None) or sequence_length
+    if 0 < positions < sequence_length and not getattr(text, "rope_parameters", None):
+        raise OperatorError(
+            f"sequence_length is {sequence_length}, but the model has {positions} positions; "
+            "lower sequence_length"
+        )
+
+
+def hub_config(config: PretrainedConfig) -> dict[str, Any]:
+    """The content of `config.json`, with the keys that transformers 4 reads as well."""
+    content: dict[str, Any] = json.loads(config.to_json_string())
+    content["dtype"] = content["torch_dtype"] = "float32"
+    rope = dict(content.get("rope_parameters") or {})
+    if "rope_theta" in rope:
+        content["rope_theta"] = rope.pop("rope_theta")
+        if "partial_rotary_factor" in rope:
+            content["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+        content["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+    return content
+
+
+def shapes(config: PretrainedConfig) -> dict[str, tuple[int, ...]]:
+    """Every parameter's shape, in flat order. Allocates none of them."""
+    return {name: tuple(value.shape) for name, value in parameters(_skeleton(config)).items()}
+
+
+def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The distinct parameters, in flat order."""
+    return dict(sorted(model.named_parameters()))
+
+
+def check_flat(flat: Tensor, size: int) -> None:
+    """Without this, a copy would broadcast or round without a word."""
+    if flat.shape != (size,) or flat.dtype != torch.float32:
+        raise ValueError(f"expected {size} float32 weights, got {flat.dtype} {tuple(flat.shape)}")
+
+
+def unflatten(flat: Tensor, layout: Shapes) -> dict[str, Tensor]:
+    """Views of flat weights, by name."""
+    sizes = [math.prod(shape) for shape in layout.values()]
+    check_flat(flat, sum(sizes))
+    pieces = zip(layout.items(), flat.split(sizes), strict=True)
+    return {name: piece.view(shape) for (name, shape), piece in pieces}
+
+
+def blank_model(config: PretrainedConfig) -> PreTrainedModel:
+    """A model with true buffers, whose parameters are memory that nothing has touched yet."""
+    with _BUILDING, no_init_weights():
+        model = _build(config)
+    model.tie_weights()
+    return model
+
+
+def model_size(model: PreTrainedModel) -> ModelSize:
+    return ModelSize.of(model.config.to_dict(), model.num_parameters())
+
+
+def fresh_weights(config: PretrainedConfig, seed: int) -> Tensor:
+    with _BUILDING, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return _flatten(_build(config))
+
+
+def save_model(config: PretrainedConfig, weights: Tensor, folder: Path) -> None:
+    """Write a checkpoint that plain `from_pretrained` loads."""
+    skeleton = _skeleton(config)
+    tensors = unflatten(weights, {k: tuple(v.shape) for k, v in parameters(skeleton).items()})
+    if stored := skeleton.state_dict().keys() & dict(skeleton.named_buffers()).keys():
+        buffers = dict(blank_model(config).named_buffers())
+        tensors |= {name: buffers[name].contiguous() for name in stored}
+    with replacing(folder / WEIGHTS_FILE) as draft:
+        save_file(tensors, draft, metadata={"format": "pt"})
+    content = json.dumps(hub_config(config), indent=2, sort_keys=True) + "\n"
+    write_atomically(folder / CONFIG_FILE, content.encode())
+
+
+def load_weights(config: PretrainedConfig, folder: Path) -> Tensor:
+    """The flat weights of a safetensors checkpoint. Nothing else in the folder is read."""
+    layout, tensors = shapes(config), _read_tensors(folder)
+    if tensors.keys() != layout.keys():
+        with _BUILDING:
+            tensors = _convert(config, tensors)
+    for name, shape in layout.items():
+        if tensors[name].shape != shape or not tensors[name].is_floating_point():
+            raise InvalidError(f"the checkpoint's {name} is not a float tensor of shape {shape}")
+    flat = torch.empty(sum(map(math.prod, layout.values())), dtype=torch.float32)
+    for name, view in unflatten(flat, layout).items():
+        if not view.copy_(tensors.pop(name)).isfinite().all():
+            raise InvalidError(f"the checkpoint's {name} has values that are not finite")
+    return flat
+
+
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    whole = folder / WEIGHTS_FILE
+    paths = [whole] if whole.is_file() else sorted(folder.glob("model*-of-*.safetensors"))
+    if not paths:
+        raise InvalidError(f"the checkpoint has no {WEIGHTS_FILE}; other formats are never read")
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        try:
+            tensors |= load_file(path)
+        except (SafetensorError, OSError) as error:
+            raise InvalidError(f"the checkpoint's {path.name} is unreadable: {error}") from error
+    return tensors
+
+
+def _convert(config: PretrainedConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Let transformers map another writer's names and layouts to those of today's model."""
+    skeleton = _skeleton(config)
+    family: Any = type(skeleton)
+    try:
+        model, report = family.from_pretrained(
+            None,
+            config=copy.deepcopy(config),
+            state_dict=tensors,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise InvalidError("the checkpoint's tensors do not have this model's shapes") from error
+    names = parameters(skeleton).keys()
+    loaded: dict[str, Tensor] = {name: value.data for name, value in model.named_parameters()}
+    if missing := names & set(report["missing_keys"]):
+        raise InvalidError(f"the checkpoint lacks {min(missing)}")
+    # Old checkpoints carry attention masks and rotary tables, which are computed today.
+    extra = {name for name in report["unexpected_keys"] if name.endswith(".weight")}
+    if extra := extra | (loaded.keys() ^ names):
+        raise InvalidError(f"the checkpoint has {min(extra)[:100]!r}, which this model has not")
+    return loaded
+
+
+def _check_trainable(config: PretrainedConfig) -> None:
+    """Catch what transformers builds happily, and then fails on or learns to cheat with."""
+    if getattr(config, "num_hidden_layers", 0) > MAX_LAYERS:
+        raise ValueError(f"it has over {MAX_LAYERS} layers")
+    shared = getattr(config, "num_key_value_heads", None)
+    if isinstance(shared, int) and config.num_attention_heads % shared:
+        raise ValueError("num_key_value_heads does not divide num_attention_heads")
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", True
+    )
+    if encoder or not getattr(config, "is_causal", True):
+        raise ValueError("its attention sees later tokens; is_decoder and is_causal must be true")
+
+
+def _architecture_only(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _architecture_only(value) if isinstance(value, Mapping) else copy.deepcopy(value)
+        for key, value in config.items()
+        if key not in _NOT_THE_MODEL and not str(key).startswith("_")
+    }
+
+
+def _build(config: PretrainedConfig) -> PreTrainedModel:
+    # transformers picks SDPA wherever a family has it, and writes its choice into the config.
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(
+        copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
+    )
+    return model
+
+
+def _skeleton(config: PretrainedConfig) -> PreTrainedModel:
+    with _BUILDING, torch.device("meta"):
+        return _build(config)
+
+
+def _flatten(model: nn.Module) -> Tensor:
+    return torch.cat([value.detach().reshape(-1) for value in parameters(model).values()])

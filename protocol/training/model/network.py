@@ -1,0 +1,96 @@
+"""A transformers model, arranged to take whole rows of a page quickly and in little memory."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from protocol.training.devices import autocast
+from protocol.training.model.head import Head
+from protocol.training.model.llama import streamline
+
+
+def _unpadded_mask(*args: Any, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
+    return sdpa_mask(*args, **kwargs)
+
+
+# Given no padding mask, transformers reads the positions back from the device to look for packed
+# sequences; given one, it reads the mask back to see whether it pads. Either stalls a GPU in every
+# pass. Pages are never padded, so we pass a mask, to an attention that does not look at it.
+_UNPADDED = "sdpa_unpadded"
+AttentionInterface.register(_UNPADDED, sdpa_attention_forward)
+AttentionMaskInterface.register(_UNPADDED, _unpadded_mask)
+
+
+class Network(nn.Module):
+    """Calling it on rows gives their mean loss. Each row is its inputs and one more token."""
+
+    def __init__(self, model: PreTrainedModel, *, compile: bool = False) -> None:
+        super().__init__()
+        self.model = model
+        self.blocks = _blocks(model)
+        self.checkpointing = False
+        self.head = Head.of(model.eval())
+        if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
+            model.set_attn_implementation(_UNPADDED)
+        streamline(model)
+        for block in self.blocks:
+            # Block by block: they share one compiled graph, and FSDP's hooks stay outside it.
+            forward = torch.compile(block.forward) if compile else block.forward
+            block.forward = partial(self._run_block, forward)
+        if compile and self.head:
+            self.head.score = torch.compile(self.head.score)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        targets = rows[:, 1:].flatten()
+        with autocast(rows.device):
+            features, output = self._features(rows)
+            if self.head:
+                loss = self.head.loss(features, targets) / len(targets)
+            else:
+                loss = functional.cross_entropy(features.float(), targets)
+        # A mixture of experts adds its router's balance, where its config asks for that.
+        if isinstance(balance := output.get("aux_loss"), Tensor):
+            loss = loss + balance * self.model.config.router_aux_loss_coef
+        return loss
+
+    def logits(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Float32 logits with their targets, in the tokens' order, a chunk at a time."""
+        with autocast(rows.device):
+            features, _ = self._features(rows)
+        size = self.head.chunk_tokens if self.head else len(features)
+        targets = rows[:, 1:].flatten()
+        for chunk, wanted in zip(features.split(size), targets.split(size), strict=True):
+            with autocast(rows.device):
+                logits = self.head.logits(chunk) if self.head else chunk.float()
+            yield logits, wanted
+
+    def _features(self, rows: Tensor) -> tuple[Tensor, Any]:
+        """For each token the head's input, or the logits where the head cannot be split off."""
+        ids = rows[:, :-1].contiguous()
+        mask = torch.ones_like(ids)
+        if not self.head:
+            output = self.model(input_ids=ids, attention_mask=mask, use_cache=False)
+            return output.logits.flatten(0, 1), output
+        with self.head.bypassed() as inputs:
+            output = self.model(input_ids=ids, attention_mask=mask, use_cache=False)
+        return inputs[0].flatten(0, -2), output
+
+    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.checkpointing:
+            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+        return forward(*args, **kwargs)
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers: in every family, the list of modules with the most parameters."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    largest = max(lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=None)
+    return list(largest or [])

@@ -1,3 +1,0 @@
-from tests.node.inquiry.played import played
-
-__all__ = ["played"]

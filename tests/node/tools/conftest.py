@@ -1,0 +1,3 @@
+from tests.node.tools.played import played
+
+__all__ = ["played"]

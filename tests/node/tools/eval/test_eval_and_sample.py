@@ -1,0 +1,114 @@
+import hashlib
+import json
+import math
+import shutil
+
+import pytest
+import torch
+import typer
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from typer.testing import CliRunner
+
+from node.cli import eval as evaluate
+from node.cli import sample
+from node.owner.data.prepare import prepare
+from node.owner.data.tokenizer import ByteEncoder
+from protocol.base.errors import OperatorError
+from protocol.spec.documents import dump_spec, validate_spec
+from protocol.training.model.causal_lm import fresh_weights, parse_config, save_model
+from tests.node.owner.recipes.families import FAMILIES
+
+SHARDS = "nodes/hotkey/run/data"
+TEXT = "".join(f"line {n} of the text\n" for n in range(200))
+
+app = typer.Typer()
+app.command("eval")(evaluate.command)
+app.command("sample")(sample.command)
+
+
+def node(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def scores(*arguments):
+    return [json.loads(line) for line in node("eval", "--json", *arguments).splitlines()]
+
+
+@pytest.fixture
+def home(tmp_path):
+    """As a run leaves it: a checkpoint with its spec, and a node's cache of shards."""
+    (tmp_path / "text").write_text(TEXT)
+    manifest = prepare([str(tmp_path / "text")], tmp_path / SHARDS)
+    shutil.rmtree(tmp_path / SHARDS / "tokenizer")
+    model = FAMILIES["llama"] | {"initializer_range": 0.3}
+    save_model(parse_config(model), fresh_weights(parse_config(model), 0), tmp_path / "model")
+    ByteEncoder().save(tmp_path / "model")
+    data = {"manifest": hashlib.sha256(manifest.encode()).hexdigest()}
+    spec = {"name": "run", "model": model, "data": data, "inner": {"sequence_length": 16}}
+    (tmp_path / "model/run.yaml").write_bytes(dump_spec(validate_spec(spec, "spec")))
+    return tmp_path
+
+
+def test_the_scores_are_those_of_plain_transformers(home):
+    model = AutoModelForCausalLM.from_pretrained(home / "model")
+    ids = torch.tensor(list((home / SHARDS / "held_out-000000.bin").read_bytes()))
+    logits = torch.cat([model(row[None]).logits[0] for row in ids[:-1].split(16)])
+    loss = torch.nn.functional.cross_entropy(logits, ids[1:]).item()
+    (found,) = scores("--home", home)
+    assert (found["tokens"], found["sequence_length"]) == (len(ids) - 1, 16)
+    assert found["loss"] == pytest.approx(loss, rel=1e-5)
+    assert found["perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
+    assert found["bits_per_byte"] == pytest.approx(loss / math.log(2), rel=1e-5)
+    assert found["accuracy"] == pytest.approx((logits.argmax(-1) == ids[1:]).float().mean().item())
+
+
+def test_checkpoints_are_compared_at_the_runs_length(home):
+    shutil.copytree(home / "model", home / "base", ignore=shutil.ignore_patterns("run.yaml"))
+    base, run = scores(home / "base", home / "model", "--data", home / "text", "--max-tokens", 320)
+    assert (base["loss"], base["tokens"]) == (run["loss"], 320)
+    assert scores(home / "base", "--data", home / "text")[0]["sequence_length"] == 64
+
+
+def test_shards_of_another_tokenizer_give_the_same_held_out_text(home):
+    letters = {letter: n for n, letter in enumerate([*sorted(set(TEXT)), "th"])}
+    backend = Tokenizer(models.BPE(letters, [("t", "h")]))
+    backend.decoder = decoders.Fuse()
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(home / "letters")
+    prepare([str(home / "text")], home / "other", tokenizer=str(home / "letters"))
+    (theirs,), (ours,) = scores("--home", home, "--data", home / "other"), scores("--home", home)
+    assert theirs["bits_per_byte"] == pytest.approx(ours["bits_per_byte"], rel=0.01)
+
+
+def test_a_greedy_sample_is_what_transformers_generates(home):
+    model = AutoModelForCausalLM.from_pretrained(home / "model")
+    ids = model.generate(torch.tensor([list(b"line")]), max_new_tokens=30, eos_token_id=None)
+    expected = [c for c in bytes(ids[0].tolist()).decode(errors="replace") if c.isalnum()]
+    text = node("sample", "--home", home, "--prompt", "line", "--tokens", 30, "--temperature", 0)
+    assert [c for c in text if c.isalnum()] == expected
+
+
+def test_a_seed_fixes_a_sample_and_no_control_character_reaches_the_terminal(home):
+    first, again, other = (node("sample", "--home", home, "--seed", seed) for seed in (1, 1, 2))
+    assert first == again != other
+    assert (first + other).replace("\n", "").replace("\t", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("eval --home nowhere", "has no checkpoint"),
+        ("eval model --home nowhere", "--data"),
+        ("eval model --data text --sequence-length 65", "only 64 positions"),
+        ("eval model --data empty", "no text"),
+        ("eval ./nodes --data text", "no config.json"),
+        ("sample model --temperature -1", "--temperature"),
+    ],
+)
+def test_a_mistake_gets_one_message(arguments, cause, home, monkeypatch):
+    monkeypatch.chdir(home)
+    (home / "empty").touch()
+    with pytest.raises(OperatorError, match=cause):
+        node(*arguments.split())

@@ -1,0 +1,56 @@
+import asyncio
+import hashlib
+
+import pytest
+
+from node.owner.data.prepare import prepare
+from protocol.base.errors import UnavailableError
+from protocol.clients.hub import HuggingFaceHub
+from protocol.state.shard_cache import open_corpus
+from tests.protocol.runs import run_of
+from tests.rig.hub import serve_hub
+
+
+@pytest.fixture
+async def published(tmp_path):
+    (tmp_path / "text").mkdir()
+    for number in range(60):
+        (tmp_path / "text" / f"{number}.txt").write_text(f"line {number} of the corpus\n" * 50)
+    manifest = prepare([str(tmp_path / "text")], tmp_path / "data", shard_tokens=1000)
+    files = {f"data/{path.name}": path for path in (tmp_path / "data").glob("[!.]*.*")}
+    digest = hashlib.sha256(manifest.encode()).hexdigest()
+    async with serve_hub(tmp_path / "hub") as (_, url):
+        hub = HuggingFaceHub(url, "devnet-owner")
+        await hub.create("owner/test")
+        await hub.commit("owner/test", files, "data")
+        yield run_of(data={"manifest": digest}), hub, manifest
+
+
+def held(folder, manifest):
+    return {shard for shard in manifest.shards if (folder / shard.file).exists()}
+
+
+async def test_only_needed_shards_are_fetched_and_the_cache_stays_within_its_limit(
+    published, tmp_path
+):
+    run, hub, manifest = published
+    folder, limit = tmp_path / "cache", 12_000
+    cache = await open_corpus(run, hub, folder, limit=limit)
+    assert not held(folder, manifest)
+    for window in range(3):
+        needed = cache.corpus.shards_for("miner", window * 5000)
+        await cache.keep_ready(needed)
+        assert set(needed) <= held(folder, manifest)
+        assert sum(map(manifest.file_size, held(folder, manifest))) <= limit
+    unforeseen = await asyncio.to_thread(cache.corpus.page, "auditor", 0, "hash", 0)
+    assert b"of the corpus" in bytes(unforeseen[0].tolist())
+
+
+async def test_a_shard_that_the_hub_changed_is_never_used(published, tmp_path):
+    run, hub, manifest = published
+    shard = manifest.train[0]
+    await hub.commit("owner/test", {f"data/{shard.file}": bytes(manifest.file_size(shard))}, "swap")
+    cache = await open_corpus(run, hub, tmp_path / "cache", limit=12_000)
+    with pytest.raises(UnavailableError, match=shard.file):
+        await cache.keep_ready([shard])
+    assert not held(tmp_path / "cache", manifest)

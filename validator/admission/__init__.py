@@ -1,0 +1,11 @@
+"""Step 1: who has joined the round. The `inbox` notes each miner's manifest until the close, and
+`manifests` says which are in order."""
+
+from validator.admission.manifests import (
+    BANDWIDTH_CAP,
+    Announcement,
+    assign_reducers,
+    check_manifest,
+)
+
+__all__ = ["BANDWIDTH_CAP", "Announcement", "assign_reducers", "check_manifest"]

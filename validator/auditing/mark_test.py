@@ -1,0 +1,170 @@
+"""The audit: does a contribution fit the pages that its miner claims better than other pages?"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, count
+
+import torch
+from torch import Tensor
+
+from protocol.base.errors import InvalidError
+from protocol.base.schema import as_reason
+from protocol.messages import Audit
+from protocol.spec import RunSpec
+from protocol.training.data.pages import Corpus
+from protocol.training.evaluator import Evaluator
+from protocol.update.rule import UpdateRule
+from validator.history import History
+from validator.history.standing import MIN_ROWS, doubt
+from validator.measuring.inputs import Base, Claim, Contribution
+from validator.measuring.row_losses import RowLosses, load_base
+from validator.measuring.sampling import chance, draw
+from validator.measuring.whitening import Whitener
+
+STRETCHES = 4
+"""Each quarter of a row is ranked on its own, so that training on one earns only a quarter."""
+SUSPECT_ODDS = 4
+"""How much likelier the lot falls on a miner that was never audited, or is in doubt."""
+ROWS_A_PASS = 4
+"""The whitening takes one backward pass for so many of `audit_rows`."""
+WHITENING_TOKENS = 256
+"""In each of those passes, or one row if that is longer."""
+
+
+class Auditor:
+    """One call at a time: it loads weights into the evaluator."""
+
+    def __init__(
+        self, spec: RunSpec, rule: UpdateRule, evaluator: Evaluator, corpus: Corpus
+    ) -> None:
+        self._config = spec.incentives
+        self._blocks_per_round = spec.blocks_per_round
+        self._rule = rule
+        self._evaluator = evaluator
+        self._corpus = corpus
+        self._whiteners: dict[tuple[int, str], Whitener] = {}
+
+    def draw(self, round: int, members: Sequence[str], history: History, entropy: str) -> list[str]:
+        """In order of priority: by turns the member that has waited longest, and one by lot.
+
+        The first reaches everyone in time. The second leaves nobody safe just after an audit.
+        """
+
+        def lot(hotkey: str) -> float:
+            record = history.miners.get(hotkey)
+            suspect = not (record and record.findings) or doubt(record) > 1
+            odds = SUSPECT_ODDS if suspect else 1
+            return -math.log(chance("audit", entropy, round, hotkey)) / odds
+
+        def waiting_since(hotkey: str) -> float:
+            record = history.miners.get(hotkey)
+            return record.waiting_since if record else math.inf
+
+        by_lot = sorted(set(members), key=lot)
+        queues, drawn = (sorted(by_lot, key=waiting_since), by_lot), list[str]()
+        for place in range(min(self._config.audits, len(by_lot))):
+            queue = queues[(history.turn + place) % 2]
+            drawn.append(next(hotkey for hotkey in queue if hotkey not in drawn))
+        return drawn
+
+    def measure(
+        self,
+        round: int,
+        base: Base,
+        contribution: Contribution,
+        claims: Sequence[Claim],
+        entropy: str,
+    ) -> Audit:
+        """It expects no fit yet, and so fails only what cannot be measured. `judge` comes next."""
+        hotkey, entropy = contribution.hotkey, f"{entropy}/{round}"
+        if flaw := self._flaw(contribution, claims):
+            return Audit(hotkey=hotkey, passed=False, reason=flaw)
+        own, control = self._rows(hotkey, claims, entropy)
+        whitener = self._whitener_for(round, base, entropy)
+        marks = self._row_losses(base, [*own, *control]).marks(contribution, whitener)
+        fit, error = fit_of(marks, len(own))
+        few = min(max(len(control) // 4, MIN_ROWS), len(own))
+        gains = self._row_losses(base, [*own[:few], *control[:few]]).gains(contribution)
+        gain = float(gains[few:].mean())
+        return Audit(
+            hotkey=hotkey,
+            passed=True,
+            reason="",
+            rows=len(own),
+            gain=gain,
+            extra_gain=float(gains[:few].mean()) - gain,
+            fit=fit,
+            error=error,
+        )
+
+    def _row_losses(self, base: Base, rows: Sequence[Tensor]) -> RowLosses:
+        return RowLosses(self._rule, self._evaluator, base, torch.stack(list(rows)))
+
+    def _whitener_for(self, round: int, base: Base, entropy: str) -> Whitener:
+        """One serves all of a round's audits."""
+        key = (base.round, entropy)
+        if key not in self._whiteners:
+            self._whiteners.clear()
+            corpus, block = self._corpus, round * self._blocks_per_round
+            size = max(WHITENING_TOKENS // corpus.sequence_length, 1)
+            wanted = size * math.ceil(self._config.audit_rows / ROWS_A_PASS)
+            pages = range(math.ceil(wanted / corpus.batch_size))
+            rows = torch.cat([corpus.page("validator", block, entropy, n) for n in pages])
+            load_base(self._rule, self._evaluator, base)
+            self._whiteners[key] = Whitener(self._evaluator, rows[:wanted].split(size))
+        return self._whiteners[key]
+
+    def _flaw(self, contribution: Contribution, claims: Sequence[Claim]) -> str | None:
+        if not any(claim.pages for claim in claims):
+            return "it claims no pages"
+        try:
+            for index in range(self._rule.layout.parts):
+                self._rule.decode(index, contribution.payload(index))
+        except InvalidError as error:
+            return as_reason(error)
+        return None
+
+    def _rows(
+        self, hotkey: str, claims: Sequence[Claim], entropy: str
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Distinct rows of the claimed pages, and control rows from the very same shards."""
+        batch, wanted = self._corpus.batch_size, self._config.audit_rows
+        ends = list(accumulate(claim.pages * batch for claim in claims))
+        picks = (draw("row", entropy, hotkey, attempt) % ends[-1] for attempt in count())
+        own, sources = [], []
+        for pick in _first_distinct(picks, min(wanted, ends[-1])):
+            place = bisect_right(ends, pick)
+            claim = claims[place]
+            page, row = divmod(pick - ends[place] + claim.pages * batch, batch)
+            own.append(self._corpus.page(hotkey, claim.block, claim.block_hash, page)[row].clone())
+            sources.append(claim.block)
+        control = [
+            self._corpus.page(hotkey, sources[n % len(own)], f"control/{entropy}", n)[0].clone()
+            for n in range(wanted)
+        ]
+        return own, control
+
+
+def fit_of(gains: Tensor, own: int) -> tuple[float, float]:
+    """The rank-biserial correlation of the first `own` rows against the rest, and its error.
+
+    Ranks bound what one row can add, so a few rows learned by heart do not stand in for many.
+    The error is the spread that the fit has if the rows are dealt to the two sides at random.
+    """
+    stretches = torch.stack([stretch.mean(1) for stretch in gains.chunk(STRETCHES, dim=1)])
+    ranks = (stretches[:, :, None] - stretches[:, None, :]).sign().mean(dim=(0, 2))
+    fit = float(ranks[:own].mean() - ranks[own:].mean())
+    # The spread is least when the stretches are independent; ties must not feign precision.
+    spread = max(float(ranks.std()), math.sqrt(1 / (3 * len(stretches))))
+    return min(max(fit, -1.0), 1.0), spread * math.sqrt(1 / own + 1 / (len(gains) - own))
+
+
+def _first_distinct(values: Iterable[int], number: int) -> Iterator[int]:
+    seen: set[int] = set()
+    for value in values:
+        if len(seen) == number:
+            return
+        if value not in seen:
+            seen.add(value)
+            yield value

@@ -1,0 +1,106 @@
+"""After the seal: fetch what is to be audited, and check one part of the coordinator's sums."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from protocol.base.errors import InvalidError, NotFoundError
+from protocol.base.schema import as_reason
+from protocol.base.signing import digest_of
+from protocol.base.tasks import all_of
+from protocol.messages import Audit, BlobRef, Manifest, Member, Seal
+from protocol.messages.reduction import open_manifest, reduce_part
+from protocol.peer import Peer
+from validator.history import History
+from validator.history.standing import grade_audits
+from validator.measuring.inputs import Claim
+from validator.measuring.worker import ModelWorker
+
+log = logging.getLogger(__name__)
+
+_PASSES = 2
+
+
+@dataclass
+class Findings:
+    audits: list[Audit] = field(default_factory=list)
+    disputes: list[str] = field(default_factory=list)
+    evidence: list[str] = field(default_factory=list)
+    """Digests of the signed blobs from which anyone can see that a dispute is right."""
+
+
+class RoundAudit:
+    """One sealed round's. What cannot be fetched in time is no evidence against anyone."""
+
+    def __init__(self, peer: Peer, worker: ModelWorker, seal: Seal, base: Seal) -> None:
+        self._peer = peer
+        self._worker = worker
+        self._seal = seal
+        self._base = base
+        self._findings = Findings()
+
+    async def run(self, history: History) -> Findings:
+        peer, seal = self._peer, self._seal
+        budget = peer.clock.block + peer.run.spec.deadlines.collect
+        async with peer.clock.until(min(budget, peer.run.boundary(seal.round + 1))):
+            entropy = await self._entropy()
+            if seal.hotkey != peer.me:
+                await self._check_sums(int(peer.secret(f"sums {entropy}"), 16) % len(seal.reduced))
+            members = {member.hotkey: member for member in seal.roster}
+            for hotkey in self._worker.auditor.draw(seal.round, list(members), history, entropy):
+                await self._audit(members[hotkey], entropy)
+        claims = {member.hotkey: member.tokens for member in seal.roster}
+        self._findings.audits = grade_audits(history, self._findings.audits, claims)
+        return self._findings
+
+    async def _entropy(self) -> str:
+        """From the block that took the anchor: not even the coordinator knew it when it signed.
+
+        So all validators put the same questions, each to its own model, and their weights agree.
+        """
+        peer, seal = self._peer, self._seal
+        anchored = peer.view.written.get(seal.hotkey)
+        block_hash = await peer.clock.hash_of(max(anchored.block if anchored else 0, seal.block))
+        return digest_of(f"audit {block_hash} {seal.state_digest}".encode())
+
+    async def _check_sums(self, index: int) -> None:
+        peer, seal = self._peer, self._seal
+        manifests: Sequence[Manifest] = ()
+        try:
+            manifests = await all_of(*map(self._manifest, seal.roster))
+            await all_of(*(self._fetch(each.hotkey, each.parts[index]) for each in manifests))
+            await asyncio.to_thread(reduce_part, peer.rule, seal, manifests, index, peer.store.get)
+        except NotFoundError as error:
+            log.debug("round %d: could not check part %d: %s", seal.round, index, error)
+        except InvalidError as error:
+            log.error("round %d: THE SEAL BY %s IS WRONG: %s", seal.round, seal.hotkey, error)
+            self._findings.disputes.append(as_reason(error))
+            self._findings.evidence += [member.manifest.digest for member in seal.roster]
+            self._findings.evidence += [each.parts[index].digest for each in manifests]
+
+    async def _audit(self, member: Member, entropy: str) -> None:
+        try:
+            manifest = await self._manifest(member)
+            await all_of(*(self._fetch(member.hotkey, ref) for ref in manifest.parts))
+            claims = [
+                Claim(block, await self._peer.clock.hash_of(block), pages)
+                for block, pages in zip(manifest.block_list, manifest.page_counts, strict=False)
+            ]
+            audit = await asyncio.to_thread(
+                self._worker.audit, self._base, manifest, claims, entropy
+            )
+        except (NotFoundError, InvalidError) as error:
+            log.warning("round %d: could not audit %s: %s", self._seal.round, member.hotkey, error)
+        else:
+            self._findings.audits.append(audit)
+
+    async def _manifest(self, member: Member) -> Manifest:
+        await self._fetch(member.hotkey, member.manifest)
+        blob = await self._peer.store.read(member.manifest.digest)
+        return open_manifest(self._peer.rule, self._seal, member, blob)
+
+    async def _fetch(self, owner: str, ref: BlobRef) -> None:
+        """The coordinator holds it too, so a miner cannot dodge its audit by keeping silent."""
+        if not await self._peer.fetcher.find(ref, [owner, self._seal.hotkey], _PASSES):
+            raise NotFoundError("neither its miner nor the coordinator served it")

@@ -1,0 +1,101 @@
+"""What a validator remembers of each miner: its last rounds, as verdicts and audits found them."""
+
+from collections.abc import Sequence
+from statistics import median_low
+from typing import Literal
+
+from pydantic import Field
+
+from protocol.base.interfaces import Neuron
+from protocol.base.schema import Ss58, StrictModel
+from protocol.messages import Audit, Status, Verdict
+
+HISTORY_ROUNDS = 32
+
+
+class Finding(StrictModel):
+    """The figures of an `Audit` that later decisions need."""
+
+    passed: bool
+    fit: float
+    error: float
+    expected: float
+
+
+class Entry(StrictModel):
+    """A round in which the miner delivered a contribution."""
+
+    turn: int
+    """The round's place among the sealed rounds. Time stands still in a round with no seal."""
+    round: int
+    tokens: int = 0
+    """What it claimed, if it was merged."""
+    usual_tokens: int = 0
+    """The median claim on that round's roster."""
+    reduced: bool = False
+    failed: bool = False
+    rejected: bool = False
+    finding: Finding | None = None
+
+
+class Record(StrictModel):
+    registered_at: int
+    waiting_since: int
+    """The turn of its last audit or, with none, of its first entry."""
+    entries: tuple[Entry, ...]
+    """Oldest first."""
+
+    @property
+    def findings(self) -> list[tuple[Entry, Finding]]:
+        return [(entry, entry.finding) for entry in self.entries if entry.finding]
+
+
+class History(StrictModel):
+    version: Literal[1] = 1
+    round: int = 0
+    turn: int = 0
+    """How many sealed rounds it has seen."""
+    miners: dict[Ss58, Record] = Field(default_factory=dict)
+
+    def record_of(self, neuron: Neuron | Verdict) -> Record | None:
+        """A hotkey that registers anew starts with nothing."""
+        record = self.miners.get(neuron.hotkey)
+        return record if record and record.registered_at == neuron.registered_at else None
+
+    def after(self, round: int, verdicts: Sequence[Verdict], audits: Sequence[Audit]) -> "History":
+        """With one more sealed round. A hotkey with no verdict has lost its UID: it is dropped."""
+        if round <= self.round:
+            return self
+        turn = self.turn + 1
+        findings = {audit.hotkey: _finding(audit) for audit in audits}
+        usual = median_low([verdict.tokens for verdict in verdicts if verdict.merged] or [0])
+        miners = {}
+        for verdict in verdicts:
+            old, finding = self.record_of(verdict), findings.get(verdict.hotkey)
+            entries = [e for e in old.entries if turn - e.turn < HISTORY_ROUNDS] if old else []
+            if verdict.merged or verdict.rejected:
+                entries.append(_entry(turn, round, verdict, usual, finding))
+            if entries:
+                miners[verdict.hotkey] = Record(
+                    registered_at=verdict.registered_at,
+                    waiting_since=old.waiting_since if old and not finding else turn,
+                    entries=tuple(entries),
+                )
+        return History(round=round, turn=turn, miners=miners)
+
+
+def _finding(audit: Audit) -> Finding:
+    return Finding(passed=audit.passed, fit=audit.fit, error=audit.error, expected=audit.expected)
+
+
+def _entry(turn: int, round: int, verdict: Verdict, usual: int, finding: Finding | None) -> Entry:
+    return Entry(
+        turn=turn,
+        round=round,
+        tokens=verdict.tokens if verdict.merged else 0,
+        usual_tokens=usual,
+        reduced=verdict.reduced,
+        failed=verdict.status is not Status.SUCCESS,
+        rejected=verdict.rejected,
+        finding=finding,
+    )

@@ -1,0 +1,76 @@
+"""Verdicts: a pure function of the seal, and of what this validator's own requests met with."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from protocol.base.interfaces import Neuron
+from protocol.base.schema import as_reason
+from protocol.messages import Member, Seal, Status, Verdict
+from validator.admission import Announcement
+
+
+@dataclass(frozen=True)
+class Observations:
+    announcements: Mapping[str, Announcement]
+    probes: Mapping[str, str | None]
+    """For each hotkey, why the liveness probe failed; None if it was answered."""
+    reducers: Mapping[str, str | None]
+    """For each reducer that we could check, what it failed to serve; None if nothing."""
+    validators: Collection[str]
+    followers: Collection[str]
+    """The validators that showed us the round's seal as their head."""
+
+
+def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Verdict]:
+    members = {member.hotkey: member for member in seal.roster}
+    # If not one of several reducers got through, the fault is likelier ours than all of theirs.
+    we_were_cut_off = len(seen.reducers) > 1 and None not in seen.reducers.values()
+    reducers = {} if we_were_cut_off else seen.reducers
+    verdicts = []
+    for neuron in sorted(neurons, key=lambda neuron: neuron.uid):
+        hotkey, member = neuron.hotkey, members.get(neuron.hotkey)
+        status, reason = _of_member(member, reducers) if member else _of_other(hotkey, seal, seen)
+        rejection = seal.rejection_of(hotkey)
+        verdicts.append(
+            Verdict(
+                uid=neuron.uid,
+                hotkey=hotkey,
+                registered_at=neuron.registered_at,
+                status=status,
+                reason=as_reason(reason),
+                merged=member is not None,
+                reduced=hotkey in reducers and reducers[hotkey] is None,
+                rejected=rejection is not None and rejection.screened_out,
+                tokens=member.tokens if member else 0,
+            )
+        )
+    return verdicts
+
+
+def _of_member(member: Member, reducers: Mapping[str, str | None]) -> tuple[Status, str]:
+    if member.hotkey not in reducers:
+        return Status.SUCCESS, "its contribution was merged"
+    if problem := reducers[member.hotkey]:
+        return Status.FAIL, f"it was a reducer, and did not serve its part: {problem}"
+    return Status.SUCCESS, "its contribution was merged, and it served its reduced part"
+
+
+def _of_other(hotkey: str, seal: Seal, seen: Observations) -> tuple[Status, str]:
+    announcement = seen.announcements.get(hotkey)
+    if rejection := seal.rejection_of(hotkey):
+        return Status.FAIL, rejection.reason
+    if hotkey in seal.unseated:
+        return Status.NON_PARTICIPATING, "it announced, but more joined than the roster seats"
+    if isinstance(announcement, str):
+        return Status.FAIL, announcement
+    if announcement:
+        return Status.NON_PARTICIPATING, "its manifest reached us, but not the coordinator in time"
+    if hotkey == seal.hotkey:
+        return Status.SUCCESS, "a validator that sealed the round"
+    if hotkey in seen.followers:
+        return Status.SUCCESS, "a validator that followed the round"
+    if problem := seen.probes.get(hotkey, "it registered after the probe"):
+        return Status.NOT_ALIVE, f"no answer to the liveness probe: {problem}"
+    if hotkey in seen.validators:
+        return Status.NON_PARTICIPATING, "a validator that is alive, but did not follow the round"
+    return Status.NON_PARTICIPATING, "it is alive, but announced no manifest"

@@ -1,0 +1,48 @@
+"""What a validator keeps across restarts: its history, and its reports until they are published."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from protocol.base import stored
+from protocol.base.errors import InvalidError, disk_trouble
+from protocol.base.files import write_atomically
+from protocol.messages import Report, Signed, open_signed
+from validator.history import History
+
+log = logging.getLogger(__name__)
+
+KEPT_REPORTS = 32
+
+
+class Records:
+    def __init__(self, folder: Path, run: str) -> None:
+        self._history_path = folder / "history.json"
+        self._folder = folder / "reports"
+        self.history = stored.load(History, self._history_path) or History()
+        self.reports: list[Signed[Report]] = []
+        """Oldest first."""
+        for path in self._folder.glob("*.json"):
+            try:
+                self.reports.append(open_signed(Report, path.read_bytes(), run))
+            except InvalidError as error:
+                stored.set_aside(path, error)
+        self.reports.sort(key=lambda report: report.message.round)
+
+    def add(self, report: Signed[Report]) -> None:
+        """Also saves `history`. With a full disk both stay in memory, for the next time."""
+        self.reports.append(report)
+        while len(self.reports) > KEPT_REPORTS:
+            with suppress(OSError):
+                self._path(self.reports.pop(0)).unlink()
+        try:
+            stored.save(self.history, self._history_path)
+            write_atomically(self._path(report), report.blob)
+        except OSError as error:
+            log.error("could not save our scores: %s", disk_trouble(error))
+
+    def since(self, round: int) -> list[Signed[Report]]:
+        return [report for report in self.reports if report.message.round > round]
+
+    def _path(self, report: Signed[Report]) -> Path:
+        return self._folder / f"{report.message.round}.json"

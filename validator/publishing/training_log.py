@@ -1,0 +1,91 @@
+"""`trainer_state.json`: the run's history as transformers' `TrainerState`, one step a round."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from protocol.messages import Report
+from protocol.run import Run
+
+TRAINING_LOG = "trainer_state.json"
+LIMIT = 2**23
+MAX_ENTRIES = 8192
+
+
+def extend_log(run: Run, old: bytes, reports: Sequence[Report]) -> bytes:
+    """The log with these rounds added. One that cannot be read is begun again."""
+    history, tokens, step = _read(old)
+    for report in reports:
+        if report.round > step:
+            step = report.round
+            tokens += sum(verdict.tokens for verdict in report.verdicts)
+            history += _entries(run, report, tokens)
+    last = run.spec_for(step).rounds
+    state: dict[str, Any] = {
+        "best_global_step": None,
+        "best_metric": None,
+        "best_model_checkpoint": None,
+        "epoch": _epoch(run, step),
+        "eval_steps": 1,
+        "global_step": step,
+        "is_hyper_param_search": False,
+        "is_local_process_zero": True,
+        "is_world_process_zero": True,
+        "log_history": history[-MAX_ENTRIES:],
+        "logging_steps": 1,
+        "max_steps": last or 0,
+        "num_input_tokens_seen": tokens,
+        "num_train_epochs": 1,
+        "save_steps": run.spec.publish.checkpoint_every,
+        "stateful_callbacks": {},
+        "total_flos": 0.0,
+        "train_batch_size": run.spec.inner.batch_size,
+        "trial_name": None,
+        "trial_params": None,
+    }
+    return f"{json.dumps(state, indent=1)}\n".encode()
+
+
+def _read(old: bytes) -> tuple[list[Any], int, int]:
+    try:
+        state = json.loads(old)
+        tokens, step = int(state["num_input_tokens_seen"]), int(state["global_step"])
+        return list(state["log_history"]), tokens, step
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return [], 0, 0
+
+
+def _epoch(run: Run, step: int) -> float:
+    """Pages are drawn at random, so an epoch is the run itself."""
+    last = run.spec_for(step).rounds
+    return step / last if last else 0.0
+
+
+def _entries(run: Run, report: Report, tokens: int) -> list[dict[str, Any]]:
+    step, spec = report.round, run.spec_for(report.round)
+    common = {"epoch": _epoch(run, step), "step": step}
+    entries: list[dict[str, Any]] = []
+    if train := report.train:
+        measured = {
+            "entropy": train.entropy,
+            "grad_norm": report.grad_norm,
+            "learning_rate": spec.inner.learning_rate * spec.schedule.share(step),
+            "loss": train.loss,
+            "mean_token_accuracy": train.accuracy,
+            "num_tokens": float(tokens),
+        }
+        entries.append(measured | common)
+    if held_out := report.held_out:
+        seconds = max(held_out.seconds, 1e-6)
+        rows = held_out.tokens / spec.inner.sequence_length
+        measured = {
+            "eval_entropy": held_out.entropy,
+            "eval_loss": held_out.loss,
+            "eval_mean_token_accuracy": held_out.accuracy,
+            "eval_num_tokens": float(tokens),
+            "eval_runtime": seconds,
+            "eval_samples_per_second": rows / seconds,
+            "eval_steps_per_second": rows / spec.inner.batch_size / seconds,
+        }
+        entries.append(measured | common)
+    return entries
