@@ -16,6 +16,7 @@ from benchmarks.round_timeline import Timeline, observe, stages
 from benchmarks.round_trainer import SleepingTrainer, steps_a_second
 from node.app.roles import build_role
 from node.app.runtime import run_node
+from node.cli.backends import backend_for
 from node.devnet.owner import fit_to_devnet, launch_on_devnet
 from node.devnet.server import Devnet, Keys, hosting
 from node.miner.contributor import Contributor
@@ -105,7 +106,7 @@ class _Swarm:
             listening=Listening(host=place.address, port=0),
             local=LocalConfig(device="cpu"),
         )
-        await both(run_node(settings, build), listen())
+        await both(run_node(settings, backend_for(settings.role), build), listen())
 
     async def _listen(
         self, rank: int, peer: Peer, trainer: SleepingTrainer | None

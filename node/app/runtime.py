@@ -6,15 +6,14 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Literal
 
-from node.app.backend import Backend, find_run, open_backend
 from node.app.checks.standing import default_repo
 from node.app.checks.startup import check_early, check_fit, checking_reach, learn_address
 from node.app.listening import listen
 from node.app.roles import BuildRole, build_role
-from node.devnet.client import IfAbsent
 from node.monitor.server import Monitor
+from node.system.backend import Backend, OpenBackend, find_run
 from node.system.home import Home, exclusive
-from node.system.settings import NodeSettings, RoleName
+from node.system.settings import NodeSettings
 from protocol.base import stored
 from protocol.base.errors import OperatorError, RefusedError, UnavailableError
 from protocol.base.interfaces import Hub
@@ -35,14 +34,14 @@ class _Remembered(StrictModel):
     repo: RepoId | None = None
 
 
-async def run_node(settings: NodeSettings, build: BuildRole = build_role) -> None:
+async def run_node(
+    settings: NodeSettings, open_backend: OpenBackend, build: BuildRole = build_role
+) -> None:
     home = Home.open(settings.home)
     check_early(settings)
-    is_validator = settings.role is RoleName.VALIDATOR
     async with AsyncExitStack() as stack:
         monitor = await stack.enter_async_context(Monitor(settings).serving())
-        if_absent = IfAbsent.START if is_validator else IfAbsent.WAIT
-        backend = await stack.enter_async_context(open_backend(home, settings.target, if_absent))
+        backend = await stack.enter_async_context(open_backend(home, settings.target))
         wallet = await backend.wallet(settings.wallet, settings.role)
         hotkey = wallet.hotkey.ss58_address
         taken = f"a node with hotkey {hotkey} already runs in {home.root}; stop it first"

@@ -1,48 +1,21 @@
-"""The program: its commands, and how it ends."""
+"""The program: its commands, and how a command line reaches them."""
 
-import logging
 import os
 import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
-from node.cli import (
-    amend,
-    bench,
-    dashboard,
-    data,
-    demo,
-    devnet,
-    doctor,
-    download,
-    eval,
-    explain,
-    init,
-    inspect,
-    launch,
-    pages,
-    run,
-    sample,
-    status,
-    verify,
-)
-from node.cli.arguments import normalise
+from node.cli import devnet, observers, operators, owners
 from node.cli.nodejs import hand_over, is_for_nodejs
 from node.cli.options import setting
 from node.system.configuration import load_files
 from node.system.providers import find_rental
-from node.system.redaction import keep_secret, redact
-from node.system.signals import Stopped, stop_on_signals
+from node.system.redaction import keep_secret
+from node.system.signals import run_program
 from protocol import __version__
-from protocol.base.errors import InvalidError, OperatorError, UnavailableError
-
-EXIT_OPERATOR = 1
-EXIT_BUG = 70
-EXIT_UNAVAILABLE = 75
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -50,11 +23,43 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_FOR_OPERATORS = (demo, doctor, bench, run, status, dashboard, explain, verify)
-_FOR_OWNERS = (devnet, init, inspect, launch, amend, pages, download, eval, sample)
-for module in (*_FOR_OPERATORS, *_FOR_OWNERS):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
-app.add_typer(data.app, name="data")
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": devnet.demo_command,
+    "doctor": operators.doctor_command,
+    "bench": operators.bench_command,
+    "run": operators.run_command,
+    "status": operators.status_command,
+    "dashboard": observers.dashboard_command,
+    "explain": observers.explain_command,
+    "verify": observers.verify_command,
+    "devnet": devnet.devnet_command,
+    "init": owners.init_command,
+    "inspect": owners.inspect_command,
+    "launch": owners.launch_command,
+    "amend": owners.amend_command,
+    "pages": observers.pages_command,
+    "download": observers.download_command,
+    "eval": observers.eval_command,
+    "sample": observers.sample_command,
+}
+"""In the order of `--help`."""
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
+app.add_typer(owners.data_app, name="data")
+
+OLDER_FLAGS = {
+    "--wallet.name": "--wallet",
+    "--wallet.hotkey": "--wallet-hotkey",
+    "--wallet.path": "--wallet-path",
+    "--subtensor.network": "--network",
+    "--subtensor.chain_endpoint": "--network",
+    "--axon.port": "--port",
+    "--dht.port": "--port",
+    "--axon.external_ip": "--external-ip",
+    "--dht.ip": "--external-ip",
+    "--axon.external_port": "--external-port",
+}
+"""Older command lines often have both flags of one setting. The later one here wins."""
 
 
 def _print_version(wanted: bool) -> None:
@@ -105,38 +110,27 @@ def _dispatch(program: Path, arguments: list[str]) -> None:
     app(normalise(arguments), prog_name="swarm-node" if program.name == "swarm-node" else "node")
 
 
-def run_program(program: Callable[[], object]) -> NoReturn:
-    """Ends the process without waiting for threads, which may be deep in a step or a download."""
-    stop_on_signals()
-    code = _exit_code(program)
-    logging.shutdown()
-    for stream in (sys.stdout, sys.stderr):
-        try:
-            stream.flush()
-        except (OSError, ValueError):
-            code = code or EXIT_OPERATOR
-    os._exit(code)
+def normalise(arguments: Sequence[str]) -> list[str]:
+    """With `--config` before the command, and the older flags under today's names."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    rest, found = _extract(arguments[:end], {"--config", *OLDER_FLAGS})
+    config = [f"--config={found['--config']}"] if "--config" in found else []
+    renamed = {new: found[old] for old, new in OLDER_FLAGS.items() if old in found}
+    given = {word.partition("=")[0] for word in rest}
+    added = [f"{flag}={value}" for flag, value in renamed.items() if flag not in given]
+    return [*config, *rest, *added, *arguments[end:]]
 
 
-def _exit_code(program: Callable[[], object]) -> int:
-    try:
-        program()
-    except SystemExit as exit:
-        return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
-    except Stopped as stop:
-        return stop.exit_code
-    except (OperatorError, InvalidError) as error:
-        return _fail(str(error), EXIT_OPERATOR)
-    except UnavailableError as error:
-        return _fail(f"{error}; try again later", EXIT_UNAVAILABLE)
-    except OSError as error:
-        return _fail(f"{error}; check the path, its permissions and the free space", EXIT_OPERATOR)
-    except Exception:  # noqa: BLE001  (a bug: say so loudly, and do not hang on a thread)
-        print(redact(traceback.format_exc()), end="", file=sys.stderr)
-        return _fail("this is a bug in swarm-node; please report it with the lines above", EXIT_BUG)
-    return 0
-
-
-def _fail(message: str, code: int) -> int:
-    print(f"error: {redact(message)}", file=sys.stderr)
-    return code
+def _extract(arguments: Sequence[str], flags: Collection[str]) -> tuple[list[str], dict[str, str]]:
+    """The other arguments, and these flags' values. One that lacks a value is left to fail."""
+    rest, found, waiting = [], {}, list(arguments)
+    while waiting:
+        word = waiting.pop(0)
+        flag, joined, value = word.partition("=")
+        if flag in flags and joined:
+            found[flag] = value
+        elif flag in flags and waiting and not waiting[0].startswith("--"):
+            found[flag] = waiting.pop(0)
+        else:
+            rest.append(word)
+    return rest, found

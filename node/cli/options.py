@@ -31,3 +31,7 @@ BlockSecondsOption = Annotated[
     typer.Option(min=0.05, max=60, help="The length of a block; 0.25 unless you say otherwise."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+TextFieldOption = Annotated[str, typer.Option(help="The key or column that holds the text.")]
+EncodingOption = Annotated[
+    str | None, typer.Option(help="Of files with no byte-order mark; by default UTF-8.")
+]

@@ -10,17 +10,18 @@ from typer.core import TyperGroup, TyperOption
 from typer.main import get_group
 
 from node.cli import main
-from node.cli.arguments import OLDER_FLAGS
+from node.cli.main import OLDER_FLAGS
 from node.system.configuration import FLAGLESS_VARIABLES
+from node.system.signals import EXIT_BUG, EXIT_OPERATOR, EXIT_UNAVAILABLE
 
 EXIT_CODES = {
     0: "Done. For `run` and `devnet`, also stopped by SIGINT or SIGTERM.",
-    main.EXIT_OPERATOR: "Only you can mend it, and the last line says how. For `doctor`, a FAIL.",
+    EXIT_OPERATOR: "Only you can mend it, and the last line says how. For `doctor`, a FAIL.",
     2: "A command, flag or value that the parser refuses.",
     3: "`verify` found a difference.",
     4: "`verify` could not check everything, since something is no longer kept.",
-    main.EXIT_BUG: "A bug in swarm-node. Please report it, with the traceback.",
-    main.EXIT_UNAVAILABLE: "The chain or the Hub did not answer. Try again later.",
+    EXIT_BUG: "A bug in swarm-node. Please report it, with the traceback.",
+    EXIT_UNAVAILABLE: "The chain or the Hub did not answer. Try again later.",
     130: "Interrupted by SIGINT, or stopping took over 8 s.",
     143: "The same for SIGTERM.",
 }

@@ -5,7 +5,6 @@ from pydantic import BaseModel, Field
 from protocol.base.schema import RepoId
 
 FORMAT = 1
-DEVNET_NETWORK = "devnet"
 DEVNET_NETUID = 1
 OWNER_USER = "devnet"
 

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from node.app.roles import build_inner_loop
 from node.app.runtime import run_node
-from node.cli.main import run_program
+from node.devnet.access import open_devnet
 from node.devnet.cheating import build_cheater
 from node.miner.contributor import Contributor
 from node.miner.loop import Miner
 from node.system.logs import set_up_logging
 from node.system.settings import NodeSettings, RoleName, WalletChoice
-from node.system.signals import run_until_stopped
+from node.system.signals import run_program, run_until_stopped
 from protocol.messages import Manifest, Signed
 from protocol.peer import Peer
 from protocol.run import Round
@@ -80,9 +80,8 @@ def main(kind: str, home: str, name: str) -> None:
 
     set_up_logging()
     wallet = WalletChoice(hotkey=name)
-    run_until_stopped(
-        run_node(NodeSettings(RoleName.MINER, Path(home), wallet=wallet, threads=1), build)
-    )
+    settings = NodeSettings(RoleName.MINER, Path(home), wallet=wallet, threads=1)
+    run_until_stopped(run_node(settings, open_devnet, build))
 
 
 if __name__ == "__main__":

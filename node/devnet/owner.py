@@ -4,15 +4,14 @@ import math
 import tempfile
 from pathlib import Path
 
-from node.devnet.client import DevnetBackend, ask
-from node.devnet.info import DEVNET_NETUID, DEVNET_NETWORK, OWNER_USER, DevnetInfo, hub_token
+from node.devnet.client import DevnetBackend, ask, owner_hub
+from node.devnet.info import DEVNET_NETUID, OWNER_USER, DevnetInfo
 from node.devnet.server import Devnet, Keys
 from node.owner.launching.launch import launch, prepare_data, revise
 from node.owner.recipes.demo import demo_spec
+from node.system.backend import DEVNET_NETWORK
 from node.system.home import Home
 from protocol.base.errors import OperatorError
-from protocol.base.interfaces import Hub
-from protocol.clients.hub import HuggingFaceHub
 from protocol.run import Run
 from protocol.spec import Deadlines, RunSpec
 from protocol.training.model.causal_lm import parse_config, shapes
@@ -50,10 +49,6 @@ def fit_to_devnet(spec: RunSpec, keys: Keys, seats: int = SEATS) -> RunSpec:
         incentives=incentives | spec.incentives.model_dump(exclude_unset=True),
         publish=publish | spec.publish.model_dump(exclude_unset=True) | {"checkpoint_every": 1},
     )
-
-
-def owner_hub(info: DevnetInfo) -> Hub:
-    return HuggingFaceHub(info.hub, hub_token(OWNER_USER))
 
 
 async def launch_on_devnet(

@@ -1,14 +1,9 @@
 """A run as an outsider sees it: from the chain, and from the Hub checked against signatures."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from node.app.backend import START_ATTEMPTS, find_run, open_backend
-from node.devnet.client import IfAbsent
-from node.system.home import Home
-from node.system.settings import Target
+from node.system.backend import START_ATTEMPTS
 from protocol.base.errors import InvalidError, OperatorError, UnavailableError
 from protocol.base.interfaces import Chain, Hub
 from protocol.base.retry import retry
@@ -60,12 +55,3 @@ async def observe(run: Run, hub: Hub, chain: Chain) -> Observer:
     observer = Observer(archive, clock, ChainView(run, chain, clock, archive))
     await observer.read_chain()
     return observer
-
-
-@asynccontextmanager
-async def open_observer(home: Home, target: Target) -> AsyncIterator[Observer]:
-    async with open_backend(home, target, IfAbsent.OPEN) as backend:
-        hub = backend.hub(None)
-        run = await find_run(home, hub, await backend.repo())
-        async with backend.chain(run.network, run.netuid, None) as chain:
-            yield await observe(run, hub, chain)

@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from node.app.backend import Backend, check_repo, find_run, open_backend
 from node.app.checks.findings import Finding, fail, ok, skip, warn
 from node.app.checks.machine import Machine, check_machine, size_of_model
 from node.app.checks.reach import Endpoint, ask_validators, check_clock, check_reach
@@ -20,8 +19,8 @@ from node.app.checks.standing import (
 )
 from node.app.checks.subnet import Subnet
 from node.app.listening import check_listening, check_port_is_free, inside_port, listen
-from node.devnet.client import IfAbsent
 from node.monitor.running import ask_status, listings
+from node.system.backend import Backend, OpenBackend, check_repo, find_run
 from node.system.home import Home
 from node.system.keys import open_choice
 from node.system.serving import is_free
@@ -43,7 +42,10 @@ CHECKS = (
 class Examination:
     """Reports each of `CHECKS` once, as soon as it is known."""
 
-    def __init__(self, settings: NodeSettings, report: Callable[[Finding], None]) -> None:
+    def __init__(
+        self, settings: NodeSettings, open_backend: OpenBackend, report: Callable[[Finding], None]
+    ) -> None:
+        self._open_backend = open_backend
         self._settings = settings
         self._report = report
         self._findings: dict[str, Finding] = {}
@@ -92,8 +94,7 @@ class Examination:
             home = Home.open(settings.home)
             scratch = Path(stack.enter_context(_scratch(home)))
             step = "run"
-            opening = open_backend(home, settings.target, IfAbsent.OPEN)
-            backend = await stack.enter_async_context(opening)
+            backend = await stack.enter_async_context(self._open_backend(home, settings.target))
             run = await find_run(home, backend.hub(self._wallet), await backend.repo())
             self._check_machine(home, run)
             step = "hub"

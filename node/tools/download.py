@@ -3,18 +3,19 @@
 import shutil
 from pathlib import Path
 
-from node.app.backend import open_backend
-from node.devnet.client import IfAbsent
+from node.system.backend import OpenBackend
 from node.system.home import Home
 from node.system.settings import Target
 from protocol.base.errors import NotFoundError, OperatorError
 from protocol.base.interfaces import Hub
 
 
-async def download(home: Home, target: Target, revision: str, folder: Path) -> None:
+async def download(
+    home: Home, target: Target, open_backend: OpenBackend, revision: str, folder: Path
+) -> None:
     if folder.exists():
         raise OperatorError(f"{folder} exists; remove it, or choose another --out")
-    async with open_backend(home, target, IfAbsent.OPEN) as backend:
+    async with open_backend(home, target) as backend:
         repo = await backend.repo()
         try:
             await save_checkpoint(backend.hub(None), repo, revision, folder.absolute())

@@ -8,9 +8,8 @@ from pydantic import BaseModel, Field, ValidationError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from node.app.backend import check_repo, find_run, open_backend
-from node.devnet.client import IfAbsent
 from node.miner.inner_loop import chain_pages
+from node.system.backend import OpenBackend, check_repo, find_run
 from node.system.home import Home
 from node.system.settings import Target
 from protocol.base.errors import NotFoundError, OperatorError
@@ -38,8 +37,10 @@ class _Config(BaseModel):
     swarm_miner: _Author
 
 
-async def rebuild(home: Home, target: Target, source: str, out: Path | None) -> str:
-    async with open_backend(home, target, IfAbsent.OPEN) as backend:
+async def rebuild(
+    home: Home, target: Target, open_backend: OpenBackend, source: str, out: Path | None
+) -> str:
+    async with open_backend(home, target) as backend:
         hub = backend.hub(None)
         config = await _read_config(hub, source)
         run = await find_run(home, hub, config.swarm_miner.run)

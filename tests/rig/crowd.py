@@ -9,10 +9,10 @@ from pathlib import Path
 
 from node.app.roles import build_role
 from node.app.runtime import run_node
-from node.cli.main import run_program
+from node.devnet.access import open_devnet
 from node.system.logs import set_up_logging
 from node.system.settings import NodeSettings, RoleName, WalletChoice
-from node.system.signals import run_until_stopped
+from node.system.signals import run_program, run_until_stopped
 from protocol.base.tasks import all_of
 
 
@@ -26,7 +26,7 @@ async def run_miners(home: str, *names: str) -> None:
     def settings(name):
         return NodeSettings(RoleName.MINER, Path(home), wallet=WalletChoice(hotkey=name))
 
-    await all_of(*(run_node(settings(name), build) for name in names))
+    await all_of(*(run_node(settings(name), open_devnet, build) for name in names))
 
 
 if __name__ == "__main__":

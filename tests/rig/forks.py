@@ -22,6 +22,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 _PRELOADED = (
     "node.cli.main",
+    "node.cli.backends",
     "node.app.runtime",
     "node.devnet.owner",
     "transformers.models.llama.modeling_llama",

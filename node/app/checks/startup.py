@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from node.app.backend import check_repo
 from node.app.checks.findings import Finding, Level
 from node.app.checks.machine import Machine, check_machine
 from node.app.checks.reach import Endpoint, ask_validators, check_clock, check_reach
 from node.app.checks.standing import check_coldkeys
 from node.app.checks.subnet import Subnet
 from node.app.listening import check_listening, check_port_is_free, inside_port, listen
+from node.system.backend import check_repo
 from node.system.home import Home
 from node.system.keys import open_choice
 from node.system.settings import Listening, NodeSettings

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from node.app.backend import START_ATTEMPTS
 from node.monitor.observer import Observer
+from node.system.backend import START_ATTEMPTS
 from node.tools.explain.explanation import Explanation, Judged, explain_from, judged_in
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError, UnavailableError
 from protocol.base.retry import retry

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from node.app.backend import START_ATTEMPTS
+from node.system.backend import START_ATTEMPTS
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.retry import retry
 from protocol.state.archive import Archive, round_path

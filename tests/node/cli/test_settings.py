@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from node.cli import run
-from node.cli.arguments import normalise
-from node.cli.main import app
+from node.cli import operators
+from node.cli.main import app, normalise
 from node.cli.reference import refresh
 from node.devnet.demo.processes import _environment
 from node.system.keys import open_choice
@@ -24,7 +23,7 @@ def read(monkeypatch, tmp_path):
     """The settings with which `node run` would start, given flags and only these variables."""
     monkeypatch.chdir(tmp_path)
     started = []
-    monkeypatch.setattr(run, "_run", started.append)
+    monkeypatch.setattr(operators, "_run", started.append)
     monkeypatch.setattr("node.system.logs.set_up_logging", lambda *_, **__: None)
 
     def read(flags="", **variables):

@@ -11,9 +11,9 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
+from node.cli.status_table import render
 from node.monitor.metrics import encode_metrics
 from node.monitor.server import Monitor
-from node.monitor.terminal import render
 from node.monitor.tracking import Tracker
 from node.system.home import Home
 from node.system.settings import NodeSettings, RoleName, WalletChoice

@@ -5,10 +5,10 @@ import logging
 import pytest
 from bittensor import sp_core
 
-from node.cli.main import _exit_code
 from node.devnet.info import hub_token
 from node.system.logs import LogHandler
 from node.system.redaction import keep_secret, redact, redact_json
+from node.system.signals import _exit_code
 from protocol.base.errors import OperatorError
 from protocol.base.progress import Progress
 from protocol.clients.hub import HuggingFaceHub

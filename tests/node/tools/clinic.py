@@ -3,11 +3,12 @@
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from node.app.backend import find_run
+from node.cli.backends import open_backend
 from node.devnet.client import DevnetBackend
 from node.devnet.owner import ensure_run
 from node.devnet.server import Devnet, hosting
 from node.devnet.substrate import register
+from node.system.backend import find_run
 from node.system.home import Home
 from node.system.redaction import redact
 from node.system.settings import NodeSettings, RoleName, Target, WalletChoice
@@ -32,7 +33,9 @@ class Clinic:
         # A new one, so that no test uses up another's allowance.
         answer = DialBack(self.validator.clients.transport).answer
         self.validator.rpc.on(Kind.DIAL_BACK, answer)
-        findings = await Examination(replace(self.settings, **changes), lambda _: None).run()
+        findings = await Examination(
+            replace(self.settings, **changes), open_backend, lambda _: None
+        ).run()
         assert sorted(each.check for each in findings) == sorted(CHECKS)
         assert all(redact(each.text) == each.text for each in findings)
         return {each.check: each for each in findings}

@@ -11,7 +11,7 @@ import pytest
 from pyarrow import parquet
 from typer.testing import CliRunner
 
-from node.cli.data import app
+from node.cli.owners import data_app as app
 from node.owner.data.folder import read_manifest, unigram_entropy
 from node.owner.data.formats import Reading
 from node.owner.data.prepare import prepare

@@ -10,7 +10,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from node.cli import init, inspect
+from node.cli import owners
 from node.owner.data.prepare import prepare
 from node.owner.data.tokenizer import ByteEncoder
 from node.owner.recipes.presets import PRESETS
@@ -26,8 +26,8 @@ from protocol.training.model.causal_lm import (
 from tests.node.owner.recipes.families import DOCUMENTS, SAMPLES, small_llama
 
 app = typer.Typer()
-app.command("init")(init.command)
-app.command("inspect")(inspect.command)
+app.command("init")(owners.init_command)
+app.command("inspect")(owners.inspect_command)
 
 
 def node(*arguments):

@@ -10,8 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
-from node.cli import eval as evaluate
-from node.cli import sample
+from node.cli import observers
 from node.owner.data.prepare import prepare
 from node.owner.data.tokenizer import ByteEncoder
 from protocol.base.errors import OperatorError
@@ -23,8 +22,8 @@ SHARDS = "nodes/hotkey/run/data"
 TEXT = "".join(f"line {n} of the text\n" for n in range(200))
 
 app = typer.Typer()
-app.command("eval")(evaluate.command)
-app.command("sample")(sample.command)
+app.command("eval")(observers.eval_command)
+app.command("sample")(observers.sample_command)
 
 
 def node(*arguments):

@@ -1,15 +1,13 @@
-"""Where a run lives: which Hub, which chain and which wallet. Nothing above this knows whether
-that is a devnet."""
+"""A run's chain, Hub and wallet, behind one interface. The command line chooses the public ones or
+a devnet's and hands them down, so that no other code has to know which it got."""
 
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Protocol
 
 from pydantic import TypeAdapter, ValidationError
 
-from node.devnet.client import DevnetBackend, IfAbsent, reach_devnet
-from node.devnet.info import DEVNET_NETWORK
 from node.system.home import Home
 from node.system.keys import open_choice
 from node.system.settings import RoleName, Target, WalletChoice
@@ -25,7 +23,7 @@ from protocol.base.interfaces import Hub
 from protocol.base.retry import retry
 from protocol.base.schema import RepoId
 from protocol.base.signing import digest_of
-from protocol.clients.chain import BittensorChain, check_network
+from protocol.clients.chain import BittensorChain
 from protocol.clients.hub import HuggingFaceHub
 from protocol.clients.wallet import Wallet
 from protocol.commitments import Pin
@@ -35,6 +33,8 @@ from protocol.state.archive import fetch_run
 log = logging.getLogger(__name__)
 
 START_ATTEMPTS = 4
+DEVNET_NETWORK = "devnet"
+"""The `network` in the spec of a run that no public chain knows."""
 
 
 class Backend(Protocol):
@@ -48,6 +48,9 @@ class Backend(Protocol):
     def hub(self, wallet: Wallet | None) -> Hub: ...
 
     def chain(self, network: str, netuid: int, wallet: Wallet | None) -> BittensorChain: ...
+
+
+OpenBackend = Callable[[Home, Target], AbstractAsyncContextManager[Backend]]
 
 
 class PublicBackend:
@@ -93,21 +96,6 @@ def check_repo(repo: str | None, flag: str) -> None:
         TypeAdapter(RepoId | None).validate_python(repo)
     except ValidationError:
         raise OperatorError(f"{flag} {repo!r} is no Hub repo; write it as OWNER/NAME") from None
-
-
-@asynccontextmanager
-async def open_backend(home: Home, target: Target, if_absent: IfAbsent) -> AsyncIterator[Backend]:
-    """`if_absent` says what to do when the target is the home's devnet, and it is not up."""
-    check_repo(target.repo, "--repo")
-    if not target.is_devnet:
-        if target.network:
-            check_network(target.network)
-        yield PublicBackend(home, target)
-    elif target.network or target.netuid is not None:
-        raise OperatorError("--devnet names its own chain; drop --network and --netuid")
-    else:
-        async with reach_devnet(home, target.devnet, if_absent) as info:
-            yield DevnetBackend(home, info, target.repo)
 
 
 async def find_run(home: Home, hub: Hub, repo: str) -> Run:

@@ -1,0 +1,257 @@
+"""The commands of whoever runs a miner or a validator: `doctor`, `bench`, `run` and `status`."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from node.app.checks.findings import Finding, Level
+from node.cli import options
+from node.cli.display import show_rows, show_wrapped
+from node.cli.node_options import takes_settings
+from node.cli.options import setting
+from node.system.redaction import redact, redact_json
+from node.system.settings import DEFAULT_HOME, NodeSettings, RoleName, Target
+from node.system.signals import Stopped, run_until_stopped
+from protocol.base.errors import OperatorError
+
+if TYPE_CHECKING:
+    from node.tools.bench import Speed
+    from protocol.spec import RunSpec
+
+WATCH_SECONDS = 1.0
+
+Status = dict[str, Any]
+
+
+@takes_settings(default_role=RoleName.MINER)
+def doctor_command(settings: NodeSettings, as_json: options.JsonOption = False) -> None:
+    """Check a set-up, before you pay to register. Takes the options of `node run`."""
+    from node.cli.backends import open_backend
+    from node.system.logs import set_up_logging
+    from node.tools.doctor import Examination
+
+    def show(finding: Finding) -> None:
+        if not as_json:
+            level = (
+                finding.level if finding.level in (Level.OK, Level.SKIP) else finding.level.upper()
+            )
+            show_wrapped(redact(finding.text), f"{level:<5} {finding.check:<13} ")
+
+    set_up_logging("error")
+    findings = run_until_stopped(Examination(settings, open_backend, show).run())
+    if as_json:
+        found = redact_json([asdict(each) for each in findings])
+        typer.echo(json.dumps({"version": 1, "findings": found}))
+    if failed := [each.check for each in findings if each.level is Level.FAIL]:
+        raise OperatorError(f"these checks failed: {', '.join(failed)}; each names its cure above")
+
+
+@takes_settings(default_role=RoleName.MINER)
+def bench_command(
+    settings: NodeSettings,
+    run: options.RunFileOption = None,
+    seconds: Annotated[
+        float, typer.Option(min=0.01, max=3600, help="How long to measure, after a warm-up.")
+    ] = 20.0,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Measure how many tokens a second this machine would contribute. Needs no wallet."""
+    from node.owner.recipes.demo import demo_spec
+    from node.system.logs import set_up_logging
+    from protocol.spec.documents import load_spec
+
+    start_ranks(settings)
+    set_up_logging("warning")
+    spec = load_spec(run) if run else demo_spec()
+
+    from node.tools.bench import measure
+    from protocol.training.parallel import follow_rank_zero, is_follower
+
+    if is_follower():
+        follow_rank_zero()
+        return
+    if run is None and settings.target != Target():
+        spec = run_until_stopped(_fetch_spec(settings))
+    _show_speed(spec, measure(spec, settings, seconds), settings.gpus, as_json)
+
+
+def _show_speed(spec: "RunSpec", speed: "Speed", gpus: int, as_json: bool) -> None:
+    from node.owner.recipes.needs import BLOCK_SECONDS
+
+    rate, blocks = speed.tokens_per_second, spec.blocks_per_round
+    if as_json:
+        facts = {"run": spec.name, "gpus": gpus, **vars(speed), "tokens_per_second": rate}
+        typer.echo(json.dumps({"version": 1, **facts}))
+        return
+    show_rows(
+        {
+            "Run": f"{spec.name}, {speed.parameters:,} parameters",
+            "Device": speed.device if gpus == 1 else f"{gpus} x {speed.device}",
+            "Measured": f"{speed.steps:,} inner steps in {speed.seconds:.1f} s",
+            "Speed": f"{rate:,.0f} tokens a second",
+            "A round": f"{rate * blocks * BLOCK_SECONDS:,.0f} tokens in {blocks} blocks of "
+            f"{BLOCK_SECONDS} s",
+        }
+    )
+
+
+async def _fetch_spec(settings: NodeSettings) -> "RunSpec":
+    from node.cli.backends import open_backend
+    from node.system.backend import find_run
+    from node.system.home import Home
+
+    home = Home.open(settings.home)
+    async with open_backend(home, settings.target) as backend:
+        return (await find_run(home, backend.hub(None), await backend.repo())).spec
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+
+
+@takes_settings()
+def run_command(
+    settings: NodeSettings,
+    log_level: Annotated[LogLevel, setting("--log-level", "How much to log.")] = LogLevel.INFO,
+    log_json: Annotated[bool, setting("--log-json", "Log one JSON object a line.")] = False,
+    wandb: Annotated[
+        str | None,
+        setting("--wandb", "Log each round to Weights & Biases.", metavar="[ENTITY/]PROJECT"),
+    ] = None,
+) -> None:
+    """Run a miner or a validator. With no run named, on this home's devnet."""
+    from node.system.logs import set_up_logging
+
+    start_ranks(settings)
+    set_up_logging(log_level, as_json=log_json)
+    with suppress(Stopped):  # being told to stop is how a node ends well
+        _run(replace(settings, wandb=wandb))
+
+
+def _run(settings: NodeSettings) -> None:
+    from protocol.training.parallel import dismiss_followers, follow_rank_zero, is_follower
+
+    if is_follower():
+        follow_rank_zero()
+        return
+
+    from node.app.roles import build_role
+    from node.app.runtime import run_node
+    from node.cli.backends import backend_for
+    from protocol.peer import Peer, Role
+    from protocol.state.shard_cache import ShardCache
+
+    has_built = False
+
+    async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
+        nonlocal has_built
+        has_built = True
+        return await build_role(peer, shards, settings)
+
+    try:
+        run_until_stopped(run_node(settings, backend_for(settings.role), build))
+    except Stopped:
+        if not has_built:
+            with suppress(RuntimeError):  # the same signal may have ended them already
+                dismiss_followers()
+
+
+def start_ranks(settings: NodeSettings) -> None:
+    """For `--gpus N`, replaces this process with torchrun, which runs the command once a GPU."""
+    if settings.gpus == 1 or "RANK" in os.environ:
+        return
+    if settings.role is not RoleName.MINER:
+        raise OperatorError("a validator uses one GPU; drop --gpus")
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={settings.gpus}"]
+    meeting = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    os.execv(sys.executable, [sys.executable, *torchrun, *meeting, "-m", "node", *sys.argv[1:]])
+
+
+def status_command(
+    wallet_hotkey: options.HotkeyOption = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+    as_json: options.JsonOption = False,
+    home: options.HomeOption = DEFAULT_HOME,
+) -> None:
+    """Report on the nodes that run in this home."""
+
+    def ask() -> list[Status]:
+        return _ask_nodes(home, wallet_hotkey)
+
+    if as_json:
+        print(json.dumps(_the_one(ask())), flush=True)
+        while watch:
+            time.sleep(WATCH_SECONDS)
+            print(json.dumps(_the_one(ask())), flush=True)
+    elif watch:
+        _watch(ask)
+    else:
+        from rich.console import Console
+
+        from node.cli.status_table import render
+
+        Console().print(render(ask()))
+
+
+def _ask_nodes(home: Path, wallet_hotkey: str | None) -> list[Status]:
+    from node.monitor.running import ask_status, listings
+    from node.system.home import Home
+
+    listed = sorted(listings(Home(home.expanduser()).running), key=lambda each: each.name)
+    asked = (ask_status(each) for each in listed if wallet_hotkey in (None, each.name, each.hotkey))
+    statuses = [status for status in asked if status]
+    if not statuses:
+        which = f"no node with the hotkey {wallet_hotkey!r}" if wallet_hotkey else "no node"
+        raise OperatorError(
+            f"{which} is running in {home}; start one with `node run`, or check --home"
+        )
+    return statuses
+
+
+def _watch(ask: Callable[[], list[Status]]) -> None:
+    """Outlasts a node's restart. Into a pipe it prints again only when a round or phase changes."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    from node.cli.status_table import render
+
+    console, statuses = Console(), ask()
+    view, printed = render(statuses), None
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+        while True:
+            news = [(each["round"], each["phase"], each.get("verdicts")) for each in statuses]
+            if console.is_interactive:
+                live.update(view, refresh=True)
+            elif news != printed:
+                console.print(view, "")
+                printed = news
+            time.sleep(WATCH_SECONDS)
+            try:
+                statuses = ask()
+                view = render(statuses)
+            except OperatorError:
+                statuses, view = [], Text("No node answers; waiting for one.")
+
+
+def _the_one(statuses: list[Status]) -> Status:
+    """Of several, the one that was started with no --wallet-hotkey."""
+    unnamed = [status for status in statuses if status["name"] == status["role"]]
+    candidates = statuses if len(statuses) == 1 else unnamed
+    if len(candidates) != 1:
+        names = ", ".join(status["name"] for status in statuses)
+        raise OperatorError(f"several nodes are running ({names}); choose one with --wallet-hotkey")
+    if candidates[0]["state_digest"] is None:
+        raise OperatorError(f"{candidates[0]['name']} is still starting; ask again in a moment")
+    return candidates[0]
