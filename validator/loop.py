@@ -135,6 +135,7 @@ class Validator:
         held_out, train = await self._measure(seal)
         records.history = records.history.after(round.number, verdicts, findings.audits)
         report = Report(
+            version=peer.run.spec.version,
             run=peer.run.id,
             hotkey=peer.me,
             round=round.number,

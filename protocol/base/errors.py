@@ -1,5 +1,7 @@
 """The three kinds of failure that we expect. Anything else is a bug, and stops the process."""
 
+from protocol.base.reasons import Cause, Code
+
 
 class OperatorError(Exception):
     """Only the operator can mend this. The message names the cause and the cure."""
@@ -7,6 +9,10 @@ class OperatorError(Exception):
 
 class InvalidError(Exception):
     """Bytes from a peer, the chain or the Hub break the protocol. The message can be a verdict."""
+
+    def __init__(self, message: str, code: Code = Code.MALFORMED) -> None:
+        super().__init__(message)
+        self.cause = Cause(code, message)
 
 
 class UnavailableError(Exception):
@@ -19,6 +25,10 @@ class UnavailableError(Exception):
 
 class NotFoundError(UnavailableError):
     """The repo, file or blob is not there, or not yet."""
+
+
+class NoAddressError(UnavailableError):
+    """That hotkey has never said where it can be reached."""
 
 
 class ConflictError(UnavailableError):

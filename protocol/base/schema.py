@@ -12,6 +12,8 @@ RepoId = Annotated[
 ]
 Ss58 = Annotated[str, StringConstraints(pattern=r"^[1-9A-HJ-NP-Za-km-z]{46,48}$")]
 Reason = Annotated[str, StringConstraints(pattern=r"^[ -~]*$", max_length=MAX_REASON)]
+ReasonCode = Annotated[str, StringConstraints(pattern=r"^[a-z_]{1,40}$")]
+"""A `protocol.base.reasons.Code`, or one that a later release has added."""
 
 
 class StrictModel(BaseModel):

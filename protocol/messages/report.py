@@ -5,7 +5,7 @@ from enum import StrEnum
 from pydantic import Field
 
 from protocol.base.schema import Amount, Digest, Number, Reason, Ss58, StrictModel
-from protocol.messages.envelope import Message
+from protocol.messages.envelope import Explained, ExplainedMessage
 from protocol.messages.seal import MAX_UIDS
 
 
@@ -36,12 +36,11 @@ class Status(StrEnum):
     NOT_ALIVE = "NOT_ALIVE"
 
 
-class Verdict(StrictModel):
+class Verdict(Explained):
     uid: Number
     hotkey: Ss58
     registered_at: Number
     status: Status
-    reason: Reason
     merged: bool = False
     """Its contribution went into the model."""
     reduced: bool = False
@@ -60,9 +59,10 @@ class Quality(StrictModel):
     seconds: Amount
 
 
-class Report(Message):
+class Report(ExplainedMessage):
     KIND = "report"
     LIMIT = 4_000_000
+    ENTRIES = "verdicts"
 
     round: Number
     seal: Digest

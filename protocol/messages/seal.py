@@ -5,9 +5,9 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from protocol.base.schema import Amount, Digest, Number, Reason, Ss58, StrictModel
+from protocol.base.schema import Amount, Digest, Number, Ss58, StrictModel
 from protocol.base.signing import digest_of
-from protocol.messages.envelope import BlobRef, Message, Signed
+from protocol.messages.envelope import BlobRef, Explained, ExplainedMessage, Message, Signed
 from protocol.spec import MAX_SEATS
 
 MAX_PARTS = 1024
@@ -46,18 +46,18 @@ class Member(StrictModel):
     clip: float = Field(ge=0, le=1)
 
 
-class Rejection(StrictModel):
+class Rejection(Explained):
     hotkey: Ss58
-    reason: Reason
     screened_out: bool = False
     """The contribution arrived and was refused, rather than late, missing or misdescribed."""
 
 
-class Seal(Message):
+class Seal(ExplainedMessage):
     """One round's result. Round 0's is signed by the owner, and so signs the run spec too."""
 
     KIND = "seal"
     LIMIT = 2_000_000
+    ENTRIES = "rejections"
 
     round: Number
     block: Number

@@ -1,6 +1,7 @@
 """The run spec: the model, data and rules that a run's owner signs and every peer must agree on."""
 
 from protocol.spec.run_spec import (
+    LATEST_VERSION,
     MAX_COORDINATORS,
     MAX_SEATS,
     SPARSE_AUDIT_ROWS,
@@ -11,6 +12,7 @@ from protocol.spec.run_spec import (
 )
 
 __all__ = [
+    "LATEST_VERSION",
     "MAX_COORDINATORS",
     "MAX_SEATS",
     "SPARSE_AUDIT_ROWS",

@@ -1,9 +1,16 @@
 """The run spec: everything about a run that its owner decides and every peer must agree on."""
 
 from dataclasses import asdict
-from typing import Any, Literal, Self
+from operator import attrgetter
+from typing import Any, Final, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from protocol.base.schema import Digest, RepoId, Ss58, StrictModel
 from protocol.training.config import InnerConfig, RateSchedule
@@ -32,6 +39,10 @@ class IncentiveSpec(StrictModel):
 
 MAX_COORDINATORS = 8
 MAX_SEATS = 256
+LATEST_VERSION: Final = 2
+SINCE_VERSION_2: tuple[str, ...] = ()
+"""Keys, as `section.key` or `key`, that a version 1 spec can neither set nor be written with: its
+nodes would refuse them. The default of each is what version 1 does."""
 
 
 class DataSpec(StrictModel):
@@ -98,7 +109,8 @@ class PublishSpec(StrictModel):
 class RunSpec(StrictModel):
     """The fields that default to nothing are filled in when the run is launched."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
+    """A run goes on under the rules and formats of the version that it was launched with."""
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$")
     network: str | None = None
     netuid: int | None = Field(None, ge=0, le=65535)
@@ -135,6 +147,21 @@ class RunSpec(StrictModel):
         if isinstance(update, dict) and update.get("codec") == "sparse":
             return asdict(PRESETS["sparse"]) | update
         return update
+
+    @model_validator(mode="after")
+    def _keys_fit_version(self) -> Self:
+        for key in SINCE_VERSION_2 if self.version == 1 else ():
+            if attrgetter(key)(self) != attrgetter(key)(RunSpec.model_construct()):
+                raise ValueError(f"{key} needs `version: 2`; set that, or leave the key out")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _as_its_version(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        document: dict[str, Any] = dump(self)
+        for key in SINCE_VERSION_2 if self.version == 1 else ():
+            section, _, name = key.rpartition(".")
+            (document.get(section, {}) if section else document).pop(name, None)
+        return document
 
     @model_validator(mode="after")
     def _slots_fit(self) -> Self:

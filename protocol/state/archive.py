@@ -134,6 +134,8 @@ def open_seal(run: Run, blob: bytes, number: int) -> Signed[Seal]:
     may_seal = blob == run.genesis.blob if number == 0 else run.round(number).slot_of(seal.hotkey)
     if not may_seal:
         raise InvalidError(f"{seal.hotkey} may not seal round {number}")
+    if seal.version != run.spec.version:
+        raise InvalidError(f"the seal has version {seal.version}, and its run {run.spec.version}")
     if len(seal.pieces) != len(run.genesis.message.pieces):
         raise InvalidError("the seal has the wrong number of parts")
     return signed

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
+from protocol.base.reasons import Cause, Code
 from protocol.base.signing import digest_of
 from protocol.base.tasks import all_of, first_of
 from protocol.messages import BlobRef
@@ -32,7 +33,7 @@ class Fetcher:
         """One request, checked against the digest, and not stored."""
         blob = await self._rpc.ask(holder, request, limit)
         if len(blob) > limit or digest_of(blob) != request.digest:
-            raise InvalidError("it served bytes that do not match their digest")
+            raise InvalidError("it served bytes that do not match their digest", Code.WRONG_BYTES)
         return blob
 
     async def fetch(self, holder: str, ref: BlobRef, round: int) -> None:
@@ -49,9 +50,9 @@ class Fetcher:
 
     async def fetch_from(
         self, holder: str, refs: Sequence[BlobRef], round: int, by: int
-    ) -> str | None:
+    ) -> Cause | None:
         """Fetch all of these from this peer and no other. Returns what went wrong, if anything."""
-        problem, waiting = "no answer in time", list(refs[::-1])
+        problem, waiting = Cause(Code.NOT_SERVED, "no answer in time"), list(refs[::-1])
         hopeless, owed = False, len(refs)
 
         async def work() -> None:
@@ -62,11 +63,11 @@ class Fetcher:
                     await self.fetch(holder, ref, round)
                     owed -= 1
                 except UnavailableError as error:
-                    problem = str(error)
+                    problem = Cause(Code.NOT_SERVED, str(error))
                     waiting.append(ref)
                     await asyncio.sleep(self._clock.block_seconds)
                 except InvalidError as error:
-                    problem, hopeless = str(error), True
+                    problem, hopeless = Cause(Code.WRONG_BYTES, str(error)), True
 
         async def fetch_all() -> None:
             await all_of(*(work() for _ in range(STREAMS_A_PEER)))

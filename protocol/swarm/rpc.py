@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from protocol.base.errors import InvalidError, RefusedError, UnavailableError
+from protocol.base.errors import InvalidError, NoAddressError, RefusedError, UnavailableError
 from protocol.base.interfaces import Transport
 from protocol.state.chain_view import ChainView
 from protocol.state.journal import Journal
@@ -51,7 +51,7 @@ class Rpc:
     async def ask(self, hotkey: str, request: Request, limit: int) -> bytes:
         address = self._directory.address(hotkey)
         if address is None:
-            raise UnavailableError("it has published no address")
+            raise NoAddressError("it has published no address")
         data = request._replace(callee=hotkey).encode(self.record)
         reply = await self._transport.call(address, data, requests.reply_limit(limit))
         self._count(sent=data, received=reply)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protocol.base.errors import InvalidError
+from protocol.base.reasons import Code
 
 Bytes = bytes | memoryview
 Floats = NDArray[np.float32]
@@ -82,9 +83,9 @@ def pack_scales(scales: Floats) -> bytes:
 def unpack_scales(data: Bytes) -> Floats:
     scales: Floats = (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     if not np.isfinite(scales).all():
-        raise InvalidError("non-finite values: a scale is NaN or infinite")
+        raise InvalidError("non-finite values: a scale is NaN or infinite", Code.DIVERGED)
     if (scales > MAX_VALUE).any():
-        raise InvalidError(f"values are too large: a scale is over {MAX_VALUE:.0f}")
+        raise InvalidError(f"values are too large: a scale is over {MAX_VALUE:.0f}", Code.DIVERGED)
     if ((scales < MIN_SCALE) & (scales.view(np.uint32) != 0)).any():
         raise InvalidError("bad scale: it is negative, or too small to be anything but zero")
     return scales

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import torch
 
+from protocol.base.reasons import Code, code_of
 from protocol.base.signing import digest_of
 from protocol.commitments import find_head
 from protocol.messages import Manifest, anchor_of, open_signed
@@ -15,6 +16,7 @@ from tests.simulation.chaos import HUB_FAULTS
 def check_safety(world):
     one_seal_a_round(world)
     one_chain_of_seals(world)
+    codes_are_what_version_1_would_derive(world)
     states_are_the_sealed_ones(world)
     merged_bytes_are_the_signed_ones(world)
     contributions_stay_private_until_sealed(world)
@@ -82,6 +84,14 @@ def verdicts_are_complete(world):
                 assert report.seal in world.seals, f"round {round} was judged but never sealed"
                 assert [each.uid for each in report.verdicts] == list(range(len(report.verdicts)))
                 assert all(each.reason for each in report.verdicts)
+
+
+def codes_are_what_version_1_would_derive(world):
+    for validator in world.validators:
+        for round in range(1, world.run.round_at(world.block) + 1):
+            report = world.report(round, validator)
+            for verdict in report.verdicts if report else ():
+                assert verdict.code == code_of(verdict.reason) != Code.UNKNOWN, verdict
 
 
 def check_fairness(world, storm):

@@ -39,6 +39,7 @@ BLOCK_SECONDS = 12.0
 STEP_BLOCKS = 20
 LOCAL = LocalConfig(device="cpu")
 SPEC = {
+    "version": 2,
     "name": "sim",
     "network": "local",
     "netuid": 1,

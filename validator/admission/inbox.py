@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from protocol.base.errors import InvalidError, RefusedError
-from protocol.base.schema import as_reason
+from protocol.base.reasons import Cause, Code
 from protocol.messages import Manifest, open_signed
 from protocol.peer import Peer
 from protocol.run import Round
 from protocol.swarm.requests import Kind, Request
 from validator.admission.manifests import Announcement
 
-LATE = "its manifest arrived after the manifests had closed"
+LATE = Cause(Code.LATE, "its manifest arrived after the manifests had closed")
 
 
 class Inbox:
@@ -61,7 +61,7 @@ class Inbox:
         try:
             announcement = open_signed(Manifest, blob, self._peer.run.id)
         except InvalidError as error:
-            announcement = as_reason(error)
+            announcement = error.cause
         if round.close - 1 in self._peer.clock.unseen:
             return  # we were away at the close, and cannot tell who was late
         if self._peer.clock.block >= round.close:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from protocol.base.errors import InvalidError
+from protocol.base.reasons import Code
 from protocol.messages import Manifest, Seal, Signed
 from protocol.messages.reduction import check_parts
 from protocol.run import Round, Run
@@ -25,7 +26,8 @@ def check_manifest(
     if manifest.base != base.state_digest:
         raise InvalidError(
             f"it trained from state {manifest.base[:12]}, but the head is round {base.round}'s "
-            f"{base.state_digest[:12]}"
+            f"{base.state_digest[:12]}",
+            Code.STALE_BASE,
         )
     check_parts(rule, manifest)
     blocks, counts = manifest.block_list, manifest.page_counts

@@ -4,7 +4,8 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Collection
 
-from protocol.base.errors import InvalidError, UnavailableError
+from protocol.base.errors import InvalidError, NoAddressError, UnavailableError
+from protocol.base.reasons import Cause, Code
 from protocol.base.tasks import all_of, cancel
 from protocol.messages import BlobRef, Pong, Seal, Signed, anchor_of, open_signed
 from protocol.peer import Peer
@@ -12,7 +13,7 @@ from protocol.run import Round
 from protocol.swarm.allreduce import AllReduce
 from protocol.swarm.requests import Kind, Request
 
-Problems = dict[str, str | None]
+Problems = dict[str, Cause | None]
 
 PROBE_ATTEMPTS = 3
 
@@ -88,15 +89,17 @@ class PeerChecker:
         )
         return dict(zip(owed, problems, strict=True))
 
-    async def _probe(self, hotkey: str, by: int) -> str | None:
-        problem = "no answer in time"
+    async def _probe(self, hotkey: str, by: int) -> Cause | None:
+        problem = Cause(Code.NO_ANSWER, "no answer in time")
         async with self._peer.clock.until(by):
             for attempt in range(PROBE_ATTEMPTS):
                 await asyncio.sleep(self._peer.rules.block_seconds if attempt else 0)
                 try:
                     await self._ping(hotkey)
+                except NoAddressError as error:
+                    problem = Cause(Code.NO_ADDRESS, str(error))
                 except (UnavailableError, InvalidError) as error:
-                    problem = str(error)
+                    problem = Cause(Code.NO_ANSWER, str(error))
                 else:
                     return None
         return problem

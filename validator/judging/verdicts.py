@@ -4,9 +4,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from protocol.base.interfaces import Neuron
+from protocol.base.reasons import Cause, Code, code_of
 from protocol.base.schema import as_reason
 from protocol.messages import Member, Seal, Status, Verdict
 from validator.admission import Announcement
+
+_JUST_REGISTERED = Cause(Code.JUST_REGISTERED, "it registered after the probe")
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,9 @@ def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Ver
     verdicts = []
     for neuron in sorted(neurons, key=lambda neuron: neuron.uid):
         hotkey, member = neuron.hotkey, members.get(neuron.hotkey)
-        status, reason = _of_member(member, reducers) if member else _of_other(hotkey, seal, seen)
+        status, code, reason = (
+            _of_member(member, reducers) if member else _of_other(hotkey, seal, seen)
+        )
         rejection = seal.rejection_of(hotkey)
         verdicts.append(
             Verdict(
@@ -38,6 +43,7 @@ def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Ver
                 registered_at=neuron.registered_at,
                 status=status,
                 reason=as_reason(reason),
+                code=code,
                 merged=member is not None,
                 reduced=hotkey in reducers and reducers[hotkey] is None,
                 rejected=rejection is not None and rejection.screened_out,
@@ -47,30 +53,51 @@ def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Ver
     return verdicts
 
 
-def _of_member(member: Member, reducers: Mapping[str, str | None]) -> tuple[Status, str]:
+def _of_member(member: Member, reducers: Mapping[str, str | None]) -> tuple[Status, str, str]:
     if member.hotkey not in reducers:
-        return Status.SUCCESS, "its contribution was merged"
+        return Status.SUCCESS, Code.MERGED, "its contribution was merged"
     if problem := reducers[member.hotkey]:
-        return Status.FAIL, f"it was a reducer, and did not serve its part: {problem}"
-    return Status.SUCCESS, "its contribution was merged, and it served its reduced part"
+        return (
+            Status.FAIL,
+            Code.REDUCER_FAILED,
+            f"it was a reducer, and did not serve its part: {problem}",
+        )
+    return (
+        Status.SUCCESS,
+        Code.MERGED,
+        "its contribution was merged, and it served its reduced part",
+    )
 
 
-def _of_other(hotkey: str, seal: Seal, seen: Observations) -> tuple[Status, str]:
+def _of_other(hotkey: str, seal: Seal, seen: Observations) -> tuple[Status, str, str]:
     announcement = seen.announcements.get(hotkey)
     if rejection := seal.rejection_of(hotkey):
-        return Status.FAIL, rejection.reason
+        return Status.FAIL, rejection.code, rejection.reason
     if hotkey in seal.unseated:
-        return Status.NON_PARTICIPATING, "it announced, but more joined than the roster seats"
+        return (
+            Status.NON_PARTICIPATING,
+            Code.NO_SEAT,
+            "it announced, but more joined than the roster seats",
+        )
     if isinstance(announcement, str):
-        return Status.FAIL, announcement
+        return Status.FAIL, code_of(announcement), announcement
     if announcement:
-        return Status.NON_PARTICIPATING, "its manifest reached us, but not the coordinator in time"
+        return (
+            Status.NON_PARTICIPATING,
+            Code.MISSED_COORDINATOR,
+            "its manifest reached us, but not the coordinator in time",
+        )
     if hotkey == seal.hotkey:
-        return Status.SUCCESS, "a validator that sealed the round"
+        return Status.SUCCESS, Code.SEALED, "a validator that sealed the round"
     if hotkey in seen.followers:
-        return Status.SUCCESS, "a validator that followed the round"
-    if problem := seen.probes.get(hotkey, "it registered after the probe"):
-        return Status.NOT_ALIVE, f"no answer to the liveness probe: {problem}"
+        return Status.SUCCESS, Code.FOLLOWED, "a validator that followed the round"
+    if problem := seen.probes.get(hotkey, _JUST_REGISTERED):
+        code = problem.code if isinstance(problem, Cause) else Code.NO_ANSWER
+        return Status.NOT_ALIVE, code, f"no answer to the liveness probe: {problem}"
     if hotkey in seen.validators:
-        return Status.NON_PARTICIPATING, "a validator that is alive, but did not follow the round"
-    return Status.NON_PARTICIPATING, "it is alive, but announced no manifest"
+        return (
+            Status.NON_PARTICIPATING,
+            Code.NOT_FOLLOWING,
+            "a validator that is alive, but did not follow the round",
+        )
+    return Status.NON_PARTICIPATING, Code.NO_MANIFEST, "it is alive, but announced no manifest"

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from protocol.base.errors import InvalidError
-from protocol.base.schema import as_reason
+from protocol.base.reasons import Cause
 from protocol.update.layout import Layout
 from protocol.update.packing import rows
 from protocol.update.rule import Stretch, tensor_spans
@@ -34,7 +34,7 @@ class UpdateSummary:
 
 def summarize(
     layout: Layout, updates: Mapping[Key, Callable[[int], Iterable[Stretch]]], secret: str
-) -> tuple[dict[Key, UpdateSummary], dict[Key, str]]:
+) -> tuple[dict[Key, UpdateSummary], dict[Key, Cause]]:
     """The summaries of the updates that decode, and why each of the others does not.
 
     A sketch adds up values under random signs. Whoever knew the signs could change a sketch at
@@ -48,7 +48,7 @@ def summarize(
             try:
                 sums[key].add(index, updates[key](index), signs)
             except InvalidError as error:
-                flaws[key] = as_reason(error)
+                flaws[key] = error.cause
                 del sums[key]
     return {key: each.summary() for key, each in sums.items()}, flaws
 

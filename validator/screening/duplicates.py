@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from protocol.base.reasons import Cause, Code
 from validator.measuring.sketch import Floats
 from validator.screening.norms import Candidate
 
@@ -50,7 +51,7 @@ class DuplicateDetector:
 
     def copies(
         self, candidates: Sequence[Candidate], base_round: int, result: Floats | None
-    ) -> dict[str, str]:
+    ) -> dict[str, Cause]:
         # What went into a skipped round rightly comes again.
         self._rounds = {round: each for round, each in self._rounds.items() if round <= base_round}
         earlier = [source for sources in self._rounds.values() for source in sources]
@@ -101,7 +102,7 @@ def _closest(
 
 def _outliers(
     candidates: Sequence[Candidate], matches: Mapping[str, Match], least_limit: float = 0.0
-) -> dict[str, str]:
+) -> dict[str, Cause]:
     matched, reasons = [candidate for candidate in candidates if candidate.hotkey in matches], {}
     for candidate in matched:
         cosine, source = matches[candidate.hotkey]
@@ -117,8 +118,9 @@ def _outliers(
             usual = max(sorted(others, reverse=True)[len(others) // 3], 0)
             limit = min(max(usual + CLOSING * (1 - usual), least_limit), IDENTICAL)
         if cosine > limit:
-            reasons[candidate.hotkey] = (
+            reasons[candidate.hotkey] = Cause(
+                Code.DUPLICATE,
                 f"it repeats {source.name} (cosine {cosine:.3f}, over the limit of {limit:.3f}); "
-                "send this round's training on this hotkey's own pages"
+                "send this round's training on this hotkey's own pages",
             )
     return reasons

@@ -6,6 +6,7 @@ from statistics import median, median_high
 
 from torch import Tensor
 
+from protocol.base.reasons import Cause, Code
 from validator.measuring.row_losses import RowLosses
 from validator.measuring.sketch import SKETCH_SIZE
 from validator.screening.duplicates import agreements
@@ -27,7 +28,7 @@ class LossCheck:
         self._losses = losses
         self._before = losses.before().mean(1)
 
-    def useless(self, candidates: Sequence[Candidate], caught: Container[str]) -> dict[str, str]:
+    def useless(self, candidates: Sequence[Candidate], caught: Container[str]) -> dict[str, Cause]:
         """Those that neither point the way the others do, nor lower the loss as they do.
 
         The first test is free and names the suspects; only they cost forward passes. Those that
@@ -54,10 +55,11 @@ class LossCheck:
             gains = self._gains(suspect, medians)
             bound = _mean if suspect.hotkey in caught else _surely
             if bound(yardstick) > 0 and bound(USEFUL * yardstick - gains) > 0:
-                reasons[suspect.hotkey] = (
+                reasons[suspect.hotkey] = Cause(
+                    Code.USELESS,
                     f"it shares no direction with the others, and gains {gains.mean():.3g} nats a "
                     f"token on fresh data where a good one gains {yardstick.mean():.3g}; send "
-                    "the update that training gave"
+                    "the update that training gave",
                 )
         return reasons
 
@@ -65,7 +67,7 @@ class LossCheck:
         """The share by which applying these reduced parts surely raises the loss."""
         return self._rise(self._losses.after(reduced))
 
-    def culprits(self, candidates: Sequence[Candidate]) -> dict[str, str]:
+    def culprits(self, candidates: Sequence[Candidate]) -> dict[str, Cause]:
         """Those that, applied alone, do far more harm than most. Always a minority."""
         medians = RoundMedians.among(candidates)
         rises = [
@@ -73,9 +75,10 @@ class LossCheck:
         ]
         limit = max(CULPRIT_LEAD * median(rises), TOLERATED_RISE)
         return {
-            candidate.hotkey: (
+            candidate.hotkey: Cause(
+                Code.HARMFUL,
                 f"the merged model was worse with it, and alone it raises the loss on fresh data "
-                f"by {rise:.0%}; check the learning rate, the data and the GPU"
+                f"by {rise:.0%}; check the learning rate, the data and the GPU",
             )
             for candidate, rise in zip(candidates, rises, strict=True)
             if rise > limit

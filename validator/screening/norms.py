@@ -7,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from protocol.base.reasons import Cause, Code
 from validator.measuring.inputs import Contribution
 from validator.measuring.sketch import UpdateSummary
 
@@ -59,7 +60,7 @@ def can_compare(candidates: Sequence[Candidate]) -> bool:
     return len(candidates) >= 3 and RoundMedians.among(candidates).steps >= SETTLED_STEPS
 
 
-def norm_outliers(candidates: Sequence[Candidate], after_skip: bool) -> dict[str, str]:
+def norm_outliers(candidates: Sequence[Candidate], after_skip: bool) -> dict[str, Cause]:
     """Those whose norm no honest miner with their claim would have.
 
     After a skipped round most contributions hold two rounds' work, so none counts as small.
@@ -71,9 +72,13 @@ def norm_outliers(candidates: Sequence[Candidate], after_skip: bool) -> dict[str
         size, claim = candidate.summary.norm / medians.norm, candidate.steps / medians.steps
         found = f"its norm is {size:.3g} times the median, for {claim:.3g} times the median claim"
         if size > TOO_LARGE * max(claim, 1):
-            reasons[candidate.hotkey] = f"{found}; send the update unscaled, at the run's rate"
+            reasons[candidate.hotkey] = Cause(
+                Code.NORM_OUTLIER, f"{found}; send the update unscaled, at the run's rate"
+            )
         elif size < TOO_SMALL * min(claim, 1) and candidate.settled and not after_skip:
-            reasons[candidate.hotkey] = f"{found}; claim only the steps that were taken"
+            reasons[candidate.hotkey] = Cause(
+                Code.NORM_OUTLIER, f"{found}; claim only the steps that were taken"
+            )
     return reasons
 
 

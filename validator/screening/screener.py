@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from protocol.base.reasons import Cause, Code
 from protocol.spec import RunSpec
 from protocol.training.data.pages import Corpus
 from protocol.training.evaluator import Evaluator
@@ -33,7 +34,7 @@ class Accepted(NamedTuple):
 class Screening:
     accepted: tuple[Accepted, ...]
     """In roster order. With nobody, the round is skipped."""
-    rejections: Mapping[str, str]
+    rejections: Mapping[str, Cause]
     caps: tuple[float, ...] = ()
     reduced: Sequence[bytes] = ()
 
@@ -100,11 +101,13 @@ class Screener:
 
     def _read(
         self, contributions: Sequence[Contribution]
-    ) -> tuple[list[Candidate], dict[str, str]]:
+    ) -> tuple[list[Candidate], dict[str, Cause]]:
         updates = {c.hotkey: partial(_read, self._rule.stretches, c.payload) for c in contributions}
         summaries, flaws = summarize(self._rule.layout, updates, self._secret)
         flaws |= {
-            hotkey: "all of its values are zero; send the update that training gave"
+            hotkey: Cause(
+                Code.ALL_ZERO, "all of its values are zero; send the update that training gave"
+            )
             for hotkey, summary in summaries.items()
             if not summary.norm
         }
@@ -130,7 +133,7 @@ class Screener:
         rows = torch.cat([self._corpus.page("trial", block, entropy, n) for n in range(pages)])
         return LossCheck(RowLosses(self._rule, self._evaluator, base, rows[:wanted]))
 
-    def _merge(self, candidates: Sequence[Candidate], rejections: Mapping[str, str]) -> Screening:
+    def _merge(self, candidates: Sequence[Candidate], rejections: Mapping[str, Cause]) -> Screening:
         if not candidates:
             return Screening((), rejections)
         medians, limits = RoundMedians.among(candidates), caps(candidates)
@@ -169,9 +172,11 @@ def _read(
     return decode(index, payload(index))
 
 
-def _barred(contributions: Sequence[Contribution], history: History) -> dict[str, str]:
+def _barred(contributions: Sequence[Contribution], history: History) -> dict[str, Cause]:
     return {
-        each.hotkey: f"it failed an audit, and is left out of {rounds} more sealed round(s)"
+        each.hotkey: Cause(
+            Code.BARRED, f"it failed an audit, and is left out of {rounds} more sealed round(s)"
+        )
         for each in contributions
         if (rounds := barred_for(history, history.miners.get(each.hotkey)))
     }

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 
 from protocol.base.errors import InvalidError
+from protocol.base.reasons import Cause, code_of
 from protocol.base.schema import as_reason
 from protocol.base.tasks import all_of, both
 from protocol.messages import BlobRef, Manifest, Member, Rejection, Seal, Signed
@@ -80,7 +81,7 @@ class SealBuilder:
                 )
                 admitted[hotkey] = announced
             except InvalidError as error:
-                self._reject(hotkey, str(error))
+                self._reject(hotkey, error.cause)
         return admitted
 
     async def _collect(self, seated: Manifests) -> Manifests:
@@ -95,7 +96,8 @@ class SealBuilder:
         collected = {}
         for (hotkey, manifest), problem in zip(seated.items(), problems, strict=True):
             if problem:
-                self._reject(hotkey, f"it announced, but did not serve its contribution: {problem}")
+                text = f"it announced, but did not serve its contribution: {problem}"
+                self._reject(hotkey, Cause(problem.code, text))
             else:
                 await peer.store.add(manifest.blob)
                 collected[hotkey] = manifest
@@ -118,6 +120,7 @@ class SealBuilder:
         reduced, pieces = await asyncio.to_thread(self._step, screening)
         bandwidths = [peer.directory.bandwidth(member.hotkey) for member in roster]
         return Seal(
+            version=peer.run.spec.version,
             run=peer.run.id,
             hotkey=peer.me,
             round=self._round.number,
@@ -140,5 +143,7 @@ class SealBuilder:
         return refs, tuple(state.step(i, self._base, ref.digest) for i, ref in enumerate(refs))
 
     def _reject(self, hotkey: str, reason: str, *, screened_out: bool = False) -> None:
-        rejection = Rejection(hotkey=hotkey, reason=as_reason(reason), screened_out=screened_out)
+        rejection = Rejection(
+            hotkey=hotkey, reason=as_reason(reason), code=code_of(reason), screened_out=screened_out
+        )
         self._rejections.append(rejection)

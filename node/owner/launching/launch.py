@@ -170,6 +170,7 @@ def _as_published(spec: RunSpec, data: Path, start_block: int) -> RunSpec:
 def _sign(spec: RunSpec, owner: Hotkey, piece: Callable[[int], bytes], parts: int) -> Run:
     text = dump_spec(spec)
     seal = Seal(
+        version=spec.version,
         run=digest_of(text),
         hotkey=owner.ss58_address,
         round=0,

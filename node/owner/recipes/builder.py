@@ -11,7 +11,7 @@ from node.owner.data.tokenizer import ByteEncoder, load_tokenizer
 from node.owner.recipes.readers import is_preset, read_source
 from node.owner.recipes.recipe import Recipe
 from protocol.base.errors import OperatorError
-from protocol.spec import SPARSE_AUDIT_ROWS, Deadlines, RunSpec
+from protocol.spec import LATEST_VERSION, SPARSE_AUDIT_ROWS, Deadlines, RunSpec
 from protocol.spec.documents import parse_document, validate_spec
 from protocol.training.memory import ModelSize
 from protocol.update.config import MUON_MOMENTUM
@@ -66,7 +66,8 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
 
     architecture = build(recipe, source)
     size, notes = architecture.size, [*recipe.notes, *architecture.notes]
-    document = {"name": _name(source), "blocks_per_round": _DEFAULT_BLOCKS} | recipe.spec
+    document = {"version": LATEST_VERSION, "name": _name(source)}
+    document |= {"blocks_per_round": _DEFAULT_BLOCKS} | recipe.spec
     document["model"] = architecture.settings
     document |= _training(recipe, architecture, choices, notes)
     if choices.pretrained:

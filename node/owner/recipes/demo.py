@@ -1,6 +1,6 @@
 """The run that the demo and a new devnet start: a byte-level Llama that a laptop trains."""
 
-from protocol.spec import IncentiveSpec, RunSpec
+from protocol.spec import LATEST_VERSION, IncentiveSpec, RunSpec
 from protocol.training.config import InnerConfig, RateSchedule
 
 DEMO_ROUNDS = 8
@@ -9,6 +9,7 @@ DEMO_ROUNDS = 8
 def demo_spec(rounds: int = DEMO_ROUNDS) -> RunSpec:
     """The learning rate falls over that many rounds, and the run goes on after them."""
     return RunSpec(
+        version=LATEST_VERSION,
         name="demo",
         model={
             "model_type": "llama",
