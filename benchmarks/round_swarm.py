@@ -19,9 +19,8 @@ from node.app.runtime import run_node
 from node.cli.backends import backend_for
 from node.devnet.owner import fit_to_devnet, launch_on_devnet
 from node.devnet.server import Devnet, Keys, hosting
-from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
-from node.miner.loop import Miner
+from node.miner.loop import Miner, contributor_for
 from node.miner.training_thread import BackgroundTrainingThread
 from node.owner.launching.launch import prepare_data, revise
 from node.system.home import Home
@@ -92,7 +91,9 @@ class _Swarm:
             trainer = SleepingTrainer(peer.config, peer.run.spec.inner, rank - 1)
             inner_loop = InnerLoop(trainer, PageStream(shards.corpus, peer.me))
             built.set_result((peer, trainer))
-            return Miner(Contributor(peer, inner_loop, BackgroundTrainingThread()), shards)
+            return Miner(
+                peer, contributor_for(peer, inner_loop, BackgroundTrainingThread()), shards
+            )
 
         async def listen() -> None:
             tell(await self._listen(rank, *await built))

@@ -13,9 +13,8 @@ from protocol.base.errors import OperatorError, UnavailableError, disk_trouble
 from protocol.base.files import remove_drafts
 from protocol.base.interfaces import Chain, Hotkey, Hub, Neuron, SubnetRules, Transport
 from protocol.base.retry import retry
-from protocol.base.signing import digest_of
 from protocol.base.tasks import first_of
-from protocol.messages import Pong, sign, version_key
+from protocol.messages import Pong, Signer, version_key
 from protocol.run import Round, Run
 from protocol.state.archive import Archive
 from protocol.state.blobs import BlobStore
@@ -26,6 +25,7 @@ from protocol.state.journal import Journal
 from protocol.state.shard_cache import DEFAULT_CACHE_BYTES, ShardCache, open_corpus
 from protocol.swarm.allreduce import AllReduceContext
 from protocol.swarm.catch_up import CatchUp
+from protocol.swarm.committer import Committer
 from protocol.swarm.directory import Directory
 from protocol.swarm.discovery import Discovery
 from protocol.swarm.fetching import Fetcher
@@ -33,7 +33,7 @@ from protocol.swarm.follower import Follower
 from protocol.swarm.requests import Kind, Request
 from protocol.swarm.rpc import Rpc
 from protocol.swarm.serving import BlobServer
-from protocol.training.model.causal_lm import hub_config, parse_config, shapes
+from protocol.training.model.causal_lm import parse_config, shapes
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
 
@@ -77,35 +77,46 @@ class Role(Protocol):
 
 
 class Peer:
+    """Builds the parts, and runs them. A role hands each of its own parts the few that it needs."""
+
     def __init__(
         self, run: Run, rules: SubnetRules, clients: Clients, settings: PeerSettings
     ) -> None:
-        folder = settings.folder
+        folder, repo = settings.folder, settings.repo
+        chain, transport = clients.chain, clients.transport
         remove_drafts(folder)
         self.run, self.rules, self.clients, self.settings = run, rules, clients, settings
-        self.me = me = clients.hotkey.ss58_address
+        self.signer = signer = Signer(clients.hotkey, run.id)
+        self.me = me = signer.address
         self.config = parse_config(run.spec.model)
-        self.hub_config = hub_config(self.config)
         self.rule = UpdateRule(run.spec.update, Layout(shapes(self.config), run.spec.update.parts))
-        self.journal = Journal(folder / JOURNAL)
+        self.clock = clock = Clock(chain, rules.block_seconds)
+        self.journal = Journal(folder / JOURNAL, clock)
         self.store = store = BlobStore(folder / "blobs")
         self.state = state = GlobalState(self.rule, store, folder / "head.json")
         self.archive = Archive(run, clients.hub, folder / "amendments.json")
-        self.clock = clock = Clock(clients.chain, rules.block_seconds)
-        self.view = view = ChainView(run, clients.chain, clock, self.archive)
+        self.view = view = ChainView(run, chain, chain, clock, self.archive)
         self.directory = directory = Directory(run.id, view)
-        self.rpc = Rpc(run.id, me, clients.transport, view, directory, self.journal)
-        self.fetcher = Fetcher(self.rpc, store, clock, max(run.spec.deadlines.reduce // 8, 2))
+        self.rpc = rpc = Rpc(run.id, me, transport, view, directory, self.journal)
+        self.fetcher = Fetcher(rpc, store, clock, run.spec.deadlines.stride)
+        self.committer = Committer(run, me, repo, chain, transport, clock, view)
         self.discovery = Discovery(
-            run, clients.hotkey, clients.chain, clients.transport, clock, view, directory, self.rpc
+            run,
+            signer,
+            transport,
+            clock,
+            view,
+            directory,
+            rpc,
+            repo=repo,
+            bandwidth=settings.bandwidth,
         )
-        self.discovery.repo, self.discovery.bandwidth = settings.repo, settings.bandwidth
         self.server = BlobServer(me, run, self.rule, store, clock, view)
-        self.context = AllReduceContext(me, clock, state, self.fetcher, directory)
+        context = AllReduceContext(me, clock, state, self.fetcher, directory)
         catch_up = CatchUp(
             me, self.config, state, view, self.fetcher, self.archive, folder / "downloads"
         )
-        self.follower = Follower(run, view, self.context, self.server, catch_up, self.journal)
+        self.follower = Follower(run, view, context, self.server, catch_up, self.journal)
         self.rpc.on(Kind.BLOB, self.server.answer)
         self.rpc.on(Kind.OFFER, self.follower.answer_offer)
         self.rpc.on(Kind.PROBE, self._answer_probe)
@@ -144,26 +155,13 @@ class Peer:
         """Play until the owner names a successor to a finished run; returns that run's repo."""
         self.discovery.sign_record()
         await self.rpc.serve()
-        background_tasks = (
-            self.clock.run(),
-            self.view.run(),
-            self.discovery.run(),
-            *role.background_tasks(),
-        )
-        await first_of(self._play_rounds(role), self._stay_registered(), *background_tasks)
+        parts = (self.clock, self.view, self.committer, self.discovery)
+        tasks = [*(part.run() for part in parts), *role.background_tasks()]
+        await first_of(self._play_rounds(role), self._stay_registered(), *tasks)
         return self._successor() or ""
 
-    def enter(self, phase: str) -> None:
-        self.journal.enter(phase, self.clock.block)
-
-    def secret(self, label: str) -> str:
-        """A digest that nobody without our hotkey can foresee."""
-        return digest_of(
-            self.clients.hotkey.sign(f"swarm-node/secret\n{self.run.id}{label}".encode())
-        )
-
     async def _play_rounds(self, role: Role) -> None:
-        self.journal.phase = "catching up"
+        self.journal.show("catching up")
         await retry("start", lambda: self._start(role), self.rules.block_seconds, None)
         number = 0
         while True:
@@ -179,7 +177,7 @@ class Peer:
             await self._play_round(role, self.run.round(number))
         await self.follower.catch_up()
         await role.finish()
-        self.journal.phase = "finished"
+        self.journal.show("finished")
         log.info("the run has ended; idling until its owner names a successor")
         await self.view.changed.wait_for(self._successor)
 
@@ -203,10 +201,8 @@ class Peer:
         except OSError as error:
             log.error("round %d: we had to drop out: %s", round.number, disk_trouble(error))
         await self.view.settle(round)
-        if seal := self.state.seal_of(round.number):
-            self.journal.current.sealed = True
-            self.journal.current.state_digest = seal.message.state_digest
-        self.journal.close()
+        seal = self.state.seal_of(round.number)
+        self.journal.close(seal.message.state_digest if seal else None)
         self.follower.forget(round)
         if self.state.is_at(self.view.head) and not self.follower.all_reduces:
             self.store.sweep()
@@ -230,4 +226,4 @@ class Peer:
     async def _answer_probe(self, caller: str, request: Request) -> bytes:
         head = self.state.applied if self.state.recent else None
         pong = Pong(run=self.run.id, hotkey=self.me, nonce=request.digest, head=head)
-        return sign(pong, self.clients.hotkey).blob
+        return self.signer.sign(pong).blob

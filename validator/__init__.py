@@ -1,4 +1,5 @@
-"""What only validators do. `loop.py` is the round, and each folder is one of its steps:
+"""What only validators do. `loop.py` is the round, and each folder is one of its steps,
+which `wiring.py` builds:
 
 admission → seats → screening → sealing, by the coordinator whose slot it is; then judging →
 auditing → weights → publishing, by every validator.

@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable
 
 import torch
 
-from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
-from node.miner.loop import Miner
+from node.miner.loop import Miner, contributor_for
 from node.miner.training_thread import BackgroundTrainingThread
 from node.system.settings import NodeSettings, RoleName
 from protocol.peer import Peer, Role
@@ -17,7 +16,6 @@ from protocol.training.devices import choose_device
 from protocol.training.evaluator import Evaluator
 from protocol.training.parallel import open_trainer
 from validator.loop import Validator
-from validator.measuring.worker import ModelWorker
 
 BuildRole = Callable[[Peer, ShardCache, NodeSettings], Awaitable[Role]]
 
@@ -29,10 +27,10 @@ async def build_role(peer: Peer, shards: ShardCache, settings: NodeSettings) -> 
     if settings.role is RoleName.VALIDATOR:
         set_threads(peer.rule.layout.size, settings)
         evaluator = await asyncio.to_thread(Evaluator, peer.config, settings.local)
-        return Validator(peer, ModelWorker(peer, evaluator, shards.corpus))
+        return Validator(peer, evaluator, shards.corpus)
     inner_loop, thread = await build_inner_loop(peer, shards, settings)
-    contributor = Contributor(peer, inner_loop, thread)
-    return Miner(contributor, shards, publish_weights=settings.publish_weights)
+    contributor = contributor_for(peer, inner_loop, thread)
+    return Miner(peer, contributor, shards, publish_weights=settings.publish_weights)
 
 
 async def build_inner_loop(

@@ -69,11 +69,13 @@ class Cheater(Contributor):
     def __init__(
         self, peer: Peer, inner_loop: Shirker, thread: TrainingThread, cheat: Cheat
     ) -> None:
-        super().__init__(peer, inner_loop, thread)
+        parts = (peer.run, peer.signer, peer.clock, peer.view, peer.state, peer.journal)
+        super().__init__(*parts, peer.settings.folder, inner_loop, thread)
+        self.peer = peer
         self.stolen: Tensor | None = None
         self._shirker = inner_loop
         self._cheat = cheat
-        self._generator = torch.Generator().manual_seed(int(peer.secret("cheat")[:15], 16))
+        self._generator = torch.Generator().manual_seed(int(peer.signer.secret("cheat")[:15], 16))
 
     async def begin(self, number: int) -> None:
         self._shirker.cheat = self._cheat.in_round(number)
@@ -164,7 +166,7 @@ async def build_cheater(kind: str, peer: Peer, shards: ShardCache, settings: Nod
     honest.pages.close()
     inner_loop = Shirker(honest.trainer, PageStream(shards.corpus, CHEATS[kind].pages_of(peer.me)))
     name = str(settings.wallet.hotkey)
-    return Miner(cheater_for(kind, name, settings.home, peer, inner_loop, thread), shards)
+    return Miner(peer, cheater_for(kind, name, settings.home, peer, inner_loop, thread), shards)
 
 
 def cheater_for(

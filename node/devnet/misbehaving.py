@@ -14,7 +14,7 @@ from node.app.runtime import run_node
 from node.devnet.access import open_devnet
 from node.devnet.cheating import build_cheater
 from node.miner.contributor import Contributor
-from node.miner.loop import Miner
+from node.miner.loop import Miner, contributor_for
 from node.system.logs import set_up_logging
 from node.system.settings import NodeSettings, RoleName, WalletChoice
 from node.system.signals import run_program, run_until_stopped
@@ -57,7 +57,7 @@ class Idle(Contributor):
 
 class NotANumber(Contributor):
     def encode(self, round: Round, local: Tensor) -> list[bytes]:
-        rule = self.peer.rule
+        rule = self._rule
         super().encode(round, local)
         local[::97] = float("nan")
         return [rule.encode(i, local[rule.layout.span(i)]) for i in range(rule.layout.parts)]
@@ -76,7 +76,8 @@ def main(kind: str, home: str, name: str) -> None:
         if kind not in KINDS:
             return await build_cheater(kind, peer, shards, settings)
         miner, contributor = KINDS[kind]
-        return miner(contributor(peer, *await build_inner_loop(peer, shards, settings)), shards)
+        inner_loop, thread = await build_inner_loop(peer, shards, settings)
+        return miner(peer, contributor_for(peer, inner_loop, thread, contributor), shards)
 
     set_up_logging()
     wallet = WalletChoice(hotkey=name)

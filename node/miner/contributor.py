@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -17,11 +18,14 @@ from node.miner.inner_loop import Claims, InnerLoop
 from node.miner.saver import Saver
 from node.miner.training_thread import TrainingThread
 from protocol.base.errors import InvalidError, NotFoundError
-from protocol.messages import Anchor, BlobRef, Manifest, Seal, Signed, open_signed, sign
+from protocol.messages import Anchor, BlobRef, Manifest, Seal, Signed, Signer, open_signed
 from protocol.messages.parts import wrap_part
 from protocol.messages.reduction import payload_of
-from protocol.peer import Peer
-from protocol.run import Round
+from protocol.run import Round, Run
+from protocol.state.chain_view import ChainView
+from protocol.state.clock import Clock
+from protocol.state.global_state import GlobalState
+from protocol.state.journal import Journal
 from protocol.training.steps import StepStats
 from protocol.update.feedback import ErrorFeedback
 
@@ -31,21 +35,39 @@ STATE_FILE = "miner.safetensors"
 
 
 class Contributor:
-    def __init__(self, peer: Peer, inner_loop: InnerLoop, thread: TrainingThread) -> None:
-        self.peer = peer
+    def __init__(
+        self,
+        run: Run,
+        signer: Signer,
+        clock: Clock,
+        view: ChainView,
+        state: GlobalState,
+        journal: Journal,
+        folder: Path,
+        inner_loop: InnerLoop,
+        thread: TrainingThread,
+    ) -> None:
+        self._run = run
+        self._signer = signer
+        self._clock = clock
+        self._view = view
+        self._state = state
+        self._journal = journal
+        self._me = signer.address
+        self._rule, self._store = state.rule, state.store
         self.inner_loop = inner_loop
         self.thread = thread
-        self.feedback = ErrorFeedback(peer.rule)
+        self.feedback = ErrorFeedback(self._rule)
         self.pending: Signed[Manifest] | None = None
         """Announced, and its round not yet applied."""
         self.base: Anchor | None = None
-        self._scratch = torch.empty(peer.rule.layout.size)
-        self.saver = Saver(peer.settings.folder / STATE_FILE)
+        self._scratch = torch.empty(self._rule.layout.size)
+        self.saver = Saver(folder / STATE_FILE)
         self._changing = False
         self._digests: dict[int, str] = {}
 
     async def restore(self) -> None:
-        path, size = self.saver.path, self.peer.rule.layout.size
+        path, size = self.saver.path, self._rule.layout.size
         found = await asyncio.to_thread(state_file.load, path, size)
         cut = await asyncio.to_thread(state_file.load_cut, path, size)
         if found:
@@ -91,11 +113,10 @@ class Contributor:
                 await self.thread.between_steps(lambda: inner_loop.return_claims(claims))
                 raise
             manifest = self.describe(round, claims, parts, stats)
-            self._set_pending(sign(manifest, self.peer.clients.hotkey))
-        entry = self.peer.journal.current
-        entry.tokens, entry.loss = manifest.tokens, stats.loss if stats.steps else None
+            self._set_pending(self._signer.sign(manifest))
+        self._journal.note_training(manifest.tokens, stats.loss if stats.steps else None)
         if self.base:
-            await self.saver.cut(self._state(self.base, self.feedback.ref, optimizer, {}))
+            await self.saver.cut(self._snapshot(self.base, self.feedback.ref, optimizer, {}))
         return self.pending
 
     def encode(self, round: Round, local: Tensor) -> list[bytes]:
@@ -104,12 +125,12 @@ class Contributor:
     def describe(
         self, round: Round, claims: Claims, parts: Sequence[BlobRef], stats: StepStats
     ) -> Manifest:
-        run, steps = self.peer.run, sum(claims.values())
+        run, steps = self._run, sum(claims.values())
         return Manifest(
             run=run.id,
-            hotkey=self.peer.me,
+            hotkey=self._me,
             round=round.number,
-            base=self.peer.state.head.message.state_digest,
+            base=self._state.head.message.state_digest,
             tokens=steps * run.spec.inner.page_tokens,
             inner_step=steps,
             block_list=tuple(claims),
@@ -120,20 +141,19 @@ class Contributor:
 
     async def apply(self) -> None:
         """Settle our contribution if its round is over, and move our weights to the head."""
-        peer = self.peer
         await self.saver.settle()
         with self._change():
             if self.pending and self._is_applied(self.pending.message.round):
                 await self._settle(self.pending.message)
                 self.pending = None
-            if self.base != peer.state.applied:
+            if self.base != self._state.applied:
                 if self.inner_loop.is_seeded_before(
-                    peer.run.boundary(peer.state.head.message.round)
+                    self._run.boundary(self._state.head.message.round)
                 ):
                     # We missed that boundary, and pages of the old seed could not be claimed.
-                    await self.begin(peer.run.round_at(peer.clock.block) + 1)
-                await self._rebase(peer.state.head.message)
-                self.base = peer.state.applied
+                    await self.begin(self._run.round_at(self._clock.block) + 1)
+                await self._rebase(self._state.head.message)
+                self.base = self._state.applied
 
     async def save(self) -> None:
         await self.saver.settle()
@@ -147,7 +167,7 @@ class Contributor:
             return self._copy_optimizer(), dict(self.inner_loop.claims)
 
         optimizer, claims = await self.thread.between_steps(copy)
-        await self.saver.save(self._state(self.base, self._scratch, optimizer, claims))
+        await self.saver.save(self._snapshot(self.base, self._scratch, optimizer, claims))
 
     def _copy_optimizer(self) -> dict[str, Tensor]:
         return self.inner_loop.trainer.optimizer_state(self.saver.take_spare())
@@ -164,33 +184,32 @@ class Contributor:
         self._changing = False
 
     async def _beginning(self, number: int) -> Callable[[], None]:
-        run, block = self.peer.run, self.peer.clock.block
+        run, block = self._run, self._clock.block
         if run.is_over(number):
             return self.inner_loop.pause
-        block_hash = await self.peer.clock.hash_of(block)
+        block_hash = await self._clock.hash_of(block)
         rate_factor = run.spec_for(number).schedule.share(number)
         return lambda: self.inner_loop.begin(block, block_hash, rate_factor)
 
     def _is_applied(self, number: int) -> bool:
-        peer = self.peer
-        head = peer.state.head.message.round
-        settled = peer.view.has_settled(peer.run.round(number))
-        return head >= number or (settled and head == peer.view.head.round)
+        head = self._state.head.message.round
+        settled = self._view.has_settled(self._run.round(number))
+        return head >= number or (settled and head == self._view.head.round)
 
     async def _settle(self, manifest: Manifest) -> None:
-        state = self.peer.state
+        state = self._state
         seal = state.seal_of(manifest.round)
         if state.was_skipped(manifest.round):
             await asyncio.to_thread(self._give_back, manifest)
             claims = dict(zip(manifest.block_list, manifest.page_counts, strict=True))
             await self.thread.between_steps(lambda: self.inner_loop.return_claims(claims))
-        elif seal and (rejection := seal.message.rejection_of(self.peer.me)):
+        elif seal and (rejection := seal.message.rejection_of(self._me)):
             log.warning("round %d: we were rejected: %s", manifest.round, rejection.reason)
             self.feedback.clear()
 
     async def _rebase(self, head: Seal) -> None:
-        feedback, state, delta = self.feedback, self.peer.state, self._scratch
-        boundary = self.peer.run.boundary(head.round)
+        feedback, state, delta = self.feedback, self._state, self._scratch
+        boundary = self._run.boundary(head.round)
 
         async def move(move_weights: Callable[[], None]) -> None:
             def in_one_turn() -> None:  # every turn waits for a step to end
@@ -241,32 +260,32 @@ class Contributor:
         self.feedback.buffer.copy_(buffer)
         await self.thread.between_steps(count)
         if notes.pending:
-            self._set_pending(open_signed(Manifest, notes.pending.encode(), self.peer.run.id))
+            self._set_pending(open_signed(Manifest, notes.pending.encode(), self._run.id))
         log.info("resumed from %s, saved at round %d", self.saver.path, notes.base.round)
 
     def _set_pending(self, manifest: Signed[Manifest]) -> None:
         self.pending = manifest
         # Held until the next one, because validators audit after the round is applied.
         digests = [manifest.ref.digest, *(ref.digest for ref in manifest.message.parts)]
-        self.peer.store.hold("contribution", digests)
+        self._store.hold("contribution", digests)
 
     def _store_parts(self, round: Round, payloads: Sequence[bytes]) -> list[BlobRef]:
         refs = []
         for index, payload in enumerate(payloads):
-            blob = wrap_part(self.peer.run.id, round.number, self.peer.me, index, payload)
-            refs.append(BlobRef(digest=self.peer.store.put(blob), length=len(blob)))
+            blob = wrap_part(self._run.id, round.number, self._me, index, payload)
+            refs.append(BlobRef(digest=self._store.put(blob), length=len(blob)))
         return refs
 
     def _give_back(self, manifest: Manifest) -> None:
         for index in range(len(manifest.parts)):
             with suppress(NotFoundError):
-                self.feedback.give_back(index, payload_of(manifest, index, self.peer.store.get))
+                self.feedback.give_back(index, payload_of(manifest, index, self._store.get))
 
     def _give_back_payloads(self, payloads: Sequence[bytes]) -> None:
         for index, payload in enumerate(payloads):
             self.feedback.give_back(index, payload)
 
-    def _state(
+    def _snapshot(
         self, base: Anchor, local: Tensor, optimizer: dict[str, Tensor], claims: Claims
     ) -> state_file.Saved:
         pending = self.pending.blob.decode() if self.pending else None

@@ -9,13 +9,17 @@ from typing import Any
 import torch
 
 from node.miner.contributor import Contributor
+from node.miner.inner_loop import InnerLoop
 from node.miner.publishing import MinerPublisher
+from node.miner.training_thread import TrainingThread
 from protocol.base.errors import InvalidError, UnavailableError
 from protocol.base.retry import BackgroundJob
 from protocol.base.tasks import all_of, both
 from protocol.messages import Manifest, Seal, Signed
+from protocol.peer import Peer
 from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
+from protocol.swarm.discovery import manifest_topic
 from protocol.swarm.requests import Kind, Request
 
 log = logging.getLogger(__name__)
@@ -24,20 +28,39 @@ SAVE_BLOCKS = 50
 """A pre-empted miner loses at most this many blocks of its own steps."""
 
 
+def contributor_for(
+    peer: Peer, inner_loop: InnerLoop, thread: TrainingThread, kind: type[Contributor] = Contributor
+) -> Contributor:
+    parts = (peer.run, peer.signer, peer.clock, peer.view, peer.state, peer.journal)
+    return kind(*parts, peer.settings.folder, inner_loop, thread)
+
+
 class Miner:
     def __init__(
-        self, contributor: Contributor, shards: ShardCache, *, publish_weights: bool = False
+        self,
+        peer: Peer,
+        contributor: Contributor,
+        shards: ShardCache,
+        *,
+        publish_weights: bool = False,
     ) -> None:
-        self.peer = contributor.peer
+        self.peer = peer
         self.contributor = contributor
-        self.publisher = MinerPublisher(self.peer)
+        self.publisher = MinerPublisher(
+            peer.run,
+            peer.me,
+            peer.config,
+            peer.clock,
+            peer.view,
+            peer.archive,
+            peer.settings.repo,
+            peer.settings.folder,
+        )
         self._shards = shards
         self._publish_weights = publish_weights
-        self._prefetch = BackgroundJob(
-            "fetch data", self._fetch_shards, self.peer.rules.block_seconds
-        )
+        self._prefetch = BackgroundJob("fetch data", self._fetch_shards, peer.rules.block_seconds)
         self._flush = BackgroundJob(
-            "save our state", contributor.saver.flush, self.peer.rules.block_seconds
+            "save our state", contributor.saver.flush, peer.rules.block_seconds
         )
         contributor.thread.start(contributor.inner_loop.step)
 
@@ -51,22 +74,22 @@ class Miner:
         if self.contributor.base is None:
             await self.contributor.restore()
         await self.contributor.apply()
-        peer.journal.phase = "waiting for the run to start"
+        peer.journal.show("waiting for the run to start")
         await peer.clock.reach(peer.run.start_block)
         await self.contributor.begin(peer.run.round_at(peer.clock.block) + 1)
 
     async def play_round(self, round: Round) -> None:
         peer = self.peer
         await self._train_until(round.boundary)
-        peer.enter("contribute")
+        peer.journal.enter("contribute")
         await peer.follower.catch_up()
         await self.contributor.apply()
         manifest = await self.contribute(round)
-        peer.enter("seal")
+        peer.journal.enter("seal")
         _, seal = await both(self.announce(round, manifest), peer.follower.follow(round))
-        peer.enter("apply")
+        peer.journal.enter("apply")
         await self.contributor.apply()
-        peer.enter("train")
+        peer.journal.enter("train")
         self._log(round, seal, manifest)
         await self._publish(None)
 
@@ -109,7 +132,7 @@ class Miner:
         peer = self.peer
         seconds = min((round.end - round.boundary) * peer.rules.block_seconds + 60, 86_000)
         with suppress(UnavailableError):
-            topic = peer.discovery.manifest_topic(round.number)
+            topic = manifest_topic(peer.run.id, round.number)
             await peer.clients.transport.publish(topic, manifest.blob, seconds)
 
     async def _tell(self, validator: str, request: Request) -> None:
@@ -124,7 +147,7 @@ class Miner:
 
     async def _train_until(self, boundary: int) -> None:
         clock = self.peer.clock
-        self.peer.journal.phase = "train"
+        self.peer.journal.show("train")
         self._prefetch.request()
         while clock.block + 3 * SAVE_BLOCKS // 2 <= boundary:
             await clock.reach(clock.block + SAVE_BLOCKS)
@@ -144,7 +167,7 @@ class Miner:
         seen, digests = await self.contributor.thread.between_steps(look)
         if claims is not None and weights is not None:
             await asyncio.to_thread(weights.copy_, self.contributor.feedback.ref)
-        self.publisher.publish(seen, digests, weights)
+        self.publisher.publish(self.peer.state.head.message.round, seen, digests, weights)
 
     async def _fetch_shards(self) -> None:
         peer, corpus = self.peer, self._shards.corpus

@@ -52,6 +52,6 @@ async def observe(run: Run, hub: Hub, chain: Chain) -> Observer:
             f"{rules.owner}; check --repo and --network"
         )
     archive, clock = Archive(run, hub), Clock(chain, rules.block_seconds)
-    observer = Observer(archive, clock, ChainView(run, chain, clock, archive))
+    observer = Observer(archive, clock, ChainView(run, chain, chain, clock, archive))
     await observer.read_chain()
     return observer

@@ -49,16 +49,24 @@ class SubnetRules:
     commit_reveal: bool
 
 
-class Chain(Protocol):
-    """One subnet, as one hotkey sees and writes it."""
-
-    async def rules(self) -> SubnetRules: ...
+class BlockSource(Protocol):
+    """The clock that all peers share, and randomness that none of them controls."""
 
     async def finalized_block(self) -> int: ...
 
     async def block_hash(self, block: int) -> str: ...
 
+
+class Membership(Protocol):
+    """Who takes part, and under which rules."""
+
+    async def rules(self) -> SubnetRules: ...
+
     async def neurons(self, block: int) -> Sequence[Neuron]: ...
+
+
+class CommitmentLog(Protocol):
+    """One short value for each hotkey, written in an order on which all peers agree."""
 
     async def commitments(self, block: int) -> Mapping[str, Written]:
         """Every readable commitment by hotkey, exactly as it stood at `block`."""
@@ -66,7 +74,13 @@ class Chain(Protocol):
     async def commit(self, data: bytes) -> None:
         """Replace our commitment with at most 384 bytes. Returns once a block includes it."""
 
+
+class Payments(Protocol):
     async def set_weights(self, weights: Mapping[int, float]) -> None: ...
+
+
+class Chain(BlockSource, Membership, CommitmentLog, Payments, Protocol):
+    """A Bittensor subnet serves as all four. Only wiring code needs to know that."""
 
 
 class Hub(Protocol):

@@ -7,7 +7,7 @@ outside of rounds.
 """
 
 from protocol.messages.amendments import Amendment, Amendments, version_key
-from protocol.messages.envelope import BlobRef, Signed, open_signed, sign
+from protocol.messages.envelope import BlobRef, Signed, Signer, open_signed, sign
 from protocol.messages.presence import Multiaddr, PeerId, PeerRecord, Pong
 from protocol.messages.report import Audit, Quality, Report, Status, Verdict
 from protocol.messages.seal import (
@@ -40,6 +40,7 @@ __all__ = [
     "Report",
     "Seal",
     "Signed",
+    "Signer",
     "Status",
     "Verdict",
     "anchor_of",

@@ -89,6 +89,22 @@ def sign(message: M, hotkey: Hotkey) -> Signed[M]:
     return Signed(message, b'{"signature":"%s","message":%s}' % (signature, body))
 
 
+class Signer:
+    """Our hotkey, as it acts in one run."""
+
+    def __init__(self, hotkey: Hotkey, run: str) -> None:
+        self.address = hotkey.ss58_address
+        self._hotkey = hotkey
+        self._run = run
+
+    def sign(self, message: M) -> Signed[M]:
+        return sign(message, self._hotkey)
+
+    def secret(self, label: str) -> str:
+        """A digest that nobody without our hotkey can foresee."""
+        return digest_of(self._hotkey.sign(f"swarm-node/secret\n{self._run}{label}".encode()))
+
+
 def open_signed(kind: type[M], blob: bytes, run: str) -> Signed[M]:
     """The message in `blob`, if it is well formed, of this run, and signed by its own hotkey."""
     if len(blob) > kind.LIMIT:

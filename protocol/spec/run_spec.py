@@ -70,6 +70,11 @@ class Deadlines(StrictModel):
     anchor: int = Field(8, ge=1)
     """The end of a slot that is kept for the anchor: finality's lag, and inclusion."""
 
+    @property
+    def stride(self) -> int:
+        """How long one holder of a blob gets, at first, before the next is asked."""
+        return max(self.reduce // 8, 2)
+
     @model_validator(mode="after")
     def _phases_fit(self) -> Self:
         needed = self.collect + self.reduce + self.anchor
@@ -151,7 +156,7 @@ class RunSpec(StrictModel):
     @model_validator(mode="after")
     def _keys_fit_version(self) -> Self:
         for key in SINCE_VERSION_2 if self.version == 1 else ():
-            if attrgetter(key)(self) != attrgetter(key)(RunSpec.model_construct()):
+            if attrgetter(key)(self) != attrgetter(key)(RunSpec.model_construct(name="", model={})):
                 raise ValueError(f"{key} needs `version: 2`; set that, or leave the key out")
         return self
 

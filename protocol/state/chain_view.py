@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from protocol.base.errors import InvalidError, UnavailableError
-from protocol.base.interfaces import Chain, Neuron, Written
+from protocol.base.interfaces import CommitmentLog, Membership, Neuron, Written
 from protocol.base.retry import retry
 from protocol.base.tasks import Signal
 from protocol.commitments import Commitment, Pin, find_head
@@ -21,7 +21,14 @@ REFRESH_BLOCKS = 10
 class ChainView:
     """Reads as little as it can: public endpoints allow about one request a second."""
 
-    def __init__(self, run: Run, chain: Chain, clock: Clock, archive: Archive) -> None:
+    def __init__(
+        self,
+        run: Run,
+        members: Membership,
+        commitments: CommitmentLog,
+        clock: Clock,
+        archive: Archive,
+    ) -> None:
         self.block = -1
         """The finalized block at which `head` and `written` were read."""
         self.head: Anchor = anchor_of(run.genesis)
@@ -33,7 +40,8 @@ class ChainView:
         self.changed = Signal()
         self._pinned = ""
         self._run = run
-        self._chain = chain
+        self._members = members
+        self._log = commitments
         self._clock = clock
         self._archive = archive
         self._neurons_block = -REFRESH_BLOCKS
@@ -76,10 +84,10 @@ class ChainView:
 
     async def _read(self) -> None:
         block = self._clock.block
-        written = await self._chain.commitments(block)
+        written = await self._log.commitments(block)
         neurons = self.neurons
         if block >= self._neurons_block + REFRESH_BLOCKS:
-            neurons = {neuron.hotkey: neuron for neuron in await self._chain.neurons(block)}
+            neurons = {neuron.hotkey: neuron for neuron in await self._members.neurons(block)}
         await self._read_amendments(written, block)
         if neurons is not self.neurons:
             self.neurons, self._neurons_block = neurons, block

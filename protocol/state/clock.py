@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from protocol.base.interfaces import Chain
+from protocol.base.interfaces import BlockSource
 from protocol.base.retry import retry
 from protocol.base.tasks import Signal
 
@@ -15,18 +15,18 @@ LEAP_BLOCKS = 3
 class Clock:
     """Never runs backwards, whatever a stale endpoint says, and stands still without a chain."""
 
-    def __init__(self, chain: Chain, block_seconds: float) -> None:
+    def __init__(self, blocks: BlockSource, block_seconds: float) -> None:
         self.block_seconds = block_seconds
         self.block = 0
         self.unseen = range(0)
         """The blocks of the last leap: we were frozen, or could not read the chain."""
-        self._chain = chain
+        self._blocks = blocks
         self._ticked = Signal()
         self._alarms: dict[asyncio.Timeout, int] = {}
 
     async def read(self) -> None:
         block = await retry(
-            "read the finalized block", self._chain.finalized_block, self.block_seconds, None
+            "read the finalized block", self._blocks.finalized_block, self.block_seconds, None
         )
         if block >= self.block + LEAP_BLOCKS:
             self.unseen = range(self.block + 1, block)
@@ -59,7 +59,7 @@ class Clock:
     async def hash_of(self, block: int) -> str:
         await self.reach(block)
         return await retry(
-            "read a block's hash", lambda: self._chain.block_hash(block), self.block_seconds, None
+            "read a block's hash", lambda: self._blocks.block_hash(block), self.block_seconds, None
         )
 
     @asynccontextmanager

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from protocol.base import stored
+from protocol.state.clock import Clock
 
 KEPT_ENTRIES = 128
 
@@ -37,11 +38,12 @@ class _Entries(BaseModel):
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, clock: Clock) -> None:
         self.phase = "starting"
         self.current = Entry(round=0)
         self.entries = read_journal(path)
         self._path = path
+        self._clock = clock
         self._began = 0.0
 
     def open(self, round: int) -> None:
@@ -49,14 +51,29 @@ class Journal:
         self.current.round = round
         self.current.phases = []
 
-    def enter(self, phase: str, block: int) -> None:
+    def show(self, phase: str) -> None:
+        """What we do outside of a round's timeline."""
+        self.phase = phase
+
+    def enter(self, phase: str) -> None:
         now = asyncio.get_running_loop().time()
         if not self.current.phases:
             self._began = now
         self.phase = phase
-        self.current.phases.append(Phase(name=phase, block=block, seconds=now - self._began))
+        self.current.phases.append(
+            Phase(name=phase, block=self._clock.block, seconds=now - self._began)
+        )
 
-    def close(self) -> None:
+    def count_bytes(self, *, sent: int, received: int) -> None:
+        self.current.bytes_sent += sent
+        self.current.bytes_received += received
+
+    def note_training(self, tokens: int, loss: float | None) -> None:
+        self.current.tokens, self.current.loss = tokens, loss
+
+    def close(self, state_digest: str | None) -> None:
+        """With the round's new state, or None if we applied no seal for it."""
+        self.current.sealed, self.current.state_digest = state_digest is not None, state_digest
         earlier = [entry for entry in self.entries if entry.round < self.current.round]
         self.entries = [*earlier, self.current][-KEPT_ENTRIES:]
         self.current = Entry(round=self.current.round + 1)

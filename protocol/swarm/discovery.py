@@ -1,14 +1,12 @@
-"""Staying findable: our chain commitment, our record in the DHT, and a line to each validator."""
+"""Staying findable: our signed record in the DHT, and an open connection to each validator."""
 
-import asyncio
 import logging
 from contextlib import suppress
 
 from protocol.base.errors import InvalidError, UnavailableError
-from protocol.base.interfaces import Chain, Hotkey, Transport
+from protocol.base.interfaces import Transport
 from protocol.base.tasks import all_of
-from protocol.commitments import Commitment
-from protocol.messages import Anchor, PeerRecord, sign
+from protocol.messages import PeerRecord, Signer
 from protocol.run import Run
 from protocol.state.chain_view import REFRESH_BLOCKS, ChainView
 from protocol.state.clock import Clock
@@ -19,35 +17,35 @@ from protocol.swarm.rpc import Rpc
 log = logging.getLogger(__name__)
 
 
+def manifest_topic(run: str, round: int) -> str:
+    """Where in the DHT miners put their manifests."""
+    return f"{run}/manifest/{round}"
+
+
 class Discovery:
     def __init__(
         self,
         run: Run,
-        hotkey: Hotkey,
-        chain: Chain,
+        signer: Signer,
         transport: Transport,
         clock: Clock,
         view: ChainView,
         directory: Directory,
         rpc: Rpc,
+        *,
+        repo: str | None,
+        bandwidth: float,
     ) -> None:
-        self.repo: str | None = None
-        self.bandwidth = 0.0
-        self.anchored_round = 0
-        """The last round for which we may have sent an anchor, in this process or before."""
         self._run = run
-        self._hotkey = hotkey
-        self._me = hotkey.ss58_address
-        self._chain = chain
+        self._signer = signer
+        self._me = signer.address
         self._transport = transport
         self._clock = clock
         self._view = view
         self._directory = directory
         self._rpc = rpc
-        self._writing = asyncio.Lock()
-
-    def manifest_topic(self, round: int) -> str:
-        return f"{self._run.id}/manifest/{round}"
+        self._repo = repo
+        self._bandwidth = bandwidth
 
     def sign_record(self) -> None:
         address = self._transport.address
@@ -57,60 +55,13 @@ class Discovery:
             block=self._clock.block,
             peer_id=address.peer_id,
             multiaddrs=address.multiaddrs,
-            repo=self.repo,
-            bandwidth=self.bandwidth,
+            repo=self._repo,
+            bandwidth=self._bandwidth,
         )
-        self._rpc.record = sign(record, self._hotkey).blob
+        self._rpc.introduce_as(self._signer.sign(record).blob)
 
     async def run(self) -> None:
-        await all_of(self._keep_committed(), self._keep_published(), self._keep_greeting())
-
-    async def anchor(self, anchor: Anchor) -> None:
-        """Sent once and never again: a repeat that came late would replace one that counted."""
-        await self._commit(anchor)
-
-    async def _commit(self, anchor: Anchor | None) -> None:
-        async with self._writing:
-            await self._chain.commit(self._commitment(anchor).encode(self._run.id))
-
-    @property
-    def is_committed(self) -> bool:
-        """Whether the chain shows where we are now."""
-        current = self._view.commitments.get(self._me)
-        ours = Commitment.parse(self._commitment(None).encode(self._run.id), self._run.id)
-        return (
-            current is not None
-            and ours is not None
-            and (current.peer_id, current.multiaddrs, current.repo)
-            == (ours.peer_id, ours.multiaddrs, ours.repo)
-        )
-
-    def _commitment(self, anchor: Anchor | None) -> Commitment:
-        address = self._transport.address
-        return Commitment(
-            peer_id=address.peer_id,
-            multiaddrs=address.multiaddrs,
-            repo=self.repo,
-            head=self._view.head if self._me in self._run.all_coordinators else None,
-            anchor=anchor,
-        )
-
-    async def _keep_committed(self) -> None:
-        def may_write() -> bool:
-            # While an anchor of ours is undecided, a write could erase it after others applied it.
-            last = self.anchored_round
-            decided = not last or self._view.has_settled(self._run.round(last))
-            return decided and not self.is_committed
-
-        while True:
-            await self._view.changed.wait_for(may_write)
-            try:
-                await self._commit(None)
-            except UnavailableError as error:
-                log.warning("could not write our address on the chain: %s; will try again", error)
-                await asyncio.sleep(REFRESH_BLOCKS * self._clock.block_seconds)
-            else:
-                await self._view.head_at(self._clock.block + REFRESH_BLOCKS)
+        await all_of(self._keep_published(), self._keep_greeting())
 
     async def _keep_published(self) -> None:
         """Twice a round, and clear of the boundary, where the DHT has manifests to carry."""

@@ -119,13 +119,13 @@ class Follower:
 
         while True:
             await self.joined.wait_for(waiting)
-            self._journal.enter("all-reduce", self._context.clock.block)
+            self._journal.enter("all-reduce")
             for all_reduce in waiting():
                 tasks[all_reduce.seal.ref.digest] = asyncio.create_task(self._take_part(all_reduce))
 
     async def _take_part(self, all_reduce: AllReduce) -> None:
         await all_reduce.run()
-        self._journal.enter("anchor", self._context.clock.block)
+        self._journal.enter("anchor")
 
     async def _reach_head(self) -> None:
         state = self._state

@@ -32,7 +32,7 @@ class Rpc:
         journal: Journal,
     ) -> None:
         self.record = b""
-        """Our own signed record."""
+        """Our own signed record, which opens each of our requests."""
         self._transport = transport
         self._view = view
         self._directory = directory
@@ -41,6 +41,9 @@ class Rpc:
         self._busy_until: dict[str | None, float] = {}
         self._run = run
         self._me = me
+
+    def introduce_as(self, record: bytes) -> None:
+        self.record = record
 
     def on(self, kind: Kind, answer: Answer) -> None:
         self._answers[kind] = answer
@@ -54,7 +57,7 @@ class Rpc:
             raise NoAddressError("it has published no address")
         data = request._replace(callee=hotkey).encode(self.record)
         reply = await self._transport.call(address, data, requests.reply_limit(limit))
-        self._count(sent=data, received=reply)
+        self._journal.count_bytes(sent=len(data), received=len(reply))
         return requests.open_reply(reply)
 
     def _gate(self, peer_id: str) -> int:
@@ -85,7 +88,7 @@ class Rpc:
             reply = requests.decline(error)
         except OSError as error:
             reply = requests.decline(RefusedError(f"this peer's disk failed ({error.strerror})"))
-        self._count(sent=reply, received=data)
+        self._journal.count_bytes(sent=len(reply), received=len(data))
         return reply
 
     def _identify(self, peer_id: str, blob: bytes) -> str:
@@ -96,10 +99,6 @@ class Rpc:
             raise RefusedError("the caller is not registered, or only just")
         self._directory.note(record)
         return record.hotkey
-
-    def _count(self, *, sent: bytes, received: bytes) -> None:
-        self._journal.current.bytes_sent += len(sent)
-        self._journal.current.bytes_received += len(received)
 
 
 async def _hello(caller: str, request: Request) -> bytes:

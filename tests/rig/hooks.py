@@ -16,7 +16,7 @@ from node.devnet.server import Devnet
 from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner
 from protocol.state.journal import Journal
-from protocol.swarm.discovery import Discovery
+from protocol.swarm.committer import Committer
 
 
 def install(orders: str, step_seconds: float = 1, most_steps: int = 1) -> None:
@@ -44,7 +44,7 @@ def _pace_training(seconds: float, most_steps: int) -> None:
 def _strike_when_ordered(orders: Path) -> None:
     """From within, because a phase may be over in a millisecond. Beside the journal's phases there
     are `announced`, and the moments just before and after the anchor is written."""
-    enter, announce, anchor = Journal.enter, Miner.announce, Discovery.anchor
+    enter, announce, anchor = Journal.enter, Miner.announce, Committer.anchor
 
     def reach(round, phase):
         order = json.loads(orders.read_bytes()) if orders.exists() else None
@@ -62,12 +62,12 @@ def _strike_when_ordered(orders: Path) -> None:
         await announce(miner, round, manifest)
         reach(round.number, "announced")
 
-    async def anchoring(discovery, written):
+    async def anchoring(committer, written):
         reach(written.round, "anchoring")
-        await anchor(discovery, written)
+        await anchor(committer, written)
         reach(written.round, "anchored")
 
-    Journal.enter, Miner.announce, Discovery.anchor = entering, announcing, anchoring
+    Journal.enter, Miner.announce, Committer.anchor = entering, announcing, anchoring
 
 
 def _let_the_devnet_obey(orders: Path) -> None:

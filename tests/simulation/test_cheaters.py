@@ -18,7 +18,7 @@ def add(world, kind, name=None):
         inner_loop = Shirker(Trainer(peer.config, peer.run.spec.inner, LOCAL), pages)
         thread = SimTrainingThread(process)
         return Miner(
-            cheater_for(kind, name or kind, world.folder, peer, inner_loop, thread), shards
+            peer, cheater_for(kind, name or kind, world.folder, peer, inner_loop, thread), shards
         )
 
     return world.add(name or kind, build)

@@ -7,6 +7,7 @@ import pytest
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
 from tests.simulation.world import simulate
+from validator.measuring.worker import ModelWorker
 
 
 def run_with(faults, rounds, check, **options):
@@ -123,7 +124,7 @@ def test_wrong_arithmetic_is_disputed_with_evidence_and_blames_no_miner(caplog):
     async def story(world):
         world.start_all()
         await world.reach(world.run.boundary(1) - 2)
-        screener = world.nodes["v0"].role._bench._screener
+        screener = world.nodes["v0"].role.steps.screener
         honest = screener.screen
 
         def biased(*args):
@@ -192,14 +193,10 @@ def test_an_offer_that_comes_after_the_anchor_hangs_no_validator():
 
 
 def test_a_slow_evaluation_costs_the_loss_figure_and_not_the_next_round(monkeypatch):
-    in_thread = asyncio.to_thread
+    async def slowly(*arguments):
+        await asyncio.sleep(3600)
 
-    async def slowly(work, *arguments):
-        if getattr(work, "__qualname__", "") == "Bench.measure":
-            await asyncio.sleep(3600)
-        return await in_thread(work, *arguments)
-
-    monkeypatch.setattr(asyncio, "to_thread", slowly)
+    monkeypatch.setattr(ModelWorker, "evaluate", slowly)
 
     def check(world):
         assert [sealer(world, 1), sealer(world, 2)] == ["v0", "v0"]

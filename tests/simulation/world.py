@@ -14,7 +14,7 @@ import torch
 from node.devnet.ledger import Ledger
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
-from node.miner.loop import Miner
+from node.miner.loop import Miner, contributor_for
 from node.owner.data.prepare import prepare
 from node.owner.launching.launch import launch
 from protocol.base.errors import OperatorError
@@ -33,7 +33,6 @@ from tests.simulation.network import SimTransport
 from tests.simulation.services import SimChain, SimHub
 from tests.simulation.virtual import PROCESS, VirtualLoop
 from validator.loop import Validator
-from validator.measuring.worker import ModelWorker
 
 BLOCK_SECONDS = 12.0
 STEP_BLOCKS = 20
@@ -144,14 +143,16 @@ class Process:
 
 def build_validator(process, shards):
     peer = process.peer
-    return Validator(peer, ModelWorker(peer, Evaluator(peer.config, LOCAL), shards.corpus))
+    return Validator(peer, Evaluator(peer.config, LOCAL), shards.corpus)
 
 
 def build_miner(process, shards, miner=Miner, contributor=Contributor):
     peer = process.peer
     trainer = Trainer(peer.config, peer.run.spec.inner, LOCAL)
     inner_loop = InnerLoop(trainer, PageStream(shards.corpus, peer.me, ahead=0))
-    return miner(contributor(peer, inner_loop, SimTrainingThread(process)), shards)
+    return miner(
+        peer, contributor_for(peer, inner_loop, SimTrainingThread(process), contributor), shards
+    )
 
 
 class Node:
@@ -306,8 +307,8 @@ class World:
         """Listen in on the peer; nothing that it does is changed."""
         enter, move_to = peer.journal.enter, peer.state.move_to
 
-        def entering(phase, block):
-            enter(phase, block)
+        def entering(phase):
+            enter(phase)
             self.event(node, phase)
 
         def moving(recent):

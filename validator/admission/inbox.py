@@ -4,10 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from protocol.base.errors import InvalidError, RefusedError
+from protocol.base.interfaces import (
+    Transport,
+)
 from protocol.base.reasons import Cause, Code
 from protocol.messages import Manifest, open_signed
-from protocol.peer import Peer
-from protocol.run import Round
+from protocol.run import Round, Run
+from protocol.state.chain_view import ChainView
+from protocol.state.clock import Clock
+from protocol.swarm.directory import Directory
+from protocol.swarm.discovery import manifest_topic
+from protocol.swarm.fetching import Fetcher
 from protocol.swarm.requests import Kind, Request
 from validator.admission.manifests import Announcement
 
@@ -17,17 +24,31 @@ LATE = Cause(Code.LATE, "its manifest arrived after the manifests had closed")
 class Inbox:
     """A hotkey's first manifest of a round is the one that counts."""
 
-    def __init__(self, peer: Peer) -> None:
-        self._peer = peer
+    def __init__(
+        self,
+        run: Run,
+        me: str,
+        clock: Clock,
+        view: ChainView,
+        directory: Directory,
+        transport: Transport,
+        fetcher: Fetcher,
+    ) -> None:
+        self._run = run
+        self._me = me
+        self._clock = clock
+        self._view = view
+        self._directory = directory
+        self._transport = transport
+        self._fetcher = fetcher
         self._rounds: defaultdict[int, dict[str, Announcement]] = defaultdict(dict)
-        peer.rpc.on(Kind.ANNOUNCE, self._answer)
 
     def noted(self, round: Round) -> Mapping[str, Announcement]:
         return dict(self._rounds[round.number])
 
     async def note_manifests(self, round: Round) -> Mapping[str, Announcement]:
         """Returns when the manifests close."""
-        clock = self._peer.clock
+        clock = self._clock
         for old in [number for number in self._rounds if number < round.number]:
             del self._rounds[old]
         period = max((round.close - round.boundary) // 4, 1)
@@ -38,32 +59,30 @@ class Inbox:
         return self.noted(round)
 
     async def search(self, round: Round) -> None:
-        peer = self._peer
-        silent = [key for key in peer.view.neurons if key not in self._rounds[round.number]]
-        findable = [key for key in silent if key != peer.me and peer.directory.address(key)]
-        topic = peer.discovery.manifest_topic(round.number)
-        for hotkey, blob in (await peer.clients.transport.lookup(topic, findable)).items():
+        silent = [key for key in self._view.neurons if key not in self._rounds[round.number]]
+        findable = [key for key in silent if key != self._me and self._directory.address(key)]
+        topic = manifest_topic(self._run.id, round.number)
+        for hotkey, blob in (await self._transport.lookup(topic, findable)).items():
             self._note(round, hotkey, blob)
 
-    async def _answer(self, caller: str, request: Request) -> bytes:
-        peer = self._peer
-        now = peer.run.round_at(peer.clock.block)
+    async def answer(self, caller: str, request: Request) -> bytes:
+        now = self._run.round_at(self._clock.block)
         if not now <= request.round <= now + 1:
             raise RefusedError(f"this validator is at round {now}")
         if caller not in self._rounds[request.round]:
             asked = Request(Kind.BLOB, request.digest)
-            blob = await peer.fetcher.download(caller, asked, Manifest.LIMIT)
-            self._note(peer.run.round(request.round), caller, blob)
+            blob = await self._fetcher.download(caller, asked, Manifest.LIMIT)
+            self._note(self._run.round(request.round), caller, blob)
         return b""
 
     def _note(self, round: Round, hotkey: str, blob: bytes) -> None:
         announcement: Announcement
         try:
-            announcement = open_signed(Manifest, blob, self._peer.run.id)
+            announcement = open_signed(Manifest, blob, self._run.id)
         except InvalidError as error:
             announcement = error.cause
-        if round.close - 1 in self._peer.clock.unseen:
+        if round.close - 1 in self._clock.unseen:
             return  # we were away at the close, and cannot tell who was late
-        if self._peer.clock.block >= round.close:
+        if self._clock.block >= round.close:
             announcement = LATE
         self._rounds[round.number].setdefault(hotkey, announcement)

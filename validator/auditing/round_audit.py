@@ -9,12 +9,17 @@ from protocol.base.errors import InvalidError, NotFoundError
 from protocol.base.schema import as_reason
 from protocol.base.signing import digest_of
 from protocol.base.tasks import all_of
-from protocol.messages import Audit, BlobRef, Manifest, Member, Seal
+from protocol.messages import Audit, BlobRef, Manifest, Member, Seal, Signer
 from protocol.messages.reduction import open_manifest, reduce_part
-from protocol.peer import Peer
+from protocol.run import Run
+from protocol.state.chain_view import ChainView
+from protocol.state.clock import Clock
+from protocol.state.global_state import GlobalState
+from protocol.swarm.fetching import Fetcher
+from validator.auditing.mark_test import Auditor
 from validator.history import History
 from validator.history.standing import grade_audits
-from validator.measuring.inputs import Claim
+from validator.measuring.inputs import Base, Claim, Contribution
 from validator.measuring.worker import ModelWorker
 
 log = logging.getLogger(__name__)
@@ -33,22 +38,44 @@ class Findings:
 class RoundAudit:
     """One sealed round's. What cannot be fetched in time is no evidence against anyone."""
 
-    def __init__(self, peer: Peer, worker: ModelWorker, seal: Seal, base: Seal) -> None:
-        self._peer = peer
+    def __init__(
+        self,
+        run: Run,
+        signer: Signer,
+        state: GlobalState,
+        clock: Clock,
+        view: ChainView,
+        fetcher: Fetcher,
+        worker: ModelWorker,
+        auditor: Auditor,
+        seal: Seal,
+        base: Seal,
+    ) -> None:
+        self._run = run
+        self._signer = signer
+        self._state = state
+        self._clock = clock
+        self._view = view
+        self._fetcher = fetcher
+        self._deadlines = run.spec.deadlines
+        self._store = state.store
         self._worker = worker
+        self._auditor = auditor
         self._seal = seal
         self._base = base
         self._findings = Findings()
 
     async def run(self, history: History) -> Findings:
-        peer, seal = self._peer, self._seal
-        budget = peer.clock.block + peer.run.spec.deadlines.collect
-        async with peer.clock.until(min(budget, peer.run.boundary(seal.round + 1))):
+        seal = self._seal
+        budget = self._clock.block + self._deadlines.collect
+        async with self._clock.until(min(budget, self._run.boundary(seal.round + 1))):
             entropy = await self._entropy()
-            if seal.hotkey != peer.me:
-                await self._check_sums(int(peer.secret(f"sums {entropy}"), 16) % len(seal.reduced))
+            if seal.hotkey != self._signer.address:
+                await self._check_sums(
+                    int(self._signer.secret(f"sums {entropy}"), 16) % len(seal.reduced)
+                )
             members = {member.hotkey: member for member in seal.roster}
-            for hotkey in self._worker.auditor.draw(seal.round, list(members), history, entropy):
+            for hotkey in self._auditor.draw(seal.round, list(members), history, entropy):
                 await self._audit(members[hotkey], entropy)
         claims = {member.hotkey: member.tokens for member in seal.roster}
         self._findings.audits = grade_audits(history, self._findings.audits, claims)
@@ -59,18 +86,20 @@ class RoundAudit:
 
         So all validators put the same questions, each to its own model, and their weights agree.
         """
-        peer, seal = self._peer, self._seal
-        anchored = peer.view.written.get(seal.hotkey)
-        block_hash = await peer.clock.hash_of(max(anchored.block if anchored else 0, seal.block))
+        seal = self._seal
+        anchored = self._view.written.get(seal.hotkey)
+        block_hash = await self._clock.hash_of(max(anchored.block if anchored else 0, seal.block))
         return digest_of(f"audit {block_hash} {seal.state_digest}".encode())
 
     async def _check_sums(self, index: int) -> None:
-        peer, seal = self._peer, self._seal
+        seal = self._seal
         manifests: Sequence[Manifest] = ()
         try:
             manifests = await all_of(*map(self._manifest, seal.roster))
             await all_of(*(self._fetch(each.hotkey, each.parts[index]) for each in manifests))
-            await asyncio.to_thread(reduce_part, peer.rule, seal, manifests, index, peer.store.get)
+            await asyncio.to_thread(
+                reduce_part, self._state.rule, seal, manifests, index, self._store.get
+            )
         except NotFoundError as error:
             log.debug("round %d: could not check part %d: %s", seal.round, index, error)
         except InvalidError as error:
@@ -84,11 +113,15 @@ class RoundAudit:
             manifest = await self._manifest(member)
             await all_of(*(self._fetch(member.hotkey, ref) for ref in manifest.parts))
             claims = [
-                Claim(block, await self._peer.clock.hash_of(block), pages)
+                Claim(block, await self._clock.hash_of(block), pages)
                 for block, pages in zip(manifest.block_list, manifest.page_counts, strict=False)
             ]
-            audit = await asyncio.to_thread(
-                self._worker.audit, self._base, manifest, claims, entropy
+            base, contribution = (
+                Base.of(self._base, self._store),
+                Contribution.of(manifest, self._store),
+            )
+            audit = await self._worker.run(
+                self._auditor.measure, manifest.round, base, contribution, claims, entropy
             )
         except (NotFoundError, InvalidError) as error:
             log.warning("round %d: could not audit %s: %s", self._seal.round, member.hotkey, error)
@@ -97,10 +130,10 @@ class RoundAudit:
 
     async def _manifest(self, member: Member) -> Manifest:
         await self._fetch(member.hotkey, member.manifest)
-        blob = await self._peer.store.read(member.manifest.digest)
-        return open_manifest(self._peer.rule, self._seal, member, blob)
+        blob = await self._store.read(member.manifest.digest)
+        return open_manifest(self._state.rule, self._seal, member, blob)
 
     async def _fetch(self, owner: str, ref: BlobRef) -> None:
         """The coordinator holds it too, so a miner cannot dodge its audit by keeping silent."""
-        if not await self._peer.fetcher.find(ref, [owner, self._seal.hotkey], _PASSES):
+        if not await self._fetcher.find(ref, [owner, self._seal.hotkey], _PASSES):
             raise NotFoundError("neither its miner nor the coordinator served it")

@@ -7,11 +7,15 @@ from collections.abc import Collection
 from protocol.base.errors import InvalidError, NoAddressError, UnavailableError
 from protocol.base.reasons import Cause, Code
 from protocol.base.tasks import all_of, cancel
-from protocol.messages import BlobRef, Pong, Seal, Signed, anchor_of, open_signed
-from protocol.peer import Peer
-from protocol.run import Round
+from protocol.messages import BlobRef, Pong, Seal, Signed, Signer, anchor_of, open_signed
+from protocol.run import Round, Run
+from protocol.state.chain_view import ChainView
+from protocol.state.clock import Clock
 from protocol.swarm.allreduce import AllReduce
+from protocol.swarm.fetching import Fetcher
+from protocol.swarm.follower import Follower
 from protocol.swarm.requests import Kind, Request
+from protocol.swarm.rpc import Rpc
 
 Problems = dict[str, Cause | None]
 
@@ -21,8 +25,26 @@ PROBE_ATTEMPTS = 3
 class PeerChecker:
     """One round's. Use it in an `async with`: it checks reducers while the all-reduce runs."""
 
-    def __init__(self, peer: Peer, round: Round) -> None:
-        self._peer = peer
+    def __init__(
+        self,
+        run: Run,
+        signer: Signer,
+        clock: Clock,
+        view: ChainView,
+        rpc: Rpc,
+        fetcher: Fetcher,
+        follower: Follower,
+        round: Round,
+    ) -> None:
+        self._run = run
+        self._signer = signer
+        self._clock = clock
+        self._view = view
+        self._rpc = rpc
+        self._fetcher = fetcher
+        self._follower = follower
+        self._deadlines = run.spec.deadlines
+        self._me = signer.address
         self._round = round
         self._checks: dict[str, asyncio.Task[Problems]] = {}
 
@@ -34,30 +56,28 @@ class PeerChecker:
         await cancel(self._watching, *self._checks.values())
 
     async def probe_all(self) -> Problems:
-        peer = self._peer
-        hotkeys = [hotkey for hotkey in peer.view.neurons if hotkey != peer.me]
-        by = peer.clock.block + peer.run.spec.deadlines.collect
+        hotkeys = [hotkey for hotkey in self._view.neurons if hotkey != self._me]
+        by = self._clock.block + self._deadlines.collect
         problems = await all_of(*(self._probe(hotkey, by) for hotkey in hotkeys))
-        return {peer.me: None, **dict(zip(hotkeys, problems, strict=True))}
+        return {self._me: None, **dict(zip(hotkeys, problems, strict=True))}
 
     async def reducers(self, seal: Signed[Seal]) -> Problems:
         if check := self._checks.get(seal.ref.digest):
             return await check
         # We learned of the seal only from its anchor. Reducers get their full time, or no blame.
-        by = self._peer.clock.block + self._peer.run.spec.deadlines.reduce
-        if by > self._peer.run.boundary(self._round.number + 1):
+        by = self._clock.block + self._deadlines.reduce
+        if by > self._run.boundary(self._round.number + 1):
             return {}
         return await self._check_reducers(seal.message, (), by)
 
     async def followers(self, seal: Signed[Seal], probes: Problems) -> list[str]:
-        peer = self._peer
-        alive = (hotkey for hotkey in peer.view.validators if probes.get(hotkey, "") is None)
-        others = [hotkey for hotkey in alive if hotkey not in (peer.me, seal.message.hotkey)]
+        alive = (hotkey for hotkey in self._view.validators if probes.get(hotkey, "") is None)
+        others = [hotkey for hotkey in alive if hotkey not in (self._me, seal.message.hotkey)]
         followed = await all_of(*(self._has_followed(hotkey, seal) for hotkey in others))
-        return [peer.me, *(hotkey for hotkey, did in zip(others, followed, strict=True) if did)]
+        return [self._me, *(hotkey for hotkey, did in zip(others, followed, strict=True) if did)]
 
     async def _check_every_seal(self) -> None:
-        follower = self._peer.follower
+        follower = self._follower
 
         def unchecked() -> list[AllReduce]:
             offered = follower.all_reduces_of(self._round)
@@ -70,12 +90,12 @@ class PeerChecker:
 
     async def _check_after(self, all_reduce: AllReduce) -> Problems:
         await all_reduce.changed.wait_for(lambda: all_reduce.over)
-        if all_reduce.seal.message.hotkey == self._peer.me:
+        if all_reduce.seal.message.hotkey == self._me:
             # We hold the result already, so the members get the reducers' uplinks first.
-            async with self._peer.clock.until(all_reduce.reducer_patience):
-                await self._peer.view.settle(self._round)
+            async with self._clock.until(all_reduce.reducer_patience):
+                await self._view.settle(self._round)
         # Our own slowness must not eat into a reducer's time.
-        by = max(all_reduce.deadline, self._peer.clock.block + self._peer.fetcher.stride)
+        by = max(all_reduce.deadline, self._clock.block + self._deadlines.stride)
         return await self._check_reducers(all_reduce.seal.message, all_reduce.served, by)
 
     async def _check_reducers(self, seal: Seal, served: Collection[int], by: int) -> Problems:
@@ -83,7 +103,7 @@ class PeerChecker:
         for index, ref in enumerate(seal.reduced):
             if (reducer := seal.reducer_of(index)) != seal.hotkey:
                 owed[reducer] += [] if index in served else [ref]
-        fetch_from = self._peer.fetcher.fetch_from
+        fetch_from = self._fetcher.fetch_from
         problems = await all_of(
             *(fetch_from(key, refs, seal.round, by) for key, refs in owed.items())
         )
@@ -91,9 +111,9 @@ class PeerChecker:
 
     async def _probe(self, hotkey: str, by: int) -> Cause | None:
         problem = Cause(Code.NO_ANSWER, "no answer in time")
-        async with self._peer.clock.until(by):
+        async with self._clock.until(by):
             for attempt in range(PROBE_ATTEMPTS):
-                await asyncio.sleep(self._peer.rules.block_seconds if attempt else 0)
+                await asyncio.sleep(self._clock.block_seconds if attempt else 0)
                 try:
                     await self._ping(hotkey)
                 except NoAddressError as error:
@@ -105,8 +125,8 @@ class PeerChecker:
         return problem
 
     async def _has_followed(self, hotkey: str, seal: Signed[Seal]) -> bool:
-        clock = self._peer.clock
-        async with clock.until(clock.block + self._peer.run.spec.deadlines.reduce // 2 + 1):
+        clock = self._clock
+        async with clock.until(clock.block + self._deadlines.reduce // 2 + 1):
             while True:
                 try:
                     if (await self._ping(hotkey)).head == anchor_of(seal):
@@ -117,10 +137,9 @@ class PeerChecker:
         return False
 
     async def _ping(self, hotkey: str) -> Pong:
-        peer = self._peer
-        nonce = peer.secret(f"probe {peer.clock.block}")
-        blob = await peer.rpc.ask(hotkey, Request(Kind.PROBE, nonce), Pong.LIMIT)
-        pong = open_signed(Pong, blob, peer.run.id).message
+        nonce = self._signer.secret(f"probe {self._clock.block}")
+        blob = await self._rpc.ask(hotkey, Request(Kind.PROBE, nonce), Pong.LIMIT)
+        pong = open_signed(Pong, blob, self._run.id).message
         if (pong.hotkey, pong.nonce) != (hotkey, nonce):
             raise InvalidError("the answer is another hotkey's, or an old one")
         return pong

@@ -2,6 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+from protocol.messages import Manifest, Seal
+from protocol.messages.reduction import payload_of
+from protocol.state.blobs import BlobStore
 
 
 @dataclass(frozen=True)
@@ -11,6 +17,10 @@ class Contribution:
     """Claimed, not proven."""
     payload: Callable[[int], bytes | memoryview]
     """One part's codec payload. Raises `InvalidError` if the part names somebody else."""
+
+    @classmethod
+    def of(cls, manifest: Manifest, store: BlobStore) -> Self:
+        return cls(manifest.hotkey, manifest.tokens, partial(payload_of, manifest, read=store.get))
 
 
 @dataclass(frozen=True)
@@ -30,3 +40,12 @@ class Base:
     piece: Callable[[int], bytes]
     result: Callable[[int], bytes] | None
     """The reduced parts that led to this state; None at round 0, or if we do not hold them."""
+
+    @classmethod
+    def of(cls, seal: Seal, store: BlobStore) -> Self:
+        has_result = seal.round > 0 and all(store.has(ref.digest) for ref in seal.reduced)
+        return cls(
+            seal.round,
+            lambda index: store.get(seal.pieces[index]),
+            (lambda index: store.get(seal.reduced[index].digest)) if has_result else None,
+        )

@@ -1,13 +1,14 @@
 """What a validator keeps across restarts: its history, and its reports until they are published."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from protocol.base import stored
 from protocol.base.errors import InvalidError, disk_trouble
 from protocol.base.files import write_atomically
-from protocol.messages import Report, Signed, open_signed
+from protocol.messages import Audit, Report, Signed, Verdict, open_signed
 from validator.history import History
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,9 @@ class Records:
             except InvalidError as error:
                 stored.set_aside(path, error)
         self.reports.sort(key=lambda report: report.message.round)
+
+    def note_round(self, round: int, verdicts: Sequence[Verdict], audits: Sequence[Audit]) -> None:
+        self.history = self.history.after(round, verdicts, audits)
 
     def add(self, report: Signed[Report]) -> None:
         """Also saves `history`. With a full disk both stay in memory, for the next time."""

@@ -1,4 +1,4 @@
-"""What validators put on the Hub: the run's own repo, and one of their own."""
+"""The run's Hub repo, which coordinators keep up to date: seals, verdicts and checkpoints."""
 
 import asyncio
 import logging
@@ -7,14 +7,18 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from transformers import PretrainedConfig
+
 from protocol.base.errors import InvalidError, NotFoundError
 from protocol.base.retry import BackgroundJob, retry
 from protocol.messages import Seal, Signed
 from protocol.messages.reduction import open_manifest
-from protocol.peer import Peer
+from protocol.run import Run
 from protocol.state import archive as paths
-from protocol.state.archive import Index, pending_path, round_path
+from protocol.state.archive import Archive, Index, pending_path, round_path
 from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
+from protocol.state.global_state import GlobalState
+from protocol.training.model.causal_lm import hub_config
 from validator.publishing import training_log
 from validator.publishing.records import Records
 
@@ -29,33 +33,52 @@ class RunPublisher:
     Every commit names its parent, so a slow or stale writer never moves the repo backwards.
     """
 
-    def __init__(self, peer: Peer, records: Records) -> None:
-        self.job = BackgroundJob("publish the run", self._publish, peer.rules.block_seconds)
-        self.final = False
-        self._peer = peer
+    def __init__(
+        self,
+        run: Run,
+        config: PretrainedConfig,
+        state: GlobalState,
+        archive: Archive,
+        folder: Path,
+        block_seconds: float,
+        records: Records,
+    ) -> None:
+        self.job = BackgroundJob("publish the run", self._publish, block_seconds)
+        self._final = False
+        self._run = run
+        self._config = config
+        self._state = state
+        self._archive = archive
+        self._block_seconds = block_seconds
+        self._store = state.store
+        self._hub_config = hub_config(config)
         self._records = records
-        self._hub = peer.clients.hub
-        self._folder = peer.settings.folder / "upload"
+        self._hub = archive.hub
+        self._folder = folder / "upload"
+        self._pending = folder / "pending" / paths.REDUCED
         self._untagged: tuple[str, Index] | None = None
+
+    def mark_final(self) -> None:
+        """The run has ended: the next commit has the weights, and the tag `final`."""
+        self._final = True
 
     def hold_contributions(self, seal: Seal) -> None:
         """Until we seal again: for other validators' audits, and for the Hub."""
-        self._peer.store.hold("contributions", self._contributions(seal))
+        self._store.hold("contributions", self._contributions(seal))
 
     async def leave_pending(self, seal: Signed[Seal]) -> None:
-        peer = self._peer
-        file = peer.settings.folder / "pending" / paths.REDUCED
+        file = self._pending
         await asyncio.to_thread(self._join, (ref.digest for ref in seal.message.reduced), file)
         files: Files = {
-            pending_path(peer.me, paths.SEAL): seal.blob,
-            pending_path(peer.me, paths.REDUCED): file,
+            pending_path(seal.message.hotkey, paths.SEAL): seal.blob,
+            pending_path(seal.message.hotkey, paths.REDUCED): file,
         }
         message = f"Hold round {seal.message.round} until it is anchored"
         try:
             await retry(
                 "leave our result on the Hub",
-                lambda: self._hub.commit(peer.run.repo, files, message),
-                peer.rules.block_seconds,
+                lambda: self._hub.commit(self._run.repo, files, message),
+                self._block_seconds,
                 None,
             )
         finally:
@@ -63,24 +86,23 @@ class RunPublisher:
 
     async def _publish(self) -> None:
         await self._tag()
-        peer = self._peer
-        parent = await peer.archive.latest()
+        parent = await self._archive.latest()
         try:
-            old = await peer.archive.index(parent)
+            old = await self._archive.index(parent)
         except (NotFoundError, InvalidError):
             old = Index()
-        seals = peer.state.recent
+        seals = self._state.recent
         new = self._next_index(old, seals[0].message.round)
         if new == old or old.round > new.round:
             return
         try:
-            with peer.store.holding(seals[0].message.pieces):
+            with self._store.holding(seals[0].message.pieces):
                 files = await asyncio.to_thread(self._round_files, old, new, seals)
             files |= await self._verdict_files(parent, old, new)
             message = f"Round {new.round}"
             delete = self._expired(old, new)
             commit = await self._hub.commit(
-                peer.run.repo, files, message, delete=delete, parent=parent
+                self._run.repo, files, message, delete=delete, parent=parent
             )
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -88,8 +110,8 @@ class RunPublisher:
         await self._tag()
 
     def _next_index(self, old: Index, head: int) -> Index:
-        every = self._peer.run.spec.publish.checkpoint_every
-        is_last = self.final or self._peer.run.is_over(head + 1)
+        every = self._run.spec.publish.checkpoint_every
+        is_last = self._final or self._run.is_over(head + 1)
         due = head // every > old.checkpoint // every or is_last
         judged = max([old.judged, *(each.message.round for each in self._records.reports)])
         checkpoint = head if due else old.checkpoint
@@ -97,7 +119,7 @@ class RunPublisher:
 
     async def _tag(self) -> None:
         if self._untagged:
-            (commit, index), run = self._untagged, self._peer.run
+            (commit, index), run = self._untagged, self._run
             with suppress(NotFoundError):  # somebody has squashed that commit away
                 await self._hub.tag(run.repo, commit, f"{run.spec.name}.{index.round}.0")
                 if index.final:
@@ -107,7 +129,6 @@ class RunPublisher:
                 await self._hub.prune(run.repo, run.spec.publish.max_commits)
 
     def _round_files(self, old: Index, new: Index, seals: Sequence[Signed[Seal]]) -> Files:
-        peer = self._peer
         files: Files = {paths.INDEX: new.model_dump_json().encode()}
         for signed in seals:
             seal = signed.message
@@ -115,21 +136,23 @@ class RunPublisher:
                 break
             files[round_path(seal.round, paths.SEAL)] = signed.blob
             joined = {paths.REDUCED: [ref.digest for ref in seal.reduced]}
-            if peer.run.spec.publish.keep_contributions:
+            if self._run.spec.publish.keep_contributions:
                 joined[paths.CONTRIBUTIONS] = self._contributions(seal)
             for name, digests in joined.items():
                 path = round_path(seal.round, name)
-                if digests and all(map(peer.store.has, digests)):
+                if digests and all(map(self._store.has, digests)):
                     files[path] = self._join(digests, self._folder / path)
         if new.checkpoint != old.checkpoint:
             pieces = seals[0].message.pieces
             files |= write_checkpoint(
-                peer.config, peer.rule, lambda i: peer.store.get(pieces[i]), self._folder / "model"
+                self._config,
+                self._state.rule,
+                lambda i: self._store.get(pieces[i]),
+                self._folder / "model",
             )
         return files
 
     async def _verdict_files(self, parent: str, old: Index, new: Index) -> Files:
-        peer = self._peer
         reports = [
             each for each in self._records.since(old.judged) if each.message.round <= new.judged
         ]
@@ -137,18 +160,18 @@ class RunPublisher:
         scores = reports[-1].message.scores if reports else {}
         if not reports and old.judged:
             with suppress(NotFoundError, InvalidError):
-                scores = (await peer.archive.report(parent, old.judged)).scores
-        block = peer.run.boundary(new.checkpoint)
-        files[CONFIG] = encode_config(peer.hub_config, last_allreduce_block=block, scores=scores)
+                scores = (await self._archive.report(parent, old.judged)).scores
+        block = self._run.boundary(new.checkpoint)
+        files[CONFIG] = encode_config(self._hub_config, last_allreduce_block=block, scores=scores)
         so_far = b""
         with suppress(NotFoundError, InvalidError):
-            so_far = await peer.archive.read(parent, training_log.TRAINING_LOG, training_log.LIMIT)
+            so_far = await self._archive.read(parent, training_log.TRAINING_LOG, training_log.LIMIT)
         messages = [each.message for each in reports]
-        files[training_log.TRAINING_LOG] = training_log.extend_log(peer.run, so_far, messages)
+        files[training_log.TRAINING_LOG] = training_log.extend_log(self._run, so_far, messages)
         return files
 
     def _expired(self, old: Index, new: Index) -> list[str]:
-        keep = self._peer.run.spec.publish
+        keep = self._run.spec.publish
         lifetimes = {
             paths.REDUCED: keep.keep_rounds,
             paths.CONTRIBUTIONS: keep.keep_contributions,
@@ -165,11 +188,11 @@ class RunPublisher:
 
     def _contributions(self, seal: Seal) -> list[str]:
         """Each member's manifest and then its parts, in roster order; nothing if we lack some."""
-        peer, digests = self._peer, []
+        digests = []
         with suppress(NotFoundError, InvalidError):
             for member in seal.roster:
-                blob = peer.store.get(member.manifest.digest)
-                manifest = open_manifest(peer.rule, seal, member, blob)
+                blob = self._store.get(member.manifest.digest)
+                manifest = open_manifest(self._state.rule, seal, member, blob)
                 digests += [member.manifest.digest, *(ref.digest for ref in manifest.parts)]
             return digests
         return []
@@ -178,5 +201,5 @@ class RunPublisher:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("wb") as stream:
             for digest in digests:
-                stream.write(self._peer.store.get(digest))
+                stream.write(self._store.get(digest))
         return file

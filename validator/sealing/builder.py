@@ -1,20 +1,25 @@
-"""From a round's manifests to its signed seal: admit, seat, collect, screen, reduce, step."""
+"""From a round's manifests to its seal: admit, seat, collect, screen, reduce, outer step."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from protocol.base.errors import InvalidError
+from protocol.base.interfaces import Neuron
 from protocol.base.reasons import Cause, code_of
 from protocol.base.schema import as_reason
 from protocol.base.tasks import all_of, both
-from protocol.messages import BlobRef, Manifest, Member, Rejection, Seal, Signed
-from protocol.peer import Peer
-from protocol.run import Round
+from protocol.messages import BlobRef, Manifest, Member, Rejection, Seal, Signed, Signer, anchor_of
+from protocol.run import Round, Run
+from protocol.state.clock import Clock
+from protocol.state.global_state import GlobalState
+from protocol.state.journal import Journal
+from protocol.swarm.fetching import Fetcher
 from validator.admission import Announcement, assign_reducers, check_manifest
 from validator.history import History
+from validator.measuring.inputs import Base, Contribution
 from validator.measuring.worker import ModelWorker
-from validator.screening.screener import Screening
+from validator.screening.screener import Screener, Screening
 from validator.seats import choose_seats
 
 log = logging.getLogger(__name__)
@@ -23,127 +28,142 @@ Manifests = dict[str, Signed[Manifest]]
 
 
 class SealBuilder:
-    """One attempt to work out a round's seal, on top of the head."""
+    """Decides a round, and leaves its result in the blob store. It signs and sends nothing."""
 
-    def __init__(self, peer: Peer, worker: ModelWorker, round: Round, history: History) -> None:
-        self._peer = peer
+    def __init__(
+        self,
+        run: Run,
+        signer: Signer,
+        state: GlobalState,
+        clock: Clock,
+        journal: Journal,
+        fetcher: Fetcher,
+        worker: ModelWorker,
+        screener: Screener,
+        bandwidth_of: Callable[[str], float],
+    ) -> None:
+        self._run = run
+        self._signer = signer
+        self._state = state
+        self._store = state.store
+        self._clock = clock
+        self._journal = journal
+        self._fetcher = fetcher
         self._worker = worker
-        self._round = round
-        self._history = history
-        self._base = peer.state.head.message
-        self._previous = peer.state.applied
-        self._rejections: list[Rejection] = []
+        self._screener = screener
+        self._bandwidth_of = bandwidth_of
 
-    async def complete(self, announcements: Mapping[str, Announcement]) -> Seal | None:
-        """None if nothing is fit to be merged."""
-        peer, round = self._peer, self._round
-        admitted = self._admit(announcements)
+    async def build(
+        self,
+        round: Round,
+        announcements: Mapping[str, Announcement],
+        neurons: Mapping[str, Neuron],
+        history: History,
+    ) -> Seal | None:
+        """The round's seal on top of the head, or None if nothing is fit to be merged."""
+        head = self._state.head
+        admitted, rejections = self._admit(round, head.message, announcements)
         # A miner may see a block before it is finalized, so its hash alone would be no surprise.
-        entropy = peer.secret(f"seal {await peer.clock.hash_of(round.close)}")
-        neurons = [peer.view.neurons[hotkey] for hotkey in admitted if hotkey in peer.view.neurons]
-        seated = choose_seats(peer.run.spec, neurons, self._history, entropy)
-        peer.enter("collect")
-        collected, baseline = await both(
-            self._collect({hotkey: admitted[hotkey] for hotkey in seated}),
-            asyncio.to_thread(self._worker.prepare, round.number, self._base, entropy),
+        entropy = self._signer.secret(f"seal {await self._clock.hash_of(round.close)}")
+        registered = [neurons[hotkey] for hotkey in admitted if hotkey in neurons]
+        seated = choose_seats(self._run.spec, registered, history, entropy)
+
+        self._journal.enter("collect")
+        base = Base.of(head.message, self._store)
+        (collected, missing), baseline = await both(
+            self._collect(round, {hotkey: admitted[hotkey] for hotkey in seated}),
+            self._worker.run(self._screener.prepare, round.number, base, entropy),
         )
-        peer.enter("screen")
-        manifests = [signed.message for signed in collected.values()]
-        screening = await asyncio.to_thread(
-            self._worker.screen,
-            round.number,
-            self._base,
-            manifests,
-            entropy,
-            self._history,
-            baseline,
+
+        self._journal.enter("screen")
+        contributions = [Contribution.of(each.message, self._store) for each in collected.values()]
+        screening = await self._worker.run(
+            self._screener.screen, round.number, base, contributions, entropy, history, baseline
         )
-        for hotkey, reason in screening.rejections.items():
-            self._reject(hotkey, reason, screened_out=True)
+        rejections += missing
+        rejections += (
+            _rejection(hotkey, reason, screened_out=True)
+            for hotkey, reason in screening.rejections.items()
+        )
         if not screening.accepted:
-            reasons = "; ".join(
-                f"{each.hotkey[:8]}: {each.reason}" for each in self._rejections[:4]
-            )
+            reasons = "; ".join(f"{each.hotkey[:8]}: {each.reason}" for each in rejections[:4])
             log.warning("round %d: nothing is fit to merge (%s)", round.number, reasons)
             return None
-        unseated = tuple(hotkey for hotkey in admitted if hotkey not in seated)
-        return await self._seal(screening, collected, unseated)
 
-    def _admit(self, announcements: Mapping[str, Announcement]) -> Manifests:
-        peer, admitted = self._peer, {}
-        for hotkey, announced in sorted(announcements.items()):
-            if isinstance(announced, str):
-                self._reject(hotkey, announced)
-                continue
-            try:
-                check_manifest(
-                    peer.run, peer.rule, self._round, self._base, hotkey, announced.message
-                )
-                admitted[hotkey] = announced
-            except InvalidError as error:
-                self._reject(hotkey, error.cause)
-        return admitted
-
-    async def _collect(self, seated: Manifests) -> Manifests:
-        peer, number = self._peer, self._round.number
-        by = peer.clock.block + peer.run.spec.deadlines.collect
-        problems = await all_of(
-            *(
-                peer.fetcher.fetch_from(key, each.message.parts, number, by)
-                for key, each in seated.items()
-            )
-        )
-        collected = {}
-        for (hotkey, manifest), problem in zip(seated.items(), problems, strict=True):
-            if problem:
-                text = f"it announced, but did not serve its contribution: {problem}"
-                self._reject(hotkey, Cause(problem.code, text))
-            else:
-                await peer.store.add(manifest.blob)
-                collected[hotkey] = manifest
-        return collected
-
-    async def _seal(
-        self, screening: Screening, manifests: Manifests, unseated: tuple[str, ...]
-    ) -> Seal:
-        peer = self._peer
-        roster = tuple(
-            Member(
-                hotkey=hotkey,
-                manifest=manifests[hotkey].ref,
-                tokens=manifests[hotkey].message.tokens,
-                weight=weight,
-                clip=clip,
-            )
-            for hotkey, weight, clip in screening.accepted
-        )
-        reduced, pieces = await asyncio.to_thread(self._step, screening)
-        bandwidths = [peer.directory.bandwidth(member.hotkey) for member in roster]
+        reduced, pieces = await asyncio.to_thread(self._outer_step, head.message, screening.reduced)
+        roster = _roster(screening, collected)
+        bandwidths = [self._bandwidth_of(member.hotkey) for member in roster]
         return Seal(
-            version=peer.run.spec.version,
-            run=peer.run.id,
-            hotkey=peer.me,
-            round=self._round.number,
-            block=peer.clock.block,
-            previous=self._previous,
+            version=self._run.spec.version,
+            run=self._run.id,
+            hotkey=self._signer.address,
+            round=round.number,
+            block=self._clock.block,
+            previous=anchor_of(head),
             roster=roster,
-            rejections=tuple(self._rejections),
-            unseated=unseated,
+            rejections=tuple(rejections),
+            unseated=tuple(hotkey for hotkey in admitted if hotkey not in seated),
             caps=tuple(screening.caps),
-            reducers=assign_reducers(bandwidths, len(reduced), self._round.number),
+            reducers=assign_reducers(bandwidths, len(reduced), round.number),
             reduced=reduced,
             pieces=pieces,
         )
 
-    def _step(self, screening: Screening) -> tuple[tuple[BlobRef, ...], tuple[str, ...]]:
-        store, state = self._peer.store, self._peer.state
-        refs = tuple(
-            BlobRef(digest=store.put(blob), length=len(blob)) for blob in screening.reduced
-        )
-        return refs, tuple(state.step(i, self._base, ref.digest) for i, ref in enumerate(refs))
+    def _admit(
+        self, round: Round, base: Seal, announcements: Mapping[str, Announcement]
+    ) -> tuple[Manifests, list[Rejection]]:
+        admitted, rejections = {}, []
+        for hotkey, announced in sorted(announcements.items()):
+            if isinstance(announced, str):
+                rejections.append(_rejection(hotkey, announced))
+                continue
+            try:
+                check_manifest(self._run, self._state.rule, round, base, hotkey, announced.message)
+                admitted[hotkey] = announced
+            except InvalidError as error:
+                rejections.append(_rejection(hotkey, error.cause))
+        return admitted, rejections
 
-    def _reject(self, hotkey: str, reason: str, *, screened_out: bool = False) -> None:
-        rejection = Rejection(
-            hotkey=hotkey, reason=as_reason(reason), code=code_of(reason), screened_out=screened_out
+    async def _collect(self, round: Round, seated: Manifests) -> tuple[Manifests, list[Rejection]]:
+        by = self._clock.block + self._run.spec.deadlines.collect
+        problems = await all_of(
+            *(
+                self._fetcher.fetch_from(hotkey, manifest.message.parts, round.number, by)
+                for hotkey, manifest in seated.items()
+            )
         )
-        self._rejections.append(rejection)
+        collected, rejections = {}, []
+        for (hotkey, manifest), problem in zip(seated.items(), problems, strict=True):
+            if problem:
+                text = f"it announced, but did not serve its contribution: {problem}"
+                rejections.append(_rejection(hotkey, Cause(problem.code, text)))
+            else:
+                await self._store.add(manifest.blob)
+                collected[hotkey] = manifest
+        return collected, rejections
+
+    def _outer_step(
+        self, base: Seal, reduced: Sequence[bytes]
+    ) -> tuple[tuple[BlobRef, ...], tuple[str, ...]]:
+        """Stores the reduced parts and the new state's pieces, and returns their names."""
+        refs = tuple(BlobRef(digest=self._store.put(blob), length=len(blob)) for blob in reduced)
+        return refs, tuple(self._state.step(i, base, ref.digest) for i, ref in enumerate(refs))
+
+
+def _roster(screening: Screening, manifests: Manifests) -> tuple[Member, ...]:
+    return tuple(
+        Member(
+            hotkey=hotkey,
+            manifest=manifests[hotkey].ref,
+            tokens=manifests[hotkey].message.tokens,
+            weight=weight,
+            clip=clip,
+        )
+        for hotkey, weight, clip in screening.accepted
+    )
+
+
+def _rejection(hotkey: str, reason: str, *, screened_out: bool = False) -> Rejection:
+    return Rejection(
+        hotkey=hotkey, reason=as_reason(reason), code=code_of(reason), screened_out=screened_out
+    )

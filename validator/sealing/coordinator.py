@@ -2,22 +2,25 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Callable, Coroutine, Mapping
+from pathlib import Path
+from typing import Any, Literal
 
 from protocol.base import stored
 from protocol.base.errors import InvalidError, UnavailableError
 from protocol.base.schema import Number, StrictModel
 from protocol.base.tasks import Signal, all_of, first_of
-from protocol.messages import Seal, Signed, anchor_of, sign
-from protocol.peer import Peer
-from protocol.run import Round
-from protocol.swarm.follower import HELD
+from protocol.messages import Seal, Signed, Signer, anchor_of
+from protocol.run import Round, Run
+from protocol.state.chain_view import ChainView
+from protocol.state.clock import Clock
+from protocol.state.global_state import GlobalState
+from protocol.swarm.committer import Committer
+from protocol.swarm.follower import HELD, Follower
 from protocol.swarm.requests import Kind, Request
+from protocol.swarm.rpc import Rpc
 from validator.admission import Announcement
 from validator.history import History
-from validator.measuring.worker import ModelWorker
-from validator.publishing.run_repo import RunPublisher
 from validator.sealing.builder import SealBuilder
 
 log = logging.getLogger(__name__)
@@ -29,97 +32,117 @@ class _LastSigned(StrictModel):
 
 
 class Coordinator:
-    def __init__(self, peer: Peer, worker: ModelWorker, publisher: RunPublisher) -> None:
-        self._peer = peer
-        self._worker = worker
-        self._publisher = publisher
-        self._path = peer.settings.folder / "signed.json"
+    """`leave_on_hub` uploads a seal and its result, for when too few peers have fetched it."""
+
+    def __init__(
+        self,
+        run: Run,
+        signer: Signer,
+        clock: Clock,
+        view: ChainView,
+        state: GlobalState,
+        rpc: Rpc,
+        follower: Follower,
+        committer: Committer,
+        builder: SealBuilder,
+        leave_on_hub: Callable[[Signed[Seal]], Coroutine[Any, Any, None]],
+        folder: Path,
+    ) -> None:
+        self._deadlines = run.spec.deadlines
+        self._signer = signer
+        self._clock = clock
+        self._view = view
+        self._state = state
+        self._rpc = rpc
+        self._follower = follower
+        self._committer = committer
+        self._builder = builder
+        self._leave_on_hub = leave_on_hub
+        self._path = folder / "signed.json"
         self._holders: set[str] = set()
         self._held = Signal()
         last = stored.load(_LastSigned, self._path)
         # With no record, assume the worst of the round that is under way.
-        now = peer.run.round(peer.run.round_at(peer.clock.block))
-        unknown = now.number if peer.clock.block >= now.close else 0
-        peer.discovery.anchored_round = last.round if last else unknown
+        now = run.round(run.round_at(clock.block))
+        self._signed_round = last.round if last else now.number if clock.block >= now.close else 0
+        committer.reserve_for(self._signed_round)
 
     async def take_turn(
         self, round: Round, announcements: Mapping[str, Announcement], history: History
     ) -> None:
-        peer, view, slot = self._peer, self._peer.view, round.slot_of(self._peer.me)
-        if slot is None or not announcements or peer.discovery.anchored_round >= round.number:
+        """Does nothing unless we have a slot, and the coordinators before us leave it to us."""
+        view, slot = self._view, round.slot_of(self._signer.address)
+        if slot is None or not announcements or self._signed_round >= round.number:
             return
         # Only when the slots before ours are finalized do we know that they hold no anchor.
         await view.changed.wait_for(lambda: view.block >= slot.start or view.has_settled(round))
-        last_chance = slot.end - peer.run.spec.deadlines.anchor
+        last_chance = slot.end - self._deadlines.anchor
 
         def has_chance() -> bool:
-            in_time = peer.clock.block < last_chance and not view.has_settled(round)
-            return in_time and peer.state.is_at(view.head)
+            in_time = self._clock.block < last_chance and not view.has_settled(round)
+            return in_time and self._state.is_at(view.head)
 
         if not has_chance():
             return
-        draft = await SealBuilder(peer, self._worker, round, history).complete(announcements)
-        if draft is None:
+        unsigned = await self._builder.build(round, announcements, view.neurons, history)
+        if unsigned is None:
             return
-        seal = await self._sign(draft) if has_chance() else None
+        seal = await self._sign(unsigned) if has_chance() else None
         if seal is None or not has_chance():
             log.error("round %d: our slot ended before we had a seal", round.number)
             return
-        peer.follower.join(seal)
+        self._follower.join(seal)
         self._holders = set()
         await first_of(self._offer(seal), self._anchor(round, seal, last_chance))
 
-    async def _sign(self, draft: Seal) -> Signed[Seal]:
-        peer = self._peer
+    async def _sign(self, unsigned: Seal) -> Signed[Seal]:
         # Written first, so that no restart makes us sign a second seal or erase our own anchor.
-        await asyncio.to_thread(stored.save, _LastSigned(round=draft.round), self._path)
-        peer.discovery.anchored_round = draft.round
-        seal = sign(draft, peer.clients.hotkey)
-        await peer.store.add(seal.blob)
+        await asyncio.to_thread(stored.save, _LastSigned(round=unsigned.round), self._path)
+        self._signed_round = unsigned.round
+        self._committer.reserve_for(unsigned.round)
+        seal = self._signer.sign(unsigned)
+        await self._state.store.add(seal.blob)
         return seal
 
     async def _offer(self, seal: Signed[Seal]) -> None:
-        """Never returns: it goes on for the slow ones until the round is settled."""
-        peer = self._peer
-        hotkeys = sorted((seal.message.members | set(peer.view.validators)) - {peer.me})
-        await all_of(*(self._offer_to(hotkey, seal) for hotkey in hotkeys))
+        """Start the all-reduce. Never returns: slow peers are asked until the round settles."""
+        hotkeys = (seal.message.members | set(self._view.validators)) - {self._signer.address}
+        await all_of(*(self._offer_to(hotkey, seal) for hotkey in sorted(hotkeys)))
         await asyncio.Event().wait()
 
     async def _offer_to(self, hotkey: str, seal: Signed[Seal]) -> None:
         request = Request(Kind.OFFER, seal.ref.digest, seal.message.round)
         while True:
             try:
-                if await self._peer.rpc.ask(hotkey, request, len(HELD)) == HELD:
+                if await self._rpc.ask(hotkey, request, len(HELD)) == HELD:
                     break
             except (UnavailableError, InvalidError) as error:
                 log.debug("%s did not take the seal: %s", hotkey, error)
-            await self._peer.clock.pause()
+            await self._clock.pause()
         self._holders.add(hotkey)
         self._held.notify()
 
     async def _anchor(self, round: Round, seal: Signed[Seal], last_chance: int) -> None:
-        peer, message = self._peer, seal.message
-        async with peer.clock.until(last_chance) as alarm:
+        async with self._clock.until(last_chance) as alarm:
             await first_of(
-                self._held.wait_for(lambda: self._peers_hold(message)),
+                self._held.wait_for(lambda: self._peers_hold(seal.message)),
                 self._upload_late(seal, last_chance),
             )
-        if alarm.expired() or peer.clock.block >= last_chance:
+        if alarm.expired() or self._clock.block >= last_chance:
             log.error("round %d: too few hold our result, so we do not anchor it", round.number)
             return
         try:
-            await peer.discovery.anchor(anchor_of(seal))
+            await self._committer.anchor(anchor_of(seal))
         except UnavailableError as error:
             log.error("round %d: our anchor may not have been written: %s", round.number, error)
-        await peer.view.settle(round)
+        await self._view.settle(round)
 
     def _peers_hold(self, seal: Seal) -> bool:
         most = 2 * len(self._holders & seal.members) > len(seal.roster)
-        return most or any(map(self._peer.view.is_validator, self._holders))
+        return most or any(map(self._view.is_validator, self._holders))
 
     async def _upload_late(self, seal: Signed[Seal], last_chance: int) -> None:
         """The Hub will do in the peers' place, if they take too long."""
-        peer = self._peer
-        late = seal.message.block + 3 * peer.run.spec.deadlines.reduce // 4
-        await peer.clock.reach(min(late, last_chance - peer.fetcher.stride))
-        await self._publisher.leave_pending(seal)
+        late = seal.message.block + 3 * self._deadlines.reduce // 4
+        await self._clock.reach(min(late, last_chance - self._deadlines.stride))
+        await self._leave_on_hub(seal)

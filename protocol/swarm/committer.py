@@ -1,0 +1,91 @@
+"""Writing our chain commitment: our address and, if we coordinate, our anchors."""
+
+import asyncio
+import logging
+
+from protocol.base.errors import UnavailableError
+from protocol.base.interfaces import CommitmentLog, Transport
+from protocol.commitments import Commitment
+from protocol.messages import Anchor
+from protocol.run import Run
+from protocol.state.chain_view import REFRESH_BLOCKS, ChainView
+from protocol.state.clock import Clock
+
+log = logging.getLogger(__name__)
+
+
+class Committer:
+    """A hotkey has one commitment, and a write replaces it, so all our writes go through here."""
+
+    def __init__(
+        self,
+        run: Run,
+        me: str,
+        repo: str | None,
+        chain: CommitmentLog,
+        transport: Transport,
+        clock: Clock,
+        view: ChainView,
+    ) -> None:
+        self._run = run
+        self._me = me
+        self._repo = repo
+        self._chain = chain
+        self._transport = transport
+        self._clock = clock
+        self._view = view
+        self._reserved_for = 0
+        self._writing = asyncio.Lock()
+
+    def reserve_for(self, round: int) -> None:
+        """We may send an anchor for this round, or may have sent one before a restart. Until the
+        round has settled we write nothing else, which could erase it after others applied it."""
+        self._reserved_for = round
+
+    async def anchor(self, anchor: Anchor) -> None:
+        """Sent once and never again: a repeat that came late would replace one that counted."""
+        await self._commit(anchor)
+
+    async def run(self) -> None:
+        """Keep our current address on the chain."""
+
+        def may_write() -> bool:
+            last = self._reserved_for
+            decided = not last or self._view.has_settled(self._run.round(last))
+            return decided and not self.is_committed
+
+        while True:
+            await self._view.changed.wait_for(may_write)
+            try:
+                await self._commit(None)
+            except UnavailableError as error:
+                log.warning("could not write our address on the chain: %s; will try again", error)
+                await asyncio.sleep(REFRESH_BLOCKS * self._clock.block_seconds)
+            else:
+                await self._view.head_at(self._clock.block + REFRESH_BLOCKS)
+
+    @property
+    def is_committed(self) -> bool:
+        """Whether the chain shows where we are now."""
+        current = self._view.commitments.get(self._me)
+        ours = Commitment.parse(self._commitment(None).encode(self._run.id), self._run.id)
+        return (
+            current is not None
+            and ours is not None
+            and (current.peer_id, current.multiaddrs, current.repo)
+            == (ours.peer_id, ours.multiaddrs, ours.repo)
+        )
+
+    async def _commit(self, anchor: Anchor | None) -> None:
+        async with self._writing:
+            await self._chain.commit(self._commitment(anchor).encode(self._run.id))
+
+    def _commitment(self, anchor: Anchor | None) -> Commitment:
+        address = self._transport.address
+        return Commitment(
+            peer_id=address.peer_id,
+            multiaddrs=address.multiaddrs,
+            repo=self._repo,
+            head=self._view.head if self._me in self._run.all_coordinators else None,
+            anchor=anchor,
+        )

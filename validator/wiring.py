@@ -1,0 +1,75 @@
+"""Building the steps of a validator's round, each from the few parts of the peer that it uses."""
+
+from functools import partial
+
+from protocol.peer import Peer
+from protocol.swarm.requests import Kind
+from protocol.training.data.pages import Corpus
+from protocol.training.evaluator import Evaluator
+from validator.admission.inbox import Inbox
+from validator.auditing.mark_test import Auditor
+from validator.auditing.round_audit import RoundAudit
+from validator.judging.dial_back import DialBack
+from validator.judging.peer_checker import PeerChecker
+from validator.measuring.worker import ModelWorker
+from validator.publishing.own_repo import OwnPublisher
+from validator.publishing.records import Records
+from validator.publishing.run_repo import RunPublisher
+from validator.screening.screener import Screener
+from validator.sealing.builder import SealBuilder
+from validator.sealing.coordinator import Coordinator
+from validator.weights.setter import WeightSetter
+
+
+class Steps:
+    def __init__(self, peer: Peer, evaluator: Evaluator, corpus: Corpus) -> None:
+        run, signer, folder = peer.run, peer.signer, peer.settings.folder
+        clock, view, state, rpc, fetcher = peer.clock, peer.view, peer.state, peer.rpc, peer.fetcher
+        transport, pace = peer.clients.transport, clock.block_seconds
+        self.records = records = Records(folder, run.id)
+        self.inbox = Inbox(run, peer.me, clock, view, peer.directory, transport, fetcher)
+        self.worker = worker = ModelWorker(state, evaluator, corpus)
+        self.screener = Screener(
+            run.spec, peer.rule, evaluator, corpus, secret=signer.secret("sketch")
+        )
+        self.publisher = RunPublisher(run, peer.config, state, peer.archive, folder, pace, records)
+        builder = SealBuilder(
+            run,
+            signer,
+            state,
+            clock,
+            peer.journal,
+            fetcher,
+            worker,
+            self.screener,
+            peer.directory.bandwidth,
+        )
+        self.coordinator = Coordinator(
+            run,
+            signer,
+            clock,
+            view,
+            state,
+            rpc,
+            peer.follower,
+            peer.committer,
+            builder,
+            self.publisher.leave_pending,
+            folder,
+        )
+        self.checker_for = partial(
+            PeerChecker, run, signer, clock, view, rpc, fetcher, peer.follower
+        )
+        auditor = Auditor(run.spec, peer.rule, evaluator, corpus)
+        self.audit_of = partial(
+            RoundAudit, run, signer, state, clock, view, fetcher, worker, auditor
+        )
+        rate_limit = peer.rules.weights_rate_limit
+        self.weight_setter = WeightSetter(
+            run, peer.me, clock, view, peer.clients.chain, rate_limit, lambda: records.history
+        )
+        self.own_publisher = OwnPublisher(
+            run, peer.config, peer.store, peer.clients.hub, peer.settings.repo, pace, records
+        )
+        rpc.on(Kind.ANNOUNCE, self.inbox.answer)
+        rpc.on(Kind.DIAL_BACK, DialBack(transport).answer)
