@@ -1,1 +1,10 @@
-"""What an operator runs."""
+"""What an operator runs. Imports point down this list.
+
+- `cli`: the commands. It alone chooses between the public chain and a devnet.
+- `devnet`: a chain and a Hub on this machine, and the demo.
+- `tools`: doctor, explain, verify, eval and the other commands that look on from outside.
+- `app`: puts a miner or a validator on real clients.
+- `monitor`: status, metrics and the dashboard.
+- `miner`, `owner`: the miner's loop; preparing, launching and amending a run.
+- `system`: settings, the home folder, keys, logs and signals.
+"""

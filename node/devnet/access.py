@@ -9,10 +9,9 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
+from node.devnet.chain.substrate import register
 from node.devnet.client import DevnetBackend, OwnerBackend, ask
-from node.devnet.info import DevnetInfo
-from node.devnet.server import Keys, hosting
-from node.devnet.substrate import register
+from node.devnet.server import DevnetInfo, Keys, hosting
 from node.system.home import Home, TakenError
 from node.system.settings import Target
 from protocol.base.errors import OperatorError, UnavailableError

@@ -8,9 +8,8 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from node.devnet.info import DEVNET_NETUID, OWNER_USER, DevnetInfo, hub_token, hub_user
-from node.devnet.server import Keys
-from node.devnet.substrate import DevnetSubstrate, register
+from node.devnet.chain.substrate import DevnetSubstrate, register
+from node.devnet.server import DEVNET_NETUID, OWNER_USER, DevnetInfo, Keys, hub_token, hub_user
 from node.system.home import Home
 from node.system.keys import open_choice
 from node.system.settings import RoleName, WalletChoice

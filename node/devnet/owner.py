@@ -5,8 +5,7 @@ import tempfile
 from pathlib import Path
 
 from node.devnet.client import DevnetBackend, ask, owner_hub
-from node.devnet.info import DEVNET_NETUID, OWNER_USER, DevnetInfo
-from node.devnet.server import Devnet, Keys
+from node.devnet.server import DEVNET_NETUID, OWNER_USER, Devnet, DevnetInfo, Keys
 from node.owner.launching.launch import launch, prepare_data, revise
 from node.owner.recipes.demo import demo_spec
 from node.system.backend import DEVNET_NETWORK

@@ -13,10 +13,9 @@ import psutil
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from node.devnet.chain_server import ChainServer, Hold
-from node.devnet.hub_server import HubServer
-from node.devnet.info import DEVNET_NETUID, FORMAT, DevnetInfo, hub_user
-from node.devnet.ledger import Ledger
+from node.devnet.chain.ledger import Ledger
+from node.devnet.chain.server import ChainServer, Hold
+from node.devnet.hub.server import HubServer
 from node.system.home import Home, exclusive
 from node.system.serving import bind, is_free, serving, url_of
 from protocol.base import stored
@@ -31,8 +30,32 @@ from protocol.spec import MAX_COORDINATORS
 
 log = logging.getLogger(__name__)
 
+FORMAT = 1
+DEVNET_NETUID = 1
+OWNER_USER = "devnet"
+
 BLOCK_SECONDS = 0.25
 FINALITY_LAG = 1
+
+
+class DevnetInfo(BaseModel):
+    """What a devnet says of itself, in `devnet.json` and at `/devnet`."""
+
+    id: str = Field(pattern="^[0-9a-f]{12}$")
+    hub: str
+    global_repo: RepoId | None
+
+    @property
+    def chain(self) -> str:
+        return f"{self.hub}/chain"
+
+
+def hub_user(hotkey: str) -> str:
+    return f"peer-{hotkey[:12]}"
+
+
+def hub_token(user: str) -> str:
+    return f"devnet-{user}"
 
 
 class _State(BaseModel):

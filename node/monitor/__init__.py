@@ -1,1 +1,9 @@
-"""Seeing a node or a run: the status API, health checks, metrics and the dashboard."""
+"""Seeing a node or a run. Nothing here changes either.
+
+Of one node: `vitals` reads the running peer into a `status`, which `server` answers with, also as
+Prometheus `metrics`, and which `tracking` sends to Weights & Biases. `running` finds a home's
+nodes.
+
+Of the run: an `observer` reads the chain and the Hub, `feed` keeps the recent rounds, and `views`
+shapes them, with `advice` for each verdict, for the `dashboard`.
+"""

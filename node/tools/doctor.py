@@ -9,7 +9,7 @@ from pathlib import Path
 
 from node.app.checks.findings import Finding, fail, ok, skip, warn
 from node.app.checks.machine import Machine, check_machine, size_of_model
-from node.app.checks.reach import Endpoint, ask_validators, check_clock, check_reach
+from node.app.checks.reach import Endpoint, Subnet, ask_validators, check_clock, check_reach
 from node.app.checks.standing import (
     check_coldkeys,
     check_hub,
@@ -17,7 +17,6 @@ from node.app.checks.standing import (
     check_signer,
     check_version,
 )
-from node.app.checks.subnet import Subnet
 from node.app.listening import check_listening, check_port_is_free, inside_port, listen
 from node.monitor.running import ask_status, listings
 from node.system.backend import Backend, OpenBackend, check_repo, find_run

@@ -1,14 +1,11 @@
 """Where a model computes, and in which precision."""
 
-import gc
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch import Tensor, nn
 
 from protocol.base.errors import OperatorError
 from protocol.training.memory import ModelSize, largest_micro_batch
-from protocol.training.model.causal_lm import parameters, unflatten
 
 _CPU_PASS_BYTES = 2**30
 
@@ -60,20 +57,3 @@ def out_of_memory(device: torch.device) -> OperatorError:
         f"{device} has too little memory for this model; stop other programs that use it, use a "
         "larger card, or shard the model over several with --gpus"
     )
-
-
-def place_flat(model: nn.Module, device: torch.device) -> Tensor:
-    """Move a blank model to the device, as views of one zeroed vector in flat order."""
-    if device.type == "cuda":
-        gc.collect()  # An earlier run's network is a reference cycle that still holds the memory.
-    named = parameters(model)
-    size = sum(value.numel() for value in named.values())
-    try:
-        flat = torch.zeros(size, dtype=torch.float32, device=device)
-    except torch.OutOfMemoryError as error:
-        raise out_of_memory(device) from error
-    views = unflatten(flat, {name: tuple(value.shape) for name, value in named.items()})
-    for name, value in named.items():
-        value.data = views[name]
-    model.to(device)
-    return flat

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList,
 from protocol.training import devices
 from protocol.training.config import LocalConfig
 from protocol.training.model.causal_lm import blank_model, check_flat
-from protocol.training.model.network import Network
+from protocol.training.model.network import Network, place_flat
 from protocol.training.steps import check_page
 
 _PASS_TOKENS = {"cpu": 2**10, "cuda": 2**14}
@@ -39,7 +39,7 @@ class Evaluator:
         self._micro_batch = local.micro_batch
         model = blank_model(model_config)
         model.generation_config = GenerationConfig()  # No end token: a sample has its full length.
-        self._flat = devices.place_flat(model, self.device)
+        self._flat = place_flat(model, self.device)
         self.network = Network(model).eval().requires_grad_(False)
 
     def load(self, flat: Tensor) -> None:

@@ -18,7 +18,7 @@ from protocol.training.model.causal_lm import (
     model_size,
     parameters,
 )
-from protocol.training.model.network import Network
+from protocol.training.model.network import Network, place_flat
 from protocol.training.optimizers import InnerOptimizer, describe
 from protocol.training.steps import (
     InnerTrainer,
@@ -46,7 +46,7 @@ class Trainer(InnerTrainer):
         check_fits(model_config, inner.sequence_length)
         self.device = devices.choose_device(local.device)
         model = blank_model(model_config)
-        self._flat = devices.place_flat(model, self.device)
+        self._flat = place_flat(model, self.device)
         self._parameters = parameters(model)
         try:
             self.network = Network(model, compile=local.compile).train()

@@ -11,7 +11,7 @@ import signal
 import time
 from pathlib import Path
 
-from node.devnet.chain_server import Fault
+from node.devnet.chain.server import Fault
 from node.devnet.server import Devnet
 from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from node.devnet.hub_server import HubServer
+from node.devnet.hub.server import HubServer
 
 
 @asynccontextmanager

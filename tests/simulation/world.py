@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from node.devnet.ledger import Ledger
+from node.devnet.chain.ledger import Ledger
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner, contributor_for

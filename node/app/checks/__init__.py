@@ -1,1 +1,5 @@
-"""Checking a set-up before it costs money, and measuring what it would contribute."""
+"""Checks of a set-up, shared by `node doctor` and `node run`.
+
+Each returns `findings`: about the `machine`, the hotkey's `standing`, or whether peers can `reach`
+our port. `startup` picks those that a node makes as it starts.
+"""

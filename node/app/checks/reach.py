@@ -3,18 +3,45 @@
 import asyncio
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 from node.app.checks.findings import Finding, fail, ok, warn
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
-from protocol.base.interfaces import Address, Reach, Transport
+from protocol.base.interfaces import Address, Chain, Neuron, Reach, Transport, Written
+from protocol.commitments import Commitment
+from protocol.run import Run
 from validator.judging.dial_back import Sighting, ask_to_dial_back
 
 VALIDATORS_TO_ASK = 3
 CLOCK_WARN_SECONDS = 10.0
 CLOCK_FAIL_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Subnet:
+    """One reading of the chain, to find validators to ask. It needs no hotkey."""
+
+    block: int
+    neurons: Mapping[str, Neuron]
+    written: Mapping[str, Written]
+
+    @classmethod
+    async def read(cls, chain: Chain) -> Self:
+        block = await chain.finalized_block()
+        neurons = {neuron.hotkey: neuron for neuron in await chain.neurons(block)}
+        return cls(block, neurons, await chain.commitments(block))
+
+    def other_validators(self, run: Run, me: str | None) -> list[Address]:
+        number = run.round_at(self.block)
+        commitments = (
+            Commitment.parse(self.written[hotkey].data, run.id)
+            for hotkey, neuron in self.neurons.items()
+            if hotkey in self.written and hotkey != me and run.is_validator(neuron, number)
+        )
+        return [Address(each.peer_id, each.multiaddrs) for each in commitments if each]
 
 
 @dataclass(frozen=True)

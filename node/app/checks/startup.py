@@ -11,9 +11,8 @@ from tempfile import TemporaryDirectory
 
 from node.app.checks.findings import Finding, Level
 from node.app.checks.machine import Machine, check_machine
-from node.app.checks.reach import Endpoint, ask_validators, check_clock, check_reach
+from node.app.checks.reach import Endpoint, Subnet, ask_validators, check_clock, check_reach
 from node.app.checks.standing import check_coldkeys
-from node.app.checks.subnet import Subnet
 from node.app.listening import check_listening, check_port_is_free, inside_port, listen
 from node.system.backend import check_repo
 from node.system.home import Home

@@ -1,4 +1,4 @@
-"""The demo's nodes, as processes that end with it."""
+"""The demo's node processes, and longer blocks when they get too little of the CPU."""
 
 import asyncio
 import ctypes
@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from statistics import fmean
@@ -19,6 +19,9 @@ from protocol.base.errors import OperatorError
 
 STOP_SECONDS = 5.0
 _PR_SET_PDEATHSIG = 1
+
+LEAST_CORE_SHARE = 0.3
+LONGEST_STRETCH = 8
 
 
 class Processes:
@@ -110,3 +113,20 @@ def _environment() -> dict[str, str]:
 
 def _end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+class Pace:
+    """Holds each block until the miners have had their share of a core for the length of one."""
+
+    def __init__(self, cpu_seconds: Callable[[], float], block_seconds: float) -> None:
+        self._cpu_seconds = cpu_seconds
+        self._block_seconds = block_seconds
+        self._last = cpu_seconds()
+
+    async def __call__(self) -> None:
+        due = self._last + LEAST_CORE_SHARE * self._block_seconds
+        for _ in range(8 * (LONGEST_STRETCH - 1)):
+            if self._cpu_seconds() >= due:
+                break
+            await asyncio.sleep(self._block_seconds / 8)
+        self._last = self._cpu_seconds()

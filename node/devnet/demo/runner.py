@@ -13,9 +13,8 @@ from rich.text import Text
 
 from node.devnet.client import DevnetBackend
 from node.devnet.demo import results
-from node.devnet.demo.pace import Pace
 from node.devnet.demo.peers import ABSENT, VALIDATOR, Player
-from node.devnet.demo.processes import Processes, running
+from node.devnet.demo.processes import Pace, Processes, running
 from node.devnet.demo.summary import PeerRound, RoundSummary, Summary
 from node.devnet.demo.table import RoundTable
 from node.devnet.owner import fit_to_devnet, launch_on_devnet

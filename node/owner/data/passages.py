@@ -1,4 +1,4 @@
-"""Documents cut to a bounded length, and the choice of which pieces are held out."""
+"""Documents cut into passages of bounded length, and the choice of which are held out."""
 
 import re
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class Split:
         return held_bytes < min(self.share * seen_bytes, MAX_HELD_OUT)
 
 
-def read_pieces(file: SourceFile, reading: Reading, length: int) -> Iterator[tuple[Passage, int]]:
+def read_passages(file: SourceFile, reading: Reading, length: int) -> Iterator[tuple[Passage, int]]:
     """Each piece, and how many of the file's bytes have been read."""
     with file.local() as path:
         try:

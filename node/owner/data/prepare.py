@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.formats import BinaryFileError, Reading
-from node.owner.data.passages import Split, read_pieces
-from node.owner.data.resume import SPOOL_FILE, Job, ResumePoint, open_journal
+from node.owner.data.passages import Split, read_passages
+from node.owner.data.resume import SPOOL_FILE, Job, ResumePoint, open_resume_point
 from node.owner.data.sources import list_files
 from node.owner.data.tokenizer import BYTES, Encoder, Passage, load_encoder
 from protocol.base.errors import OperatorError
@@ -68,7 +68,7 @@ def prepare(
     # Before anything is overwritten, in case its name is wrong.
     encoder = load_encoder(tokenizer)
     with _claimed(out):
-        resume_point = open_journal(out, job, split, overwrite=overwrite)
+        resume_point = open_resume_point(out, job, split, overwrite=overwrite)
         if is_prepared(out):
             return read_manifest(out)
         preparation = _Preparation(job, reading, encoder, resume_point, out)
@@ -124,7 +124,7 @@ class _Preparation:
         )
         with writer, (self.out / SPOOL_FILE).open("ab") as spool:
             spool.truncate(resume_point.spool_bytes)
-            for batch in _batches(self._pieces(resume_point.file, resume_point.passages)):
+            for batch in _batches(self._pieces(resume_point.file, resume_point.pieces)):
                 encoded = self.encoder.encode([placed.passage for placed in batch])
                 for placed, ids in zip(batch, encoded, strict=True):
                     size = len(placed.passage.text.encode())
@@ -158,7 +158,7 @@ class _Preparation:
         spool.flush()
         os.fsync(spool.fileno())
         self.resume_point.spool_bytes = os.fstat(spool.fileno()).st_size
-        self.resume_point.file, self.resume_point.passages = file, passages
+        self.resume_point.file, self.resume_point.pieces = file, passages
         self.resume_point.train = train
         self.resume_point.save(self.out, self.job)
 
@@ -166,7 +166,7 @@ class _Preparation:
         before = sum(file.size for file in self.job.files[:first_file])
         for index, file in enumerate(self.job.files[first_file:], first_file):
             passages = enumerate(
-                read_pieces(file, self.reading, self.resume_point.split.piece_length), 1
+                read_passages(file, self.reading, self.resume_point.split.piece_length), 1
             )
             done = pieces_done if index == first_file else 0
             try:

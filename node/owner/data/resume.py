@@ -38,8 +38,8 @@ class ResumePoint(BaseModel):
     split: Split
     digest: str = ""
     file: int = 0
-    passages: int = 0
-    """How many pieces of that file are done."""
+    pieces: int = 0
+    """How many passages of that file are done. The name is part of the stored format."""
     seen_bytes: int = 0
     held_bytes: int = 0
     spool_bytes: int = 0
@@ -50,7 +50,7 @@ class ResumePoint(BaseModel):
         write_atomically(out / JOURNAL_FILE, self.model_dump_json().encode())
 
 
-def open_journal(out: Path, job: Job, split: Split, *, overwrite: bool) -> ResumePoint:
+def open_resume_point(out: Path, job: Job, split: Split, *, overwrite: bool) -> ResumePoint:
     """This job's journal, or a new one in a cleared folder. Others' files are never removed."""
     is_ours = (out / JOURNAL_FILE).exists() or is_prepared(out)
     if not is_ours and any(not path.name.startswith(".") for path in out.iterdir()):

@@ -12,7 +12,6 @@ from transformers import PretrainedConfig
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.prepare import prepare
 from node.owner.data.stdlib import prepare_stdlib
-from node.owner.launching.card import model_card
 from node.owner.launching.limits import check_limits
 from node.owner.public import locate_model
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError
@@ -194,3 +193,37 @@ def _documents(run: Run, config: PretrainedConfig, parameters: int) -> Files:
         TRAINING_LOG: extend_log(run, b"", ()),
         "README.md": model_card(run.spec, parameters),
     }
+
+
+def model_card(spec: RunSpec, parameters: int) -> bytes:
+    return f"""\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags:
+- swarm-node
+- bittensor
+---
+
+# {spec.name}
+
+A language model of {parameters:,} parameters, trained by a swarm of miners on subnet
+{spec.netuid} with swarm-node. It changes as the run goes on; the tag `final` marks its end.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained("{spec.repo}")
+tokenizer = AutoTokenizer.from_pretrained("{spec.repo}")
+```
+
+| File | What it holds |
+|---|---|
+| `run.yaml` | the run spec, signed by the owner in `rounds/0/seal.json` |
+| `config.json` | the model's config, and each UID's last verdict in `all_reduce_scores` |
+| `rounds/N/seal.json` | whose work went into round N, and the digests of the result |
+| `rounds/N/verdicts.json` | each UID's verdict, with its reason |
+| `trainer_state.json` | the loss, round by round |
+
+To mine: `node run --role miner --repo {spec.repo}`
+""".encode()

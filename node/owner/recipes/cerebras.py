@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from node.owner.recipes.recipe import Recipe, StepSchedule
-from node.owner.recipes.settings import Amount, Count, Positive, Settings, Size, WeightedPayload
+from node.owner.recipes.trainer_config import Amount, Count, Fraction, Positive, Size, TrainerConfig
 
 _ACTIVATIONS = ("swiglu", "geglu", "reglu", "gelu", "gelu_new", "relu", "silu")
 _ONLY_VALUE = {
@@ -49,7 +49,7 @@ def recognises(document: Mapping[str, Any]) -> bool:
 
 
 def read(document: Mapping[str, Any], source: str) -> Recipe:
-    settings = Settings(document, source)
+    settings = TrainerConfig(document, source)
     settings.require("sparsity", None)
     recipe = Recipe("Cerebras Model Zoo parameters", _model(settings.section("model")))
     inner = {}
@@ -69,11 +69,11 @@ def read(document: Mapping[str, Any], source: str) -> Recipe:
     return recipe
 
 
-def _model(model: Settings) -> dict[str, Any]:
+def _model(model: TrainerConfig) -> dict[str, Any]:
     positions = model.choose("position_embedding_type", _same("alibi", "learned"), "learned")
     for key, value in _ONLY_VALUE.items():
         model.require(key, value)
-    dropout = model.take("dropout_rate", WeightedPayload, 0.1)
+    dropout = model.take("dropout_rate", Fraction, 0.1)
     config = {
         "model_type": "jais",
         "vocab_size": model.take("vocab_size", Size),
@@ -86,8 +86,8 @@ def _model(model: Settings) -> dict[str, Any]:
         "activation_function": model.choose("nonlinearity", _same(*_ACTIVATIONS), "gelu"),
         "layer_norm_epsilon": model.take("layer_norm_epsilon", Positive, 1e-5),
         "tie_word_embeddings": model.take("share_embedding_weights", bool, True),
-        "embd_pdrop": model.take("embedding_dropout_rate", WeightedPayload, dropout),
-        "attn_pdrop": model.take("attention_dropout_rate", WeightedPayload, dropout),
+        "embd_pdrop": model.take("embedding_dropout_rate", Fraction, dropout),
+        "attn_pdrop": model.take("attention_dropout_rate", Fraction, dropout),
         "resid_pdrop": dropout,
         "embeddings_scale": model.take("embeddings_scale", Positive, 1.0),
         "output_logits_scale": model.take("output_logits_scale", Positive, 1.0),
@@ -99,7 +99,7 @@ def _model(model: Settings) -> dict[str, Any]:
     return config
 
 
-def _initializers(model: Settings, layers: int) -> dict[str, Any]:
+def _initializers(model: TrainerConfig, layers: int) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for key, ours in _INITIALIZERS.items():
         if model.has(key):
@@ -112,7 +112,7 @@ def _initializers(model: Settings, layers: int) -> dict[str, Any]:
     return config
 
 
-def _initializer(initializer: Settings) -> tuple[float, float | None]:
+def _initializer(initializer: TrainerConfig) -> tuple[float, float | None]:
     """The standard deviation, and at how many of them it is truncated."""
     truncated = initializer.choose("name", {"truncated_normal": True, "normal": False})
     initializer.require("mean", 0.0)
@@ -125,13 +125,11 @@ def _initializer(initializer: Settings) -> tuple[float, float | None]:
     return deviation, float(f"{high / deviation:.3g}")
 
 
-def _optimizer(optimizer: Settings, recipe: Recipe) -> dict[str, Any]:
+def _optimizer(optimizer: TrainerConfig, recipe: Recipe) -> dict[str, Any]:
     decoupled = optimizer.choose("optimizer_type", {"adamw": True, "adam": False})
     inner = {
         "optimizer": "adamw",
-        "betas": list(
-            optimizer.take("betas", tuple[WeightedPayload, WeightedPayload], (0.9, 0.999))
-        ),
+        "betas": list(optimizer.take("betas", tuple[Fraction, Fraction], (0.9, 0.999))),
         "epsilon": optimizer.take("eps", Positive, 1e-6 if decoupled else 1e-8),
         "weight_decay": optimizer.take("weight_decay", Amount, 0.0),
         "clip_norm": optimizer.take("max_gradient_norm", Amount, None) or None,
@@ -155,7 +153,7 @@ class _Stretch:
     steps: int
 
 
-def _stretch(piece: Settings) -> _Stretch:
+def _stretch(piece: TrainerConfig) -> _Stretch:
     shapes = {"constant": "constant", "linear": "linear", "cosinedecay": "cosine"}
     shape = piece.choose("scheduler", shapes | {f"{name}lr": s for name, s in shapes.items()})
     piece.require("cycle", False)
@@ -167,7 +165,7 @@ def _stretch(piece: Settings) -> _Stretch:
     return _Stretch(shape, start, end, piece.take(length, Size))
 
 
-def _schedule(optimizer: Settings, notes: list[str]) -> tuple[float, StepSchedule]:
+def _schedule(optimizer: TrainerConfig, notes: list[str]) -> tuple[float, StepSchedule]:
     """The peak rate, and the way to and from it."""
     pieces = [_stretch(piece) for piece in optimizer.sections("learning_rate")]
     if not pieces:

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from node.owner.recipes.recipe import Recipe
-from node.owner.recipes.settings import Size
+from node.owner.recipes.trainer_config import Size
 from protocol.base.errors import OperatorError
 
 _LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "weight": "weight"}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from node.owner.recipes.recipe import Recipe, StepSchedule
-from node.owner.recipes.settings import Amount, Count, Positive, Settings, Size, WeightedPayload
+from node.owner.recipes.trainer_config import Amount, Count, Fraction, Positive, Size, TrainerConfig
 
 _ONLY_VALUE = {
     "causal": True,
@@ -38,7 +38,7 @@ def recognises(document: Mapping[str, Any]) -> bool:
 
 
 def read(document: Mapping[str, Any], source: str) -> Recipe:
-    settings, notes = Settings(document, source), list[str]()
+    settings, notes = TrainerConfig(document, source), list[str]()
     model = _model(settings.section("transformer_architecture"), notes)
     recipe = Recipe("an Aleph Alpha Scaling config", model, notes=notes)
     optimizer = settings.section("optimizer")
@@ -46,8 +46,8 @@ def read(document: Mapping[str, Any], source: str) -> Recipe:
     inner = {
         "optimizer": "adamw",
         "betas": [
-            optimizer.take("beta1", WeightedPayload, 0.9),
-            optimizer.take("beta2", WeightedPayload, 0.95),
+            optimizer.take("beta1", Fraction, 0.9),
+            optimizer.take("beta2", Fraction, 0.95),
         ],
         "epsilon": optimizer.take("eps", Positive, 1e-8),
         "clip_norm": optimizer.take("gradient_clipping", Amount, 0.0) or None,
@@ -68,7 +68,7 @@ def read(document: Mapping[str, Any], source: str) -> Recipe:
     return recipe
 
 
-def _model(model: Settings, notes: list[str]) -> dict[str, Any]:
+def _model(model: TrainerConfig, notes: list[str]) -> dict[str, Any]:
     model.require("norm_type", "rms", default="layernorm")
     model.require("mlp_type", "swiglu", default="default")
     for key, value in _ONLY_VALUE.items():
@@ -97,7 +97,7 @@ def _model(model: Settings, notes: list[str]) -> dict[str, Any]:
         "rms_norm_eps": model.take("layernorm.layernorm_epsilon", Positive, 1e-5),
         "rope_theta": model.take("rotary_embedding_base", Positive, 10000.0),
         "attention_bias": model.take("attention_bias", bool, True),
-        "attention_dropout": model.take("dropout_attention_probs", WeightedPayload, 0.0),
+        "attention_dropout": model.take("dropout_attention_probs", Fraction, 0.0),
         "mlp_bias": model.take("mlp_bias", bool, True),
         "tie_word_embeddings": model.take("weight_tying", bool, True),
     }
@@ -107,7 +107,7 @@ def _model(model: Settings, notes: list[str]) -> dict[str, Any]:
     return config
 
 
-def _batch_size(topology: Settings) -> int | None:
+def _batch_size(topology: TrainerConfig) -> int | None:
     factors = ("micro_batch_size", "gradient_accumulation_steps", "data_parallel_size")
     if topology.has("global_batch_size"):
         return int(topology.take("global_batch_size", Size))
@@ -116,7 +116,7 @@ def _batch_size(topology: Settings) -> int | None:
     return None
 
 
-def _group(settings: Settings, inner: dict[str, Any]) -> Settings | None:
+def _group(settings: TrainerConfig, inner: dict[str, Any]) -> TrainerConfig | None:
     """The scheduler of the one group of parameters, whose decay goes into `inner`."""
     key = "training_groups" if settings.has("training_groups") else "training.training_groups"
     groups = settings.sections(key)
@@ -135,7 +135,7 @@ def _group(settings: Settings, inner: dict[str, Any]) -> Settings | None:
     return groups[0].section("learning_rate_scheduler")
 
 
-def _schedule(scheduler: Settings, total: int | None) -> tuple[float, StepSchedule]:
+def _schedule(scheduler: TrainerConfig, total: int | None) -> tuple[float, StepSchedule]:
     scheduler.require("learning_rate_warmup_delay_steps", 0)
     rate = scheduler.take("learning_rate", Positive)
     warmup = scheduler.take("learning_rate_warmup_steps", Count, 0)

@@ -1,1 +1,5 @@
-"""Judging a checkpoint, and letting it write."""
+"""`node eval` and `node sample`.
+
+`checkpoint` opens a model and continues a prompt, `texts` tokenizes the text to evaluate on, and
+`scores` computes loss, perplexity and accuracy.
+"""

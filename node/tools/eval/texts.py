@@ -12,14 +12,14 @@ from transformers import PreTrainedTokenizerBase
 
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.formats import BinaryFileError, Reading
-from node.owner.data.passages import MAX_HELD_OUT, cut, read_pieces
+from node.owner.data.passages import MAX_HELD_OUT, cut, read_passages
 from node.owner.data.sources import list_files
 from node.owner.data.tokenizer import Passage, TransformersEncoder, load_tokenizer
 from node.tools.eval.checkpoint import Checkpoint
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.training.data.shards import MANIFEST_FILE
 
-_PIECE_LENGTH = 2**16
+_PASSAGE_LENGTH = 2**16
 _SHARD_CACHES = ("cache/data/*", "nodes/*/*/data")
 
 
@@ -39,7 +39,7 @@ def read_texts(
     elif is_prepared(folder := Path(data).expanduser()):
         tokenizer = load_tokenizer(str(folder / TOKENIZER_FOLDER))
     else:
-        passages = _read_pieces(data, reading)
+        passages = _read_passages(data, reading)
         return [_encode(data, passages, each.tokenizer) for each in checkpoints]
     held_out = _held_out(folder)
     return [_translate(held_out, tokenizer, each.tokenizer) for each in checkpoints]
@@ -68,7 +68,7 @@ def _translate(
     texts = (
         theirs.decode(ids.tolist(), skip_special_tokens=True) for ids in np.split(tokens.ids, ends)
     )
-    passages = [passage for text in texts for passage in cut([str(text)], _PIECE_LENGTH)]
+    passages = [passage for text in texts for passage in cut([str(text)], _PASSAGE_LENGTH)]
     return replace(tokens, ids=_encode(tokens.name, passages, tokenizer).ids)
 
 
@@ -84,11 +84,11 @@ def _held_out(folder: Path) -> Tokens:
     return Tokens(f"the held-out text of {folder}", np.concatenate(parts), size)
 
 
-def _read_pieces(source: str, reading: Reading) -> list[Passage]:
+def _read_passages(source: str, reading: Reading) -> list[Passage]:
     passages, size = [], 0
     for file in list_files([source]):
         try:
-            for passage, _ in read_pieces(file, reading, _PIECE_LENGTH):
+            for passage, _ in read_passages(file, reading, _PASSAGE_LENGTH):
                 passages.append(passage)
                 size += len(passage.text)
                 if size >= MAX_HELD_OUT:

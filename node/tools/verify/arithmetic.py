@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from node.tools.verify.bundle import Bundle
+from node.tools.verify.round_files import Bundle
 from protocol.base.errors import InvalidError
 from protocol.base.progress import Progress
 from protocol.base.signing import digest_of

@@ -10,9 +10,8 @@ from pydantic import BaseModel
 
 from node.monitor.observer import Observer
 from node.tools.verify.arithmetic import Arithmetic
-from node.tools.verify.bundle import Bundle
 from node.tools.verify.lineage import Lineage
-from node.tools.verify.round_files import RoundFiles
+from node.tools.verify.round_files import Bundle, RoundFiles
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError
 from protocol.messages import Manifest, Seal
 from protocol.state.archive import CONTRIBUTIONS, HUB_ROUNDS, REDUCED

@@ -1,4 +1,10 @@
-"""The transport, over hivemind. Nothing outside this package imports hivemind."""
+"""The transport, over hivemind. Nothing outside this package imports hivemind.
+
+`transport` joins the parts. `daemon` keeps libp2p running and `dialer` opens streams through it, on
+which `caller` sends and `server` answers requests in the `wire` format. `dht` publishes signed
+`entries` to the peers in `contacts`, over a `channel`. `port_check` tests who answers at an
+address.
+"""
 
 import logging
 

@@ -9,13 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hivemind.p2p import P2P, P2PDaemonError
 from hivemind.p2p.p2p_daemon_bindings.datastructures import StreamInfo
+from hivemind.proto import crypto_pb2
 
 from protocol.base.errors import OperatorError
+from protocol.base.files import replacing
 from protocol.base.interfaces import Address
 from protocol.clients.p2p import addresses
-from protocol.clients.p2p.identity import ensure_identity
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,8 @@ _START_SECONDS = 60
 _STOP_SECONDS = 1.0
 _RESTART_PAUSES = (0.5, 1.0, 2.0)
 _ASKED_TO_STOP = (0, -signal.SIGINT, -signal.SIGTERM)
+
+_SEED_BYTES = 32
 
 
 class Daemon:
@@ -156,3 +160,32 @@ def _process_of(p2p: P2P) -> asyncio.subprocess.Process:
     # hivemind has no public way to learn that its daemon has died.
     process: asyncio.subprocess.Process = p2p._child
     return process
+
+
+def ensure_identity(path: Path) -> None:
+    """Keep or make the Ed25519 key at `path`, so that a restarted node keeps its peer id."""
+    try:
+        if path.exists():
+            if _is_whole(path.read_bytes()):
+                return
+            log.warning("The identity in %s is corrupt; this node gets a new peer id", path)
+        with replacing(path) as draft:
+            draft.touch(mode=0o600)
+            draft.write_bytes(_encode(Ed25519PrivateKey.generate()))
+    except OSError as error:
+        raise OperatorError(
+            f"Cannot keep the node's identity in {path}: {error.strerror}. "
+            "Give the node a home that it can write to, with free space."
+        ) from error
+
+
+def _encode(key: Ed25519PrivateKey) -> bytes:
+    pair = key.private_bytes_raw() + key.public_key().public_bytes_raw()
+    message = crypto_pb2.PrivateKey(key_type=crypto_pb2.KeyType.Ed25519, data=pair)
+    return bytes(message.SerializeToString())
+
+
+def _is_whole(data: bytes) -> bool:
+    # The file ends in the seed and the public key, so the seed alone must reproduce all of it.
+    seed = data[-2 * _SEED_BYTES : -_SEED_BYTES]
+    return len(seed) == _SEED_BYTES and data == _encode(Ed25519PrivateKey.from_private_bytes(seed))

@@ -147,7 +147,7 @@ class Dht:
             self._place(published, alive)
 
     def _on_arrival(self, peer_id: str) -> None:
-        """A peer that is new, or back, may have an empty shelf."""
+        """A peer that is new, or back, may hold no entries."""
         alive = self._contacts.alive()
         for published in self._published.values():
             published.stores.pop(peer_id, None)

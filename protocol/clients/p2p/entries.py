@@ -107,7 +107,7 @@ class EntryStore:
         return entry if entry and entry.expires > time.time() else None
 
     def put(self, entry: Entry) -> bool:
-        """Whether this entry is on the shelf afterwards."""
+        """Whether this entry is in the store afterwards."""
         key = entry.key
         if (held := self.entry(key)) and held.issued >= entry.issued:
             return held == entry

@@ -1,5 +1,6 @@
 """A transformers model, arranged to take whole rows of a page quickly and in little memory."""
 
+import gc
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from protocol.training.devices import autocast
+from protocol.training.devices import autocast, out_of_memory
+from protocol.training.model.causal_lm import parameters, unflatten
 from protocol.training.model.head import Head
 from protocol.training.model.llama import streamline
 
@@ -94,3 +96,20 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     largest = max(lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=None)
     return list(largest or [])
+
+
+def place_flat(model: nn.Module, device: torch.device) -> Tensor:
+    """Move a blank model to the device, as views of one zeroed vector in flat order."""
+    if device.type == "cuda":
+        gc.collect()  # An earlier run's network is a reference cycle that still holds the memory.
+    named = parameters(model)
+    size = sum(value.numel() for value in named.values())
+    try:
+        flat = torch.zeros(size, dtype=torch.float32, device=device)
+    except torch.OutOfMemoryError as error:
+        raise out_of_memory(device) from error
+    views = unflatten(flat, {name: tuple(value.shape) for name, value in named.items()})
+    for name, value in named.items():
+        value.data = views[name]
+    model.to(device)
+    return flat

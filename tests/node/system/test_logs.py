@@ -5,7 +5,7 @@ import logging
 import pytest
 from bittensor import sp_core
 
-from node.devnet.info import hub_token
+from node.devnet.server import hub_token
 from node.system.logs import LogHandler
 from node.system.redaction import keep_secret, redact, redact_json
 from node.system.signals import _exit_code

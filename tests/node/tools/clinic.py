@@ -4,10 +4,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from node.cli.backends import open_backend
+from node.devnet.chain.substrate import register
 from node.devnet.client import DevnetBackend
 from node.devnet.owner import ensure_run
 from node.devnet.server import Devnet, hosting
-from node.devnet.substrate import register
 from node.system.backend import find_run
 from node.system.home import Home
 from node.system.redaction import redact

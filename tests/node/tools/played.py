@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from node.devnet.ledger import Ledger
+from node.devnet.chain.ledger import Ledger
 from node.devnet.misbehaving import NotANumber
 from node.monitor.observer import observe
 from protocol.messages import sign

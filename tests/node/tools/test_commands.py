@@ -9,8 +9,7 @@ from contextlib import contextmanager
 import aiohttp
 import pytest
 
-from node.devnet.info import hub_token
-from node.devnet.server import hosting
+from node.devnet.server import hosting, hub_token
 from node.system.home import Home
 from protocol.clients.hub import HuggingFaceHub
 from tests.node.tools.played import LAST

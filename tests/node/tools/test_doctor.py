@@ -5,8 +5,8 @@ import pytest
 import pytest_asyncio
 
 from node.app.checks.findings import Level
+from node.devnet.chain.substrate import register
 from node.devnet.client import DevnetBackend, owner_hub
-from node.devnet.substrate import register
 from node.monitor.server import Monitor
 from node.owner.launching.amend import amend
 from node.system.home import Home

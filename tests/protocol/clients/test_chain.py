@@ -8,12 +8,12 @@ import psutil
 import pytest
 from aiohttp import web
 
-from node.devnet.chain_server import Fault
-from node.devnet.ledger import KEPT_BLOCKS, Ledger
+from node.devnet.chain.ledger import KEPT_BLOCKS, Ledger
+from node.devnet.chain.server import Fault
 from protocol.base.errors import OperatorError, RefusedError, UnavailableError
 from protocol.base.interfaces import Neuron, Written
 from protocol.clients.chain import WEIGHTS_VERSION, BittensorChain, check_network
-from tests.node.devnet.local_chain import LAG, RULES, local_chain, until
+from tests.node.devnet.chain.local_chain import LAG, RULES, local_chain, until
 
 
 @pytest.fixture

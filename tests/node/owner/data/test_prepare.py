@@ -15,6 +15,7 @@ from node.cli.owners import data_app as app
 from node.owner.data.folder import read_manifest, unigram_entropy
 from node.owner.data.formats import Reading
 from node.owner.data.prepare import prepare
+from node.owner.data.resume import ResumePoint
 from node.owner.data.stdlib import prepare_stdlib
 from protocol.base.errors import OperatorError
 
@@ -187,3 +188,11 @@ def test_the_standard_library_is_the_same_megabytes_each_time(tmp_path):
     train, held_out = (sum(s.tokens for s in x) for x in (manifest.train, manifest.held_out))
     assert 3e6 < train < 15e6
     assert 0.01 < held_out / train < 0.15
+
+
+def test_a_resume_point_keeps_the_released_keys():
+    """A key that is not read would silently make a resumed preparation repeat its text."""
+    stored = {"version": 1, "split": {"share": 0.05, "piece_length": 512}, "digest": "d"}
+    stored |= {"file": 1, "pieces": 7, "seen_bytes": 9, "held_bytes": 2, "spool_bytes": 3}
+    stored |= {"train": []}
+    assert ResumePoint.model_validate(stored).model_dump(mode="json") == stored

@@ -11,7 +11,7 @@ import pytest
 
 from protocol.base.errors import OperatorError
 from protocol.clients.p2p.addresses import announced, best_first
-from protocol.clients.p2p.identity import ensure_identity
+from protocol.clients.p2p.daemon import ensure_identity
 from tests.protocol.clients.p2p.peers import free_port, peers_in, port_of, until
 
 

@@ -5,8 +5,8 @@ from pathlib import PurePosixPath
 
 from aiohttp import web
 
-from node.devnet.hub_faults import Download, Faults
-from node.devnet.hub_store import Commit, File, HubError, HubStore, Repo
+from node.devnet.hub.faults import Download, Faults
+from node.devnet.hub.store import Commit, File, HubError, HubStore, Repo
 
 _LFS_POINTER_BYTES = 134
 

@@ -1,4 +1,4 @@
-"""Another trainer's settings, read so that each ends up carried over, ignored or refused."""
+"""Another trainer's config, read so that each key ends up carried over, ignored or refused."""
 
 import copy
 import difflib
@@ -14,12 +14,12 @@ Size = Annotated[int, Field(ge=1, le=2**40)]
 Count = Annotated[int, Field(ge=0, le=2**40)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-WeightedPayload = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 _REQUIRED: Any = object()
 
 
-class Settings:
+class TrainerConfig:
     """A view of one section. Keys are dotted paths, and null is the same as absent."""
 
     def __init__(self, document: Mapping[str, Any], source: str) -> None:
@@ -30,14 +30,14 @@ class Settings:
         self._harmless: set[str] = set()
         self._prefix = ""
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "TrainerConfig":
         view = copy.copy(self)
         view._prefix = f"{self._prefix}{key}."
         return view
 
-    def sections(self, key: str) -> list["Settings"]:
+    def sections(self, key: str) -> list["TrainerConfig"]:
         """The entries of a list of sections; one section counts as a list of one."""
-        views: list[Settings] = []
+        views: list[TrainerConfig] = []
         while self.has(f"{key}.{len(views)}"):
             views.append(self.section(f"{key}.{len(views)}"))
         return views or ([self.section(key)] if self.section(key)._paths() else [])

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from node.devnet.ledger import KEPT_BLOCKS, Ledger
+from node.devnet.chain.ledger import KEPT_BLOCKS, Ledger
 from protocol.base.errors import NotFoundError, OperatorError, RefusedError
 from protocol.base.interfaces import Written
-from tests.node.devnet.local_chain import LAG, RULES, new_ledger
+from tests.node.devnet.chain.local_chain import LAG, RULES, new_ledger
 
 
 @pytest.fixture

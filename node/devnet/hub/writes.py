@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 from aiohttp import web
 from pydantic import Base64Bytes, BaseModel, Field, TypeAdapter
 
-from node.devnet.hub_reads import repo_name
-from node.devnet.hub_store import MAX_FILES, File, HubError, HubStore, Repo, check_path
+from node.devnet.hub.reads import repo_name
+from node.devnet.hub.store import MAX_FILES, File, HubError, HubStore, Repo, check_path
 from protocol.base.files import replacing
 
 MAX_FILE_BYTES = 50 << 30

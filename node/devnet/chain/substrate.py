@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 import bittensor as bt
 
-from node.devnet.runtime import SIGNING_PREFIX
+from node.devnet.chain.runtime import SIGNING_PREFIX
 from protocol.base.errors import RefusedError, UnavailableError
 
 _REGISTER_SECONDS = 60.0

@@ -6,10 +6,10 @@ from pathlib import Path
 from aiohttp import web
 from pydantic import ValidationError
 
-from node.devnet.hub_faults import Faults, Respond
-from node.devnet.hub_reads import Reads
-from node.devnet.hub_store import HubError, HubStore
-from node.devnet.hub_writes import Writes
+from node.devnet.hub.faults import Faults, Respond
+from node.devnet.hub.reads import Reads
+from node.devnet.hub.store import HubError, HubStore
+from node.devnet.hub.writes import Writes
 
 log = logging.getLogger(__name__)
 
