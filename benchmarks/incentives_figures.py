@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.incentives_swarm import SIBLING, SPEEDS, Setup
 from benchmarks.report import Spread
-from node.devnet.cheats import CHEATS
+from node.devnet.misbehaving.cheats import CHEATS
 from protocol.messages import Audit, Verdict
 from validator.history import History
 from validator.weights import shares

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.lab import CPU, MODEL, GlobalState, Lab, Miner
-from node.devnet.cheats import CHEATS, Cheat, Seen, decode
+from node.devnet.misbehaving.cheats import CHEATS, Cheat, Seen, decode
 from protocol.base.interfaces import Neuron
 from protocol.messages import Audit, Status, Verdict
 from protocol.spec import IncentiveSpec, RunSpec

@@ -2,8 +2,8 @@
 
 import torch
 
-from node.devnet.cheating import Shirker, cheater_for
-from node.devnet.cheats import CHEATS, decode
+from node.devnet.misbehaving.cheating import Shirker, cheater_for
+from node.devnet.misbehaving.cheats import CHEATS, decode
 from node.miner.loop import Miner
 from protocol.messages.reduction import payload_of
 from protocol.training.data.pages import PageStream

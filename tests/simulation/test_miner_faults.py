@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from node.devnet.misbehaving import NotANumber
+from node.devnet.misbehaving.miners import NotANumber
 from protocol.messages.parts import round_of_part
 from protocol.swarm.requests import Kind
 from tests.simulation import invariants

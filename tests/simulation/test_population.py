@@ -5,7 +5,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from node.devnet.misbehaving import Idle
+from node.devnet.misbehaving.miners import Idle
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
 from tests.simulation.world import build_miner, simulate

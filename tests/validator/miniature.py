@@ -5,7 +5,7 @@ import math
 import torch
 
 from benchmarks.lab import CPU, Lab
-from node.devnet.cheats import encode
+from node.devnet.misbehaving.cheats import encode
 from protocol.training.config import InnerConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes

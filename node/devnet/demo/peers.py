@@ -12,7 +12,7 @@ CHEATERS = (
     *("noise", "zero", "flip", "scale", "spike", "copy", "echo", "lazy", "wrong-data", TWIN),
     *("on-off", "padded", "flicker", "boast", "poison"),
 )
-"""Those of `node.devnet.cheats`, which cannot be imported without torch."""
+"""Those of `node.devnet.misbehaving.cheats`, which cannot be imported without torch."""
 KINDS = (*FAULTS, *CHEATERS)
 MAX_PEERS = 32
 

@@ -83,7 +83,7 @@ class Processes:
     def _command(self, player: Player) -> list[str]:
         home = str(self._home.root)
         if not player.is_sound:
-            return ["node.devnet.misbehaving", player.kind, home, player.name]
+            return ["node.devnet.misbehaving.miners", player.kind, home, player.name]
         role = "validator" if player.kind == VALIDATOR else "miner"
         return ["node", "run", "--role", role, "--home", home, "--wallet-hotkey", player.name]
 

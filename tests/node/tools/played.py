@@ -6,7 +6,7 @@ import functools
 import pytest
 
 from node.devnet.chain.ledger import Ledger
-from node.devnet.misbehaving import NotANumber
+from node.devnet.misbehaving.miners import NotANumber
 from node.monitor.observer import observe
 from protocol.messages import sign
 from protocol.state.archive import REPORT, round_path

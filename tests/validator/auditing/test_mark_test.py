@@ -4,7 +4,7 @@ from statistics import fmean, pstdev
 import pytest
 import torch
 
-from node.devnet.cheats import decode
+from node.devnet.misbehaving.cheats import decode
 from protocol.training.config import InnerConfig
 from tests.validator.miniature import TINY, Bench, Worker
 from tests.validator.records import audit, key, merged, played

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from node.devnet.cheats import encode
+from node.devnet.misbehaving.cheats import encode
 from protocol.base.schema import as_reason
 from protocol.training.config import InnerConfig
 from protocol.training.model.causal_lm import unflatten

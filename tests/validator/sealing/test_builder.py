@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from node.devnet.cheats import encode
+from node.devnet.misbehaving.cheats import encode
 from protocol.base.interfaces import Neuron
 from protocol.base.reasons import Code
 from protocol.base.signing import digest_of

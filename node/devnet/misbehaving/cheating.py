@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from node.app.roles import build_inner_loop
-from node.devnet.cheats import CHEATS, Cheat, Seen, decode
 from node.devnet.demo.peers import SIBLING_SUFFIX, TWIN
+from node.devnet.misbehaving.cheats import CHEATS, Cheat, Seen, decode
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import Claims, InnerLoop
 from node.miner.loop import Miner

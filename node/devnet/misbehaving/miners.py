@@ -1,5 +1,5 @@
 """Miners that fail on purpose, for `node demo --add`. Each is the honest miner with one thing
-changed. Run as `python -m node.devnet.misbehaving KIND HOME NAME`."""
+changed. Run as `python -m node.devnet.misbehaving.miners KIND HOME NAME`."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from torch import Tensor
 from node.app.roles import build_inner_loop
 from node.app.runtime import run_node
 from node.devnet.access import open_devnet
-from node.devnet.cheating import build_cheater
+from node.devnet.misbehaving.cheating import build_cheater
 from node.miner.contributor import Contributor
 from node.miner.loop import Miner, contributor_for
 from node.system.logs import set_up_logging

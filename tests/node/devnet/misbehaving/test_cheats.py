@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from node.devnet.cheats import CHEATS, Seen, decode, encode
 from node.devnet.demo.peers import CHEATERS, choose_peers
+from node.devnet.misbehaving.cheats import CHEATS, Seen, decode, encode
 from protocol.update.config import UpdateConfig
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
