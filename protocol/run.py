@@ -8,7 +8,7 @@ from protocol.base.interfaces import Neuron
 from protocol.base.signing import digest_of
 from protocol.messages import Amendment, Seal, Signed, open_signed, version_key
 from protocol.spec import RunSpec
-from protocol.spec.documents import parse_spec
+from protocol.spec.signed import parse_signed_spec
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Run:
         self.text = text
         self.id = digest_of(text)
         self.genesis: Signed[Seal] = open_signed(Seal, first_seal, self.id)
-        self.spec: RunSpec = parse_spec(text, "the run's run.yaml")
+        self.spec: RunSpec = parse_signed_spec(text)
         self.amendments: Sequence[Amendment] = ()
         spec, seal = self.spec, self.genesis.message
         if seal.round != 0 or seal.hotkey != spec.owner:

@@ -32,9 +32,9 @@ def demo_command(
     from rich.console import Console
 
     from node.owner.recipes.demo import demo_spec
+    from node.owner.spec_file import load_spec
     from node.system.home import Home
     from node.system.logs import set_up_logging
-    from protocol.spec.documents import load_spec
 
     spec = load_spec(run) if run else demo_spec(rounds)
     if data is not None:
@@ -83,8 +83,8 @@ async def _host(
 
     from node.devnet.client import DevnetBackend
     from node.devnet.server import hosting
+    from node.owner.spec_file import load_spec
     from node.system.home import Home
-    from protocol.spec.documents import load_spec
 
     log = logging.getLogger(__name__)
     home, spec = Home.open(folder), load_spec(run) if run else None

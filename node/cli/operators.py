@@ -66,8 +66,8 @@ def bench_command(
 ) -> None:
     """Measure how many tokens a second this machine would contribute. Needs no wallet."""
     from node.owner.recipes.demo import demo_spec
+    from node.owner.spec_file import load_spec
     from node.system.logs import set_up_logging
-    from protocol.spec.documents import load_spec
 
     start_ranks(settings)
     set_up_logging("warning")

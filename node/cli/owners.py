@@ -193,9 +193,9 @@ def launch_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Check a run spec, sign it and publish it with round 0. With no chain named, on the devnet."""
+    from node.owner.spec_file import load_spec
     from node.system.home import Home
     from node.system.logs import set_up_logging
-    from protocol.spec.documents import load_spec
 
     spec = load_spec(file)
     set_up_logging()
@@ -231,8 +231,8 @@ def amend_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """As a run's owner, change it from a future round."""
+    from node.owner.spec_file import load_spec
     from node.system.home import Home
-    from protocol.spec.documents import load_spec
 
     changes = {
         "coordinators": [each.strip() for each in coordinators.split(",")]

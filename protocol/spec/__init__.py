@@ -1,4 +1,7 @@
-"""The run spec: the model, data and rules that a run's owner signs and every peer must agree on."""
+"""The run spec: the model, data and rules that a run's owner signs and every peer must agree on.
+
+`run_spec` holds its fields, and `signed` its bytes.
+"""
 
 from protocol.spec.run_spec import (
     LATEST_VERSION,

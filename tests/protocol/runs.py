@@ -4,10 +4,11 @@ import hashlib
 
 from bittensor import sp_core
 
+from node.owner.spec_file import validate_spec
 from protocol.base.signing import digest_of
 from protocol.messages import Anchor, BlobRef, Member, Seal, sign
 from protocol.run import Run
-from protocol.spec.documents import dump_spec, validate_spec
+from protocol.spec.signed import dump_spec
 
 RUN_ID = "1" * 64
 BLOB = BlobRef(digest="3" * 64, length=10)

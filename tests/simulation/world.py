@@ -17,13 +17,13 @@ from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner, contributor_for
 from node.owner.data.prepare import prepare
 from node.owner.launching.launch import launch
+from node.owner.spec_file import validate_spec
 from protocol.base.errors import OperatorError
 from protocol.base.interfaces import SubnetRules
 from protocol.base.signing import digest_of
 from protocol.base.tasks import Signal
 from protocol.messages import Report, anchor_of, open_signed
 from protocol.peer import Clients, Peer, PeerSettings
-from protocol.spec.documents import validate_spec
 from protocol.training.config import LocalConfig
 from protocol.training.data.pages import PageStream
 from protocol.training.evaluator import Evaluator

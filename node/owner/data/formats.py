@@ -13,10 +13,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import IO, Any, cast
 
+from node.owner.documents import MAX_BYTES, parse_document
 from protocol.base.errors import OperatorError
-from protocol.spec.documents import parse_document
-from protocol.spec.documents.parsing import MAX_BYTES
-from protocol.spec.documents.text import detect_encoding
 
 MAX_RECORD_CHARACTERS = 2**26
 
@@ -92,13 +90,22 @@ def _raw_blocks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
         raise OperatorError(f"{name} is damaged or cut short ({error}); fetch it again") from None
 
 
+def _proven_encoding(head: bytes) -> str | None:
+    """By a byte-order mark, or by UTF-16's zeros. Other files with zeros are binary."""
+    if head.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)):
+        return json.detect_encoding(head)
+    even, odd = head[0:256:2], head[1:256:2]
+    for encoding, low, high in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
+        if high.count(0) * 2 > len(high) and 0 not in low:
+            return encoding
+    return None
+
+
 def _blocks(file: io.BufferedReader, name: str, fallback: str | None) -> Iterator[str]:
     """Strictly decoded, with every kind of line end made a line feed."""
     raw = _raw_blocks(file, name)
     head = next(raw, b"")
-    encoding = detect_encoding(head)
-    if encoding == "utf-8":
-        encoding = fallback or encoding
+    encoding = _proven_encoding(head) or fallback or "utf-8"
     if "\0" in head.decode(encoding, "replace") or head.startswith(b"%PDF-"):
         raise BinaryFileError(f"{name} is not text, JSON Lines or Parquet; unpack or convert it")
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)

@@ -14,6 +14,7 @@ from node.owner.data.prepare import prepare
 from node.owner.data.stdlib import prepare_stdlib
 from node.owner.launching.limits import check_limits
 from node.owner.public import locate_model
+from node.owner.spec_file import validate_spec
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError
 from protocol.base.interfaces import Chain, Hotkey, Hub
 from protocol.base.retry import retry
@@ -21,7 +22,7 @@ from protocol.base.signing import digest_of
 from protocol.messages import Seal, sign
 from protocol.run import Run
 from protocol.spec import RunSpec
-from protocol.spec.documents import dump_spec, validate_spec
+from protocol.spec.signed import dump_spec
 from protocol.state import archive
 from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
 from protocol.state.shard_cache import DATA_FOLDER

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.tokenizer import ByteEncoder, load_tokenizer
+from node.owner.documents import parse_document
 from node.owner.recipes.readers import is_preset, read_source
 from node.owner.recipes.recipe import Recipe
+from node.owner.spec_file import validate_spec
 from protocol.base.errors import OperatorError
 from protocol.spec import LATEST_VERSION, SPARSE_AUDIT_ROWS, Deadlines, RunSpec
-from protocol.spec.documents import parse_document, validate_spec
 from protocol.training.memory import ModelSize
 from protocol.update.config import MUON_MOMENTUM
 

@@ -14,8 +14,8 @@ from node.owner.recipes.readers import (
     read_source,
 )
 from node.owner.recipes.recipe import Recipe
+from node.owner.spec_file import validate_spec
 from protocol.spec import RunSpec
-from protocol.spec.documents import validate_spec
 
 
 @dataclass

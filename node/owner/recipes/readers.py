@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from node.owner.documents import read_document
 from node.owner.public import locate_model
 from node.owner.recipes import cerebras, flax, hub_config, scaling, training_log
 from node.owner.recipes.presets import PRESETS
 from node.owner.recipes.recipe import Recipe
 from protocol.base.errors import OperatorError
-from protocol.spec.documents import read_document
 
 _READERS = (hub_config, scaling, cerebras, flax)
 

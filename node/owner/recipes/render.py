@@ -7,7 +7,7 @@ from typing import Any
 from node.owner.recipes.builder import SpecBuilder
 from node.owner.recipes.needs import Needs
 from protocol.spec import RunSpec
-from protocol.spec.documents.dialect import dump_yaml
+from protocol.spec.signed import dump_yaml
 
 _HINTS = {
     "network": "finney",

@@ -11,9 +11,9 @@ from node.owner.data.tokenizer import TOKENIZER_FILES, Passage, TransformersEnco
 from node.owner.public import locate_model
 from node.owner.recipes.architecture import build
 from node.owner.recipes.readers import read_mapping, read_recipe
+from node.owner.spec_file import load_spec
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.spec import RunSpec
-from protocol.spec.documents import load_spec
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import CONFIG_FILE, load_weights

@@ -11,7 +11,7 @@ from protocol.messages import BlobRef, Manifest, Seal, Signer, sign
 from protocol.messages.parts import wrap_part
 from protocol.messages.reduction import reduce_part
 from protocol.run import Run
-from protocol.spec.documents import dump_spec
+from protocol.spec.signed import dump_spec
 from protocol.state.blobs import BlobStore
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState

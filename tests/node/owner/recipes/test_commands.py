@@ -14,8 +14,8 @@ from node.cli import owners
 from node.owner.data.prepare import prepare
 from node.owner.data.tokenizer import ByteEncoder
 from node.owner.recipes.presets import PRESETS
+from node.owner.spec_file import load_spec
 from protocol.base.errors import OperatorError
-from protocol.spec.documents import load_spec
 from protocol.training.model.causal_lm import (
     blank_model,
     fresh_weights,

@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 from node.cli import observers
 from node.owner.data.prepare import prepare
 from node.owner.data.tokenizer import ByteEncoder
+from node.owner.spec_file import validate_spec
 from protocol.base.errors import OperatorError
-from protocol.spec.documents import dump_spec, validate_spec
+from protocol.spec.signed import dump_spec
 from protocol.training.model.causal_lm import fresh_weights, parse_config, save_model
 from tests.node.owner.recipes.families import FAMILIES
 

@@ -6,18 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from node.owner.documents import parse_document, read_document
+from node.owner.spec_file import load_spec, validate_spec
 from protocol.base.errors import OperatorError
-from protocol.spec.documents import (
-    dump_spec,
-    load_spec,
-    parse_document,
-    parse_spec,
-    read_document,
-    validate_spec,
-)
+from protocol.spec.signed import dump_spec, parse_signed_spec
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 SPEC = "name: run\nmodel:\n  model_type: llama\n"
+
+
+def parse_spec(data, source):
+    return validate_spec(parse_document(data, source), source)
 
 
 def numbered(layout):
@@ -72,14 +71,17 @@ def alias_bomb():
     [
         (b"a: 1\nb: 2\na: 3", "line 3.*'a' stands twice"),
         (b'{"a": 1, "a": 2}', "'a' stands twice"),
-        ("a: 1\nb: café".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
+        ("a: 1\nb: café".encode("cp1252"), "line 2 is not UTF-8"),
         (b"PK\x03\x04\x14\x00\x00\x00\x08abc", "binary"),
-        (b'{"a": 1,\n // b\n "b": 2}', "line 2.*remove the comment"),
+        (b'{"a": 1,\n // b\n "b": 2}', "line 2.*a comment"),
         (b'{"a": 1,}', "spare comma"),
-        (b'{"a": [1, 2', "cut short"),
+        (b'{"a": [1, 2', "missing end"),
         ("a: \u201cb\u201d".encode(), "curly quotes"),
         (b"a:\n\tb: 1", "line 2.*use spaces"),
         (b"a: !!python/object/apply:os.getcwd []", "python/object"),
+        (b"a: !!binary eA==", "binary"),
+        (b"? [a]\n: 1", "line 1.*scalar"),
+        (b"a: {<<: 1}", "merged"),
         (b"# nothing\n", "empty"),
         (b"[" * 40 + b"]" * 40, "nested"),
         (b"a: " + b"[" * 1000, "nested"),
@@ -153,9 +155,9 @@ VALUES = st.recursive(
 @given(VALUES)
 def test_a_dumped_spec_reads_back_exactly(value):
     spec = validate_spec({"name": "1e5", "model": {"model_type": "llama", "x": value}}, "spec")
-    assert parse_spec(dump_spec(spec), "dump") == spec
+    assert parse_spec(dump_spec(spec), "dump") == parse_signed_spec(dump_spec(spec)) == spec
 
 
 def test_reading_a_spec_does_not_import_torch():
-    check = "import sys, protocol.documents; sys.exit('torch' in sys.modules)"
+    check = "import sys, node.owner.spec_file; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

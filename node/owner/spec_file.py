@@ -1,4 +1,4 @@
-"""Run specs to and from files, with mistakes explained to the owner who made them."""
+"""A run spec as its owner writes it, with each mistake explained."""
 
 import dataclasses
 import difflib
@@ -9,10 +9,9 @@ from typing import Any, get_args, get_type_hints
 
 from pydantic import BaseModel, ValidationError
 
+from node.owner.documents import read_document
 from protocol.base.errors import OperatorError
-from protocol.spec.documents.dialect import dump_yaml
-from protocol.spec.documents.parsing import parse_document, read_document
-from protocol.spec.run_spec import RunSpec
+from protocol.spec import RunSpec
 
 _MAX_PROBLEMS = 5
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
@@ -33,15 +32,6 @@ def load_spec(path: Path) -> RunSpec:
     tokenizer, start_from = (_if_local(n, folder) for n in (spec.data.tokenizer, spec.start_from))
     data = spec.data.model_copy(update={"path": path_of_data, "tokenizer": tokenizer})
     return spec.model_copy(update={"data": data, "start_from": start_from})
-
-
-def parse_spec(data: bytes, source: str) -> RunSpec:
-    return validate_spec(parse_document(data, source), source)
-
-
-def dump_spec(spec: RunSpec) -> bytes:
-    """Every default is written out, so that a later release's defaults cannot change the run."""
-    return dump_yaml(spec.model_dump(mode="json")).encode()
 
 
 def validate_spec(document: object, source: str) -> RunSpec:
