@@ -51,23 +51,24 @@ def prepare(
     """Turn text into token shards. Run it again to resume."""
     from node.owner.data import prepare as preparing
     from node.owner.data.formats import Reading
-    from node.owner.data.progress import progress_display
+    from node.system.logs import set_up_logging
 
-    with progress_display() as display:
-        index = preparing.prepare(
-            sources,
-            out,
-            tokenizer=tokenizer,
-            reading=Reading(text_field, encoding),
-            held_out_share=held_out,
-            shard_tokens=shard_tokens,
-            overwrite=overwrite,
-            report=display.update,
-        )
-    _summarise(index, out, tokenizer, display.skipped)
+    set_up_logging()
+    skipped: list[str] = []
+    index = preparing.prepare(
+        sources,
+        out,
+        tokenizer=tokenizer,
+        reading=Reading(text_field, encoding),
+        held_out_share=held_out,
+        shard_tokens=shard_tokens,
+        overwrite=overwrite,
+        skipped=skipped,
+    )
+    _summarise(index, out, tokenizer, skipped)
 
 
-def _summarise(index: "ShardIndex", out: Path, tokenizer: str, skipped: tuple[str, ...]) -> None:
+def _summarise(index: "ShardIndex", out: Path, tokenizer: str, skipped: list[str]) -> None:
     from rich.filesize import decimal
 
     rows = {"Tokenizer": f"{tokenizer}, a vocabulary of {index.vocab_size:,}"}

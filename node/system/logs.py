@@ -2,18 +2,19 @@
 
 import json
 import logging
-import shutil
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
 
 from node.system.redaction import redact, redact_json
 from protocol.base.progress import Step
 
 OUR_PACKAGES = ("node", "validator", "protocol")
 PROGRESS_LINE_SECONDS = 15.0
-_BAR_WIDTH = 24
-_CLEAR_LINE = "\r\x1b[K"
 
 
 def set_up_logging(level: str = "info", *, as_json: bool = False) -> None:
@@ -31,33 +32,36 @@ class LogHandler(logging.StreamHandler[TextIO]):
     def __init__(self, stream: TextIO, *, as_json: bool = False) -> None:
         super().__init__(stream)
         self.setFormatter(_JsonFormatter() if as_json else _PlainFormatter())
-        self._draws = stream.isatty() and not as_json
-        self._bar_is_up = False
+        self._bar = Progress(
+            BarColumn(bar_width=24),
+            TextColumn("{task.description}", markup=False),
+            console=Console(file=stream),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._bar.add_task("")
+        self._draws = self._bar.console.is_interactive and stream.isatty() and not as_json
         self._last_line = float("-inf")
 
     def emit(self, record: logging.LogRecord) -> None:
         step: Step | None = getattr(record, "progress", None)
-        if step is None or step.done == step.total:
-            self._draw("")
-        elif self._draws:
-            filled = _BAR_WIDTH * step.done // step.total
-            self._draw(f"[{'#' * filled:.<{_BAR_WIDTH}}] {redact(record.getMessage())}")
-            return
-        elif record.created - self._last_line < PROGRESS_LINE_SECONDS:
-            return
-        else:
-            self._last_line = record.created
-        super().emit(record)
-
-    def _draw(self, bar: str) -> None:
-        if bar or self._bar_is_up:
-            self._bar_is_up = bool(bar)
-            width = shutil.get_terminal_size().columns - 1
-            try:
-                self.stream.write(_CLEAR_LINE + _printable(bar)[:width])
-                self.stream.flush()
-            except OSError:  # the terminal has gone, which must not stop a transfer
-                self._draws = False
+        with suppress(OSError):  # the terminal has gone, which must not stop a transfer
+            if step is None or step.done == step.total:
+                self._bar.live.stop()
+                super().emit(record)
+            elif self._draws:
+                text = _printable(redact(record.getMessage()))
+                self._bar.update(
+                    self._task, completed=step.done, total=step.total, description=text
+                )
+                self._bar.start()
+                self._bar.refresh()
+                self._bar.console.show_cursor()  # the process may be killed with the bar up
+            elif record.created - self._last_line >= PROGRESS_LINE_SECONDS:
+                self._last_line = record.created
+                super().emit(record)
 
 
 class _PlainFormatter(logging.Formatter):

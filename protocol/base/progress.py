@@ -1,4 +1,4 @@
-"""The progress of a long transfer, as log records. The log's handler decides how they look."""
+"""The progress of a long job, as log records. The log's handler decides how they look."""
 
 import logging
 import time
@@ -35,6 +35,10 @@ class Progress:
         self._now = now
         self._began = now()
         self._due = QUIET_SECONDS
+
+    def reach(self, done: int) -> None:
+        if done > self._done:
+            self.add(done - self._done)
 
     def add(self, amount: int) -> None:
         self._done += amount

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from itertools import islice
@@ -19,6 +19,7 @@ from node.owner.data.sources import list_files
 from node.owner.data.tokenizer import BYTES, Encoder, Passage, load_encoder
 from protocol.base.errors import OperatorError
 from protocol.base.files import write_atomically
+from protocol.base.progress import Progress
 from protocol.training.data.shards import (
     DEFAULT_SHARD_TOKENS,
     MANIFEST_FILE,
@@ -31,15 +32,6 @@ MIN_TEXT_BYTES = 1024
 
 _BATCH_CHARACTERS = 2**20
 """Tokenizers spread a batch over the cores."""
-
-
-@dataclass(frozen=True)
-class Progress:
-    read_bytes: int
-    total_bytes: int
-    tokens: int
-    skipped: tuple[str, ...]
-    """Files in the folders that are not text."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +51,12 @@ def prepare(
     held_out_share: float | None = None,
     shard_tokens: int = DEFAULT_SHARD_TOKENS,
     overwrite: bool = False,
-    report: Callable[[Progress], object] = lambda progress: None,
+    skipped: list[str] | None = None,
 ) -> ShardIndex:
-    """Prepare files, folders or Hub datasets. With no tokenizer, the tokens are bytes."""
+    """Prepare files, folders or Hub datasets. With no tokenizer, the tokens are bytes.
+
+    The names of files in the folders that are not text are added to `skipped`.
+    """
     files, reading = list_files(sources, out), reading or Reading()
     split = Split.of(sum(file.size for file in files), held_out_share)
     job = Job(files, [tokenizer or BYTES, astuple(reading), held_out_share, shard_tokens])
@@ -71,8 +66,9 @@ def prepare(
         resume_point = open_resume_point(out, job, split, overwrite=overwrite)
         if is_prepared(out):
             return read_manifest(out)
-        preparation = _Preparation(job, reading, encoder, resume_point, out)
-        train = preparation.write_train(shard_tokens, report)
+        skipped = [] if skipped is None else skipped
+        preparation = _Preparation(job, reading, encoder, resume_point, out, skipped)
+        train = preparation.write_train(shard_tokens)
         if resume_point.seen_bytes < MIN_TEXT_BYTES or not resume_point.held_bytes:
             raise OperatorError(
                 f"found {resume_point.seen_bytes:,} bytes of text in {', '.join(sources)}, "
@@ -108,17 +104,10 @@ class _Preparation:
     encoder: Encoder
     resume_point: ResumePoint
     out: Path
-    read_bytes: int = 0
-    skipped: tuple[str, ...] = ()
+    skipped: list[str]
 
-    def write_train(
-        self, shard_tokens: int, report: Callable[[Progress], object]
-    ) -> tuple[Shard, ...]:
+    def write_train(self, shard_tokens: int) -> tuple[Shard, ...]:
         resume_point, vocab_size = self.resume_point, self.encoder.vocab_size
-        total, tokens = (
-            sum(f.size for f in self.job.files),
-            sum(s.tokens for s in resume_point.train),
-        )
         writer = ShardWriter(
             self.out, "train", vocab_size, shard_tokens=shard_tokens, finished=resume_point.train
         )
@@ -132,14 +121,11 @@ class _Preparation:
                         resume_point.seen_bytes, resume_point.held_bytes
                     )
                     resume_point.seen_bytes += size
-                    tokens += len(ids)
                     if held:
                         resume_point.held_bytes += size
                         spool.write(json.dumps(astuple(placed.passage)).encode() + b"\n")
                     elif writer.write(ids, size):
                         self._note(placed.file, placed.number, writer.shards, spool)
-                report(Progress(self.read_bytes, total, tokens, self.skipped))
-        report(Progress(total, total, tokens, self.skipped))
         return writer.shards
 
     def write_held_out(self) -> tuple[Shard, ...]:
@@ -164,6 +150,7 @@ class _Preparation:
 
     def _pieces(self, first_file: int, pieces_done: int) -> Iterator[_Placed]:
         before = sum(file.size for file in self.job.files[:first_file])
+        progress = Progress("reading", sum(file.size for file in self.job.files), done=before)
         for index, file in enumerate(self.job.files[first_file:], first_file):
             passages = enumerate(
                 read_passages(file, self.reading, self.resume_point.split.piece_length), 1
@@ -171,13 +158,14 @@ class _Preparation:
             done = pieces_done if index == first_file else 0
             try:
                 for number, (passage, position) in islice(passages, done, None):
-                    self.read_bytes = before + position
+                    progress.reach(before + position)
                     yield _Placed(passage, index, number)
             except BinaryFileError:
                 if file.named:
                     raise
-                self.skipped += (file.name,)
+                self.skipped.append(file.name)
             before += file.size
+            progress.reach(before)
 
 
 def _batches(passages: Iterable[_Placed]) -> Iterator[list[_Placed]]:

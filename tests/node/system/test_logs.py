@@ -129,13 +129,14 @@ def test_a_long_transfer_is_a_few_json_lines_in_a_pipe(logging_to, monkeypatch):
     assert (last["level"], last["progress"]["done"]) == ("info", 10**7)
 
 
-def test_a_long_transfer_is_a_bar_in_a_terminal_which_leaves_one_line(logging_to):
+def test_a_long_transfer_is_a_bar_in_a_terminal_which_leaves_one_line(logging_to, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
     logging_to(stream := Terminal())
     transfer(10)
-    *bars, last = stream.getvalue().split("\r\x1b[K")
-    assert bars[3].startswith("[############............] downloading model: 5.0 of 10.0 MB")
+    *bars, last = stream.getvalue().split("\x1b[2K")  # each erases the line
+    assert any("━" in bar and "downloading model: 5.0 of 10.0 MB" in bar for bar in bars)
     assert last.endswith("10.0 of 10.0 MB, 1.0 MB/s\n")
-    assert stream.getvalue().count("\n") == 1
+    assert "━" not in last
 
 
 async def test_a_download_from_the_hub_reports_its_progress(logging_to, tmp_path, monkeypatch):

@@ -79,7 +79,9 @@ def test_one_small_file_still_has_a_held_out_split(tmp_path):
     assert text.replace(held_out, "") == train
 
 
-def test_a_folder_is_read_without_its_binary_and_hidden_files(tmp_path):
+def test_a_folder_is_read_without_its_binary_and_hidden_files(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("protocol.base.progress.QUIET_SECONDS", 0)
+    monkeypatch.setattr("node.system.logs.set_up_logging", lambda: caplog.set_level("INFO"))
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep/a.txt").write_text("".join(texts(20)))
     (tmp_path / "logo.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
@@ -87,7 +89,7 @@ def test_a_folder_is_read_without_its_binary_and_hidden_files(tmp_path):
     arguments = [str(tmp_path), "--out", str(tmp_path / "out")]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert "logo.png" in result.stdout
-    assert "100% read" in result.stderr
+    assert caplog.records[-1].progress.done == caplog.records[-1].progress.total
     assert sorted("".join(split_texts(tmp_path / "out"))) == sorted("".join(texts(20)))
     # Its own output is no new input.
     assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
@@ -122,17 +124,19 @@ def test_bad_data_is_refused_with_its_cause(data, cause, tmp_path):
     assert not (tmp_path / "out/manifest.json").exists()
 
 
-def test_a_stopped_preparation_resumes_to_the_same_shards(tmp_path):
+def test_a_stopped_preparation_resumes_to_the_same_shards(tmp_path, monkeypatch):
     (tmp_path / "text").mkdir()
     for name in "abc":
         (tmp_path / f"text/{name}").write_text(json_lines(texts(400, words=400)))
     sources, out, options = [str(tmp_path / "text")], tmp_path / "out", {"shard_tokens": 300_000}
 
-    def stop(progress):
-        raise KeyboardInterrupt
+    def stop(progress, done):
+        if any(out.glob("train-*.bin")):
+            raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        prepare(sources, out, report=stop, **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("protocol.base.progress.Progress.reach", stop)
+        prepare(sources, out, **options)
     finished = {path: path.stat().st_ino for path in out.glob("train-*.bin")}
     manifest = prepare(sources, out, **options)
     assert manifest == prepare(sources, tmp_path / "unbroken", **options)
