@@ -20,7 +20,11 @@ _DTYPES = {torch.float32: "F32"}
 
 
 def write(path: Path, notes: str, tensors: dict[str, Tensor], spare: Path) -> None:
-    """Atomically, but with no flush. The library's writer could not overwrite the spare."""
+    """Atomically, but with no flush.
+
+    `safetensors.torch.save_file` always makes a new file. A miner saves before it announces, and
+    writing over `spare`, whose pages are cached, is several times as fast. So we write the header.
+    """
     metadata = {"version": str(VERSION), "notes": notes, "digest": _digest(notes, tensors)}
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
