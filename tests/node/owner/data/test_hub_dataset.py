@@ -62,7 +62,7 @@ async def test_a_hub_dataset_is_on_disk_one_file_at_a_time(tmp_path):
     files = {f"data/train-[{n}].jsonl.gz": gzip.compress(lines.encode()) for n in range(3)}
     on_disk = []
     script = (
-        "import sys, pathlib, node.data.prepare as p; "
+        "import sys, pathlib, node.owner.data.prepare as p; "
         "p.prepare(['hf://datasets/owner/corpus'], pathlib.Path(sys.argv[1]))"
     )
     async with dataset_server(files, lambda: on_disk.append([*tmp_path.rglob("*.gz")])) as server:

@@ -164,7 +164,7 @@ def test_a_log_that_diverged_says_so(tmp_path):
 
 def test_a_log_is_read_without_torch():
     check = (
-        "import sys, node.recipes.inspection as i; i.inspect(sys.argv[1]); "
+        "import sys, node.owner.recipes.inspection as i; i.inspect(sys.argv[1]); "
         "sys.exit('torch' in sys.modules)"
     )
     command = [sys.executable, "-c", check, SAMPLES / "trainer_state.json"]
