@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Literal
 
 from protocol.update import sizes
+from protocol.update.codec import CODECS, Codec
 
 MAX_K = 1024
 
@@ -27,7 +28,7 @@ class UpdateConfig:
     def __post_init__(self) -> None:
         widths = "1, 2, 4, 8 or 16"
         rules = {
-            "codec": (self.codec in ("dense", "sparse"), "dense or sparse"),
+            "codec": (self.codec in CODECS, " or ".join(CODECS)),
             "bits": (self.bits in sizes.BITS, widths),
             "k": (1 <= self.k <= MAX_K, f"1 to {MAX_K}; beyond that the dense codec is smaller"),
             "result_bits": (self.result_bits in sizes.BITS, widths),
@@ -43,19 +44,16 @@ class UpdateConfig:
             if not holds:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; use {cure}")
 
+    def make_codec(self) -> Codec:
+        return CODECS[self.codec](self.bits, self.result_bits, self.k)
+
     def max_payload(self, size: int) -> int:
         """The most bytes that one part of a contribution takes, given its number of values."""
-        if self.codec == "dense":
-            return sizes.dense_bytes(size, self.bits)
-        return sizes.max_sparse_bytes(size, sizes.max_entries(size, self.k), self.bits)
+        return self.make_codec().max_payload(size)
 
     def max_result(self, size: int, members: int | None = None) -> int:
         """The most bytes that one reduced part takes; with no `members`, for any roster."""
-        dense = sizes.dense_bytes(size, self.result_bits)
-        if self.codec == "dense" or members is None:
-            return dense
-        entries = min(members * sizes.max_entries(size, self.k), size)
-        return min(dense, sizes.max_sparse_bytes(size, entries, self.result_bits))
+        return self.make_codec().max_result(size, members)
 
     def piece_length(self, size: int) -> int:
         """The bytes of one part's weights and outer momentum."""

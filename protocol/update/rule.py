@@ -16,17 +16,17 @@ import torch
 from torch import Tensor
 
 from protocol.base.errors import InvalidError
-from protocol.update import dense, packing, sizes, sparse
+from protocol.update import packing, sizes
+from protocol.update.codec import Stretch
 from protocol.update.config import UpdateConfig
 from protocol.update.layout import Layout
+from protocol.update.means import Device, RosterMean, SendersMean
 from protocol.update.packing import MAX_VALUE, Bytes, Floats, Indices, Kind
+
+__all__ = ["Device", "Stretch", "UpdateRule", "WeightedPayload", "tensor_spans"]
 
 MAX_WEIGHT = 2.0**60
 MIN_WEIGHT = 2.0**-60
-
-Device = torch.device | str
-Stretch = tuple[slice | Indices, Floats]
-"""Some of a part's values, and where they belong."""
 
 
 class WeightedPayload(NamedTuple):
@@ -45,6 +45,7 @@ class UpdateRule:
     def __init__(self, config: UpdateConfig, layout: Layout) -> None:
         self.config = config
         self.layout = layout
+        self.codec = config.make_codec()
 
     def max_payload(self, index: int) -> int:
         return self.config.max_payload(self.layout.length(index))
@@ -57,21 +58,14 @@ class UpdateRule:
 
     def encode(self, index: int, values: Tensor) -> bytes:
         """Non-finite values give a payload that `decode` refuses as non-finite."""
-        array = self._array(index, values)
-        if self.config.codec == "dense":
-            return dense.encode(array, self.config.bits)
-        indices = sparse.largest(array, self.config.k)
-        return sparse.encode(indices, array[indices], len(array), self.config.bits)
+        return self.codec.encode(self._array(index, values))
 
     def decode(self, index: int, payload: Bytes) -> Tensor:
         return self._gather(index, self.stretches(index, payload))
 
     def stretches(self, index: int, payload: Bytes) -> Iterable[Stretch]:
         """What a payload sends, without the cost of spreading it over a whole part."""
-        size = self.layout.length(index)
-        if self.config.codec == "dense":
-            return dense.decode_chunks(payload, size, self.config.bits)
-        return [sparse.decode(payload, size, self.config.bits, self.config.k)]
+        return self.codec.decode(payload, self.layout.length(index))
 
     def reduce(
         self,
@@ -85,9 +79,8 @@ class UpdateRule:
         `shares` come in roster order. `caps` has one entry for each of the layout's tensors.
         """
         ends, limits = self._caps(index, caps)
-        size = self.layout.length(index)
-        total = _zeros(size, device)
-        weights = _zeros(size, device) if self.config.codec == "sparse" else None
+        kind = RosterMean if self.codec.sends_every_value else SendersMean
+        mean = kind(self.layout.length(index), device)
         roster_weight = 0.0
         for share in shares:
             _check_weights(share)
@@ -98,17 +91,8 @@ class UpdateRule:
                     values.mul_(share.clip)
                 for place, span in tensor_spans(where, len(values), ends):
                     values[span].clamp_(-limits[place], limits[place])
-                values.mul_(share.weight)
-                if isinstance(where, slice):
-                    total[where].add_(values)
-                elif weights is not None:
-                    places = torch.from_numpy(where).to(device)
-                    total.index_copy_(0, places, total.index_select(0, places).add_(values))
-                    weights.index_copy_(0, places, weights.index_select(0, places) + share.weight)
-        if weights is not None:
-            return self._sparse_result(total.cpu().numpy(), weights.cpu().numpy())
-        total.mul_(1 / (roster_weight or 1)).clamp_(-MAX_VALUE, MAX_VALUE)
-        return dense.encode(total.cpu().numpy(), self.config.result_bits)
+                mean.add(where, values, share.weight)
+        return self.codec.encode_result(mean.finish(roster_weight))
 
     def decode_result(self, index: int, result: Bytes) -> Tensor:
         return self._gather(index, self.result_stretches(index, result))
@@ -174,29 +158,10 @@ class UpdateRule:
             raise InvalidError("a cap is negative or not a number")
         return [segment.span.stop for segment in segments], limits
 
-    def _sparse_result(self, total: Floats, weights: Floats) -> bytes:
-        """Only the coordinates that somebody sent, until it is shorter to send them all."""
-        size, bits = len(total), self.config.result_bits
-        indices = np.flatnonzero(total != 0)
-        means = (total[indices] / weights[indices]).clip(-MAX_VALUE, MAX_VALUE)
-        if sizes.sparse_bytes(size, len(indices), bits) <= sizes.dense_bytes(size, bits):
-            return sparse.encode(indices, means, size, bits)
-        total[indices] = means
-        return dense.encode(total, bits)
-
     def _result_chunks(self, index: int, result: Bytes) -> Iterator[tuple[slice, Floats]]:
-        size, bits = self.layout.length(index), self.config.result_bits
         if len(result) > self.max_result(index):
             raise InvalidError(f"wrong length: {len(result)} bytes, over {self.max_result(index)}")
-        if self.config.codec == "dense" or result[1:2] == bytes([Kind.DENSE]):
-            yield from dense.decode_chunks(result, size, bits)
-            return
-        indices, values = sparse.decode(result, size, bits)
-        for chunk in packing.chunks(size):
-            inside = slice(*indices.searchsorted([chunk.start, chunk.stop]))
-            spread = np.zeros(chunk.stop - chunk.start, np.float32)
-            spread[indices[inside] - chunk.start] = values[inside]
-            yield chunk, spread
+        return self.codec.decode_result(result, self.layout.length(index))
 
     def _rows(self, index: int, piece: Bytes) -> Floats:
         """A read-only view of a piece: a row of weights, then perhaps one of momentum."""
@@ -208,11 +173,6 @@ class UpdateRule:
                 f"but this piece takes {self.piece_length(index)} bytes for {size}"
             )
         return np.frombuffer(piece, "<f4", offset=sizes.HEADER_BYTES).reshape(-1, size)
-
-
-def _zeros(size: int, device: Device) -> Tensor:
-    """numpy asks for huge pages, which are faster to touch for the first time than torch's."""
-    return torch.from_numpy(np.zeros(size, np.float32)).to(device)
 
 
 def _check_weights(share: WeightedPayload) -> None:
