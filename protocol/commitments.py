@@ -105,7 +105,7 @@ def _valid_anchors(run: Run, hotkey: str, written: Written) -> Iterator[tuple[in
         slot = round.slot_of(hotkey)
         if slot is None:
             continue
-        if round.close < written.block if is_repeated else slot.start < written.block <= slot.end:
+        if round.start < written.block if is_repeated else slot.start < written.block <= slot.end:
             yield round.slots.index(slot), anchor
 
 

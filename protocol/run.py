@@ -1,7 +1,7 @@
 """A launched run, and its schedule in blocks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from protocol.base.errors import InvalidError
 from protocol.base.interfaces import Neuron
@@ -28,6 +28,11 @@ class Round:
     close: int
     """Manifests count if they arrive before this block is finalized."""
     slots: tuple[Slot, ...]
+
+    @property
+    def start(self) -> int:
+        """No seal is signed before this block: the boundary, or the close under version 1."""
+        return self.slots[0].start
 
     @property
     def end(self) -> int:
@@ -79,6 +84,8 @@ class Run:
             Slot(hotkey, close + rank * deadlines.slot, close + (rank + 1) * deadlines.slot)
             for rank, hotkey in enumerate(self.spec_for(number).coordinators)
         )
+        if self.spec.version >= 2:  # the first coordinator may seal once everybody has announced
+            slots = (replace(slots[0], start=boundary), *slots[1:])
         return Round(number, boundary, close, slots)
 
     def spec_for(self, number: int) -> RunSpec:

@@ -80,7 +80,7 @@ class ChainView:
         round = self._run.round(max(self._run.round_at(self.block), 1))
         if self.has_settled(round):
             round = self._run.round(round.number + 1)
-        return max(self.block + 1, min(self._neurons_block + REFRESH_BLOCKS, round.close))
+        return max(self.block + 1, min(self._neurons_block + REFRESH_BLOCKS, round.start))
 
     async def _read(self) -> None:
         block = self._clock.block

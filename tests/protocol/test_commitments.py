@@ -43,6 +43,16 @@ def test_the_head_is_the_highest_anchor_in_its_signers_slot(written, head):
     assert find_head(RUN, {address(name): each for name, each in written.items()}) == head
 
 
+@pytest.mark.parametrize(
+    ("block", "counts"), [(150, False), (151, True), (174, True), (175, False)]
+)
+def test_under_version_2_the_first_slot_starts_at_the_boundary(block, counts):
+    run = run_of(version=2)
+    head = find_head(run, {address("first"): wrote(block, A1, run=run)})
+    assert (head == A1) is counts
+    assert find_head(run, {address("second"): wrote(174, B1, run=run)}).round == 0
+
+
 def test_an_amendment_moves_the_slots_from_its_round_on():
     run = run_of()
     run.amendments = [Amendment(from_round=2, coordinators=(address("third"),), rounds=2)]

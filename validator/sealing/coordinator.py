@@ -64,7 +64,7 @@ class Coordinator:
         last = stored.load(_LastSigned, self._path)
         # With no record, assume the worst of the round that is under way.
         now = run.round(run.round_at(clock.block))
-        self._signed_round = last.round if last else now.number if clock.block >= now.close else 0
+        self._signed_round = last.round if last else now.number if clock.block >= now.start else 0
         committer.reserve_for(self._signed_round)
 
     async def take_turn(
