@@ -40,7 +40,10 @@ class IncentiveSpec(StrictModel):
 MAX_COORDINATORS = 8
 MAX_SEATS = 256
 LATEST_VERSION: Final = 2
-SINCE_VERSION_2: tuple[str, ...] = ()
+SINCE_VERSION_2: tuple[str, ...] = (
+    "publish.gb_per_day",
+    "publish.gb_stored",
+)
 """Keys, as `section.key` or `key`, that a version 1 spec can neither set nor be written with: its
 nodes would refuse them. The default of each is what version 1 does."""
 
@@ -94,7 +97,7 @@ class RosterSpec(StrictModel):
 
 class PublishSpec(StrictModel):
     checkpoint_every: int = Field(1, ge=1, le=64)
-    """Rounds between two uploads of the weights."""
+    """The fewest rounds between two uploads of the weights."""
     keep_rounds: int = Field(16, ge=1, le=256)
     """Rounds whose reduced parts stay on the Hub and on peers, to be replayed."""
     keep_contributions: int = Field(2, ge=0, le=256)
@@ -103,6 +106,10 @@ class PublishSpec(StrictModel):
     """Held-out pages on which validators measure each round's model."""
     max_commits: int = Field(100, ge=2, le=2000)
     """A repo's history is squashed when it grows longer."""
+    gb_per_day: float | None = Field(None, gt=0)
+    """The most that coordinators upload. `hub_plan` works out what the Hub gets for that."""
+    gb_stored: float | None = Field(None, gt=0)
+    """The most that the run's repo holds, with its history and without the corpus."""
 
     @model_validator(mode="after")
     def _replay_reaches_checkpoint(self) -> Self:
