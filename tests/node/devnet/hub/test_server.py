@@ -135,8 +135,8 @@ async def run_against(url, script, folder):
 async def test_public_files_come_by_name_and_failures_name_a_cure(tmp_path):
     script = """
 import pathlib, sys
-from protocol.errors import OperatorError
-from protocol.hub import fetch_public, list_public, survey_public
+from protocol.base.errors import OperatorError
+from protocol.clients.hub import fetch_public, list_public, survey_public
 assert list_public("ada/model") == ["config.json", "weights"]
 assert [path.name for path in fetch_public("ada/model", ["*.json"]).iterdir()] == ["config.json"]
 listing = survey_public("ada/model")
@@ -168,7 +168,7 @@ async def test_transformers_loads_a_model_by_name(tmp_path):
     script = """
 import asyncio, pathlib, sys, torch
 from transformers import AutoModelForCausalLM, LlamaConfig
-from protocol.hub import HuggingFaceHub
+from protocol.clients.hub import HuggingFaceHub
 config = LlamaConfig(
     vocab_size=256, hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
 )

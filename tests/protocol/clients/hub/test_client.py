@@ -250,7 +250,7 @@ async def test_cancelled_calls_neither_pile_up_threads_nor_go_on(hub, faults):
 async def test_uploads_need_no_xet_and_a_hung_one_does_not_delay_exit(hub, url, faults, tmp_path):
     script = f"""
 import asyncio, sys
-from protocol.hub import HuggingFaceHub
+from protocol.clients.hub import HuggingFaceHub
 async def main():
     hub = HuggingFaceHub("{url}", "devnet-ada", patience=600)
     await hub.commit("{REPO}", dict(a=b"a" * 500_000, b=b"b" * 500_000), "First")
