@@ -136,7 +136,7 @@ async def test_a_daemon_that_cannot_come_back_interrupts_the_block(tmp_path):
 async def test_ctrl_c_is_quiet_and_kill_9_takes_the_daemon_too(tmp_path):
     script = """
 import asyncio, os, pathlib, signal, sys
-from protocol.swarm.p2p import open_transport
+from protocol.clients.p2p import open_transport
 async def main():
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     for _ in range(2):
