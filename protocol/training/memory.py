@@ -29,14 +29,23 @@ class ModelSize:
     width: int
     feed_forward: int
     vocab_size: int
+    matrices: int | None = None
+    """Parameters that Muon trains. With none given, all but the embeddings."""
+    experts: int = 0
+    """How many experts each token passes through, in a mixture of experts."""
 
     @property
     def embeddings(self) -> int:
         """Parameters of the embedding and the head, at most."""
         return min(2 * self.vocab_size * self.width, self.parameters)
 
+    def moments(self, optimizer: str) -> int:
+        """Values of optimizer state: one for each parameter under Muon, and two under AdamW."""
+        matrices = self.parameters - self.embeddings if self.matrices is None else self.matrices
+        return 2 * self.parameters - (matrices if optimizer == "muon" else 0)
+
     @classmethod
-    def of(cls, config: Mapping[str, Any], parameters: int) -> Self:
+    def of(cls, config: Mapping[str, Any], parameters: int, matrices: int | None = None) -> Self:
         """From the content of a `config.json`, in any family's key names."""
         config = config.get("text_config") or config
 
@@ -45,12 +54,20 @@ class ModelSize:
 
         width = first("hidden_size", "n_embd", "d_model", default=1024)
         guess = max(parameters // (12 * width**2), 1)
+        feed_forward = first("intermediate_size", "n_inner", "ffn_dim", "d_ff", default=4 * width)
+        experts = first("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", default=0)
+        if experts:
+            routed = experts * first("moe_intermediate_size", default=feed_forward)
+            # Beside small experts there are shared ones, or dense layers, of the full size.
+            feed_forward = routed + (feed_forward if "moe_intermediate_size" in config else 0)
         return cls(
             parameters,
             first("num_hidden_layers", "n_layer", "num_layers", "n_layers", default=guess),
             width,
-            first("intermediate_size", "n_inner", "ffn_dim", "d_ff", default=4 * width),
+            feed_forward,
             first("vocab_size", default=32000),
+            matrices,
+            experts,
         )
 
 
@@ -74,7 +91,7 @@ def estimate(
 ) -> MemoryEstimate:
     """On GPUs with bfloat16. With no `micro_batch`, for one sequence at a time."""
     tokens = min(local.micro_batch or 1, inner.batch_size) * inner.sequence_length
-    moments = size.parameters + (size.parameters if inner.optimizer == "adamw" else size.embeddings)
+    moments = size.moments(inner.optimizer)
     working = pass_bytes(size, tokens, checkpointing=local.activation_checkpointing)
     if inner.optimizer == "muon":
         working = max(working, 4 * _FLOAT * min(STACK_VALUES, size.parameters))
@@ -97,6 +114,7 @@ def pass_bytes(size: ModelSize, tokens: int, *, checkpointing: bool, half: bool 
     """What one forward and backward pass over this many tokens holds at its peak."""
     value = 2 if half else _FLOAT
     block = tokens * (4 * _FLOAT * size.width + value * (10 * size.width + 4 * size.feed_forward))
+    block += tokens * size.experts * 3 * _FLOAT * size.width  # A token's copies for each expert.
     if half:
         block += value * size.parameters // size.layers  # The casts of its weights.
     kept = size.layers * (tokens * _FLOAT * size.width if checkpointing else block)

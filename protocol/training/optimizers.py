@@ -13,7 +13,7 @@ from torch.optim.adamw import adamw
 from protocol.training.config import InnerConfig
 from protocol.training.devices import has_bfloat16
 from protocol.training.memory import STACK_VALUES
-from protocol.training.model.causal_lm import parameters
+from protocol.training.model.causal_lm import hidden_matrices, parameters
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
@@ -37,17 +37,9 @@ class Weight:
 def describe(model: nn.Module, local: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Weight]:
     """The model's parameters in flat order, with its `learning_rate_scales()` if it has them."""
     scales: Mapping[str, float] = getattr(model, "learning_rate_scales", dict)()
-    edges = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    edges += filter(None, [getattr(model, "get_output_embeddings", lambda: None)()])
-    outer = {id(value) for module in edges for value in module.parameters()}
+    matrices = hidden_matrices(model)
     return [
-        Weight(
-            name,
-            tuple(value.shape),
-            local(value),
-            scales.get(name, 1.0),
-            hidden_matrix=value.ndim == 2 and min(value.shape) > 1 and id(value) not in outer,
-        )
+        Weight(name, tuple(value.shape), local(value), scales.get(name, 1.0), name in matrices)
         for name, value in parameters(model).items()
     ]
 

@@ -1,6 +1,5 @@
 """This machine against a run's needs, which are known by arithmetic alone."""
 
-import math
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from node.system.settings import NodeSettings, RoleName
 from protocol.spec import RunSpec
 from protocol.training.devices import choose_device
 from protocol.training.memory import RUNTIME_BYTES, ModelSize, estimate, pass_bytes
-from protocol.training.model.causal_lm import parse_config, shapes
+from protocol.training.model.causal_lm import parse_config, size_of
 from validator.measuring import whitening
 
 CPU_PARAMETERS = 100_000_000
@@ -48,8 +47,7 @@ class Machine:
 
 
 def size_of_model(spec: RunSpec) -> ModelSize:
-    parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
-    return ModelSize.of(spec.model, parameters)
+    return size_of(parse_config(spec.model))
 
 
 def check_machine(
@@ -139,7 +137,7 @@ def disk_bytes(spec: RunSpec, size: ModelSize, role: RoleName) -> int:
     shared = 3 * update.state_bytes(count) + results
     if role is RoleName.VALIDATOR:
         return shared + 2 * spec.roster.seats * update.contribution_bytes(count)
-    moments = count + (count if spec.inner.optimizer == "adamw" else size.embeddings)
+    moments = size.moments(spec.inner.optimizer)
     return shared + 2 * update.contribution_bytes(count) + 2 * 4 * (3 * count + moments) + 4 * count
 
 

@@ -24,7 +24,7 @@ from protocol.base.tasks import cancel
 from protocol.peer import Peer
 from protocol.run import Run
 from protocol.training.devices import choose_device
-from protocol.training.memory import ModelSize
+from protocol.training.model.causal_lm import size_of
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ async def learn_address(listening: Listening, run: Run, chain: Chain, hotkey: Ho
 def check_fit(home: Home, peer: Peer, settings: NodeSettings) -> None:
     spec = peer.run.spec
     machine = Machine.survey(settings.local.device, home.root, peer.settings.folder)
-    _log(check_machine(machine, spec, ModelSize.of(spec.model, peer.rule.layout.size), settings))
+    _log(check_machine(machine, spec, size_of(peer.config), settings))
 
 
 @asynccontextmanager

@@ -28,11 +28,12 @@ from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
 from protocol.state.shard_cache import DATA_FOLDER
 from protocol.training.data.pages import Corpus
 from protocol.training.data.shards import MANIFEST_FILE
+from protocol.training.model import buffers
 from protocol.training.model.causal_lm import (
     check_fits,
     fresh_weights,
     hub_config,
-    load_weights,
+    load_checkpoint,
     parse_config,
     shapes,
 )
@@ -98,9 +99,9 @@ async def launch(
             "launch with that hotkey"
         )
     check_limits(spec, rules)
+    spec, weights = await asyncio.to_thread(first_model, spec)
     config = parse_config(spec.model)
     rule = UpdateRule(spec.update, Layout(shapes(config), spec.update.parts))
-    weights = await asyncio.to_thread(_first_weights, spec, config)
     await _claim(hub, repo)
     await _upload_data(hub, spec.data.repo or repo, data)
 
@@ -117,15 +118,25 @@ async def launch(
     return run
 
 
-def _first_weights(spec: RunSpec, config: PretrainedConfig) -> Tensor:
+def first_model(spec: RunSpec) -> tuple[RunSpec, Tensor]:
+    """Round 0's weights, and the spec with the buffers that `start_from` has learned."""
+    config = parse_config(spec.model)
     if spec.start_from is None:
-        return fresh_weights(config, spec.seed)
+        return spec, fresh_weights(config, spec.seed)
     try:
-        return load_weights(config, locate_model(spec.start_from, _WEIGHT_FILES))
+        config, weights = load_checkpoint(config, locate_model(spec.start_from, _WEIGHT_FILES))
     except InvalidError as error:
         raise OperatorError(
             f"cannot start from {spec.start_from}: {error}; correct start_from or the model"
         ) from None
+    if learned := getattr(config, buffers.KEY, None):
+        if spec.version == 1:
+            raise OperatorError(
+                f"{spec.start_from} has learned buffers, such as a routing bias, which a version 1 "
+                "run would drop; set `version: 2`"
+            )
+        spec = revise(spec, model=spec.model | {buffers.KEY: learned})
+    return spec, weights
 
 
 async def _claim(hub: Hub, repo: str) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from node.owner.recipes.hub_config import NOT_THE_MODEL
 from node.owner.recipes.recipe import Recipe
 from protocol.base.errors import OperatorError
 from protocol.training.memory import ModelSize
-from protocol.training.model.causal_lm import check_fits, parse_config, shapes
+from protocol.training.model.causal_lm import check_fits, parse_config, shapes, size_of
 
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -33,7 +32,7 @@ class Architecture:
 
     @property
     def size(self) -> ModelSize:
-        return ModelSize.of(self.settings, sum(map(math.prod, self.shapes.values())))
+        return size_of(self.config)
 
     def check_length(self, sequence_length: int) -> None:
         check_fits(self.config, sequence_length)

@@ -17,6 +17,7 @@ NOT_THE_MODEL = frozenset(
         *("summary_first_dropout", "classifier_dropout", "output_attentions"),
         *("output_hidden_states", "attention_layers"),
         *("all_reduce_scores", "block_list", "page_counts", "inner_step", "last_allreduce_block"),
+        "swarm_buffers",
     }
 )
 """These tell how one checkpoint was stored or used, or where its run stood."""

@@ -16,7 +16,7 @@ from protocol.base.errors import InvalidError, OperatorError
 from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import CONFIG_FILE, load_weights
+from protocol.training.model.causal_lm import CONFIG_FILE, load_checkpoint
 
 _SPEC_FILE = "run.yaml"
 
@@ -50,11 +50,12 @@ class Checkpoint:
 
     def evaluator(self, local: LocalConfig) -> Evaluator:
         disable_progress_bar()  # It would land in the middle of a table of scores.
-        evaluator = Evaluator(self.config, local)
         try:
-            evaluator.load(load_weights(self.config, self.folder))
+            config, weights = load_checkpoint(self.config, self.folder)
         except InvalidError as error:
             raise OperatorError(f"{self.name}: {error}; fetch or save it again") from None
+        evaluator = Evaluator(config, local)
+        evaluator.load(weights)
         return evaluator
 
     def check_tokens(self, highest: int) -> None:

@@ -25,11 +25,13 @@ from transformers import (
     PretrainedConfig,
     PreTrainedModel,
 )
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.initialization import no_init_weights
 
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.base.files import replacing, write_atomically
 from protocol.training.memory import ModelSize
+from protocol.training.model import buffers
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -69,6 +71,7 @@ def parse_config(config: Mapping[str, Any]) -> PretrainedConfig:
         parsed: PretrainedConfig = CONFIG_MAPPING[kind].from_dict(_architecture_only(config))
         _check_trainable(parsed.get_text_config())
         skeleton = _skeleton(parsed)
+        buffers.restore(skeleton, parsed)
         if not 0 < skeleton.num_parameters() <= MAX_PARAMETERS:
             raise ValueError(f"it must have from 1 to {MAX_PARAMETERS} parameters")
     except Exception as error:  # A model's constructor fails on odd values in any way it likes.
@@ -139,11 +142,30 @@ def blank_model(config: PretrainedConfig) -> PreTrainedModel:
     with _BUILDING, no_init_weights():
         model = _build(config)
     model.tie_weights()
+    buffers.restore(model, config)
     return model
 
 
+def hidden_matrices(model: nn.Module) -> dict[str, nn.Parameter]:
+    """What Muon trains: every matrix but the embeddings and the head. Stacked experts are none."""
+    edges = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    edges += filter(None, [getattr(model, "get_output_embeddings", lambda: None)()])
+    outer = {id(value) for module in edges for value in module.parameters()}
+    return {
+        name: value
+        for name, value in parameters(model).items()
+        if value.ndim == 2 and min(value.shape) > 1 and id(value) not in outer
+    }
+
+
 def model_size(model: PreTrainedModel) -> ModelSize:
-    return ModelSize.of(model.config.to_dict(), model.num_parameters())
+    matrices = sum(value.numel() for value in hidden_matrices(model).values())
+    return ModelSize.of(model.config.to_dict(), model.num_parameters(), matrices)
+
+
+def size_of(config: PretrainedConfig) -> ModelSize:
+    """Allocates no parameter."""
+    return model_size(_skeleton(config))
 
 
 def fresh_weights(config: PretrainedConfig, seed: int) -> Tensor:
@@ -153,12 +175,16 @@ def fresh_weights(config: PretrainedConfig, seed: int) -> Tensor:
 
 
 def save_model(config: PretrainedConfig, weights: Tensor, folder: Path) -> None:
-    """Write a checkpoint that plain `from_pretrained` loads."""
+    """Write the tensors that `save_pretrained` would, which first copies all of the weights.
+
+    A family's files keep its original names and one tensor for each expert, whatever
+    transformers has in memory today. That is the layout that other readers know.
+    """
     skeleton = _skeleton(config)
     tensors = unflatten(weights, {k: tuple(v.shape) for k, v in parameters(skeleton).items()})
-    if stored := skeleton.state_dict().keys() & dict(skeleton.named_buffers()).keys():
-        buffers = dict(blank_model(config).named_buffers())
-        tensors |= {name: buffers[name].contiguous() for name in stored}
+    if buffers.persistent(skeleton):
+        tensors |= buffers.persistent(blank_model(config))
+    tensors = {k: v.contiguous() for k, v in revert_weight_conversion(skeleton, tensors).items()}
     with replacing(folder / WEIGHTS_FILE) as draft:
         save_file(tensors, draft, metadata={"format": "pt"})
     content = json.dumps(hub_config(config), indent=2, sort_keys=True) + "\n"
@@ -167,6 +193,22 @@ def save_model(config: PretrainedConfig, weights: Tensor, folder: Path) -> None:
 
 def load_weights(config: PretrainedConfig, folder: Path) -> Tensor:
     """The flat weights of a safetensors checkpoint. Nothing else in the folder is read."""
+    return _load(config, folder)[0]
+
+
+def load_checkpoint(config: PretrainedConfig, folder: Path) -> tuple[PretrainedConfig, Tensor]:
+    """The config with the buffers that this checkpoint has learned, and its flat weights."""
+    weights, stored = _load(config, folder)
+    config = copy.deepcopy(config)
+    vars(config).pop(buffers.KEY, None)
+    fresh = buffers.persistent(blank_model(config)) if stored else {}
+    if learned := {k: v for k, v in stored.items() if not torch.equal(v, fresh[k])}:
+        setattr(config, buffers.KEY, buffers.encode(learned))
+    return config, weights
+
+
+def _load(config: PretrainedConfig, folder: Path) -> tuple[Tensor, dict[str, Tensor]]:
+    """The flat weights, and the stored buffers."""
     layout, tensors = shapes(config), _read_tensors(folder)
     if tensors.keys() != layout.keys():
         with _BUILDING:
@@ -178,7 +220,7 @@ def load_weights(config: PretrainedConfig, folder: Path) -> Tensor:
     for name, view in unflatten(flat, layout).items():
         if not view.copy_(tensors.pop(name)).isfinite().all():
             raise InvalidError(f"the checkpoint's {name} has values that are not finite")
-    return flat
+    return flat, tensors
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -211,13 +253,14 @@ def _convert(config: PretrainedConfig, tensors: dict[str, Tensor]) -> dict[str, 
         raise InvalidError("the checkpoint's tensors do not have this model's shapes") from error
     names = parameters(skeleton).keys()
     loaded: dict[str, Tensor] = {name: value.data for name, value in model.named_parameters()}
-    if missing := names & set(report["missing_keys"]):
+    absent = set(report["missing_keys"])
+    if missing := names & absent:
         raise InvalidError(f"the checkpoint lacks {min(missing)}")
     # Old checkpoints carry attention masks and rotary tables, which are computed today.
     extra = {name for name in report["unexpected_keys"] if name.endswith(".weight")}
     if extra := extra | (loaded.keys() ^ names):
         raise InvalidError(f"the checkpoint has {min(extra)[:100]!r}, which this model has not")
-    return loaded
+    return loaded | {k: v for k, v in buffers.persistent(model).items() if k not in absent}
 
 
 def _check_trainable(config: PretrainedConfig) -> None:

@@ -42,13 +42,17 @@ def test_the_largest_micro_batch_is_the_last_that_fits():
     assert largest_micro_batch(LLAMA_1B, 2048, 10**6, checkpointing=True, half=True) == 0
 
 
-@pytest.mark.parametrize("half", [False, True])
-def test_the_estimate_bounds_what_a_pass_really_keeps(monkeypatch, half):
-    """On the 1.1B model at a sixteenth of its width."""
+EXPERTS = {"model_type": "olmoe", "num_experts": 16, "num_experts_per_tok": 8}
+EXPERTS |= {"intermediate_size": 64, "num_hidden_layers": 12, "num_key_value_heads": 8}
+
+
+@pytest.mark.parametrize(("half", "family"), [(False, {}), (True, {}), (False, EXPERTS)])
+def test_the_estimate_bounds_what_a_pass_really_keeps(monkeypatch, half, family):
+    """On the 1.1B model and on OLMoE, at a sixteenth of their width."""
     monkeypatch.setattr(devices, "has_bfloat16", lambda device: half)
     narrow = {"hidden_size": 128, "intermediate_size": 352, "vocab_size": 200}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 1}
-    model = AutoModelForCausalLM.from_config(parse_config(SAMPLE | narrow | heads))
+    model = AutoModelForCausalLM.from_config(parse_config(SAMPLE | narrow | heads | family))
     network, kept = Network(model).train(), {}
 
     def keep(tensor):
