@@ -50,12 +50,8 @@ class Validator:
         await peer.follower.catch_up()
         self._mend_run_repo(round)
         base = peer.state.head
-        saw_them_close = peer.clock.block < round.close
-        announcements = await self.steps.inbox.note_manifests(round)
         async with self.steps.checker_for(round) as checker:
-            probes, seal = await both(
-                self._probe(checker, round, saw_them_close), self._seal(round, announcements)
-            )
+            probes, seal = await both(self._observe(checker, round), self._seal(round, base))
             if seal is None:
                 log.info("round %d was skipped, and changes no score", round.number)
                 return
@@ -79,13 +75,17 @@ class Validator:
         if round.slot_of(self.peer.me):
             self.steps.publisher.job.request()
 
-    async def _seal(
-        self, round: Round, announcements: Mapping[str, Announcement]
-    ) -> Signed[Seal] | None:
-        turn = self.steps.coordinator.take_turn(round, announcements, self.records.history)
-        return (await both(turn, self.peer.follower.follow(round)))[1]
+    async def _seal(self, round: Round, base: Signed[Seal]) -> Signed[Seal] | None:
+        async def take_turn() -> None:
+            announcements = await self.steps.inbox.gather(round, base.message)
+            await self.steps.coordinator.take_turn(round, announcements, self.records.history)
 
-    async def _probe(self, checker: PeerChecker, round: Round, saw_them_close: bool) -> Problems:
+        return (await both(take_turn(), self.peer.follower.follow(round)))[1]
+
+    async def _observe(self, checker: PeerChecker, round: Round) -> Problems:
+        """Note who announces, and after the close probe who is alive."""
+        saw_them_close = self.peer.clock.block < round.close
+        await self.steps.inbox.note_manifests(round)
         probes = await checker.probe_all()
         if saw_them_close:  # otherwise we could not tell a late manifest from one that we missed
             clock, stride = self.peer.clock, self.peer.run.spec.deadlines.stride

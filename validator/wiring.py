@@ -71,5 +71,6 @@ class Steps:
         self.own_publisher = OwnPublisher(
             run, peer.config, peer.store, peer.clients.hub, peer.settings.repo, pace, records
         )
+        rpc.on(Kind.HELLO, self.inbox.answer_greeting)
         rpc.on(Kind.ANNOUNCE, self.inbox.answer)
         rpc.on(Kind.DIAL_BACK, DialBack(transport).answer)

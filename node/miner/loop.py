@@ -86,12 +86,8 @@ class Miner:
         await self.contributor.apply()
         manifest = await self.contribute(round)
         peer.journal.enter("seal")
-        _, seal = await both(self.announce(round, manifest), peer.follower.follow(round))
-        peer.journal.enter("apply")
-        await self.contributor.apply()
-        peer.journal.enter("train")
-        self._log(round, seal, manifest)
-        await self._publish(None)
+        # Side by side, since a validator that is down keeps us announcing until the close.
+        await both(self.announce(round, manifest), self._follow(round, manifest))
 
     async def finish(self) -> None:
         await self.contributor.thread.between_steps(self.contributor.inner_loop.pause)
@@ -108,7 +104,7 @@ class Miner:
             contributor.inner_loop.pages.close()
 
     async def contribute(self, round: Round) -> Signed[Manifest] | None:
-        if self.peer.clock.block >= round.close:
+        if self.peer.clock.block >= round.close or self.peer.view.has_settled(round):
             await self.contributor.begin(round.number + 1)
             return None
         manifest = await self.contributor.contribute(round)
@@ -121,12 +117,25 @@ class Miner:
         """In the DHT, and to each validator: either is enough."""
         if manifest is None or self.peer.clock.block >= round.close:
             return
-        peer, message = self.peer, manifest.message
-        claims = dict(zip(message.block_list, message.page_counts, strict=True))
+        peer = self.peer
         request = Request(Kind.ANNOUNCE, manifest.ref.digest, round.number)
         telling = (self._tell(each, request) for each in peer.view.validators if each != peer.me)
         async with peer.clock.until(round.close):
-            await all_of(self._put_in_dht(round, manifest), *telling, self._publish(claims))
+            await all_of(self._put_in_dht(round, manifest), *telling)
+
+    async def _follow(self, round: Round, manifest: Signed[Manifest] | None) -> None:
+        peer = self.peer
+        _, seal = await both(self._publish_claims(manifest), peer.follower.follow(round))
+        peer.journal.enter("apply")
+        await self.contributor.apply()
+        peer.journal.enter("train")
+        self._log(round, seal, manifest)
+        await self._publish(None)
+
+    async def _publish_claims(self, manifest: Signed[Manifest] | None) -> None:
+        if manifest:
+            message = manifest.message
+            await self._publish(dict(zip(message.block_list, message.page_counts, strict=True)))
 
     async def _put_in_dht(self, round: Round, manifest: Signed[Manifest]) -> None:
         peer = self.peer

@@ -14,7 +14,7 @@ from protocol.base.errors import (
 from protocol.commitments import Commitment
 
 PATIENCE = 30
-CONGESTION_BLOCKS = 18
+CONGESTION_BLOCKS = 22
 """Just enough to push an anchor out of its slot."""
 
 

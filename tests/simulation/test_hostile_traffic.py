@@ -41,6 +41,8 @@ def record_of(world, hotkey, peer_id, run=None):
 def test_only_validators_get_a_contribution_before_the_seal_and_only_members_after():
     async def story(world):
         owner, member, outsider = world.miners
+        coordinator = world.validators[0]
+        world.when(coordinator, 1, "manifests", coordinator.freeze)
         for node in (*world.validators, owner, member):
             node.start()
         await world.reach(world.run.boundary(1) + 2)
@@ -55,6 +57,7 @@ def test_only_validators_get_a_contribution_before_the_seal_and_only_members_aft
         assert await fetch(world.validators[1])
         with pytest.raises(NotFoundError, match="is for validators"):
             await fetch(member)
+        coordinator.thaw()
         await world.reach(world.run.round(1).end)
         assert await fetch(member)
         with pytest.raises(NotFoundError, match="is for validators"):

@@ -14,10 +14,13 @@ from tests.simulation.world import build_miner, simulate
 ONE_PART_EACH = {"update": {"parts": 3}}
 
 
-def play_one_round(*faults, prepare=lambda world: None):
+def play_one_round(*faults, prepare=lambda world: None, borderline=()):
     async def story(world):
         prepare(world)
         storm = Storm(world)
+        world.when(
+            world.nodes["v0"], 1, "collect", partial(world.event, world.nodes["m0"], "asked")
+        )
         for fault in faults:
             storm.schedule(fault)
         world.start_all()
@@ -25,7 +28,8 @@ def play_one_round(*faults, prepare=lambda world: None):
         invariants.check_safety(world)
         assert len(storm.spells) == len(faults)
         assert world.seal(1).hotkey == world.validators[0].address, "the first slot was not enough"
-        assert world.statuses(1) == world.statuses(1, world.validators[1])
+        first, second = world.statuses(1), world.statuses(1, world.validators[1])
+        assert {name for name in first if first[name] != second[name]} <= set(borderline)
         return world.verdicts(1)
 
     return simulate(story, miners=3, spec=ONE_PART_EACH)
@@ -33,13 +37,11 @@ def play_one_round(*faults, prepare=lambda world: None):
 
 @pytest.mark.parametrize("kind", ["kill", "freeze", "serves wrong bytes", "truncates"])
 @pytest.mark.parametrize(
-    ("step", "delay", "reason"),
-    [("seal", 12, "did not serve its contribution"), ("all-reduce", 0, "did not serve its part")],
+    ("step", "reason"),
+    [("asked", "did not serve its contribution"), ("all-reduce", "did not serve its part")],
 )
-def test_a_miner_that_fails_as_contributor_or_reducer_is_the_only_one_blamed(
-    kind, step, delay, reason
-):
-    verdicts = play_one_round(Fault(kind, "m0", 1, step, blocks=60, delay=delay))
+def test_a_miner_that_fails_as_contributor_or_reducer_is_the_only_one_blamed(kind, step, reason):
+    verdicts = play_one_round(Fault(kind, "m0", 1, step, blocks=60))
     failed = verdicts.pop("m0")
     assert failed.status == "FAIL"
     assert reason in failed.reason
@@ -47,7 +49,7 @@ def test_a_miner_that_fails_as_contributor_or_reducer_is_the_only_one_blamed(
 
 
 def test_a_slow_miner_delays_nobody_beyond_the_deadlines():
-    verdicts = play_one_round(Fault("slow", "m0", 1, "all-reduce", blocks=60))
+    verdicts = play_one_round(Fault("slow", "m0", 1, "all-reduce", blocks=60), borderline=["m0"])
     assert {verdict.status for name, verdict in verdicts.items() if name != "m0"} == {"SUCCESS"}
 
 

@@ -40,7 +40,7 @@ def seal_without_waiting_for_the_earlier_slot(patch):
     def all_at_once(self, number):
         round = honest(self, number)
         return replace(
-            round, slots=tuple(replace(s, start=round.close, end=round.end) for s in round.slots)
+            round, slots=tuple(replace(s, start=round.start, end=round.end) for s in round.slots)
         )
 
     patch.setattr(Run, "round", all_at_once)

@@ -1,5 +1,5 @@
-"""Step 1: who has joined the round. The `inbox` notes each miner's manifest until the close, and
-`manifests` says which are in order."""
+"""Step 1: who has joined the round. The `inbox` notes each miner's manifest until the close,
+`attendance` says whom to wait for, and `manifests` says which are in order."""
 
 from validator.admission.manifests import (
     BANDWIDTH_CAP,

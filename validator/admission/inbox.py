@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from protocol.base.errors import InvalidError, RefusedError
-from protocol.base.interfaces import (
-    Transport,
-)
+from protocol.base.interfaces import Transport
 from protocol.base.reasons import Cause, Code
-from protocol.messages import Manifest, open_signed
+from protocol.base.tasks import Signal
+from protocol.messages import Manifest, Seal, open_signed
 from protocol.run import Round, Run
-from protocol.state.chain_view import ChainView
+from protocol.state.chain_view import REFRESH_BLOCKS, ChainView
 from protocol.state.clock import Clock
 from protocol.swarm.directory import Directory
 from protocol.swarm.discovery import manifest_topic
 from protocol.swarm.fetching import Fetcher
 from protocol.swarm.requests import Kind, Request
+from validator.admission.attendance import Attendance
 from validator.admission.manifests import Announcement
 
 LATE = Cause(Code.LATE, "its manifest arrived after the manifests had closed")
@@ -42,12 +42,34 @@ class Inbox:
         self._transport = transport
         self._fetcher = fetcher
         self._rounds: defaultdict[int, dict[str, Announcement]] = defaultdict(dict)
+        self._noted = Signal()
+        self._attendance = Attendance()
+        self._greeted_by = clock.block + REFRESH_BLOCKS
+        """By this block every running peer has had its turn to greet us."""
 
     def noted(self, round: Round) -> Mapping[str, Announcement]:
         return dict(self._rounds[round.number])
 
-    async def note_manifests(self, round: Round) -> Mapping[str, Announcement]:
-        """Returns when the manifests close."""
+    async def gather(self, round: Round, head: Seal) -> Mapping[str, Announcement]:
+        """The manifests to seal: those noted by the close or, if our slot starts before it, those
+        noted once everybody whom we expect has announced."""
+        slot, noted = round.slot_of(self._me), self._rounds[round.number]
+
+        def is_complete() -> bool:
+            view, since = self._view, self._run.boundary(round.number - 1)
+            missing = self._attendance.expected(head, since) - noted.keys()
+            awaited = (key for key in missing if key in view.neurons and not view.is_validator(key))
+            return bool(noted) and not any(awaited)
+
+        if slot and slot.start < round.close and self._greeted_by <= round.boundary:
+            async with self._clock.until(round.close):
+                await self._noted.wait_for(is_complete)
+        else:
+            await self._clock.reach(round.close)
+        return self.noted(round)
+
+    async def note_manifests(self, round: Round) -> None:
+        """Returns at the close, however early the round is sealed: until then nobody is late."""
         clock = self._clock
         for old in [number for number in self._rounds if number < round.number]:
             del self._rounds[old]
@@ -56,7 +78,8 @@ class Inbox:
             while True:
                 await clock.reach(min(clock.block + period, max(round.close - 1, clock.block + 1)))
                 await self.search(round)
-        return self.noted(round)
+        in_time = {key for key, each in self.noted(round).items() if each is not LATE}
+        self._attendance.close(in_time, self._run.boundary(round.number - 1))
 
     async def search(self, round: Round) -> None:
         silent = [key for key in self._view.neurons if key not in self._rounds[round.number]]
@@ -64,6 +87,10 @@ class Inbox:
         topic = manifest_topic(self._run.id, round.number)
         for hotkey, blob in (await self._transport.lookup(topic, findable)).items():
             self._note(round, hotkey, blob)
+
+    async def answer_greeting(self, caller: str, request: Request) -> bytes:
+        self._attendance.hear(caller, self._clock.block)
+        return b""
 
     async def answer(self, caller: str, request: Request) -> bytes:
         now = self._run.round_at(self._clock.block)
@@ -86,3 +113,5 @@ class Inbox:
         if self._clock.block >= round.close:
             announcement = LATE
         self._rounds[round.number].setdefault(hotkey, announcement)
+        self._attendance.hear(hotkey, self._clock.block)
+        self._noted.notify()

@@ -64,7 +64,7 @@ class SealBuilder:
         head = self._state.head
         admitted, rejections = self._admit(round, head.message, announcements)
         # A miner may see a block before it is finalized, so its hash alone would be no surprise.
-        entropy = self._signer.secret(f"seal {await self._clock.hash_of(round.close)}")
+        entropy = self._signer.secret(f"seal {await self._clock.hash_of(round.start)}")
         registered = [neurons[hotkey] for hotkey in admitted if hotkey in neurons]
         seated = choose_seats(self._run.spec, registered, history, entropy)
 

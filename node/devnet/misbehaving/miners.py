@@ -25,16 +25,6 @@ from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind, Request
 
 
-class Crashing(Miner):
-    async def announce(self, round: Round, manifest: Signed[Manifest] | None) -> None:
-        if manifest is None:
-            return
-        # Only until the validators have it, for by the close they would fetch the contribution.
-        async with self.peer.clock.until(round.close - 2):
-            await super().announce(round, manifest)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
 class Stalling(Miner):
     async def start(self) -> None:
         self.peer.rpc.on(Kind.BLOB, self._withhold)
@@ -45,6 +35,17 @@ class Stalling(Miner):
         if pending and any(ref.digest == request.digest for ref in pending.message.parts):
             await asyncio.Event().wait()
         return await self.peer.server.answer(caller, request)
+
+
+class Crashing(Stalling):
+    """Dies once it has announced. A coordinator may be quicker, so it serves no part before."""
+
+    async def announce(self, round: Round, manifest: Signed[Manifest] | None) -> None:
+        if manifest is None:
+            return
+        async with self.peer.clock.until(round.close - 2):
+            await super().announce(round, manifest)
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Idle(Contributor):
