@@ -11,7 +11,7 @@ from node.miner.contributor import Contributor
 from protocol.run import Run
 from protocol.state.blobs import BlobStore
 from protocol.state.global_state import GlobalState
-from protocol.swarm.discovery import Discovery
+from protocol.swarm.committer import Committer
 from tests.simulation.chaos import Fault
 from tests.simulation.seeds import play
 from validator.judging.peer_checker import PeerChecker
@@ -47,9 +47,9 @@ def seal_without_waiting_for_the_earlier_slot(patch):
 
 
 def forget_the_head_when_writing(patch):
-    honest = Discovery._commitment
+    honest = Committer._commitment
     patch.setattr(
-        Discovery, "_commitment", lambda *args: honest(*args).model_copy(update={"head": None})
+        Committer, "_commitment", lambda *args: honest(*args).model_copy(update={"head": None})
     )
 
 
