@@ -14,6 +14,7 @@ from protocol.base.files import remove_drafts
 from protocol.base.interfaces import Chain, Hotkey, Hub, Neuron, SubnetRules, Transport
 from protocol.base.retry import retry
 from protocol.base.tasks import first_of
+from protocol.commitments import allowance
 from protocol.messages import Pong, Signer, version_key
 from protocol.run import Round, Run
 from protocol.state.archive import Archive
@@ -99,7 +100,9 @@ class Peer:
         self.directory = directory = Directory(run.id, view)
         self.rpc = rpc = Rpc(run.id, me, transport, view, directory, self.journal)
         self.fetcher = Fetcher(rpc, store, clock, run.spec.deadlines.stride)
-        self.committer = Committer(run, me, repo, chain, transport, clock, view)
+        self.committer = Committer(
+            run, me, repo, chain, transport, clock, view, allowance(run.spec, rules)
+        )
         self.discovery = Discovery(
             run,
             signer,

@@ -82,11 +82,21 @@ class Run:
         close = boundary + deadlines.announce
         slots = tuple(
             Slot(hotkey, close + rank * deadlines.slot, close + (rank + 1) * deadlines.slot)
-            for rank, hotkey in enumerate(self.spec_for(number).coordinators)
+            for rank, hotkey in enumerate(self._turn(number))
         )
         if self.spec.version >= 2:  # the first coordinator may seal once everybody has announced
             slots = (replace(slots[0], start=boundary), *slots[1:])
         return Round(number, boundary, close, slots)
+
+    def _turn(self, number: int) -> tuple[str, ...]:
+        """Who has a slot, in order. If the round has no room for all, the first moves on by one
+        each round, so that a coordinator that is down cannot stop the run."""
+        coordinators = self.spec_for(number).coordinators
+        room = self.spec.deadlines.slots_in(self.spec.blocks_per_round)
+        if room >= len(coordinators) or self.spec.version == 1:
+            return coordinators
+        first = (number - 1) % len(coordinators)
+        return (coordinators * 2)[first : first + room]
 
     def spec_for(self, number: int) -> RunSpec:
         """The spec with the amendments that hold in that round."""
@@ -117,8 +127,13 @@ class Run:
     @property
     def all_coordinators(self) -> tuple[str, ...]:
         """Every hotkey that the spec or an amendment names, for any round."""
-        amended = (hotkey for entry in self.amendments for hotkey in entry.coordinators or ())
-        return tuple(dict.fromkeys([*self.spec.coordinators, *amended]))
+        return self.coordinators_since(0)
+
+    def coordinators_since(self, number: int) -> tuple[str, ...]:
+        """Those of that round and of all later ones, whether or not they have a slot in it."""
+        later = (entry.coordinators for entry in self.amendments if entry.from_round > number)
+        amended = (hotkey for coordinators in later for hotkey in coordinators or ())
+        return tuple(dict.fromkeys([*self.spec_for(number).coordinators, *amended]))
 
     def is_validator(self, neuron: Neuron, number: int) -> bool:
         staked = neuron.permit and neuron.stake > self.spec.validator_stake

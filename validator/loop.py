@@ -72,7 +72,7 @@ class Validator:
 
     def _mend_run_repo(self, round: Round) -> None:
         """In case the last round's coordinator failed between anchoring and publishing."""
-        if round.slot_of(self.peer.me):
+        if self.peer.me in self.peer.run.spec_for(round.number).coordinators:
             self.steps.publisher.job.request()
 
     async def _seal(self, round: Round, base: Signed[Seal]) -> Signed[Seal] | None:

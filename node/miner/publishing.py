@@ -127,7 +127,7 @@ class MinerPublisher:
         if number <= (self.report.round if self.report else 0):
             return
         report = await self._archive.report(commit, number)
-        if not self._run.round(number).slot_of(report.hotkey):
+        if report.hotkey not in self._run.coordinators_since(number):
             raise InvalidError("the verdicts are not a coordinator's")
         self.report = report
         for verdict in report.verdicts:

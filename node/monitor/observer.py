@@ -38,7 +38,7 @@ class Observer:
     async def report(self, commit: str, number: int, repo: str | None = None) -> Report:
         """Any hotkey can sign a report, so only a validator's counts."""
         report = await self.archive.report(commit, number, repo)
-        coordinates = self.run.round(number).slot_of(report.hotkey)
+        coordinates = report.hotkey in self.run.coordinators_since(number)
         if not coordinates and not self.view.is_validator(report.hotkey):
             raise InvalidError(f"the report is signed by {report.hotkey}, which is no validator")
         return report

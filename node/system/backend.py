@@ -68,7 +68,7 @@ class PublicBackend:
             raise OperatorError("--network alone names no run; add --repo, or --netuid")
         async with self.chain("finney", target.netuid, None) as chain:
             owner = (await chain.rules()).owner
-            written = (await chain.commitments(await chain.finalized_block())).get(owner)
+            written = (await chain.commitments(await chain.finalized_block(), [owner])).get(owner)
         pin = Pin.parse(written.data) if written else None
         if pin is None:
             raise OperatorError(f"subnet {target.netuid}'s owner has named no run; give --repo")

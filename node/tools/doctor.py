@@ -125,7 +125,7 @@ class Examination:
 
     async def _read_subnet(self, backend: Backend, run: Run) -> Subnet:
         async with backend.chain(run.network, run.netuid, None) as chain:
-            rules, subnet = await chain.rules(), await Subnet.read(chain)
+            rules, subnet = await chain.rules(), await Subnet.read(chain, run)
         block, neurons, written = subnet.block, subnet.neurons, subnet.written
         number = run.round_at(block)
         self._note(ok("chain", f"subnet {run.netuid} on {run.network} is at block {block:,}"))

@@ -68,8 +68,8 @@ class Membership(Protocol):
 class CommitmentLog(Protocol):
     """One short value for each hotkey, written in an order on which all peers agree."""
 
-    async def commitments(self, block: int) -> Mapping[str, Written]:
-        """Every readable commitment by hotkey, exactly as it stood at `block`."""
+    async def commitments(self, block: int, hotkeys: Collection[str]) -> Mapping[str, Written]:
+        """The readable commitments of these hotkeys, exactly as they stood at `block`."""
 
     async def commit(self, data: bytes) -> None:
         """Replace our commitment with at most 384 bytes. Returns once a block includes it."""

@@ -7,7 +7,7 @@ Reading state at a block costs the client 2 more, once per block, to learn that 
 import asyncio
 import math
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -132,14 +132,16 @@ class BittensorChain:
                 for uid, (hotkey, registered_at, stake, permit) in enumerate(rows)
             ]
 
-    async def commitments(self, block: int) -> Mapping[str, Written]:
-        """2 RPCs for each 100 commitments, and the block's hash."""
+    async def commitments(self, block: int, hotkeys: Collection[str]) -> Mapping[str, Written]:
+        """1 RPC, and the block's hash. The whole map would cost 2 for each 100 entries, and it
+        keeps those of hotkeys that left long ago."""
         async with self._attempt(f"read the commitments at block {block}") as substrate:
-            block_hash = await self._hash(substrate, block)
-            rows = await substrate.query_map(
-                "Commitments", "CommitmentOf", [self._netuid], block_hash
+            keys = [[self._netuid, hotkey] for hotkey in hotkeys]
+            entries = await substrate.query_batch(
+                "Commitments", "CommitmentOf", keys, await self._hash(substrate, block)
             )
-            return {str(hotkey): written for hotkey, entry in rows if (written := _parse(entry))}
+            rows = zip(hotkeys, map(_parse, entries), strict=True)
+            return {hotkey: written for hotkey, written in rows if written}
 
     async def commit(self, data: bytes) -> None:
         """About 8 RPCs."""

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from protocol.base.schema import Digest, RepoId, Ss58, StrictModel
+from protocol.spec.deadlines import Deadlines
 from protocol.training.config import InnerConfig, RateSchedule
 from protocol.update.config import PRESETS, UpdateConfig
 
@@ -57,36 +58,6 @@ class DataSpec(StrictModel):
     """The repo whose `data/` holds the shards; by default the run's own."""
     manifest: Digest | None = None
     """SHA-256 of `data/manifest.json`, which the launch fills in."""
-
-
-class Deadlines(StrictModel):
-    """Lengths in blocks. A round's phases follow its boundary in this order."""
-
-    announce: int = Field(25, ge=1)
-    """Manifests close this long after the boundary. Then the first coordinator's slot begins."""
-    collect: int = Field(50, ge=1)
-    """How long a coordinator waits for contributions."""
-    reduce: int = Field(50, ge=2)
-    """How long reducers have, from the seal."""
-    slot: int = Field(150, ge=1)
-    """Each coordinator's time to collect, seal, reduce and anchor."""
-    anchor: int = Field(8, ge=1)
-    """The end of a slot that is kept for the anchor: finality's lag, and inclusion."""
-
-    @property
-    def stride(self) -> int:
-        """How long one holder of a blob gets, at first, before the next is asked."""
-        return max(self.reduce // 8, 2)
-
-    @model_validator(mode="after")
-    def _phases_fit(self) -> Self:
-        needed = self.collect + self.reduce + self.anchor
-        if self.slot <= needed:
-            raise ValueError(
-                f"slot is {self.slot} blocks, but collect, reduce and anchor take {needed} and "
-                "screening needs time too; lengthen the slot or shorten them"
-            )
-        return self
 
 
 class RosterSpec(StrictModel):
@@ -179,7 +150,8 @@ class RunSpec(StrictModel):
     def _slots_fit(self) -> Self:
         if len(set(self.coordinators)) != len(self.coordinators):
             raise ValueError("a hotkey stands twice in coordinators; name each once")
-        slots = max(len(self.coordinators), 1)
+        # Under version 2, coordinators take turns if there is no slot for each.
+        slots = max(len(self.coordinators), 1) if self.version == 1 else 1
         needed = self.deadlines.announce + slots * self.deadlines.slot
         if self.blocks_per_round <= needed:
             raise ValueError(

@@ -30,7 +30,8 @@ class ChainView:
         archive: Archive,
     ) -> None:
         self.block = -1
-        """The finalized block at which `head` and `written` were read."""
+        """The finalized block at which `head` was read. Registrations and the commitments of
+        those who do not coordinate may be `REFRESH_BLOCKS` older."""
         self.head: Anchor = anchor_of(run.genesis)
         self.neurons: Mapping[str, Neuron] = {}
         self.written: Mapping[str, Written] = {}
@@ -84,11 +85,17 @@ class ChainView:
 
     async def _read(self) -> None:
         block = self._clock.block
-        written = await self._log.commitments(block)
-        neurons = self.neurons
+        run, neurons = self._run, self.neurons
+        wanted = {run.owner, *run.all_coordinators}
         if block >= self._neurons_block + REFRESH_BLOCKS:
             neurons = {neuron.hotkey: neuron for neuron in await self._members.neurons(block)}
+            wanted |= neurons.keys()
+        unread = neurons.keys() - wanted
+        written = {hotkey: each for hotkey, each in self.written.items() if hotkey in unread}
+        written |= await self._log.commitments(block, wanted)
         await self._read_amendments(written, block)
+        if newly_named := set(run.all_coordinators) - wanted:
+            written |= await self._log.commitments(block, newly_named)
         if neurons is not self.neurons:
             self.neurons, self._neurons_block = neurons, block
         self.commitments = {
@@ -104,7 +111,7 @@ class ChainView:
     def _parse(self, hotkey: str, written: Written) -> Commitment | None:
         if self.written.get(hotkey) == written and hotkey in self.commitments:
             return self.commitments[hotkey]
-        return Commitment.parse(written.data, self._run.id)
+        return Commitment.parse(written.data, self._run)
 
     async def _read_amendments(self, written: Mapping[str, Written], block: int) -> None:
         run = self._run

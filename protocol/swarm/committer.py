@@ -5,7 +5,7 @@ import logging
 
 from protocol.base.errors import UnavailableError
 from protocol.base.interfaces import CommitmentLog, Transport
-from protocol.commitments import Commitment
+from protocol.commitments import MAX_LENGTH, Commitment
 from protocol.messages import Anchor
 from protocol.run import Run
 from protocol.state.chain_view import REFRESH_BLOCKS, ChainView
@@ -26,6 +26,7 @@ class Committer:
         transport: Transport,
         clock: Clock,
         view: ChainView,
+        allowance: int,
     ) -> None:
         self._run = run
         self._me = me
@@ -34,6 +35,7 @@ class Committer:
         self._transport = transport
         self._clock = clock
         self._view = view
+        self._allowance = allowance
         self._reserved_for = 0
         self._writing = asyncio.Lock()
 
@@ -68,7 +70,7 @@ class Committer:
     def is_committed(self) -> bool:
         """Whether the chain shows where we are now."""
         current = self._view.commitments.get(self._me)
-        ours = Commitment.parse(self._commitment(None).encode(self._run.id), self._run.id)
+        ours = Commitment.parse(self._encode(None), self._run)
         return (
             current is not None
             and ours is not None
@@ -78,7 +80,12 @@ class Committer:
 
     async def _commit(self, anchor: Anchor | None) -> None:
         async with self._writing:
-            await self._chain.commit(self._commitment(anchor).encode(self._run.id))
+            await self._chain.commit(self._encode(anchor))
+
+    def _encode(self, anchor: Anchor | None) -> bytes:
+        coordinates = self._me in self._run.all_coordinators
+        limit = self._allowance if coordinates else MAX_LENGTH
+        return self._commitment(anchor).encode(self._run, limit)
 
     def _commitment(self, anchor: Anchor | None) -> Commitment:
         address = self._transport.address

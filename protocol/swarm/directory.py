@@ -47,7 +47,8 @@ class Directory:
     def address(self, hotkey: str) -> Address | None:
         record, commitment = self._records.get(hotkey), self._view.commitments.get(hotkey)
         if commitment and (record is None or record.block < self._view.written[hotkey].block):
-            repeats = record and record.multiaddrs[:1] == commitment.multiaddrs[:1]
+            # A short commitment may have had no room for any address.
+            repeats = record and commitment.multiaddrs[:1] in (record.multiaddrs[:1], ())
             if not (record and repeats and record.peer_id == commitment.peer_id):
                 return Address(commitment.peer_id, commitment.multiaddrs)
         return Address(record.peer_id, record.multiaddrs) if record else None

@@ -5,18 +5,20 @@ from hypothesis import strategies as st
 from protocol.base.errors import InvalidError
 from protocol.base.interfaces import Neuron, Written
 from protocol.commitments import MAX_LENGTH, Commitment, Pin, find_head
+from protocol.commitments.peers import SHORT_LENGTH
 from protocol.messages import Amendment, Anchor, anchor_of
 from protocol.run import Run
 from tests.protocol.runs import address, run_of
 
 RUN = run_of()
+RUN_2 = run_of(version=2)
 GENESIS = anchor_of(RUN.genesis)
 A1, B1, A2 = (Anchor(round=n, digest=d * 64) for n, d in ((1, "a"), (1, "b"), (2, "c")))
 
 
 def wrote(block, anchor=None, head=None, run=RUN):
     commitment = Commitment(peer_id="Peer", multiaddrs=(), repo=None, head=head, anchor=anchor)
-    return Written(block, commitment.encode(run.id))
+    return Written(block, commitment.encode(run))
 
 
 @pytest.mark.parametrize(
@@ -68,18 +70,58 @@ def test_the_largest_commitment_fits_the_chain():
     largest = Commitment(
         peer_id="P" * 64, multiaddrs=multiaddrs, repo="o/" + "r" * 94, head=A1, anchor=A2
     )
-    data = largest.encode(RUN.id)
+    data = largest.encode(RUN)
     assert len(data) <= MAX_LENGTH
-    assert Commitment.parse(data, RUN.id) == largest.model_copy(
-        update={"multiaddrs": multiaddrs[:1]}
+    assert Commitment.parse(data, RUN) == largest.model_copy(update={"multiaddrs": multiaddrs[:1]})
+
+
+PEER_ID = "12D3KooWD3eckifWpRn9wQpMG9R9hX3sD158z7EqHWmweQAJU5SA"
+IP4, IP6 = "/ip4/203.0.113.255/tcp/65535", "/ip6/2001:db8:1:2:3:4:5:6/tcp/1"
+
+
+@pytest.mark.parametrize(
+    ("limit", "multiaddrs", "kept", "repo"),
+    [
+        (MAX_LENGTH, (IP6, "/dns4/example.org/tcp/80", IP4), 2, "user/repo"),
+        (SHORT_LENGTH, (IP4, IP6), 1, "user/repo"),
+        (SHORT_LENGTH, (IP6, IP4), 1, None),
+        (SHORT_LENGTH, (f"/dns/{'h' * 30}/tcp/1",), 0, None),
+    ],
+)
+def test_a_short_commitment_keeps_its_anchors_and_votes_and_then_an_address(
+    limit, multiaddrs, kept, repo
+):
+    whole = Commitment(
+        peer_id=PEER_ID, multiaddrs=multiaddrs, repo="user/repo", head=A1, anchor=A2, votes="f" * 64
     )
+    data = whole.encode(RUN_2, limit)
+    assert len(data) <= limit
+    left = {"multiaddrs": multiaddrs[:kept], "repo": repo}
+    assert Commitment.parse(data, RUN_2) == whole.model_copy(update=left)
+
+
+def test_version_1_keeps_the_released_bytes():
+    commitment = Commitment(peer_id=PEER_ID, multiaddrs=(IP4,), repo=None, anchor=A1)
+    anchors = bytes(36) + b"\1\0\0\0" + b"\xaa" * 32
+    start = b"SNp\1" + bytes.fromhex(RUN.id)[:8]
+    assert commitment.encode(RUN) == start + anchors + f"{PEER_ID}  {IP4}".encode()
+
+
+def test_coordinators_take_turns_in_a_round_with_no_slot_for_each():
+    names = [address(name) for name in ("first", "second", "third")]
+    run = run_of(version=2, coordinators=names)
+    turns = [[names.index(slot.hotkey) for slot in run.round(n).slots] for n in (1, 2, 3, 4)]
+    assert turns == [[0, 1], [1, 2], [2, 0], [0, 1]]
+    assert find_head(run, {names[2]: wrote(160, A1, run=run)}).round == 0
+    assert find_head(run, {names[2]: wrote(200, head=A1, run=run)}) == A1
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.binary(max_size=MAX_LENGTH), st.sampled_from([0, 12, 84]))
-def test_any_commitment_is_read_or_passed_over(tail, kept):
-    data = wrote(1).data[:kept] + tail
-    assert isinstance(Commitment.parse(data, RUN.id), Commitment | None)
+@given(st.binary(max_size=MAX_LENGTH), st.sampled_from([0, 12, 84, 90]), st.booleans())
+def test_any_commitment_is_read_or_passed_over(tail, kept, is_short):
+    run = RUN_2 if is_short else RUN
+    data = wrote(1, run=run).data[:kept] + tail
+    assert isinstance(Commitment.parse(data, run), Commitment | None)
     assert isinstance(Pin.parse(b"SNo\x01" + data), Pin | None)
 
 

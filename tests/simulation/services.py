@@ -23,6 +23,7 @@ class SimChain:
 
     def __init__(self, world, node):
         self.world, self.node, self.ledger = world, node, world.ledger
+        self._polled = self._known = None
 
     async def _request(self, cost):
         """`cost` is what the real client spends on it in RPCs."""
@@ -39,11 +40,14 @@ class SimChain:
         return self.ledger.rules
 
     async def finalized_block(self):
-        await self._request(2)
+        self._polled, last = self._finalized(), self._polled
+        await self._request(1 if self._polled == last else 2)
         return max(self._finalized(), 0)
 
     async def _read(self, cost, block, read):
-        await self._request(cost)
+        # The first read at a block also asks for its hash and its runtime.
+        self._known, last = block, self._known
+        await self._request(cost if block == last else cost + 3)
         if block > max(self._finalized(), 0):
             raise NotFoundError("the endpoint does not know that block")
         return read(block)
@@ -54,20 +58,19 @@ class SimChain:
     async def neurons(self, block):
         return await self._read(1, block, self.ledger.neurons)
 
-    async def commitments(self, block):
-        return await self._read(
-            2 + 2 * (len(self.world.nodes) // 100), block, self.ledger.commitments
-        )
+    async def commitments(self, block, hotkeys):
+        written = await self._read(1, block, self.ledger.commitments)
+        return {hotkey: written[hotkey] for hotkey in hotkeys if hotkey in written}
 
     async def commit(self, data):
         await self._request(8)
-        commitment = Commitment.parse(data, self.world.run.id)
+        commitment = Commitment.parse(data, self.world.run)
         await self._submit(
             lambda: self.ledger.submit_commitment(self.node.address, data), commitment
         )
 
     async def set_weights(self, weights):
-        await self._request(25)
+        await self._request(36)
         await self._submit(lambda: self.ledger.submit_weights(self.node.address, weights), None)
 
     async def _submit(self, send, commitment):
@@ -84,6 +87,7 @@ class SimChain:
             raise UnavailableError("the connection broke before the receipt came")
         await world.ticked.wait_for(lambda: receipts and receipts[0].settled)
         if receipts[0].error:
+            world.refused.append((node.name, receipts[0].error))
             raise RefusedError(receipts[0].error)
 
 

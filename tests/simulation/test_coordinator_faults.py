@@ -155,9 +155,9 @@ def test_a_coordinator_that_wakes_at_a_boundary_builds_on_the_true_head():
             chain = sleeper.peer.clients.chain
             read = chain.commitments
 
-            async def slowly(block):
+            async def slowly(*asked):
                 await asyncio.sleep(2)
-                return await read(block)
+                return await read(*asked)
 
             chain.commitments = slowly
             sleeper.freeze()

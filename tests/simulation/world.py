@@ -7,6 +7,7 @@ import random
 import shutil
 import tempfile
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -207,10 +208,11 @@ class Node:
 
 
 class World:
-    def __init__(self, seed, folder, *, validators=2, miners=4, spec=None, permits=8):
+    def __init__(self, seed, folder, *, validators=2, miners=4, spec=None, permits=8, rules=None):
         self.folder, self.random = folder, random.Random(f"network {seed}")
         self.owner = key("owner")
-        rules = SubnetRules(self.owner.ss58_address, BLOCK_SECONDS, 360, 4000, 40, 5000, False)
+        usual = SubnetRules(self.owner.ss58_address, BLOCK_SECONDS, 360, 4000, 40, 5000, False)
+        rules, self.refused = replace(usual, **rules or {}), []
         self.ledger = Ledger(rules, netuid=1, finality_lag=2, seed=str(seed).encode())
         self.nodes, self.by_address, self.by_peer_id = {}, {}, {}
         self.repos, self.dht, self.blobs, self.mempool = {}, {}, {}, []

@@ -49,7 +49,7 @@ async def test_we_read_and_write_what_the_real_runtime_stores(tmp_path):
         assert (await chain.rules()).owner == me
 
         async def commitment():
-            return (await chain.commitments(await chain.finalized_block())).get(me)
+            return (await chain.commitments(await chain.finalized_block(), [me])).get(me)
 
         data = bytes(range(256)) + b"and a third field"
         await chain.commit(data)

@@ -29,15 +29,15 @@ class Subnet:
     written: Mapping[str, Written]
 
     @classmethod
-    async def read(cls, chain: Chain) -> Self:
+    async def read(cls, chain: Chain, run: Run) -> Self:
         block = await chain.finalized_block()
         neurons = {neuron.hotkey: neuron for neuron in await chain.neurons(block)}
-        return cls(block, neurons, await chain.commitments(block))
+        return cls(block, neurons, await chain.commitments(block, [run.owner, *neurons]))
 
     def other_validators(self, run: Run, me: str | None) -> list[Address]:
         number = run.round_at(self.block)
         commitments = (
-            Commitment.parse(self.written[hotkey].data, run.id)
+            Commitment.parse(self.written[hotkey].data, run)
             for hotkey, neuron in self.neurons.items()
             if hotkey in self.written and hotkey != me and run.is_validator(neuron, number)
         )

@@ -51,7 +51,7 @@ async def learn_address(listening: Listening, run: Run, chain: Chain, hotkey: Ho
         return listening
     with suppress(UnavailableError, TimeoutError), TemporaryDirectory() as scratch:
         async with asyncio.timeout(LEARN_SECONDS):
-            validators = (await Subnet.read(chain)).other_validators(run, hotkey.ss58_address)
+            validators = (await Subnet.read(chain, run)).other_validators(run, hotkey.ss58_address)
             async with listen(hotkey, Path(scratch, "identity"), listening, False) as transport:
                 endpoint = Endpoint.of(transport.address, None)
                 sighting = await ask_validators(transport, validators, endpoint.port)

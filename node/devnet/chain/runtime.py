@@ -60,6 +60,9 @@ class Runtime:
         match item:
             case "Commitments.MaxSpace":
                 return rules.commitment_quota
+            case "Commitments.CommitmentOf":
+                written = ledger.commitments(block).get(str(keys[-1])) if ours else None
+                return _registration(written) if written else None
             case "SubtensorModule.NetworksAdded":
                 return ours
             case "SubtensorModule.Uids":
@@ -84,11 +87,10 @@ class Runtime:
             raise NotFoundError(f"the devnet does not keep {item}")
         return settings[item]
 
-    def storage_map(self, item: str, keys: list[Any], block: int) -> list[tuple[str, Any]]:
-        if item != "Commitments.CommitmentOf":
-            raise NotFoundError(f"the devnet does not keep {item}")
-        commitments = self._ledger.commitments(block) if keys == [self._ledger.netuid] else {}
-        return [(hotkey, _registration(written)) for hotkey, written in commitments.items()]
+    def storage_batch(self, item: str, keys: list[Any], block: int) -> list[Any]:
+        if not all(isinstance(each, list) and each for each in keys):
+            raise RefusedError("a batch holds one list of keys for each value")
+        return [self.storage(item, each, block) for each in keys]
 
     def api(self, item: str, keys: list[Any], block: int) -> dict[str, Any] | None:
         if item != "SubnetInfoRuntimeApi.get_metagraph":

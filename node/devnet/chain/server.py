@@ -39,9 +39,9 @@ class Fault(Enum):
 
 
 class _Read(BaseModel):
-    kind: Literal["storage", "storage_map", "api"]
+    kind: Literal["storage", "storage_batch", "api"]
     item: str
-    keys: list[int | str]
+    keys: list[int | str | list[int | str]]
     block_hash: str | None
 
 

@@ -56,15 +56,15 @@ class DevnetSubstrate(bt.RpcSubstrate):
     ) -> Any:
         return await self._state("storage", f"{module}.{storage_function}", params, block_hash)
 
-    async def query_map(
+    async def query_batch(
         self,
         module: str,
         storage_function: str,
-        params: list[Any] | None = None,
+        param_sets: list[list[Any]],
         block_hash: str | None = None,
-    ) -> list[tuple[Any, Any]]:
-        rows = await self._state("storage_map", f"{module}.{storage_function}", params, block_hash)
-        return [(key, value) for key, value in rows]
+    ) -> list[Any]:
+        item = f"{module}.{storage_function}"
+        return list(await self._state("storage_batch", item, param_sets, block_hash))
 
     async def runtime_call(
         self, api: str, method: str, params: list[Any], block_hash: str | None = None

@@ -21,7 +21,7 @@ async def earliest_round(run: Run, chain: Chain) -> int:
 
 
 async def _read_pin(run: Run, chain: Chain) -> Pin | None:
-    written = (await chain.commitments(await chain.finalized_block())).get(run.owner)
+    written = (await chain.commitments(await chain.finalized_block(), [run.owner])).get(run.owner)
     return Pin.parse(written.data, run.id) if written else None
 
 

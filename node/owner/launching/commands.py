@@ -33,7 +33,9 @@ async def launch_in_public(
     async with backend.chain(spec.network, spec.netuid, owner) as chain:
         hub = backend.hub(owner)
         run = await launch(spec, data, owner.hotkey, hub, chain, scratch, lead=LEAD_BLOCKS)
-        written = (await chain.commitments(await chain.finalized_block())).get(run.owner)
+        written = (await chain.commitments(await chain.finalized_block(), [run.owner])).get(
+            run.owner
+        )
         # A run that is still going may need its amendments, which our commitment names.
         pin = Pin.parse(written.data) if written else None
         if pin is None or not pin.count:

@@ -1,10 +1,8 @@
 """Whether a run spec can live within its subnet's rules and the Hub's."""
 
-import math
-
 from protocol.base.errors import OperatorError
 from protocol.base.interfaces import SubnetRules
-from protocol.commitments import MAX_LENGTH
+from protocol.commitments import shortest_round
 from protocol.spec import RunSpec
 
 SHORTEST_ROUND = 21
@@ -15,18 +13,12 @@ NEWCOMER_ROUNDS = 3
 
 def check_limits(spec: RunSpec, rules: SubnetRules) -> None:
     blocks, problems = spec.blocks_per_round, []
-    # One write is kept in hand for a change of address.
-    writes = rules.commitment_quota // MAX_LENGTH - 1
-    if math.ceil(rules.tempo / blocks) > writes:
+    if blocks < (shortest := shortest_round(spec.version, rules)):
+        shorter = ", or set `version: 2`, whose anchors are shorter" if spec.version == 1 else ""
         problems.append(
-            f"a coordinator anchors once a round, but its commitment quota covers {writes} anchors "
-            f"in {rules.tempo} blocks; raise blocks_per_round to "
-            f"{math.ceil(rules.tempo / max(writes, 1))}"
-        )
-    if blocks < rules.weights_rate_limit:
-        problems.append(
-            f"validators set weights once a round, but the subnet allows that only every "
-            f"{rules.weights_rate_limit} blocks; raise blocks_per_round to that"
+            f"a coordinator anchors once a round, and would use up its commitment quota of "
+            f"{rules.commitment_quota} bytes in {rules.tempo} blocks; raise blocks_per_round to "
+            f"{shortest}{shorter}"
         )
     if blocks < SHORTEST_ROUND:
         problems.append(

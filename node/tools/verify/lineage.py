@@ -25,7 +25,7 @@ class Lineage:
         without_anchors = {
             hotkey: Written(
                 view.written[hotkey].block,
-                commitment.model_copy(update={"anchor": None}).encode(self._run.id),
+                commitment.model_copy(update={"anchor": None}).encode(self._run),
             )
             for hotkey, commitment in view.commitments.items()
         }

@@ -66,5 +66,5 @@ async def open_clinic(folder):
             ports = Clients(wallet.hotkey, chain, hub, transport)
             peer = Peer(run, await chain.rules(), ports, PeerSettings(folder / "state", None))
             await peer.rpc.serve()
-            await chain.commit(Commitment(**vars(transport.address), repo=None).encode(run.id))
+            await chain.commit(Commitment(**vars(transport.address), repo=None).encode(run))
             yield Clinic(home, devnet, peer, settings)

@@ -62,7 +62,7 @@ async def test_rules_and_neurons_are_the_ledgers(devnet):
 
 async def test_a_missing_subnet_or_wallet_is_the_operators_mistake(devnet):
     with pytest.raises(OperatorError, match="no subnet 8"):
-        await (await devnet.client(netuid=8)).commitments(0)
+        await (await devnet.client(netuid=8)).neurons(0)
     with pytest.raises(OperatorError, match="no subnet 65536"):
         await devnet.client(netuid=65536)
     with pytest.raises(OperatorError, match="--wallet"):
@@ -74,7 +74,8 @@ async def test_a_commitment_reads_back_byte_for_byte(devnet, data):
     chain = await devnet.join("m")
     await chain.commit(data)
     block = await chain.finalized_block()
-    assert await chain.commitments(block) == {devnet.hotkey("m"): Written(block, data)}
+    asked = [devnet.hotkey("silent"), devnet.hotkey("m")]
+    assert await chain.commitments(block, asked) == {devnet.hotkey("m"): Written(block, data)}
 
 
 async def test_reads_show_the_block_that_was_asked_for(devnet):
@@ -84,8 +85,8 @@ async def test_reads_show_the_block_that_was_asked_for(devnet):
     second = await chain.finalized_block()
     await devnet.join("new", replace=0)
     now, old = await chain.finalized_block(), devnet.hotkey("old")
-    assert (await chain.commitments(second - 1))[old].data == b"first"
-    assert (await chain.commitments(now))[old] == Written(second, b"second")
+    assert (await chain.commitments(second - 1, [old]))[old].data == b"first"
+    assert (await chain.commitments(now, [old]))[old] == Written(second, b"second")
     assert (await chain.neurons(second))[0].hotkey == old
     assert (await chain.neurons(now))[0].hotkey == devnet.hotkey("new")
 
@@ -93,7 +94,11 @@ async def test_reads_show_the_block_that_was_asked_for(devnet):
 async def test_blocks_to_come_and_pruned_state_are_unavailable(devnet):
     chain = await devnet.client()
     devnet.ledger.advance(KEPT_BLOCKS)
-    for read, block in [(chain.neurons, 0), (chain.block_hash, 999), (chain.commitments, -1)]:
+    for read, block in [
+        (chain.neurons, 0),
+        (chain.block_hash, 999),
+        (lambda block: chain.commitments(block, ["any"]), -1),
+    ]:
         with pytest.raises(UnavailableError) as raised:
             await read(block)
         assert not isinstance(raised.value, RefusedError)
@@ -124,9 +129,10 @@ async def test_odd_commitments_do_not_spoil_the_rest(devnet):
     ]
     fields = {"good": [{"Raw0": []}, {"Raw2": "0x6869"}]}
     fields |= {str(field): [{"Raw1": "0x00"}, field] for field in odd}
-    rows = [(key, {"block": 3, "info": {"fields": value}}) for key, value in fields.items()]
-    devnet.server.runtime.storage_map = lambda *_: [("empty", None), *rows]
-    assert await (await devnet.client()).commitments(0) == {"good": Written(3, b"hi")}
+    rows = {key: {"block": 3, "info": {"fields": value}} for key, value in fields.items()}
+    devnet.server.runtime.storage_batch = lambda *_: [None, *rows.values()]
+    read = await (await devnet.client()).commitments(0, ["empty", *rows])
+    assert read == {"good": Written(3, b"hi")}
 
 
 async def test_commitments_need_registration_room_and_quota(devnet):
@@ -210,20 +216,20 @@ async def test_a_lagging_endpoint_never_turns_the_clock_back(devnet):
     await devnet.start(Ledger(RULES, netuid=7, finality_lag=15, seed=b"seed"))
     assert await chain.finalized_block() == 20 - LAG
     with pytest.raises(UnavailableError, match="no block"):
-        await chain.commitments(20 - LAG)
+        await chain.neurons(20 - LAG)
 
 
 async def test_a_client_outlives_a_restart_from_disk(devnet):
     chain = await devnet.join("m")
     await chain.commit(b"before")
     block = await chain.finalized_block()
-    before = await chain.commitments(block)
+    before = await chain.commitments(block, [devnet.hotkey("m")])
     await devnet.stop()
     with pytest.raises(UnavailableError):
         await chain.finalized_block()
     await devnet.start(Ledger.load(devnet.path.read_bytes()))
     await chain.commit(b"after")
-    assert await chain.commitments(block) == before
+    assert await chain.commitments(block, [devnet.hotkey("m")]) == before
     assert await chain.finalized_block() == block + LAG + 1
 
 

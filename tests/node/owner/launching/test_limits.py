@@ -1,20 +1,44 @@
-from dataclasses import replace
-
 import pytest
 
+from node.devnet.chain.ledger import Ledger
 from node.owner.launching.limits import check_limits
 from protocol.base.errors import OperatorError
 from protocol.base.interfaces import SubnetRules
+from protocol.commitments import allowance
+from protocol.spec import fit_deadlines
 from tests.protocol.runs import address, spec_of
 
 FINNEY = SubnetRules(address("owner"), 12.0, 360, 3100, 100, 5000, commit_reveal=True)
 
 
+def short_rounds(blocks):
+    return {"version": 2, "deadlines": fit_deadlines(blocks, 2).model_dump()}
+
+
+def test_rounds_of_five_minutes_fit_the_chains_default_rules():
+    check_limits(spec_of(blocks_per_round=25, **short_rounds(25)), FINNEY)
+
+
+@pytest.mark.parametrize("blocks", [24, 25, 31, 50])
+def test_the_longest_anchors_never_use_up_the_quota_early_or_late_in_their_slots(blocks):
+    length = allowance(spec_of(blocks_per_round=blocks, **short_rounds(blocks)), FINNEY)
+    ledger = Ledger(FINNEY, netuid=1, finality_lag=2, seed=b"")
+    ledger.register("coordinator")
+    new_address, late_anchor = 1, blocks - 5
+    due = {new_address, late_anchor, *range(blocks - 3, FINNEY.tempo, blocks)}
+    receipts = []
+    while ledger.head < FINNEY.tempo:
+        if ledger.head + 1 in due:
+            receipts.append(ledger.submit_commitment("coordinator", bytes(length)))
+        ledger.advance()
+    assert [receipt.error for receipt in receipts] == [None] * len(due)
+
+
 @pytest.mark.parametrize(
     ("blocks", "rules", "changes", "complaint"),
     [
-        (50, replace(FINNEY, weights_rate_limit=10), {}, "quota covers 7 anchors"),
-        (99, FINNEY, {}, "only every 100 blocks"),
+        (50, FINNEY, {}, "raise blocks_per_round to 52, or set `version: 2`"),
+        (23, FINNEY, short_rounds(23), "commitment quota .* raise blocks_per_round to 24$"),
         (1394, FINNEY, {}, "may need 5002 blocks to earn"),
         (500, FINNEY, {"coordinators": [address("owner")]}, "coordinate with another hotkey"),
     ],

@@ -1,0 +1,137 @@
+"""A node's commitment: its address and, if it coordinates, its anchors.
+
+The chain gives a hotkey a quota of bytes for each tempo, and a coordinator writes once a round. So
+the length of a commitment decides how short a round can be. Version 2 packs the address in binary,
+and leaves out what the quota has no room for. The first address stays in every anchor, because a
+new node has nothing else to dial.
+"""
+
+import ipaddress
+import math
+import struct
+from typing import Self
+
+from base58 import b58decode, b58encode
+
+from protocol.base.interfaces import SubnetRules
+from protocol.base.schema import Digest, RepoId, StrictModel
+from protocol.commitments.prefix import PREFIX_LENGTH, prefix
+from protocol.messages import Anchor, Multiaddr, PeerId
+from protocol.run import Run
+from protocol.spec import RunSpec
+
+MAX_LENGTH = 384
+SHORT_LENGTH = 180
+"""Room for both anchors, the votes, an Ed25519 peer id and an IPv6 address, under version 2."""
+SPARE_WRITES = 1
+"""Kept in hand in each tempo, for a change of address."""
+
+_ANCHORS = struct.Struct("<I32sI32s")
+_NO_ANCHOR = (0, bytes(32))
+_PROTOCOLS = ("ip4", "ip6", "dns", "dns4", "dns6")
+
+
+class Commitment(StrictModel):
+    """A write replaces the last. So a coordinator's also repeats the head that it knew: an anchor
+    that came too late, or a new address, then cannot erase the last anchor that counted."""
+
+    peer_id: PeerId
+    multiaddrs: tuple[Multiaddr, ...]
+    repo: RepoId | None
+    head: Anchor | None = None
+    anchor: Anchor | None = None
+    votes: Digest | None = None
+    """Under version 2, room to name the coordinators' votes for `anchor`."""
+
+    def encode(self, run: Run, limit: int = MAX_LENGTH) -> bytes:
+        """To fit `limit`, the second address goes first, then the repo, and the first address
+        last. The peer's record in the DHT has them all."""
+        start = prefix(b"p", run.spec.version, run.id)
+        start += _ANCHORS.pack(*_pack_anchor(self.head), *_pack_anchor(self.anchor))
+        rest = self._as_text if run.spec.version == 1 else self._as_fields
+        for count, repo in ((2, self.repo), (1, self.repo), (1, None), (0, None)):
+            data = start + rest(self.multiaddrs[:count], repo or "")
+            if len(data) <= limit:
+                break
+        return data
+
+    @classmethod
+    def parse(cls, data: bytes, run: Run) -> Self | None:
+        """None for anything but a commitment of this run."""
+        if not data.startswith(prefix(b"p", run.spec.version, run.id)):
+            return None
+        try:
+            anchors = _ANCHORS.unpack_from(data, PREFIX_LENGTH)
+            rest, votes = data[PREFIX_LENGTH + _ANCHORS.size :], b""
+            if run.spec.version == 1:
+                peer_id, repo, *multiaddrs = rest.decode().split(" ")
+            else:
+                votes, peer, name, *addresses = _split_fields(rest)
+                peer_id, repo = b58encode(peer).decode(), name.decode()
+                multiaddrs = [_unpack_multiaddr(each) for each in addresses]
+            return cls(
+                peer_id=peer_id,
+                multiaddrs=tuple(multiaddrs),
+                repo=repo or None,
+                head=_unpack_anchor(*anchors[:2]),
+                anchor=_unpack_anchor(*anchors[2:]),
+                votes=votes.hex() or None,
+            )
+        except (struct.error, ValueError, IndexError):
+            return None
+
+    def _as_text(self, multiaddrs: tuple[str, ...], repo: str) -> bytes:
+        return " ".join((self.peer_id, repo, *multiaddrs)).encode()
+
+    def _as_fields(self, multiaddrs: tuple[str, ...], repo: str) -> bytes:
+        fields = [bytes.fromhex(self.votes or ""), b58decode(self.peer_id), repo.encode()]
+        fields += map(_pack_multiaddr, multiaddrs)
+        return b"".join(bytes([len(field)]) + field for field in fields)
+
+
+def allowance(spec: RunSpec, rules: SubnetRules) -> int:
+    """How long a coordinator's commitments may be, so that it can anchor every round."""
+    if spec.version == 1:
+        return MAX_LENGTH
+    # Anchors come early or late in their rounds, so one more of them can fall into a tempo.
+    writes = math.ceil(rules.tempo / spec.blocks_per_round) + 1 + SPARE_WRITES
+    return max(SHORT_LENGTH, min(rules.commitment_quota // writes, MAX_LENGTH))
+
+
+def shortest_round(version: int, rules: SubnetRules) -> int:
+    """The fewest blocks to a round at which the quota lets one coordinator anchor every round."""
+    if version == 1:
+        rounds = rules.commitment_quota // MAX_LENGTH - SPARE_WRITES
+    else:
+        rounds = rules.commitment_quota // SHORT_LENGTH - 1 - SPARE_WRITES
+    return math.ceil(rules.tempo / max(rounds, 1))
+
+
+def _split_fields(data: bytes) -> list[bytes]:
+    fields: list[bytes] = []
+    while data:
+        length = data[0]
+        fields += struct.unpack_from(f"{length}s", data, 1)
+        data = data[1 + length :]
+    return fields
+
+
+def _pack_multiaddr(multiaddr: str) -> bytes:
+    _, protocol, host, _, port = multiaddr.split("/")
+    packed = ipaddress.ip_address(host).packed if protocol.startswith("ip") else host.encode()
+    return struct.pack("<BH", _PROTOCOLS.index(protocol), int(port)) + packed
+
+
+def _unpack_multiaddr(data: bytes) -> str:
+    index, port = struct.unpack_from("<BH", data)
+    protocol, packed = _PROTOCOLS[index], data[3:]
+    host = ipaddress.ip_address(packed) if protocol.startswith("ip") else packed.decode()
+    return f"/{protocol}/{host}/tcp/{port}"
+
+
+def _pack_anchor(anchor: Anchor | None) -> tuple[int, bytes]:
+    return (anchor.round, bytes.fromhex(anchor.digest)) if anchor and anchor.round else _NO_ANCHOR
+
+
+def _unpack_anchor(round: int, digest: bytes) -> Anchor | None:
+    return Anchor(round=round, digest=digest.hex()) if round else None
