@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from node.app.checks.findings import Finding, fail, ok, warn
-from node.owner.recipes.needs import Needs
+from node.owner.recipes.needs import Needs, disk_bytes
 from node.system.settings import NodeSettings, RoleName
 from protocol.spec import RunSpec
 from protocol.training.devices import choose_device
@@ -127,18 +127,6 @@ def _check_disk(
     if machine.disk_bytes < needed + cache:
         return warn("disk", f"{facts}; lower --data-cache-gb, or free some space")
     return ok("disk", facts)
-
-
-def disk_bytes(spec: RunSpec, size: ModelSize, role: RoleName) -> int:
-    """Without the data. Whatever is replaced atomically lies there twice for a moment."""
-    update, count = spec.update, size.parameters
-    results = spec.publish.keep_rounds * update.result_bytes(count, spec.roster.seats)
-    # Two states, and a checkpoint on its way to or from the Hub.
-    shared = 3 * update.state_bytes(count) + results
-    if role is RoleName.VALIDATOR:
-        return shared + 2 * spec.roster.seats * update.contribution_bytes(count)
-    moments = size.moments(spec.inner.optimizer)
-    return shared + 2 * update.contribution_bytes(count) + 2 * 4 * (3 * count + moments) + 4 * count
 
 
 def _memory_limit() -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
 
+from node.system.settings import RoleName
 from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
 from protocol.training.memory import ModelSize, estimate
@@ -65,6 +66,18 @@ class Needs:
             "A coordinator's": f"{decimal(self.coordinator_download_bytes)} down from a full "
             f"roster; needs {_link(self.coordinator_link_bits_per_second)}",
         }
+
+
+def disk_bytes(spec: RunSpec, size: ModelSize, role: RoleName) -> int:
+    """Without the data. Whatever is replaced atomically lies there twice for a moment."""
+    update, count = spec.update, size.parameters
+    results = spec.publish.keep_rounds * update.result_bytes(count, spec.roster.seats)
+    # Two states, and a checkpoint on its way to or from the Hub.
+    shared = 3 * update.state_bytes(count) + results
+    if role is RoleName.VALIDATOR:
+        return shared + 2 * spec.roster.seats * update.contribution_bytes(count)
+    moments = size.moments(spec.inner.optimizer)
+    return shared + 2 * update.contribution_bytes(count) + 2 * 4 * (3 * count + moments) + 4 * count
 
 
 def _rate(size: int, blocks: int) -> int:
