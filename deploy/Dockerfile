@@ -1,7 +1,8 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile -t swarm-node .
+#   docker build -f deploy/Dockerfile -t swarm-node:cuda12 --build-arg FLAVOUR=cuda12 .
 #   docker build -f deploy/Dockerfile -t swarm-node:cpu --build-arg FLAVOUR=cpu .
-# torch's wheels bring CUDA with them, so both flavours have the same base.
+# torch's wheels bring CUDA with them, so all flavours have the same base.
 FROM python:3.11-slim-bookworm AS base
 
 FROM base AS build

@@ -18,7 +18,7 @@ jobs:
       packages: write
     strategy:
       matrix:
-        flavour: [cpu, cuda]
+        flavour: [cpu, cuda, cuda12]
     env:
       FLAVOUR: ${{ matrix.flavour }}
     steps:
@@ -27,7 +27,7 @@ jobs:
           persist-credentials: false
 
       - name: Make room for the CUDA libraries
-        if: matrix.flavour == 'cuda'
+        if: matrix.flavour != 'cpu'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
 
       - name: Build

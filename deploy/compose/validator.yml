@@ -9,6 +9,8 @@ services:
     build:
       context: ../..
       dockerfile: deploy/Dockerfile
+      args:
+        FLAVOUR: ${FLAVOUR:-cuda}
     env_file: .env
     environment:
       SWARM_ROLE: validator

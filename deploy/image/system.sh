@@ -1,12 +1,12 @@
 #!/bin/sh
 # What the running image needs of Debian, and its user.
-#   system.sh cuda|cpu
+#   system.sh cuda|cuda12|cpu
 set -eu
 
 export DEBIAN_FRONTEND=noninteractive
 apt-get update
 apt-get install --yes --no-install-recommends ca-certificates tini
-if [ "$1" = cuda ]; then
+if [ "$1" != cpu ]; then
     # Triton compiles a launcher for each kernel as it runs.
     apt-get install --yes --no-install-recommends gcc libc6-dev
 fi

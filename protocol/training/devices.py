@@ -5,25 +5,31 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from protocol.base.errors import OperatorError
+from protocol.training import drivers
 from protocol.training.memory import ModelSize, largest_micro_batch
 
 _CPU_PASS_BYTES = 2**30
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
-    kind, _, index = ("cuda:0" if name == "cuda" else name).partition(":")
+    kind, _, index = ("cuda:0" if name in ("auto", "cuda") else name).partition(":")
     if kind != "cuda" or not index.isdecimal():
         raise OperatorError(f"device {name!r} is unknown; choose auto, cpu, cuda or cuda:N")
-    if int(index) >= torch.cuda.device_count():
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not cards:
+        drivers.refuse_idle_gpu()
+        if name == "auto":
+            return torch.device("cpu")
+    if int(index) >= cards:
         raise OperatorError(
             f"device {name!r} is absent: torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()} GPU(s); check nvidia-smi, or choose cpu"
+            f"{cards} GPU(s); check nvidia-smi, or choose cpu"
         )
-    return torch.device("cuda", int(index))
+    device = torch.device("cuda", int(index))
+    drivers.check_kernels(device)
+    return device
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import tomllib
 from pathlib import Path
@@ -22,6 +23,32 @@ def test_the_image_pins_every_dependency_at_the_version_that_we_test():
         assert image[canonicalize_name(wanted.name)] in wanted.specifier
     for name, version in pins(ROOT / "constraints.txt").items():
         assert image.get(name, version) == version, name
+
+
+@pytest.mark.parametrize(("flavour", "index"), [("cuda", ""), ("cuda12", "cu126"), ("cpu", "cpu")])
+def test_each_flavour_takes_torch_from_its_own_index(flavour, index, tmp_path):
+    script = (IMAGE / "install.sh").read_text().replace("/opt/swarm-node", str(tmp_path))
+    (tmp_path / "bin").mkdir()
+    for name in ("python3", "pip"):
+        (tmp_path / "bin" / name).write_text('#!/bin/sh\necho "$*"\n')
+        (tmp_path / "bin" / name).chmod(0o755)
+    calls = subprocess.check_output(
+        ["sh", "-c", script, IMAGE / "install.sh", "dependencies", flavour],
+        env={"PATH": f"{tmp_path}/bin:/usr/bin:/bin"},
+        text=True,
+    ).splitlines()
+    indexes = [call.rpartition("/whl/")[2] for call in calls if "torch==" in call]
+    assert "".join(indexes) == index
+    assert calls[-1].endswith("requirements.txt")
+
+
+def test_the_providers_offer_only_hosts_whose_driver_runs_the_image():
+    vast, runpod = (
+        json.loads((ROOT / "deploy/providers" / name).read_text())
+        for name in ("vast.json", "runpod-pod.json")
+    )
+    assert vast["extra_filters"]["cuda_max_good"]["gte"] >= 13
+    assert min(map(float, runpod["allowedCudaVersions"])) >= 13
 
 
 @pytest.mark.parametrize(
