@@ -13,6 +13,7 @@ from node.cli.nodejs import hand_over, is_for_nodejs
 from node.cli.options import setting
 from node.system.configuration import load_files
 from node.system.providers import find_rental
+from node.system.quotas import fit_threads
 from node.system.redaction import keep_secret
 from node.system.signals import run_program
 from protocol import __version__
@@ -86,6 +87,7 @@ def _root(
     """Train one language model with strangers, on a Bittensor subnet. Start with `node demo`."""
     load_files(config, _variables(context.command), os.environ)
     keep_secret(os.environ.get("SWARM_HOTKEY", ""))
+    fit_threads(os.environ)
     rental = find_rental(os.environ)
     if rental and rental.home and not os.environ.get("SWARM_HOME"):
         os.environ["SWARM_HOME"] = str(rental.home)
