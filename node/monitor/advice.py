@@ -43,6 +43,7 @@ _ADVICE: dict[str, str] = {
         "Stay online, which costs no standing, or train more tokens a round."
     ),
     Code.MISSED_COORDINATOR: _TOO_LATE,
+    Code.NOT_CHECKED: "Nothing: the fault was that validator's, and costs the miner no standing.",
     Code.LATE: _TOO_LATE,
     Code.MALFORMED: f"What it sent breaks the run's format. {_UNCHANGED}",
     Code.STALE_BASE: (

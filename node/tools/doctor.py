@@ -33,7 +33,7 @@ from protocol.state.archive import Archive
 from protocol.training.devices import choose_device
 
 CHECKS = (
-    *("hotkey", "coldkey", "gpu", "memory", "disk", "chain"),
+    *("hotkey", "coldkey", "gpu", "memory", "disk", "files", "chain"),
     *("run", "version", "registration", "hub", "clock", "port"),
 )
 

@@ -1,5 +1,7 @@
 """The three kinds of failure that we expect. Anything else is a bug, and stops the process."""
 
+import errno
+
 from protocol.base.reasons import Cause, Code
 
 
@@ -27,6 +29,10 @@ class NotFoundError(UnavailableError):
     """The repo, file or blob is not there, or not yet."""
 
 
+class OwnFaultError(UnavailableError):
+    """Our own machine failed, so the attempt says nothing about the peer."""
+
+
 class NoAddressError(UnavailableError):
     """That hotkey has never said where it can be reached."""
 
@@ -39,5 +45,12 @@ class RefusedError(UnavailableError):
     """The other side understood and said no: no access, no permit, over a quota."""
 
 
+def is_exhaustion(error: OSError) -> bool:
+    """Whether this machine has run out of something that it needs to open a file or a socket."""
+    return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
 def disk_trouble(error: OSError) -> str:
+    if is_exhaustion(error):
+        return f"this machine is at a limit ({error}); `node doctor` checks its files and memory"
     return f"the disk failed ({error}); free some space in the home folder"

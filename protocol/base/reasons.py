@@ -20,6 +20,7 @@ class Code(StrEnum):
     NOT_FOLLOWING = "not_following"
     NO_SEAT = "no_seat"
     MISSED_COORDINATOR = "missed_coordinator"
+    NOT_CHECKED = "not_checked"
     # FAIL, before the screening
     LATE = "late"
     MALFORMED = "malformed"
@@ -75,6 +76,7 @@ _VERSION_1_WORDING: tuple[tuple[str | tuple[str, ...], Code], ...] = (
     ("a validator that is alive, but", Code.NOT_FOLLOWING),
     ("it announced, but more joined", Code.NO_SEAT),
     ("its manifest reached us", Code.MISSED_COORDINATOR),
+    ("this validator's own machine", Code.NOT_CHECKED),
     ("its manifest arrived", Code.LATE),
     ((*_BAD_MESSAGE, *_BAD_PAYLOAD), Code.MALFORMED),
     ("it trained from state", Code.STALE_BASE),

@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 
-from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
+from protocol.base.errors import InvalidError, NotFoundError, OwnFaultError, UnavailableError
 from protocol.base.reasons import Cause, Code
 from protocol.base.signing import digest_of
 from protocol.base.tasks import all_of, first_of
@@ -51,7 +51,10 @@ class Fetcher:
     async def fetch_from(
         self, holder: str, refs: Sequence[BlobRef], round: int, by: int
     ) -> Cause | None:
-        """Fetch all of these from this peer and no other. Returns what went wrong, if anything."""
+        """Fetch all of these from this peer and no other. Returns what went wrong, if anything.
+
+        If our own machine took some of the peer's time, that has the code `NOT_CHECKED`.
+        """
         problem, waiting = Cause(Code.NOT_SERVED, "no answer in time"), list(refs[::-1])
         hopeless, owed = False, len(refs)
 
@@ -63,7 +66,9 @@ class Fetcher:
                     await self.fetch(holder, ref, round)
                     owed -= 1
                 except UnavailableError as error:
-                    problem = Cause(Code.NOT_SERVED, str(error))
+                    if problem.code is Code.NOT_SERVED:
+                        ours = isinstance(error, OwnFaultError)
+                        problem = Cause(Code.NOT_CHECKED if ours else Code.NOT_SERVED, str(error))
                     waiting.append(ref)
                     await asyncio.sleep(self._clock.block_seconds)
                 except InvalidError as error:

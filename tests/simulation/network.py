@@ -2,7 +2,7 @@
 
 import asyncio
 
-from protocol.base.errors import InvalidError, RefusedError, UnavailableError
+from protocol.base.errors import InvalidError, OwnFaultError, RefusedError, UnavailableError
 from protocol.base.interfaces import Address
 from protocol.messages.parts import round_of_part
 from protocol.swarm.requests import Kind, parse_request
@@ -53,6 +53,8 @@ class SimTransport:
                 await asyncio.sleep(length / self.node.bytes_a_second)
 
     async def _connect(self, peer, callee):
+        if callee and self.node.has(f"has no socket for {callee.name}"):
+            raise OwnFaultError("we cannot open a socket: Too many open files")
         if callee is None or callee.process is None or callee is self.node:
             raise UnavailableError("connection refused")
         if not self.world.linked(self.node, callee):

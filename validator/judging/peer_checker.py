@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Collection
 
-from protocol.base.errors import InvalidError, NoAddressError, UnavailableError
+from protocol.base.errors import InvalidError, NoAddressError, OwnFaultError, UnavailableError
 from protocol.base.reasons import Cause, Code
 from protocol.base.tasks import all_of, cancel
 from protocol.messages import BlobRef, Pong, Seal, Signed, Signer, anchor_of, open_signed
@@ -107,22 +107,29 @@ class PeerChecker:
         problems = await all_of(
             *(fetch_from(key, refs, seal.round, by) for key, refs in owed.items())
         )
-        return dict(zip(owed, problems, strict=True))
+        return {
+            reducer: problem
+            for reducer, problem in zip(owed, problems, strict=True)
+            if problem is None or problem.code is not Code.NOT_CHECKED
+        }
 
     async def _probe(self, hotkey: str, by: int) -> Cause | None:
         problem = Cause(Code.NO_ANSWER, "no answer in time")
+        ours = None
         async with self._clock.until(by):
             for attempt in range(PROBE_ATTEMPTS):
                 await asyncio.sleep(self._clock.block_seconds if attempt else 0)
                 try:
                     await self._ping(hotkey)
+                except OwnFaultError as error:
+                    ours = Cause(Code.NOT_CHECKED, str(error))
                 except NoAddressError as error:
                     problem = Cause(Code.NO_ADDRESS, str(error))
                 except (UnavailableError, InvalidError) as error:
                     problem = Cause(Code.NO_ANSWER, str(error))
                 else:
                     return None
-        return problem
+        return ours or problem
 
     async def _has_followed(self, hotkey: str, seal: Signed[Seal]) -> bool:
         clock = self._clock
@@ -131,6 +138,8 @@ class PeerChecker:
                 try:
                     if (await self._ping(hotkey)).head == anchor_of(seal):
                         return True
+                except OwnFaultError:
+                    pass
                 except (UnavailableError, InvalidError):
                     return False
                 await clock.pause()

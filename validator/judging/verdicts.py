@@ -93,6 +93,8 @@ def _of_other(hotkey: str, seal: Seal, seen: Observations) -> tuple[Status, str,
         return Status.SUCCESS, Code.FOLLOWED, "a validator that followed the round"
     if problem := seen.probes.get(hotkey, _JUST_REGISTERED):
         code = problem.code if isinstance(problem, Cause) else Code.NO_ANSWER
+        if code is Code.NOT_CHECKED:
+            return Status.NON_PARTICIPATING, code, f"this validator's own machine failed: {problem}"
         return Status.NOT_ALIVE, code, f"no answer to the liveness probe: {problem}"
     if hotkey in seen.validators:
         return (

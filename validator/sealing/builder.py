@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from protocol.base.errors import InvalidError
 from protocol.base.interfaces import Neuron
-from protocol.base.reasons import Cause, code_of
+from protocol.base.reasons import Cause, Code, code_of
 from protocol.base.schema import as_reason
 from protocol.base.tasks import all_of, both
 from protocol.messages import BlobRef, Manifest, Member, Rejection, Seal, Signed, Signer, anchor_of
@@ -74,6 +74,10 @@ class SealBuilder:
             self._collect(round, {hotkey: admitted[hotkey] for hotkey in seated}),
             self._worker.run(self._screener.prepare, round.number, base, entropy),
         )
+        if ours := next((each for each in missing if each.code == Code.NOT_CHECKED), None):
+            # Rejecting would cost the miner its round. Leaving our slot costs nobody.
+            log.error("round %d: our own machine failed, so no seal: %s", round.number, ours.reason)
+            return None
 
         self._journal.enter("screen")
         contributions = [Contribution.of(each.message, self._store) for each in collected.values()]

@@ -1,16 +1,17 @@
 """This machine against a run's needs, which are known by arithmetic alone."""
 
+import resource
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-import psutil
 import torch
 
 from node.app.checks.findings import Finding, fail, ok, warn
 from node.owner.recipes.needs import Needs, disk_bytes
+from node.system import quotas
 from node.system.settings import NodeSettings, RoleName
 from protocol.spec import RunSpec
 from protocol.training.devices import choose_device
@@ -20,7 +21,8 @@ from validator.measuring import whitening
 
 CPU_PARAMETERS = 100_000_000
 """From this size on, a CPU does too little in a round to earn."""
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+OPEN_FILES = 4096
+"""A validator of 256 seats has four streams to each, and serves up to 512 more."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Machine:
     memory_bytes: int
     disk_bytes: int
     """Free, or taken by this node's own state for the run."""
+    open_files: int = OPEN_FILES
+    """The hard limit, to which the node raises its own."""
 
     @classmethod
     def survey(cls, device_name: str, home: Path, state: Path | None) -> Self:
@@ -41,8 +45,9 @@ class Machine:
             card.name if card else None,
             card.total_memory if card else 0,
             torch.cuda.device_count(),
-            _memory_limit(),
+            quotas.memory_bytes(),
             shutil.disk_usage(home).free + (_size_of(state) if state else 0),
+            resource.getrlimit(resource.RLIMIT_NOFILE)[1],
         )
 
 
@@ -57,7 +62,16 @@ def check_machine(
         _check_gpu(machine, spec, size, settings),
         _check_memory(machine, spec, size, settings),
         _check_disk(machine, spec, size, settings),
+        _check_files(machine),
     ]
+
+
+def _check_files(machine: Machine) -> Finding:
+    facts = f"{machine.open_files:,} may be open, and a full subnet needs {OPEN_FILES:,}"
+    if machine.open_files < OPEN_FILES:
+        cure = "raise the hard limit: `ulimit -Hn`, Docker's --ulimit nofile, or LimitNOFILE"
+        return warn("files", f"{facts}; {cure}")
+    return ok("files", facts)
 
 
 def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeSettings) -> Finding:
@@ -127,15 +141,6 @@ def _check_disk(
     if machine.disk_bytes < needed + cache:
         return warn("disk", f"{facts}; lower --data-cache-gb, or free some space")
     return ok("disk", facts)
-
-
-def _memory_limit() -> int:
-    """A container sees the whole host's memory, and is killed at its own limit."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
 
 
 def _size_of(folder: Path) -> int:

@@ -15,7 +15,7 @@ from typing import Annotated
 from hivemind.dht.routing import DHTID
 from pydantic import Field, TypeAdapter, ValidationError
 
-from protocol.base.errors import InvalidError, UnavailableError
+from protocol.base.errors import InvalidError, OwnFaultError, UnavailableError
 from protocol.base.interfaces import Address
 from protocol.clients.p2p.addresses import MAX_MULTIADDRS
 from protocol.clients.p2p.caller import Caller
@@ -108,7 +108,7 @@ class Contacts:
 
     async def tend(self) -> None:
         """Notice lost connections, try the absent again, and now and then ask who is new."""
-        with suppress(*DAEMON_ERRORS):
+        with suppress(OwnFaultError, *DAEMON_ERRORS):
             were_alive = self.alive()
             async with self._dialer.socket() as socket:
                 connected = await socket.connections()

@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import math
 import os
+import resource
 import signal
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hivemind.p2p import P2P, P2PDaemonError
@@ -32,6 +35,30 @@ _RESTART_PAUSES = (0.5, 1.0, 2.0)
 _ASKED_TO_STOP = (0, -signal.SIGINT, -signal.SIGTERM)
 
 _SEED_BYTES = 32
+_BACKLOG = 4096
+_CONFIG = Path(__file__).with_name("p2pd.json")
+
+
+class _P2P(P2P):  # type: ignore[misc]
+    """Two settings for which hivemind has no argument. Its version is pinned."""
+
+    @staticmethod
+    def _make_process_args(*args: Any, **flags: Any) -> Any:
+        # p2pd's flag can only turn the relay on, and it is on by default. A file turns it off.
+        return P2P._make_process_args(*args, f=_CONFIG, **flags)
+
+    def _start_listening(self) -> None:
+        """p2pd connects to us for each incoming stream, and drops the stream if it cannot.
+
+        With asyncio's backlog of 100, a moment's pause of our loop would lose most of a subnet.
+        """
+
+        async def listen() -> None:
+            handler, path = self._client.control._handler, self._client_listen_maddr["unix"]
+            async with await asyncio.start_unix_server(handler, path, backlog=_BACKLOG):
+                await asyncio.Future()
+
+        self._listen_task = asyncio.create_task(listen())
 
 
 class Daemon:
@@ -50,12 +77,17 @@ class Daemon:
         self._port = port
         self._announced = [addresses.announced(*announce)] if announce else []
         self._handlers: dict[str, StreamHandler] = {}
+        self.died_at = -math.inf
+        """When p2pd last ended by itself, by `time.monotonic`."""
 
     @property
     def control_socket(self) -> str:
         return str(self._p2p.daemon_listen_maddr["unix"])
 
     async def start(self) -> None:
+        # Each stream is a socket, and a full subnet needs more than the usual 1,024 files.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._p2p = await self._launch()
         multiaddrs = tuple(self._announced)
         if self._port is not None and not multiaddrs:
@@ -74,6 +106,7 @@ class Daemon:
     async def keep_running(self) -> NoReturn:
         while True:
             status = await _process_of(self._p2p).wait()
+            self.died_at = time.monotonic()
             # Ctrl-C reaches the whole process group. Then we stop too, and this is no news.
             level = logging.DEBUG if status in _ASKED_TO_STOP else logging.WARNING
             log.log(level, "p2pd ended with status %d; restarting it", status)
@@ -121,7 +154,7 @@ class Daemon:
         # same moment get one TCP connection on which both act as the TLS client.
         os.environ.setdefault("LIBP2P_TCP_REUSEPORT", "false")
         launch = asyncio.create_task(
-            P2P.create(
+            _P2P.create(
                 identity_path=str(self._identity),
                 host_maddrs=listen,
                 announce_maddrs=self._announced,

@@ -9,6 +9,7 @@ socket open when they are cancelled.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -25,8 +26,9 @@ from hivemind.proto.p2pd_pb2 import (
 )
 from hivemind.utils.multiaddr import Multiaddr
 
-from protocol.base.errors import UnavailableError
+from protocol.base.errors import OwnFaultError, UnavailableError, is_exhaustion
 from protocol.base.interfaces import Address
+from protocol.base.tasks import cancel
 from protocol.clients.p2p import addresses
 from protocol.clients.p2p.daemon import DAEMON_ERRORS, Daemon
 from protocol.clients.p2p.tasks import Tasks
@@ -39,6 +41,8 @@ _PROBE_SECONDS = 5
 _NEAR_DIAL_SECONDS = 4
 _FAR_DIAL_SECONDS = 14
 _OPEN_SECONDS = 15
+_CALL_BACK_SECONDS = 150
+"""A peer with no inbound port connects to each validator every ten blocks."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +76,15 @@ class Dialer:
     def __init__(self, daemon: Daemon, tasks: Tasks) -> None:
         self._daemon = daemon
         self._tasks = tasks
-        self._dials: dict[Address, asyncio.Task[bool]] = {}
+        self._dials: dict[Address, asyncio.Task[bool | OwnFaultError]] = {}
 
     @asynccontextmanager
     async def socket(self) -> AsyncIterator[Stream]:
         path = self._daemon.control_socket
-        stream = Stream(*await asyncio.open_unix_connection(path, limit=_READ_BUFFER_BYTES))
+        try:
+            stream = Stream(*await asyncio.open_unix_connection(path, limit=_READ_BUFFER_BYTES))
+        except OSError as error:
+            raise OwnFaultError(f"we cannot reach our own p2pd: {error.strerror}") from error
         try:
             yield stream
         finally:
@@ -85,10 +92,15 @@ class Dialer:
 
     async def connect(self, peer: Address) -> None:
         if not peer.multiaddrs:
+            if time.monotonic() < self._daemon.died_at + _CALL_BACK_SECONDS:
+                raise OwnFaultError("our p2pd has just restarted, and lost its connections")
             raise UnavailableError("the peer has no inbound port, and is not connected to us")
         if peer not in self._dials:
             self._dials[peer] = self._tasks.start(self._dial(peer))
-        if not await asyncio.shield(self._dials[peer]):
+        outcome = await asyncio.shield(self._dials[peer])
+        if isinstance(outcome, OwnFaultError):
+            raise outcome
+        if not outcome:
             raise UnavailableError("the peer does not answer at any of its addresses")
 
     async def disconnect(self, peer: Address) -> None:
@@ -96,18 +108,20 @@ class Dialer:
             unwanted = DisconnectRequest(peer=raw_id(peer))
             await socket.ask(Request(type=Request.DISCONNECT, disconnect=unwanted))
 
-    async def _dial(self, peer: Address) -> bool:
+    async def _dial(self, peer: Address) -> bool | OwnFaultError:
+        """The error is returned, since a task that raises would stop the transport."""
         endpoints = map(addresses.endpoint_of, peer.multiaddrs[: addresses.MAX_MULTIADDRS])
-        probes = [self._tasks.start(probe(*endpoint)) for endpoint in endpoints if endpoint]
+        probes = [asyncio.create_task(probe(*endpoint)) for endpoint in endpoints if endpoint]
         try:
             for first in asyncio.as_completed(probes):
                 if (answered := await first) and await self.dial_at(peer, *answered):
                     return True
             return False
+        except OwnFaultError as error:
+            return error
         finally:
             del self._dials[peer]
-            for running in probes:
-                running.cancel()
+            await cancel(*probes)
 
     async def dial_at(self, peer: Address, ip: str, port: int) -> bool:
         seconds = _FAR_DIAL_SECONDS if ip_address(ip).is_global else _NEAR_DIAL_SECONDS
@@ -133,7 +147,9 @@ async def probe(host: str, port: int) -> tuple[str, int] | None:
     try:
         async with asyncio.timeout(_PROBE_SECONDS):
             transport, _ = await loop.create_connection(asyncio.Protocol, host, port)
-    except (OSError, UnicodeError):
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and is_exhaustion(error):
+            raise OwnFaultError(f"we cannot open a socket: {error.strerror}") from error
         return None
     far_end = transport.get_extra_info("peername")
     transport.close()

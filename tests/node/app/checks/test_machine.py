@@ -44,6 +44,11 @@ def test_each_shortage_fails_with_its_cure(changes, check, cure):
     assert cure in finding.text
 
 
+def test_a_hard_limit_of_1024_files_draws_a_warning():
+    (finding,) = complaints(replace(AMPLE, open_files=1024))
+    assert (finding.check, finding.level) == ("files", Level.WARN)
+
+
 def test_sharding_makes_small_cards_enough():
     machine = replace(AMPLE, card_bytes=8 * GIB, cards=8)
     assert not complaints(machine, settings=replace(MINER, gpus=8))
