@@ -3,14 +3,14 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import Field, ValidationError, ValidationInfo, model_validator
 
 from protocol.base.errors import InvalidError
 from protocol.base.interfaces import Hotkey
 from protocol.base.reasons import code_of
-from protocol.base.schema import Digest, Reason, ReasonCode, Ss58, StrictModel, first_problem
+from protocol.base.schema import Digest, Ss58, StrictModel, first_problem
 from protocol.base.signing import digest_of, signature_is_valid
 
 
@@ -36,15 +36,13 @@ class Message(StrictModel):
         return self.model_dump_json().encode()
 
 
-class Explained(StrictModel):
-    """An entry that says why, in a sentence and as a code."""
-
-    reason: Reason
-    code: ReasonCode = Field(default_factory=lambda fields: code_of(fields.get("reason", "")))
+def derived_code() -> Any:
+    """The field for the code beside a `reason`. Where none is given, the wording tells it."""
+    return Field(default_factory=lambda fields: code_of(fields.get("reason", "")))
 
 
 class ExplainedMessage(Message):
-    """A message with `Explained` entries, whose version is that of its run's spec.
+    """A message whose `ENTRIES` give reasons with codes. It has its run spec's version.
 
     Version 1 has no codes, and the nodes of such a run refuse a message with a key that they do
     not know. So we neither write codes in it nor accept them, and derive them when we read it.

@@ -4,8 +4,8 @@ from enum import StrEnum
 
 from pydantic import Field
 
-from protocol.base.schema import Amount, Digest, Number, Reason, Ss58, StrictModel
-from protocol.messages.envelope import Explained, ExplainedMessage
+from protocol.base.schema import Amount, Digest, Number, Reason, ReasonCode, Ss58, StrictModel
+from protocol.messages.envelope import ExplainedMessage, derived_code
 from protocol.messages.seal import MAX_UIDS
 
 
@@ -36,11 +36,13 @@ class Status(StrEnum):
     NOT_ALIVE = "NOT_ALIVE"
 
 
-class Verdict(Explained):
+class Verdict(StrictModel):
     uid: Number
     hotkey: Ss58
     registered_at: Number
     status: Status
+    reason: Reason
+    code: ReasonCode = derived_code()
     merged: bool = False
     """Its contribution went into the model."""
     reduced: bool = False

@@ -5,9 +5,15 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from protocol.base.schema import Amount, Digest, Number, Ss58, StrictModel
+from protocol.base.schema import Amount, Digest, Number, Reason, ReasonCode, Ss58, StrictModel
 from protocol.base.signing import digest_of
-from protocol.messages.envelope import BlobRef, Explained, ExplainedMessage, Message, Signed
+from protocol.messages.envelope import (
+    BlobRef,
+    ExplainedMessage,
+    Message,
+    Signed,
+    derived_code,
+)
 from protocol.spec import MAX_SEATS
 
 MAX_PARTS = 1024
@@ -46,8 +52,10 @@ class Member(StrictModel):
     clip: float = Field(ge=0, le=1)
 
 
-class Rejection(Explained):
+class Rejection(StrictModel):
     hotkey: Ss58
+    reason: Reason
+    code: ReasonCode = derived_code()
     screened_out: bool = False
     """The contribution arrived and was refused, rather than late, missing or misdescribed."""
 

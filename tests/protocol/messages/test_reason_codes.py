@@ -22,8 +22,10 @@ def test_version_2_carries_the_code_whatever_the_wording(code):
 
 
 def test_version_1_is_written_without_codes_and_read_with_them():
-    blob = signed_with(1, "it repeats the global update of round 3", Code.DUPLICATE)
-    assert b"code" not in blob
+    reason = "it repeats the global update of round 3"
+    blob = signed_with(1, reason, Code.DUPLICATE)
+    entry = f'{{"hotkey":"{address("b")}","reason":"{reason}","screened_out":false}}'
+    assert entry.encode() in blob
     assert code_in(blob) == Code.DUPLICATE
 
 
