@@ -26,7 +26,7 @@ class Steps:
         run, signer, folder = peer.run, peer.signer, peer.settings.folder
         clock, view, state, rpc, fetcher = peer.clock, peer.view, peer.state, peer.rpc, peer.fetcher
         transport, pace = peer.clients.transport, clock.block_seconds
-        self.records = records = Records(folder, run.id)
+        self.records = records = Records(folder, run)
         self.inbox = Inbox(run, peer.me, clock, view, peer.directory, transport, fetcher)
         self.worker = worker = ModelWorker(state, evaluator, corpus)
         self.screener = Screener(

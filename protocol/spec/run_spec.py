@@ -1,5 +1,6 @@
 """The run spec: everything about a run that its owner decides and every peer must agree on."""
 
+import math
 from dataclasses import asdict
 from operator import attrgetter
 from typing import Any, Final, Literal, Self
@@ -29,7 +30,7 @@ class IncentiveSpec(StrictModel):
     reducer_bonus: float = Field(0.05, ge=0, le=0.25)
     """How much more a round's work earns when the miner also served as a reducer."""
     memory_rounds: int = Field(8, ge=2, le=16)
-    """Pay is a moving average over about this many sealed rounds."""
+    """Pay is a moving average over about this many periods: see `RunSpec.period`."""
     audits: int = Field(8, ge=0, le=256)
     """The most contributions that a validator audits in one round."""
     audit_rows: int = Field(32, ge=2, le=1024)
@@ -40,6 +41,7 @@ class IncentiveSpec(StrictModel):
 
 MAX_COORDINATORS = 8
 MAX_SEATS = 256
+PERIOD_BLOCKS = 100
 LATEST_VERSION: Final = 2
 SINCE_VERSION_2: tuple[str, ...] = (
     "publish.gb_per_day",
@@ -122,6 +124,15 @@ class RunSpec(StrictModel):
     roster: RosterSpec = RosterSpec()
     publish: PublishSpec = PublishSpec()
     incentives: IncentiveSpec = IncentiveSpec()
+
+    @property
+    def period(self) -> int:
+        """How many rounds count as one wherever pay is remembered and miners are barred.
+
+        The chain pays by the weights that stand at the end of a tempo, so a memory or a bar that
+        was shorter than one could pass unseen.
+        """
+        return 1 if self.version == 1 else math.ceil(PERIOD_BLOCKS / self.blocks_per_round)
 
     @field_validator("update", mode="before")
     @classmethod

@@ -2,6 +2,6 @@
 is the stored record, `standing` adds up its audits, and `credit` says how much of a claim is
 believed."""
 
-from validator.history.entries import HISTORY_ROUNDS, Entry, History, Record
+from validator.history.entries import HISTORY_PERIODS, Entry, History, Record
 
-__all__ = ["HISTORY_ROUNDS", "Entry", "History", "Record"]
+__all__ = ["HISTORY_PERIODS", "Entry", "History", "Record"]

@@ -9,8 +9,9 @@ from pydantic import Field
 from protocol.base.interfaces import Neuron
 from protocol.base.schema import Ss58, StrictModel
 from protocol.messages import Audit, Status, Verdict
+from protocol.spec import RunSpec
 
-HISTORY_ROUNDS = 32
+HISTORY_PERIODS = 32
 
 
 class Finding(StrictModel):
@@ -56,6 +57,16 @@ class History(StrictModel):
     turn: int = 0
     """How many sealed rounds it has seen."""
     miners: dict[Ss58, Record] = Field(default_factory=dict)
+    period: int = Field(1, exclude=True)
+    """`RunSpec.period`, which the spec gives and so is not stored."""
+
+    def for_run(self, spec: RunSpec) -> "History":
+        return self.model_copy(update={"period": spec.period})
+
+    @property
+    def span(self) -> int:
+        """How many sealed rounds are remembered."""
+        return HISTORY_PERIODS * self.period
 
     def record_of(self, neuron: Neuron | Verdict) -> Record | None:
         """A hotkey that registers anew starts with nothing."""
@@ -72,7 +83,7 @@ class History(StrictModel):
         miners = {}
         for verdict in verdicts:
             old, finding = self.record_of(verdict), findings.get(verdict.hotkey)
-            entries = [e for e in old.entries if turn - e.turn < HISTORY_ROUNDS] if old else []
+            entries = [e for e in old.entries if turn - e.turn < self.span] if old else []
             if verdict.merged or verdict.rejected:
                 entries.append(_entry(turn, round, verdict, usual, finding))
             if entries:
@@ -81,7 +92,7 @@ class History(StrictModel):
                     waiting_since=old.waiting_since if old and not finding else turn,
                     entries=tuple(entries),
                 )
-        return History(round=round, turn=turn, miners=miners)
+        return History(round=round, turn=turn, miners=miners, period=self.period)
 
 
 def _finding(audit: Audit) -> Finding:

@@ -24,7 +24,7 @@ PRIOR_ERROR = 0.5
 """Before any audit, a miner's support counts as 1, give or take this."""
 DOUBT_LIMIT = 4.5
 """The log-odds against a miner at which its audit fails."""
-BARRED_TURNS = (4, 8, 16)
+BARRED_PERIODS = (4, 8, 16)
 """After its first, second, and any later failed audit on record."""
 
 _NORMAL = NormalDist()
@@ -122,7 +122,7 @@ def barred_for(history: History, record: Record | None) -> int:
     failures = [e.turn for e, finding in (record.findings if record else ()) if not finding.passed]
     if not failures:
         return 0
-    length = BARRED_TURNS[min(len(failures), len(BARRED_TURNS)) - 1]
+    length = history.period * BARRED_PERIODS[min(len(failures), len(BARRED_PERIODS)) - 1]
     return max(failures[-1] + length - history.turn, 0)
 
 

@@ -9,6 +9,7 @@ from protocol.base import stored
 from protocol.base.errors import InvalidError, disk_trouble
 from protocol.base.files import write_atomically
 from protocol.messages import Audit, Report, Signed, Verdict, open_signed
+from protocol.run import Run
 from validator.history import History
 
 log = logging.getLogger(__name__)
@@ -17,15 +18,15 @@ KEPT_REPORTS = 32
 
 
 class Records:
-    def __init__(self, folder: Path, run: str) -> None:
+    def __init__(self, folder: Path, run: Run) -> None:
         self._history_path = folder / "history.json"
         self._folder = folder / "reports"
-        self.history = stored.load(History, self._history_path) or History()
+        self.history = (stored.load(History, self._history_path) or History()).for_run(run.spec)
         self.reports: list[Signed[Report]] = []
         """Oldest first."""
         for path in self._folder.glob("*.json"):
             try:
-                self.reports.append(open_signed(Report, path.read_bytes(), run))
+                self.reports.append(open_signed(Report, path.read_bytes(), run.id))
             except InvalidError as error:
                 stored.set_aside(path, error)
         self.reports.sort(key=lambda report: report.message.round)

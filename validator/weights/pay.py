@@ -34,7 +34,8 @@ def shares(spec: RunSpec, history: History, neurons: Sequence[Neuron]) -> dict[i
 
 def pay(config: IncentiveSpec, history: History, record: Record) -> float:
     """The moving average of its believed work, in tokens a round."""
-    decay, total = 1 - 1 / config.memory_rounds, 0.0
+    memory = config.memory_rounds * history.period
+    decay, total = 1 - 1 / memory, 0.0
     for place, tokens in enumerate(believed_tokens(record)):
         entry = record.entries[place]
         rejections = sum(each.rejected for each in record.entries[max(place - LATELY, 0) : place])
@@ -44,7 +45,7 @@ def pay(config: IncentiveSpec, history: History, record: Record) -> float:
             total *= KEPT_AFTER_REJECTION
         if entry.finding and not entry.finding.passed:
             total = 0.0
-    return total / config.memory_rounds
+    return total / memory
 
 
 def _service(config: IncentiveSpec, entry: Entry) -> float:

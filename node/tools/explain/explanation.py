@@ -69,7 +69,10 @@ def explain_from(spec: RunSpec, reports: Sequence[Report], hotkey: str) -> Expla
     if not rounds:
         return None
     last, shown = rounds[-1], rounds[-SHOWN_ROUNDS:]
-    history, past = History(), [report for report in reports if report.round <= last.round]
+    history, past = (
+        History().for_run(spec),
+        [report for report in reports if report.round <= last.round],
+    )
     for report in past:
         history = history.after(report.round, report.verdicts, report.audits)
     return Explanation(
@@ -96,8 +99,8 @@ def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judge
     entry = merged[-1]
     believed = believed_tokens(record)[record.entries.index(entry)]
     sentences += [
-        f"Pay is an average of its believed tokens over about {config.memory_rounds} sealed "
-        f"rounds. It was merged in {len(merged)} of the last {len(reports)}.",
+        f"Pay is an average of its believed tokens over about {config.memory_rounds * spec.period} "
+        f"sealed rounds. It was merged in {len(merged)} of the last {len(reports)}.",
         f"In round {entry.round} it claimed {entry.tokens:,} tokens, where the median member "
         f"claimed {entry.usual_tokens:,}; {believed / entry.tokens:.0%} of that is believed.",
     ]

@@ -12,7 +12,7 @@ from protocol.base.retry import retry
 from protocol.base.tasks import all_of
 from protocol.messages import Report
 from protocol.state.archive import HUB_ROUNDS
-from validator.history.entries import HISTORY_ROUNDS
+from validator.history.entries import HISTORY_PERIODS
 
 MAX_OTHER_VALIDATORS = 12
 _READS_AT_ONCE = 8
@@ -68,7 +68,7 @@ async def _read_reports(observer: Observer, round: int | None) -> tuple[list[Rep
             notes.append(f"Round {number}'s verdicts on the Hub are not trusted: {error}.")
             return None
 
-    numbers = range(max(last - HISTORY_ROUNDS, 0) + 1, last + 1)
+    numbers = range(max(last - HISTORY_PERIODS * observer.run.spec.period, 0) + 1, last + 1)
     reports: list[Report] = []
     for start in range(0, len(numbers), _READS_AT_ONCE):
         reports += filter(None, await all_of(*map(read, numbers[start : start + _READS_AT_ONCE])))

@@ -2,8 +2,8 @@ import pytest
 from pydantic import ValidationError
 
 from protocol.messages import Audit
-from tests.validator.records import absent, audit, key, merged, played, verdict
-from validator.history import HISTORY_ROUNDS, History
+from tests.validator.records import absent, audit, key, merged, played, spec_with, verdict
+from validator.history import HISTORY_PERIODS, History
 from validator.history.standing import DOUBT_LIMIT, barred_for, doubt, grade_audits, support
 
 
@@ -25,9 +25,9 @@ def test_a_round_counts_once():
 
 def test_it_is_bounded_and_forgets_who_left():
     history = played([merged(0), merged(1), merged(2)], [audit(0)])
-    history = played([merged(0), absent(1)], rounds=2 * HISTORY_ROUNDS, start=history)
+    history = played([merged(0), absent(1)], rounds=2 * HISTORY_PERIODS, start=history)
     assert list(history.miners) == [key(0)]
-    assert len(history.miners[key(0)].entries) == HISTORY_ROUNDS
+    assert len(history.miners[key(0)].entries) == HISTORY_PERIODS
 
 
 def test_a_new_registration_inherits_nothing():
@@ -93,12 +93,19 @@ def test_an_audit_that_could_show_nothing_does_not_dilute_the_others():
     assert support(after.miners[key(0)]).share == pytest.approx(0.5, abs=0.05)
 
 
-def test_each_failed_audit_bars_for_longer():
-    history, lengths = History(), []
+@pytest.mark.parametrize(
+    ("version", "blocks", "rounds"),
+    [(2, 500, [4, 8, 16]), (2, 25, [16, 32, 64]), (1, 25, [4, 8, 16])],
+)
+def test_each_failed_audit_bars_for_longer_and_short_rounds_for_more_of_them(
+    version, blocks, rounds
+):
+    spec = spec_with(version=version).model_copy(update={"blocks_per_round": blocks})
+    history, lengths = History().for_run(spec), []
     for _ in range(3):
         history = played([merged(0)], [audit(0, passed=False)], start=history)
         lengths.append(0)
         while barred_for(history, history.miners[key(0)]):
             history = played([absent(0)], start=history)
             lengths[-1] += 1
-    assert lengths == [4, 8, 16]
+    assert lengths == rounds

@@ -99,6 +99,15 @@ def test_an_outage_costs_that_round_alone():
     assert 0.85 < ratio(history) < ratio(played(THREE, rounds=8, start=history)) < 1
 
 
+def test_an_hours_outage_costs_the_same_in_short_rounds_as_in_long_ones():
+    def after_outage(blocks):
+        spec = spec_with(version=2).model_copy(update={"blocks_per_round": blocks})
+        history = played(THREE, rounds=3200 // blocks, start=History().for_run(spec))
+        return ratio(played([absent(0), *THREE[1:]], rounds=300 // blocks, start=history))
+
+    assert after_outage(25) == pytest.approx(after_outage(100), abs=0.02)
+
+
 def test_rounds_without_a_seal_cost_nothing():
     before, last = played(THREE, rounds=10), [absent(0), *THREE[1:]]
     assert ratio(before.after(500, last, [])) == ratio(before.after(11, last, []))
