@@ -29,6 +29,7 @@ STUBBORN = ("padded", "boast", "poison", "poison", "poison")
 """Aimed at what the screening misses."""
 FITFUL = ("flicker", "flicker", "flicker")
 """They get few audits, since their hope is to be audited in an honest round."""
+LOUD = ("braggart",)
 AUDIT_ROWS = (IncentiveSpec().audit_rows, SPARSE_AUDIT_ROWS)
 CODECS = tuple(
     (
@@ -51,6 +52,7 @@ def setups(seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
         yield setup(seed, SLY, IncentiveSpec().audits, validators=2)
         yield setup(seed, STUBBORN, IncentiveSpec().audits, validators=2)
         yield setup(seed, FITFUL, 2)
+        yield setup(seed, LOUD, 2)
         yield setup(seed, CRUDE, 2)
         yield setup(seed, (), 0)
 

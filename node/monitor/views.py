@@ -95,7 +95,7 @@ def verdict_view(feed: Feed, number: int, uid: int) -> Json | None:
         "validator": report.hotkey,
         "verdict": verdict.model_dump(mode="json"),
         "share": report.shares.get(uid, 0.0),
-        "audit": audit.model_dump(mode="json") if audit else None,
+        "audit": audit.model_dump(mode="json") | {"outcome": audit.outcome} if audit else None,
         "advice": advice_for(verdict),
     }
 

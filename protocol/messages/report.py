@@ -1,6 +1,7 @@
 """A validator's signed account of one round."""
 
 from enum import StrEnum
+from typing import Literal
 
 from pydantic import Field
 
@@ -27,6 +28,13 @@ class Audit(StrictModel):
     """The standard error of `fit`."""
     expected: float = Field(0.0, ge=0, le=1)
     """The fit that the claim calls for, going by other miners; 0 while that is unknown."""
+
+    @property
+    def outcome(self) -> Literal["passed", "inconclusive", "failed"]:
+        """`passed` only says that it did not fail. One that could show nothing proves nothing."""
+        if not self.passed:
+            return "failed"
+        return "passed" if self.expected > self.error else "inconclusive"
 
 
 class Status(StrEnum):

@@ -15,7 +15,8 @@ from protocol.spec import RunSpec
 from protocol.training.data.pages import Corpus
 from protocol.training.evaluator import Evaluator
 from protocol.update.rule import UpdateRule
-from validator.history import History
+from validator.history import History, Record
+from validator.history.credit import believed_tokens
 from validator.history.standing import MIN_ROWS, doubt
 from validator.measuring.inputs import Base, Claim, Contribution
 from validator.measuring.row_losses import RowLosses, load_base
@@ -53,7 +54,7 @@ class Auditor:
 
         def lot(hotkey: str) -> float:
             record = history.miners.get(hotkey)
-            suspect = not (record and record.findings) or doubt(record) > 1
+            suspect = not (record and record.findings) or _is_in_doubt(record)
             odds = SUSPECT_ODDS if suspect else 1
             return -math.log(chance("audit", entropy, round, hotkey)) / odds
 
@@ -144,6 +145,11 @@ class Auditor:
             for n in range(wanted)
         ]
         return own, control
+
+
+def _is_in_doubt(record: Record) -> bool:
+    """A claim that is not believed in full needs audits, be it a liar's or a fast miner's."""
+    return doubt(record) > 1 or believed_tokens(record)[-1] < record.entries[-1].tokens / 2
 
 
 def fit_of(gains: Tensor, own: int) -> tuple[float, float]:

@@ -2,12 +2,11 @@
 
 import math
 
-from validator.history import Record
-from validator.history.standing import support
+from validator.history.entries import Entry, Record
+from validator.history.standing import Support, support
 
 UNPROVEN_LEAD = 2
-"""A claim is paid up to this many times the roster's median, or what audits have proven."""
-PROOF_ERRORS = 3
+"""A claim is believed up to this many times the roster's median, or what audits have proven."""
 TOLERANCE = 0.12
 """The shortfall of support that leaves 1/e of the credit, once audits are sure of it.
 
@@ -17,22 +16,27 @@ Training a share f of a claim can show a support of sqrt(f), so claiming a tenth
 
 def believed_tokens(record: Record) -> list[float]:
     """For each entry, how much of its claim the audits on record leave standing."""
-    share, error, tokens = support(record)
-    believed = credit(record)
-    proven = tokens * _credit(share - PROOF_ERRORS * error, 0)
-    return [
-        believed * min(entry.tokens, UNPROVEN_LEAD * max(entry.usual_tokens, proven))
-        for entry in record.entries
-    ]
+    shown, believed = support(record), credit(record)
+    return [believed * _plausible(entry, shown) for entry in record.entries]
 
 
 def credit(record: Record) -> float:
-    """The share of its claims that its audits bear out."""
-    share, error, _ = support(record)
-    return _credit(share, error)
+    """The share of its claims that its audits bear out.
+
+    It is flat near 1, so that noise costs honest miners little, and steeper as audits add up.
+    """
+    shown = support(record)
+    shortfall = max(1 - shown.share - shown.error**2, 0.0)
+    return math.exp(-(shortfall**2) / (shown.error**2 + TOLERANCE**2))
 
 
-def _credit(share: float, error: float) -> float:
-    """Flat near 1, so that noise costs honest miners little, and steeper as audits add up."""
-    shortfall = max(1 - share - error**2, 0.0)
-    return math.exp(-(shortfall**2) / (error**2 + TOLERANCE**2))
+def _plausible(entry: Entry, shown: Support) -> float:
+    """The larger a claim, the fainter the mark that each row leaves, until an audit could not
+    refute it. So beyond its limit a claim is believed less the larger it is, and not just capped.
+    What audits have proven stands, if it was proven on claims of about this size.
+    """
+    limit = UNPROVEN_LEAD * max(entry.usual_tokens, shown.proven)
+    if entry.tokens <= limit:
+        return entry.tokens
+    proven = shown.proven if entry.tokens <= UNPROVEN_LEAD * shown.tokens else 0.0
+    return max(limit * (limit / entry.tokens) ** 2, proven)

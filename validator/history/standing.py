@@ -22,6 +22,10 @@ LATELY = 4
 MAX_FIT = 0.99
 PRIOR_ERROR = 0.5
 """Before any audit, a miner's support counts as 1, give or take this."""
+PROOF_ERRORS = 3
+CARRIED_LEAD = 2
+"""An earlier claim counts up to this many times the usual or the proven one, or else one huge claim
+would excuse the next rounds from showing anything."""
 DOUBT_LIMIT = 4.5
 """The log-odds against a miner at which its audit fails."""
 BARRED_PERIODS = (4, 8, 16)
@@ -45,6 +49,13 @@ class Support(NamedTuple):
     error: float
     tokens: float
     """The size of the claims that this was measured on."""
+    least: float
+    """The share that the audits prove by themselves, with no benefit of the doubt."""
+
+    @property
+    def proven(self) -> float:
+        """Tokens a round. Training on a share f of a claim can show a support of sqrt(f)."""
+        return self.tokens * self.least**2
 
 
 def grade_audits(
@@ -77,8 +88,10 @@ def _expected_fit(others: Sequence[Sample], record: Record | None, tokens: int, 
     usual = min(median(fits) - median(errors) / math.sqrt(len(fits)), MAX_FIT)
     if usual <= 0:
         return 0.0
-    lately = record.entries[-LATELY:] if record else ()
-    largest = max([tokens, *(entry.tokens for entry in lately)])
+    largest = tokens
+    if record:
+        carried = CARRIED_LEAD * max(median_low(claims), support(record).proven)
+        largest = max(tokens, *(min(entry.tokens, carried) for entry in record.entries[-LATELY:]))
     thinning = (min(median_low(claims), tokens) / largest) ** (2 if turn < YOUNG_TURNS else 0.5)
     return 2 * _NORMAL.cdf(_NORMAL.inv_cdf((1 + usual) / 2) * thinning) - 1
 
@@ -105,7 +118,10 @@ def support(record: Record) -> Support:
         tokens += telling * entry.tokens
     prior = PRIOR_ERROR**-2
     share, error = (shown + prior) / (weight + prior), (weight + prior) ** -0.5
-    return Support(share, error, tokens / weight if weight else 0.0)
+    if not weight:
+        return Support(share, error, 0.0, 0.0)
+    least = min(shown / weight, 1) - PROOF_ERRORS * weight**-0.5
+    return Support(share, error, tokens / weight, max(least, 0.0))
 
 
 def lately_caught(history: History) -> set[str]:

@@ -10,7 +10,7 @@ FAULTS = (CRASH, "stall", "idle", ABSENT, "nan")
 TWIN, SIBLING_SUFFIX = "twin", "-sibling"
 CHEATERS = (
     *("noise", "zero", "flip", "scale", "spike", "copy", "echo", "lazy", "wrong-data", TWIN),
-    *("on-off", "padded", "flicker", "boast", "poison"),
+    *("on-off", "padded", "flicker", "boast", "braggart", "poison"),
 )
 """Those of `node.devnet.misbehaving.cheats`, which cannot be imported without torch."""
 KINDS = (*FAULTS, *CHEATERS)

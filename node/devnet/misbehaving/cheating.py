@@ -132,28 +132,28 @@ class Sibling(Cheater):
     """Of two twins, the one that trains. It leaves each update where the other finds it."""
 
     def __init__(
-        self, peer: Peer, inner_loop: Shirker, thread: TrainingThread, shelf: Path
+        self, peer: Peer, inner_loop: Shirker, thread: TrainingThread, handover: Path
     ) -> None:
         super().__init__(peer, inner_loop, thread, Cheat())
-        self._shelf = shelf
+        self._handover = handover
 
     def encode(self, round: Round, local: Tensor) -> list[bytes]:
         payloads = super().encode(round, local)
         update = decode(self.peer.rule, payloads).numpy().tobytes()
-        write_atomically(self._shelf / str(round.number), update)
-        (self._shelf / str(round.number - 1)).unlink(missing_ok=True)
+        write_atomically(self._handover / str(round.number), update)
+        (self._handover / str(round.number - 1)).unlink(missing_ok=True)
         return payloads
 
 
 class Twin(Cheater):
     def __init__(
-        self, peer: Peer, inner_loop: Shirker, thread: TrainingThread, shelf: Path
+        self, peer: Peer, inner_loop: Shirker, thread: TrainingThread, handover: Path
     ) -> None:
         super().__init__(peer, inner_loop, thread, CHEATS[TWIN])
-        self._shelf = shelf
+        self._handover = handover
 
     async def steal(self, round: Round) -> Tensor | None:
-        path = self._shelf / str(round.number)
+        path = self._handover / str(round.number)
         async with self.peer.clock.until(round.close):
             while not path.exists():
                 await asyncio.sleep(0.02)
@@ -174,9 +174,9 @@ def cheater_for(
 ) -> Cheater:
     if kind != TWIN:
         return Cheater(peer, inner_loop, thread, CHEATS[kind])
-    shelf = home / "twins" / peer.run.id[:12] / name.removesuffix(SIBLING_SUFFIX)
-    shelf.mkdir(parents=True, exist_ok=True)
-    return (Sibling if name.endswith(SIBLING_SUFFIX) else Twin)(peer, inner_loop, thread, shelf)
+    handover = home / "twins" / peer.run.id[:12] / name.removesuffix(SIBLING_SUFFIX)
+    handover.mkdir(parents=True, exist_ok=True)
+    return (Sibling if name.endswith(SIBLING_SUFFIX) else Twin)(peer, inner_loop, thread, handover)
 
 
 def _split(data: bytes, length: int) -> tuple[bytes, bytes]:

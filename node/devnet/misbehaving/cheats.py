@@ -125,6 +125,7 @@ CHEATS = {
     "padded": _PADDED,
     "flicker": replace(_PADDED, period=2),
     "boast": Cheat(effort=0.5, boast=2),
+    "braggart": Cheat(effort=0.0005, boast=1000),
     "poison": Cheat(forge=_poison),
 }
 """A `twin` is the second UID of a miner that trains once, honestly, for both."""

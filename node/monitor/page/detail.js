@@ -12,13 +12,15 @@ const withCode = (text) =>
     .split(/(`[^`]+`|--[a-z-]+)/)
     .map((piece, n) => (n % 2 ? html("code", { class: "typed" }, piece.replaceAll("`", "")) : piece));
 
+const OUTCOMES = { passed: "Passed", inconclusive: "Showed nothing", failed: "Failed" };
+
 function describe({ verdict, share, audit, advice, round }) {
   const letter = Object.keys(STATUSES).find((key) => STATUSES[key] === verdict.status);
   const facts = {
     "To change": advice && withCode(advice),
     Tokens: verdict.merged && whole(verdict.tokens),
     Share: `${percent(share)} of the weights`,
-    Audit: audit && `${audit.passed ? "Passed" : "Failed"}: ${audit.reason}`,
+    Audit: audit && `${OUTCOMES[audit.outcome]}: ${audit.reason}`,
     Hotkey: html("code", {}, verdict.hotkey),
     More: html("code", {}, `node explain ${verdict.uid} --round ${round}`),
   };

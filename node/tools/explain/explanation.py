@@ -143,8 +143,8 @@ def _disbelief(record: Record | None, last: Judged) -> list[Advice]:
         )
     elif believed_tokens(record)[-1] < _NOTABLY_LESS * borne_out * record.entries[-1].tokens:
         text = (
-            "It claims far more than the median member, which is paid in full only once audits "
-            "have proven it. Keep it running."
+            "It claims far more than the median member, which is paid only as audits prove it. "
+            "Keep it running, or spread its GPUs over several hotkeys."
         )
     else:
         return []

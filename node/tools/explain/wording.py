@@ -7,6 +7,8 @@ from node.tools.explain.explanation import Explanation, Judged
 
 Row = tuple[str, str]
 
+_OUTCOMES = {"passed": "passed", "inconclusive": "showed nothing", "failed": "FAILED"}
+
 
 def sections(explanation: Explanation) -> dict[str, list[Row]]:
     rounds, others = explanation.rounds, explanation.other_validators
@@ -43,8 +45,7 @@ def _verdicts(rounds: Sequence[Judged]) -> Iterator[Row]:
 def _audits(rounds: Sequence[Judged]) -> Iterator[Row]:
     for judged in rounds:
         if audit := judged.audit:
-            outcome = "passed" if audit.passed else "FAILED"
-            yield f"round {judged.round}", f"{outcome}: {audit.reason}"
+            yield f"round {judged.round}", f"{_OUTCOMES[audit.outcome]}: {audit.reason}"
     if any(judged.audit for judged in rounds):
         yield "", "A fit of 1 says that its update helps most on its own pages; 0, no more there."
     elif any(judged.verdict.merged for judged in rounds):
@@ -52,7 +53,7 @@ def _audits(rounds: Sequence[Judged]) -> Iterator[Row]:
 
 
 def _view(judged: Judged) -> Row:
-    audit = f"; audit {'passed' if judged.audit.passed else 'FAILED'}" if judged.audit else ""
+    audit = f"; audit {_OUTCOMES[judged.audit.outcome]}" if judged.audit else ""
     verdict = judged.verdict
     return judged.validator[:8], f"{verdict.status}: {verdict.reason}{audit}; {judged.share:.2%}"
 

@@ -69,13 +69,13 @@ def test_splitting_a_gpu_earns_no_more():
 
 def test_a_large_claim_is_paid_only_once_audits_prove_it():
     roster = [merged(0, 8000), *THREE[1:]]
-    assert ratio(played(roster)) == pytest.approx(2)
+    assert ratio(played(roster)) < 0.2
     assert ratio(played(roster, [audit(0, 0.4, 0.3)], rounds=8)) == pytest.approx(8)
 
 
 def test_a_good_record_does_not_cover_one_enormous_claim():
     history = played(THREE, [audit(0)], rounds=20)
-    assert ratio(played([merged(0, 2**52), *THREE[1:]], start=history)) < 1.2
+    assert ratio(played([merged(0, 2**52), *THREE[1:]], start=history)) < 1
 
 
 @pytest.mark.parametrize("trained", [0.1, 0.25, 0.5, 0.75])
