@@ -4,6 +4,7 @@ import logging
 import statistics
 from collections import Counter
 from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from protocol.base.errors import OperatorError, UnavailableError
@@ -45,7 +46,7 @@ class Validator:
     async def play_round(self, round: Round) -> None:
         peer = self.peer
         peer.journal.show("wait")
-        await peer.clock.reach(round.boundary)
+        await both(self._look_ahead(round), peer.clock.reach(round.boundary))
         peer.journal.enter("manifests")
         await peer.follower.catch_up()
         self._mend_run_repo(round)
@@ -69,6 +70,14 @@ class Validator:
 
     async def close(self) -> None:
         """Everything is saved as it happens."""
+
+    async def _look_ahead(self, round: Round) -> None:
+        """If we are first to seal, use the wait. Whatever fails is tried again in our slot."""
+        peer = self.peer
+        is_first = round.slots[0].hotkey == peer.me and peer.state.is_at(peer.view.head)
+        if is_first and peer.clock.block < round.boundary:
+            with suppress(UnavailableError):
+                await self.steps.builder.prepare(round)
 
     def _mend_run_repo(self, round: Round) -> None:
         """In case the last round's coordinator failed between anchoring and publishing."""

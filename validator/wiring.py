@@ -33,7 +33,7 @@ class Steps:
             run.spec, peer.rule, evaluator, corpus, secret=signer.secret("sketch")
         )
         self.publisher = RunPublisher(run, peer.config, state, peer.archive, folder, pace, records)
-        builder = SealBuilder(
+        self.builder = builder = SealBuilder(
             run,
             signer,
             state,

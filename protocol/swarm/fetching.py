@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from protocol.base.errors import InvalidError, NotFoundError, OwnFaultError, UnavailableError
 from protocol.base.reasons import Cause, Code
@@ -49,33 +49,42 @@ class Fetcher:
         await self._store.add(blob, ref.digest)
 
     async def fetch_from(
-        self, holder: str, refs: Sequence[BlobRef], round: int, by: int
+        self,
+        holder: str,
+        refs: Sequence[BlobRef],
+        round: int,
+        by: int,
+        *,
+        streams: int = STREAMS_A_PEER,
+        arrived: Callable[[int], None] = lambda place: None,
     ) -> Cause | None:
         """Fetch all of these from this peer and no other. Returns what went wrong, if anything.
 
         If our own machine took some of the peer's time, that has the code `NOT_CHECKED`.
+        `arrived` is told each blob's place in `refs` once it is in the store.
         """
-        problem, waiting = Cause(Code.NOT_SERVED, "no answer in time"), list(refs[::-1])
+        problem, waiting = Cause(Code.NOT_SERVED, "no answer in time"), [*range(len(refs))][::-1]
         hopeless, owed = False, len(refs)
 
         async def work() -> None:
             nonlocal problem, hopeless, owed
             while waiting and not hopeless:
-                ref = waiting.pop()
+                place = waiting.pop()
                 try:
-                    await self.fetch(holder, ref, round)
+                    await self.fetch(holder, refs[place], round)
                     owed -= 1
+                    arrived(place)
                 except UnavailableError as error:
                     if problem.code is Code.NOT_SERVED:
                         ours = isinstance(error, OwnFaultError)
                         problem = Cause(Code.NOT_CHECKED if ours else Code.NOT_SERVED, str(error))
-                    waiting.append(ref)
+                    waiting.append(place)
                     await asyncio.sleep(self._clock.block_seconds)
                 except InvalidError as error:
                     problem, hopeless = Cause(Code.WRONG_BYTES, str(error)), True
 
         async def fetch_all() -> None:
-            await all_of(*(work() for _ in range(STREAMS_A_PEER)))
+            await all_of(*(work() for _ in range(streams)))
 
         await first_of(fetch_all(), self._clock.allow(by))
         return problem if owed else None

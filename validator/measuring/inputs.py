@@ -8,6 +8,7 @@ from typing import Self
 from protocol.messages import Manifest, Seal
 from protocol.messages.reduction import payload_of
 from protocol.state.blobs import BlobStore
+from protocol.update.rule import UpdateRule
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Base:
     piece: Callable[[int], bytes]
     result: Callable[[int], bytes] | None
     """The reduced parts that led to this state; None at round 0, or if we do not hold them."""
+    next_piece: Callable[[int, bytes], bytes] | None = None
+    """A coordinator's outer step of one part, which keeps its work for the seal."""
 
     @classmethod
     def of(cls, seal: Seal, store: BlobStore) -> Self:
@@ -49,3 +52,9 @@ class Base:
             lambda index: store.get(seal.pieces[index]),
             (lambda index: store.get(seal.reduced[index].digest)) if has_result else None,
         )
+
+    def stepped(self, rule: UpdateRule, index: int, reduced: bytes) -> bytes:
+        """The piece after the outer step with this reduced part."""
+        if self.next_piece:
+            return self.next_piece(index, reduced)
+        return rule.step(index, self.piece(index), reduced)

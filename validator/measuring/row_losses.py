@@ -1,11 +1,12 @@
 """What a model makes of some rows, for weights that are put together part by part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from torch import Tensor
 
 from protocol.training.evaluator import Evaluator
 from protocol.update.rule import UpdateRule
+from validator.measuring.cores import Cores
 from validator.measuring.inputs import Base, Contribution
 from validator.measuring.whitening import Whitener
 
@@ -16,24 +17,26 @@ NUDGE = 0.25
 class RowLosses:
     """Losses and gains are in nats, one for each token of each row."""
 
-    def __init__(self, rule: UpdateRule, evaluator: Evaluator, base: Base, rows: Tensor) -> None:
+    def __init__(
+        self,
+        rule: UpdateRule,
+        evaluator: Evaluator,
+        base: Base,
+        rows: Tensor,
+        cores: Cores | None = None,
+    ) -> None:
+        self._each_part = cores.map if cores else map
         self._rule = rule
         self._evaluator = evaluator
         self._base = base
         self._rows = rows
 
     def before(self) -> Tensor:
-        load_base(self._rule, self._evaluator, self._base)
-        return self._token_losses()
+        return self._losses(self._weights)
 
-    def after(self, reduced: Sequence[bytes]) -> Tensor:
-        """Once the outer step has applied these reduced parts."""
-
-        def weights(index: int) -> Tensor:
-            piece = self._rule.step(index, self._base.piece(index), reduced[index])
-            return self._rule.open_piece(index, piece)[0]
-
-        return self._losses(weights)
+    def after(self, piece: Callable[[int], bytes]) -> Tensor:
+        """With the weights of another state, given by its pieces."""
+        return self._losses(lambda index: self._rule.open_piece(index, piece(index))[0])
 
     def moved(self, contribution: Contribution, step: float) -> Tensor:
         """With `step` times this one contribution applied."""
@@ -71,9 +74,10 @@ class RowLosses:
         return self._rule.open_piece(index, self._base.piece(index))[0]
 
     def _losses(self, weights: Callable[[int], Tensor]) -> Tensor:
-        layout = self._rule.layout
-        for index in range(layout.parts):
-            self._evaluator.load_span(layout.span(index), weights(index))
+        def load(index: int) -> None:
+            self._evaluator.load_span(self._rule.layout.span(index), weights(index))
+
+        list(self._each_part(load, range(self._rule.layout.parts)))
         return self._token_losses()
 
     def _token_losses(self) -> Tensor:

@@ -1,7 +1,7 @@
 """The screening's tests on fresh rows: of contributions that stand apart, and of the merge."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from statistics import median, median_high
 
 from torch import Tensor
@@ -63,9 +63,9 @@ class LossCheck:
                 )
         return reasons
 
-    def rise(self, reduced: Sequence[bytes]) -> float:
-        """The share by which applying these reduced parts surely raises the loss."""
-        return self._rise(self._losses.after(reduced))
+    def rise(self, piece: Callable[[int], bytes]) -> float:
+        """The share by which moving to the state with these pieces surely raises the loss."""
+        return self._rise(self._losses.after(piece))
 
     def culprits(self, candidates: Sequence[Candidate]) -> dict[str, Cause]:
         """Those that, applied alone, do far more harm than most. Always a minority."""

@@ -1,33 +1,31 @@
 """The screening: which contributions are merged, and how far each may move the model."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from protocol.base.errors import InvalidError
 from protocol.base.reasons import Cause, Code
 from protocol.spec import RunSpec
 from protocol.training.data.pages import Corpus
 from protocol.training.evaluator import Evaluator
-from protocol.update.rule import Stretch, UpdateRule, WeightedPayload
+from protocol.update.rule import UpdateRule
 from validator.history import History
 from validator.history.standing import barred_for, lately_caught
+from validator.measuring.cores import Cores
 from validator.measuring.inputs import Base, Contribution
 from validator.measuring.row_losses import RowLosses
-from validator.measuring.sketch import Floats, summarize
+from validator.measuring.sketch import Floats, RunningSummary, SketchSigns
 from validator.screening.duplicates import DuplicateDetector
+from validator.screening.intake import Intake
 from validator.screening.loss_check import MIN_ROWS, RUINOUS_RISE, TOLERATED_RISE, LossCheck
-from validator.screening.norms import Candidate, RoundMedians, caps, norm_outliers
+from validator.screening.merging import TOLERANCE, Accepted, Merger
+from validator.screening.norms import Candidate, norm_outliers
 
 MAX_SEARCHES = 2
-
-
-class Accepted(NamedTuple):
-    hotkey: str
-    weight: float
-    clip: float
+_ALL_ZERO = Cause(Code.ALL_ZERO, "all of its values are zero; send the update that training gave")
 
 
 @dataclass(frozen=True)
@@ -62,11 +60,33 @@ class Screener:
         self._rule = rule
         self._evaluator = evaluator
         self._corpus = corpus
-        self._secret = secret
+        self._signs = SketchSigns(rule.layout, secret)
+        self._cores = Cores()
         self._duplicates = DuplicateDetector()
 
     def prepare(self, round: int, base: Base, entropy: str) -> ScreeningBaseline:
         return ScreeningBaseline(self._loss_check(round, base, entropy), self._result_sketch(base))
+
+    def begin(
+        self,
+        round: int,
+        base: Base,
+        contributions: Sequence[Contribution],
+        history: History,
+        on_reduced: Callable[[int, bytes], object] = lambda index, reduced: None,
+    ) -> Intake:
+        """For contributions that have yet to arrive. Feed it, and then pass it to `screen`."""
+        barred = _barred(contributions, history)
+        tolerance = TOLERANCE if self._spec.version >= 2 else 0.0
+        return Intake(
+            self._rule,
+            self._signs,
+            self._cores,
+            Merger(self._rule, self._cores, tolerance, on_reduced),
+            [each for each in contributions if each.hotkey not in barred],
+            self._spec.inner.page_tokens,
+            after_skip=base.round < round - 1,
+        )
 
     def screen(
         self,
@@ -76,11 +96,15 @@ class Screener:
         entropy: str,
         history: History,
         baseline: ScreeningBaseline | None = None,
+        intake: Intake | None = None,
     ) -> Screening:
         """The roster keeps the order of `contributions`."""
+        intake = intake or self.begin(round, base, contributions, history)
         rejections = _barred(contributions, history)
-        candidates, flaws = self._read([c for c in contributions if c.hotkey not in rejections])
-        rejections |= flaws
+        hotkeys = [each.hotkey for each in contributions if each.hotkey not in rejections]
+        candidates = intake.finish(hotkeys)
+        rejections |= {key: intake.flaws[key] for key in hotkeys if key in intake.flaws}
+        rejections |= {each.hotkey: _ALL_ZERO for each in candidates if not each.summary.norm}
 
         def left() -> list[Candidate]:
             return [candidate for candidate in candidates if candidate.hotkey not in rejections]
@@ -90,40 +114,25 @@ class Screener:
         if loss_check:
             rejections |= loss_check.useless(left(), lately_caught(history))
         rejections |= self._duplicates.copies(left(), base.round, result_sketch)
-        screening = self._merge(left(), rejections)
+        screening = self._merge(intake.merger, left(), rejections)
         if loss_check and screening.accepted:
-            screening = self._without_harm(screening, left(), loss_check)
+            screening = self._without_harm(intake.merger, base, screening, left(), loss_check)
         merged = {member.hotkey for member in screening.accepted}
         self._duplicates.note(
             round, [candidate for candidate in candidates if candidate.hotkey in merged]
         )
         return screening
 
-    def _read(
-        self, contributions: Sequence[Contribution]
-    ) -> tuple[list[Candidate], dict[str, Cause]]:
-        updates = {c.hotkey: partial(_read, self._rule.stretches, c.payload) for c in contributions}
-        summaries, flaws = summarize(self._rule.layout, updates, self._secret)
-        flaws |= {
-            hotkey: Cause(
-                Code.ALL_ZERO, "all of its values are zero; send the update that training gave"
-            )
-            for hotkey, summary in summaries.items()
-            if not summary.norm
-        }
-        candidates = [
-            Candidate(each, summaries[each.hotkey], each.tokens / self._spec.inner.page_tokens)
-            for each in contributions
-            if each.hotkey not in flaws
-        ]
-        return candidates, flaws
-
     def _result_sketch(self, base: Base) -> Floats | None:
-        if base.result is None:
+        if (result := base.result) is None:
             return None
-        updates = {base.round: partial(_read, self._rule.result_stretches, base.result)}
-        summaries, _ = summarize(self._rule.layout, updates, self._secret)
-        return summaries[base.round].sketch if summaries else None
+        rule, parts = self._rule, range(self._rule.layout.parts)
+        running = RunningSummary(rule.layout, self._signs)
+        try:
+            self._cores.map(lambda i: running.add(i, rule.result_stretches(i, result(i))), parts)
+        except InvalidError:
+            return None
+        return running.summary(parts).sketch
 
     def _loss_check(self, round: int, base: Base, entropy: str) -> LossCheck | None:
         wanted = self._spec.incentives.check_rows
@@ -131,45 +140,41 @@ class Screener:
             return None
         block, pages = round * self._spec.blocks_per_round, -(-wanted // self._corpus.batch_size)
         rows = torch.cat([self._corpus.page("trial", block, entropy, n) for n in range(pages)])
-        return LossCheck(RowLosses(self._rule, self._evaluator, base, rows[:wanted]))
+        return LossCheck(RowLosses(self._rule, self._evaluator, base, rows[:wanted], self._cores))
 
-    def _merge(self, candidates: Sequence[Candidate], rejections: Mapping[str, Cause]) -> Screening:
+    def _merge(
+        self, merger: Merger, candidates: Sequence[Candidate], rejections: Mapping[str, Cause]
+    ) -> Screening:
         if not candidates:
             return Screening((), rejections)
-        medians, limits = RoundMedians.among(candidates), caps(candidates)
-        accepted = tuple(Accepted(e.hotkey, medians.weight(e), medians.clip(e)) for e in candidates)
-
-        def reduce(index: int) -> bytes:
-            shares = (
-                WeightedPayload(candidate.contribution.payload(index), member.weight, member.clip)
-                for candidate, member in zip(candidates, accepted, strict=True)
-            )
-            return self._rule.reduce(index, shares, limits)
-
-        reduced = [reduce(index) for index in range(self._rule.layout.parts)]
-        return Screening(accepted, rejections, limits, reduced)
+        parts = range(self._rule.layout.parts)
+        merger.revise(candidates)
+        merger.reduce(merger.due(parts))
+        reduced = [merger.reduced[index] for index in parts]
+        return Screening(merger.accepted, rejections, tuple(merger.caps), reduced)
 
     def _without_harm(
-        self, whole: Screening, candidates: list[Candidate], loss_check: LossCheck
+        self,
+        merger: Merger,
+        base: Base,
+        whole: Screening,
+        candidates: list[Candidate],
+        loss_check: LossCheck,
     ) -> Screening:
         """Culprits are blamed only if the merge is much better without them."""
-        rise, screening = loss_check.rise(whole.reduced), whole
+
+        def rise_of(screening: Screening) -> float:
+            return loss_check.rise(lambda i: base.stepped(self._rule, i, screening.reduced[i]))
+
+        rise, screening = rise_of(whole), whole
         for _ in range(MAX_SEARCHES if rise > TOLERATED_RISE else 0):
             if not (culprits := loss_check.culprits(candidates)):
                 break
             candidates = [candidate for candidate in candidates if candidate.hotkey not in culprits]
-            screening = self._merge(candidates, {**screening.rejections, **culprits})
-            if loss_check.rise(screening.reduced) < min(rise / 4, RUINOUS_RISE):
+            screening = self._merge(merger, candidates, {**screening.rejections, **culprits})
+            if rise_of(screening) < min(rise / 4, RUINOUS_RISE):
                 return screening
         return whole if rise < RUINOUS_RISE else replace(whole, accepted=(), caps=(), reduced=())
-
-
-def _read(
-    decode: Callable[[int, bytes | memoryview], Iterable[Stretch]],
-    payload: Callable[[int], bytes | memoryview],
-    index: int,
-) -> Iterable[Stretch]:
-    return decode(index, payload(index))
 
 
 def _barred(contributions: Sequence[Contribution], history: History) -> dict[str, Cause]:

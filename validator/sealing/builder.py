@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import starmap
 
 from protocol.base.errors import InvalidError
 from protocol.base.interfaces import Neuron
 from protocol.base.reasons import Cause, Code, code_of
 from protocol.base.schema import as_reason
-from protocol.base.tasks import all_of, both
-from protocol.messages import BlobRef, Manifest, Member, Rejection, Seal, Signed, Signer, anchor_of
+from protocol.base.tasks import both
+from protocol.messages import Manifest, Member, Rejection, Seal, Signed, Signer, anchor_of
 from protocol.run import Round, Run
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
@@ -19,7 +21,10 @@ from validator.admission import Announcement, assign_reducers, check_manifest
 from validator.history import History
 from validator.measuring.inputs import Base, Contribution
 from validator.measuring.worker import ModelWorker
-from validator.screening.screener import Screener, Screening
+from validator.screening.intake import Intake
+from validator.screening.screener import Screener, Screening, ScreeningBaseline
+from validator.sealing.collecting import Collection
+from validator.sealing.next_state import NextState
 from validator.seats import choose_seats
 
 log = logging.getLogger(__name__)
@@ -52,6 +57,18 @@ class SealBuilder:
         self._worker = worker
         self._screener = screener
         self._bandwidth_of = bandwidth_of
+        self._baselines: dict[tuple[int, str], ScreeningBaseline] = {}
+
+    async def prepare(self, round: Round) -> ScreeningBaseline:
+        """What the screening can do with no contribution. Done once for a round and a head, so a
+        coordinator may do it while it waits for the boundary."""
+        head = self._state.head
+        key = round.number, head.ref.digest
+        if key not in self._baselines:
+            base, secret = Base.of(head.message, self._store), self._signer.secret(f"rows {key}")
+            baseline = await self._worker.run(self._screener.prepare, round.number, base, secret)
+            self._baselines = {key: baseline}
+        return self._baselines[key]
 
     async def build(
         self,
@@ -69,20 +86,25 @@ class SealBuilder:
         seated = choose_seats(self._run.spec, registered, history, entropy)
 
         self._journal.enter("collect")
-        base = Base.of(head.message, self._store)
+        next_state = NextState(self._state, head.message)
+        base = replace(Base.of(head.message, self._store), next_piece=next_state.piece)
+        offered = {key: Contribution.of(admitted[key].message, self._store) for key in seated}
+        intake = self._screener.begin(
+            round.number, base, list(offered.values()), history, next_state.step
+        )
         (collected, missing), baseline = await both(
-            self._collect(round, {hotkey: admitted[hotkey] for hotkey in seated}),
-            self._worker.run(self._screener.prepare, round.number, base, entropy),
+            self._collect({hotkey: admitted[hotkey] for hotkey in seated}, intake),
+            self.prepare(round),
         )
         if ours := next((each for each in missing if each.code == Code.NOT_CHECKED), None):
             # Rejecting would cost the miner its round. Leaving our slot costs nobody.
             log.error("round %d: our own machine failed, so no seal: %s", round.number, ours.reason)
             return None
 
-        self._journal.enter("screen")
-        contributions = [Contribution.of(each.message, self._store) for each in collected.values()]
+        contributions = [offered[hotkey] for hotkey in collected]
         screening = await self._worker.run(
-            self._screener.screen, round.number, base, contributions, entropy, history, baseline
+            self._screener.screen,
+            *(round.number, base, contributions, entropy, history, baseline, intake),
         )
         rejections += missing
         rejections += (
@@ -94,7 +116,10 @@ class SealBuilder:
             log.warning("round %d: nothing is fit to merge (%s)", round.number, reasons)
             return None
 
-        reduced, pieces = await asyncio.to_thread(self._outer_step, head.message, screening.reduced)
+        steps = await asyncio.to_thread(
+            list, starmap(next_state.step, enumerate(screening.reduced))
+        )
+        reduced, pieces = zip(*steps, strict=True)
         roster = _roster(screening, collected)
         bandwidths = [self._bandwidth_of(member.hotkey) for member in roster]
         return Seal(
@@ -128,30 +153,26 @@ class SealBuilder:
                 rejections.append(_rejection(hotkey, error.cause))
         return admitted, rejections
 
-    async def _collect(self, round: Round, seated: Manifests) -> tuple[Manifests, list[Rejection]]:
+    async def _collect(
+        self, seated: Manifests, intake: Intake
+    ) -> tuple[Manifests, list[Rejection]]:
         by = self._clock.block + self._run.spec.deadlines.collect
-        problems = await all_of(
-            *(
-                self._fetcher.fetch_from(hotkey, manifest.message.parts, round.number, by)
-                for hotkey, manifest in seated.items()
-            )
-        )
+        collection = Collection(self._fetcher, seated, by)
+
+        async def fetch() -> None:
+            await collection.fetch()
+            self._journal.enter("screen")
+
+        await both(fetch(), collection.feed(intake))
         collected, rejections = {}, []
-        for (hotkey, manifest), problem in zip(seated.items(), problems, strict=True):
-            if problem:
+        for hotkey, manifest in seated.items():
+            if problem := collection.problems.get(hotkey):
                 text = f"it announced, but did not serve its contribution: {problem}"
                 rejections.append(_rejection(hotkey, Cause(problem.code, text)))
             else:
                 await self._store.add(manifest.blob)
                 collected[hotkey] = manifest
         return collected, rejections
-
-    def _outer_step(
-        self, base: Seal, reduced: Sequence[bytes]
-    ) -> tuple[tuple[BlobRef, ...], tuple[str, ...]]:
-        """Stores the reduced parts and the new state's pieces, and returns their names."""
-        refs = tuple(BlobRef(digest=self._store.put(blob), length=len(blob)) for blob in reduced)
-        return refs, tuple(self._state.step(i, base, ref.digest) for i, ref in enumerate(refs))
 
 
 def _roster(screening: Screening, manifests: Manifests) -> tuple[Member, ...]:
