@@ -17,12 +17,14 @@ from protocol.base.tasks import first_of
 from protocol.commitments import allowance
 from protocol.messages import Pong, Signer, version_key
 from protocol.run import Round, Run
+from protocol.spec.hub_plan import DAY_BLOCKS, hub_plan, rounds_in
 from protocol.state.archive import Archive
 from protocol.state.blobs import BlobStore
 from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.state.journal import Journal
+from protocol.state.own_repo import OwnRepo
 from protocol.state.shard_cache import DEFAULT_CACHE_BYTES, ShardCache, open_corpus
 from protocol.swarm.allreduce import AllReduceContext
 from protocol.swarm.catch_up import CatchUp
@@ -92,7 +94,10 @@ class Peer:
         self.config = parse_config(run.spec.model)
         self.rule = UpdateRule(run.spec.update, Layout(shapes(self.config), run.spec.update.parts))
         self.clock = clock = Clock(chain, rules.block_seconds)
-        self.journal = Journal(folder / JOURNAL, clock)
+        self.journal = Journal(folder / JOURNAL, clock, rounds_in(run.spec, DAY_BLOCKS))
+        self.hub_plan = hub_plan(run.spec, self.rule.layout.size)
+        max_commits = run.spec.publish.max_commits
+        self.own_repo = OwnRepo(clients.hub, repo, clock, max_commits) if repo else None
         self.store = store = BlobStore(folder / "blobs")
         self.state = state = GlobalState(self.rule, store, folder / "head.json")
         self.archive = Archive(run, clients.hub, folder / "amendments.json")

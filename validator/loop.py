@@ -37,8 +37,8 @@ class Validator:
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         steps = self.steps
-        workers = (steps.publisher, steps.own_publisher, steps.weight_setter)
-        return [each.job.run() for each in workers]
+        jobs = (steps.own_publisher.job, steps.weight_setter.job)
+        return [*steps.publisher.background_tasks(), *(job.run() for job in jobs)]
 
     async def start(self) -> None:
         self.steps.own_publisher.job.request()
@@ -64,9 +64,7 @@ class Validator:
         peer.journal.enter("wait")
 
     async def finish(self) -> None:
-        self.steps.publisher.mark_final()
-        self._mend_run_repo(self.peer.run.round(self.peer.state.head.message.round))
-        await self.steps.publisher.job.idle()
+        await self.steps.publisher.finish()
 
     async def close(self) -> None:
         """Everything is saved as it happens."""
@@ -82,7 +80,7 @@ class Validator:
     def _mend_run_repo(self, round: Round) -> None:
         """In case the last round's coordinator failed between anchoring and publishing."""
         if self.peer.me in self.peer.run.spec_for(round.number).coordinators:
-            self.steps.publisher.job.request()
+            self.steps.publisher.request()
 
     async def _seal(self, round: Round, base: Signed[Seal]) -> Signed[Seal] | None:
         async def take_turn() -> None:
@@ -115,7 +113,7 @@ class Validator:
     async def _audit(self, seal: Signed[Seal], base: Signed[Seal]) -> Findings:
         peer, message = self.peer, seal.message
         if message.hotkey == peer.me:
-            self.steps.publisher.hold_contributions(message)
+            self.steps.publisher.note_sealed(message, base.message)
         findings = Findings()
         if message.previous and message.previous.digest == base.ref.digest:
             findings = await self.steps.audit_of(message, base.message).run(self.records.history)
@@ -149,7 +147,7 @@ class Validator:
         )
         records.add(peer.signer.sign(report))
         if seal.message.hotkey == peer.me:
-            self.steps.publisher.job.request()
+            self.steps.publisher.request()
         self.steps.own_publisher.job.request()
         self.steps.weight_setter.job.request()
         _log(report, seal.message)

@@ -12,9 +12,12 @@ from validator.auditing.round_audit import RoundAudit
 from validator.judging.dial_back import DialBack
 from validator.judging.peer_checker import PeerChecker
 from validator.measuring.worker import ModelWorker
-from validator.publishing.own_repo import OwnPublisher
+from validator.publishing.own_verdicts import OwnPublisher
+from validator.publishing.packing import Packer
+from validator.publishing.pending import PendingResults
+from validator.publishing.publisher import RunPublisher
 from validator.publishing.records import Records
-from validator.publishing.run_repo import RunPublisher
+from validator.publishing.run_repo import RunRepo
 from validator.screening.screener import Screener
 from validator.sealing.builder import SealBuilder
 from validator.sealing.coordinator import Coordinator
@@ -32,7 +35,14 @@ class Steps:
         self.screener = Screener(
             run.spec, peer.rule, evaluator, corpus, secret=signer.secret("sketch")
         )
-        self.publisher = RunPublisher(run, peer.config, state, peer.archive, folder, pace, records)
+        plan, archive = peer.hub_plan, peer.archive
+        packer = Packer(
+            peer.config, state, with_contributions=run.spec.publish.keep_contributions > 0
+        )
+        repo = RunRepo(plan, peer.config, archive, records)
+        self.publisher = RunPublisher(
+            peer.me, plan, clock, state, archive, records, repo, packer, folder
+        )
         self.builder = builder = SealBuilder(
             run,
             signer,
@@ -54,7 +64,7 @@ class Steps:
             peer.follower,
             peer.committer,
             builder,
-            self.publisher.leave_pending,
+            PendingResults(plan, archive, packer, folder, pace).leave,
             folder,
         )
         self.checker_for = partial(
@@ -69,7 +79,7 @@ class Steps:
             run, peer.me, clock, view, peer.clients.chain, rate_limit, lambda: records.history
         )
         self.own_publisher = OwnPublisher(
-            run, peer.config, peer.store, peer.clients.hub, peer.settings.repo, pace, records
+            run, peer.config, peer.store, peer.own_repo, pace, records
         )
         rpc.on(Kind.HELLO, self.inbox.answer_greeting)
         rpc.on(Kind.ANNOUNCE, self.inbox.answer)

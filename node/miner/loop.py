@@ -53,7 +53,8 @@ class Miner:
             peer.clock,
             peer.view,
             peer.archive,
-            peer.settings.repo,
+            peer.own_repo,
+            peer.hub_plan.commit_every,
             peer.settings.folder,
         )
         self._shards = shards

@@ -12,14 +12,16 @@ from typing import Any
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from protocol.base.errors import InvalidError, UnavailableError
+from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.retry import BackgroundJob
 from protocol.messages import Report
 from protocol.run import Run
+from protocol.spec.hub_plan import crosses
 from protocol.state.archive import Archive
 from protocol.state.chain_view import REFRESH_BLOCKS, ChainView
 from protocol.state.checkpoint import CONFIG, encode_config, write_weights
 from protocol.state.clock import Clock
+from protocol.state.own_repo import OwnRepo
 from protocol.training.model.causal_lm import hub_config
 
 log = logging.getLogger(__name__)
@@ -43,11 +45,12 @@ class MinerPublisher:
         clock: Clock,
         view: ChainView,
         archive: Archive,
-        repo: str | None,
+        repo: OwnRepo | None,
+        commit_every: int,
         folder: Path,
     ) -> None:
-        self.report: Report | None = None
-        """The newest verdicts that we have read."""
+        self.reports: list[Report] = []
+        """The verdicts that we read last: those of one commit, oldest first."""
         self._run = run
         self._me = me
         self._config = config
@@ -55,10 +58,11 @@ class MinerPublisher:
         self._view = view
         self._archive = archive
         self._repo = repo
+        self._commit_every = commit_every
         self._folder = folder
         self._hub_config = hub_config(config)
         self._progress: _Progress | None = None
-        self._created = False
+        self._published: _Progress | None = None
         self._job = BackgroundJob("publish our config", self._publish, clock.block_seconds)
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
@@ -75,9 +79,11 @@ class MinerPublisher:
         self._job.request()
 
     async def _publish(self) -> None:
+        if self._repo is None or self._progress is None:
+            return
+        await self._repo.wait_for_turn()
         progress = self._progress
-        hub, repo = self._archive.hub, self._repo
-        if progress is None or repo is None:
+        if progress is self._published:
             return
         claims = dict(sorted(progress.claims.items()))
         steps = sum(claims.values())
@@ -85,7 +91,7 @@ class MinerPublisher:
             CONFIG: encode_config(
                 self._hub_config,
                 last_allreduce_block=self._run.boundary(progress.round),
-                scores=self.report.scores if self.report else {},
+                scores=self.reports[-1].scores if self.reports else {},
                 inner_step=steps,
                 block_list=list(claims),
                 page_counts=list(claims.values()),
@@ -102,36 +108,39 @@ class MinerPublisher:
                 files |= await asyncio.to_thread(
                     write_weights, self._config, progress.weights, folder
                 )
-            if not self._created:
-                await hub.create(repo)
-                self._created = True
-            tag = f"{self._run.spec.name}.{progress.round}.{steps}"
-            await hub.tag(repo, await hub.commit(repo, files, tag), tag)
+            await self._repo.publish(files, f"{self._run.spec.name}.{progress.round}.{steps}")
+            self._published = progress
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-        if progress.round % 8 == 0:
-            await hub.prune(repo, self._run.spec.publish.max_commits)
+
+    @property
+    def _judged(self) -> int:
+        return self.reports[-1].round if self.reports else 0
 
     async def _read_verdicts(self) -> None:
+        def is_due() -> bool:
+            head = self._view.head.round
+            is_last = head > self._judged and self._run.is_over(head + 1)
+            return is_last or crosses(self._judged, head, self._commit_every)
+
         while True:
-            await self._view.changed.wait_for(
-                lambda: self._view.head.round > (self.report.round if self.report else 0)
-            )
+            await self._view.changed.wait_for(is_due)
             await self._clock.reach(self._clock.block + REFRESH_BLOCKS // 2)
             with suppress(UnavailableError, InvalidError):
-                await self._read_report()
+                await self._read_reports()
 
-    async def _read_report(self) -> None:
-        commit = await self._archive.latest()
-        number = (await self._archive.index(commit)).judged
-        if number <= (self.report.round if self.report else 0):
-            return
-        report = await self._archive.report(commit, number)
-        if report.hotkey not in self._run.coordinators_since(number):
+    async def _read_reports(self) -> None:
+        commit, reports = await self._archive.latest(), []
+        last = (await self._archive.index(commit)).judged
+        for number in range(max(self._judged, last - self._commit_every) + 1, last + 1):
+            with suppress(NotFoundError):  # a round that was skipped
+                reports.append(await self._archive.report(commit, number))
+        if not all(each.hotkey in self._run.coordinators_since(each.round) for each in reports):
             raise InvalidError("the verdicts are not a coordinator's")
-        self.report = report
-        for verdict in report.verdicts:
-            if verdict.hotkey == self._me:
-                share = 100 * report.shares.get(verdict.uid, 0)
-                text = "round %d: %s (%s); %.1f%% of the weights"
-                log.info(text, number, verdict.status, verdict.reason, share)
+        self.reports = reports or self.reports
+        for report in reports:
+            for verdict in report.verdicts:
+                if verdict.hotkey == self._me:
+                    share = 100 * report.shares.get(verdict.uid, 0)
+                    text = "round %d: %s (%s); %.1f%% of the weights"
+                    log.info(text, report.round, verdict.status, verdict.reason, share)

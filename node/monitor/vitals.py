@@ -83,8 +83,8 @@ class Vitals:
     def _reports(self) -> Sequence[Report]:
         if isinstance(self._role, Validator):
             return [signed.message for signed in self._role.records.reports]
-        if isinstance(self._role, Miner) and self._role.publisher.report:
-            return [self._role.publisher.report]
+        if isinstance(self._role, Miner):
+            return self._role.publisher.reports
         return []
 
     def _note(self, report: Report) -> None:

@@ -42,7 +42,11 @@ class ConflictError(UnavailableError):
 
 
 class RefusedError(UnavailableError):
-    """The other side understood and said no: no access, no permit, over a quota."""
+    """The other side understood and said no: no access, no permit, over a limit."""
+
+
+class QuotaError(RefusedError):
+    """The Hub stores no more large files for this account."""
 
 
 def is_exhaustion(error: OSError) -> bool:

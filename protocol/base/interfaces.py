@@ -95,13 +95,16 @@ class Hub(Protocol):
         """The commit that a branch or tag names."""
 
     async def files(self, repo: str, commit: str) -> Mapping[str, int]:
-        """Every file's size, by path."""
+        """The size of each file at the repo's top, by name."""
 
     async def read(self, repo: str, commit: str, path: str, limit: int) -> bytes:
         """A small file. One over `limit` bytes raises `InvalidError` before it is read."""
 
     async def download(self, repo: str, commit: str, path: str, to: Path, limit: int) -> None:
         """Like `read`, to a file that appears whole or not at all. A second try resumes."""
+
+    async def upload(self, repo: str, files: Mapping[str, Path]) -> None:
+        """Send large files ahead, so that the commit that names them is quick."""
 
     async def commit(
         self,
@@ -116,8 +119,9 @@ class Hub(Protocol):
     async def tag(self, repo: str, commit: str, name: str) -> None:
         """Point the tag at the commit, moving it if it exists."""
 
-    async def prune(self, repo: str, max_commits: int) -> None:
-        """If the history is longer, squash it into its last commit and drop the older tags."""
+    async def prune(self, repo: str, max_commits: int | None, writes: int) -> int:
+        """Squash a longer history into its last commit, and delete tags that keep squashed history
+        alive, oldest first. Makes at most so many `writes`, and returns how many."""
 
 
 @dataclass(frozen=True)

@@ -21,13 +21,17 @@ QUOTA_LAG_DAYS = 1.5
 """The Hub goes on counting squashed files for up to 36 hours."""
 QUICK_BYTES = 2**26
 """A round's files up to this size go into the commit of its verdicts, which they hardly delay."""
+HOURLY_PRUNE_WRITES = 2
+"""A squash, and one more deleted tag than were made, so that no backlog lasts."""
+PENDING_BURST = 2
+"""Results that may be left on the Hub in a row, after a quiet time."""
 
 # The shortest periods, in blocks. Together they stay within WRITES_AN_HOUR.
 _COMMIT_BLOCKS = 30
 _TAG_BLOCKS = 45
 _UPLOAD_BLOCKS = 60
 _SAMPLE_BLOCKS = 100
-_PENDING_BLOCKS = 150
+_PENDING_BLOCKS = 100
 
 # How a budget is shared. Samples get what is left.
 _CHECKPOINT_SHARE = 0.6
@@ -47,20 +51,25 @@ class HubPlan:
     tag_every: int
     checkpoint_every: int
     pending_every: int
-    """The least distance between two results that are left on the Hub before their anchor."""
+    """The least mean distance between results that are left on the Hub before their anchor."""
     sample_every: int = 0
     """If 0, every round is published whole. Otherwise one round of each period is sampled."""
     sample_parts: int = 0
     uploads_apart: bool = False
     """Large files have commits of their own, so that seals and verdicts do not wait for them."""
+    prune_every: int = 1
+    """A history over `max_commits` is squashed this often: about hourly."""
     squash_every: int | None = None
-    """With none, only `max_commits` squashes."""
+    """A shorter history is squashed too, this often."""
     prune_writes: int = 1
-    """Writes that are to spare for removing old history, once in each `tag_every`."""
+    """How many tags of squashed history may be deleted in each `tag_every`."""
     bytes_per_day: int = 0
     """The most that coordinators upload to the run's repo, on average over the run."""
     bytes_stored: int = 0
     """The most that the Hub counts for the run's repo, history included, beside the corpus."""
+    records_per_day: int = 0
+    records_stored: int = 0
+    """The shares of those two that are seals, verdicts and the training log."""
 
     def fits(self, spec: RunSpec) -> bool:
         daily, stored = spec.publish.gb_per_day or math.inf, spec.publish.gb_stored or math.inf
@@ -114,6 +123,8 @@ class _Planner:
         update, seats = spec.update, spec.roster.seats
         self._spec, self._publish = spec, spec.publish
         self._day = DAY_BLOCKS / spec.blocks_per_round
+        is_long = spec.blocks_per_round >= _PENDING_BLOCKS
+        self._least_pending = 1 if is_long else self._rounds(HOUR_BLOCKS)
         bounds = sizes.part_bounds(parameters, update.parts)
         self._parts = len(bounds) - 1
         largest = sizes.ceil_div(sizes.ceil_div(parameters, sizes.WINDOW), self._parts)
@@ -141,7 +152,7 @@ class _Planner:
             commit_every=every,
             tag_every=every * math.ceil(self._rounds(_TAG_BLOCKS) / every),
             checkpoint_every=max(publish.checkpoint_every, every),
-            pending_every=self._rounds(_PENDING_BLOCKS),
+            pending_every=self._least_pending,
             uploads_apart=apart,
         )
         commits = self._an_hour(every) * (2 if apart else 1)
@@ -160,7 +171,7 @@ class _Planner:
         least = max(self._publish.checkpoint_every, self._rounds(HOUR_BLOCKS))
         checkpoint_every = self._period(self._checkpoint, _CHECKPOINT_SHARE * daily, least)
         pending = self._reduced + self._seal
-        pending_every = self._period(pending, _PENDING_SHARE * daily, self._rounds(_PENDING_BLOCKS))
+        pending_every = self._period(pending, _PENDING_SHARE * daily, self._least_pending)
         daily -= self._checkpoint * self._a_day(checkpoint_every)
         daily -= pending * self._a_day(pending_every)
         one_part = self._manifests + self._sampled_part
@@ -182,25 +193,30 @@ class _Planner:
     ) -> HubPlan:
         """Adds what both kinds of plan have to the `daily` and `kept` bytes of their rounds."""
         spec, pending = self._spec, self._reduced + self._seal
-        spare = WRITES_AN_HOUR - writes - self._an_hour(plan.pending_every)
-        prune_writes = max(spare // self._an_hour(plan.tag_every), 1)
-        daily += self._records_a_day(plan.commit_every)
+        spare = WRITES_AN_HOUR - writes - self._an_hour(plan.pending_every) - (PENDING_BURST - 1)
+        prune_every = plan.tag_every * math.ceil(self._rounds(HOUR_BLOCKS) / plan.tag_every)
+        prune_writes = max((spare - HOURLY_PRUNE_WRITES) // self._an_hour(plan.tag_every), 1)
         daily += self._checkpoint * self._a_day(plan.checkpoint_every)
         daily += pending * self._a_day(plan.pending_every)
-        kept += self._checkpoint + max(len(spec.coordinators), 1) * pending
-        kept += hub_rounds(spec) * self._round_records + _LOG_BYTES
+        kept += self._checkpoint + (len(spec.coordinators) + PENDING_BURST) * pending
+        half_a_day = prune_every * math.ceil(self._rounds(DAY_BLOCKS / 2) / prune_every)
         has_budget = spec.publish.gb_stored is not None
-        squash_every = self._rounds(DAY_BLOCKS / 2) if plan.uploads_apart or has_budget else None
-        history = squash_every or spec.publish.max_commits * plan.commit_every
+        squash_every = half_a_day if plan.uploads_apart or has_budget else None
+        history = squash_every or spec.publish.max_commits * plan.commit_every + prune_every
         # A tag keeps the history before it alive, and tags are deleted a few at a time.
         history += plan.tag_every * (1 + math.ceil((history // tag_every + 2) / prune_writes))
-        stored = kept + self._checkpoint + daily * (history / self._day + QUOTA_LAG_DAYS)
+        days = history / self._day + QUOTA_LAG_DAYS
+        records = self._records_a_day(plan.commit_every)
+        records_stored = hub_rounds(spec) * self._round_records + _LOG_BYTES + records * days
         return replace(
             plan,
+            prune_every=prune_every,
             squash_every=squash_every,
             prune_writes=prune_writes,
-            bytes_per_day=math.ceil(daily),
-            bytes_stored=math.ceil(stored),
+            bytes_per_day=math.ceil(daily + records),
+            bytes_stored=math.ceil(kept + self._checkpoint + daily * days + records_stored),
+            records_per_day=math.ceil(records),
+            records_stored=math.ceil(records_stored),
         )
 
     def _records_a_day(self, every: int) -> float:

@@ -23,8 +23,7 @@ SEAL = "seal.json"
 REPORT = "verdicts.json"
 REDUCED = "reduced.bin"
 CONTRIBUTIONS = "contributions.bin"
-HUB_ROUNDS = 1024
-"""Seals and verdicts stay on the Hub for this many rounds; round 0's seal for ever."""
+SAMPLE = "sample.bin"
 _SPEC_LIMIT = 2**20
 
 

@@ -95,6 +95,9 @@ class BlobStore:
         """Keep these through sweeps, in place of what was held under that name."""
         self._holds[name] = frozenset(digests)
 
+    def release(self, name: object) -> None:
+        self._holds.pop(name, None)
+
     @contextmanager
     def holding(self, digests: Iterable[str]) -> Iterator[None]:
         name = object()
@@ -102,7 +105,7 @@ class BlobStore:
         try:
             yield
         finally:
-            del self._holds[name]
+            self.release(name)
 
     def is_held(self, digest: str, but_for: object) -> bool:
         return any(digest in held for name, held in self._holds.items() if name != but_for)

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from protocol.base import stored
 from protocol.state.clock import Clock
 
-KEPT_ENTRIES = 128
+LEAST_KEPT = 128
 
 
 class Phase(BaseModel):
@@ -38,7 +38,8 @@ class _Entries(BaseModel):
 
 
 class Journal:
-    def __init__(self, path: Path, clock: Clock) -> None:
+    def __init__(self, path: Path, clock: Clock, kept: int = LEAST_KEPT) -> None:
+        self._kept = max(kept, LEAST_KEPT)
         self.phase = "starting"
         self.current = Entry(round=0)
         self.entries = read_journal(path)
@@ -75,7 +76,7 @@ class Journal:
         """With the round's new state, or None if we applied no seal for it."""
         self.current.sealed, self.current.state_digest = state_digest is not None, state_digest
         earlier = [entry for entry in self.entries if entry.round < self.current.round]
-        self.entries = [*earlier, self.current][-KEPT_ENTRIES:]
+        self.entries = [*earlier, self.current][-self._kept :]
         self.current = Entry(round=self.current.round + 1)
         with suppress(OSError):  # a full disk is reported where it matters
             stored.save(_Entries(entries=self.entries), self._path, durable=False)

@@ -203,6 +203,9 @@ class CatchUp:
             seal = next((each.message for each in seals if each.message.round == round), None)
             if seal is None or all(map(self._store.has, seal.pieces)):
                 return
+            later = (each.message for each in seals if each.message.round > round)
+            if sum(ref.length for each in later for ref in each.reduced) > self._state_bytes:
+                return  # it is so old that the head's pieces are the smaller download
             files = await archive.hub.files(self._run.repo, commit)
             names = [name for name in files if is_weights_file(name)]
             if sum(files[name] for name in names) > 8 * self._size + _HEADERS_SLACK:
@@ -239,6 +242,10 @@ class CatchUp:
                 *(ref.digest for seal in messages for ref in seal.reduced),
             ],
         )
+
+    @property
+    def _state_bytes(self) -> int:
+        return sum(map(self._state.rule.piece_length, self._parts))
 
     @property
     def _size(self) -> int:

@@ -2,17 +2,20 @@
 
 import asyncio
 import hashlib
+import math
 from pathlib import Path
 
 from protocol.base.errors import (
     ConflictError,
     InvalidError,
     NotFoundError,
+    QuotaError,
     RefusedError,
     UnavailableError,
 )
 from protocol.commitments import Commitment
 
+QUOTA_LAG_SECONDS = 36 * 3600
 PATIENCE = 30
 CONGESTION_BLOCKS = 22
 """Just enough to push an anchor out of its slot."""
@@ -92,22 +95,73 @@ class SimChain:
 
 
 class Repo:
+    """Counts as the real Hub does: a squashed file stays in the quota for 36 hours."""
+
     def __init__(self):
         self.commits = {"0": {}}
+        self.parents = {"0": None}
         self.head = "0"
         self.tags = {}
         self.times = []
+        """Of every write: commits, tags, deleted tags and squashes."""
+        self.uploads = []
+        """The time, path and size of each file that was sent."""
+        self.quota = math.inf
+        self.most_stored = self.most_large = 0
+        self.large = set()
+        self.counted_until = {}
+        """By content."""
+
+    def history(self, commit):
+        while commit:
+            yield commit
+            commit = self.parents[commit]
+
+    def write(self):
+        self.times.append(_now())
+
+    def add(self, parent, content):
+        self.write()
+        self.head = hashlib.sha1(f"{len(self.times)}".encode()).hexdigest()
+        self.commits[self.head], self.parents[self.head] = content, parent
+
+    def lacks(self, data):
+        return self.counted_until.get(data) != math.inf
+
+    def stored(self):
+        return sum(len(data) for data, until in self.counted_until.items() if until > _now())
+
+    def take(self, path, data):
+        self.counted_until[data] = math.inf
+        self.uploads.append((_now(), path, len(data)))
+        if path.endswith((".bin", ".safetensors")) and not path.startswith("data/"):
+            self.large.add(data)
+            large = sum(len(each) for each in self.large if self.counted_until[each] > _now())
+            self.most_large = max(self.most_large, large)
+            self.most_stored = max(self.most_stored, self.stored())
+
+    def collect_garbage(self):
+        kept = {each for tip in (self.head, *self.tags.values()) for each in self.history(tip)}
+        before = {data for files in self.commits.values() for data in files.values()}
+        self.commits = {name: files for name, files in self.commits.items() if name in kept}
+        for data in before.difference(*(files.values() for files in self.commits.values())):
+            self.counted_until[data] = _now() + QUOTA_LAG_SECONDS
+
+
+def _now():
+    return asyncio.get_running_loop().time()
 
 
 class SimHub:
     def __init__(self, world, node):
         self.world, self.node, self.repos = world, node, world.repos
 
-    async def _request(self):
+    async def _request(self, cost=1):
+        """`cost` is what the real client spends on it in calls."""
         node = self.node
         if node is None:
             return
-        node.hub_requests += 1
+        node.hub_requests += cost
         await asyncio.sleep(PATIENCE if node.has("hub hangs") else 0.2)
         if node.has("hub throttles"):
             raise UnavailableError("429", retry_after=90)
@@ -145,7 +199,8 @@ class SimHub:
 
     async def files(self, repo, commit):
         await self._request()
-        return {path: len(data) for path, data in self._files(repo, commit).items()}
+        files = self._files(repo, commit)
+        return {path: len(data) for path, data in files.items() if "/" not in path}
 
     async def read(self, repo, commit, path, limit):
         await self._request()
@@ -163,28 +218,58 @@ class SimHub:
         to.parent.mkdir(parents=True, exist_ok=True)
         to.write_bytes(data)
 
+    async def upload(self, repo, files):
+        await self._request(2 + len(files))
+        await self._send(self._repo(repo), files)
+
+    async def _send(self, found, files):
+        """Only files on disk stand for the large ones, which take time and need quota."""
+        sent = {}
+        for path, file in files.items():
+            sent[path] = data = file.read_bytes() if isinstance(file, Path) else file
+            if not found.lacks(data):
+                continue
+            if isinstance(file, Path):
+                if found.stored() + len(data) > found.quota:
+                    raise QuotaError("You have exceeded your public storage space")
+                if self.node is not None:
+                    await asyncio.sleep(len(data) / self.node.hub_bytes_a_second)
+            found.take(path, data)
+        return sent
+
     async def commit(self, repo, files, message, *, delete=(), parent=None):
         if self.node is not None and repo == self.world.run.repo:
             self.world.event(self.node, "publishing")
-        await self._request()
+        await self._request(4)
         found = self._repo(repo)
+        added = await self._send(found, files)
         if parent not in (None, found.head):
             raise ConflictError("412")
-        added = {k: v.read_bytes() if isinstance(v, Path) else v for k, v in files.items()}
-        content = {k: v for k, v in found.commits[found.head].items() if k not in delete} | added
-        found.head = hashlib.sha1(f"{repo} {len(found.times)}".encode()).hexdigest()
-        found.commits[found.head] = content
-        found.times.append(asyncio.get_running_loop().time())
+        old = found.commits[found.head]
+        if (content := {k: v for k, v in old.items() if k not in delete} | added) != old:
+            found.add(found.head, content)
+        if self.node is not None and self.node.has("hub loses replies"):
+            raise UnavailableError("it took too long")
         return found.head
 
     async def tag(self, repo, commit, name):
         await self._request()
         self._files(repo, commit)
-        self.repos[repo].tags[name] = commit
+        found = self.repos[repo]
+        for _ in range(2 if name in found.tags else 1):  # one that exists is deleted first
+            found.write()
+        found.tags[name] = commit
 
-    async def prune(self, repo, max_commits):
-        await self._request()
+    async def prune(self, repo, max_commits, writes):
+        await self._request(4 + writes)
         found = self._repo(repo)
-        if len(found.commits) > max_commits:
-            found.commits = {found.head: found.commits[found.head]}
-            found.tags = {name: at for name, at in found.tags.items() if at == found.head}
+        if squashes := int(len(list(found.history(found.head))) > (max_commits or math.inf)):
+            found.add(None, found.commits[found.head])
+        history = set(found.history(found.head))
+        doomed = [name for name, at in found.tags.items() if at not in history][: writes - squashes]
+        for name in doomed:
+            found.write()
+            del found.tags[name]
+        if squashes or doomed:
+            found.collect_garbage()
+        return squashes + len(doomed)

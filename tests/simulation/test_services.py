@@ -57,8 +57,8 @@ def test_a_429_is_not_asked_again_before_its_wait():
         validator.faults.update(["hub throttles"])
         before = validator.hub_requests
         await world.reach(world.block + 30)
-        # Two jobs, each waiting 90 s between its tries.
-        assert 2 <= validator.hub_requests - before <= 2 * (1 + 30 * 12 // 90)
+        # Two jobs, each waiting 90 s between its tries. One begins with a commit, of four calls.
+        assert 2 <= validator.hub_requests - before <= 5 * (1 + 30 * 12 // 90)
 
     simulate(story, miners=1, validators=1)
 

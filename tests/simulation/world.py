@@ -167,6 +167,7 @@ class Node:
         self.port = 1000 + len(world.nodes)
         self.folder = world.folder / name
         self.bytes_a_second = 1e6
+        self.hub_bytes_a_second = 1e9
         self.faults = Counter()
         self.process = self.error = self.successor = None
         self.steps = self.chain_requests = self.hub_requests = self.last_due = 0

@@ -61,7 +61,7 @@ def measure(swarm):
 
 
 def kept_by_design(swarm, number):
-    """What a round adds to the Hub until `HUB_ROUNDS` have passed: its seal, its verdicts in two
+    """What a round adds to the Hub until `hub_rounds` have passed: its seal, its verdicts in two
     repos, and in every commit that is kept, their three entries and a line of the training log."""
     outside, repo = swarm.outside, swarm.run.repo
     seal, report = (

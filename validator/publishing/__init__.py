@@ -1,3 +1,7 @@
-"""Step 8: the round goes on the Hub. `records` keeps signed reports until they are published.
-Coordinators bring the `run_repo` and its `training_log` up to date, and every validator has its
-`own_repo`."""
+"""Step 8: the round goes on the Hub, at the pace that `protocol.spec.hub_plan` sets.
+
+`records` keeps signed reports until they are published, and every validator publishes its
+`own_verdicts`. A coordinator's `publisher` decides when to write to the `run_repo`, which makes
+the commits and extends the `training_log`. Large files are made by `packing` and the `sampler`,
+and wait in the `outbox`. `pending` is for a result that too few peers hold.
+"""

@@ -8,17 +8,23 @@ from pathlib import Path
 from protocol.base import stored
 from protocol.base.errors import InvalidError, disk_trouble
 from protocol.base.files import write_atomically
-from protocol.messages import Audit, Report, Signed, Verdict, open_signed
+from protocol.messages import Audit, Report, Seal, Signed, Verdict, open_signed
 from protocol.run import Run
+from protocol.spec.hub_plan import HOUR_BLOCKS, rounds_in
 from validator.history import History
 
 log = logging.getLogger(__name__)
 
-KEPT_REPORTS = 32
+LEAST_KEPT = 32
+KEPT_BLOCKS = 12 * HOUR_BLOCKS
+"""The longest outage of the Hub after which it still gets every seal and verdict."""
 
 
 class Records:
     def __init__(self, folder: Path, run: Run) -> None:
+        self._kept = max(rounds_in(run.spec, KEPT_BLOCKS), LEAST_KEPT)
+        self.seals: dict[int, bytes] = {}
+        """By round. Peers keep theirs for `keep_rounds`, which may be an hour."""
         self._history_path = folder / "history.json"
         self._folder = folder / "reports"
         self.history = (stored.load(History, self._history_path) or History()).for_run(run.spec)
@@ -37,7 +43,7 @@ class Records:
     def add(self, report: Signed[Report]) -> None:
         """Also saves `history`. With a full disk both stay in memory, for the next time."""
         self.reports.append(report)
-        while len(self.reports) > KEPT_REPORTS:
+        while len(self.reports) > self._kept:
             with suppress(OSError):
                 self._path(self.reports.pop(0)).unlink()
         try:
@@ -45,6 +51,10 @@ class Records:
             write_atomically(self._path(report), report.blob)
         except OSError as error:
             log.error("could not save our scores: %s", disk_trouble(error))
+
+    def keep_seals(self, recent: Sequence[Signed[Seal]]) -> None:
+        self.seals |= {seal.message.round: seal.blob for seal in recent}
+        self.seals = dict(sorted(self.seals.items())[-self._kept :])
 
     def since(self, round: int) -> list[Signed[Report]]:
         return [report for report in self.reports if report.message.round > round]

@@ -10,9 +10,10 @@ from protocol.run import Run
 TRAINING_LOG = "trainer_state.json"
 LIMIT = 2**23
 MAX_ENTRIES = 8192
+WHOLE_ROUNDS = 1024
 
 
-def extend_log(run: Run, old: bytes, reports: Sequence[Report]) -> bytes:
+def extend_log(run: Run, save_steps: int, old: bytes, reports: Sequence[Report]) -> bytes:
     """The log with these rounds added. One that cannot be read is begun again."""
     history, tokens, step = _read(old)
     for report in reports:
@@ -31,12 +32,12 @@ def extend_log(run: Run, old: bytes, reports: Sequence[Report]) -> bytes:
         "is_hyper_param_search": False,
         "is_local_process_zero": True,
         "is_world_process_zero": True,
-        "log_history": history[-MAX_ENTRIES:],
+        "log_history": _thinned(history, step),
         "logging_steps": 1,
         "max_steps": last or 0,
         "num_input_tokens_seen": tokens,
         "num_train_epochs": 1,
-        "save_steps": run.spec.publish.checkpoint_every,
+        "save_steps": save_steps,
         "stateful_callbacks": {},
         "total_flos": 0.0,
         "train_batch_size": run.spec.inner.batch_size,
@@ -50,9 +51,22 @@ def _read(old: bytes) -> tuple[list[Any], int, int]:
     try:
         state = json.loads(old)
         tokens, step = int(state["num_input_tokens_seen"]), int(state["global_step"])
-        return list(state["log_history"]), tokens, step
+        return [entry for entry in state["log_history"] if entry["step"] <= step], tokens, step
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return [], 0, 0
+
+
+def _thinned(history: list[Any], step: int) -> list[Any]:
+    """A full log keeps the last rounds whole, and of the others every second, fourth, and so on."""
+    stride = 1
+    while len(history) > MAX_ENTRIES and stride < step:
+        stride *= 2
+        history = [
+            entry
+            for entry in history
+            if entry["step"] % stride == 0 or entry["step"] > step - WHOLE_ROUNDS
+        ]
+    return history[-MAX_ENTRIES:]
 
 
 def _epoch(run: Run, step: int) -> float:

@@ -75,6 +75,11 @@ class Reads:
             [entry for path, entry in entries.items() if top in path.parents[:depth]]
         )
 
+    async def paths_info(self, request: web.Request) -> web.StreamResponse:
+        files, asked = self._find(request)[2].files, (await request.post()).getall("paths", [])
+        held = [path for path in map(str, asked) if path in files]
+        return web.json_response([_describe(path, files[path]) for path in held])
+
     async def file(self, request: web.Request) -> web.StreamResponse:
         repo, commit_id, commit = self._find(request)
         headers = {"X-Repo-Commit": commit_id}

@@ -35,6 +35,7 @@ class HubServer:
             ("GET", _API + "/commits/{revision}", reads.commits),
             ("GET", _API + "/tree/{revision}", reads.tree),
             ("GET", _API + "/tree/{revision}/{path:.+}", reads.tree),
+            ("POST", _API + "/paths-info/{revision}", reads.paths_info),
             ("GET", _REPO + "/resolve/{revision}/{path:.+}", reads.file),
             ("HEAD", _REPO + "/resolve/{revision}/{path:.+}", reads.file),
             ("GET", "/api/whoami-v2", writes.whoami),

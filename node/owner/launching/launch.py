@@ -12,7 +12,7 @@ from transformers import PretrainedConfig
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.prepare import prepare
 from node.owner.data.stdlib import prepare_stdlib
-from node.owner.launching.limits import check_limits
+from node.owner.launching.limits import check_budget, check_limits
 from node.owner.public import locate_model
 from node.owner.spec_file import validate_spec
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError
@@ -22,6 +22,7 @@ from protocol.base.signing import digest_of
 from protocol.messages import Seal, sign
 from protocol.run import Run
 from protocol.spec import RunSpec
+from protocol.spec.hub_plan import hub_plan
 from protocol.spec.signed import dump_spec
 from protocol.state import archive
 from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
@@ -102,6 +103,7 @@ async def launch(
     spec, weights = await asyncio.to_thread(first_model, spec)
     config = parse_config(spec.model)
     rule = UpdateRule(spec.update, Layout(shapes(config), spec.update.parts))
+    check_budget(spec, rule.layout.size)
     await _claim(hub, repo)
     await _upload_data(hub, spec.data.repo or repo, data)
 
@@ -202,7 +204,7 @@ def _documents(run: Run, config: PretrainedConfig, parameters: int) -> Files:
         archive.round_path(0, archive.SEAL): run.genesis.blob,
         archive.INDEX: archive.Index().model_dump_json().encode(),
         CONFIG: encode_config(hub_config(config), last_allreduce_block=run.start_block, scores={}),
-        TRAINING_LOG: extend_log(run, b"", ()),
+        TRAINING_LOG: extend_log(run, hub_plan(run.spec, parameters).checkpoint_every, b"", ()),
         "README.md": model_card(run.spec, parameters),
     }
 

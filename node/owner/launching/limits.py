@@ -4,9 +4,8 @@ from protocol.base.errors import OperatorError
 from protocol.base.interfaces import SubnetRules
 from protocol.commitments import shortest_round
 from protocol.spec import RunSpec
+from protocol.spec.hub_plan import GB, hub_plan
 
-SHORTEST_ROUND = 21
-"""A node commits to a Hub repo twice a round, and stays under 30 an hour at 12 s a block."""
 NEWCOMER_ROUNDS = 3
 """One to catch up in, one to train, and one in which that is judged."""
 
@@ -19,10 +18,6 @@ def check_limits(spec: RunSpec, rules: SubnetRules) -> None:
             f"a coordinator anchors once a round, and would use up its commitment quota of "
             f"{rules.commitment_quota} bytes in {rules.tempo} blocks; raise blocks_per_round to "
             f"{shortest}{shorter}"
-        )
-    if blocks < SHORTEST_ROUND:
-        problems.append(
-            f"the Hub's commit limit needs blocks_per_round of {SHORTEST_ROUND} or more"
         )
     delay = rules.weights_rate_limit + rules.tempo * (2 if rules.commit_reveal else 1)
     if (needed := NEWCOMER_ROUNDS * blocks + delay) > rules.immunity_period:
@@ -37,3 +32,13 @@ def check_limits(spec: RunSpec, rules: SubnetRules) -> None:
         )
     if problems:
         raise OperatorError(f"with {blocks} blocks to a round, " + ". Also, ".join(problems))
+
+
+def check_budget(spec: RunSpec, parameters: int) -> None:
+    plan = hub_plan(spec, parameters)
+    if not plan.fits(spec):
+        raise OperatorError(
+            f"the least that this run can publish takes {plan.bytes_per_day / GB:.3g} GB a day and "
+            f"{plan.bytes_stored / GB:.3g} GB on the Hub; raise publish.gb_per_day and "
+            "publish.gb_stored above that"
+        )

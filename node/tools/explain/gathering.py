@@ -11,7 +11,7 @@ from protocol.base.errors import InvalidError, NotFoundError, OperatorError, Una
 from protocol.base.retry import retry
 from protocol.base.tasks import all_of
 from protocol.messages import Report
-from protocol.state.archive import HUB_ROUNDS
+from protocol.spec.hub_plan import hub_rounds
 from validator.history.entries import HISTORY_PERIODS
 
 MAX_OTHER_VALIDATORS = 12
@@ -73,13 +73,14 @@ async def _read_reports(observer: Observer, round: int | None) -> tuple[list[Rep
     for start in range(0, len(numbers), _READS_AT_ONCE):
         reports += filter(None, await all_of(*map(read, numbers[start : start + _READS_AT_ONCE])))
     if not reports or (round and reports[-1].round != round):
-        raise OperatorError(f"{_why_none(last, judged, notes)}; choose another --round")
+        kept = hub_rounds(observer.run.spec)
+        raise OperatorError(f"{_why_none(last, judged, kept, notes)}; choose another --round")
     return reports, sorted(notes)
 
 
-def _why_none(number: int, judged: int, notes: Sequence[str]) -> str:
-    if number <= judged - HUB_ROUNDS:
-        return f"round {number}'s verdicts are gone, as the Hub keeps {HUB_ROUNDS} rounds of them"
+def _why_none(number: int, judged: int, kept: int, notes: Sequence[str]) -> str:
+    if number <= judged - kept:
+        return f"round {number}'s verdicts are gone, as the Hub keeps {kept} rounds of them"
     distrust = next((note for note in notes if note.startswith(f"Round {number}'")), None)
     if distrust:
         return distrust.removesuffix(".")

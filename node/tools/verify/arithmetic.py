@@ -7,10 +7,11 @@ from node.tools.verify.round_files import Bundle
 from protocol.base.errors import InvalidError
 from protocol.base.progress import Progress
 from protocol.base.signing import digest_of
-from protocol.messages import Manifest, Seal
+from protocol.messages import BlobRef, Manifest, Member, Seal
 from protocol.messages.parts import HEADER_LENGTH
 from protocol.messages.reduction import open_manifest, reduce_part
 from protocol.run import Run
+from protocol.spec.hub_plan import hub_plan
 from protocol.state.checkpoint import read_checkpoint
 from protocol.training.model.causal_lm import parse_config, shapes
 from protocol.update.layout import Layout
@@ -30,6 +31,7 @@ class Arithmetic:
             run.spec.update, Layout(shapes(self._config), run.spec.update.parts)
         )
         self._parts = range(self._rule.layout.parts)
+        self.hub_plan = hub_plan(run.spec, self._rule.layout.size)
 
     @property
     def checkpoint_limit(self) -> int:
@@ -44,24 +46,41 @@ class Arithmetic:
         return len(seal.roster) * (Manifest.LIMIT + parts)
 
     def open_contributions(self, seal: Seal, base: Seal, bundle: Bundle) -> list[Manifest]:
-        manifests, round = [], self._run.round(seal.round)
+        manifests = []
         for member in seal.roster:
-            blob = bundle.take(member.manifest, f"the manifest of {member.hotkey}")
-            try:
-                manifest = open_manifest(self._rule, seal, member, blob)
-                check_manifest(self._run, self._rule, round, base, member.hotkey, manifest)
-            except InvalidError as error:
-                raise InvalidError(f"{member.hotkey} is on the roster, but {error}") from None
-            if manifest.tokens != member.tokens:
-                raise InvalidError(
-                    f"{member.hotkey} claimed {manifest.tokens:,} tokens, and the seal says "
-                    f"{member.tokens:,}"
-                )
+            manifests.append(manifest := self._take_manifest(seal, base, member, bundle))
             for index, ref in enumerate(manifest.parts):
                 bundle.take(ref, f"part {index} of {member.hotkey}")
-            manifests.append(manifest)
         bundle.check_end()
         return manifests
+
+    def check_sample(self, seal: Seal, base: Seal, parts: Sequence[int], bundle: Bundle) -> None:
+        """Both the reduction and the outer step of these parts."""
+        manifests = [self._take_manifest(seal, base, member, bundle) for member in seal.roster]
+        for index in parts:
+            ref = BlobRef(digest=base.pieces[index], length=self._rule.piece_length(index))
+            piece = bundle.take(ref, f"round {base.round}'s piece {index}")
+            for manifest in manifests:
+                bundle.take(manifest.parts[index], f"part {index} of {manifest.hotkey}")
+            reduced = reduce_part(self._rule, seal, manifests, index, bundle.read)
+            piece = self._rule.step(index, piece, reduced)
+            _check_piece(piece, seal, index, f"round {seal.round}'s outer step gives")
+        bundle.check_end()
+
+    def _take_manifest(self, seal: Seal, base: Seal, member: Member, bundle: Bundle) -> Manifest:
+        blob = bundle.take(member.manifest, f"the manifest of {member.hotkey}")
+        round = self._run.round(seal.round)
+        try:
+            manifest = open_manifest(self._rule, seal, member, blob)
+            check_manifest(self._run, self._rule, round, base, member.hotkey, manifest)
+        except InvalidError as error:
+            raise InvalidError(f"{member.hotkey} is on the roster, but {error}") from None
+        if manifest.tokens != member.tokens:
+            raise InvalidError(
+                f"{member.hotkey} claimed {manifest.tokens:,} tokens, and the seal says "
+                f"{member.tokens:,}"
+            )
+        return manifest
 
     def reduce(self, seal: Seal, manifests: Sequence[Manifest], bundle: Bundle) -> None:
         progress = Progress("reducing", len(self._parts), "parts")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Literal
@@ -14,7 +15,9 @@ from node.tools.verify.lineage import Lineage
 from node.tools.verify.round_files import Bundle, RoundFiles
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError
 from protocol.messages import Manifest, Seal
-from protocol.state.archive import CONTRIBUTIONS, HUB_ROUNDS, REDUCED
+from protocol.spec.hub_plan import hub_rounds, sample_rounds
+from protocol.state.archive import CONTRIBUTIONS, REDUCED, SAMPLE
+from protocol.state.samples import SampleDraw
 
 
 class Outcome(StrEnum):
@@ -79,12 +82,20 @@ class _Replay:
         self._round_files = RoundFiles(observer.archive, scratch)
         self._lineage = Lineage(self._round_files)
         self._arithmetic = Arithmetic(self._run)
+        self._plan, self._clock = self._arithmetic.hub_plan, observer.clock
+        self._draw = SampleDraw(self._run, self._plan, self._clock)
         self._seal = self._run.genesis.message
         self._contributions: tuple[list[Manifest], Bundle] | None = None
         number = self._view.head.round if round is None else round
         self.result = Verification(run=self._run.repo, round=number)
 
     def checks(self) -> list[tuple[str, Callable[[], Awaitable[str | None]]]]:
+        if self._plan.sample_every:
+            return [
+                ("seal", self._check_seal),
+                ("sample", self._check_sample),
+                ("checkpoint", self._check_checkpoint),
+            ]
         return [
             ("seal", self._check_seal),
             ("contributions", self._check_contributions),
@@ -99,12 +110,13 @@ class _Replay:
             return f"signed with the run spec by the subnet's owner, {self._run.owner}"
         try:
             newest = await self._lineage.newest(self._view)
-            number = self._wanted or newest.round
+            number = self._wanted or await self._last_published(newest)
             if number > newest.round or newest.round == 0 < self._view.head.round:
                 raise NotFoundError(f"round {self._view.head.round}'s seal is not on the Hub yet")
             seals = await self._lineage.back_to(number, newest)
         except NotFoundError as error:
-            raise NotFoundError(f"{error}; it keeps the last {HUB_ROUNDS} rounds' seals") from None
+            kept = hub_rounds(self._run.spec)
+            raise NotFoundError(f"{error}; it keeps the last {kept} rounds' seals") from None
         self._seal = seal = seals[-1]
         if seal.round != number:
             raise OperatorError(
@@ -114,6 +126,50 @@ class _Replay:
         self.result.round = number
         link = f"an ancestor of round {newest.round}'s, which is " if seal is not newest else ""
         return f"round {number}'s is signed by {seal.hotkey}, and {link}anchored on the chain"
+
+    async def _last_published(self, newest: Seal) -> int:
+        """A round's large files may come later than its seal. But a coordinator must not choose
+        what is checked, so we go back by one round, or by one sample, and no further."""
+        if not self._plan.uploads_apart or not newest.round:
+            return newest.round
+        if not self._plan.sample_every:
+            is_up = await self._round_files.commit(newest.round)
+            return newest.round if is_up else (await self._lineage.before(newest)).round or 1
+        seal, drawn = newest, []
+        while seal.round and len(drawn) < 2:
+            if self._is_drawn(seal.round) and await self._draw.round(seal.round) == seal.round:
+                drawn.append(seal.round)
+                with suppress(NotFoundError):
+                    await self._sample(seal)
+                    break
+            seal = await self._lineage.before(seal)
+        return drawn[-1] if drawn else newest.round
+
+    def _is_drawn(self, number: int) -> bool:
+        return self._run.round(self._draw.period_of(number)[-1]).end <= self._clock.block
+
+    async def _check_sample(self) -> str | None:
+        seal = self._seal
+        if not seal.round:
+            return None
+        period = self._draw.period_of(seal.round)
+        if not self._is_drawn(seal.round):
+            raise NotFoundError(f"the chain draws the sample after round {period[-1]}")
+        if (drawn := await self._draw.round(seal.round)) != seal.round:
+            raise NotFoundError(
+                f"of rounds {period[0]} to {period[-1]}, the chain drew {drawn} for the Hub"
+            )
+        parts, base = await self._draw.parts(seal.round), await self._lineage.before(seal)
+        bundle = Bundle(await self._sample(seal))
+        await asyncio.to_thread(self._arithmetic.check_sample, seal, base, parts, bundle)
+        return (
+            f"{len(seal.roster)} manifest(s) are signed by their miners; the {len(parts)} of "
+            f"{len(seal.pieces)} parts that the chain drew reduce and step to the sealed state"
+        )
+
+    async def _sample(self, seal: Seal) -> Path:
+        limit = self._arithmetic.contributions_limit(seal) + self._arithmetic.checkpoint_limit
+        return await self._fetch(seal, SAMPLE, limit)
 
     async def _check_contributions(self) -> str | None:
         seal, arithmetic = self._seal, self._arithmetic
@@ -194,12 +250,11 @@ class _Replay:
             return await self._round_files.round_file(seal.round, name, limit)
         except NotFoundError as error:
             kept = self._keep.keep_rounds if name == REDUCED else self._keep.keep_contributions
+            if name == SAMPLE and kept:
+                kept = sample_rounds(self._run.spec, self._plan.sample_every)
             is_due = self._view.head.round - seal.round < kept
             clause = "although" if is_due else "as"
             raise NotFoundError(f"{error}, {clause} the run keeps it for {kept} round(s)") from None
 
     def _squashed(self, what: str) -> str:
-        return (
-            f"{what} is no longer on the Hub, whose history is squashed when it passes "
-            f"{self._keep.max_commits} commits"
-        )
+        return f"{what} is no longer on the Hub, whose history has been squashed since"

@@ -1,7 +1,9 @@
 """`Hub` over the real client."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +15,7 @@ from huggingface_hub import (
     constants,
     hf_hub_url,
 )
-from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.utils._headers import build_hf_headers
 
 from protocol.base.errors import RefusedError, UnavailableError
@@ -29,6 +31,7 @@ _CALL_PATIENCES = 10
 """Bounds a whole call, which may be several requests, each of which may trickle."""
 _SLOWEST_BYTES_PER_SECOND = 50_000
 _LARGE_BYTES = 128 << 10
+_PATHS_A_QUERY = 500
 
 
 class HuggingFaceHub:
@@ -78,6 +81,14 @@ class HuggingFaceHub:
             moves=limit,
         )
 
+    async def upload(self, repo: str, files: Mapping[str, Path]) -> None:
+        self._need_token()
+
+        def send() -> None:
+            self._api.preupload_lfs_files(repo, self._upload(repo, files), free_memory=False)
+
+        await self._call(f"take files for {repo}", send, moves=sum(map(_size, files.values())))
+
     async def commit(
         self,
         repo: str,
@@ -93,12 +104,7 @@ class HuggingFaceHub:
 
         def push() -> str:
             additions = self._upload(repo, files)
-            try:
-                return self._commit(repo, additions, unwanted, message, parent)
-            except RemoteEntryNotFoundError:
-                held = self._list(repo, "main")
-                present = [path for path in unwanted if path in held]
-                return self._commit(repo, additions, present, message, parent)
+            return self._commit(repo, additions, self._present(repo, unwanted), message, parent)
 
         return await self._call(f"commit to {repo}", push, moves=sum(map(_size, files.values())))
 
@@ -106,9 +112,9 @@ class HuggingFaceHub:
         self._need_token()
         await self._call(f"tag {name} in {repo}", lambda: self._tag(repo, commit, name))
 
-    async def prune(self, repo: str, max_commits: int) -> None:
+    async def prune(self, repo: str, max_commits: int | None, writes: int) -> int:
         self._need_token()
-        await self._call(f"prune {repo}", lambda: self._prune(repo, max_commits))
+        return await self._call(f"prune {repo}", lambda: self._prune(repo, max_commits, writes))
 
     async def _call(self, doing: str, work: Callable[[], T], *, moves: int = 0) -> T:
         seconds = self._call_seconds + moves / _SLOWEST_BYTES_PER_SECOND
@@ -132,8 +138,14 @@ class HuggingFaceHub:
         return url, build_hf_headers(token=self._token)
 
     def _list(self, repo: str, commit: str) -> dict[str, int]:
-        tree = self._api.list_repo_tree(repo, revision=commit, recursive=True)
+        tree = self._api.list_repo_tree(repo, revision=commit)
         return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+
+    def _present(self, repo: str, paths: list[str]) -> list[str]:
+        """The Hub refuses a commit that deletes a file which is not there."""
+        starts = range(0, len(paths), _PATHS_A_QUERY)
+        found = (self._api.get_paths_info(repo, paths[at : at + _PATHS_A_QUERY]) for at in starts)
+        return [entry.path for entry in chain.from_iterable(found)]
 
     def _upload(self, repo: str, files: Mapping[str, bytes | Path]) -> list[CommitOperationAdd]:
         # Only the real Hub speaks Xet, the library does not fall back, and this is its one switch.
@@ -172,20 +184,22 @@ class HuggingFaceHub:
         with suppress(RevisionNotFoundError):
             self._api.delete_tag(repo, tag=name)
 
-    def _prune(self, repo: str, max_commits: int) -> None:
+    def _prune(self, repo: str, max_commits: int | None, writes: int) -> int:
         commits = self._api.list_repo_commits(repo)
-        if len(commits) <= max_commits:
-            return
+        if squashes := int(max_commits is not None and len(commits) > max_commits):
+            self._api.super_squash_history(repo, commit_message=commits[0].title)
+            commits = self._api.list_repo_commits(repo)
+        history = {commit.commit_id for commit in commits}
         tags = self._api.list_repo_refs(repo).tags
-        kept = [tag.name for tag in tags if tag.target_commit == commits[0].commit_id]
-        # Tags go first: if this is cut short the history is still long, and the next call goes on.
-        for tag in tags:
-            if tag.name not in kept:
-                self._untag(repo, tag.name)
-        self._api.super_squash_history(repo, commit_message=commits[0].title)
-        for name in kept:
+        stale = sorted((tag.name for tag in tags if tag.target_commit not in history), key=_age)
+        for name in (doomed := stale[: writes - squashes]):
             self._untag(repo, name)
-            self._api.create_tag(repo, tag=name, revision="main")
+        return squashes + len(doomed)
+
+
+def _age(tag: str) -> list[int]:
+    """Our tags end with a round and an inner step."""
+    return [int(number) for number in re.findall(r"\.([0-9]{1,10})", tag)]
 
 
 def _size(content: bytes | Path) -> int:

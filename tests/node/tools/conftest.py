@@ -1,3 +1,3 @@
-from tests.node.tools.played import played
+from tests.node.tools.played import played, sampled
 
-__all__ = ["played"]
+__all__ = ["played", "sampled"]

@@ -11,6 +11,7 @@ from node.monitor.observer import observe
 from protocol.messages import sign
 from protocol.state.archive import REPORT, round_path
 from tests.simulation.services import SimChain, SimHub
+from tests.simulation.short_rounds import on_a_budget, simulate_short
 from tests.simulation.world import build_miner, simulate
 
 LAST, SKIPPED = 5, 3
@@ -36,9 +37,19 @@ def _play():
     return simulate(story, miners=2, spec={"publish": PUBLISH})
 
 
+@functools.cache
+def _play_on_a_budget():
+    async def story(world):
+        world.start_all()
+        await world.finish_round(10)
+        return world
+
+    return simulate_short(story, miners=2, validators=1, spec=on_a_budget(8e6))
+
+
 class Played:
-    def __init__(self):
-        self.world = world = copy.copy(_play())
+    def __init__(self, play=_play):
+        self.world = world = copy.copy(play())
         world.repos, world.ledger = copy.deepcopy(world.repos), Ledger.load(world.ledger.dump())
         self.run, self.nodes = world.run, world.nodes
         self.repo = world.repos[world.run.repo]
@@ -60,10 +71,16 @@ class Played:
         self.newest[round_path(changed.round, REPORT)] = sign(changed, node.hotkey).blob
 
     async def observer(self, hub=None):
-        chain = SimChain(self.world, self.nodes["absent"])
+        chain = SimChain(self.world, self.nodes["m0"])
         return await observe(self.run, hub or SimHub(self.world, None), chain)
 
 
 @pytest.fixture
 def played():
     return Played()
+
+
+@pytest.fixture
+def sampled():
+    """Ten rounds, of which the Hub has one in every four, and of that one part."""
+    return Played(_play_on_a_budget)

@@ -140,3 +140,35 @@ async def test_a_hub_that_is_down_is_no_finding(played, tmp_path, monkeypatch):
 async def test_a_round_with_no_seal_is_refused(played, tmp_path, round, words):
     with pytest.raises(OperatorError, match=words):
         await verify(await played.observer(), round, tmp_path)
+
+
+def samples_of(played):
+    return [path for path in played.newest if path.endswith("sample.bin")]
+
+
+async def test_on_a_budget_the_newest_sample_is_checked_and_no_other_round_passes(
+    sampled, tmp_path
+):
+    observer = await sampled.observer()
+    result = await verify(observer, None, tmp_path)
+    assert outcomes(result) == {"seal": "same", "sample": "same"}
+    assert samples_of(sampled)[-1] == f"rounds/{result.round}/sample.bin"
+    other = await verify(observer, 5 if result.round != 5 else 6, tmp_path)
+    assert other.outcome == "unchecked"
+    assert f"of rounds 5 to 8, the chain drew {result.round}" in other.checks[1].text
+    assert "draws the sample after round 12" in (await verify(observer, 9, tmp_path)).checks[1].text
+
+
+@pytest.mark.parametrize(("place", "words"), [(20, "manifest"), (9000, "piece"), (-3, "part ")])
+async def test_one_flipped_bit_in_a_sample_differs(sampled, tmp_path, place, words):
+    flip(sampled.newest, samples_of(sampled)[-1], place)
+    result = await verify(await sampled.observer(), None, tmp_path)
+    assert result.outcome == "differs" and words in result.checks[-1].text
+
+
+async def test_samples_that_are_withheld_are_never_called_verified(sampled, tmp_path):
+    for path in samples_of(sampled):
+        del sampled.newest[path]
+    sampled.squash()
+    result = await verify(await sampled.observer(), None, tmp_path)
+    assert result.outcome == "unchecked" and "although the run keeps it" in result.checks[1].text

@@ -41,7 +41,7 @@ async def test_repos_tags_and_grants_survive_a_restart(tmp_path):
             bob.create("ada/another"),
             eve.commit(REPO, {"a": b"3"}, "Third"),
             eve.tag(REPO, commit, "mine"),
-            eve.prune(REPO, 1),
+            eve.prune(REPO, 1, 1),
         ):
             with pytest.raises(RefusedError):
                 await call
@@ -56,7 +56,7 @@ async def test_equal_files_are_stored_once_and_a_squash_frees_the_disk(tmp_path)
             commit = await hub.commit(REPO, {"a": content, "copy": content}, "More")
             await hub.tag(REPO, commit, f"run.{number}.0")
         assert disk_use(tmp_path) // size == 4
-        await hub.prune(REPO, 2)
+        await hub.prune(REPO, 2, 5)
         assert disk_use(tmp_path) // size == 1
         assert await hub.read(REPO, await hub.resolve(REPO), "copy", size) == content
 

@@ -67,7 +67,9 @@ async def test_what_is_committed_can_be_listed_read_and_downloaded(hub, url, tmp
     assert await hub.whoami() == "ada"
     assert await reader.resolve(REPO) == commit
     for path, content in {**files, "weights": LARGE}.items():
-        assert (await reader.files(REPO, commit))[path] == len(content)
+        assert (await reader.files(REPO, commit)).get(path) == (
+            None if "/" in path else len(content)
+        )
         assert await reader.read(REPO, commit, path, len(content)) == content
         await reader.download(REPO, commit, path, tmp_path / "out" / "file", len(content))
         assert (tmp_path / "out" / "file").read_bytes() == content
@@ -148,20 +150,22 @@ async def test_a_partial_download_of_another_commit_is_dropped(hub, faults, tmp_
     assert list(target.parent.iterdir()) == [target]
 
 
-async def test_a_tag_moves_and_pruning_keeps_only_the_heads(hub):
+async def test_a_tag_moves_and_pruning_takes_old_tags_a_few_at_a_time(hub):
     commits = [await hub.commit(REPO, {"a": bytes([n])}, f"Commit {n}") for n in range(3)]
-    await hub.tag(REPO, commits[0], "old")
-    await hub.tag(REPO, commits[1], "new")
-    await hub.tag(REPO, commits[2], "new")
-    await hub.prune(REPO, 4)
-    assert await hub.resolve(REPO, "old") == commits[0]
-    assert await hub.resolve(REPO, "new") == commits[2]
+    await hub.tag(REPO, commits[0], "run.9.0")
+    await hub.tag(REPO, commits[1], "run.10.0")
+    await hub.tag(REPO, commits[2], "run.10.0")
+    assert await hub.prune(REPO, 4, 2) == 0
+    assert await hub.resolve(REPO, "run.9.0") == commits[0]
 
-    await hub.prune(REPO, 3)
-    head = await hub.resolve(REPO)
-    assert await hub.resolve(REPO, "new") == head
-    assert await hub.read(REPO, head, "a", 1) == b"\2"
-    for gone in ("old", *commits):
+    assert await hub.prune(REPO, 3, 2) == 2
+    assert await hub.resolve(REPO, "run.10.0") == commits[2]
+    with pytest.raises(NotFoundError):
+        await hub.resolve(REPO, "run.9.0")
+
+    assert await hub.prune(REPO, 3, 2) == 1
+    assert await hub.read(REPO, await hub.resolve(REPO), "a", 1) == b"\2"
+    for gone in ("run.10.0", *commits):
         with pytest.raises(NotFoundError):
             await hub.resolve(REPO, gone)
 

@@ -4,16 +4,15 @@ from collections.abc import Iterable
 
 from transformers import PretrainedConfig
 
-from protocol.base.interfaces import (
-    Hub,
-)
 from protocol.base.retry import BackgroundJob
 from protocol.messages import Seal, Signed
 from protocol.run import Run
+from protocol.spec.hub_plan import hub_rounds
 from protocol.state import archive as paths
 from protocol.state.archive import round_path
 from protocol.state.blobs import BlobStore
 from protocol.state.checkpoint import CONFIG, encode_config
+from protocol.state.own_repo import OwnRepo
 from protocol.training.model.causal_lm import hub_config
 from validator.publishing.records import Records
 from validator.publishing.run_repo import Files
@@ -27,15 +26,13 @@ class OwnPublisher:
         run: Run,
         config: PretrainedConfig,
         store: BlobStore,
-        hub: Hub,
-        repo: str | None,
+        repo: OwnRepo | None,
         block_seconds: float,
         records: Records,
     ) -> None:
         self.job = BackgroundJob("publish our verdicts", self._publish, block_seconds)
         self._run = run
         self._store = store
-        self._hub = hub
         self._repo = repo
         self._hub_config = hub_config(config)
         self._records = records
@@ -49,12 +46,10 @@ class OwnPublisher:
         self._evidence = {f"disputes/{number}/{name}": blob for name, blob in blobs.items()}
 
     async def _publish(self) -> None:
-        reports = self._records.since(self._published)
-        hub, repo = self._hub, self._repo
-        if repo is None or not reports:
+        if self._repo is None or not self._records.since(self._published):
             return
-        if not self._published:
-            await hub.create(repo)
+        await self._repo.wait_for_turn()
+        reports, kept = self._records.since(self._published), hub_rounds(self._run.spec)
         last, evidence = reports[-1].message, self._evidence
         block = self._run.boundary(last.round)
         files: Files = {
@@ -63,11 +58,10 @@ class OwnPublisher:
             **evidence,
         }
         first = self._published or reports[0].message.round - 1
-        expired = range(max(first - paths.HUB_ROUNDS, 0) + 1, last.round - paths.HUB_ROUNDS + 1)
-        delete = [round_path(number, paths.REPORT) for number in expired[: paths.HUB_ROUNDS]]
+        expired = range(max(first - kept, 0) + 1, last.round - kept + 1)
+        delete = [round_path(number, paths.REPORT) for number in expired[:kept]]
         tag = f"{self._run.spec.name}.{last.round}.0"
-        await hub.tag(repo, await hub.commit(repo, files, tag, delete=delete), tag)
+        await self._repo.publish(files, tag, delete)
         self._published = last.round
         if self._evidence is evidence:
             self._evidence = {}
-        await hub.prune(repo, self._run.spec.publish.max_commits)

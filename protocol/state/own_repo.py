@@ -1,0 +1,50 @@
+"""A Hub repo that only this node writes to, within the Hub's limits however short the rounds."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from protocol.base.errors import QuotaError
+from protocol.base.interfaces import Hub
+from protocol.spec.hub_plan import GB, HOUR_BLOCKS, WRITES_AN_HOUR
+from protocol.state.clock import Clock
+
+HISTORY_BYTES = 20 * GB
+"""A repo with weights in it is squashed at about this size, before it has `max_commits`."""
+_BURST = 4
+"""Writes by which we may be ahead of our pace when we begin a commit, which takes up to as many."""
+_BLOCKS_A_WRITE = HOUR_BLOCKS / (WRITES_AN_HOUR - 2 * _BURST)
+
+
+class OwnRepo:
+    def __init__(self, hub: Hub, name: str, clock: Clock, max_commits: int) -> None:
+        self._hub = hub
+        self._name = name
+        self._clock = clock
+        self._max_commits = max_commits
+        self._created = False
+        self._paid_until = 0.0
+
+    async def wait_for_turn(self) -> None:
+        """Choose what to publish only after this, so that it is the newest."""
+        await self._clock.reach(int(self._paid_until - _BURST * _BLOCKS_A_WRITE) + 1)
+
+    async def publish(
+        self, files: Mapping[str, bytes | Path], tag: str, delete: Collection[str] = ()
+    ) -> None:
+        hub, name = self._hub, self._name
+        if not self._created:
+            await hub.create(name)
+            self._created = True
+        try:
+            commit = await hub.commit(name, files, tag, delete=delete)
+        except QuotaError:
+            self._spend(await hub.prune(name, 1, _BURST))
+            raise
+        self._spend(2)
+        await hub.tag(name, commit, tag)
+        size = sum(file.stat().st_size for file in files.values() if isinstance(file, Path))
+        max_commits = min(self._max_commits, max(HISTORY_BYTES // max(size, 1), 2))
+        self._spend(await hub.prune(name, max_commits, 2))
+
+    def _spend(self, writes: int) -> None:
+        self._paid_until = max(self._paid_until, self._clock.block) + writes * _BLOCKS_A_WRITE

@@ -1,0 +1,233 @@
+"""When a coordinator writes to the run's repo, and what.
+
+Seals and verdicts are small. Any coordinator commits them when it finds a period's missing, and a
+toy model's other files go with them. A real model's take minutes to upload, so they go in a second
+job, and only the coordinator that sealed a round uploads its files.
+"""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from protocol.base.errors import ConflictError, QuotaError, RefusedError
+from protocol.base.retry import BackgroundJob
+from protocol.messages import Seal
+from protocol.spec.hub_plan import HOUR_BLOCKS, HubPlan, crosses
+from protocol.state.archive import Archive, Index
+from protocol.state.clock import Clock
+from protocol.state.global_state import GlobalState
+from protocol.state.samples import SampleDraw
+from validator.publishing.outbox import Outbox
+from validator.publishing.packing import Packer
+from validator.publishing.records import Records
+from validator.publishing.run_repo import Head, LargeFiles, RunRepo
+from validator.publishing.sampler import Sampler
+
+log = logging.getLogger(__name__)
+
+
+class RunPublisher:
+    def __init__(
+        self,
+        me: str,
+        plan: HubPlan,
+        clock: Clock,
+        state: GlobalState,
+        archive: Archive,
+        records: Records,
+        repo: RunRepo,
+        packer: Packer,
+        folder: Path,
+    ) -> None:
+        self._me = me
+        self._run = run = archive.run
+        self._plan = plan
+        self._clock = clock
+        self._state = state
+        self._hub = archive.hub
+        self._records = records
+        self._repo = repo
+        self._packer = packer
+        self._job = BackgroundJob("publish the run", self._publish, clock.block_seconds)
+        self._uploads = BackgroundJob("upload to the run's repo", self._upload, clock.block_seconds)
+        self._weights, self._rounds, cut = (
+            Outbox(folder / "outbox" / name) for name in ("weights", "rounds", "cut")
+        )
+        draw = SampleDraw(run, plan, clock)
+        self._sampler = Sampler(draw, state.store, packer, cut, self._rounds, self._uploads.request)
+        self._next_weights: Seal | None = None
+        self._next_round: Seal | None = None
+        self._attempted: Index | None = None
+        """What the repo held before a commit of ours that is not yet tagged and pruned after."""
+        self._committing = asyncio.Lock()
+        self._has_ended = asyncio.Event()
+
+    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+        return [self._job.run(), self._uploads.run(), self._sampler.run(), self._stand_by()]
+
+    def request(self) -> None:
+        """Publish whatever is due."""
+        self._records.keep_seals(self._state.recent)
+        self._job.request()
+        if self._plan.uploads_apart:
+            self._uploads.request()
+
+    def note_sealed(self, seal: Seal, base: Seal) -> None:
+        """We sealed this round. Call it before the store is swept."""
+        plan, store = self._plan, self._state.store
+        # Until we seal again, for other validators' audits, or else until the Hub has them.
+        turn = 0 if plan.uploads_apart else seal.round % plan.commit_every
+        store.hold(("contributions", turn), self._packer.contributions(seal))
+        if not plan.uploads_apart:
+            return
+        if plan.sample_parts:
+            self._sampler.add(seal, base)
+        elif not plan.sample_every and crosses(base.round, seal.round, plan.commit_every):
+            self._next_round = seal
+        if crosses(base.round, seal.round, plan.checkpoint_every) or self._is_last(seal.round):
+            self._want_weights(seal)
+
+    async def finish(self) -> None:
+        """The run has ended: the last commit has the weights, and the tag `final`."""
+        self._has_ended.set()
+        head = self._state.head.message
+        if self._plan.uploads_apart and head.hotkey == self._me:
+            self._want_weights(head)
+        if self._me in self._run.spec_for(head.round).coordinators:
+            self.request()
+        await self._job.idle()
+        await self._uploads.idle()
+
+    async def _stand_by(self) -> None:
+        """Upload the last weights if, an hour for each of us, those before us have not."""
+        await self._has_ended.wait()
+        head = self._state.head.message
+        coordinators = self._run.spec_for(head.round).coordinators
+        if self._plan.uploads_apart and self._me in coordinators:
+            hours = 1 + coordinators.index(self._me)
+            await self._clock.reach(self._clock.block + hours * HOUR_BLOCKS)
+            self._want_weights(head)
+            self._uploads.request()
+        await asyncio.Event().wait()
+
+    def _want_weights(self, seal: Seal) -> None:
+        self._records.keep_seals(self._state.recent)
+        self._next_weights = seal
+        self._state.store.hold("weights", seal.pieces)
+
+    def _is_last(self, number: int) -> bool:
+        is_head = number == self._state.head.message.round
+        return self._run.is_over(number + 1) or (self._has_ended.is_set() and is_head)
+
+    async def _publish(self) -> None:
+        async with self._committing:
+            head = await self._settled_head()
+            if not self._is_behind(head.index):
+                return
+            try:
+                large = (
+                    LargeFiles() if self._plan.uploads_apart else await self._pack_all(head.index)
+                )
+                await self._commit(head, large)
+            except QuotaError as error:
+                await self._make_room(error)
+                await self._commit(await self._repo.head(), LargeFiles())
+            finally:
+                if not self._plan.uploads_apart:
+                    self._empty(self._weights.rounds(), self._rounds.rounds())
+
+    def _is_behind(self, old: Index) -> bool:
+        new, every = self._repo.next_index(old, LargeFiles()), self._plan.commit_every
+        if self._is_last(new.round):
+            return new != old or not old.final
+        return crosses(old.round, new.round, every) or crosses(old.judged, new.judged, every)
+
+    async def _pack_all(self, old: Index) -> LargeFiles:
+        self._records.keep_seals(self._state.recent)
+        seals = [each.message for each in self._state.recent if each.message.round > old.round]
+        head = self._state.head.message
+        with self._state.store.holding(head.pieces):
+            for seal in seals:
+                await self._rounds.add(seal.round, partial(self._packer.write_round, seal))
+            is_due = crosses(old.checkpoint, head.round, self._plan.checkpoint_every)
+            if is_due or self._is_last(head.round):
+                await self._weights.add(head.round, partial(self._packer.write_weights, head))
+        return self._packed()
+
+    async def _upload(self) -> None:
+        await self._pack_newest()
+        weights, rounds, large = self._weights.rounds(), self._rounds.rounds(), self._packed()
+        if not large.files:
+            return
+        try:
+            await self._hub.upload(self._run.repo, large.files)
+            async with self._committing:
+                old = await self._settled_head()
+                head = await self._repo.commit(old, large)
+                if number := large.checkpoint if self._plan.sample_every else max(weights + rounds):
+                    await self._repo.tag(head, number)
+                self._empty(weights, rounds)
+                await self._repo.prune(old.index, head.index)
+        except QuotaError as error:
+            await self._make_room(error)
+            self._empty(weights, rounds)
+
+    async def _pack_newest(self) -> None:
+        """On a link too slow for every round, the newest takes the place of those that waited."""
+        if seal := self._next_round:
+            self._next_round = None
+            self._rounds.remove(*self._rounds.rounds())
+            await self._rounds.add(seal.round, partial(self._packer.write_round, seal))
+        if seal := self._next_weights:
+            old = (await self._repo.head()).index
+            if seal.round > old.checkpoint or (self._is_last(seal.round) and not old.final):
+                self._weights.remove(*self._weights.rounds())
+                with self._state.store.holding(seal.pieces):
+                    await self._weights.add(seal.round, partial(self._packer.write_weights, seal))
+            if self._next_weights is seal:
+                self._next_weights = None
+                self._state.store.release("weights")
+
+    def _packed(self) -> LargeFiles:
+        files: dict[str, Path] = {}
+        for number in self._rounds.rounds():
+            files |= self._rounds.files(number)
+        if weights := max(self._weights.rounds(), default=0):
+            return LargeFiles(files | self._weights.files(weights), weights, self._is_last(weights))
+        return LargeFiles(files)
+
+    def _empty(self, weights: list[int], rounds: list[int]) -> None:
+        self._weights.remove(*weights)
+        self._rounds.remove(*rounds)
+
+    async def _commit(self, head: Head, large: LargeFiles) -> None:
+        self._attempted = head.index
+        try:
+            head = await self._repo.commit(head, large)
+        except (ConflictError, RefusedError):
+            self._attempted = None
+            raise
+        await self._settle(head)
+
+    async def _settled_head(self) -> Head:
+        """A commit can land after we have given up on it, and is then tagged here."""
+        head = await self._repo.head()
+        return await self._repo.head() if await self._settle(head) else head
+
+    async def _settle(self, head: Head) -> bool:
+        old, new = self._attempted, head.index
+        if old is None or old == new:
+            return False
+        is_due = crosses(old.round, new.round, self._plan.tag_every) or new.final
+        if not self._plan.uploads_apart and (is_due or old.round == new.round):
+            await self._repo.tag(head, new.round)
+        await self._repo.prune(old, new)
+        self._attempted = None
+        return True
+
+    async def _make_room(self, error: QuotaError) -> None:
+        log.error("%s. We squash the history, and publish only seals and verdicts for now", error)
+        await self._repo.make_room()
