@@ -135,7 +135,7 @@ class _Replay:
         if not self._plan.sample_every:
             is_up = await self._round_files.commit(newest.round)
             return newest.round if is_up else (await self._lineage.before(newest)).round or 1
-        seal, drawn = newest, []
+        seal, drawn = newest, list[int]()
         while seal.round and len(drawn) < 2:
             if self._is_drawn(seal.round) and await self._draw.round(seal.round) == seal.round:
                 drawn.append(seal.round)
