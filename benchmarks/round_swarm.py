@@ -134,7 +134,7 @@ class _Swarm:
             incentives=IncentiveSpec(audits=0),
         )
         publish = PublishSpec(checkpoint_every=16, eval_pages=0)
-        return revise(fit_to_devnet(spec, keys, seats=1), publish=publish.model_dump())
+        return revise(fit_to_devnet(spec, keys, 1, BLOCK_SECONDS), publish=publish.model_dump())
 
 
 def measure_swarm(setup: Setup, update: UpdateConfig) -> list[dict[str, Any]]:

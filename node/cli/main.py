@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from node.cli import devnet, observers, operators, owners
+from node.cli import devnet, observers, operators, owners, planning
 from node.cli.nodejs import hand_over, is_for_nodejs
 from node.cli.options import setting
 from node.system.configuration import load_files
@@ -34,7 +34,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "explain": observers.explain_command,
     "verify": observers.verify_command,
     "devnet": devnet.devnet_command,
-    "init": owners.init_command,
+    "plan": planning.plan_command,
+    "init": planning.init_command,
     "inspect": owners.inspect_command,
     "launch": owners.launch_command,
     "amend": owners.amend_command,

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from node.devnet.client import DevnetBackend, ask, owner_hub
-from node.devnet.server import DEVNET_NETUID, OWNER_USER, Devnet, DevnetInfo, Keys
+from node.devnet.server import BLOCK_SECONDS, DEVNET_NETUID, OWNER_USER, Devnet, DevnetInfo, Keys
 from node.owner.launching.launch import launch, prepare_data, revise
 from node.owner.recipes.demo import demo_spec
 from node.system.backend import DEVNET_NETWORK
@@ -21,17 +21,22 @@ QUICK_PARAMETERS = 2_000_000
 """`QUICK` suits models up to this size on a laptop."""
 
 
-def fit_to_devnet(spec: RunSpec, keys: Keys, seats: int = SEATS) -> RunSpec:
-    """With the devnet's chain, repo and hotkeys, and its pace in place of the default one."""
+def fit_to_devnet(
+    spec: RunSpec, keys: Keys, seats: int = SEATS, block_seconds: float = BLOCK_SECONDS
+) -> RunSpec:
+    """With the devnet's chain, repo and hotkeys, and its pace in place of the default one, or of
+    one that was planned for GPUs and real blocks and is too quick for a laptop."""
     deadlines, blocks = spec.deadlines, spec.blocks_per_round
     seats = len(spec.coordinators) or seats
     parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
-    if (deadlines, blocks) != (Deadlines(), RunSpec.model_fields["blocks_per_round"].default):
-        seats = min(seats, (blocks - deadlines.announce - 1) // deadlines.slot)
-    else:
-        scale = math.ceil(max(parameters / QUICK_PARAMETERS, 1) ** 0.6)
+    scale = math.ceil(max(parameters / QUICK_PARAMETERS, 1) ** 0.6)
+    default = Deadlines(), RunSpec.model_fields["blocks_per_round"].default
+    too_quick = scale > 1 and deadlines.slot * block_seconds < scale * QUICK.slot * BLOCK_SECONDS
+    if (deadlines, blocks) == default or (too_quick and spec.version >= 2):
         deadlines = Deadlines(**{name: scale * value for name, value in QUICK})
         blocks = deadlines.announce + seats * deadlines.slot + 1
+    else:
+        seats = min(seats, deadlines.slots_in(blocks))
     publish, incentives = {"keep_contributions": spec.publish.keep_rounds}, {}
     if parameters > QUICK_PARAMETERS:  # the default budgets are those of a validator with a GPU
         publish["eval_pages"], incentives = 2, {"audits": 1, "audit_rows": 8, "check_rows": 8}
@@ -73,7 +78,8 @@ async def ensure_run(home: Home, devnet: Devnet, spec: RunSpec | None) -> None:
     current = devnet.info.global_repo
     if current and spec is None:
         return
-    fitted = fit_to_devnet(spec or demo_spec(rounds=100), devnet.keys)
+    seconds = devnet.chain.ledger.rules.block_seconds
+    fitted = fit_to_devnet(spec or demo_spec(rounds=100), devnet.keys, block_seconds=seconds)
     note = home.devnet / "specs" / f"{fitted.name}.json"
     if note.exists():
         if note.read_text() != fitted.model_dump_json():

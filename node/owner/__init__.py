@@ -1,2 +1,2 @@
-"""What a run's owner does: prepare `data`, turn `recipes` into a run spec, and sign and amend it
-(`launching`). `documents` and `spec_file` read the files that an owner writes by hand."""
+"""What a run's owner does: prepare `data`, turn `recipes` into a run spec (`planning`), and sign
+and amend it (`launching`). `documents` and `spec_file` read the files that an owner writes."""

@@ -10,17 +10,14 @@ from typing import Self
 import torch
 
 from node.app.checks.findings import Finding, fail, ok, warn
-from node.owner.recipes.needs import Needs, disk_bytes
+from node.owner.recipes.needs import CPU_PARAMETERS, Needs, disk_bytes, validator_gpu_bytes
 from node.system import quotas
 from node.system.settings import NodeSettings, RoleName
 from protocol.spec import RunSpec
 from protocol.training.devices import choose_device
-from protocol.training.memory import RUNTIME_BYTES, ModelSize, estimate, pass_bytes
+from protocol.training.memory import RUNTIME_BYTES, ModelSize, estimate
 from protocol.training.model.causal_lm import parse_config, size_of
-from validator.measuring import whitening
 
-CPU_PARAMETERS = 100_000_000
-"""From this size on, a CPU does too little in a round to earn."""
 OPEN_FILES = 4096
 """A validator of 256 seats has four streams to each, and serves up to 512 more."""
 
@@ -109,9 +106,7 @@ def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeS
 def _gpu_bytes(spec: RunSpec, size: ModelSize, settings: NodeSettings) -> tuple[int, int]:
     """At full speed, and at the least."""
     if settings.role is RoleName.VALIDATOR:
-        one_row = pass_bytes(size, spec.inner.sequence_length, checkpointing=True)
-        covariances = 2 * size.parameters * min(whitening.BLOCK, size.width) // size.width
-        needed = 4 * (size.parameters + covariances) + one_row + RUNTIME_BYTES
+        needed = validator_gpu_bytes(spec, size)
         return needed, needed
     thrifty = replace(settings.local, micro_batch=None, activation_checkpointing=True)
     plain = estimate(size, spec.inner, settings.local, gpus=settings.gpus)

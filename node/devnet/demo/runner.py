@@ -53,7 +53,8 @@ async def run_demo(
         _clear_stage(home, console)
         async with hosting(home, block_seconds=block_seconds) as devnet:
             (home.devnet / _MARK).touch()
-            fitted = fit_to_devnet(spec, devnet.keys, seats=1)
+            seconds = devnet.chain.ledger.rules.block_seconds
+            fitted = fit_to_devnet(spec, devnet.keys, seats=1, block_seconds=seconds)
             lead = 4 * len(players) + 2 * REFRESH_BLOCKS
             run = await launch_on_devnet(home, devnet.info, fitted, data, lead=lead)
             demo = Demo(home, devnet, run, players, console, unigram_entropy(data))

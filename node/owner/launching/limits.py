@@ -8,6 +8,17 @@ from protocol.spec.hub_plan import GB, hub_plan
 
 NEWCOMER_ROUNDS = 3
 """One to catch up in, one to train, and one in which that is judged."""
+DEFAULT_RULES = SubnetRules("", 12.0, 360, 3100, 100, 5000, commit_reveal=True)
+"""Those of a new subnet on the real chain."""
+
+
+def longest_round(rules: SubnetRules) -> int:
+    """In blocks: any longer, and a newcomer's immunity may end before it earns."""
+    return (rules.immunity_period - _pay_delay(rules)) // NEWCOMER_ROUNDS
+
+
+def _pay_delay(rules: SubnetRules) -> int:
+    return rules.weights_rate_limit + rules.tempo * (2 if rules.commit_reveal else 1)
 
 
 def check_limits(spec: RunSpec, rules: SubnetRules) -> None:
@@ -19,8 +30,7 @@ def check_limits(spec: RunSpec, rules: SubnetRules) -> None:
             f"{rules.commitment_quota} bytes in {rules.tempo} blocks; raise blocks_per_round to "
             f"{shortest}{shorter}"
         )
-    delay = rules.weights_rate_limit + rules.tempo * (2 if rules.commit_reveal else 1)
-    if (needed := NEWCOMER_ROUNDS * blocks + delay) > rules.immunity_period:
+    if (needed := NEWCOMER_ROUNDS * blocks + _pay_delay(rules)) > rules.immunity_period:
         problems.append(
             f"a newcomer may need {needed} blocks to earn, but is immune for only "
             f"{rules.immunity_period}; lower blocks_per_round, or raise the immunity period"

@@ -7,10 +7,12 @@ from rich.filesize import decimal
 from node.system.settings import RoleName
 from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
-from protocol.training.memory import ModelSize, estimate
+from protocol.training.memory import RUNTIME_BYTES, ModelSize, estimate, pass_bytes
 
 BLOCK_SECONDS = 12
 SHARDED_GPUS = 8
+CPU_PARAMETERS = 100_000_000
+"""From this size on, a CPU does too little in a round to earn."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,14 @@ class Needs:
             "A coordinator's": f"{decimal(self.coordinator_download_bytes)} down from a full "
             f"roster; needs {_link(self.coordinator_link_bits_per_second)}",
         }
+
+
+def validator_gpu_bytes(spec: RunSpec, size: ModelSize) -> int:
+    from validator.measuring import whitening  # Not before now: it loads torch.
+
+    one_row = pass_bytes(size, spec.inner.sequence_length, checkpointing=True)
+    covariances = 2 * size.parameters * min(whitening.BLOCK, size.width) // size.width
+    return 4 * (size.parameters + covariances) + one_row + RUNTIME_BYTES
 
 
 def disk_bytes(spec: RunSpec, size: ModelSize, role: RoleName) -> int:

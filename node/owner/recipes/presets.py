@@ -20,6 +20,7 @@ def _demo() -> Recipe:
     demo = demo_spec()
     spec = demo.model_dump(mode="json", exclude_defaults=True)
     spec["inner"] = dataclasses.asdict(demo.inner)
+    del spec["schedule"]  # It suits eight rounds, and the planner fits one to the run.
     return Recipe("a preset", spec.pop("model"), spec)
 
 

@@ -10,7 +10,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from node.cli import owners
+from node.cli import owners, planning
 from node.owner.data.prepare import prepare
 from node.owner.data.tokenizer import ByteEncoder
 from node.owner.recipes.presets import PRESETS
@@ -26,7 +26,7 @@ from protocol.training.model.causal_lm import (
 from tests.node.owner.recipes.families import DOCUMENTS, SAMPLES, small_llama
 
 app = typer.Typer()
-app.command("init")(owners.init_command)
+app.command("init")(planning.init_command)
 app.command("inspect")(owners.inspect_command)
 
 
@@ -50,11 +50,16 @@ def checkpoint(tmp_path):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_gives_a_short_spec_that_says_what_memory_it_needs(preset, tmp_path):
-    node("init", preset)
+    output = node("init", preset)
     text = (tmp_path / "run.yaml").read_text()
     assert "# GPU memory: " in text
     assert len(text.splitlines()) < 100
-    assert load_spec(tmp_path / "run.yaml").network is None
+    spec = load_spec(tmp_path / "run.yaml")
+    assert spec.network is None
+    assert spec.inner.weight_decay > 0
+    assert spec.schedule.share(spec.rounds) == pytest.approx(spec.schedule.final_share)
+    assert spec.schedule.decay != "constant"
+    assert ("node demo" in output) == (preset == "demo")
 
 
 def test_the_scaling_sample_keeps_its_training_settings(tmp_path):
@@ -123,7 +128,7 @@ def test_a_key_cannot_break_out_of_a_comment(tmp_path):
     (tmp_path / "c.json").write_text(json.dumps(small_llama() | {"x\nrounds: 7\n#": "a\n\nb"}))
     node("init", "c.json")
     spec = load_spec(tmp_path / "run.yaml")
-    assert (spec.rounds, spec.model["x\nrounds: 7\n#"]) == (None, "a\n\nb")
+    assert (spec.rounds, spec.model["x\nrounds: 7\n#"]) == (100, "a\n\nb")
 
 
 def test_inspect_counts_parameters_and_scores():
@@ -140,7 +145,8 @@ def test_a_status_that_does_not_exist_is_not_counted(tmp_path):
 
 
 def test_inspect_estimates_what_a_run_needs():
-    node("init", "llama-1b")
+    keys = ("deadlines.collect=50", "deadlines.reduce=50", "update.codec=dense")
+    node("init", "llama-1b", *(f"--set={key}" for key in keys))
     needs = json.loads(node("inspect", "run.yaml", "--json"))["needs"]
     # Two bits a value out and four back, within the 50 blocks of the all-reduce.
     assert needs["contribution_bytes"] == pytest.approx(1.1e9 / 4, rel=0.05)

@@ -4,8 +4,9 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from node.owner.recipes.builder import SpecBuilder
-from node.owner.recipes.needs import Needs
+from node.owner.planning.builder import SpecBuilder
+from node.owner.planning.forecast import Forecast
+from node.owner.planning.report import outline
 from protocol.spec import RunSpec
 from protocol.spec.signed import dump_yaml
 
@@ -29,21 +30,25 @@ _REMARKS = {
     "schedule": "The share of the learning rate in each round.",
     "update": "How progress is compressed and merged.",
     "deadlines": "In blocks.",
+    "roster.seats": "The deadlines hold for this many miners.",
+    "publish": "The most that the run puts on the Hub.",
     "model": "A transformers config.",
 }
 
 
-def render(draft: SpecBuilder, needs: Needs) -> str:
-    parameters = draft.architecture.size.parameters
+def render(draft: SpecBuilder) -> str:
+    plan, needs = draft.plan, draft.plan.needs
+    parameters = plan.request.size.parameters
     paragraphs = [
         _comment(
             f"A run of {parameters:,} parameters, from {draft.recipe.kind}.",
+            *(f"{topic}: {text}." for topic, text in outline(plan, Forecast.of(plan)).items()),
             *(f"{topic}: {needs.describe()[topic]}." for topic in ("GPU memory", "Host memory")),
             "Keys that are left out have the defaults of docs/run-spec.md.",
         ),
         *([_comment(*draft.notes)] if draft.notes else []),
     ]
-    document = {key: draft.document[key] for key in RunSpec.model_fields if key in draft.document}
+    document = {key: plan.document[key] for key in RunSpec.model_fields if key in plan.document}
     sections = {key: value for key, value in document.items() if isinstance(value, dict)}
     paragraphs.append("\n".join(_lines({k: v for k, v in document.items() if k not in sections})))
     if hints := [f"{key}: {hint}" for key, hint in _HINTS.items() if key not in document]:

@@ -1,29 +1,25 @@
-"""A recipe, the owner's choices and our defaults, merged into a run spec."""
+"""Reads the source and the data that an owner names, and hands them to the planner."""
 
+import copy
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.tokenizer import ByteEncoder, load_tokenizer
 from node.owner.documents import parse_document
+from node.owner.planning.fleet import Fleet
+from node.owner.planning.forecast import Corpus
+from node.owner.planning.planner import Plan, Request, plan_run
 from node.owner.recipes.readers import is_preset, read_source
 from node.owner.recipes.recipe import Recipe
-from node.owner.spec_file import validate_spec
 from protocol.base.errors import OperatorError
-from protocol.spec import LATEST_VERSION, SPARSE_AUDIT_ROWS, Deadlines, RunSpec
+from protocol.spec import RunSpec
+from protocol.training.data.shards import DEFAULT_SHARD_TOKENS, token_dtype
 from protocol.training.memory import ModelSize
-from protocol.update.config import MUON_MOMENTUM
-
-if TYPE_CHECKING:
-    from node.owner.recipes.architecture import Architecture
-
-PRETRAINED_RATE = 1e-4
-WARMUP_ROUNDS = 3
-
-_DEFAULT_BLOCKS: int = RunSpec.model_fields["blocks_per_round"].default
 
 
 @dataclass(frozen=True)
@@ -32,16 +28,17 @@ class Choices:
     """By dotted key of the run spec. These have the last word."""
     pretrained: bool = False
     data: Path | None = None
-    steps_per_round: int = 100
+    steps_per_round: int | None = None
+    fleet: Fleet = field(default_factory=Fleet)
+    tokens: float | None = None
+    data_tokens: float | None = None
 
 
 @dataclass(frozen=True)
 class SpecBuilder:
     recipe: Recipe
-    architecture: "Architecture"
-    document: dict[str, Any]
-    """Only the keys that are worth the owner's attention."""
-    spec: RunSpec
+    plan: Plan
+    corpus: Corpus | None
     notes: list[str]
 
 
@@ -66,72 +63,62 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
     from node.owner.recipes.architecture import build
 
     architecture = build(recipe, source)
-    size, notes = architecture.size, [*recipe.notes, *architecture.notes]
-    document = {"version": LATEST_VERSION, "name": _name(source)}
-    document |= {"blocks_per_round": _DEFAULT_BLOCKS} | recipe.spec
-    document["model"] = architecture.settings
-    document |= _training(recipe, architecture, choices, notes)
+    size, stated = architecture.size, _stated(source, recipe, choices, folder)
+    stated["model"] = architecture.settings
+    plan = plan_run(
+        Request(
+            size,
+            architecture.context,
+            choices.fleet,
+            stated,
+            choices.tokens,
+            recipe.schedule,
+            choices.steps_per_round,
+            source,
+        )
+    )
+    architecture.check_length(plan.spec.inner.sequence_length)
+    notes = [*recipe.notes, *architecture.notes, *_explain(plan)]
+    notes += _check_data(choices.data, plan.spec, source if choices.pretrained else None, size)
+    return SpecBuilder(recipe, plan, _corpus(choices, size), notes)
+
+
+def _stated(source: str, recipe: Recipe, choices: Choices, folder: Path) -> dict[str, Any]:
+    stated = {"name": _name(source)} | copy.deepcopy(recipe.spec)
     if choices.pretrained:
-        document["start_from"] = _reference(source, folder)
+        stated["start_from"] = _reference(source, folder)
     if choices.data:
-        document["data"] = {"path": _relative(choices.data, folder)}
-    document |= _pace(choices.values.get("blocks_per_round"))
+        stated["data"] = {"path": _relative(choices.data, folder)}
     for key, value in choices.values.items():
         if not key.startswith("model."):
-            _assign(document, key, _reference(value, folder) if key == "data.tokenizer" else value)
-    spec = validate_spec(document, f"the run spec for {source}")
-    architecture.check_length(spec.inner.sequence_length)
-    notes += _check_data(choices.data, spec, source if choices.pretrained else None, size)
-    return SpecBuilder(recipe, architecture, document, spec, notes)
+            _assign(stated, key, _reference(value, folder) if key == "data.tokenizer" else value)
+    return stated
 
 
-def _training(
-    recipe: Recipe, architecture: "Architecture", choices: Choices, notes: list[str]
-) -> dict[str, Any]:
-    size, given = architecture.size, recipe.spec.get("inner", {})
-    length = min(architecture.context or 2048, 2048, 2 ** size.width.bit_length())
-    defaults = {
-        "optimizer": "adamw" if choices.pretrained else "muon",
-        # The demo's measured rate, falling with the width as muP has it.
-        "learning_rate": float(f"{0.012 * min(128 / size.width, 1):.1g}"),
-        "batch_size": 2 ** min(max((size.parameters // 4096 // length).bit_length(), 3), 8),
-        "sequence_length": length,
-    }
-    if choices.pretrained:
-        defaults["learning_rate"] = PRETRAINED_RATE
-    is_sparse = choices.values.get("update.codec") == "sparse"
-    if choices.values.get("inner.optimizer", (defaults | given)["optimizer"]) == "muon":
-        defaults["muon_momentum"] = MUON_MOMENTUM["sparse" if is_sparse else "dense"]
-    ours = [key for key in defaults if key not in given and f"inner.{key}" not in choices.values]
-    if ours:
-        listed = ", ".join(f"{key} {defaults[key]}" for key in ours)
-        notes.append(f"Our starting values, not tuned for this model: {listed}.")
-    training: dict[str, Any] = {"inner": defaults | given}
-    if is_sparse:
-        training["incentives"] = {"audit_rows": SPARSE_AUDIT_ROWS}
-    if recipe.schedule:
-        training |= recipe.schedule.in_rounds(choices.steps_per_round)
-        notes.append(
-            f"The schedule's steps became rounds at {choices.steps_per_round} inner steps a round "
-            f"(--steps-per-round): {recipe.schedule.warmup:,} of warm-up, "
-            f"{recipe.schedule.decay_steps:,} of decay. The batch is each miner's."
+def _explain(plan: Plan) -> Iterator[str]:
+    request, inner = plan.request, plan.document["inner"]
+    if ours := [key for key in inner if key not in request.stated.get("inner", {})]:
+        listed = ", ".join(f"{key} {inner[key]}" for key in ours)
+        yield f"Our starting values, not tuned for this model: {listed}."
+    if schedule := request.schedule:
+        steps = f"{request.steps_per_round or plan.steps_per_round} inner steps a round"
+        flag = " (--steps-per-round)" if request.steps_per_round else ""
+        yield (
+            f"The schedule's steps became rounds at {steps}{flag}: {schedule.warmup:,} of warm-up, "
+            f"{schedule.decay_steps:,} of decay{', fitted to --tokens' if request.tokens else ''}. "
+            "The batch is each miner's."
         )
-    elif "learning_rate" not in given and not choices.pretrained:
-        training["schedule"] = {"warmup_rounds": WARMUP_ROUNDS}
-    return training
 
 
-def _pace(blocks_per_round: object) -> dict[str, Any]:
-    """A shorter round takes its deadlines with it. Finality's lag does not shrink."""
-    if not isinstance(blocks_per_round, int) or blocks_per_round >= _DEFAULT_BLOCKS:
-        return {}
-    deadlines = {
-        phase: max(blocks * blocks_per_round // _DEFAULT_BLOCKS, 2)
-        for phase, blocks in Deadlines().model_dump().items()
-    }
-    deadlines["anchor"] = Deadlines().anchor
-    least = deadlines["collect"] + deadlines["reduce"] + deadlines["anchor"] + 2
-    return {"deadlines": deadlines | {"slot": max(deadlines["slot"], least)}}
+def _corpus(choices: Choices, size: ModelSize) -> Corpus | None:
+    if tokens := choices.data_tokens:
+        width = token_dtype(size.vocab_size).itemsize
+        return Corpus(tokens, int(tokens * width), DEFAULT_SHARD_TOKENS)
+    if choices.data is None or not is_prepared(choices.data):
+        return None
+    index = read_manifest(choices.data)
+    counts = [shard.tokens for shard in index.train]
+    return Corpus(sum(counts), sum(map(index.file_size, index.shards)), max(counts))
 
 
 def _check_data(

@@ -1,0 +1,76 @@
+"""The miners that a run is planned for: their cards, their links and their speed."""
+
+from dataclasses import dataclass
+
+from node.owner.planning.hardware import LINK, MINERS, VALIDATOR_LINK, Card, usual_card
+from node.owner.planning.wording import check_range
+from protocol.spec import MAX_SEATS, RunSpec
+from protocol.training.config import LocalConfig
+from protocol.training.memory import ModelSize, estimate
+
+UTILISATION = 0.4
+"""The share of a card's peak rate that training is assumed to reach."""
+RECOMPUTING = 4 / 3
+"""Activation checkpointing repeats the forward pass."""
+LAYER_SECONDS = 0.002
+"""However small the batch, a step must launch each layer's kernels."""
+GOODPUT = 0.9
+"""The share of a link's rate that is left for payload."""
+MAX_LINK = 1_000_000
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """Links are in Mbit/s, each way."""
+
+    miners: int = MINERS
+    card: Card | None = None
+    link: float = LINK
+    validator_link: float = VALIDATOR_LINK
+    gpus_per_miner: int = 1
+    tokens_per_second: float | None = None
+    """One miner's, as `node bench` measured it."""
+
+    def __post_init__(self) -> None:
+        check_range("--miners", self.miners, 1, MAX_SEATS)
+        check_range("--link", self.link, 0.1, MAX_LINK)
+        check_range("--validator-link", self.validator_link, 0.1, MAX_LINK)
+        check_range("--gpus-per-miner", self.gpus_per_miner, 1, 64)
+
+    def card_for(self, size: ModelSize) -> Card | None:
+        """None, if all that we know of it is its speed."""
+        return self.card or (None if self.tokens_per_second else usual_card(size.parameters))
+
+    def gpu_bytes(self, spec: RunSpec, size: ModelSize, *, checkpointing: bool) -> int:
+        local = LocalConfig(activation_checkpointing=checkpointing)
+        return estimate(size, spec.inner, local, gpus=self.gpus_per_miner).device
+
+    def holds(self, spec: RunSpec, size: ModelSize, *, checkpointing: bool) -> bool:
+        if (card := self.card_for(size)) is None or card.gib is None:
+            return True
+        return self.gpu_bytes(spec, size, checkpointing=checkpointing) <= card.gib * 2**30
+
+    def speed(self, spec: RunSpec, size: ModelSize) -> float:
+        """One miner's tokens a second."""
+        if self.tokens_per_second:
+            return self.tokens_per_second
+        card = self.card or usual_card(size.parameters)
+        # Six operations for each weight, and attention's twelve for each pair of positions.
+        attention = 12 * size.layers * size.width * spec.inner.sequence_length
+        flops = float(6 * _active_parameters(size) + attention)
+        if not self.holds(spec, size, checkpointing=False):
+            flops *= RECOMPUTING
+        rate = self.gpus_per_miner * card.teraflops * 1e12 * UTILISATION / flops
+        return min(rate, spec.inner.page_tokens / (size.layers * LAYER_SECONDS))
+
+
+def transfer_seconds(size: float, link: float) -> float:
+    return 8 * size / (link * 1e6 * GOODPUT)
+
+
+def _active_parameters(size: ModelSize) -> int:
+    """In a mixture of experts, a token passes through only some of them."""
+    if not size.experts:
+        return size.parameters
+    layer = size.width * (4 * size.width + 3 * size.feed_forward)
+    return min(size.embeddings + size.layers * layer, size.parameters)

@@ -1,0 +1,255 @@
+"""The planner: a pure function from a model, a fleet and a budget to a run spec.
+
+What counts is the number of outer steps, so a round is as short as the links allow. Whatever the
+source or the owner states is kept, and the rest is chosen around it.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from node.owner.planning import pace, training
+from node.owner.planning.efficiency import CODECS, estimate_efficiency
+from node.owner.planning.fleet import Fleet
+from node.owner.recipes.needs import BLOCK_SECONDS, Needs
+from node.owner.recipes.recipe import StepSchedule
+from node.owner.spec_file import validate_spec
+from protocol.base.errors import OperatorError
+from protocol.spec import LATEST_VERSION, SPARSE_AUDIT_ROWS, Deadlines, RunSpec
+from protocol.spec.hub_plan import hub_plan
+from protocol.training.config import MAX_ROUNDS
+from protocol.training.memory import ModelSize
+from protocol.update.config import MUON_MOMENTUM, PRESETS
+
+Document = dict[str, Any]
+
+STEPS_A_ROUND = 15
+"""The fewest: as many as the quality benchmark takes."""
+FEWEST_ROUNDS = 4
+"""Whatever the budget: a warm-up and a decay need that many."""
+USUAL_ROUNDS = 100
+"""With no budget given, a run has at least as many rounds as the quality benchmark."""
+TOKENS_A_PARAMETER = 20
+"""Chinchilla's compute-optimal ratio. Continued training gets one."""
+HUB_BUDGET = {"gb_per_day": 48, "gb_stored": 190}
+
+
+@dataclass(frozen=True)
+class Request:
+    size: ModelSize
+    context: int | None
+    """The most positions that the model takes."""
+    fleet: Fleet
+    stated: Document
+    """Keys of the spec that the source or the owner decided; at least `name` and `model`."""
+    tokens: float | None = None
+    schedule: StepSchedule | None = None
+    """The source's own."""
+    steps_per_round: int | None = None
+    """Turns that schedule into rounds, in place of the fleet's own steps."""
+    source: str = "the model"
+    """Named in errors."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    document: Document
+    """Only the keys that were chosen or stated."""
+    spec: RunSpec
+
+    @property
+    def miners(self) -> int:
+        return _miners(self.request, self.spec)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs.of(self.spec, self.request.size)
+
+    @property
+    def tokens_per_second(self) -> float:
+        """One miner's."""
+        return self.request.fleet.speed(self.spec, self.request.size)
+
+    @property
+    def steps_per_round(self) -> int:
+        return _steps(self.request, self.spec, self.spec.blocks_per_round)
+
+    @property
+    def tokens(self) -> int:
+        seconds = (self.spec.rounds or 0) * self.spec.blocks_per_round * BLOCK_SECONDS
+        return round(seconds * self.miners * self.tokens_per_second)
+
+    @property
+    def phases(self) -> pace.Phases:
+        return pace.Phases.of(self.spec, self.request.size, self.request.fleet)
+
+    @property
+    def has_headroom(self) -> bool:
+        return pace.has_headroom(self.spec, self.phases)
+
+    @property
+    def efficiency(self) -> float:
+        spec = self.spec
+        return estimate_efficiency(spec.update.codec, self.miners, spec.rounds or USUAL_ROUNDS)
+
+
+def plan_run(request: Request) -> Plan:
+    """With the codec that wastes the least, among those that the links can carry."""
+    stated = _section(request.stated, "update").get("codec")
+    plans = [_plan_with(codec, request) for codec in ([stated] if stated in CODECS else CODECS)]
+    if fitting := [plan for plan in plans if plan.has_headroom]:
+        return max(fitting, key=lambda plan: plan.efficiency)
+    return min(plans, key=lambda plan: plan.phases.until_applied)
+
+
+def _plan_with(codec: str, request: Request) -> Plan:
+    chosen = _first_choices(codec, request)
+    chosen["inner"]["batch_size"] = _batch_size(request, _draft(chosen, request))
+    draft = _draft(chosen, request)
+    chosen |= _pace(request, draft)
+    chosen |= _end_and_schedule(request, draft, chosen["blocks_per_round"])
+    chosen["publish"] = _hub_budget(request, _validate(_merge(chosen, request.stated), request))
+    document = _merge(chosen, request.stated)
+    return Plan(request, document, _validate(document, request))
+
+
+def _first_choices(codec: str, request: Request) -> Document:
+    """Those that depend on neither the pace nor the budget."""
+    fleet, update = request.fleet, PRESETS[codec]
+    inner = training.inner_defaults(request.size, request.context, _is_pretrained(request))
+    if (inner | _section(request.stated, "inner"))["optimizer"] == "muon":
+        inner["muon_momentum"] = MUON_MOMENTUM[codec]
+    keys = ["codec", "k"] if codec == "sparse" else ["codec"]
+    keys += ["bits", "result_bits", "outer_rate", "outer_momentum"]
+    chosen: Document = {
+        "version": LATEST_VERSION,
+        "inner": inner,
+        "update": {key: getattr(update, key) for key in keys},
+        "roster": {"seats": fleet.miners, "newcomer_seats": math.ceil(fleet.miners / 8)},
+    }
+    if codec == "sparse":
+        chosen["incentives"] = {"audit_rows": SPARSE_AUDIT_ROWS}
+    if fleet.gpus_per_miner > 1:
+        chosen["sharding"] = True
+    return chosen
+
+
+def _draft(chosen: Document, request: Request) -> RunSpec:
+    """The choices so far, checked. A stated pace or schedule may be whole only once ours joins."""
+    later = ("blocks_per_round", "deadlines", "schedule", "coordinators")
+    stated = {key: value for key, value in request.stated.items() if key not in later}
+    return _validate(_merge(chosen, stated), request)
+
+
+def _batch_size(request: Request, draft: RunSpec) -> int:
+    """Small enough that a slow card still takes its steps in the round that the links allow."""
+    miners, length = _miners(request, draft), draft.inner.sequence_length
+    blocks = _stated_blocks(request) or _shortest_round(request, draft, 0)
+    a_round = request.fleet.speed(draft, request.size) * blocks * BLOCK_SECONDS
+    usual = max(_usual_tokens(request), USUAL_ROUNDS * miners * a_round)
+    tokens = draft.rounds * miners * a_round if draft.rounds else request.tokens or usual
+    share = training.global_batch(tokens) / miners
+    return training.batch_size(request.size, length, share, most=a_round / STEPS_A_ROUND)
+
+
+def _pace(request: Request, draft: RunSpec) -> Document:
+    step = draft.inner.page_tokens / request.fleet.speed(draft, request.size)
+    steps = request.steps_per_round if request.schedule else None
+    least = (steps or STEPS_A_ROUND) * step / BLOCK_SECONDS
+    blocks = _stated_blocks(request) or _shortest_round(request, draft, least)
+    deadlines = _stated_deadlines(request)
+    if len(deadlines) < len(Deadlines.model_fields):
+        phases = pace.Phases.of(draft, request.size, request.fleet)
+        deadlines = pace.choose_deadlines(blocks, phases, deadlines)
+    return {"blocks_per_round": blocks, "deadlines": deadlines}
+
+
+def _shortest_round(request: Request, draft: RunSpec, least: float) -> int:
+    phases = pace.Phases.of(draft, request.size, request.fleet)
+    return pace.shortest_round(phases, _stated_deadlines(request), least)
+
+
+def _end_and_schedule(request: Request, draft: RunSpec, blocks: int) -> Document:
+    steps, theirs = _steps(request, draft, blocks), request.schedule
+    per_round = request.steps_per_round or steps
+    if theirs and theirs.total and not request.tokens:
+        return theirs.in_rounds(per_round)
+    speed = _miners(request, draft) * request.fleet.speed(draft, request.size)
+    rounds = draft.rounds or _rounds(request, speed * blocks * BLOCK_SECONDS)
+    if theirs:
+        fitted = training.stretched(theirs, rounds * per_round)
+        return fitted.in_rounds(per_round) | {"rounds": rounds}
+    schedule = training.own_schedule(rounds, steps, _is_pretrained(request))
+    stated = _counts(schedule | _section(request.stated, "schedule"))
+    left = rounds - stated.get("warmup_rounds", 0) - stated.get("hold_rounds", 0)
+    return {"rounds": rounds, "schedule": schedule | {"decay_rounds": max(left, 1)}}
+
+
+def _rounds(request: Request, tokens_a_round: float) -> int:
+    rounds = math.ceil((request.tokens or _usual_tokens(request)) / tokens_a_round)
+    if rounds > MAX_ROUNDS:
+        raise OperatorError(
+            f"these miners would need over {MAX_ROUNDS:,} rounds; lower --tokens, or add miners"
+        )
+    return max(rounds, FEWEST_ROUNDS if request.tokens else USUAL_ROUNDS)
+
+
+def _hub_budget(request: Request, spec: RunSpec) -> Document:
+    """The usual budget, doubled until it holds the least that this model must publish."""
+    budget = dict(HUB_BUDGET) if spec.version > 1 else {}
+    while budget:
+        trial = spec.model_copy(update={"publish": spec.publish.model_copy(update=budget)})
+        if hub_plan(trial, request.size.parameters).fits(trial):
+            break
+        budget = {key: 2 * limit for key, limit in budget.items()}
+    return budget
+
+
+def _miners(request: Request, spec: RunSpec) -> int:
+    return min(request.fleet.miners, spec.roster.seats)
+
+
+def _steps(request: Request, spec: RunSpec, blocks: int) -> int:
+    tokens = request.fleet.speed(spec, request.size) * blocks * BLOCK_SECONDS
+    return max(round(tokens / spec.inner.page_tokens), 1)
+
+
+def _usual_tokens(request: Request) -> int:
+    return request.size.parameters * (1 if _is_pretrained(request) else TOKENS_A_PARAMETER)
+
+
+def _is_pretrained(request: Request) -> bool:
+    return bool(request.stated.get("start_from"))
+
+
+def _stated_blocks(request: Request) -> int | None:
+    return _counts(request.stated).get("blocks_per_round")
+
+
+def _stated_deadlines(request: Request) -> dict[str, int]:
+    stated = _counts(_section(request.stated, "deadlines"))
+    return {phase: stated[phase] for phase in Deadlines.model_fields if stated.get(phase)}
+
+
+def _counts(section: Mapping[str, Any]) -> dict[str, int]:
+    """A value of another kind is left for the spec's validation, which explains it."""
+    return {key: value for key, value in section.items() if type(value) is int and value >= 0}
+
+
+def _section(document: Mapping[str, Any], key: str) -> Document:
+    return section if isinstance(section := document.get(key), dict) else {}
+
+
+def _merge(chosen: Document, stated: Document) -> Document:
+    sections = {
+        key: chosen[key] | stated[key]
+        for key in chosen
+        if isinstance(chosen[key], dict) and isinstance(stated.get(key), dict)
+    }
+    return {key: value for key, value in (chosen | stated | sections).items() if value != {}}
+
+
+def _validate(document: Document, request: Request) -> RunSpec:
+    return validate_spec(document, f"the run spec for {request.source}")

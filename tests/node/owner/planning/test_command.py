@@ -1,0 +1,102 @@
+"""`node plan`, as an owner types it."""
+
+import json
+import shlex
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from node.cli.planning import plan_command
+from node.owner.data.prepare import prepare
+from node.owner.planning.hardware import find_card
+from node.owner.planning.wording import parse_count
+from node.owner.spec_file import load_spec
+from protocol.base.errors import OperatorError
+
+app = typer.Typer()
+app.command()(plan_command)
+
+
+def plan(arguments):
+    result = CliRunner().invoke(app, shlex.split(arguments), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_json_describes_the_spec_that_is_written(tmp_path):
+    flags = "--miners 64 --gpu h100 --link 20 --tokens 100e9 --json --out run.yaml"
+    facts, spec = json.loads(plan(f"llama-1b {flags}")), load_spec(tmp_path / "run.yaml")
+    written = (spec.blocks_per_round, spec.rounds, spec.update.codec)
+    assert (facts["blocks_per_round"], facts["rounds"], facts["codec"]) == written
+    steps = facts["rounds"] * facts["steps_per_round"]
+    assert steps * 64 * spec.inner.page_tokens == pytest.approx(100e9, rel=0.05)
+    assert facts["days"] == pytest.approx(spec.rounds * spec.blocks_per_round / 7200)
+    assert facts["hub_bytes_stored"] > facts["hub_bytes_per_day"] > 4.4e9
+    assert facts["miner_disk_bytes"] > 4 * 4.4e9
+
+
+def test_without_out_it_only_reports(tmp_path):
+    index = prepare([__file__], tmp_path / "data")
+    arguments = "demo --miners 2 --gpu cpu --tokens 1B --data data --price 0.5"
+    facts, text = json.loads(plan(f"{arguments} --json")), " ".join(plan(arguments).split())
+    assert facts["epochs"] == pytest.approx(facts["tokens"] / index.train[0].tokens)
+    assert f"{facts['cost']:,.2f} at your price" in text
+    assert "measured nothing on a GPU" in text
+    assert "Warning: The run reads its data" in text
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--gpu h10", "did you mean h100"),
+        ("--gpu tpu", "--tokens-per-second"),
+        ("--miners 0", "--miners is 0"),
+        ("--miners 257", "from 1 to 256"),
+        ("--link 0", "--link"),
+        ("--link nan", "--link"),
+        ("--validator-link -5", "--validator-link"),
+        ("--price nan", "--price"),
+        ("--tokens 0", "--tokens"),
+        ("--tokens lots", "as in 100e9"),
+        ("--tokens 1e999", "--tokens"),
+        ("--tokens 1,500B", "--tokens"),
+        ("--tokens-per-second 0", "--tokens-per-second"),
+        ("--tokens 1e15 --tokens-per-second 1", "lower --tokens"),
+        ("--out mine.yaml", "--overwrite"),
+        ("--out mine.yaml/run.yaml", "cannot write"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_loses_nothing(arguments, cause, tmp_path):
+    (tmp_path / "mine.yaml").write_text("mine")
+    with pytest.raises(OperatorError, match=cause):
+        plan(f"demo --out run.yaml {arguments}")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    "text", ["100e9", "1E+11", "100B", "100 b", "0.1T", "100G", "100,000,000,000", "100_000M"]
+)
+def test_tokens_are_read_as_people_type_them(text):
+    assert parse_count(text, "--tokens") == 100e9
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("H100 SXM", "h100"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("4090", "rtx4090"),
+        ("A100-80GB", "a100"),
+        ("A100-SXM4-40GB", "a100-40gb"),
+        ("H100 PCIe", "h100-pcie"),
+    ],
+)
+def test_cards_are_read_as_providers_list_them(typed, name):
+    assert find_card(typed).name == name

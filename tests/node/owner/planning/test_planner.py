@@ -1,0 +1,186 @@
+"""The planner as a pure function: no model is built."""
+
+import random
+
+import pytest
+
+from node.devnet.owner import fit_to_devnet
+from node.devnet.server import Keys
+from node.owner.launching.launch import revise
+from node.owner.launching.limits import DEFAULT_RULES, check_limits
+from node.owner.planning.cautions import cautions
+from node.owner.planning.fleet import Fleet
+from node.owner.planning.forecast import Corpus, Forecast
+from node.owner.planning.hardware import CARDS
+from node.owner.planning.planner import Request, plan_run
+from node.owner.recipes.recipe import StepSchedule
+from node.system.home import Home
+from protocol.base.errors import OperatorError
+from protocol.spec.hub_plan import hub_plan
+from protocol.training.memory import ModelSize
+from tests.protocol.runs import address
+
+CROWD = Fleet(64, CARDS["h100"], link=20)
+
+
+def planned(fleet=CROWD, tokens=100e9, width=2048, layers=22, theirs=None, **stated):
+    """By default a Llama of about 1.1B."""
+    vocab_size = 32000 if width > 256 else 256
+    model = {
+        "model_type": "llama",
+        "vocab_size": vocab_size,
+        "hidden_size": width,
+        "intermediate_size": 9 * width // 4,
+        "num_hidden_layers": layers,
+        "num_attention_heads": width // 32,
+    }
+    size = ModelSize.of(model, width * (2 * vocab_size + layers * 43 * width // 4))
+    stated = {"name": "run", "model": model} | stated
+    return plan_run(Request(size, 2048, fleet, stated, tokens, theirs))
+
+
+def warned(plan, words, corpus=None):
+    return any(words in text for text in cautions(plan, corpus))
+
+
+def assert_transfers_fit_twice(plan):
+    spec, fleet, count = plan.spec, plan.request.fleet, plan.request.size.parameters
+    contribution = spec.update.contribution_bytes(count)
+    result = spec.update.result_bytes(count, spec.roster.seats)
+    collect, reduce = (12e6 / 8 * each for each in (spec.deadlines.collect, spec.deadlines.reduce))
+    assert 2 * contribution <= collect * fleet.link
+    assert 2 * contribution * fleet.miners <= collect * fleet.validator_link
+    assert 2 * (contribution + result) <= reduce * fleet.link
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_planned_spec_launches_fits_its_links_and_spends_its_budget(seed, tmp_path):
+    draw = random.Random(seed).choice
+    width, layers = draw([(64, 2), (256, 4), (768, 12), (2048, 22), (4096, 32)])
+    card = CARDS["cpu" if width == 64 else draw(["h100", "a100", "rtx4090", "b200"])]
+    fleet = Fleet(draw([1, 2, 8, 64, 256]), card, draw([10, 20, 100, 1000]), draw([1000, 10000]))
+    tokens = draw([1e6, 1e9, 1e11, 1e12])
+    plan = planned(fleet, tokens, width, layers)
+    spec = revise(plan.spec, coordinators=[address(name) for name in "abc"])
+    check_limits(spec, DEFAULT_RULES)
+    assert hub_plan(spec, plan.request.size.parameters).fits(spec)
+    assert_transfers_fit_twice(plan)
+    assert plan.steps_per_round >= 15
+    assert plan.tokens >= tokens
+    assert plan.tokens * (spec.rounds - 1) / spec.rounds < tokens or spec.rounds == 4
+    shares = [spec.schedule.share(each) for each in (spec.schedule.warmup_rounds, spec.rounds)]
+    assert shares == pytest.approx([1, spec.schedule.final_share])
+    assert not warned(plan, "link will not do")
+    if layers < 22:
+        assert fit_to_devnet(plan.spec, Keys(Home(tmp_path))).rounds == spec.rounds
+
+
+def test_sixty_four_h100s_on_a_slow_link_get_a_sane_batch_and_the_truth():
+    plan = planned()
+    forecast = Forecast.of(plan, Corpus(50e9, 100 * 10**9, 2**29), price=2)
+    assert_transfers_fit_twice(plan)
+    assert 2e6 < forecast.global_batch_tokens < 8e6
+    assert forecast.overlap < 0.55
+    assert forecast.days == pytest.approx(100e9 / (64 * 51_000) / 86400, rel=0.08)
+    assert forecast.cost == pytest.approx(2 * 65 * 24 * forecast.days)
+    assert forecast.epochs == pytest.approx(2, rel=0.05)
+    assert forecast.hub_bytes_per_day < 50e9
+    assert 100e9 < forecast.hub_bytes_stored < 300e9
+    assert warned(plan, "Miners are wasted")
+
+
+def test_a_faster_link_buys_more_rounds():
+    slow, fast = (planned(Fleet(8, CARDS["h100"], link)) for link in (20, 1000))
+    assert fast.spec.blocks_per_round == 25
+    assert fast.spec.rounds > slow.spec.rounds
+    assert not cautions(fast)
+
+
+def test_a_measured_speed_replaces_the_card():
+    forecast = Forecast.of(planned(Fleet(8, tokens_per_second=10_000), 8 * 10_000 * 86400 * 30))
+    assert (forecast.gpu, forecast.days) == (None, pytest.approx(30, rel=0.01))
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value"),
+    [
+        ("inner", "batch_size", 3),
+        ("inner", "weight_decay", 0),
+        ("update", "codec", "sparse"),
+        ("update", "bits", 8),
+        ("deadlines", "collect", 200),
+        ("deadlines", "announce", 60),
+        ("deadlines", "slot", 400),
+        ("schedule", "decay", "cosine"),
+        ("schedule", "warmup_rounds", 9),
+        ("roster", "seats", 100),
+        ("publish", "gb_per_day", 500),
+    ],
+)
+def test_a_stated_value_wins_and_the_rest_fits_around_it(section, key, value):
+    plan = planned(**{section: {key: value}})
+    assert getattr(getattr(plan.spec, section), key) == value
+    assert_transfers_fit_twice(plan)
+    schedule = plan.spec.schedule
+    assert schedule.warmup_rounds + schedule.decay_rounds == plan.spec.rounds
+
+
+def test_a_sources_schedule_keeps_its_shape_and_ends_with_the_budget():
+    theirs = StepSchedule(2000, decay="cosine", decay_steps=98000, final_share=0.2, total=100_000)
+    plan = planned(Fleet(8, CARDS["h100"], 1000), theirs=theirs)
+    schedule = plan.spec.schedule
+    assert schedule.warmup_rounds == round(2000 / plan.steps_per_round)
+    assert (schedule.decay, schedule.share(plan.spec.rounds)) == ("cosine", pytest.approx(0.2))
+    assert schedule.share(plan.spec.rounds * 3 // 4) > 0.25
+    assert plan.tokens == pytest.approx(100e9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"fleet": Fleet(8, CARDS["l4"]), "width": 4096}, "card will not do"),
+        ({"fleet": Fleet(8, CARDS["cpu"])}, "CPU is too slow"),
+        ({"fleet": Fleet(64, link=0.1)}, "raise --link"),
+        ({"fleet": Fleet(64, link=1000, validator_link=1)}, "raise --validator-link"),
+        ({"blocks_per_round": 25}, "link will not do"),
+        ({"fleet": Fleet(8, link=1000), "blocks_per_round": 1000}, "waste GPUs"),
+        ({"blocks_per_round": 2000}, "will refuse"),
+        ({"roster": {"seats": 8}}, "Only 8 of 64"),
+        ({"inner": {"batch_size": 1024}}, "inner.batch_size=32"),
+        ({"tokens": 1e6}, "where --tokens says 1M"),
+        ({"rounds": 500}, "where --tokens says 100B"),
+    ],
+)
+def test_what_will_not_do_is_said(changes, words):
+    assert warned(planned(**changes), words)
+    assert not warned(planned(Fleet(8, link=1000)), words)
+
+
+def test_too_little_data_and_too_small_shards_are_said():
+    plan = planned()
+    assert warned(plan, "reads its data 10 times", Corpus(10e9, 1, 2**29))
+    assert warned(plan, "--shard-tokens", Corpus(200e9, 1, 2**26))
+    assert cautions(plan, Corpus(200e9, 1, 2**29)) == cautions(plan)
+
+
+@pytest.mark.parametrize(
+    ("stated", "cause"),
+    [
+        ({"blocks_per_round": 10}, "too short"),
+        ({"blocks_per_round": "soon"}, "blocks_per_round"),
+        ({"deadlines": {"slot": 5}}, "slot is 5"),
+        ({"deadlines": {"colect": 5}}, "did you mean collect"),
+        ({"schedule": 3}, "schedule"),
+        ({"update": {"codec": "zip"}}, "codec"),
+        ({"rounds": 0}, "rounds"),
+    ],
+)
+def test_a_bad_stated_value_is_named(stated, cause):
+    with pytest.raises(OperatorError, match=cause):
+        planned(**stated)
+
+
+def test_the_devnet_slows_a_planned_pace_that_a_laptop_cannot_keep(tmp_path):
+    spec, keys = planned(Fleet(2), 1e9, width=512, layers=4).spec, Keys(Home(tmp_path))
+    assert fit_to_devnet(spec, keys).deadlines.slot > 4 * spec.deadlines.slot
+    assert fit_to_devnet(spec, keys, block_seconds=12).deadlines == spec.deadlines
