@@ -20,7 +20,7 @@ services:
     ports: ["${SWARM_PORT:-7575}:${SWARM_PORT:-7575}"]
     volumes: ["state:/state"]
     restart: unless-stopped
-    stop_grace_period: 20s
+    stop_grace_period: 5m
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     logging:

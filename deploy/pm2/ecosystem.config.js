@@ -8,8 +8,8 @@ module.exports = {
       args: "run --role miner --require-run",
       interpreter: "none",
       cwd: __dirname,
-      // A node takes up to 8 s to save its state, and pm2 would kill it after 1.6 s.
-      kill_timeout: 20000,
+      // A node may take minutes to save its state, and pm2 would kill it after 1.6 s.
+      kill_timeout: 300000,
       exp_backoff_restart_delay: 5000,
       // The parser has refused a flag, and would again.
       stop_exit_codes: [2],

@@ -22,7 +22,7 @@ EXIT_CODES = {
     4: "`verify` could not check everything, since something is no longer kept.",
     EXIT_BUG: "A bug in swarm-node. Please report it, with the traceback.",
     EXIT_UNAVAILABLE: "The chain or the Hub did not answer. Try again later.",
-    130: "Interrupted by SIGINT, or stopping took over 8 s.",
+    130: "Interrupted by SIGINT, or stopping took over 8 s beside the save.",
     143: "The same for SIGTERM.",
 }
 

@@ -6,8 +6,10 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from node.system.redaction import redact
@@ -23,6 +25,12 @@ EXIT_UNAVAILABLE = 75
 
 
 STOP_SECONDS = 8.0
+"""For a stop, without the time that saving takes."""
+SAVE_SECONDS = 280.0
+"""A miner ends the step that it is in, and writes up to twice the model."""
+_TICK_SECONDS = 0.1
+
+_saving = threading.Event()
 
 
 class Stopped(BaseException):
@@ -51,7 +59,7 @@ def run_until_stopped(main: Coroutine[Any, Any, T]) -> T:
         if not received:
             received.append(number)
             loop.call_soon_threadsafe(task.cancel)
-            _exit_after(STOP_SECONDS, 128 + number)
+            threading.Thread(target=_exit_if_stuck, args=(128 + number,), daemon=True).start()
 
     # Not the loop's own handlers: the deadline must start even while the loop is held up.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -62,14 +70,29 @@ def run_until_stopped(main: Coroutine[Any, Any, T]) -> T:
         raise Stopped(received[0]) from None
 
 
-def _exit_after(seconds: float, code: int) -> None:
-    def give_up() -> None:
-        log.warning("stopping took over %.0f s; leaving the last saved state as it is", seconds)
-        os._exit(code)
+@contextmanager
+def time_to_save() -> Iterator[None]:
+    """A stop waits much longer for this block than for anything else."""
+    _saving.set()
+    try:
+        yield
+    finally:
+        _saving.clear()
 
-    timer = threading.Timer(seconds, give_up)
-    timer.daemon = True
-    timer.start()
+
+def _exit_if_stuck(code: int) -> None:
+    began = last = time.monotonic()
+    stopping, saving, has_told = 0.0, 0.0, False
+    while stopping < STOP_SECONDS and saving < SAVE_SECONDS:
+        time.sleep(_TICK_SECONDS)
+        now = time.monotonic()
+        saving += now - last if _saving.is_set() else 0
+        stopping, last = now - began - saving, now
+        if saving > STOP_SECONDS / 4 and not has_told:
+            log.info("saving our state before we stop; this may take up to %.0f s", SAVE_SECONDS)
+            has_told = True
+    log.warning("stopping took over %.0f s; leaving the last saved state as it is", last - began)
+    os._exit(code)
 
 
 def run_program(program: Callable[[], object]) -> NoReturn:
