@@ -14,6 +14,7 @@ from node.monitor.server import Monitor
 from node.system.backend import Backend, OpenBackend, find_run
 from node.system.home import Home, exclusive
 from node.system.settings import NodeSettings
+from node.system.signals import time_to_save
 from protocol.base import stored
 from protocol.base.errors import OperatorError, RefusedError, UnavailableError
 from protocol.base.interfaces import Hub
@@ -57,7 +58,9 @@ async def run_node(
                     async with checking_reach(peer, settings):
                         repo = await peer.play(role)
                 finally:
-                    await role.close()
+                    peer.store.drop_spares()
+                    with time_to_save():
+                        await role.close()
             log.info("the owner has named %s as the next run; joining it", repo)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from node.miner import state_file
 from node.miner.inner_loop import Claims, InnerLoop
+from node.miner.migration import migrate
 from node.miner.saver import Saver
 from node.miner.training_thread import TrainingThread
 from protocol.base.errors import InvalidError, NotFoundError
@@ -30,8 +31,6 @@ from protocol.training.steps import StepStats
 from protocol.update.feedback import ErrorFeedback
 
 log = logging.getLogger(__name__)
-
-STATE_FILE = "miner.safetensors"
 
 
 class Contributor:
@@ -62,24 +61,34 @@ class Contributor:
         """Announced, and its round not yet applied."""
         self.base: Anchor | None = None
         self._scratch = torch.empty(self._rule.layout.size)
-        self.saver = Saver(folder / STATE_FILE)
+        self._saver = Saver(folder)
+        self._resumed_at: Anchor | None = None
+        """After a restart, the scratch holds the saved progress, which was made on this seal."""
+        self._optimizer_copy: dict[str, Tensor] | None = None
         self._changing = False
         self._digests: dict[int, str] = {}
 
     async def restore(self) -> None:
-        path, size = self.saver.path, self._rule.layout.size
-        found = await asyncio.to_thread(state_file.load, path, size)
-        cut = await asyncio.to_thread(state_file.load_cut, path, size)
-        if found:
-            await self.thread.between_steps(lambda: self._load(found))
-        if cut and (found is None or cut.is_newer_than(found)):
-            # All of its progress is in the manifest or the buffer. With no base, `apply` will
-            # start it from the global weights.
-            await self._resume(cut.notes, cut.buffer)
-        elif found:
-            self.feedback.ref.copy_(found.ref)
-            await self._resume(found.notes, found.buffer)
-            self.base = found.notes.base
+        """This leaves us with no base, so `apply` starts from the global weights."""
+        folder = self._saver.folder
+        await asyncio.to_thread(migrate, folder)
+        cut = await asyncio.to_thread(
+            state_file.load, folder / state_file.CUT, self.feedback.buffer
+        )
+        self._saver.cut = cut.cut if cut else ""
+        progress = await asyncio.to_thread(
+            state_file.load, folder / state_file.PROGRESS, self._scratch
+        )
+        if progress and progress.cut != self._saver.cut:
+            progress = None
+        self._resumed_at = progress.base if progress else None
+        if optimizer := await asyncio.to_thread(state_file.load_optimizer, folder):
+            await self.thread.between_steps(lambda: self._load_optimizer(optimizer))
+        if cut and cut.pending:  # If its round is over, `apply` settles it once more.
+            self._set_pending(open_signed(Manifest, cut.pending.encode(), self._run.id))
+        if notes := progress or cut:
+            await self.thread.between_steps(lambda: self._count(notes))
+            log.info("resumed from %s, saved at round %d", folder, notes.base.round)
 
     async def begin(self, number: int) -> None:
         """Train for that round from now on."""
@@ -90,21 +99,21 @@ class Contributor:
         if self.pending:  # a restart in the middle of a round: never a second manifest
             return self.pending if self.pending.message.round == round.number else None
         inner_loop, local = self.inner_loop, self._scratch
-        await self.saver.settle()
         begin = await self._beginning(round.number + 1)
 
-        def cut() -> tuple[Claims, StepStats, Callable[[], None], dict[str, Tensor]]:
+        def cut() -> tuple[Claims, StepStats, Callable[[], None]]:
             claims, trainer = inner_loop.take_claims(), inner_loop.trainer
             self._digests = dict(inner_loop.digests)
             begin()
             copied = trainer.snapshot_weights(local)
-            return claims, trainer.take_stats(), copied, self._copy_optimizer()
+            return claims, trainer.take_stats(), copied
 
         with self._change():
-            claims, stats, copied, optimizer = await self.thread.between_steps(cut)
+            claims, stats, copied = await self.thread.between_steps(cut)
             await asyncio.to_thread(copied)
             if not claims:
                 return None
+            self._saver.name_new_cut()
             payloads = await asyncio.to_thread(self.encode, round, local)
             try:
                 parts = await asyncio.to_thread(self._store_parts, round, payloads)
@@ -116,7 +125,7 @@ class Contributor:
             self._set_pending(self._signer.sign(manifest))
         self._journal.note_training(manifest.tokens, stats.loss if stats.steps else None)
         if self.base:
-            await self.saver.cut(self._snapshot(self.base, self.feedback.ref, optimizer, {}))
+            await self._save_cut(self.base)
         return self.pending
 
     def encode(self, round: Round, local: Tensor) -> list[bytes]:
@@ -141,7 +150,6 @@ class Contributor:
 
     async def apply(self) -> None:
         """Settle our contribution if its round is over, and move our weights to the head."""
-        await self.saver.settle()
         with self._change():
             if self.pending and self._is_applied(self.pending.message.round):
                 await self._settle(self.pending.message)
@@ -156,21 +164,34 @@ class Contributor:
                 self.base = self._state.applied
 
     async def save(self) -> None:
-        await self.saver.settle()
+        """What matters most comes first, in case we are not given the time for all of it."""
+        await self._saver.settle()
         if self._changing or self.base is None:
             return  # what is on disk is older, but hangs together
+        if not self._saver.has_cut:
+            await self._save_cut(self.base)
         trainer = self.inner_loop.trainer
 
-        def copy() -> tuple[dict[str, Tensor], Claims]:
+        def copy() -> tuple[Claims, dict[int, str]]:
             trainer.read_weights(self._scratch)
-            self._digests = dict(self.inner_loop.digests)
-            return self._copy_optimizer(), dict(self.inner_loop.claims)
+            return dict(self.inner_loop.claims), dict(self.inner_loop.digests)
 
-        optimizer, claims = await self.thread.between_steps(copy)
-        await self.saver.save(self._snapshot(self.base, self._scratch, optimizer, claims))
+        claims, digests = await self.thread.between_steps(copy)
+        notes = state_file.Notes(
+            cut=self._saver.cut, base=self.base, claims=claims, digests=digests
+        )
+        await self._saver.save_progress(notes, self._scratch, self.feedback.ref)
+        self._optimizer_copy = await self.thread.between_steps(
+            lambda: trainer.optimizer_state(self._optimizer_copy)
+        )
+        await self._saver.save_optimizer(self._optimizer_copy)
 
-    def _copy_optimizer(self) -> dict[str, Tensor]:
-        return self.inner_loop.trainer.optimizer_state(self.saver.take_spare())
+    async def _save_cut(self, base: Anchor) -> None:
+        pending = self.pending.blob.decode() if self.pending else None
+        notes = state_file.Notes(
+            cut=self._saver.cut, base=base, digests=self._digests, pending=pending
+        )
+        await self._saver.save_cut(state_file.Saved(notes, self.feedback.buffer))
 
     @contextmanager
     def _change(self) -> Iterator[None]:
@@ -221,8 +242,11 @@ class Contributor:
         is_sound = await asyncio.to_thread(lambda: math.isfinite(feedback.ref.sum()))
         if self.base is None or head.previous != self.base or not is_sound:
             # Progress made on a state that is rounds old, or that diverged, is worth nothing.
-            feedback.ref.copy_(await asyncio.to_thread(state.weights, head))
-            await move(lambda: self._restart_from(feedback.ref, is_sound))
+            weights = await asyncio.to_thread(state.weights, head, feedback.ref)
+            if self._resumed_at and self._resumed_at in (state.applied, head.previous):
+                weights = await asyncio.to_thread(self._scratch.add_, weights)
+            self._resumed_at = None
+            await move(lambda: self._restart_from(weights, is_sound))
             return
 
         def measure() -> None:
@@ -245,23 +269,15 @@ class Contributor:
         if not keep_optimizer:
             self.inner_loop.trainer.reset_optimizer()
 
-    def _load(self, found: state_file.Saved) -> None:
-        self.inner_loop.trainer.write_weights(found.local)
+    def _load_optimizer(self, state: dict[str, Tensor]) -> None:
         try:
-            self.inner_loop.trainer.load_optimizer_state(found.optimizer)
+            self.inner_loop.trainer.load_optimizer_state(state)
         except InvalidError as error:
             log.error("the saved optimizer state does not fit (%s); starting it afresh", error)
 
-    async def _resume(self, notes: state_file.Notes, buffer: Tensor) -> None:
-        def count() -> None:
-            self.inner_loop.return_claims(notes.claims)
-            self.inner_loop.digests = dict(notes.digests)
-
-        self.feedback.buffer.copy_(buffer)
-        await self.thread.between_steps(count)
-        if notes.pending:
-            self._set_pending(open_signed(Manifest, notes.pending.encode(), self._run.id))
-        log.info("resumed from %s, saved at round %d", self.saver.path, notes.base.round)
+    def _count(self, notes: state_file.Notes) -> None:
+        self.inner_loop.return_claims(notes.claims)
+        self.inner_loop.digests = dict(notes.digests)
 
     def _set_pending(self, manifest: Signed[Manifest]) -> None:
         self.pending = manifest
@@ -284,10 +300,3 @@ class Contributor:
     def _give_back_payloads(self, payloads: Sequence[bytes]) -> None:
         for index, payload in enumerate(payloads):
             self.feedback.give_back(index, payload)
-
-    def _snapshot(
-        self, base: Anchor, local: Tensor, optimizer: dict[str, Tensor], claims: Claims
-    ) -> state_file.Saved:
-        pending = self.pending.blob.decode() if self.pending else None
-        notes = state_file.Notes(base=base, claims=claims, digests=self._digests, pending=pending)
-        return state_file.Saved(notes, self.feedback.ref, self.feedback.buffer, local, optimizer)

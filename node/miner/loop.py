@@ -60,14 +60,14 @@ class Miner:
         self._shards = shards
         self._publish_weights = publish_weights
         self._prefetch = BackgroundJob("fetch data", self._fetch_shards, peer.rules.block_seconds)
-        self._flush = BackgroundJob(
-            "save our state", contributor.saver.flush, peer.rules.block_seconds
-        )
+        self._save_blocks = 0
+        """How long the last save took."""
+        peer.state.save_disk()
         contributor.thread.start(contributor.inner_loop.step)
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
-        jobs = (self._prefetch.run(), self._flush.run())
-        return [self.contributor.thread.failure(), *jobs, *self.publisher.background_tasks()]
+        jobs = [self._prefetch.run(), *self.publisher.background_tasks()]
+        return [self.contributor.thread.failure(), *jobs]
 
     async def start(self) -> None:
         peer = self.peer
@@ -111,7 +111,6 @@ class Miner:
         manifest = await self.contributor.contribute(round)
         if manifest:
             await self.peer.store.add(manifest.blob)
-            self._flush.request()
         return manifest
 
     async def announce(self, round: Round, manifest: Signed[Manifest] | None) -> None:
@@ -159,10 +158,18 @@ class Miner:
         clock = self.peer.clock
         self.peer.journal.show("train")
         self._prefetch.request()
+        # Not at the boundary: by now the last round's old state has left the disk.
+        if self.contributor.inner_loop.steps and clock.block + self._save_blocks + 1 < boundary:
+            await self._save()
         while clock.block + 3 * SAVE_BLOCKS // 2 <= boundary:
             await clock.reach(clock.block + SAVE_BLOCKS)
-            await self.contributor.save()
+            await self._save()
         await clock.reach(boundary)
+
+    async def _save(self) -> None:
+        began = self.peer.clock.block
+        await self.contributor.save()
+        self._save_blocks = self.peer.clock.block - began
 
     async def _publish(self, claims: Mapping[int, int] | None) -> None:
         """With the claims of the manifest just announced, or else of the steps since."""

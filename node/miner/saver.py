@@ -1,61 +1,58 @@
-"""When a miner's state is written: the cut at once, and the rest while the round goes on."""
+"""Writes a miner's state off the event loop. A disk that fails is logged, and stops nothing."""
 
 import asyncio
 import logging
+import threading
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
 
 from node.miner import state_file
+from node.miner.state_file import Notes, Saved
 from protocol.base.errors import disk_trouble
 
 log = logging.getLogger(__name__)
 
 
 class Saver:
-    """A disk that fails is logged, and stops nothing."""
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.cut = ""
+        """The name of the cut that the buffer in memory goes with; empty before the first."""
+        self.has_cut = True
+        """Whether that one is on disk."""
+        self._writing = threading.Lock()
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._owed: state_file.Saved | None = None
-        self._spare: dict[str, Tensor] | None = None
-        self._writing = asyncio.Lock()
+    def name_new_cut(self) -> None:
+        """The buffer is about to take in the progress."""
+        self.cut, self.has_cut = uuid.uuid4().hex, False
 
-    def take_spare(self) -> dict[str, Tensor] | None:
-        """The last save's optimizer state, to copy the next one into.
+    async def save_cut(self, cut: Saved) -> None:
+        self.has_cut = await self._try(lambda: state_file.save_cut(self.folder, cut))
 
-        It is taken, not shared: the writer of a cancelled save may still be reading it.
-        """
-        spare, self._spare = self._spare, None
-        return spare
-
-    async def cut(self, state: state_file.Saved) -> None:
-        """The state's tensors must not change until `settle` has returned."""
-        await _try(
-            lambda: state_file.save_cut(state_file.Cut(state.notes, state.buffer), self.path)
+    async def save_progress(self, notes: Notes, local: Tensor, ref: Tensor) -> None:
+        """Overwrites `local`."""
+        await self._try(
+            lambda: state_file.save_progress(self.folder, Saved(notes, local.sub_(ref)))
         )
-        self._owed = state
 
-    async def save(self, state: state_file.Saved) -> None:
-        self._owed = state
-        await self.flush()
+    async def save_optimizer(self, state: dict[str, Tensor]) -> None:
+        await self._try(lambda: state_file.save_optimizer(self.folder, state))
 
     async def settle(self) -> None:
-        """Write what is owed, or wait for whoever does."""
-        async with self._writing:
-            if state := self._owed:
-                self._owed = None
-                await _try(lambda: state_file.save(state, self.path))
-                self._spare = state.optimizer
+        """The thread of a cancelled save writes on, and its tensors must not change under it."""
+        await self._try(lambda: None)
 
-    async def flush(self) -> None:
-        await self.settle()
-        await _try(lambda: state_file.flush(self.path))
+    async def _try(self, write: Callable[[], None]) -> bool:
+        def in_turn() -> None:
+            with self._writing:
+                write()
 
-
-async def _try(write: Callable[[], None]) -> None:
-    try:
-        await asyncio.to_thread(write)
-    except OSError as error:
-        log.error("could not save our state: %s", disk_trouble(error))
+        try:
+            await asyncio.to_thread(in_turn)
+        except OSError as error:
+            log.error("could not save our state: %s", disk_trouble(error))
+            return False
+        return True

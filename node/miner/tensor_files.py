@@ -1,7 +1,8 @@
-"""Safetensors files of float32 tensors and a text, under one digest."""
+"""Safetensors files of tensors and a text, under one digest."""
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,12 +16,19 @@ from protocol.base.files import overwrite, replacing
 
 T = TypeVar("T")
 
-VERSION = 1
-_DTYPES = {torch.float32: "F32"}
+VERSION = 2
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 
-def write(path: Path, notes: str, tensors: dict[str, Tensor], spare: Path) -> None:
-    """Atomically, but with no flush.
+def write(
+    path: Path,
+    notes: str,
+    tensors: dict[str, Tensor],
+    *,
+    durable: bool = True,
+    spare: Path | None = None,
+) -> None:
+    """Atomically.
 
     `safetensors.torch.save_file` always makes a new file. A miner saves before it announces, and
     writing over `spare`, whose pages are cached, is several times as fast. So we write the header.
@@ -34,7 +42,7 @@ def write(path: Path, notes: str, tensors: dict[str, Tensor], spare: Path) -> No
         header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with replacing(path, durable=False, spare=spare) as draft:
+    with replacing(path, durable=durable, spare=spare) as draft:
         overwrite(draft, [len(text).to_bytes(8, "little"), text, *map(_bytes, tensors.values())])
 
 
@@ -53,6 +61,13 @@ def read(path: Path, build: Callable[[str, dict[str, Tensor]], T]) -> T | None:
     except (SafetensorError, KeyError, ValueError) as error:
         stored.set_aside(path, error)
         return None
+
+
+def version_of(path: Path) -> int | None:
+    """None if the file is missing, or is for `read` to report."""
+    with suppress(OSError, SafetensorError, KeyError, ValueError), safe_open(path, "pt") as file:
+        return int((file.metadata() or {})["version"])
+    return None
 
 
 def _bytes(tensor: Tensor) -> memoryview:

@@ -32,21 +32,14 @@ def replacing(path: Path, *, durable: bool = True, spare: Path | None = None) ->
         raise
 
 
-def draft_beside(path: Path, tag: str | None = None) -> Path:
-    """A name that `remove_drafts` will clear away. With no `tag`, a new one each time."""
-    return path.with_name(f".{path.name}.{tag or uuid.uuid4().hex[:8]}{_DRAFT_SUFFIX}")
+def draft_beside(path: Path) -> Path:
+    """A name that `remove_drafts` will clear away, and a new one each time."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_DRAFT_SUFFIX}")
 
 
-def replace_durably(source: Path, path: Path, spare: Path | None = None) -> None:
-    """Even after a power cut, `path` is its old self or the whole of `source`.
-
-    With a `spare`, the old file moves there first, so a reader must know to look at `source` too.
-    """
+def replace_durably(source: Path, path: Path) -> None:
+    """Even after a power cut, `path` is its old self or the whole of `source`."""
     _flush(source)
-    if spare:
-        _flush(source.parent)
-        with suppress(FileNotFoundError):
-            path.replace(spare)
     source.replace(path)
     _flush(path.parent)
 

@@ -28,6 +28,7 @@ class BlobStore:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.changed = Signal()
+        self.keeps_spares = True
         self._folder = folder
         self._lengths = {entry.name: entry.stat().st_size for entry in os.scandir(folder)}
         self._holds: dict[object, Collection[str]] = {}
@@ -112,16 +113,19 @@ class BlobStore:
 
     def sweep(self) -> None:
         """Remove every blob that nobody holds."""
-        unused, self._spares = self._spares, {}
-        for spare in chain(*unused.values()):
-            spare.unlink(missing_ok=True)
+        self.drop_spares()
         for digest in set(self._lengths).difference(*self._holds.values()):
-            if (length := self._lengths.get(digest, 0)) >= _LARGE:
+            if self.keeps_spares and (length := self._lengths.get(digest, 0)) >= _LARGE:
                 self._lengths.pop(digest, None)
                 with suppress(OSError):
                     spare = (self._folder / digest).rename(draft_beside(self._folder / digest))
                     self._spares.setdefault(length, []).append(spare)
             self.remove(digest)
+
+    def drop_spares(self) -> None:
+        unused, self._spares = self._spares, {}
+        for spare in chain(*unused.values()):
+            spare.unlink(missing_ok=True)
 
     def _take_spare(self, length: int) -> Path | None:
         with suppress(LookupError):

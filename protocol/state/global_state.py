@@ -1,7 +1,9 @@
 """The global state: one piece for each part, in the blob store, as the head seal names them."""
 
 import logging
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +17,7 @@ from protocol.base.signing import digest_of
 from protocol.messages import Anchor, Seal, Signed, anchor_of
 from protocol.state.blobs import BlobStore
 from protocol.update.rule import UpdateRule
+from protocol.update.sizes import MINER_RESULT_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +36,7 @@ class GlobalState:
         self.recent: Sequence[Signed[Seal]] = ()
         """The head and its ancestors, newest first. Empty until the first catch-up."""
         self._path = path
+        self._result_bytes = math.inf
         saved = stored.load(_Applied, path)
         self.applied: Anchor | None = saved.head if saved else None
         """The last seal applied, in this process or an earlier one."""
@@ -48,14 +52,22 @@ class GlobalState:
             and all(map(self.store.has, self.head.message.pieces))
         )
 
+    def save_disk(self) -> None:
+        """Keep no spare files, and only the newest results. For miners, whose disks are rented by
+        the gigabyte; validators serve the older results."""
+        self.store.keeps_spares = False
+        self._result_bytes = MINER_RESULT_BYTES * self.rule.layout.size
+
     def move_to(self, recent: Sequence[Signed[Seal]]) -> None:
         self.recent, self.applied = recent, anchor_of(recent[0])
+        totals = accumulate(sum(ref.length for ref in seal.message.reduced) for seal in recent)
+        kept = max(sum(total <= self._result_bytes for total in totals), 1)
         self.store.hold(
             "state",
             [
                 *self.head.message.pieces,
                 *(seal.ref.digest for seal in recent),
-                *(ref.digest for seal in recent for ref in seal.message.reduced),
+                *(ref.digest for seal in recent[:kept] for ref in seal.message.reduced),
             ],
         )
         try:
@@ -85,9 +97,9 @@ class GlobalState:
     def part_weights(self, index: int, seal: Seal) -> Tensor:
         return self.rule.open_piece(index, self.store.get(seal.pieces[index]))[0]
 
-    def weights(self, seal: Seal) -> Tensor:
+    def weights(self, seal: Seal, out: Tensor | None = None) -> Tensor:
         layout = self.rule.layout
-        flat = torch.empty(layout.size)
+        flat = torch.empty(layout.size) if out is None else out
         for index in range(layout.parts):
             flat[layout.span(index)] = self.part_weights(index, seal)
         return flat

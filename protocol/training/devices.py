@@ -6,9 +6,7 @@ import torch
 
 from protocol.base.errors import OperatorError
 from protocol.training import drivers
-from protocol.training.memory import ModelSize, largest_micro_batch
-
-_CPU_PASS_BYTES = 2**30
+from protocol.training.memory import CPU_PASS_BYTES, ModelSize, largest_micro_batch
 
 
 def choose_device(name: str) -> torch.device:
@@ -48,8 +46,7 @@ def guess_micro_batch(
     device: torch.device, size: ModelSize, sequence_length: int, checkpointing: bool, reserve: int
 ) -> int:
     """The sequences that should fit in a pass, if `reserve` bytes are still to be allocated."""
-    # A CPU gets a fixed budget: there, running out ends the process instead of raising.
-    room = _CPU_PASS_BYTES
+    room = CPU_PASS_BYTES
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         room = torch.cuda.mem_get_info(device)[0] + unused - reserve

@@ -17,6 +17,8 @@ STACK_VALUES = 2**26
 """Muon stacks equal matrices up to this many values."""
 RUNTIME_BYTES = 2**30
 """The CUDA context and its libraries on a GPU; Python and its imports on the host."""
+CPU_PASS_BYTES = 2**30
+"""A CPU gets a fixed budget for a pass: there, running out ends the process instead of raising."""
 
 _FLOAT = 4
 _ALLOCATOR_SLACK = 1.05
@@ -73,13 +75,12 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Bytes. `device` is for each GPU; `host` leaves out the outer step's state."""
+    """Bytes. `device` is for each GPU."""
 
     state: int
     """Weights, gradients and optimizer state."""
     working: int
     """The larger of one pass's memory and the optimizer step's."""
-    host: int
 
     @property
     def device(self) -> int:
@@ -100,9 +101,17 @@ def estimate(
     return MemoryEstimate(
         state=_FLOAT * (2 * size.parameters + moments) // gpus,
         working=working,
-        # One copy of the weights at a boundary, and one of the optimizer's state to save it.
-        host=_FLOAT * (size.parameters + moments) + gpus * RUNTIME_BYTES,
     )
+
+
+def cpu_bytes(size: ModelSize, inner: InnerConfig) -> int:
+    """What the inner steps add to the host's memory where there is no GPU."""
+    one, page = (
+        pass_bytes(size, tokens, checkpointing=False, half=False)
+        for tokens in (inner.sequence_length, inner.page_tokens)
+    )
+    needs = estimate(size, inner, LocalConfig())
+    return needs.state + max(one, min(page, CPU_PASS_BYTES), needs.working)
 
 
 def unsharded_bytes(size: ModelSize) -> int:

@@ -12,6 +12,8 @@ HEADER_BYTES = 8
 MIN_PARTS = 8
 MAX_PARTS = 1024
 PART_VALUES = 2**22
+MINER_RESULT_BYTES = 2
+"""For each parameter: how much of past rounds' results a miner keeps. That is half the model."""
 
 
 def ceil_div(a: int, b: int) -> int:

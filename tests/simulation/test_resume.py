@@ -2,11 +2,12 @@
 
 import errno
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from node.miner import state_file
+from node.miner.contributor import Contributor
 from protocol.base import stored
 from protocol.base.errors import OperatorError
 from protocol.state import blobs
@@ -18,68 +19,84 @@ from validator.history import History
 
 def own_state(node):
     contributor = node.role.contributor
-    optimizer = contributor.inner_loop.trainer.optimizer_state()
-    return {"buffer": contributor.feedback.buffer.clone(), **optimizer}
+    trainer, local = contributor.inner_loop.trainer, torch.empty_like(contributor.feedback.ref)
+    trainer.read_weights(local)
+    optimizer = trainer.optimizer_state()
+    return SimpleNamespace(
+        buffer=contributor.feedback.buffer.clone(),
+        progress=local - contributor.feedback.ref,
+        claims=dict(contributor.inner_loop.claims),
+        optimizer=optimizer,
+    )
 
 
-def test_a_miner_killed_mid_round_has_its_buffer_optimizer_and_contribution_back():
-    async def story(world):
-        node, seen = world.miners[0], {}
+def restart(node, seen):
+    """Kills it, and notes its state as soon as it is back, before it trains."""
 
-        def kill():
-            seen.update(before=own_state(node), manifest=node.role.contributor.pending)
-            node.kill()
-            node.start()
-            world.when(node, 2, "contribute", lambda: seen.update(after=own_state(node)))
+    async def begin(contributor, number):
+        patch.undo()
+        seen["after"] = own_state(node)
+        await contributor.begin(number)
 
-        world.when(node, 2, "seal", kill)
-        world.start_all()
-        await world.finish_round(2)
-        assert seen["before"]["buffer"].any()
-        assert seen["before"].keys() == seen["after"].keys()
-        assert all(torch.equal(seen["before"][key], seen["after"][key]) for key in seen["before"])
-        member = next(each for each in world.seal(2).roster if each.hotkey == node.address)
-        assert member.manifest == seen["manifest"].ref
-        invariants.check_recovery(world, 2)
-
-    simulate(story, miners=2)
+    patch, original = pytest.MonkeyPatch(), Contributor.begin
+    patch.setattr(
+        Contributor,
+        "begin",
+        lambda self, number: (begin if self is node.role.contributor else original)(self, number),
+    )
+    node.kill()
+    node.start()
 
 
 @pytest.mark.parametrize("round", [1, 2])
-def test_a_miner_killed_before_its_whole_save_has_its_buffer_and_contribution_back(
-    round, monkeypatch
-):
-    save = state_file.save
-
-    def save_only_earlier_rounds(state, path):
-        if state.notes.base.round + 1 != round:
-            save(state, path)
-
-    monkeypatch.setattr(state_file, "save", save_only_earlier_rounds)
-
+def test_a_miner_killed_mid_round_has_its_buffer_and_contribution_back(round):
     async def story(world):
         node, seen = world.miners[0], {}
 
         def kill():
             seen.update(before=own_state(node), manifest=node.role.contributor.pending)
-            node.kill()
-            node.start()
-            world.when(node, round, "contribute", lambda: seen.update(after=own_state(node)))
+            restart(node, seen)
 
         world.when(node, round, "seal", kill)
         world.start_all()
         await world.finish_round(round)
-        before, after = seen["before"].pop("buffer"), seen["after"].pop("buffer")
-        assert before.any()
-        assert torch.equal(before, after)
-        has_optimizer = any(value.any() for value in seen["after"].values())
-        assert has_optimizer == (round > 1)
+        before, after = seen["before"], seen["after"]
+        assert before.buffer.any()
+        assert torch.equal(before.buffer, after.buffer)
+        # The progress that it had saved went into that contribution, and must not count twice.
+        assert not after.progress.any() and not after.claims
+        assert round == 1 or any(value.any() for value in after.optimizer.values())
         member = next(each for each in world.seal(round).roster if each.hotkey == node.address)
         assert member.manifest == seen["manifest"].ref
         await world.finish_round(round + 1)
         invariants.check_recovery(world, round + 1)
 
     simulate(story, miners=2)
+
+
+@pytest.mark.parametrize("skipped", [False, True])
+def test_a_miner_that_saved_goes_on_with_its_progress_pages_and_optimizer(skipped):
+    async def story(world):
+        node, seen = world.miners[0], {}
+        if skipped:
+            world.when(node, 1, "contribute", world.validators[0].kill)
+        world.start_all()
+        await world.reach(world.run.boundary(2) - 3)
+        contributor = node.role.contributor
+        await contributor.thread.between_steps(contributor.inner_loop.pause)
+        await contributor.save()
+        before = own_state(node)
+        restart(node, seen)
+        await world.finish_round(1)
+        after = seen["after"]
+        assert (world.seal(1) is None) == skipped
+        assert before.progress.any() and before.claims
+        assert torch.equal(after.buffer, before.buffer)
+        assert after.claims == before.claims
+        torch.testing.assert_close(after.progress, before.progress, rtol=0, atol=2e-7)
+        torch.testing.assert_close(after.optimizer, before.optimizer, rtol=2**-8, atol=0)
+
+    simulate(story, miners=2, validators=1)
 
 
 def test_a_validator_keeps_its_scores_and_publishes_what_it_had_not():

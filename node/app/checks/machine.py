@@ -10,7 +10,8 @@ from typing import Self
 import torch
 
 from node.app.checks.findings import Finding, fail, ok, warn
-from node.owner.recipes.needs import CPU_PARAMETERS, Needs, disk_bytes, validator_gpu_bytes
+from node.owner.recipes.footprint import host_bytes
+from node.owner.recipes.needs import CPU_PARAMETERS, disk_bytes, validator_gpu_bytes
 from node.system import quotas
 from node.system.settings import NodeSettings, RoleName
 from protocol.spec import RunSpec
@@ -116,7 +117,8 @@ def _gpu_bytes(spec: RunSpec, size: ModelSize, settings: NodeSettings) -> tuple[
 def _check_memory(
     machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeSettings
 ) -> Finding:
-    needed = Needs.of(spec, size).host_bytes + (settings.gpus - 1) * RUNTIME_BYTES
+    needed = host_bytes(spec, size, gpus=settings.gpus if machine.card else 0)
+    needed += 2 * 4 * size.parameters if settings.publish_weights else 0
     facts = f"{_gib(machine.memory_bytes)} here, and this run needs about {_gib(needed)}"
     if machine.memory_bytes < needed:
         return fail("memory", f"{facts}; use a machine with more, or raise the container's limit")
@@ -127,6 +129,7 @@ def _check_disk(
     machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeSettings
 ) -> Finding:
     needed, cache = disk_bytes(spec, size, settings.role), int(settings.data_cache_gb * 2**30)
+    needed += 4 * size.parameters if settings.publish_weights else 0
     facts = (
         f"{_gib(machine.disk_bytes)} for us in {settings.home}, and this run needs about "
         f"{_gib(needed)}, and up to {_gib(cache)} for data"

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
 
+from node.owner.recipes import footprint
 from node.system.settings import RoleName
 from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
@@ -24,6 +25,9 @@ class Needs:
     gpu_bytes_sharded: int
     """On each of `SHARDED_GPUS`."""
     host_bytes: int
+    host_bytes_cpu: int
+    """With no GPU."""
+    disk_bytes: int
     contribution_bytes: int
     download_bytes: int
     upload_bytes: int
@@ -40,13 +44,13 @@ class Needs:
         # A reducer pulls its share of every contribution, which adds up to one; then the result.
         all_reduce = contribution + update.result_bytes(size.parameters, seats)
         collect, reduce = spec.deadlines.collect, spec.deadlines.reduce
-        # Besides the global state, a miner holds its reference weights and its feedback buffer.
-        outer = update.state_bytes(size.parameters) + 2 * 4 * size.parameters
         return cls(
             gpu_bytes=plain.device,
             gpu_bytes_checkpointing=thrifty.device,
             gpu_bytes_sharded=estimate(size, spec.inner, local, gpus=SHARDED_GPUS).device,
-            host_bytes=plain.host + outer,
+            host_bytes=footprint.host_bytes(spec, size),
+            host_bytes_cpu=footprint.host_bytes(spec, size, gpus=0),
+            disk_bytes=footprint.miner_disk_bytes(spec, size),
             contribution_bytes=contribution,
             download_bytes=all_reduce,
             upload_bytes=contribution + all_reduce,
@@ -60,7 +64,9 @@ class Needs:
             "GPU memory": f"{_memory(self.gpu_bytes)}; {_memory(self.gpu_bytes_checkpointing)} "
             f"with activation checkpointing; {_memory(self.gpu_bytes_sharded)} on each of "
             f"{SHARDED_GPUS} GPUs",
-            "Host memory": _memory(self.host_bytes),
+            "Host memory": f"{_memory(self.host_bytes)}; "
+            f"{_memory(self.host_bytes_cpu)} with no GPU",
+            "Disk": f"{_memory(self.disk_bytes)} at most, and the token shards",
             "Contribution": decimal(self.contribution_bytes),
             "A miner's round": f"{decimal(self.download_bytes)} down, "
             f"{decimal(self.upload_bytes)} up; "
@@ -79,15 +85,9 @@ def validator_gpu_bytes(spec: RunSpec, size: ModelSize) -> int:
 
 
 def disk_bytes(spec: RunSpec, size: ModelSize, role: RoleName) -> int:
-    """Without the data. Whatever is replaced atomically lies there twice for a moment."""
-    update, count = spec.update, size.parameters
-    results = spec.publish.keep_rounds * update.result_bytes(count, spec.roster.seats)
-    # Two states, and a checkpoint on its way to or from the Hub.
-    shared = 3 * update.state_bytes(count) + results
-    if role is RoleName.VALIDATOR:
-        return shared + 2 * spec.roster.seats * update.contribution_bytes(count)
-    moments = size.moments(spec.inner.optimizer)
-    return shared + 2 * update.contribution_bytes(count) + 2 * 4 * (3 * count + moments) + 4 * count
+    """Without the data."""
+    is_miner = role is RoleName.MINER
+    return (footprint.miner_disk_bytes if is_miner else footprint.validator_disk_bytes)(spec, size)
 
 
 def _rate(size: int, blocks: int) -> int:
