@@ -147,6 +147,8 @@ def printed_json(swarm, *arguments):
 
 
 def start_devnet(swarm):
+    # Or we would not wait for this devnet, and the first command could start one of its own.
+    (swarm.home / "devnet.json").unlink(missing_ok=True)
     swarm.devnet.arguments = ["devnet", "--home", swarm.home, "--run", swarm.folder / "run.yaml"]
     swarm.devnet.process = swarm.fork(swarm.devnet)
     swarm.find_devnet()

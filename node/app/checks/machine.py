@@ -16,7 +16,7 @@ from node.system import quotas
 from node.system.settings import NodeSettings, RoleName
 from protocol.spec import RunSpec
 from protocol.training.devices import choose_device
-from protocol.training.memory import RUNTIME_BYTES, ModelSize, estimate
+from protocol.training.memory import ModelSize, estimate
 from protocol.training.model.causal_lm import parse_config, size_of
 
 OPEN_FILES = 4096
