@@ -1,16 +1,23 @@
 """The commands that run a swarm on this machine: `demo` and `devnet`."""
 
+import asyncio
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import typer
 
 from node.cli import options
 from node.devnet.demo.peers import KINDS, choose_peers
+from node.system.home import Home
+from node.system.logs import set_up_logging
 from node.system.settings import DEFAULT_HOME
 from node.system.signals import Stopped, run_until_stopped
 from protocol.base.errors import OperatorError
+
+log = logging.getLogger(__name__)
 
 
 def demo_command(
@@ -33,8 +40,6 @@ def demo_command(
 
     from node.owner.recipes.demo import demo_spec
     from node.owner.spec_file import load_spec
-    from node.system.home import Home
-    from node.system.logs import set_up_logging
 
     spec = load_spec(run) if run else demo_spec(rounds)
     if data is not None:
@@ -56,8 +61,6 @@ def devnet_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Run a local chain and Hub for nodes to join. It goes on where it last stopped."""
-    from node.system.logs import set_up_logging
-
     set_up_logging()
     address = _parse_address(bind)
     with suppress(Stopped):
@@ -65,8 +68,6 @@ def devnet_command(
 
 
 def _parse_address(text: str) -> tuple[str, int]:
-    from urllib.parse import urlsplit
-
     bare_ipv6 = text.count(":") > 1 and "[" not in text
     with suppress(ValueError):
         parts = urlsplit(f"//[{text}]" if bare_ipv6 else f"//{text}")
@@ -78,15 +79,10 @@ def _parse_address(text: str) -> tuple[str, int]:
 async def _host(
     folder: Path, run: Path | None, address: tuple[str, int], block_seconds: float | None
 ) -> None:
-    import asyncio
-    import logging
-
     from node.devnet.client import DevnetBackend
     from node.devnet.server import hosting
     from node.owner.spec_file import load_spec
-    from node.system.home import Home
 
-    log = logging.getLogger(__name__)
     home, spec = Home.open(folder), load_spec(run) if run else None
     async with hosting(home, address, block_seconds) as devnet:
         if spec or not devnet.info.global_repo:

@@ -102,13 +102,12 @@ def _variables(command: object) -> set[str]:
 
 
 def main() -> None:
-    run_program(lambda: _dispatch(Path(sys.argv[0]), sys.argv[1:]))
+    run_program(_dispatch)
 
 
-def _dispatch(program: Path, arguments: list[str]) -> None:
-    commands = [each.name or "" for each in app.registered_commands]
-    commands += [each.name or "" for each in app.registered_groups]
-    if program.name == "node" and is_for_nodejs(arguments, commands):
+def _dispatch() -> None:
+    program, arguments = Path(sys.argv[0]), sys.argv[1:]
+    if program.name == "node" and is_for_nodejs(arguments, [*_COMMANDS, "data"]):
         hand_over(str(program), arguments)
     app(normalise(arguments), prog_name="swarm-node" if program.name == "swarm-node" else "node")
 

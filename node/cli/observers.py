@@ -1,8 +1,10 @@
 """The commands with which anyone looks at a run or at its model, with no wallet: `dashboard`,
 `explain`, `verify`, `pages`, `download`, `eval` and `sample`."""
 
+import asyncio
 import json
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +13,8 @@ import typer
 
 from node.cli import options
 from node.cli.display import printable, show_wrapped
+from node.system.home import Home
+from node.system.logs import set_up_logging
 from node.system.settings import DEFAULT_HOME, Target
 from node.system.signals import Stopped, run_until_stopped
 from protocol.base.errors import OperatorError
@@ -35,13 +39,9 @@ def dashboard_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Serve the dashboard of any run, from its Hub repo. Needs no wallet."""
-    import asyncio
-
     from node.cli.backends import open_observer
     from node.monitor.dashboard import Dashboard, local_url
     from node.monitor.feed import Feed
-    from node.system.home import Home
-    from node.system.logs import set_up_logging
     from node.system.serving import bind, serving
 
     async def serve() -> None:
@@ -56,10 +56,8 @@ def dashboard_command(
                     await feed.close()
 
     set_up_logging()
-    try:
+    with suppress(Stopped):  # being told to stop is how a server ends well
         run_until_stopped(serve())
-    except Stopped:
-        return  # being told to stop is how a server ends well
 
 
 def explain_command(
@@ -76,8 +74,6 @@ def explain_command(
 ) -> None:
     """Say why a miner earns what it does, and what to change. Needs no wallet."""
     from node.cli.backends import open_observer
-    from node.system.home import Home
-    from node.system.logs import set_up_logging
     from node.tools.explain.gathering import explain, parse_subject
 
     subject = parse_subject(who)
@@ -122,8 +118,6 @@ def verify_command(
     Exits with 3 if something differs, and with 4 if something is no longer kept.
     """
     from node.cli.backends import open_observer
-    from node.system.home import Home
-    from node.system.logs import set_up_logging
 
     async def replay(home: Home) -> "Verification":
         async with open_observer(home, Target(repo, network, netuid, devnet)) as observer:
@@ -171,7 +165,6 @@ def pages_command(
 ) -> None:
     """Rebuild the batches that a miner's published config claims. Needs no wallet."""
     from node.cli.backends import open_backend
-    from node.system.home import Home
     from node.tools.pages import rebuild
 
     target = Target(repo, network, devnet=devnet)
@@ -187,7 +180,6 @@ def download_command(
 ) -> None:
     """Save a run's published checkpoint as a folder that transformers loads."""
     from node.cli.backends import open_backend
-    from node.system.home import Home
     from node.tools.download import download
 
     target = Target(repo, devnet=devnet)
@@ -223,7 +215,7 @@ def eval_command(
     from node.tools.eval.texts import read_texts
 
     reading = Reading(text_field, encoding)
-    opened = [Checkpoint.open(name) for name in checkpoints or [default_checkpoint(home)]]
+    opened = [Checkpoint(name) for name in checkpoints or [default_checkpoint(home)]]
     length, texts = shared_length(opened, sequence_length), read_texts(opened, data, home, reading)
     if not as_json:
         typer.echo(printable(f"On {texts[0].name}, in sequences of {length} tokens:"))
@@ -257,6 +249,6 @@ def sample_command(
         raise OperatorError(f"--temperature is {temperature}; give 0, or from 0.001 to 100")
     if any("\ud800" <= letter <= "\udfff" for letter in prompt):
         raise OperatorError("--prompt is not valid UTF-8; set the terminal to UTF-8")
-    opened = Checkpoint.open(checkpoint or default_checkpoint(home))
+    opened = Checkpoint(checkpoint or default_checkpoint(home))
     text = opened.continue_text(prompt, tokens, temperature=temperature, seed=seed, device=device)
     typer.echo(printable(text))

@@ -3,13 +3,10 @@
 import json
 import os
 import sys
-import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from enum import StrEnum
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,6 +15,8 @@ from node.cli import options
 from node.cli.display import show_rows, show_wrapped
 from node.cli.node_options import takes_settings
 from node.cli.options import setting
+from node.system.home import Home
+from node.system.logs import set_up_logging
 from node.system.redaction import redact, redact_json
 from node.system.settings import DEFAULT_HOME, NodeSettings, RoleName, Target
 from node.system.signals import Stopped, run_until_stopped
@@ -27,16 +26,11 @@ if TYPE_CHECKING:
     from node.tools.bench import Speed
     from protocol.spec import RunSpec
 
-WATCH_SECONDS = 1.0
-
-Status = dict[str, Any]
-
 
 @takes_settings(default_role=RoleName.MINER)
 def doctor_command(settings: NodeSettings, as_json: options.JsonOption = False) -> None:
     """Check a set-up, before you pay to register. Takes the options of `node run`."""
     from node.cli.backends import open_backend
-    from node.system.logs import set_up_logging
     from node.tools.doctor import Examination
 
     def show(finding: Finding) -> None:
@@ -67,7 +61,6 @@ def bench_command(
     """Measure how many tokens a second this machine would contribute. Needs no wallet."""
     from node.owner.recipes.demo import demo_spec
     from node.owner.spec_file import load_spec
-    from node.system.logs import set_up_logging
 
     start_ranks(settings)
     set_up_logging("warning")
@@ -107,7 +100,6 @@ def _show_speed(spec: "RunSpec", speed: "Speed", gpus: int, as_json: bool) -> No
 async def _fetch_spec(settings: NodeSettings) -> "RunSpec":
     from node.cli.backends import open_backend
     from node.system.backend import find_run
-    from node.system.home import Home
 
     home = Home.open(settings.home)
     async with open_backend(home, settings.target) as backend:
@@ -131,8 +123,6 @@ def run_command(
     ] = None,
 ) -> None:
     """Run a miner or a validator. With no run named, on this home's devnet."""
-    from node.system.logs import set_up_logging
-
     start_ranks(settings)
     set_up_logging(log_level, as_json=log_json)
     with suppress(Stopped):  # being told to stop is how a node ends well
@@ -185,73 +175,6 @@ def status_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Report on the nodes that run in this home."""
+    from node.cli import status
 
-    def ask() -> list[Status]:
-        return _ask_nodes(home, wallet_hotkey)
-
-    if as_json:
-        print(json.dumps(_the_one(ask())), flush=True)
-        while watch:
-            time.sleep(WATCH_SECONDS)
-            print(json.dumps(_the_one(ask())), flush=True)
-    elif watch:
-        _watch(ask)
-    else:
-        from rich.console import Console
-
-        from node.cli.status_table import render
-
-        Console().print(render(ask()))
-
-
-def _ask_nodes(home: Path, wallet_hotkey: str | None) -> list[Status]:
-    from node.monitor.running import ask_status, listings
-    from node.system.home import Home
-
-    listed = sorted(listings(Home(home.expanduser()).running), key=lambda each: each.name)
-    asked = (ask_status(each) for each in listed if wallet_hotkey in (None, each.name, each.hotkey))
-    statuses = [status for status in asked if status]
-    if not statuses:
-        which = f"no node with the hotkey {wallet_hotkey!r}" if wallet_hotkey else "no node"
-        raise OperatorError(
-            f"{which} is running in {home}; start one with `node run`, or check --home"
-        )
-    return statuses
-
-
-def _watch(ask: Callable[[], list[Status]]) -> None:
-    """Outlasts a node's restart. Into a pipe it prints again only when a round or phase changes."""
-    from rich.console import Console
-    from rich.live import Live
-    from rich.text import Text
-
-    from node.cli.status_table import render
-
-    console, statuses = Console(), ask()
-    view, printed = render(statuses), None
-    with Live(console=console, auto_refresh=False, transient=True) as live:
-        while True:
-            news = [(each["round"], each["phase"], each.get("verdicts")) for each in statuses]
-            if console.is_interactive:
-                live.update(view, refresh=True)
-            elif news != printed:
-                console.print(view, "")
-                printed = news
-            time.sleep(WATCH_SECONDS)
-            try:
-                statuses = ask()
-                view = render(statuses)
-            except OperatorError:
-                statuses, view = [], Text("No node answers; waiting for one.")
-
-
-def _the_one(statuses: list[Status]) -> Status:
-    """Of several, the one that was started with no --wallet-hotkey."""
-    unnamed = [status for status in statuses if status["name"] == status["role"]]
-    candidates = statuses if len(statuses) == 1 else unnamed
-    if len(candidates) != 1:
-        names = ", ".join(status["name"] for status in statuses)
-        raise OperatorError(f"several nodes are running ({names}); choose one with --wallet-hotkey")
-    if candidates[0]["state_digest"] is None:
-        raise OperatorError(f"{candidates[0]['name']} is still starting; ask again in a moment")
-    return candidates[0]
+    status.report(home, wallet_hotkey, watch=watch, as_json=as_json)

@@ -8,6 +8,8 @@ import typer
 
 from node.cli import options
 from node.cli.display import show_rows, show_wrapped
+from node.system.home import Home
+from node.system.logs import set_up_logging
 from node.system.settings import DEFAULT_HOME, DEFAULT_WALLET_PATH, Target, WalletChoice
 from node.system.signals import run_until_stopped
 from protocol.base.errors import OperatorError
@@ -44,7 +46,6 @@ def prepare(
     """Turn text into token shards. Run it again to resume."""
     from node.owner.data import prepare as preparing
     from node.owner.data.formats import Reading
-    from node.system.logs import set_up_logging
 
     set_up_logging()
     skipped: list[str] = []
@@ -107,8 +108,6 @@ def launch_command(
 ) -> None:
     """Check a run spec, sign it and publish it with round 0. With no chain named, on the devnet."""
     from node.owner.spec_file import load_spec
-    from node.system.home import Home
-    from node.system.logs import set_up_logging
 
     spec = load_spec(file)
     set_up_logging()
@@ -145,7 +144,6 @@ def amend_command(
 ) -> None:
     """As a run's owner, change it from a future round."""
     from node.owner.spec_file import load_spec
-    from node.system.home import Home
 
     changes = {
         "coordinators": [each.strip() for each in coordinators.split(",")]

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from protocol.base.errors import OperatorError
 
 
@@ -59,13 +57,11 @@ class Home:
 @contextmanager
 def exclusive(path: Path, if_taken: str) -> Iterator[None]:
     """Hold a lock that the system releases however the process ends."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path, blocking=False)
+    from filelock import FileLock, Timeout  # too slow to import for `--help`
+
     try:
-        lock.acquire()
+        held = FileLock(path, blocking=False).acquire()
     except Timeout:
         raise TakenError(if_taken) from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()

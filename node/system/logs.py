@@ -7,9 +7,6 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TextIO
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-
 from node.system.redaction import redact, redact_json
 from protocol.base.progress import Step
 
@@ -30,6 +27,9 @@ class LogHandler(logging.StreamHandler[TextIO]):
     """Shows progress as a bar in a terminal, and elsewhere as a line now and then."""
 
     def __init__(self, stream: TextIO, *, as_json: bool = False) -> None:
+        from rich.console import Console  # too slow to import for `--help`
+        from rich.progress import BarColumn, Progress, TextColumn
+
         super().__init__(stream)
         self.setFormatter(_JsonFormatter() if as_json else _PlainFormatter())
         self._bar = Progress(

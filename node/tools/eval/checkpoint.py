@@ -1,10 +1,8 @@
 """A checkpoint in a folder or on the Hub, opened as data: no pickle and no code of its own."""
 
-from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.utils.logging import disable_progress_bar
 
 from node.owner.data.tokenizer import TOKENIZER_FILES, Passage, TransformersEncoder, load_tokenizer
@@ -13,7 +11,6 @@ from node.owner.recipes.architecture import build
 from node.owner.recipes.readers import read_mapping, read_recipe
 from node.owner.spec_file import load_spec
 from protocol.base.errors import InvalidError, OperatorError
-from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import CONFIG_FILE, load_checkpoint
@@ -21,32 +18,18 @@ from protocol.training.model.causal_lm import CONFIG_FILE, load_checkpoint
 _SPEC_FILE = "run.yaml"
 
 
-@dataclass(frozen=True)
 class Checkpoint:
-    name: str
-    folder: Path
-    config: PretrainedConfig
-    context: int | None
-    vocab_size: int
-    tokenizer: PreTrainedTokenizerBase
-    spec: RunSpec | None
-    """Of the run that made it."""
-
-    @classmethod
-    def open(cls, name: str) -> "Checkpoint":
+    def __init__(self, name: str) -> None:
         folder = locate_model(name, [*TOKENIZER_FILES, "model*.safetensors", _SPEC_FILE])
         if not (folder / CONFIG_FILE).is_file():
             raise OperatorError(f"{name} has no {CONFIG_FILE}; name a checkpoint's folder")
         architecture = build(read_recipe(read_mapping(folder / CONFIG_FILE), name), name)
-        return cls(
-            name,
-            folder,
-            architecture.config,
-            architecture.context,
-            architecture.size.vocab_size,
-            load_tokenizer(str(folder)),
-            load_spec(folder / _SPEC_FILE) if (folder / _SPEC_FILE).is_file() else None,
-        )
+        self.name, self.folder = name, folder
+        self.config, self.context = architecture.config, architecture.context
+        self.vocab_size = architecture.size.vocab_size
+        self.tokenizer = load_tokenizer(str(folder))
+        self.spec = load_spec(folder / _SPEC_FILE) if (folder / _SPEC_FILE).is_file() else None
+        """The spec of the run that made it."""
 
     def evaluator(self, local: LocalConfig) -> Evaluator:
         disable_progress_bar()  # It would land in the middle of a table of scores.

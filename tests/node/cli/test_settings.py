@@ -24,7 +24,7 @@ def read(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     started = []
     monkeypatch.setattr(operators, "_run", started.append)
-    monkeypatch.setattr("node.system.logs.set_up_logging", lambda *_, **__: None)
+    monkeypatch.setattr(operators, "set_up_logging", lambda *_, **__: None)
 
     def read(flags="", **variables):
         monkeypatch.setattr(os, "environ", {"SWARM_ROLE": "miner", **variables})

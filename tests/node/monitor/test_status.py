@@ -11,7 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
-from node.cli.status_table import render
+from node.cli.status import render
 from node.monitor.metrics import encode_metrics
 from node.monitor.server import Monitor
 from node.monitor.tracking import Tracker

@@ -81,7 +81,7 @@ def test_one_small_file_still_has_a_held_out_split(tmp_path):
 
 def test_a_folder_is_read_without_its_binary_and_hidden_files(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("protocol.base.progress.QUIET_SECONDS", 0)
-    monkeypatch.setattr("node.system.logs.set_up_logging", lambda: caplog.set_level("INFO"))
+    monkeypatch.setattr("node.cli.owners.set_up_logging", lambda: caplog.set_level("INFO"))
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep/a.txt").write_text("".join(texts(20)))
     (tmp_path / "logo.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
