@@ -2,8 +2,7 @@
 
 `transport` joins the parts. `daemon` keeps libp2p running and `dialer` opens streams through it, on
 which `caller` sends and `server` answers requests in the `wire` format. `dht` publishes signed
-`entries` to the peers in `contacts`, over a `channel`. `port_check` tests who answers at an
-address.
+`entries` to the peers in `contacts`, over a `channel`.
 """
 
 import logging

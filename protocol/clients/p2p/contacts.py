@@ -55,20 +55,15 @@ class Contact:
     introduction: asyncio.Task[None] | None = None
 
 
+@dataclass
 class Contacts:
-    def __init__(
-        self,
-        own: Address,
-        caller: Caller,
-        dialer: Dialer,
-        tasks: Tasks,
-        on_arrival: Callable[[str], None],
-    ) -> None:
-        self._own = own
-        self._caller = caller
-        self._dialer = dialer
-        self._tasks = tasks
-        self._on_arrival = on_arrival
+    own: Address
+    caller: Caller
+    dialer: Dialer
+    tasks: Tasks
+    on_arrival: Callable[[str], None]
+
+    def __post_init__(self) -> None:
         self._contacts: dict[str, Contact] = {}
         self._turns = asyncio.Semaphore(_MAX_INTRODUCTIONS)
         self._changed_at = self._gossiped_at = time.monotonic()
@@ -104,13 +99,13 @@ class Contacts:
                     self._introduce(contact)
                 self._arrived(contact)
         known = [contact.address for contact in self.alive()]
-        return _ADDRESSES.dump_json([self._own, *known][:_MAX_CONTACTS])
+        return _ADDRESSES.dump_json([self.own, *known][:_MAX_CONTACTS])
 
     async def tend(self) -> None:
         """Notice lost connections, try the absent again, and now and then ask who is new."""
         with suppress(OwnFaultError, *DAEMON_ERRORS):
             were_alive = self.alive()
-            async with self._dialer.socket() as socket:
+            async with self.dialer.socket() as socket:
                 connected = await socket.connections()
             for contact in were_alive:
                 contact.alive &= contact.raw_id in connected
@@ -126,7 +121,7 @@ class Contacts:
 
     def _note(self, peer: Address, *, vouched: bool = False) -> Contact | None:
         """The contact for a peer, made if there is room. None for one that holds no entries."""
-        if not peer.multiaddrs or peer.peer_id == self._own.peer_id:
+        if not peer.multiaddrs or peer.peer_id == self.own.peer_id:
             return None
         contact = self._contacts.get(peer.peer_id)
         if contact is None:
@@ -150,16 +145,14 @@ class Contacts:
 
     def _introduce(self, contact: Contact) -> asyncio.Task[None]:
         if contact.introduction is None or contact.introduction.done():
-            contact.introduction = self._tasks.start(self._exchange(contact))
+            contact.introduction = self.tasks.start(self._exchange(contact))
         return contact.introduction
 
     async def _exchange(self, contact: Contact) -> None:
-        request = _ADDRESSES.dump_json([self._own])
+        request = _ADDRESSES.dump_json([self.own])
         try:
             async with self._turns, asyncio.timeout(_INTRODUCTION_SECONDS):
-                reply = await self._caller.call(
-                    contact.address, PROTOCOL, request, _MAX_REPLY_BYTES
-                )
+                reply = await self.caller.call(contact.address, PROTOCOL, request, _MAX_REPLY_BYTES)
         except (UnavailableError, InvalidError, TimeoutError):
             self._missed(contact)
             return
@@ -176,7 +169,7 @@ class Contacts:
         if not contact.alive:
             self._changed_at = time.monotonic()
         contact.alive, contact.failures, contact.retry_at = True, 0, 0.0
-        self._on_arrival(contact.address.peer_id)
+        self.on_arrival(contact.address.peer_id)
 
     def _missed(self, contact: Contact) -> None:
         contact.failures += 1

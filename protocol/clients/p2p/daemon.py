@@ -40,7 +40,10 @@ _CONFIG = Path(__file__).with_name("p2pd.json")
 
 
 class _P2P(P2P):  # type: ignore[misc]
-    """Two settings for which hivemind has no argument. Its version is pinned."""
+    """What hivemind has no public way to do. Its version is pinned."""
+
+    _child: asyncio.subprocess.Process
+    """p2pd itself, which we watch to learn that it has died."""
 
     @staticmethod
     def _make_process_args(*args: Any, **flags: Any) -> Any:
@@ -63,7 +66,7 @@ class _P2P(P2P):  # type: ignore[misc]
 
 class Daemon:
     address: Address
-    _p2p: P2P
+    _p2p: _P2P
 
     def __init__(
         self, identity: Path, host: str, port: int | None, announce: tuple[str, int] | None
@@ -105,7 +108,7 @@ class Daemon:
 
     async def keep_running(self) -> NoReturn:
         while True:
-            status = await _process_of(self._p2p).wait()
+            status = await self._p2p._child.wait()
             self.died_at = time.monotonic()
             # Ctrl-C reaches the whole process group. Then we stop too, and this is no news.
             level = logging.DEBUG if status in _ASKED_TO_STOP else logging.WARNING
@@ -114,7 +117,7 @@ class Daemon:
             await self._restart()
 
     async def stop(self) -> None:
-        process = _process_of(self._p2p)
+        process = self._p2p._child
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_STOP_SECONDS):
@@ -141,7 +144,7 @@ class Daemon:
         for protocol, handler in list(self._handlers.items()):
             await self.handle(protocol, handler)
 
-    async def _launch(self) -> P2P:
+    async def _launch(self) -> _P2P:
         ensure_identity(self._identity)
         listen = []
         if self._port is not None:
@@ -153,7 +156,7 @@ class Daemon:
         # Otherwise peers dial from their listening ports, and two that dial each other at the
         # same moment get one TCP connection on which both act as the TLS client.
         os.environ.setdefault("LIBP2P_TCP_REUSEPORT", "false")
-        launch = asyncio.create_task(
+        launch: asyncio.Task[_P2P] = asyncio.create_task(
             _P2P.create(
                 identity_path=str(self._identity),
                 host_maddrs=listen,
@@ -182,17 +185,11 @@ class Daemon:
             ) from error
 
 
-async def _undo(launch: asyncio.Task[P2P]) -> None:
+async def _undo(launch: asyncio.Task[_P2P]) -> None:
     """Let the launch finish if it can: cancelled half-way, it leaves p2pd to the collector."""
     with suppress(*DAEMON_ERRORS):
         async with asyncio.timeout(_STOP_SECONDS):
             await (await launch).shutdown()
-
-
-def _process_of(p2p: P2P) -> asyncio.subprocess.Process:
-    # hivemind has no public way to learn that its daemon has died.
-    process: asyncio.subprocess.Process = p2p._child
-    return process
 
 
 def ensure_identity(path: Path) -> None:

@@ -9,12 +9,14 @@ socket open when they are cancelled.
 """
 
 import asyncio
+import io
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
 
+from google.protobuf.proto import serialize_length_prefixed
 from hivemind.p2p import PeerID
 from hivemind.p2p.p2p_daemon_bindings.utils import raise_if_failed, read_pbmsg_safe
 from hivemind.proto.p2pd_pb2 import (
@@ -64,8 +66,9 @@ class Stream:
         return found
 
     async def ask(self, request: Request) -> Response:
-        body = request.SerializeToString()
-        self.writer.write(_varint(len(body)) + body)
+        framed = io.BytesIO()
+        serialize_length_prefixed(request, framed)
+        self.writer.write(framed.getvalue())
         response = Response()
         await read_pbmsg_safe(self.reader, response)
         raise_if_failed(response)
@@ -154,8 +157,3 @@ async def probe(host: str, port: int) -> tuple[str, int] | None:
     far_end = transport.get_extra_info("peername")
     transport.close()
     return (far_end[0], port) if far_end else None
-
-
-def _varint(number: int) -> bytes:
-    rest, low = divmod(number, 0x80)
-    return bytes([low | 0x80]) + _varint(rest) if rest else bytes([low])

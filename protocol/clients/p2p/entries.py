@@ -65,9 +65,8 @@ class Entry:
     @classmethod
     def decode(cls, data: bytes) -> Self:
         try:
-            version, issued, expires, hotkey_bytes, topic_bytes, signature = _HEADER.unpack_from(
-                data
-            )
+            header = _HEADER.unpack_from(data)
+            version, issued, expires, hotkey_bytes, topic_bytes, signature = header
             topic_at = _HEADER.size + hotkey_bytes
             value_at = topic_at + topic_bytes
             hotkey, topic = data[_HEADER.size : topic_at].decode(), data[topic_at:value_at].decode()

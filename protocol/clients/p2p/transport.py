@@ -1,15 +1,20 @@
 """`Transport` over hivemind, on the caller's event loop."""
 
+import asyncio
+import tempfile
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from hivemind.utils.multiaddr import Multiaddr
+
+from protocol.base.errors import OperatorError, UnavailableError
 from protocol.base.interfaces import Address, Gate, Handler, Hotkey, Reach
-from protocol.clients.p2p import port_check
+from protocol.clients.p2p.addresses import endpoint_of
 from protocol.clients.p2p.caller import Caller
-from protocol.clients.p2p.daemon import Daemon
+from protocol.clients.p2p.daemon import DAEMON_ERRORS, Daemon
 from protocol.clients.p2p.dht import Dht
-from protocol.clients.p2p.dialer import Dialer
+from protocol.clients.p2p.dialer import Dialer, probe, raw_id
 from protocol.clients.p2p.server import Server
 from protocol.clients.p2p.tasks import Tasks
 from protocol.clients.p2p.wire import Activity
@@ -53,10 +58,34 @@ class HivemindTransport:
         return await self._dht.lookup(topic, hotkeys)
 
     async def origin(self, peer_id: str) -> str:
-        return await port_check.origin(self._dialer, peer_id)
+        try:
+            async with self._dialer.socket() as socket:
+                ends = (await socket.connections()).get(raw_id(Address(peer_id)), ())
+        except DAEMON_ERRORS as error:
+            raise UnavailableError("our p2pd does not answer") from error
+        endpoints = (endpoint_of(str(Multiaddr(end))) for end in ends)
+        hosts = {endpoint[0] for endpoint in endpoints if endpoint}
+        if len(hosts) != 1:
+            raise UnavailableError(f"the peer is connected from {len(hosts)} addresses")
+        return hosts.pop()
 
     async def check_port(self, peer_id: str, ip: str, port: int) -> Reach:
-        return await port_check.check_port(self._tasks, peer_id, ip, port)
+        """Our own p2pd would reuse the connection that the peer has opened to us, and a failed dial
+        would start its back-off. So a second daemon, which lives for this one dial, shakes hands.
+        """
+        if await probe(ip, port) is None:
+            return Reach.NOTHING
+        with tempfile.TemporaryDirectory() as folder:
+            scout = Daemon(Path(folder, "identity"), "127.0.0.1", None, None)
+            try:
+                await scout.start()
+            except OperatorError as error:
+                raise UnavailableError("we cannot start a second p2pd") from error
+            try:
+                shook_hands = await Dialer(scout, self._tasks).dial_at(Address(peer_id), ip, port)
+            finally:
+                await asyncio.shield(scout.stop())
+        return Reach.SAME_PEER if shook_hands else Reach.OTHER
 
     async def _listen(self, protocol: str, gate: Gate, handler: Handler) -> None:
         server = Server(gate, handler, self._tasks, self._activity, self._patience)
