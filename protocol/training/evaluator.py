@@ -58,9 +58,6 @@ class Evaluator:
         """Nats for each predicted token, on the CPU: `[rows, sequence_length]`."""
         return self._measure(rows, _losses).view(len(rows), -1)
 
-    def page_losses(self, pages: Sequence[Tensor]) -> list[float]:
-        return [float(self.token_losses(page).double().mean()) for page in pages]
-
     def loss(self, pages: Sequence[Tensor]) -> float:
         """Mean nats a token."""
         return float(self._mean(pages, _losses))

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -28,8 +29,6 @@ from protocol.training.steps import (
     check_page,
     take_gradients,
 )
-
-__all__ = ["InnerTrainer", "StepStats", "Trainer"]
 
 log = logging.getLogger(__name__)
 
@@ -155,10 +154,7 @@ class Trainer(InnerTrainer):
             raise devices.out_of_memory(self.device)
 
     def _copy(self, out: Tensor, stream: torch.cuda.Stream | None) -> None:
-        if stream is None:
-            out.copy_(self._flat)
-            return
-        with torch.cuda.stream(stream):
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
             out.copy_(self._flat)
 
     def _await_snapshot(self) -> None:

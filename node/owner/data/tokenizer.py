@@ -41,6 +41,8 @@ class Encoder(Protocol):
 
 
 class ByteEncoder:
+    """256 tokens, each id its byte's value, and no others."""
+
     vocab_size = 256
 
     def encode(self, passages: Sequence[Passage]) -> list[bytes]:
@@ -51,7 +53,11 @@ class ByteEncoder:
         ]
 
     def save(self, folder: Path) -> None:
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **_BYTE_SETTINGS}
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
         write_atomically(folder / "tokenizer.json", _byte_backend().to_str().encode())
         write_atomically(folder / "tokenizer_config.json", json.dumps(settings).encode())
 
@@ -79,19 +85,6 @@ class TransformersEncoder:
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
-
-
-_BYTE_SETTINGS = {
-    "clean_up_tokenization_spaces": False,
-    "model_input_names": ["input_ids", "attention_mask"],
-}
-
-
-def byte_tokenizer() -> "PreTrainedTokenizerBase":
-    """256 tokens, each id its byte's value, and no others."""
-    from transformers import PreTrainedTokenizerFast
-
-    return PreTrainedTokenizerFast(tokenizer_object=_byte_backend(), **_BYTE_SETTINGS)
 
 
 def load_tokenizer(name: str) -> "PreTrainedTokenizerBase":

@@ -7,7 +7,7 @@ import threading
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -27,6 +27,7 @@ WINDOW_SHARDS = 8
 MAX_OPEN_SHARDS = 4 * WINDOW_SHARDS
 
 
+@dataclass(eq=False)
 class Corpus:
     """Pages of `batch_size` rows, each `sequence_length` inputs and one more token to predict.
 
@@ -34,24 +35,19 @@ class Corpus:
     Safe to share between threads.
     """
 
-    def __init__(
-        self,
-        manifest: ShardIndex,
-        locate: Callable[[Shard], Path],
-        *,
-        seed: int,
-        batch_size: int,
-        sequence_length: int,
-    ) -> None:
-        self.manifest = manifest
-        self.batch_size = batch_size
-        self.sequence_length = sequence_length
-        self._locate = locate
-        self._seed = seed
-        self._train = [shard for shard in manifest.train if shard.tokens > sequence_length]
+    manifest: ShardIndex
+    locate: Callable[[Shard], Path]
+    _: KW_ONLY
+    seed: int
+    batch_size: int
+    sequence_length: int
+
+    def __post_init__(self) -> None:
+        width = self.sequence_length + 1
+        self._train = [shard for shard in self.manifest.train if shard.tokens >= width]
         if not self._train:
             raise OperatorError(
-                f"no train shard has the {sequence_length + 1} tokens that one sequence needs; "
+                f"no train shard has the {width} tokens that one sequence needs; "
                 "give more text, or lower sequence_length"
             )
         self._train_ends = list(accumulate(shard.tokens for shard in self._train))
@@ -61,7 +57,7 @@ class Corpus:
         """The shards that this hotkey's pages come from, throughout the block's window."""
         if len(self._train) <= WINDOW_SHARDS:
             return list(self._train)
-        draws = _draw(WINDOW_SHARDS, "shards", self._seed, hotkey, block // WINDOW_BLOCKS)
+        draws = _draw(WINDOW_SHARDS, "shards", self.seed, hotkey, block // WINDOW_BLOCKS)
         picked = {_place(self._train_ends, draw % self._train_ends[-1])[0] for draw in draws}
         return [self._train[index] for index in sorted(picked)]
 
@@ -73,7 +69,7 @@ class Corpus:
     def page(self, hotkey: str, block: int, block_hash: str, counter: int) -> Tensor:
         shards = self.shards_for(hotkey, block)
         ends = list(accumulate(shard.tokens - self.sequence_length for shard in shards))
-        draws = _draw(self.batch_size, "page", self._seed, hotkey, block, block_hash, counter)
+        draws = _draw(self.batch_size, "page", self.seed, hotkey, block, block_hash, counter)
         places = (_place(ends, draw % ends[-1]) for draw in draws)
         return self._read([(shards[index], start) for index, start in places])
 
@@ -106,7 +102,7 @@ class Corpus:
         return torch.from_numpy(page)
 
     def _map(self, shard: Shard) -> npt.NDArray[Any]:
-        path = self._locate(shard)
+        path = self.locate(shard)
         size, expected = path.stat().st_size, self.manifest.file_size(shard)
         if size != expected:
             raise InvalidError(f"shard {shard.file} has {size} bytes, and should have {expected}")

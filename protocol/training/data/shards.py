@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from types import TracebackType
 from typing import Any, BinaryIO, Literal, Self
 
 import numpy as np
@@ -167,16 +166,11 @@ class ShardWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is None:
+    def __exit__(self, *failure: Any) -> None:
+        if failure[0] is None:
             self.finish()
         else:
-            self._draft.__exit__(kind, error, traceback)
+            self._draft.__exit__(*failure)
 
     def _next_name(self) -> str:
         return f"{self._split}-{len(self.shards):06}.bin"

@@ -27,7 +27,8 @@ def test_every_figure_matches_plain_transformers(monkeypatch, family):
 
     torch.testing.assert_close(ours.token_losses(rows), losses, rtol=1e-4, atol=1e-4)
     losses = losses.numpy()
-    assert ours.page_losses(pages) == pytest.approx([losses[:5].mean(), losses[5:].mean()], 1e-5)
+    each_page = [ours.loss([page]) for page in pages]
+    assert each_page == pytest.approx([losses[:5].mean(), losses[5:].mean()], 1e-5)
     metrics = ours.metrics(pages)
     assert metrics.loss == ours.loss(pages) == pytest.approx(losses.mean(), 1e-5)
     assert metrics.entropy == pytest.approx(odds.entropy().mean().item(), 1e-5)

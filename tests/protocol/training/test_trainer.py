@@ -6,7 +6,8 @@ from safetensors.torch import load, save
 
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.training import devices, optimizers
-from protocol.training.trainer import StepStats, Trainer
+from protocol.training.steps import StepStats
+from protocol.training.trainer import Trainer
 from tests.protocol.training import tiny
 
 both_optimizers = pytest.mark.parametrize("optimizer", ["muon", "adamw"])

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from node.owner.data.prepare import prepare
-from node.owner.data.tokenizer import ByteEncoder, byte_tokenizer, load_tokenizer
+from node.owner.data.tokenizer import ByteEncoder, _byte_backend, load_tokenizer
 from protocol.base.errors import OperatorError
 
 
@@ -29,7 +29,7 @@ def test_plain_transformers_reads_each_byte_as_its_own_id(saved_bytes, text):
 
 def test_there_are_no_tokens_beyond_the_bytes(saved_bytes):
     assert len(saved_bytes) == 256
-    assert saved_bytes.get_vocab() == byte_tokenizer().get_vocab()
+    assert saved_bytes.get_vocab() == _byte_backend().get_vocab()
 
 
 def test_documents_are_framed_by_special_tokens_that_text_cannot_forge(tmp_path):
