@@ -1,7 +1,10 @@
-"""What a demo leaves behind: the held-out rows, and a sample of its text."""
+"""What a demo leaves behind: a summary, the held-out rows, and a sample of its text."""
 
 import json
 from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
 
 from node.owner.data.tokenizer import load_tokenizer
 from node.owner.launching.launch import open_folder
@@ -13,6 +16,33 @@ from protocol.training.model.causal_lm import load_weights, parse_config
 
 SAMPLE_TOKENS = 240
 PROMPT_TOKENS = 24
+
+
+class PeerRound(BaseModel):
+    kind: str
+    name: str
+    status: str
+    reason: str
+    state_digest: str | None
+    bytes_sent: int
+    bytes_received: int
+    tokens: int
+
+
+class RoundSummary(BaseModel):
+    round: int
+    block: int
+    eval_loss: float | None
+    peers: dict[int, PeerRound]
+
+
+class Summary(BaseModel):
+    """`summary.json`: what the validator published, beside what each peer says of itself."""
+
+    version: Literal[1] = 1
+    unigram_entropy: float
+    rounds: list[RoundSummary] = []
+    weights: dict[int, float] = {}
 
 
 def write_held_out(run: Run, data: Path, path: Path) -> list[list[int]]:

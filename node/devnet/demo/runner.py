@@ -6,16 +6,16 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
 from node.devnet.client import DevnetBackend
-from node.devnet.demo import results
 from node.devnet.demo.peers import ABSENT, VALIDATOR, Player
 from node.devnet.demo.processes import Pace, Processes, running
-from node.devnet.demo.summary import PeerRound, RoundSummary, Summary
+from node.devnet.demo.results import PeerRound, RoundSummary, Summary, sample, write_held_out
 from node.devnet.demo.table import RoundTable
 from node.devnet.owner import fit_to_devnet, launch_on_devnet
 from node.devnet.server import Devnet, hosting
@@ -50,23 +50,24 @@ async def run_demo(
 ) -> None:
     with tempfile.TemporaryDirectory(dir=home.root) as scratch:
         data = prepare_data(spec, Path(scratch))
-        _clear_stage(home, console)
+        _clear_old_devnet(home, console)
         async with hosting(home, block_seconds=block_seconds) as devnet:
             (home.devnet / _MARK).touch()
             seconds = devnet.chain.ledger.rules.block_seconds
             fitted = fit_to_devnet(spec, devnet.keys, seats=1, block_seconds=seconds)
             lead = 4 * len(players) + 2 * REFRESH_BLOCKS
             run = await launch_on_devnet(home, devnet.info, fitted, data, lead=lead)
-            demo = Demo(home, devnet, run, players, console, unigram_entropy(data))
+            summary = Summary(unigram_entropy=unigram_entropy(data))
+            demo = Demo(home, devnet, run, players, console, summary)
             await demo.register()
             devnet.set_run(run.repo)
             async with running(home, players) as processes:
-                await demo.raise_curtain(processes)
+                await demo.start_when_ready(processes)
                 await demo.watch(processes, min(rounds, spec.rounds or rounds))
             await demo.conclude(data)
 
 
-def _clear_stage(home: Home, console: Console) -> None:
+def _clear_old_devnet(home: Home, console: Console) -> None:
     """An earlier demo's devnet is replaced. One that somebody started by hand is put aside."""
     taken = f"a devnet is already running in {home.root}; stop it, or choose another --home"
     with exclusive(home.root / "devnet.lock", taken):
@@ -80,92 +81,86 @@ def _clear_stage(home: Home, console: Console) -> None:
             console.print(Text(f"This home's earlier devnet is now in {aside}."), soft_wrap=True)
 
 
+@dataclass
 class Demo:
-    def __init__(
-        self,
-        home: Home,
-        devnet: Devnet,
-        run: Run,
-        players: Sequence[Player],
-        console: Console,
-        entropy: float,
-    ) -> None:
-        self._home = home
-        self._devnet = devnet
-        self._ledger = devnet.chain.ledger
-        self._run = run
-        self._cast = players
-        self._players: dict[str, Player] = {}
-        self._console = console
-        self._table = RoundTable(console, players)
-        self._backend = DevnetBackend(home, devnet.info)
-        self._archive = Archive(run, self._backend.hub(None))
-        self._summary = Summary(unigram_entropy=entropy)
+    home: Home
+    devnet: Devnet
+    run: Run
+    players: Sequence[Player]
+    console: Console
+    summary: Summary
+
+    def __post_init__(self) -> None:
+        self._ledger = self.devnet.chain.ledger
+        self._by_hotkey: dict[str, Player] = {}
+        self._table = RoundTable(self.console, self.players)
+        self._backend = DevnetBackend(self.home, self.devnet.info)
+        self._archive = Archive(self.run, self._backend.hub(None))
 
     async def register(self) -> None:
         """In order, so that the UIDs are the same every time."""
-        for player in self._cast:
+        for player in self.players:
             role = RoleName.VALIDATOR if player.kind == VALIDATOR else RoleName.MINER
             wallet = await self._backend.wallet(WalletChoice(hotkey=player.name), role)
-            self._players[wallet.hotkey.ss58_address] = player
-        (self._home.devnet / _MARK).write_text("\n".join(self._players))
+            self._by_hotkey[wallet.hotkey.ss58_address] = player
+        (self.home.devnet / _MARK).write_text("\n".join(self._by_hotkey))
 
-    async def raise_curtain(self, processes: Processes) -> None:
+    async def start_when_ready(self, processes: Processes) -> None:
         """The chain stands still until every node is ready, so that all of them play round 1."""
-        self._say(f"Devnet: {self._devnet.url}   Logs: {self._home.root / 'logs'}")
-        waiting = {key for key, player in self._players.items() if player.kind != ABSENT}
-        with self._console.status(f"Starting {len(waiting)} nodes"):
+        self._say(f"Devnet: {self.devnet.url}   Logs: {self.home.root / 'logs'}")
+        waiting = {key for key, player in self._by_hotkey.items() if player.kind != ABSENT}
+        with self.console.status(f"Starting {len(waiting)} nodes"):
             while waiting:
                 await asyncio.sleep(POLL_SECONDS)
                 processes.check()
                 committed = waiting & set(self._ledger.commitments(self._ledger.finalized))
-                for listing in listings(self._home.running):
+                for listing in listings(self.home.running):
                     if listing.hotkey in committed:
                         status = await asyncio.to_thread(ask_status, listing)
                         if status and status["phase"].startswith("wait"):
                             waiting.remove(listing.hotkey)
-        while self._ledger.finalized < self._run.start_block:
-            self._devnet.chain.tick()
-        self._devnet.start_clock(Pace(processes.training_seconds, self._ledger.rules.block_seconds))
-        for listing in listings(self._home.running):
+        while self._ledger.finalized < self.run.start_block:
+            self.devnet.chain.tick()
+        self.devnet.start_clock(Pace(processes.training_seconds, self._ledger.rules.block_seconds))
+        for listing in listings(self.home.running):
             if listing.name == VALIDATOR:
                 self._say(f"Dashboard: {listing.url}")
-        entropy = self._summary.unigram_entropy
+        entropy = self.summary.unigram_entropy
         self._say(f"The text's unigram entropy is {entropy:.3f} nats a token; lower is learning.\n")
         self._table.print_head()
 
     async def watch(self, processes: Processes, rounds: int) -> None:
         last, judged_at = 0, 0
-        while len(self._summary.rounds) < rounds and not self._run.is_over(last + 1):
-            with self._console.status("training"):
+        while len(self.summary.rounds) < rounds and not self.run.is_over(last + 1):
+            with self.console.status("training"):
                 reports = await self._next_reports(processes, last)
                 judged_at = self._ledger.finalized
-                reports = reports[: rounds - len(self._summary.rounds)]
+                reports = reports[: rounds - len(self.summary.rounds)]
                 summaries = [await self._summarise(processes, report) for report in reports]
             for summary in summaries:
-                self._summary.rounds.append(summary)
+                self.summary.rounds.append(summary)
                 self._table.print_round(summary)
                 last = summary.round
         shares = reports[-1].shares
         await self._wait(processes, lambda: _agree(self._weights(), shares), judged_at)
         weights = self._weights()
-        self._summary.weights = {uid: weights.get(uid, 0.0) for uid in range(len(self._cast))}
+        self.summary.weights = {uid: weights.get(uid, 0.0) for uid in range(len(self.players))}
 
     async def conclude(self, data: Path) -> None:
-        root, last = self._home.root, self._summary.rounds[-1]
-        tag = f"{self._run.spec.name}.{last.round}.0"
-        await save_checkpoint(self._archive.hub, self._run.repo, tag, root / "model")
-        rows = results.write_held_out(self._run, data, root / "held_out.json")
-        write_atomically(root / "summary.json", self._summary.model_dump_json(indent=2).encode())
+        root, last = self.home.root, self.summary.rounds[-1]
+        tag = f"{self.run.spec.name}.{last.round}.0"
+        await save_checkpoint(self._archive.hub, self.run.repo, tag, root / "model")
+        rows = write_held_out(self.run, data, root / "held_out.json")
+        write_atomically(root / "summary.json", self.summary.model_dump_json(indent=2).encode())
         self._say("")
-        self._table.print_verdicts(self._summary)
-        prompt, text = results.sample(self._run, root / "model", rows[0])
+        self._table.print_verdicts(self.summary)
+        prompt, text = sample(self.run, root / "model", rows[0])
         self._say("\nThe model goes on from held-out text:\n")
-        self._console.print(Text(prompt, "dim") + Text(text), soft_wrap=True)
+        self.console.print(Text(prompt, "dim") + Text(text), soft_wrap=True)
         self._say(f"\nCheckpoint: {root / 'model'}\nSummary:    {root / 'summary.json'}")
 
     async def _next_reports(self, processes: Processes, last: int) -> list[Report]:
-        while self._run.round_at(self._ledger.finalized) <= last + MOST_SKIPPED_ROUNDS:
+        while self.run.round_at(self._ledger.finalized) <= last + MOST_SKIPPED_ROUNDS:
             await asyncio.sleep(POLL_SECONDS)
             processes.check()
             with suppress(UnavailableError):
@@ -178,19 +173,19 @@ class Demo:
                     return reports
         raise OperatorError(
             f"{MOST_SKIPPED_ROUNDS} rounds in a row were skipped; the logs in "
-            f"{self._home.root / 'logs'} say why. On a slow or busy machine, raise --block-seconds"
+            f"{self.home.root / 'logs'} say why. On a slow or busy machine, raise --block-seconds"
         )
 
     async def _summarise(self, processes: Processes, report: Report) -> RoundSummary:
         def entry_of(hotkey: str) -> Entry | None:
-            entries = read_journal(self._home.state(hotkey, self._run.id) / JOURNAL)
+            entries = read_journal(self.home.state(hotkey, self.run.id) / JOURNAL)
             return next((entry for entry in entries if entry.round == report.round), None)
 
-        alive = [key for key, player in self._players.items() if processes.is_running(player)]
+        alive = [key for key, player in self._by_hotkey.items() if processes.is_running(player)]
         await self._wait(processes, lambda: all(map(entry_of, alive)), self._ledger.finalized)
         peers = {}
         for verdict in report.verdicts:
-            player = self._players.get(verdict.hotkey) or Player("guest", "guest")
+            player = self._by_hotkey.get(verdict.hotkey) or Player("guest", "guest")
             entry = entry_of(verdict.hotkey) or Entry(round=report.round)
             peers[verdict.uid] = PeerRound(
                 kind=player.kind,
@@ -203,12 +198,12 @@ class Demo:
                 tokens=verdict.tokens,
             )
         loss = report.held_out.loss if report.held_out else None
-        block = self._run.boundary(report.round)
+        block = self.run.boundary(report.round)
         return RoundSummary(round=report.round, block=block, eval_loss=loss, peers=peers)
 
     async def _wait(self, processes: Processes, done: Callable[[], bool], since: int) -> None:
         """For at most two thirds of a round."""
-        limit = since + 2 * self._run.spec.blocks_per_round // 3
+        limit = since + 2 * self.run.spec.blocks_per_round // 3
         while not done() and self._ledger.finalized < limit:
             await asyncio.sleep(POLL_SECONDS / 2)
             processes.check()
@@ -217,7 +212,7 @@ class Demo:
         return self._ledger.weights().get(0, {})
 
     def _say(self, text: str) -> None:
-        self._console.print(Text(text), soft_wrap=True)
+        self.console.print(Text(text), soft_wrap=True)
 
 
 def _agree(on_chain: dict[int, float], shares: dict[int, float]) -> bool:

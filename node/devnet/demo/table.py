@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from node.devnet.demo.peers import Player
-from node.devnet.demo.summary import RoundSummary, Summary
+from node.devnet.demo.results import RoundSummary, Summary
 
 _STYLES = {"SUCCESS": "green", "FAIL": "red", "NON_PARTICIPATING": "yellow", "NOT_ALIVE": "dim"}
 _MARKS = {"SUCCESS": "+", "FAIL": "x", "NON_PARTICIPATING": "-", "NOT_ALIVE": "?"}
@@ -37,16 +37,11 @@ class RoundTable:
     def print_round(self, round: RoundSummary) -> None:
         loss = "-" if round.eval_loss is None else f"{round.eval_loss:.4f}"
         moved = decimal(sum(peer.bytes_sent for peer in round.peers.values()))
-        cells = (
-            Text(
-                f"{peer.status if self._spelt_out else _MARKS[peer.status]:<{n}}",
-                _STYLES[peer.status],
-            )
-            for peer, n in zip(round.peers.values(), self._widths, strict=False)
-        )
-        self._print(
-            Text(_FIGURES.format(round.round, round.block, loss, moved)) + Text(" ").join(cells)
-        )
+        line = Text(_FIGURES.format(round.round, round.block, loss, moved))
+        for peer, width in zip(round.peers.values(), self._widths, strict=False):
+            label = peer.status if self._spelt_out else _MARKS[peer.status]
+            line.append(label.ljust(width), _STYLES[peer.status]).append(" ")
+        self._print(line)
 
     def print_verdicts(self, summary: Summary) -> None:
         """Each peer's last reason for every status that it had."""

@@ -1,6 +1,7 @@
 """The cheats as real peers: the honest miner, with its pace, pages, claims and payloads changed."""
 
 import asyncio
+import io
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -96,12 +97,12 @@ class Cheater(Contributor):
         """Another member's contribution to the last round, from the Hub."""
         peer, seal = self.peer, self.peer.state.head.message
         path = round_path(seal.round, CONTRIBUTIONS)
-        rest = await peer.archive.read(await peer.archive.latest(), path, _MAX_LOOT)
+        file = io.BytesIO(await peer.archive.read(await peer.archive.latest(), path, _MAX_LOOT))
         for member in seal.roster:
-            blob, rest = _split(rest, member.manifest.length)
+            manifest = open_manifest(peer.rule, seal, member, file.read(member.manifest.length))
             payloads = []
-            for index, ref in enumerate(open_manifest(peer.rule, seal, member, blob).parts):
-                blob, rest = _split(rest, ref.length)
+            for index, ref in enumerate(manifest.parts):
+                blob = file.read(ref.length)
                 payloads.append(bytes(open_part(blob, seal.run, seal.round, member.hotkey, index)))
             if member.hotkey != peer.me:
                 return decode(peer.rule, payloads)
@@ -177,7 +178,3 @@ def cheater_for(
     handover = home / "twins" / peer.run.id[:12] / name.removesuffix(SIBLING_SUFFIX)
     handover.mkdir(parents=True, exist_ok=True)
     return (Sibling if name.endswith(SIBLING_SUFFIX) else Twin)(peer, inner_loop, thread, handover)
-
-
-def _split(data: bytes, length: int) -> tuple[bytes, bytes]:
-    return data[:length], data[length:]

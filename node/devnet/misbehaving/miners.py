@@ -12,6 +12,7 @@ from torch import Tensor
 from node.app.roles import build_inner_loop
 from node.app.runtime import run_node
 from node.devnet.access import open_devnet
+from node.devnet.misbehaving import cheats
 from node.devnet.misbehaving.cheating import build_cheater
 from node.miner.contributor import Contributor
 from node.miner.loop import Miner, contributor_for
@@ -58,10 +59,9 @@ class Idle(Contributor):
 
 class NotANumber(Contributor):
     def encode(self, round: Round, local: Tensor) -> list[bytes]:
-        rule = self._rule
         super().encode(round, local)
         local[::97] = float("nan")
-        return [rule.encode(i, local[rule.layout.span(i)]) for i in range(rule.layout.parts)]
+        return cheats.encode(self._rule, local)
 
 
 KINDS: dict[str, tuple[type[Miner], type[Contributor]]] = {
