@@ -28,10 +28,6 @@ GAUGES = {
 }
 
 
-def gauge_name(field: str) -> str:
-    return f"swarm_{field.replace('swarm_', 'merged_')}"
-
-
 def encode_metrics(status: NodeStatus) -> bytes:
     return generate_latest(_Snapshot(status))
 
@@ -48,18 +44,13 @@ class _Snapshot(Collector):
         yield GaugeMetricFamily("swarm_ready", "1 if /readyz passes.", status.trouble is None)
         for field, text in GAUGES.items():
             if (value := getattr(status, field)) is not None:
-                yield GaugeMetricFamily(gauge_name(field), text, value)
+                yield GaugeMetricFamily(f"swarm_{field.replace('swarm_', 'merged_')}", text, value)
         yield CounterMetricFamily("swarm_sent_bytes", "To peers.", status.bytes_sent)
         yield CounterMetricFamily("swarm_received_bytes", "From peers.", status.bytes_received)
-        yield from self._verdicts()
-        yield from PROCESS_COLLECTOR.collect()
-
-    def _verdicts(self) -> Iterator[Metric]:
-        verdicts, labels = self._status.verdicts, ["status"]
-        counts = CounterMetricFamily("swarm_verdicts", "Our verdicts.", labels=labels)
-        last = GaugeMetricFamily("swarm_last_verdict", "1 for our last verdict.", labels=labels)
+        counts = CounterMetricFamily("swarm_verdicts", "Our verdicts.", labels=["status"])
+        last = GaugeMetricFamily("swarm_last_verdict", "1 for our last verdict.", labels=["status"])
+        latest = status.verdicts[-1].status if status.verdicts else None
         for each in Status:
-            counts.add_metric([each.value], self._status.verdict_counts.get(each, 0))
-            last.add_metric([each.value], bool(verdicts) and verdicts[-1].status is each)
-        yield counts
-        yield last
+            counts.add_metric([each.value], status.verdict_counts.get(each, 0))
+            last.add_metric([each.value], each is latest)
+        yield from (counts, last, *PROCESS_COLLECTOR.collect())

@@ -3,7 +3,7 @@ every value, wherever it came from."""
 
 import io
 import re
-from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
@@ -77,16 +77,11 @@ def _synonyms(name: str) -> Sequence[str]:
 def _check_names(values: Mapping[str, str], known: Collection[str], path: Path) -> None:
     for name, value in values.items():
         if name.startswith("SWARM_") and name not in known:
-            raise OperatorError(
-                f"{path} sets {name[:60]!r}, which is no setting; {_hint(name, known)}"
-            )
+            close = get_close_matches(name, list(known), 1, 0.8)
+            hint = f"did you mean {close[0]}?" if close else "docs/settings.md lists them"
+            raise OperatorError(f"{path} sets {name[:60]!r}, which is no setting; {hint}")
         if "\0" in value:
             raise OperatorError(f"{path} is no text file; write it again as UTF-8")
-
-
-def _hint(name: str, known: Iterable[str]) -> str:
-    close = get_close_matches(name, list(known), 1, 0.8)
-    return f"did you mean {close[0]}?" if close else "docs/settings.md lists them"
 
 
 def _read(path: Path) -> str:

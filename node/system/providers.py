@@ -1,5 +1,6 @@
 """What Vast.ai and RunPod tell a machine of itself. Only the environment is read."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -101,11 +102,8 @@ def _ports(provider: Provider, environment: Mapping[str, str]) -> dict[int, int]
     """One that cannot be read counts as not mapped: it may be a port that we never use."""
     ports = {}
     for name, value in environment.items():
-        inside, outside = name.removeprefix(provider.port_prefix), value.strip()
-        if inside != name and _is_number(inside) and _is_number(outside):
-            ports[int(inside)] = int(outside)
-    return {inside: outside for inside, outside in ports.items() if 0 < outside <= 65535}
-
-
-def _is_number(text: str) -> bool:
-    return text.isdecimal() and len(text) <= 5
+        inside = re.fullmatch(provider.port_prefix + r"(\d{1,5})", name)
+        outside = re.fullmatch(r"\s*(\d{1,5})\s*", value)
+        if inside and outside and 0 < int(outside[1]) <= 65535:
+            ports[int(inside[1])] = int(outside[1])
+    return ports

@@ -101,15 +101,13 @@ class Examination:
             step = "chain"
             subnet = await self._read_subnet(backend, run)
             step = "port"
-            await self._check_port(
-                home, scratch, backend, subnet.other_validators(run, self._hotkey)
-            )
+            validators = subnet.other_validators(run, self._hotkey)
+            await self._check_port(home, scratch, backend, validators)
         except (OperatorError, InvalidError) as error:
             self._note(fail(step, error))
         except UnavailableError as error:
-            self._note(
-                fail(step, f"{error}; check the connection, or name an endpoint with --network")
-            )
+            cure = "check the connection, or name an endpoint with --network"
+            self._note(fail(step, f"{error}; {cure}"))
 
     def _check_machine(self, home: Home, run: Run) -> None:
         device = "cpu" if "gpu" in self._findings else self._settings.local.device

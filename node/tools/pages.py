@@ -67,20 +67,16 @@ async def _read_config(hub: Hub, source: str) -> _Config:
         repo, _, revision = source.partition("@")
         check_repo(repo, "SOURCE")
         try:
-            data = await hub.read(
-                repo, await hub.resolve(repo, revision or "main"), CONFIG, CONFIG_LIMIT
-            )
+            commit = await hub.resolve(repo, revision or "main")
+            data = await hub.read(repo, commit, CONFIG, CONFIG_LIMIT)
         except NotFoundError:
             raise OperatorError(f"{source} is no file, and no Hub repo with a {CONFIG}") from None
     try:
         config = _Config.model_validate_json(data)
     except ValidationError as error:
         raise OperatorError(f"{source} is not a miner's config ({first_problem(error)})") from None
-    if (
-        not len(config.block_list)
-        == len(config.page_counts)
-        == len(config.swarm_miner.page_digests)
-    ):
+    digests = config.swarm_miner.page_digests
+    if not len(config.block_list) == len(config.page_counts) == len(digests):
         raise OperatorError(f"{source} is not a miner's config (its lists differ in length)")
     return config
 

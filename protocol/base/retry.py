@@ -21,7 +21,6 @@ async def retry(
     what: str, attempt: Callable[[], Awaitable[T]], block_seconds: float, attempts: int | None
 ) -> T:
     """Try until it works, or raise the last of `attempts` failures."""
-
     failures = 0
     while True:
         try:

@@ -26,7 +26,8 @@ def load(kind: type[M], path: Path) -> M | None:
     except FileNotFoundError:
         return None
     try:
-        check_version(path, _Versioned.model_validate_json(data).version, _version_of(kind))
+        found = _Versioned.model_validate_json(data).version
+        check_version(path, found, kind.model_fields["version"].default)
         return kind.model_validate_json(data)
     except ValidationError as error:
         set_aside(path, first_problem(error))
@@ -51,7 +52,3 @@ def set_aside(path: Path, problem: object) -> None:
     log.error(
         "%s is corrupt (%s); it is now %s, and we go on without it", path, problem, aside.name
     )
-
-
-def _version_of(kind: type[BaseModel]) -> int:
-    return int(kind.model_fields["version"].default)

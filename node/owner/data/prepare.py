@@ -63,16 +63,15 @@ def prepare(
     # Before anything is overwritten, in case its name is wrong.
     encoder = load_encoder(tokenizer)
     with _claimed(out):
-        resume_point = open_resume_point(out, job, split, overwrite=overwrite)
+        point = open_resume_point(out, job, split, overwrite=overwrite)
         if is_prepared(out):
             return read_manifest(out)
         skipped = [] if skipped is None else skipped
-        preparation = _Preparation(job, reading, encoder, resume_point, out, skipped)
+        preparation = _Preparation(job, reading, encoder, point, out, skipped)
         train = preparation.write_train(shard_tokens)
-        if resume_point.seen_bytes < MIN_TEXT_BYTES or not resume_point.held_bytes:
+        if point.seen_bytes < MIN_TEXT_BYTES or not point.held_bytes:
             raise OperatorError(
-                f"found {resume_point.seen_bytes:,} bytes of text in {', '.join(sources)}, "
-                "too little "
+                f"found {point.seen_bytes:,} bytes of text in {', '.join(sources)}, too little "
                 f"to train on and hold some out; give at least {MIN_TEXT_BYTES:,}, better megabytes"
             )
         manifest = ShardIndex(encoder.vocab_size, train, preparation.write_held_out())
@@ -102,27 +101,25 @@ class _Preparation:
     job: Job
     reading: Reading
     encoder: Encoder
-    resume_point: ResumePoint
+    point: ResumePoint
     out: Path
     skipped: list[str]
 
     def write_train(self, shard_tokens: int) -> tuple[Shard, ...]:
-        resume_point, vocab_size = self.resume_point, self.encoder.vocab_size
+        point, vocab_size = self.point, self.encoder.vocab_size
         writer = ShardWriter(
-            self.out, "train", vocab_size, shard_tokens=shard_tokens, finished=resume_point.train
+            self.out, "train", vocab_size, shard_tokens=shard_tokens, finished=point.train
         )
         with writer, (self.out / SPOOL_FILE).open("ab") as spool:
-            spool.truncate(resume_point.spool_bytes)
-            for batch in _batches(self._pieces(resume_point.file, resume_point.pieces)):
+            spool.truncate(point.spool_bytes)
+            for batch in _batches(self._pieces(point.file, point.pieces)):
                 encoded = self.encoder.encode([placed.passage for placed in batch])
                 for placed, ids in zip(batch, encoded, strict=True):
                     size = len(placed.passage.text.encode())
-                    held = resume_point.split.holds_out(
-                        resume_point.seen_bytes, resume_point.held_bytes
-                    )
-                    resume_point.seen_bytes += size
+                    held = point.split.holds_out(point.seen_bytes, point.held_bytes)
+                    point.seen_bytes += size
                     if held:
-                        resume_point.held_bytes += size
+                        point.held_bytes += size
                         spool.write(json.dumps(astuple(placed.passage)).encode() + b"\n")
                     elif writer.write(ids, size):
                         self._note(placed.file, placed.number, writer.shards, spool)
@@ -143,17 +140,17 @@ class _Preparation:
     def _note(self, file: int, passages: int, train: tuple[Shard, ...], spool: BinaryIO) -> None:
         spool.flush()
         os.fsync(spool.fileno())
-        self.resume_point.spool_bytes = os.fstat(spool.fileno()).st_size
-        self.resume_point.file, self.resume_point.pieces = file, passages
-        self.resume_point.train = train
-        self.resume_point.save(self.out, self.job)
+        self.point.spool_bytes = os.fstat(spool.fileno()).st_size
+        self.point.file, self.point.pieces = file, passages
+        self.point.train = train
+        self.point.save(self.out, self.job)
 
     def _pieces(self, first_file: int, pieces_done: int) -> Iterator[_Placed]:
         before = sum(file.size for file in self.job.files[:first_file])
         progress = Progress("reading", sum(file.size for file in self.job.files), done=before)
         for index, file in enumerate(self.job.files[first_file:], first_file):
             passages = enumerate(
-                read_passages(file, self.reading, self.resume_point.split.piece_length), 1
+                read_passages(file, self.reading, self.point.split.piece_length), 1
             )
             done = pieces_done if index == first_file else 0
             try:

@@ -70,7 +70,7 @@ def read(document: Mapping[str, Any], source: str) -> Recipe:
 
 
 def _model(model: TrainerConfig) -> dict[str, Any]:
-    positions = model.choose("position_embedding_type", _same("alibi", "learned"), "learned")
+    positions = model.choose("position_embedding_type", ("alibi", "learned"), "learned")
     for key, value in _ONLY_VALUE.items():
         model.require(key, value)
     dropout = model.take("dropout_rate", Fraction, 0.1)
@@ -83,7 +83,7 @@ def _model(model: TrainerConfig) -> dict[str, Any]:
         "intermediate_size": model.take("filter_size", Size),
         "max_position_embeddings": model.take("max_position_embeddings", Size),
         "position_embedding_type": positions,
-        "activation_function": model.choose("nonlinearity", _same(*_ACTIVATIONS), "gelu"),
+        "activation_function": model.choose("nonlinearity", _ACTIVATIONS, "gelu"),
         "layer_norm_epsilon": model.take("layer_norm_epsilon", Positive, 1e-5),
         "tie_word_embeddings": model.take("share_embedding_weights", bool, True),
         "embd_pdrop": model.take("embedding_dropout_rate", Fraction, dropout),
@@ -114,10 +114,10 @@ def _initializers(model: TrainerConfig, layers: int) -> dict[str, Any]:
 
 def _initializer(initializer: TrainerConfig) -> tuple[float, float | None]:
     """The standard deviation, and at how many of them it is truncated."""
-    truncated = initializer.choose("name", {"truncated_normal": True, "normal": False})
+    distribution = initializer.choose("name", ("truncated_normal", "normal"))
     initializer.require("mean", 0.0)
     deviation = initializer.take("std", Positive)
-    if not truncated:
+    if distribution == "normal":
         return deviation, None
     high = initializer.take("b", Positive, 2 * deviation)
     if not math.isclose(initializer.take("a", float, -2 * deviation), -high, rel_tol=1e-3):
@@ -126,7 +126,7 @@ def _initializer(initializer: TrainerConfig) -> tuple[float, float | None]:
 
 
 def _optimizer(optimizer: TrainerConfig, recipe: Recipe) -> dict[str, Any]:
-    decoupled = optimizer.choose("optimizer_type", {"adamw": True, "adam": False})
+    decoupled = optimizer.choose("optimizer_type", ("adamw", "adam")) == "adamw"
     inner = {
         "optimizer": "adamw",
         "betas": list(optimizer.take("betas", tuple[Fraction, Fraction], (0.9, 0.999))),
@@ -154,8 +154,9 @@ class _Stretch:
 
 
 def _stretch(piece: TrainerConfig) -> _Stretch:
-    shapes = {"constant": "constant", "linear": "linear", "cosinedecay": "cosine"}
-    shape = piece.choose("scheduler", shapes | {f"{name}lr": s for name, s in shapes.items()})
+    shapes: dict[str, Any] = {"constant": "constant", "linear": "linear", "cosinedecay": "cosine"}
+    name = piece.choose("scheduler", [*shapes, *(f"{each}lr" for each in shapes)])
+    shape = shapes[name.removesuffix("lr")]
     piece.require("cycle", False)
     length = "steps" if piece.has("steps") else "total_iters"
     if shape == "constant":
@@ -192,7 +193,3 @@ def _schedule(optimizer: TrainerConfig, notes: list[str]) -> tuple[float, StepSc
 
 def _is_level(piece: _Stretch, rate: float) -> bool:
     return all(math.isclose(side, rate, rel_tol=1e-3) for side in (piece.start, piece.end))
-
-
-def _same(*names: str) -> dict[str, str]:
-    return {name: name for name in names}

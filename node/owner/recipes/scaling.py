@@ -73,8 +73,8 @@ def _model(model: TrainerConfig, notes: list[str]) -> dict[str, Any]:
     model.require("mlp_type", "swiglu", default="default")
     for key, value in _ONLY_VALUE.items():
         model.require(key, value)
-    interleaved = {"rotary": False, "rotary_complex": True}
-    if model.choose("relative_position_embedding_type", interleaved, "rotary"):
+    rotations = ("rotary", "rotary_complex")
+    if model.choose("relative_position_embedding_type", rotations, "rotary") == "rotary_complex":
         notes.append(
             "rotary_complex pairs a head's values otherwise than Llama does: "
             "the same model, with the rows of its queries and keys in another order."
@@ -139,7 +139,7 @@ def _schedule(scheduler: TrainerConfig, total: int | None) -> tuple[float, StepS
     scheduler.require("learning_rate_warmup_delay_steps", 0)
     rate = scheduler.take("learning_rate", Positive)
     warmup = scheduler.take("learning_rate_warmup_steps", Count, 0)
-    styles = {name: name for name in ("constant", "linear", "cosine")}
+    styles = ("constant", "linear", "cosine")
     style = scheduler.choose("learning_rate_decay_style", styles, "cosine")
     if style == "constant":
         return rate, StepSchedule(warmup, total=total)

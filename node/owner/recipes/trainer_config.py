@@ -3,7 +3,7 @@
 import copy
 import difflib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -63,12 +63,12 @@ class TrainerConfig:
             raise self.refusal(key, f"but {wanted}") from None
         return self.carried[path]
 
-    def choose(self, key: str, choices: Mapping[str, Any], default: str = _REQUIRED) -> Any:
-        """What `choices` makes of a name, in any case."""
+    def choose(self, key: str, choices: Collection[str], default: str = _REQUIRED) -> Any:
+        """One of `choices`, which the config may write in any case."""
         name = self.take(key, str, default).lower()
         if name not in choices:
             raise self.refusal(key, f"which we cannot honour; we have {', '.join(choices)}")
-        return choices[name]
+        return name
 
     def require(self, key: str, only: object, *, default: object = _REQUIRED) -> None:
         """For a setting of which we have one value. `default` is the other trainer's."""

@@ -102,6 +102,4 @@ def _read_passages(source: str, reading: Reading) -> list[Passage]:
 def _encode(name: str, passages: list[Passage], tokenizer: PreTrainedTokenizerBase) -> Tokens:
     encoder, parts = TransformersEncoder(tokenizer), [np.empty(0, np.int64)]
     parts += (np.array(encoder.encode([passage])[0], np.int64) for passage in passages)
-    return Tokens(
-        name, np.concatenate(parts), sum(len(passage.text.encode()) for passage in passages)
-    )
+    return Tokens(name, np.concatenate(parts), sum(len(each.text.encode()) for each in passages))

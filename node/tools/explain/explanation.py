@@ -69,10 +69,8 @@ def explain_from(spec: RunSpec, reports: Sequence[Report], hotkey: str) -> Expla
     if not rounds:
         return None
     last, shown = rounds[-1], rounds[-SHOWN_ROUNDS:]
-    history, past = (
-        History().for_run(spec),
-        [report for report in reports if report.round <= last.round],
-    )
+    past = [report for report in reports if report.round <= last.round]
+    history = History().for_run(spec)
     for report in past:
         history = history.after(report.round, report.verdicts, report.audits)
     return Explanation(
