@@ -95,7 +95,7 @@ def _root(
 
 
 def _variables(command: object) -> set[str]:
-    """Those of its options, and of the commands under it."""
+    """The environment variables that a command and its subcommands read."""
     named = (parameter.envvar or () for parameter in getattr(command, "params", ()))
     own = {name for names in named for name in ([names] if isinstance(names, str) else names)}
     return own.union(*map(_variables, getattr(command, "commands", {}).values()))
@@ -113,7 +113,7 @@ def _dispatch() -> None:
 
 
 def normalise(arguments: Sequence[str]) -> list[str]:
-    """With `--config` before the command, and the older flags under today's names."""
+    """Moves `--config` before the command, and gives the older flags today's names."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     rest, found = _extract(arguments[:end], {"--config", *OLDER_FLAGS})
     config = [f"--config={found['--config']}"] if "--config" in found else []
@@ -124,7 +124,7 @@ def normalise(arguments: Sequence[str]) -> list[str]:
 
 
 def _extract(arguments: Sequence[str], flags: Collection[str]) -> tuple[list[str], dict[str, str]]:
-    """The other arguments, and these flags' values. One that lacks a value is left to fail."""
+    """Takes these flags' values out. A flag with no value stays in, for the parser to refuse."""
     rest, found, waiting = [], {}, list(arguments)
     while waiting:
         word = waiting.pop(0)

@@ -17,7 +17,7 @@ _FLAG = re.compile(
     re.DOTALL,
 )
 _TRIED = "SWARM_NODE_TRIED"
-"""A process id, and the programs that it has been. A pyenv shim may lead straight back to us."""
+"""Holds our pid and each `node` already tried, since a pyenv shim may lead back to us."""
 
 
 def is_for_nodejs(arguments: Sequence[str], commands: Collection[str]) -> bool:

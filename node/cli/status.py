@@ -76,7 +76,7 @@ def _watch(ask: Callable[[], list[Status]]) -> None:
 
 
 def _the_one(statuses: list[Status]) -> Status:
-    """Of several, the one that was started with no --wallet-hotkey."""
+    """The only node or, if there are several, the one started with no --wallet-hotkey."""
     unnamed = [status for status in statuses if status["name"] == status["role"]]
     candidates = statuses if len(statuses) == 1 else unnamed
     if len(candidates) != 1:

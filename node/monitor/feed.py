@@ -34,7 +34,7 @@ class JudgedRound:
 
 class Feed:
     def __init__(self, observer: Observer, *, reads_chain: bool) -> None:
-        """A node reads the chain anyway, and its feed must not."""
+        """`reads_chain` is false inside a node, which keeps its view of the chain fresh itself."""
         self.observer = observer
         self.judged = 0
         self.rounds: dict[int, JudgedRound | None] = {}
@@ -113,7 +113,7 @@ class Feed:
             self.losses[number] = report.held_out.loss
 
     async def _read_early_losses(self, commit: str, before: int) -> None:
-        """From the training log, which is unsigned: one file instead of a report for each round."""
+        """Reads old losses from the unsigned training log, to save fetching each round's report."""
         unreadable = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
         with suppress(NotFoundError, InvalidError, *unreadable):
             path, limit = training_log.TRAINING_LOG, training_log.LIMIT

@@ -27,7 +27,7 @@ class Observer:
         return self.archive.run
 
     async def read_chain(self) -> None:
-        """A node waits for its chain for ever; somebody with a question does not."""
+        """Unlike a node, which waits for its chain for ever, this gives up after a minute."""
         try:
             async with asyncio.timeout(CHAIN_PATIENCE_SECONDS):
                 await self.clock.read()

@@ -26,16 +26,16 @@ class NodeStatus(BaseModel):
     uid: int | None = None
     run: str | None = None
     repo: str | None = None
-    """Our own."""
+    """This node's own Hub repo."""
     phase: str = "starting"
     trouble: str | None = "it is starting"
     """Why the node is not ready; None if it is."""
 
     round: int | None = None
-    """The last that we applied."""
+    """The last round that this node applied."""
     state_digest: str | None = None
     head_round: int | None = None
-    """The last that the chain shows as sealed."""
+    """The last round that the chain shows as sealed."""
     block: int | None = None
     block_seconds: float | None = None
     blocks_per_round: int | None = None
@@ -45,7 +45,7 @@ class NodeStatus(BaseModel):
     verdicts: list[OwnVerdict] = []
     """Oldest first."""
     verdict_counts: dict[Status, int] = {}
-    """Since this process started, as are the bytes."""
+    """Counted since this process started, like `bytes_sent` and `bytes_received`."""
     share: float | None = None
     members: int | None = None
     tokens_per_second: float | None = None

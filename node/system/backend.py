@@ -99,7 +99,7 @@ def check_repo(repo: str | None, flag: str) -> None:
 
 
 async def find_run(home: Home, hub: Hub, repo: str) -> Run:
-    """From the Hub, or, if that is down, as we last read it."""
+    """Reads the run from the Hub or, if the Hub is down, from the copy that we last saved."""
     copy = home.cache / "runs" / digest_of(repo.encode())[:16]
 
     async def attempt() -> Run:

@@ -27,7 +27,7 @@ FLAGLESS_VARIABLES = {
     "HF_TOKEN": "A Hub token that may write. By default, the one from `hf auth login`.",
     "WANDB_API_KEY": "The key for Weights & Biases.",
 }
-"""Most are secrets, and any user of a machine can read a command line."""
+"""These have no flag: most are secrets, and any user of a machine can read a command line."""
 
 _OUR_LINE = re.compile(r"\b(SWARM_|BT_|HF_TOKEN)")
 
@@ -37,7 +37,7 @@ def variable_of(flag: str) -> str:
 
 
 def variables_of(flag: str) -> list[str]:
-    """In the order in which they count."""
+    """The variables that can give this flag's value. The first one that is set wins."""
     ours = variable_of(flag)
     return [ours, BTCLI_VARIABLES[ours]] if ours in BTCLI_VARIABLES else [ours]
 
@@ -62,7 +62,7 @@ def load_files(
 def _unset(
     values: Mapping[str, str], known: Collection[str], environment: Mapping[str, str]
 ) -> dict[str, str]:
-    """Only our own: a file that lies about must not set PATH, or send the token to another Hub."""
+    """Our variables that are not set yet. A stray file must not set PATH or HF_ENDPOINT."""
     return {
         name: value
         for name, value in values.items()

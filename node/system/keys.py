@@ -28,7 +28,7 @@ def _open_file(file: Path) -> Wallet:
 
 
 def find_coldkeys(choice: WalletChoice) -> list[Path]:
-    """By name alone: a node never opens one."""
+    """Finds them by file name alone, since a node never opens a coldkey."""
     with suppress(OSError):
         return sorted(choice.path.expanduser().glob("*/coldkey"))
     return []

@@ -21,7 +21,7 @@ class Provider:
     port_prefix: str
     port_to_ask_for: int
     lasting_folder: Path | None = None
-    """Where there is one, nothing else survives a stop."""
+    """The only folder that survives when the machine is stopped, if the provider has one."""
 
 
 PROVIDERS = (
@@ -99,7 +99,7 @@ def find_rental(environment: Mapping[str, str]) -> Rental | None:
 
 
 def _ports(provider: Provider, environment: Mapping[str, str]) -> dict[int, int]:
-    """One that cannot be read counts as not mapped: it may be a port that we never use."""
+    """The provider's port mappings. A malformed one is skipped: we may never use that port."""
     ports = {}
     for name, value in environment.items():
         inside = re.fullmatch(provider.port_prefix + r"(\d{1,5})", name)

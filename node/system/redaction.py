@@ -31,7 +31,7 @@ _kept: set[str] = set()
 
 
 def keep_secret(secret: str) -> None:
-    """For a secret that has no telling shape, and is not in the environment."""
+    """Also redact this secret, which no pattern would match and no variable holds."""
     _kept.add(secret.strip())
 
 
@@ -40,7 +40,7 @@ def redact(text: str) -> str:
 
 
 def redact_json(value: Any) -> Any:
-    """Each string on its own, so that no match can run over a document's punctuation."""
+    """Redacts each string on its own, so that no match can swallow the JSON's punctuation."""
     secrets = _known_secrets()
 
     def clean(item: Any) -> Any:

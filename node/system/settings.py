@@ -52,7 +52,7 @@ class WalletChoice:
 
     @property
     def is_given(self) -> bool:
-        """Otherwise a devnet makes a throwaway, and a real run takes btcli's default wallet."""
+        """If none is given, a devnet makes a throwaway and a real run uses btcli's default."""
         return bool(self.file or self.secret or self.name)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 3.0
-"""What is over sooner says nothing."""
+"""A job that ends sooner than this logs no progress."""
 INTERVAL_SECONDS = 0.5
 
 

@@ -29,7 +29,7 @@ class InnerTrainer(Protocol):
         """One inner step. On a GPU it returns once the work is queued."""
 
     def take_stats(self) -> StepStats:
-        """Of the steps since the last call. Waits for the device."""
+        """Sums up the steps since the last call. Waits for the device."""
 
     def read_weights(self, out: Tensor) -> None: ...
 

@@ -12,7 +12,7 @@ CHEATERS = (
     *("noise", "zero", "flip", "scale", "spike", "copy", "echo", "lazy", "wrong-data", TWIN),
     *("on-off", "padded", "flicker", "boast", "braggart", "poison"),
 )
-"""Those of `node.devnet.misbehaving.cheats`, which cannot be imported without torch."""
+"""The names in `misbehaving.cheats.CHEATS`, repeated because that module imports torch."""
 KINDS = (*FAULTS, *CHEATERS)
 MAX_PEERS = 32
 

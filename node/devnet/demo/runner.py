@@ -98,7 +98,7 @@ class Demo:
         self._archive = Archive(self.run, self._backend.hub(None))
 
     async def register(self) -> None:
-        """In order, so that the UIDs are the same every time."""
+        """Registers the peers in order, so that their UIDs are the same every time."""
         for player in self.players:
             role = RoleName.VALIDATOR if player.kind == VALIDATOR else RoleName.MINER
             wallet = await self._backend.wallet(WalletChoice(hotkey=player.name), role)
@@ -202,7 +202,7 @@ class Demo:
         return RoundSummary(round=report.round, block=block, eval_loss=loss, peers=peers)
 
     async def _wait(self, processes: Processes, done: Callable[[], bool], since: int) -> None:
-        """For at most two thirds of a round."""
+        """Waits until `done`, or until two thirds of a round after the block `since`."""
         limit = since + 2 * self.run.spec.blocks_per_round // 3
         while not done() and self._ledger.finalized < limit:
             await asyncio.sleep(POLL_SECONDS / 2)

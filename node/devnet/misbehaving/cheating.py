@@ -63,7 +63,7 @@ class Shirker(InnerLoop):
         return {} if self._block is None else {self._block: self.usual_pages}
 
     def return_claims(self, claims: Mapping[int, int]) -> None:
-        """They are inflated already, and would be again."""
+        """Drops them: they are inflated already, and `take_claims` would inflate them again."""
 
 
 class Cheater(Contributor):

@@ -48,7 +48,7 @@ class Cheat:
         return self if round % self.period == 0 else Cheat()
 
     def trains_on(self, page: int) -> bool:
-        """Of the pages that it claims, counted from 0, an even spread."""
+        """Whether it really trains on this claimed page. Those pages are evenly spread."""
         return math.ceil((page + 1) * self.effort) > math.ceil(page * self.effort)
 
     def pages_of(self, hotkey: str) -> str:

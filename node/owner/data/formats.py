@@ -24,7 +24,7 @@ _JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 Document = Iterable[str]
-"""Its text, in blocks."""
+"""A document's text, in blocks."""
 
 
 class BinaryFileError(OperatorError):
@@ -36,7 +36,7 @@ class Reading:
     field: str = "text"
     """The key or column that holds a record's text."""
     encoding: str | None = None
-    """Of files with no byte-order mark; by default UTF-8."""
+    """The encoding of files with no byte-order mark; by default UTF-8."""
 
     def __post_init__(self) -> None:
         try:
@@ -91,7 +91,7 @@ def _raw_blocks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
 
 
 def _proven_encoding(head: bytes) -> str | None:
-    """By a byte-order mark, or by UTF-16's zeros. Other files with zeros are binary."""
+    """The encoding that a byte-order mark or UTF-16's zero bytes show, if any."""
     if head.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)):
         return json.detect_encoding(head)
     even, odd = head[0:256:2], head[1:256:2]

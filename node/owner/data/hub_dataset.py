@@ -28,7 +28,7 @@ class HubDataset:
     repo: str
     commit: str
     sizes: dict[str, int]
-    """Of the chosen files, by path."""
+    """Each chosen file's size in bytes, by path."""
 
     @classmethod
     def survey(cls, address: str) -> "HubDataset":

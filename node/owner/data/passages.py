@@ -35,7 +35,7 @@ class Split:
         return cls(share, min(max(int(corpus_bytes * share / 4), 512), 2**16))
 
     def holds_out(self, seen_bytes: int, held_bytes: int) -> bool:
-        """Whenever the held-out text is behind its share, which spreads it over the corpus."""
+        """True while the held-out text is below its share, which spreads it over the corpus."""
         return held_bytes < min(self.share * seen_bytes, MAX_HELD_OUT)
 
 

@@ -20,7 +20,7 @@ NOT_THE_MODEL = frozenset(
         "swarm_buffers",
     }
 )
-"""These tell how one checkpoint was stored or used, or where its run stood."""
+"""Keys that describe no architecture, only how a checkpoint was saved or where its run stood."""
 
 
 def recognises(document: Mapping[str, Any]) -> bool:

@@ -32,7 +32,7 @@ class Score:
 
 
 def shared_length(checkpoints: Sequence[Checkpoint], chosen: int | None) -> int:
-    """One length for all, since more context lowers a loss: a run's own, if there is a run."""
+    """One sequence length for all, since more context lowers a loss. By default the run's."""
     limit = min((each.context for each in checkpoints if each.context), default=2**20)
     if chosen and chosen > limit:
         raise OperatorError(

@@ -33,7 +33,7 @@ class Tokens:
 def read_texts(
     checkpoints: Sequence[Checkpoint], data: str | None, home: Path, reading: Reading
 ) -> list[Tokens]:
-    """Shards give their held-out split; other text is read whole, up to such a split's size."""
+    """The held-out split of prepared shards, or other text up to `MAX_HELD_OUT` characters."""
     if data is None:
         folder, tokenizer = _run_data(checkpoints, home.expanduser())
     elif is_prepared(folder := Path(data).expanduser()):

@@ -18,7 +18,7 @@ from protocol.clients.p2p.caller import Caller
 from protocol.clients.p2p.entries import MAX_ENTRY_BYTES
 
 MAX_KEYS = 64
-"""In one find request."""
+"""The most keys in one find request."""
 
 Listen = Callable[[str, Gate, Handler], Awaitable[None]]
 

@@ -27,7 +27,7 @@ PROTOCOL = "/swarm-node/introduce/1"
 MAX_INTRODUCTION_BYTES = 2048
 
 _MAX_CONTACTS = 512
-"""Of each kind: those given to `meet`, and those heard of."""
+"""Holds separately for the peers given to `meet`, and for those that we only heard of."""
 _MAX_REPLY_BYTES = 256 << 10
 _MAX_INTRODUCTIONS = 128
 _MEET_SECONDS = 3.0
