@@ -141,15 +141,14 @@ class Demo:
                 self.summary.rounds.append(summary)
                 self._table.print_round(summary)
                 last = summary.round
+        await self._save_model(processes, last)
         shares = reports[-1].shares
         await self._wait(processes, lambda: _agree(self._weights(), shares), judged_at)
         weights = self._weights()
         self.summary.weights = {uid: weights.get(uid, 0.0) for uid in range(len(self.players))}
 
     async def conclude(self, data: Path) -> None:
-        root, last = self.home.root, self.summary.rounds[-1]
-        tag = f"{self.run.spec.name}.{last.round}.0"
-        await save_checkpoint(self._archive.hub, self.run.repo, tag, root / "model")
+        root = self.home.root
         rows = write_held_out(self.run, data, root / "held_out.json")
         write_atomically(root / "summary.json", self.summary.model_dump_json(indent=2).encode())
         self._say("")
@@ -175,6 +174,19 @@ class Demo:
             f"{MOST_SKIPPED_ROUNDS} rounds in a row were skipped; the logs in "
             f"{self.home.root / 'logs'} say why. On a slow or busy machine, raise --block-seconds"
         )
+
+    async def _save_model(self, processes: Processes, number: int) -> None:
+        """Saves the Hub's newest weights once they are that round's. Not every round has a tag."""
+        archive, folder = self._archive, self.home.root / "model"
+        while self.run.round_at(self._ledger.finalized) <= number + MOST_SKIPPED_ROUNDS:
+            with suppress(UnavailableError):
+                commit = await archive.latest()
+                if (await archive.index(commit)).checkpoint >= number:
+                    return await save_checkpoint(archive.hub, self.run.repo, commit, folder)
+            await asyncio.sleep(POLL_SECONDS)
+            processes.check()
+        logs = self.home.root / "logs"
+        raise OperatorError(f"round {number}'s weights were not published; see the logs in {logs}")
 
     async def _summarise(self, processes: Processes, report: Report) -> RoundSummary:
         def entry_of(hotkey: str) -> Entry | None:
