@@ -88,7 +88,7 @@ def _expected_fit(others: Sequence[Sample], record: Record | None, tokens: int, 
     usual = min(median(fits) - median(errors) / math.sqrt(len(fits)), MAX_FIT)
     if usual <= 0:
         return 0.0
-    largest = tokens
+    largest: float = tokens
     if record:
         carried = CARRIED_LEAD * max(median_low(claims), support(record).proven)
         largest = max(tokens, *(min(entry.tokens, carried) for entry in record.entries[-LATELY:]))

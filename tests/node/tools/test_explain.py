@@ -89,7 +89,7 @@ def test_a_failed_audit_and_a_dispute_are_spelt_out(played):
     reports[-1] = reports[-1].model_copy(update={"audits": (audit,), "disputes": ("part 3",)})
     said = words(explain_from(played.run.spec, reports, hotkey))
     assert "failed in round 5 set its average to zero" in said["Share"]
-    assert "left out of 4 more" in said["Share"]
+    assert f"left out of {4 * played.run.spec.period} more" in said["Share"]
     assert "round 5 FAILED: too little" in said["Audits"]
     assert "Train on every one" in said["What to change"]
     assert "seal wrong: part 3" in said["Notes"]
