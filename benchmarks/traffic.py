@@ -20,7 +20,7 @@ MODELS = {
     "2M": {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 2},
 }
 CODECS = ("dense", "sparse")
-PEERS = (4, 8, 16, 32)
+PEERS = (2, 3, 4, 8, 16, 32)
 PARTS = 32
 """So that every miner reduces. The 1.1B model has 263."""
 
@@ -66,6 +66,7 @@ def _count(world: World, number: int) -> dict[str, float]:
         "most": max(moved),
         # At its best: each part goes to each other miner once, with no request and no manifest.
         "all-gather": 2 * (len(manifests) - 1) * contribution,
+        "coordinator's parts": seal.reducers.count(None),
         "fp32": 4 * world.miners[0].peer.rule.layout.size,
     }
 
@@ -82,6 +83,8 @@ def _row(case: Case, rounds: list[dict[str, float]]) -> dict[str, Any]:
         "busiest miner, kB": Spread.of(column("most")).median / 1e3,
         "all-gather, kB": Spread.of(column("all-gather")).median / 1e3,
         "ours / all-gather": report.ratio(column("mean"), column("all-gather")),
+        "busiest / all-gather": report.ratio(column("most"), column("all-gather")).median,
+        "parts left to the coordinator": Spread.of(column("coordinator's parts")).median,
         "ours / fp32 model": report.ratio(column("mean"), column("fp32")).median,
     }
 
@@ -92,7 +95,7 @@ def main() -> None:
     args = flags.parse_args()
     cache = report.Cache("traffic", args.fresh)
     # The larger model shows what is left once requests and manifests stop mattering.
-    sizes = [*(("150k", miners) for miners in PEERS), ("2M", PEERS[-1])]
+    sizes = [*(("150k", miners) for miners in PEERS[2:]), *(("2M", miners) for miners in PEERS)]
     cases = [
         Case(model, codec, miners, rounds=1 if args.quick else 3)
         for codec in args.codecs

@@ -31,6 +31,7 @@ from protocol.swarm.catch_up import CatchUp
 from protocol.swarm.committer import Committer
 from protocol.swarm.directory import Directory
 from protocol.swarm.discovery import Discovery
+from protocol.swarm.exchange import is_frugal
 from protocol.swarm.fetching import Fetcher
 from protocol.swarm.follower import Follower
 from protocol.swarm.requests import Kind, Request
@@ -126,6 +127,8 @@ class Peer:
         )
         self.follower = Follower(run, view, context, self.server, catch_up, self.journal)
         self.rpc.on(Kind.BLOB, self.server.answer)
+        if is_frugal(run.spec.version, self.rule):
+            self.rpc.on(Kind.PARTS, self.server.answer_parts)
         self.rpc.on(Kind.OFFER, self.follower.answer_offer)
         self.rpc.on(Kind.PROBE, self._answer_probe)
 

@@ -10,6 +10,9 @@ from protocol.base.tasks import Signal
 
 POLLS_PER_BLOCK = 3
 LEAP_BLOCKS = 3
+_PAUSES = (4 / 12, 4 / 12, 3 / 12, 1 / 12, 1 / 12)
+"""In blocks, between the polls that follow a new block. They crowd around the time when the next is
+due, so that on a steady chain we soon see each block within a twelfth of its time."""
 
 
 class Clock:
@@ -36,9 +39,14 @@ class Clock:
             self._ring()
 
     async def run(self) -> None:
+        now, pauses = asyncio.get_running_loop().time, iter(_PAUSES)
         while True:
+            seen, asked_at = self.block, now()
             await self.read()
-            await self.pause()
+            if self.block > seen:
+                pauses = iter(_PAUSES)
+            pause = next(pauses, 1 / POLLS_PER_BLOCK) * self.block_seconds
+            await asyncio.sleep(max(asked_at + pause - now(), pause / 2))
 
     async def pause(self) -> None:
         """Wait a fraction of a block, as between two tries."""

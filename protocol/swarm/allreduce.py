@@ -2,12 +2,13 @@
 
 Each reducer pulls its part from every member, and everybody pulls the reduced parts. The seal
 already names the result, so it does not matter who serves a blob, and whatever a peer fails to
-deliver is asked of another holder.
+deliver is asked of another holder. `exchange` says when the coordinator takes the reducers' place.
 """
 
 import asyncio
 import logging
 import random
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from protocol.messages.reduction import open_manifest, reduce_part
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.swarm.directory import Directory
+from protocol.swarm.exchange import is_frugal, members_reduce_all
 from protocol.swarm.fetching import Fetcher
 
 log = logging.getLogger(__name__)
@@ -56,14 +58,20 @@ class AllReduce:
         self.served: set[int] = set()
         """The parts that their own reducer served to us."""
         self._computing = asyncio.Lock()
+        message = seal.message
+        is_member = context.me in message.members
+        self._reduces_all = is_member and members_reduce_all(context.state.rule, message)
 
     async def run(self) -> None:
         seal = self.seal.message
-        mine = [i for i in range(len(seal.reduced)) if seal.reducer_of(i) == self._context.me]
+        me, parts = self._context.me, range(len(seal.reduced))
+        mine = [i for i in parts if self._reduces_all or seal.reducer_of(i) == me]
         try:
             async with self._context.clock.until(self.deadline) as alarm:
+                if not mine and all(place is None for place in seal.reducers):
+                    await self._bundle(self.seal.ref, seal.reduced)
                 reducing = [self._reduce(mine)] if mine else []
-                others = (self._pull(i) for i in range(len(seal.reduced)) if i not in mine)
+                others = (self._pull(i) for i in parts if i not in mine)
                 await all_of(*reducing, *others)
             self.held = not alarm.expired() and not self.disputes
         except (NotFoundError, OSError) as error:
@@ -94,7 +102,16 @@ class AllReduce:
         holders = [self.seal.message.hotkey, member.hotkey]
         await self._context.fetcher.find(member.manifest, holders, _PASSES)
         blob = await self._store.read(member.manifest.digest)
-        return open_manifest(self._context.state.rule, self.seal.message, member, blob)
+        manifest = open_manifest(self._context.state.rule, self.seal.message, member, blob)
+        if self._reduces_all and member.hotkey != self._context.me:
+            await self._bundle(member.manifest, manifest.parts)
+        return manifest
+
+    async def _bundle(self, listing: BlobRef, refs: Sequence[BlobRef]) -> None:
+        context, seal = self._context, self.seal.message
+        if is_frugal(seal.version, context.state.rule):
+            async with context.clock.until(self._member_patience):
+                await context.fetcher.fetch_bundle(seal.hotkey, listing.digest, refs)
 
     async def _reduce_part(self, index: int, manifests: list[Manifest]) -> None:
         await all_of(*(self._from_member(each.hotkey, each.parts[index]) for each in manifests))
@@ -106,8 +123,11 @@ class AllReduce:
         await self._store.add(reduced)
 
     async def _from_member(self, member: str, ref: BlobRef) -> None:
-        if not await self._ask(member, ref, self._member_patience):
-            await self._context.fetcher.find(ref, [self.seal.message.hotkey], _PASSES)
+        first, then = member, self.seal.message.hotkey
+        if self._reduces_all:
+            first, then = then, first
+        if not await self._ask(first, ref, self._member_patience):
+            await self._context.fetcher.find(ref, [then], _PASSES)
 
     async def _pull(self, index: int) -> None:
         seal, me = self.seal.message, self._context.me

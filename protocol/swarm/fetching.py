@@ -1,6 +1,7 @@
 """Getting a blob from whichever peer has it."""
 
 import asyncio
+import io
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ from protocol.base.tasks import all_of, first_of
 from protocol.messages import BlobRef
 from protocol.state.blobs import BlobStore
 from protocol.state.clock import Clock
+from protocol.swarm.exchange import is_bundle
 from protocol.swarm.requests import Kind, Request
 from protocol.swarm.rpc import Rpc
 
@@ -48,6 +50,24 @@ class Fetcher:
                     await self._clock.pause()
         await self._store.add(blob, ref.digest)
 
+    async def fetch_bundle(self, holder: str, listing: str, refs: Sequence[BlobRef]) -> bool:
+        """Ask once for all the parts that a manifest or a seal lists, if they are small.
+
+        Returns whether they came. If not, asking for each will show what is wrong.
+        """
+        if not is_bundle(refs):
+            return False
+        try:
+            limit = sum(ref.length for ref in refs)
+            reply = io.BytesIO(await self._rpc.ask(holder, Request(Kind.PARTS, listing), limit))
+        except (UnavailableError, InvalidError):
+            return False
+        for ref in refs:
+            if digest_of(blob := reply.read(ref.length)) != ref.digest:
+                return False
+            await self._store.add(blob, ref.digest)
+        return True
+
     async def fetch_from(
         self,
         holder: str,
@@ -57,11 +77,13 @@ class Fetcher:
         *,
         streams: int = STREAMS_A_PEER,
         arrived: Callable[[int], None] = lambda place: None,
+        listing: str | None = None,
     ) -> Cause | None:
         """Fetch all of these from this peer and no other. Returns what went wrong, if anything.
 
         If our own machine took some of the peer's time, that has the code `NOT_CHECKED`.
-        `arrived` is told each blob's place in `refs` once it is in the store.
+        `arrived` is told each blob's place in `refs` once it is in the store. With the digest
+        of the manifest that lists them, a bundle is tried first.
         """
         problem, waiting = Cause(Code.NOT_SERVED, "no answer in time"), [*range(len(refs))][::-1]
         hopeless, owed = False, len(refs)
@@ -84,7 +106,13 @@ class Fetcher:
                     problem, hopeless = Cause(Code.WRONG_BYTES, str(error)), True
 
         async def fetch_all() -> None:
-            await all_of(*(work() for _ in range(streams)))
+            nonlocal owed
+            if listing and await self.fetch_bundle(holder, listing, refs):
+                owed = 0
+                for place in range(len(refs)):
+                    arrived(place)
+            else:
+                await all_of(*(work() for _ in range(streams)))
 
         await first_of(fetch_all(), self._clock.allow(by))
         return problem if owed else None

@@ -30,6 +30,8 @@ class Kind(IntEnum):
     BLOB = 4
     DIAL_BACK = 5
     """To a validator, from anyone, and so with no record: `round` holds a port to try, or 0."""
+    PARTS = 6
+    """Since version 2: the digest names a manifest or a seal; the reply is its parts, joined."""
 
 
 class Request(NamedTuple):

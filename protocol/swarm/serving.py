@@ -4,14 +4,15 @@ import asyncio
 from collections import Counter
 from contextlib import suppress
 
-from protocol.base.errors import NotFoundError, RefusedError
-from protocol.messages import Seal
+from protocol.base.errors import InvalidError, NotFoundError, RefusedError
+from protocol.messages import Manifest, Seal, open_signed
 from protocol.messages.parts import HEADER_LENGTH, round_of_part
 from protocol.run import Run
 from protocol.state.blobs import BlobStore
 from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
-from protocol.swarm.requests import LONG_POLL_SECONDS, Request
+from protocol.swarm.exchange import is_bundle
+from protocol.swarm.requests import LONG_POLL_SECONDS, Kind, Request
 from protocol.update.rule import UpdateRule
 
 SLACK_BYTES = 4 * 2**20
@@ -62,6 +63,22 @@ class BlobServer:
         blob = await store.read(digest)
         self._spent[account] += len(blob)
         return blob
+
+    async def answer_parts(self, caller: str, request: Request) -> bytes:
+        """Each part is served, or refused, as if it had been asked for alone."""
+        listing = await self.answer(caller, request)
+        try:
+            refs = open_signed(Manifest, listing, self._run.id).message.parts
+        except InvalidError:
+            refs = open_signed(Seal, listing, self._run.id).message.reduced
+        if not is_bundle(refs):
+            raise RefusedError("these parts are large enough to be asked for one by one")
+        parts = []
+        for ref in refs:
+            parts.append(await self.answer(caller, Request(Kind.BLOB, ref.digest)))
+            if len(parts[-1]) != ref.length:
+                raise InvalidError("a part has another length than is listed")
+        return b"".join(parts)
 
     def _is_party(self, caller: str, round: int) -> bool:
         return caller in self._rosters.get(round, ()) or self._view.is_validator(caller)

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import copy
 import random
+import re
 import shutil
 import tempfile
 from collections import Counter, defaultdict
@@ -305,6 +306,8 @@ class World:
 
     def note_blob(self, blob):
         self.blobs[digest_of(blob)] = blob
+        for part in re.split(b"(?=SWMPART1)", blob)[1:]:  # a bundle
+            self.blobs[digest_of(part)] = part
 
     def observe(self, node, peer):
         """Listen in on the peer; nothing that it does is changed."""

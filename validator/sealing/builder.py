@@ -16,6 +16,7 @@ from protocol.run import Round, Run
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.state.journal import Journal
+from protocol.swarm.exchange import is_frugal, within_all_gather
 from protocol.swarm.fetching import Fetcher
 from validator.admission import Announcement, assign_reducers, check_manifest
 from validator.history import History
@@ -57,6 +58,7 @@ class SealBuilder:
         self._worker = worker
         self._screener = screener
         self._bandwidth_of = bandwidth_of
+        self._is_frugal = is_frugal(run.spec.version, state.rule)
         self._baselines: dict[tuple[int, str], ScreeningBaseline] = {}
 
     async def prepare(self, round: Round) -> ScreeningBaseline:
@@ -122,6 +124,11 @@ class SealBuilder:
         reduced, pieces = zip(*steps, strict=True)
         roster = _roster(screening, collected)
         bandwidths = [self._bandwidth_of(member.hotkey) for member in roster]
+        reducers = assign_reducers(bandwidths, len(reduced), round.number)
+        if self._is_frugal:
+            validators = sum(self._run.is_validator(e, round.number) for e in neurons.values())
+            manifests = [collected[member.hotkey] for member in roster]
+            reducers = within_all_gather(reducers, manifests, reduced, validators)
         return Seal(
             version=self._run.spec.version,
             run=self._run.id,
@@ -133,7 +140,7 @@ class SealBuilder:
             rejections=tuple(rejections),
             unseated=tuple(hotkey for hotkey in admitted if hotkey not in seated),
             caps=tuple(screening.caps),
-            reducers=assign_reducers(bandwidths, len(reduced), round.number),
+            reducers=reducers,
             reduced=reduced,
             pieces=pieces,
         )
@@ -157,7 +164,7 @@ class SealBuilder:
         self, seated: Manifests, intake: Intake
     ) -> tuple[Manifests, list[Rejection]]:
         by = self._clock.block + self._run.spec.deadlines.collect
-        collection = Collection(self._fetcher, seated, by)
+        collection = Collection(self._fetcher, seated, by, bundled=self._is_frugal)
 
         async def fetch() -> None:
             await collection.fetch()

@@ -18,12 +18,15 @@ once, and the last of them can be reduced only after the last byte."""
 class Collection:
     """Run `fetch` and `feed` side by side."""
 
-    def __init__(self, fetcher: Fetcher, seated: Mapping[str, Signed[Manifest]], by: int) -> None:
+    def __init__(
+        self, fetcher: Fetcher, seated: Mapping[str, Signed[Manifest]], by: int, *, bundled: bool
+    ) -> None:
         self.problems: dict[str, Cause] = {}
         """For each miner that did not serve its whole contribution by that block, why."""
         self._fetcher = fetcher
         self._seated = seated
         self._by = by
+        self._bundled = bundled
         self._arrivals: list[Arrival] = []
         self._is_over = False
         self._changed = Signal()
@@ -51,7 +54,14 @@ class Collection:
 
         manifest = self._seated[hotkey].message
         streams = min(math.ceil(len(manifest.parts) / PARTS_A_STREAM), STREAMS_A_PEER)
+        listing = self._seated[hotkey].ref.digest if self._bundled else None
         if problem := await self._fetcher.fetch_from(
-            hotkey, manifest.parts, manifest.round, self._by, streams=streams, arrived=note
+            hotkey,
+            manifest.parts,
+            manifest.round,
+            self._by,
+            streams=streams,
+            arrived=note,
+            listing=listing,
         ):
             self.problems[hotkey] = problem

@@ -26,9 +26,14 @@ from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind, Request
 
 
+async def _never(caller: str, request: Request) -> bytes:
+    return await asyncio.Future[bytes]()
+
+
 class Stalling(Miner):
     async def start(self) -> None:
         self.peer.rpc.on(Kind.BLOB, self._withhold)
+        self.peer.rpc.on(Kind.PARTS, _never)
         await super().start()
 
     async def _withhold(self, caller: str, request: Request) -> bytes:
