@@ -1,7 +1,8 @@
 """A whole round, boundary to applied, against hivemind's `DecentralizedAverager` with fp16.
 
-Also the share of its time that a miner trains. The trainer sleeps in place of its passes. Shaped
-links need root, and Debian's `iproute2`; without these, only loopback is measured.
+Also the share of its time that a miner trains, and how soon a coordinator of 32 miners seals. The
+trainer sleeps in place of its passes. Shaped links need root, and Debian's `iproute2`; without
+these, only loopback is measured.
 """
 
 import os
@@ -14,13 +15,15 @@ from typing import Any
 from benchmarks import report
 from benchmarks.report import Spread
 from benchmarks.round_baseline import measure_alone, measure_averager
-from benchmarks.round_setup import MINERS, MODELS, Setup
+from benchmarks.round_crowd import measure_crowd
+from benchmarks.round_setup import CROWD, MINERS, MODELS, Setup
 from benchmarks.round_swarm import measure_swarm
 from benchmarks.round_timeline import CHAIN_WAITS, COMPUTING, TRANSFER
 from protocol.update.config import PRESETS
 from tests.rig.netns import lacking
 
 LINKS = {"shaped": 20.0, "loopback": None}
+CROWD_LINKS = {"crowd": 20.0, "fast-crowd": 100.0}
 CODECS = {name: PRESETS[name] for name in ("sparse", "dense")}
 
 Row = dict[str, Any]
@@ -42,12 +45,12 @@ def _rows(cache: report.Cache, setup: Setup, codec: str) -> dict[str, Row]:
     theirs, ours = get(measure_averager, CODECS), get(measure_swarm, CODECS[codec])
     stages = [each["stages"] for each in ours["rounds"]]
     baseline = _sums(theirs["rounds"], ("subtract", "average", codec))
-    ours_total = _sums(stages, TRANSFER + COMPUTING)
+    ours_total = _sums(stages, TRANSFER + COMPUTING + CHAIN_WAITS)
     case = {"link": f"{setup.megabits:g} Mbit/s" if setup.megabits else "loopback", "codec": codec}
     rows: dict[str, Row] = {
         f"A round of {MINERS} miners and {setup.size} parameters, in seconds": {
             "baseline": Spread.of(baseline),
-            "ours, less chain waits": Spread.of(ours_total),
+            "ours": Spread.of(ours_total),
             "times faster": report.ratio(baseline, ours_total),
             "transfer": Spread.of(_sums(stages, TRANSFER)).median,
             "computing": Spread.of(_sums(stages, COMPUTING)).median,
@@ -69,15 +72,30 @@ def _rows(cache: report.Cache, setup: Setup, codec: str) -> dict[str, Row]:
     return {title: case | row for title, row in rows.items()}
 
 
+def _crowd_row(cache: report.Cache, setup: Setup, codec: str) -> Row:
+    rounds = cache.get(
+        ["crowd", setup, CODECS[codec]], partial(measure_crowd, setup, CODECS[codec])
+    )
+    collect, seal = _sums(rounds, ["collect"]), _sums(rounds, ["seal"])
+    return {
+        "coordinator's link": f"{setup.megabits:g} Mbit/s",
+        "codec": codec,
+        "collect": Spread.of(collect),
+        "last byte to seal": Spread.of(seal),
+        "share of collecting": report.ratio(seal, collect),
+    }
+
+
 def main() -> None:
     flags = report.parser(__doc__)
-    flags.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
+    cases = [*LINKS, *CROWD_LINKS]
+    flags.add_argument("--links", nargs="+", choices=cases, default=cases)
     flags.add_argument("--codecs", nargs="+", choices=CODECS, default=list(CODECS))
     flags.add_argument("--model", choices=MODELS, help="25M, or 1M with --quick")
     args = flags.parse_args()
-    if "shaped" in args.links and (reason := lacking(("ip", "tc", "unshare"))):
+    if args.links != ["loopback"] and (reason := lacking(("ip", "tc", "unshare"))):
         print(f"Shaped links are left out: that {reason}.", file=sys.stderr)
-        args.links.remove("shaped")
+        args.links = [link for link in args.links if link == "loopback"]
         if not args.links:
             raise SystemExit("Nothing is left to measure; install that, or pass --links loopback.")
     cache = report.Cache("round", args.fresh)
@@ -85,6 +103,11 @@ def main() -> None:
     tables: defaultdict[str, list[Row]] = defaultdict(list)
     for link in args.links:
         for codec in args.codecs:
+            if link in CROWD_LINKS:
+                setup = Setup(args.model or size, CROWD_LINKS[link], min(rounds, 3))
+                title = f"A coordinator of {CROWD} miners and {setup.size} parameters, in seconds"
+                tables[title].append(_crowd_row(cache, setup, codec))
+                continue
             setup = Setup(args.model or size, LINKS[link], rounds)
             for title, row in _rows(cache, setup, codec).items():
                 tables[title].append(row)

@@ -7,6 +7,8 @@ from typing import Any
 from protocol.training.model.causal_lm import parse_config, shapes
 
 MINERS = 4
+CROWD = 32
+"""The miners of the case in which the coordinator's link is the one that is shaped."""
 WARM_UP_ROUNDS = 1
 """Not measured: they open connections and touch memory for the first time."""
 PATIENCE_SECONDS = 900

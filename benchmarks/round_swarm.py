@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+import time
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
@@ -39,7 +40,7 @@ DEADLINES = Deadlines(announce=6, collect=12, reduce=32, anchor=4, slot=60)
 TRAINING_BLOCKS = 2
 """Between a round's apply and the next boundary. The chain skips the other idle blocks."""
 _LEAD_BLOCKS = 48
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
 Progress = tuple[int, float]
 
@@ -60,23 +61,28 @@ class _Swarm:
         torch.set_num_threads(1)
         home = Home.open(self._folder)
         async with hosting(home, (hosts[0].address, 0), BLOCK_SECONDS) as devnet:
-            spec = self._spec(devnet.keys)
+            spec = spec_for(self._setup, self._update, devnet.keys, DEADLINES)
             data = prepare_data(spec, self._folder)
             run = await launch_on_devnet(home, devnet.info, spec, data, lead=_LEAD_BLOCKS)
             devnet.set_run(run.repo)
             self._launched.set()
             ledger = devnet.chain.ledger
             while min(self._played[:]) < 0 or len(ledger.commitments(ledger.finalized)) <= MINERS:
-                await asyncio.sleep(_POLL_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
             # Only now, for the first download of the model is no part of a round.
             for place in hosts[1:]:
                 place.shape(self._setup.megabits)
-            devnet.start_clock()
+            finalized_at = {}
+
+            async def note_block() -> None:
+                finalized_at[ledger.finalized + 1] = time.monotonic()
+
+            devnet.start_clock(note_block)
             for number in self._rounds:
-                _skip_to(devnet, run.boundary(number) - TRAINING_BLOCKS - 1)
+                skip_to(devnet, run.boundary(number) - TRAINING_BLOCKS - 1)
                 while min(self._played[:]) < number:
-                    await asyncio.sleep(_POLL_SECONDS)
-            tell(None)
+                    await asyncio.sleep(POLL_SECONDS)
+            tell([finalized_at[run.boundary(number)] for number in self._rounds])
             await asyncio.Event().wait()
 
     async def play(self, rank: int, place: Place, tell: Tell) -> None:
@@ -99,7 +105,7 @@ class _Swarm:
             tell(await self._listen(rank, *await built))
 
         while not self._launched.is_set():
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
         settings = NodeSettings(
             RoleName.MINER if rank else RoleName.VALIDATOR,
             self._folder,
@@ -113,7 +119,7 @@ class _Swarm:
         self, rank: int, peer: Peer, trainer: SleepingTrainer | None
     ) -> list[tuple[Timeline, Progress | None]]:
         while not peer.journal.phase.startswith("wait"):
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
         self._played[rank] = 0
         seen = []
         for number in self._rounds:
@@ -122,19 +128,21 @@ class _Swarm:
             self._played[rank] = number
         return seen
 
-    def _spec(self, keys: Keys) -> RunSpec:
-        """Audits, held-out loss and checkpoints follow a round, and are off: a trainer that sleeps
-        would fail its audits. Screening is as by default."""
-        spec = RunSpec(
-            name="round",
-            model=self._setup.model,
-            update=self._update,
-            deadlines=DEADLINES,
-            blocks_per_round=DEADLINES.announce + DEADLINES.slot + 1,
-            incentives=IncentiveSpec(audits=0),
-        )
-        publish = PublishSpec(checkpoint_every=16, eval_pages=0)
-        return revise(fit_to_devnet(spec, keys, 1, BLOCK_SECONDS), publish=publish.model_dump())
+
+def spec_for(setup: Setup, update: UpdateConfig, keys: Keys, deadlines: Deadlines) -> RunSpec:
+    """Audits, held-out loss and checkpoints follow a round, and are off: a trainer that sleeps
+    would fail its audits. Screening is as by default."""
+    spec = RunSpec(
+        version=2,
+        name="round",
+        model=setup.model,
+        update=update,
+        deadlines=deadlines,
+        blocks_per_round=deadlines.announce + deadlines.slot + 1,
+        incentives=IncentiveSpec(audits=0),
+    )
+    publish = PublishSpec(checkpoint_every=16, eval_pages=0)
+    return revise(fit_to_devnet(spec, keys, 1, BLOCK_SECONDS), publish=publish.model_dump())
 
 
 def measure_swarm(setup: Setup, update: UpdateConfig) -> list[dict[str, Any]]:
@@ -145,14 +153,17 @@ def measure_swarm(setup: Setup, update: UpdateConfig) -> list[dict[str, Any]]:
     ):
         swarm = _Swarm(setup, update, Path(folder))
         jobs: list[tuple[Place, Job]] = [
-            (hosts[0], lambda tell: _run(swarm.conduct(hosts, tell))),
+            (hosts[0], lambda tell: run_job(swarm.conduct(hosts, tell))),
             *((place, partial(_run_node, swarm, rank, place)) for rank, place in enumerate(hosts)),
         ]
-        _, validator, *miners = run_together(jobs, PATIENCE_SECONDS)
-    return [_round(validator, miners, index) for index in range(WARM_UP_ROUNDS, len(validator))]
+        boundaries, validator, *miners = run_together(jobs, PATIENCE_SECONDS)
+    return [
+        _round(boundaries[i], validator, miners, i) for i in range(WARM_UP_ROUNDS, len(validator))
+    ]
 
 
 def _round(
+    boundary: float,
     validator: Sequence[tuple[Timeline, None]],
     miners: Sequence[Sequence[tuple[Timeline, Progress]]],
     index: int,
@@ -160,22 +171,22 @@ def _round(
     timelines = [miner[index][0] for miner in miners]
     spans = [(miner[index - 1][1], miner[index][1]) for miner in miners]
     return {
-        "stages": stages(validator[index][0], timelines),
+        "stages": stages(boundary, validator[index][0], timelines),
         "bytes": sum(timeline.bytes_moved for timeline in timelines) / MINERS,
         "steps_a_second": sum(steps_a_second(*span) for span in spans) / MINERS,
         "period": sum(last[1] - first[1] for first, last in spans) / MINERS,
     }
 
 
-def _skip_to(devnet: Devnet, block: int) -> None:
+def skip_to(devnet: Devnet, block: int) -> None:
     while devnet.chain.ledger.finalized < block:
         devnet.chain.tick()
 
 
 def _run_node(swarm: _Swarm, rank: int, place: Place, tell: Tell) -> None:
-    _run(swarm.play(rank, place, tell))
+    run_job(swarm.play(rank, place, tell))
 
 
-def _run(main: Coroutine[Any, Any, None]) -> None:
+def run_job(main: Coroutine[Any, Any, None]) -> None:
     with suppress(Stopped):
         run_until_stopped(main)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from protocol.peer import Peer
 from protocol.run import Round
 
-TRANSFER = ("collect", "all-reduce")
+TRANSFER = ("announce", "collect", "all-reduce")
 COMPUTING = ("contribute", "screen and seal", "outer step", "apply")
-CHAIN_WAITS = ("close", "anchor")
+CHAIN_WAITS = ("see the boundary", "anchor")
 _POLL_SECONDS = 0.05
 
 
@@ -53,12 +53,9 @@ async def observe(peer: Peer, round: Round) -> Timeline:
     )
 
 
-def stages(coordinator: Timeline, miners: Sequence[Timeline]) -> dict[str, float]:
-    """Seconds that add up to the time from the first miner's boundary to the last one's apply.
-
-    A stage ends when its last miner is through. So a chain wait is only the time in which every
-    node had done its part, and none had yet seen the block that it was waiting for.
-    """
+def stages(boundary: float, coordinator: Timeline, miners: Sequence[Timeline]) -> dict[str, float]:
+    """Seconds that add up to the time from the chain's finalizing the boundary to the last miner's
+    apply. A stage ends when its last miner is through."""
     nodes = [coordinator, *miners]
     digests = {node.state_digest for node in nodes}
     if len(digests) != 1 or any(node.members != len(miners) for node in nodes):
@@ -68,8 +65,9 @@ def stages(coordinator: Timeline, miners: Sequence[Timeline]) -> dict[str, float
         return [miner.at[name] for miner in miners]
 
     ends = {
+        "see the boundary": max(times("contribute")),
         "contribute": max(times("seal")),
-        "close": coordinator.at["collect"],
+        "announce": coordinator.at["collect"],
         "collect": coordinator.at["screen"],
         "screen and seal": coordinator.at["all-reduce"],
         "all-reduce": max(times("arrived")),
@@ -77,7 +75,7 @@ def stages(coordinator: Timeline, miners: Sequence[Timeline]) -> dict[str, float
         "anchor": min(times("settled")),
         "apply": max(times("train")),
     }
-    seconds, now = {}, min(times("contribute"))
+    seconds, now = {}, boundary
     for name, end in ends.items():
         seconds[name], now = max(end - now, 0.0), max(end, now)
     return seconds

@@ -25,25 +25,25 @@ def miner(*times):
     return Timeline(dict(zip(MINER_MARKS, times, strict=True)), 2, "state", 0)
 
 
-def test_a_chain_wait_begins_only_when_the_last_miner_has_done_its_part():
-    seconds = stages(COORDINATOR, [miner(0, 1, 12, 13, 18, 19), miner(1, 2, 14, 15, 17, 20)])
+def test_the_stages_add_up_to_all_the_time_from_the_boundary_to_the_last_apply():
+    seconds = stages(-1, COORDINATOR, [miner(0, 1, 12, 13, 18, 19), miner(1, 2, 14, 15, 17, 20)])
     assert sorted(seconds) == sorted(TRANSFER + COMPUTING + CHAIN_WAITS)
-    assert sum(seconds.values()) == 20
-    assert [seconds[name] for name in CHAIN_WAITS] == [4, 2]
-    assert [seconds[name] for name in TRANSFER] == [2, 3]
+    assert sum(seconds.values()) == 21
+    assert [seconds[name] for name in CHAIN_WAITS] == [2, 2]
+    assert [seconds[name] for name in TRANSFER] == [4, 2, 3]
 
 
 def test_an_anchor_that_overtakes_a_miner_takes_nothing_off_the_round():
-    seconds = stages(COORDINATOR, [miner(0, 1, 12, 13, 14, 15), miner(0, 1, 16, 17, 14, 18)])
+    seconds = stages(-1, COORDINATOR, [miner(0, 1, 12, 13, 14, 15), miner(0, 1, 16, 17, 14, 18)])
     assert seconds["anchor"] == 0
-    assert sum(seconds.values()) == 18
+    assert sum(seconds.values()) == 19
 
 
 @pytest.mark.parametrize("flaw", [{"members": 1}, {"state_digest": "another"}])
 def test_a_round_that_did_not_merge_every_miner_gives_no_figure(flaw):
     sound = miner(0, 1, 12, 13, 14, 15)
     with pytest.raises(RuntimeError, match="did not merge"):
-        stages(COORDINATOR, [sound, replace(sound, **flaw)])
+        stages(-1, COORDINATOR, [sound, replace(sound, **flaw)])
 
 
 def test_sleeping_miners_move_their_weights_alike_but_not_the_same(monkeypatch):
