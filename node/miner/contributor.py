@@ -28,6 +28,7 @@ from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.state.journal import Journal
 from protocol.training.steps import StepStats
+from protocol.training.trainer import Trainer
 from protocol.update.feedback import ErrorFeedback
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class Contributor:
         self._rule, self._store = state.rule, state.store
         self.inner_loop = inner_loop
         self.thread = thread
-        self.feedback = ErrorFeedback(self._rule)
+        self.feedback = ErrorFeedback(self._rule, _gpu_of(inner_loop))
         self.pending: Signed[Manifest] | None = None
         """Announced, and its round not yet applied."""
         self.base: Anchor | None = None
@@ -300,3 +301,11 @@ class Contributor:
     def _give_back_payloads(self, payloads: Sequence[bytes]) -> None:
         for index, payload in enumerate(payloads):
             self.feedback.give_back(index, payload)
+
+
+def _gpu_of(inner_loop: InnerLoop) -> torch.device | None:
+    """The GPU that this process trains on. Those of a sharded trainer belong to its ranks."""
+    trainer = inner_loop.trainer
+    return (
+        trainer.device if isinstance(trainer, Trainer) and trainer.device.type == "cuda" else None
+    )

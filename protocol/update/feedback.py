@@ -5,6 +5,7 @@ from torch import Tensor
 
 from protocol.base.errors import InvalidError
 from protocol.update import packing
+from protocol.update.on_device import encode_on_gpu
 from protocol.update.packing import Bytes
 from protocol.update.rule import UpdateRule
 
@@ -12,8 +13,9 @@ from protocol.update.rule import UpdateRule
 class ErrorFeedback:
     """Two flat vectors in host memory, which let a miner train on during the all-reduce."""
 
-    def __init__(self, rule: UpdateRule) -> None:
+    def __init__(self, rule: UpdateRule, gpu: torch.device | None = None) -> None:
         self.rule = rule
+        self._gpu = gpu
         self.ref = torch.zeros(rule.layout.size)
         """The weights from which progress is counted."""
         self.buffer = torch.zeros(rule.layout.size)
@@ -47,7 +49,10 @@ class ErrorFeedback:
             progress = ref[chunk].sub_(weights[chunk])
             buffer[chunk].mul_(self.rule.config.feedback_decay).add_(progress)
             progress.copy_(weights[chunk])
-        payload = self.rule.encode(index, buffer)
+        if self._gpu:
+            payload = encode_on_gpu(self.rule.codec, buffer, self._gpu)
+        else:
+            payload = self.rule.encode(index, buffer)
         self._add(index, payload, -1)
         return payload
 
