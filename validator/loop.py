@@ -3,7 +3,7 @@
 import logging
 import statistics
 from collections import Counter
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,19 +12,20 @@ from protocol.base.tasks import both
 from protocol.messages import Quality, Report, Seal, Signed, Verdict
 from protocol.peer import Peer
 from protocol.run import Round
-from protocol.training.data.pages import Corpus
+from protocol.state.shard_cache import ShardCache
 from protocol.training.evaluator import Evaluator
 from validator.admission import Announcement
 from validator.auditing.round_audit import Findings
 from validator.judging import Observations, judge
 from validator.judging.peer_checker import PeerChecker, Problems
+from validator.publishing.records import Judged
 from validator.wiring import Steps
 
 log = logging.getLogger(__name__)
 
 
 class Validator:
-    def __init__(self, peer: Peer, evaluator: Evaluator, corpus: Corpus) -> None:
+    def __init__(self, peer: Peer, evaluator: Evaluator, shards: ShardCache) -> None:
         if not peer.view.is_validator(peer.me) and peer.me not in peer.run.all_coordinators:
             raise OperatorError(
                 f"hotkey {peer.me} is no validator of this run: it must be named in the run spec, "
@@ -32,20 +33,23 @@ class Validator:
                 "add stake, or use --role miner"
             )
         self.peer = peer
-        self.steps = Steps(peer, evaluator, corpus)
+        self.steps = Steps(peer, evaluator, shards)
         self.records = self.steps.records
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         steps = self.steps
-        jobs = (steps.own_publisher.job, steps.weight_setter.job)
+        jobs = (steps.own_publisher.job, steps.weight_setter.job, steps.pins.job)
         return [*steps.publisher.background_tasks(), *(job.run() for job in jobs)]
 
     async def start(self) -> None:
+        if judged := self.records.unreported():  # we were stopped in its audits
+            self._report(judged, Findings(), (None, None))
         self.steps.own_publisher.job.request()
 
     async def play_round(self, round: Round) -> None:
         peer = self.peer
         peer.journal.show("wait")
+        self.steps.pins.job.request()
         await both(self._look_ahead(round), peer.clock.reach(round.boundary))
         peer.journal.enter("manifests")
         await peer.follower.catch_up()
@@ -58,9 +62,17 @@ class Validator:
                 return
             peer.journal.enter("judge")
             verdicts = await self._judge(checker, round, seal, probes)
+        grad_norm = _median_grad_norm(self.steps.inbox.noted(round), seal.message)
+        judged = Judged(
+            round=round.number, seal=seal.ref.digest, verdicts=tuple(verdicts), grad_norm=grad_norm
+        )
+        self.records.save_verdicts(judged)
         peer.journal.enter("audit")
         findings = await self._audit(seal, base)
-        await self._publish(round, seal, verdicts, findings)
+        if round.number > self.records.history.round:
+            _log(self._report(judged, findings, await self._measure(seal)), seal.message)
+            if seal.message.hotkey == peer.me:
+                self.steps.publisher.request()
         peer.journal.enter("wait")
 
     async def finish(self) -> None:
@@ -123,34 +135,29 @@ class Validator:
             self.steps.own_publisher.add_evidence(seal, findings.evidence)
         return findings
 
-    async def _publish(
-        self, round: Round, seal: Signed[Seal], verdicts: Sequence[Verdict], findings: Findings
-    ) -> None:
+    def _report(
+        self, judged: Judged, findings: Findings, qualities: tuple[Quality | None, Quality | None]
+    ) -> Report:
         peer, records = self.peer, self.records
-        if round.number <= records.history.round:
-            return
-        held_out, train = await self._measure(seal)
-        records.note_round(round.number, verdicts, findings.audits)
+        records.note_round(judged.round, judged.verdicts, findings.audits)
         report = Report(
             version=peer.run.spec.version,
             run=peer.run.id,
             hotkey=peer.me,
-            round=round.number,
-            seal=seal.ref.digest,
-            verdicts=tuple(verdicts),
+            round=judged.round,
+            seal=judged.seal,
+            verdicts=judged.verdicts,
             audits=tuple(findings.audits),
             shares=self.steps.weight_setter.shares(),
-            held_out=held_out,
-            train=train,
-            grad_norm=_median_grad_norm(self.steps.inbox.noted(round), seal.message),
+            held_out=qualities[0],
+            train=qualities[1],
+            grad_norm=judged.grad_norm,
             disputes=tuple(findings.disputes[:16]),
         )
         records.add(peer.signer.sign(report))
-        if seal.message.hotkey == peer.me:
-            self.steps.publisher.request()
         self.steps.own_publisher.job.request()
         self.steps.weight_setter.job.request()
-        _log(report, seal.message)
+        return report
 
     async def _measure(self, seal: Signed[Seal]) -> tuple[Quality | None, Quality | None]:
         """The loss is only for the record, so the next round does not wait for it."""
@@ -161,7 +168,7 @@ class Validator:
                 async with peer.clock.until(peer.run.round(message.round + 1).close - 1):
                     pages = peer.run.spec.publish.eval_pages
                     return await self.steps.worker.evaluate(message, pages, seal.ref.digest)
-            except UnavailableError as error:
+            except (UnavailableError, OSError) as error:
                 problem = str(error)
         log.warning("round %d: could not measure the model: %s", message.round, problem)
         return None, None

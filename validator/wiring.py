@@ -3,14 +3,15 @@
 from functools import partial
 
 from protocol.peer import Peer
+from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind
-from protocol.training.data.pages import Corpus
 from protocol.training.evaluator import Evaluator
 from validator.admission.inbox import Inbox
 from validator.auditing.mark_test import Auditor
 from validator.auditing.round_audit import RoundAudit
 from validator.judging.dial_back import DialBack
 from validator.judging.peer_checker import PeerChecker
+from validator.measuring.pinning import ShardPins
 from validator.measuring.worker import ModelWorker
 from validator.publishing.own_verdicts import OwnPublisher
 from validator.publishing.packing import Packer
@@ -25,10 +26,11 @@ from validator.weights.setter import WeightSetter
 
 
 class Steps:
-    def __init__(self, peer: Peer, evaluator: Evaluator, corpus: Corpus) -> None:
+    def __init__(self, peer: Peer, evaluator: Evaluator, shards: ShardCache) -> None:
         run, signer, folder = peer.run, peer.signer, peer.settings.folder
         clock, view, state, rpc, fetcher = peer.clock, peer.view, peer.state, peer.rpc, peer.fetcher
         transport, pace = peer.clients.transport, clock.block_seconds
+        corpus, self.pins = shards.corpus, ShardPins(run, clock, shards)
         self.records = records = Records(folder, run)
         self.inbox = Inbox(run, peer.me, clock, view, peer.directory, transport, fetcher)
         self.worker = worker = ModelWorker(state, evaluator, corpus)
@@ -72,7 +74,7 @@ class Steps:
         )
         auditor = Auditor(run.spec, peer.rule, evaluator, corpus)
         self.audit_of = partial(
-            RoundAudit, run, signer, state, clock, view, fetcher, worker, auditor
+            RoundAudit, run, signer, state, clock, view, fetcher, worker, auditor, shards
         )
         rate_limit = peer.rules.weights_rate_limit
         self.weight_setter = WeightSetter(

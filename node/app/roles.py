@@ -27,7 +27,7 @@ async def build_role(peer: Peer, shards: ShardCache, settings: NodeSettings) -> 
     if settings.role is RoleName.VALIDATOR:
         set_threads(peer.rule.layout.size, settings)
         evaluator = await asyncio.to_thread(Evaluator, peer.config, settings.local)
-        return Validator(peer, evaluator, shards.corpus)
+        return Validator(peer, evaluator, shards)
     inner_loop, thread = await build_inner_loop(peer, shards, settings)
     contributor = contributor_for(peer, inner_loop, thread)
     return Miner(peer, contributor, shards, publish_weights=settings.publish_weights)

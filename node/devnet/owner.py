@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from node.devnet.client import DevnetBackend, ask, owner_hub
-from node.devnet.server import BLOCK_SECONDS, DEVNET_NETUID, OWNER_USER, Devnet, DevnetInfo, Keys
+from node.devnet.server import BLOCK_SECONDS, DEVNET_NETUID, ORGANIZATION, Devnet, DevnetInfo, Keys
 from node.owner.launching.launch import launch, prepare_data, revise
 from node.owner.recipes.demo import demo_spec
 from node.system.backend import DEVNET_NETWORK
@@ -44,7 +44,7 @@ def fit_to_devnet(
         spec,
         network=DEVNET_NETWORK,
         netuid=DEVNET_NETUID,
-        repo=f"{OWNER_USER}/{spec.name}",
+        repo=f"{ORGANIZATION}/{spec.name}",
         coordinators=keys.coordinators(seats),
         start_block=None,
         deadlines=deadlines.model_dump(),

@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 DEVNET_NETUID = 1
-OWNER_USER = "devnet"
+ORGANIZATION = "devnet"
+OWNER_USER = "subnet-owner"
 
 BLOCK_SECONDS = 0.25
 FINALITY_LAG = 1
@@ -105,7 +106,7 @@ class Devnet:
     def __init__(self, home: Home, block_seconds: float | None) -> None:
         self.keys = Keys(home)
         self.url = ""
-        self.hub = HubServer(home.devnet / "hub")
+        self.hub = HubServer(home.devnet / "hub", {ORGANIZATION: OWNER_USER})
         self.chain = ChainServer(self._ledger(home, block_seconds), home.devnet / "ledger.json")
         self.hub.app.add_subapp("/chain", self.chain.app)
         self.hub.app.router.add_get("/devnet", self._describe)

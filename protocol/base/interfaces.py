@@ -100,6 +100,9 @@ class Hub(Protocol):
     async def read(self, repo: str, commit: str, path: str, limit: int) -> bytes:
         """A small file. One over `limit` bytes raises `InvalidError` before it is read."""
 
+    async def read_range(self, repo: str, commit: str, path: str, span: range) -> bytes:
+        """Just these bytes of a file."""
+
     async def download(self, repo: str, commit: str, path: str, to: Path, limit: int) -> None:
         """Like `read`, to a file that appears whole or not at all. A second try resumes."""
 

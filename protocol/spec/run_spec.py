@@ -44,6 +44,7 @@ MAX_SEATS = 256
 PERIOD_BLOCKS = 100
 LATEST_VERSION: Final = 2
 SINCE_VERSION_2: tuple[str, ...] = (
+    "data.chunks",
     "publish.gb_per_day",
     "publish.gb_stored",
 )
@@ -60,6 +61,8 @@ class DataSpec(StrictModel):
     """The repo whose `data/` holds the shards; by default the run's own."""
     manifest: Digest | None = None
     """SHA-256 of `data/manifest.json`, which the launch fills in."""
+    chunks: Digest | None = None
+    """Names `data/chunks.bin`, against which single rows are checked. The launch fills it in."""
 
 
 class RosterSpec(StrictModel):

@@ -3,19 +3,23 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Iterable
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from protocol.base.errors import InvalidError, UnavailableError
-from protocol.base.files import write_atomically
+from protocol.base.files import draft_beside, write_atomically
 from protocol.base.interfaces import Hub
 from protocol.base.retry import retry
 from protocol.run import Run
-from protocol.training.data.pages import Corpus
-from protocol.training.data.shards import MANIFEST_FILE, Shard, ShardIndex
+from protocol.state.row_reader import RowReader
+from protocol.training.data.pages import Corpus, Place
+from protocol.training.data.shards import DATA_FOLDER, MANIFEST_FILE, Shard, ShardIndex
 
-DATA_FOLDER = "data"
 DEFAULT_CACHE_BYTES = 8 * 2**30
 SMALL_CORPUS_BYTES = 2**26
 _MANIFEST_LIMIT = 2**25
@@ -35,14 +39,18 @@ class ShardCache:
             seed=run.spec.seed,
             batch_size=inner.batch_size,
             sequence_length=inner.sequence_length,
+            has=lambda shard: self._path(shard).exists(),
         )
         self._repo = _data_repo(run)
         self._hub = hub
+        root = run.spec.data.chunks
+        self._row_reader = RowReader(hub, self._repo, manifest, root) if root else None
         self._folder = folder
         self._limit = limit
         self._pace = pace
         self._loop = asyncio.get_running_loop()
-        self._fetching = asyncio.Lock()
+        self._loop_thread = threading.current_thread()
+        self._fetching: defaultdict[Shard, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._verified: set[Shard] = set()
         self._wanted: frozenset[Shard] = frozenset()
 
@@ -53,31 +61,55 @@ class ShardCache:
         for shard in shards:
             await self._ensure(shard)
 
+    async def rows(self, places: Sequence[Place]) -> Tensor:
+        """A few rows from anywhere in the corpus. A run without `data.chunks` has no way to check
+        a part of a shard, so there each shard is fetched whole."""
+        corpus, found = self.corpus, dict[Place, bytes]()
+        lacking = [place for place in places if not corpus.has(place[0])]
+        if lacking and self._row_reader:
+            read = await self._row_reader.read(lacking, corpus.sequence_length + 1)
+            found = dict(zip(lacking, read, strict=True))
+        for shard, start in sorted(set(places) - set(found), key=lambda place: place[0].file):
+            await self._ensure(shard)
+            with self._path(shard).open("rb") as file:
+                file.seek(start * corpus.manifest.dtype.itemsize)
+                length = (corpus.sequence_length + 1) * corpus.manifest.dtype.itemsize
+                found[shard, start] = file.read(length)
+        return corpus.decode(places, [found[place] for place in places])
+
     def _locate(self, shard: Shard) -> Path:
-        """Runs in a worker thread, and blocks it for a shard that nobody foresaw."""
+        """Blocks a worker thread for a shard that nobody foresaw, but never the loop's own."""
+        path = self._path(shard)
+        if shard not in self._verified and _is_sound(shard, path):
+            self._verified.add(shard)
         if shard not in self._verified:
+            if threading.current_thread() is self._loop_thread:
+                raise UnavailableError(f"shard {shard.file} has not been fetched yet")
             fetch = retry("fetch a shard", partial(self._ensure, shard), self._pace, _ATTEMPTS)
             asyncio.run_coroutine_threadsafe(fetch, self._loop).result()
-        return self._path(shard)
+        return path
 
     def _path(self, shard: Shard) -> Path:
         return self._folder / shard.file
 
     async def _ensure(self, shard: Shard) -> None:
-        async with self._fetching:
+        async with self._fetching[shard]:
             if shard in self._verified:
                 return
             path, size = self._path(shard), self.corpus.manifest.file_size(shard)
+            unchecked = draft_beside(path, "unchecked")
             try:
                 if not await asyncio.to_thread(_is_sound, shard, path):
-                    self._evict(size)
+                    path.unlink(missing_ok=True)
                     commit = await self._hub.resolve(self._repo)
+                    self._evict(size)
                     name = f"{DATA_FOLDER}/{shard.file}"
-                    await self._hub.download(self._repo, commit, name, path, size)
-                    await asyncio.to_thread(shard.verify, path)
+                    await self._hub.download(self._repo, commit, name, unchecked, size)
+                    await asyncio.to_thread(shard.verify, unchecked)
+                    unchecked.replace(path)
                 os.utime(path)
             except (InvalidError, OSError) as error:
-                path.unlink(missing_ok=True)
+                unchecked.unlink(missing_ok=True)
                 raise UnavailableError(f"shard {shard.file} of {self._repo}: {error}") from None
             self._verified.add(shard)
 

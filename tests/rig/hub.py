@@ -8,9 +8,9 @@ from node.devnet.hub.server import HubServer
 
 
 @asynccontextmanager
-async def serve_hub(folder, prepare=lambda app: None):
+async def serve_hub(folder, prepare=lambda app: None, organizations=None):
     """Yields the server and its URL."""
-    server = HubServer(folder)
+    server = HubServer(folder, organizations)
     prepare(server.app)
     runner = web.AppRunner(server.app, access_log=None, shutdown_timeout=1)
     await runner.setup()

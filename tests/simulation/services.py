@@ -213,6 +213,10 @@ class SimHub:
             return data[:-1] + bytes([data[-1] ^ 1])
         return data
 
+    async def read_range(self, repo, commit, path, span):
+        data = (await self.read(repo, commit, path, math.inf))[span.start : span.stop]
+        return data[::-1] if self.node.has("hub lies") else data
+
     async def download(self, repo, commit, path, to, limit):
         data = await self.read(repo, commit, path, limit)
         to.parent.mkdir(parents=True, exist_ok=True)

@@ -130,7 +130,7 @@ class Process:
     async def main(self):
         world, node = self.world, self.node
         clients = Clients(node.hotkey, SimChain(world, node), SimHub(world, node), self.transport)
-        settings = PeerSettings(node.folder, f"sim/{node.name}")
+        settings = PeerSettings(node.folder, f"sim/{node.name}", data_cache_bytes=world.cache_bytes)
         self.peer = peer = Peer(copy.copy(world.run), world.ledger.rules, clients, settings)
         world.observe(node, peer)
         try:
@@ -145,7 +145,7 @@ class Process:
 
 def build_validator(process, shards):
     peer = process.peer
-    return Validator(peer, Evaluator(peer.config, LOCAL), shards.corpus)
+    return Validator(peer, Evaluator(peer.config, LOCAL), shards)
 
 
 def build_miner(process, shards, miner=Miner, contributor=Contributor):
@@ -210,7 +210,20 @@ class Node:
 
 
 class World:
-    def __init__(self, seed, folder, *, validators=2, miners=4, spec=None, permits=8, rules=None):
+    def __init__(
+        self,
+        seed,
+        folder,
+        *,
+        validators=2,
+        miners=4,
+        spec=None,
+        permits=8,
+        rules=None,
+        shard_tokens=2**26,
+        cache_bytes=2**33,
+    ):
+        self._shard_tokens, self.cache_bytes = shard_tokens, cache_bytes
         self.folder, self.random = folder, random.Random(f"network {seed}")
         self.owner = key("owner")
         usual = SubnetRules(self.owner.ss58_address, BLOCK_SECONDS, 360, 4000, 40, 5000, False)
@@ -240,7 +253,7 @@ class World:
     async def open(self):
         text, data = self.folder / "text.txt", self.folder / "data"
         text.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(1500)))
-        prepare([str(text)], data)
+        prepare([str(text)], data, shard_tokens=self._shard_tokens)
         self.data = data
         chain, hub = SimChain(self, self.validators[0]), SimHub(self, None)
         self.run = await launch(self._spec, data, self.owner, hub, chain, self.folder, lead=0)

@@ -12,7 +12,7 @@ from protocol.base.errors import InvalidError
 from protocol.base.schema import as_reason
 from protocol.messages import Audit
 from protocol.spec import RunSpec
-from protocol.training.data.pages import Corpus
+from protocol.training.data.pages import VALIDATORS, Corpus, Place
 from protocol.training.evaluator import Evaluator
 from protocol.update.rule import UpdateRule
 from validator.history import History, Record
@@ -76,13 +76,19 @@ class Auditor:
         contribution: Contribution,
         claims: Sequence[Claim],
         entropy: str,
+        rows: Tensor | None = None,
     ) -> Audit:
-        """It expects no fit yet, and so fails only what cannot be measured. `judge` comes next."""
-        hotkey, entropy = contribution.hotkey, f"{entropy}/{round}"
+        """It expects no fit yet, and so fails only what cannot be measured. `judge` comes next.
+
+        `rows` are those at the audit's `places`. Without them, they are read from the corpus.
+        """
+        hotkey = contribution.hotkey
         if flaw := self._flaw(contribution, claims):
             return Audit(hotkey=hotkey, passed=False, reason=flaw)
-        own, control = self._rows(hotkey, claims, entropy)
-        whitener = self._whitener_for(round, base, entropy)
+        if rows is None:
+            rows = self._corpus.read(self.places(round, hotkey, claims, entropy))
+        own, control = rows[: -self._config.audit_rows], rows[-self._config.audit_rows :]
+        whitener = self._whitener_for(round, base, f"{entropy}/{round}")
         marks = self._row_losses(base, [*own, *control]).marks(contribution, whitener)
         fit, error = fit_of(marks, len(own))
         few = min(max(len(control) // 4, MIN_ROWS), len(own))
@@ -111,7 +117,7 @@ class Auditor:
             size = max(WHITENING_TOKENS // corpus.sequence_length, 1)
             wanted = size * math.ceil(self._config.audit_rows / ROWS_A_PASS)
             pages = range(math.ceil(wanted / corpus.batch_size))
-            rows = torch.cat([corpus.page("validator", block, entropy, n) for n in pages])
+            rows = torch.cat([corpus.fresh_page(VALIDATORS, block, entropy, n) for n in pages])
             load_base(self._rule, self._evaluator, base)
             self._whiteners[key] = Whitener(self._evaluator, rows[:wanted].split(size))
         return self._whiteners[key]
@@ -126,10 +132,9 @@ class Auditor:
             return as_reason(error)
         return None
 
-    def _rows(
-        self, hotkey: str, claims: Sequence[Claim], entropy: str
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Distinct rows of the claimed pages, and control rows from the very same shards."""
+    def places(self, round: int, hotkey: str, claims: Sequence[Claim], entropy: str) -> list[Place]:
+        """Distinct rows of the claimed pages, and then control rows from the very same shards."""
+        entropy = f"{entropy}/{round}"
         batch, wanted = self._corpus.batch_size, self._config.audit_rows
         ends = list(accumulate(claim.pages * batch for claim in claims))
         picks = (draw("row", entropy, hotkey, attempt) % ends[-1] for attempt in count())
@@ -138,13 +143,13 @@ class Auditor:
             place = bisect_right(ends, pick)
             claim = claims[place]
             page, row = divmod(pick - ends[place] + claim.pages * batch, batch)
-            own.append(self._corpus.page(hotkey, claim.block, claim.block_hash, page)[row].clone())
+            own.append(self._corpus.places(hotkey, claim.block, claim.block_hash, page)[row])
             sources.append(claim.block)
         control = [
-            self._corpus.page(hotkey, sources[n % len(own)], f"control/{entropy}", n)[0].clone()
+            self._corpus.places(hotkey, sources[n % len(own)], f"control/{entropy}", n)[0]
             for n in range(wanted)
         ]
-        return own, control
+        return own + control
 
 
 def _is_in_doubt(record: Record) -> bool:

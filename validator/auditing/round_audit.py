@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from protocol.base.errors import InvalidError, NotFoundError
+from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.schema import as_reason
 from protocol.base.signing import digest_of
 from protocol.base.tasks import all_of
@@ -15,6 +15,7 @@ from protocol.run import Run
 from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
+from protocol.state.shard_cache import ShardCache
 from protocol.swarm.fetching import Fetcher
 from validator.auditing.mark_test import Auditor
 from validator.history import History
@@ -48,6 +49,7 @@ class RoundAudit:
         fetcher: Fetcher,
         worker: ModelWorker,
         auditor: Auditor,
+        shards: ShardCache,
         seal: Seal,
         base: Seal,
     ) -> None:
@@ -61,6 +63,7 @@ class RoundAudit:
         self._store = state.store
         self._worker = worker
         self._auditor = auditor
+        self._shards = shards
         self._seal = seal
         self._base = base
         self._findings = Findings()
@@ -100,7 +103,7 @@ class RoundAudit:
             await asyncio.to_thread(
                 reduce_part, self._state.rule, seal, manifests, index, self._store.get
             )
-        except NotFoundError as error:
+        except (NotFoundError, OSError) as error:
             log.debug("round %d: could not check part %d: %s", seal.round, index, error)
         except InvalidError as error:
             log.error("round %d: THE SEAL BY %s IS WRONG: %s", seal.round, seal.hotkey, error)
@@ -120,10 +123,15 @@ class RoundAudit:
                 Base.of(self._base, self._store),
                 Contribution.of(manifest, self._store),
             )
+            # Fetched first, so that a slow Hub never keeps the model from the next screening.
+            rows = None
+            if any(claim.pages for claim in claims):
+                places = self._auditor.places(manifest.round, member.hotkey, claims, entropy)
+                rows = await self._shards.rows(places)
             audit = await self._worker.run(
-                self._auditor.measure, manifest.round, base, contribution, claims, entropy
+                self._auditor.measure, manifest.round, base, contribution, claims, entropy, rows
             )
-        except (NotFoundError, InvalidError) as error:
+        except (UnavailableError, InvalidError, OSError) as error:
             log.warning("round %d: could not audit %s: %s", self._seal.round, member.hotkey, error)
         else:
             self._findings.audits.append(audit)

@@ -3,5 +3,5 @@
 The `worker` lets one thread at a time use the model. `inputs` are contributions and the state that
 they started from, read part by part. `sketch` summarises an update, `row_losses` tries it on rows
 of text, `whitening` sharpens it for the mark test, and `sampling` makes draws that no miner can
-foresee.
+foresee. `pinning` keeps the shards that all this reads on disk.
 """

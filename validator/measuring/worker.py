@@ -9,9 +9,10 @@ from typing import ParamSpec, TypeVar
 
 from torch import Tensor
 
+from protocol.base.errors import UnavailableError
 from protocol.messages import Quality, Seal
 from protocol.state.global_state import GlobalState
-from protocol.training.data.pages import Corpus
+from protocol.training.data.pages import VALIDATORS, Corpus
 from protocol.training.evaluator import Evaluator
 
 P = ParamSpec("P")
@@ -43,7 +44,9 @@ class ModelWorker:
         def evaluate() -> tuple[Quality | None, Quality | None]:
             if not pages:
                 return None, None
-            page = partial(self._corpus.page, "validator", seal.block, entropy)
+            if not all(map(self._corpus.has, self._corpus.manifest.held_out)):
+                raise UnavailableError("the held-out shards have not been fetched yet")
+            page = partial(self._corpus.fresh_page, VALIDATORS, seal.block, entropy)
             self._evaluator.load(self._state.weights(seal))
             train = [page(counter) for counter in range(max(pages // 8, 1))]
             return self._quality(self._corpus.held_out(pages)), self._quality(train)

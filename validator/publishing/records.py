@@ -4,10 +4,12 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from protocol.base import stored
 from protocol.base.errors import InvalidError, disk_trouble
 from protocol.base.files import write_atomically
+from protocol.base.schema import Amount, Digest, Number, StrictModel
 from protocol.messages import Audit, Report, Seal, Signed, Verdict, open_signed
 from protocol.run import Run
 from protocol.spec.hub_plan import HOUR_BLOCKS, rounds_in
@@ -20,12 +22,23 @@ KEPT_BLOCKS = 12 * HOUR_BLOCKS
 """The longest outage of the Hub after which it still gets every seal and verdict."""
 
 
+class Judged(StrictModel):
+    """A round's verdicts, saved before the audits and measurements that complete its report."""
+
+    version: Literal[1] = 1
+    round: Number
+    seal: Digest
+    verdicts: tuple[Verdict, ...]
+    grad_norm: Amount | None
+
+
 class Records:
     def __init__(self, folder: Path, run: Run) -> None:
         self._kept = max(rounds_in(run.spec, KEPT_BLOCKS), LEAST_KEPT)
         self.seals: dict[int, bytes] = {}
         """By round. Peers keep theirs for `keep_rounds`, which may be an hour."""
         self._history_path = folder / "history.json"
+        self._judged_path = folder / "judged.json"
         self._folder = folder / "reports"
         self.history = (stored.load(History, self._history_path) or History()).for_run(run.spec)
         self.reports: list[Signed[Report]] = []
@@ -36,6 +49,14 @@ class Records:
             except InvalidError as error:
                 stored.set_aside(path, error)
         self.reports.sort(key=lambda report: report.message.round)
+
+    def save_verdicts(self, judged: Judged) -> None:
+        with suppress(OSError):  # a full disk is reported by `add`
+            stored.save(judged, self._judged_path, durable=False)
+
+    def unreported(self) -> Judged | None:
+        judged = stored.load(Judged, self._judged_path)
+        return judged if judged and judged.round > self.history.round else None
 
     def note_round(self, round: int, verdicts: Sequence[Verdict], audits: Sequence[Audit]) -> None:
         self.history = self.history.after(round, verdicts, audits)

@@ -139,7 +139,9 @@ class Screener:
         if wanted < MIN_ROWS:
             return None
         block, pages = round * self._spec.blocks_per_round, -(-wanted // self._corpus.batch_size)
-        rows = torch.cat([self._corpus.page("trial", block, entropy, n) for n in range(pages)])
+        rows = torch.cat(
+            [self._corpus.fresh_page("trial", block, entropy, n) for n in range(pages)]
+        )
         return LossCheck(RowLosses(self._rule, self._evaluator, base, rows[:wanted], self._cores))
 
     def _merge(

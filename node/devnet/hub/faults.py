@@ -59,6 +59,16 @@ class Faults:
 
         self._faults.append(_Fault(match, times, respond))
 
+    def delay(self, seconds: float, *, match: str = "", times: float = 1) -> None:
+        """Do what was asked at once, and say so only later."""
+
+        async def respond(request: web.Request, proceed: Respond) -> web.StreamResponse:
+            response = await proceed(request)
+            await asyncio.sleep(seconds)
+            return response
+
+        self._faults.append(_Fault(match, times, respond))
+
     def cut(self, after_bytes: int, *, match: str = "GET .*/resolve/", times: float = 1) -> None:
         """Drop the connection after that many bytes of a download."""
 

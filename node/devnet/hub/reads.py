@@ -8,6 +8,7 @@ from aiohttp import web
 from node.devnet.hub.faults import Download, Faults
 from node.devnet.hub.store import Commit, File, HubError, HubStore, Repo
 
+MAX_ANSWER_BYTES = 50 * 10**9
 _LFS_POINTER_BYTES = 134
 
 
@@ -86,6 +87,8 @@ class Reads:
         if (file := commit.files.get(request.match_info["path"])) is None:
             headers |= {"X-Error-Code": "EntryNotFound", "X-Error-Message": "Entry not found"}
             return web.Response(status=404, headers=headers)
+        if request.method == "GET" and len(range(file.size)[request.http_range]) > MAX_ANSWER_BYTES:
+            raise HubError(400, "This file is too large for one request")
         # aiohttp makes its own ETag from the file's time. The client prefers this one.
         headers |= {"X-Linked-Etag": f'"{file.oid}"', "X-Linked-Size": str(file.size)}
         return Download(repo.blob_path(file.sha256), headers)

@@ -1,6 +1,7 @@
 """The devnet's Hub: as much of Hugging Face's HTTP API as the real client needs for model repos."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from aiohttp import web
@@ -23,11 +24,11 @@ _API = f"/api/models{_REPO}"
 class HubServer:
     """Serve `app` at the root. Routes that others add to it are free of `faults`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, organizations: Mapping[str, str] | None = None) -> None:
         self.faults = Faults()
         self.app = web.Application(client_max_size=MAX_REQUEST_BYTES)
-        self._store = HubStore(folder)
-        reads, writes = Reads(self._store, self.faults), Writes(self._store)
+        self.store = HubStore(folder, organizations or {})
+        reads, writes = Reads(self.store, self.faults), Writes(self.store)
         routes: list[tuple[str, str, Respond]] = [
             ("GET", _API, reads.info),
             ("GET", _API + "/revision/{revision}", reads.info),
@@ -54,8 +55,8 @@ class HubServer:
         self.app.on_shutdown.append(self._release_hung_requests)
 
     def grant(self, repo: str, user: str) -> None:
-        """Let a user write to another's repo, which need not exist yet."""
-        self._store.reserve(repo).grant(user)
+        """Let a user write to an organization's repo, which need not exist yet."""
+        self.store.reserve(repo).grant(user)
 
     def _guarded(self, respond: Respond) -> Respond:
         async def guarded(request: web.Request) -> web.StreamResponse:

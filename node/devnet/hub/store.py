@@ -10,8 +10,10 @@ Nothing is flushed to the disk: a devnet need not outlive a power cut.
 """
 
 import hashlib
+import math
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
@@ -21,7 +23,8 @@ from pydantic import BaseModel
 from protocol.base.files import remove_drafts, write_atomically
 
 MAX_REPOS = 4096
-MAX_FILES = 10_000
+MAX_FILES = 100_000
+MAX_FOLDER_ENTRIES = 10_000
 MAX_TAGS = 10_000
 
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
@@ -96,6 +99,10 @@ class Repo:
     def upload_path(self, sha256: str) -> Path:
         return self._folder / "uploads" / sha256
 
+    def stored_bytes(self) -> int:
+        """History counts: deleting a file frees nothing until a squash."""
+        return sum(path.stat().st_size for path in self._folder.glob("blobs/*"))
+
     def add_small(self, content: bytes) -> File:
         sha256 = hashlib.sha256(content).hexdigest()
         if not self.blob_path(sha256).exists():
@@ -117,6 +124,10 @@ class Repo:
     ) -> str:
         if len(files) > MAX_FILES:
             raise HubError(400, f"A repo holds at most {MAX_FILES} files")
+        entries = {name[: end.end()] for name in files for end in re.finditer("/|$", name)}
+        folders = Counter(entry.rstrip("/").rpartition("/")[0] for entry in entries)
+        if max(folders.values(), default=0) > MAX_FOLDER_ENTRIES:
+            raise HubError(400, f"A folder holds at most {MAX_FOLDER_ENTRIES} entries")
         commit = Commit(
             parent=parent, author=author, message=message, time=time.time(), files=dict(files)
         )
@@ -180,7 +191,11 @@ class Repo:
 
 
 class HubStore:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, organizations: Mapping[str, str]) -> None:
+        self.organizations = organizations
+        """Each one's administrator. Every other namespace is a user's."""
+        self.quota = math.inf
+        """Bytes in one namespace, beyond which large files are refused."""
         folder.mkdir(parents=True, exist_ok=True)
         remove_drafts(folder)
         self._folder = folder
@@ -208,8 +223,19 @@ class HubStore:
         return self._repos[name]
 
     def may_write(self, name: str, user: str) -> bool:
+        namespace = name.partition("/")[0]
+        if namespace not in self.organizations:
+            return user == namespace
         granted = name in self._repos and user in self._repos[name].refs.writers
-        return granted or name.partition("/")[0] == user
+        return granted or user in (namespace, self.organizations[namespace])
+
+    def check_quota(self, name: str, more: int) -> None:
+        if self.quota == math.inf:
+            return
+        prefix = f"{name.partition('/')[0]}/"
+        repos = (repo for each, repo in self._repos.items() if each.startswith(prefix))
+        if more + sum(repo.stored_bytes() for repo in repos) > self.quota:
+            raise HubError(403, "You have exceeded your public storage space")
 
 
 def check_path(path: str) -> str:

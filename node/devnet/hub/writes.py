@@ -13,7 +13,7 @@ from node.devnet.hub.reads import repo_name
 from node.devnet.hub.store import MAX_FILES, File, HubError, HubStore, Repo, check_path
 from protocol.base.files import replacing
 
-MAX_FILE_BYTES = 50 << 30
+MAX_FILE_BYTES = 500 * 10**9
 LFS_FROM_BYTES = 128 << 10
 
 _TOKEN = re.compile(r"Bearer devnet-([A-Za-z0-9_.-]{1,96})")
@@ -117,6 +117,7 @@ class Writes:
         for wanted in _Batch.model_validate_json(await request.read()).objects:
             answer = wanted.model_dump()
             if not (repo.blob_path(wanted.oid).exists() or repo.upload_path(wanted.oid).exists()):
+                self._store.check_quota(name, wanted.size)
                 path = f"/lfs/{name}/{wanted.oid}/{wanted.size}"
                 href = f"{request.url.origin()}{path}?ticket={self._ticket(path)}"
                 answer["actions"] = {"upload": {"href": href}}

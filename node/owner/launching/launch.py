@@ -13,9 +13,10 @@ from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.prepare import prepare
 from node.owner.data.stdlib import prepare_stdlib
 from node.owner.launching.limits import check_budget, check_limits
+from node.owner.launching.run_repo import ATTEMPTS, check_folder, check_sharing, claim, upload_data
 from node.owner.public import locate_model
 from node.owner.spec_file import validate_spec
-from protocol.base.errors import InvalidError, NotFoundError, OperatorError
+from protocol.base.errors import InvalidError, OperatorError
 from protocol.base.interfaces import Chain, Hotkey, Hub
 from protocol.base.retry import retry
 from protocol.base.signing import digest_of
@@ -26,7 +27,6 @@ from protocol.spec.hub_plan import hub_plan
 from protocol.spec.signed import dump_spec
 from protocol.state import archive
 from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
-from protocol.state.shard_cache import DATA_FOLDER
 from protocol.training.data.pages import Corpus
 from protocol.training.data.shards import MANIFEST_FILE
 from protocol.training.model import buffers
@@ -46,8 +46,6 @@ log = logging.getLogger(__name__)
 
 Files = Mapping[str, bytes | Path]
 
-ATTEMPTS = 6
-FILES_A_COMMIT = 100
 _WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
 
 
@@ -91,7 +89,7 @@ async def launch(
     spec: RunSpec, data: Path, owner: Hotkey, hub: Hub, chain: Chain, scratch: Path, *, lead: int
 ) -> Run:
     """`spec` names its chain, repo and coordinators. With no `start_block`, the run starts `lead`
-    blocks after the data is up. Until the last commit there is no run, so it can be repeated."""
+    blocks after round 0 is up. Until the last commit there is no run, so it can be repeated."""
     spec, repo = revise(spec, owner=owner.ss58_address), str(spec.repo)
     rules = await retry("read the subnet's rules", chain.rules, 2.0, ATTEMPTS)
     if rules.owner != spec.owner:
@@ -104,18 +102,22 @@ async def launch(
     config = parse_config(spec.model)
     rule = UpdateRule(spec.update, Layout(shapes(config), spec.update.parts))
     check_budget(spec, rule.layout.size)
-    await _claim(hub, repo)
-    await _upload_data(hub, spec.data.repo or repo, data)
+    check_folder(data)
+    await check_sharing(hub, spec)
+    await claim(hub, repo)
+    chunks = await upload_data(hub, spec, data, scratch)
 
     def piece(index: int) -> bytes:
         return rule.first_piece(index, weights[rule.layout.span(index)])
 
     files = await asyncio.to_thread(write_checkpoint, config, rule, piece, scratch / "model")
+    await retry("upload round 0", lambda: hub.upload(repo, files), 2.0, ATTEMPTS)
     now = await retry("read the chain", chain.finalized_block, 2.0, ATTEMPTS)
-    spec = _as_published(spec, data, now + lead if spec.start_block is None else spec.start_block)
+    start_block = now + lead if spec.start_block is None else spec.start_block
+    spec = _as_published(spec, data, chunks, start_block)
     run = await asyncio.to_thread(_sign, spec, owner, piece, rule.layout.parts)
     everything = {**_tokenizer_files(data), **files, **_documents(run, config, rule.layout.size)}
-    commit = await _commit(hub, repo, everything, "Round 0")
+    commit = await retry("upload", lambda: hub.commit(repo, everything, "Round 0"), 2.0, ATTEMPTS)
     await retry("tag round 0", lambda: hub.tag(repo, commit, f"{spec.name}.0.0"), 2.0, ATTEMPTS)
     return run
 
@@ -141,34 +143,7 @@ def first_model(spec: RunSpec) -> tuple[RunSpec, Tensor]:
     return spec, weights
 
 
-async def _claim(hub: Hub, repo: str) -> None:
-    async def attempt() -> None:
-        await hub.create(repo)
-        try:
-            taken = archive.SPEC in await hub.files(repo, await hub.resolve(repo))
-        except NotFoundError:
-            return
-        if taken:
-            raise OperatorError(f"{repo} holds a run already; choose another name or repo")
-
-    await retry("create the run's repo", attempt, 2.0, ATTEMPTS)
-
-
-async def _upload_data(hub: Hub, repo: str, folder: Path) -> None:
-    await retry("create the data's repo", lambda: hub.create(repo), 2.0, ATTEMPTS)
-    names = [*(shard.file for shard in read_manifest(folder).shards), MANIFEST_FILE]
-    for start in range(0, len(names), FILES_A_COMMIT):
-        batch = names[start : start + FILES_A_COMMIT]
-        log.info("uploading data: files %d to %d of %d", start + 1, start + len(batch), len(names))
-        files = {f"{DATA_FOLDER}/{name}": folder / name for name in batch}
-        await _commit(hub, repo, files, "Add token shards")
-
-
-async def _commit(hub: Hub, repo: str, files: Files, message: str) -> str:
-    return await retry("upload", lambda: hub.commit(repo, files, message), 2.0, ATTEMPTS)
-
-
-def _as_published(spec: RunSpec, data: Path, start_block: int) -> RunSpec:
+def _as_published(spec: RunSpec, data: Path, chunks: str | None, start_block: int) -> RunSpec:
     """Without the owner's own paths, which mean nothing to anyone else."""
     manifest = hashlib.sha256((data / MANIFEST_FILE).read_bytes()).hexdigest()
     local = spec.start_from is not None and Path(spec.start_from).is_absolute()
@@ -176,7 +151,7 @@ def _as_published(spec: RunSpec, data: Path, start_block: int) -> RunSpec:
         spec,
         start_block=start_block,
         start_from=Path(spec.start_from).name if local and spec.start_from else spec.start_from,
-        data={"repo": spec.data.repo, "manifest": manifest},
+        data={"repo": spec.data.repo, "manifest": manifest, "chunks": chunks},
     )
 
 

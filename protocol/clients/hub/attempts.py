@@ -5,6 +5,7 @@ Left alone the library blocks, has no timeouts, and sleeps through retries of it
 
 import asyncio
 import logging
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -24,9 +25,12 @@ from protocol.clients.hub.failures import status_failure
 T = TypeVar("T")
 
 MAX_THREADS = 16
+SLOW_PATIENCES = 4
+"""For what the Hub works on in silence: it allows itself 60 s for a commit."""
 
 _DEFAULT_PATIENCE = 30.0
 _POLL_SECONDS = 0.05
+_SLOW_ROUTES = re.compile(r"/(commit|super-squash)/[^/]+$")
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,9 @@ class _Client(httpx2.Client):
                 request.extensions["timeout"] = httpx2.Timeout(_DEFAULT_PATIENCE).as_dict()
             return super().send(request, **options)
         stop_if_abandoned()
-        request.extensions["timeout"] = httpx2.Timeout(attempt.patience).as_dict()
+        is_slow = request.method == "POST" and _SLOW_ROUTES.search(request.url.path)
+        patience = attempt.patience * (SLOW_PATIENCES if is_slow else 1)
+        request.extensions["timeout"] = httpx2.Timeout(patience).as_dict()
         try:
             response = super().send(request, **options)
         except httpx2.TransportError as error:

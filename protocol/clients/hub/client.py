@@ -20,8 +20,9 @@ from huggingface_hub.utils._headers import build_hf_headers
 
 from protocol.base.errors import RefusedError, UnavailableError
 from protocol.clients.hub import downloads
-from protocol.clients.hub.attempts import Attempts
+from protocol.clients.hub.attempts import SLOW_PATIENCES, Attempts
 from protocol.clients.hub.failures import LIBRARY_ERRORS, TOKEN_CURE, failure_of
+from protocol.clients.hub.uploads import Uploads
 
 T = TypeVar("T")
 
@@ -30,22 +31,32 @@ _XET_DISABLED_BY_USER = constants.HF_HUB_DISABLE_XET
 _CALL_PATIENCES = 10
 """Bounds a whole call, which may be several requests, each of which may trickle."""
 _SLOWEST_BYTES_PER_SECOND = 50_000
-_LARGE_BYTES = 128 << 10
 _PATHS_A_QUERY = 500
 
 
 class HuggingFaceHub:
     """With no endpoint: the user's own endpoint and, unless one is given, token.
 
-    A request is given up after `patience` seconds without progress.
+    A request is given up after `patience` seconds without progress. Large files go through `xet`,
+    by default only for the real Hub.
     """
 
-    def __init__(self, endpoint: str | None, token: str | None, *, patience: float = 30.0) -> None:
+    def __init__(
+        self,
+        endpoint: str | None,
+        token: str | None,
+        *,
+        patience: float = 30.0,
+        xet: bool | None = None,
+    ) -> None:
         self._attempts = Attempts(patience)
         self._call_seconds = _CALL_PATIENCES * patience
         # None lets the library send the user's token; False forbids it.
         self._token = token or (False if endpoint else None)
         self._api = HfApi(endpoint=endpoint.rstrip("/") if endpoint else None, token=self._token)
+        if xet is None:
+            xet = self._api.endpoint == _REAL_HUB and not _XET_DISABLED_BY_USER
+        self._uploads = Uploads(self._api, SLOW_PATIENCES * patience, with_xet=xet)
 
     async def whoami(self) -> str:
         self._need_token()
@@ -74,6 +85,13 @@ class HuggingFaceHub:
             moves=limit,
         )
 
+    async def read_range(self, repo: str, commit: str, path: str, span: range) -> bytes:
+        return await self._call(
+            f"give {path} of {repo}",
+            lambda: downloads.read_range(*self._locate(repo, commit, path), span),
+            moves=len(span),
+        )
+
     async def download(self, repo: str, commit: str, path: str, to: Path, limit: int) -> None:
         await self._call(
             f"give {path} of {repo}",
@@ -83,11 +101,11 @@ class HuggingFaceHub:
 
     async def upload(self, repo: str, files: Mapping[str, Path]) -> None:
         self._need_token()
-
-        def send() -> None:
-            self._api.preupload_lfs_files(repo, self._upload(repo, files), free_memory=False)
-
-        await self._call(f"take files for {repo}", send, moves=sum(map(_size, files.values())))
+        await self._call(
+            f"take files for {repo}",
+            lambda: self._uploads.send(repo, files),
+            moves=sum(map(_size, files.values())),
+        )
 
     async def commit(
         self,
@@ -103,8 +121,8 @@ class HuggingFaceHub:
         unwanted = [path for path in delete if path not in files]
 
         def push() -> str:
-            additions = self._upload(repo, files)
-            return self._commit(repo, additions, self._present(repo, unwanted), message, parent)
+            with self._uploads.for_commit(repo, files) as additions:
+                return self._commit(repo, additions, self._present(repo, unwanted), message, parent)
 
         return await self._call(f"commit to {repo}", push, moves=sum(map(_size, files.values())))
 
@@ -146,17 +164,6 @@ class HuggingFaceHub:
         starts = range(0, len(paths), _PATHS_A_QUERY)
         found = (self._api.get_paths_info(repo, paths[at : at + _PATHS_A_QUERY]) for at in starts)
         return [entry.path for entry in chain.from_iterable(found)]
-
-    def _upload(self, repo: str, files: Mapping[str, bytes | Path]) -> list[CommitOperationAdd]:
-        # Only the real Hub speaks Xet, the library does not fall back, and this is its one switch.
-        constants.HF_HUB_DISABLE_XET = _XET_DISABLED_BY_USER or self._api.endpoint != _REAL_HUB
-        additions = [CommitOperationAdd(path, content) for path, content in files.items()]
-        if constants.HF_HUB_DISABLE_XET:
-            # One at a time: for several it starts a pool, whose threads hold up the process's exit.
-            for addition in additions:
-                if addition.upload_info.size >= _LARGE_BYTES:
-                    self._api.preupload_lfs_files(repo, [addition], free_memory=False)
-        return additions
 
     def _commit(
         self,

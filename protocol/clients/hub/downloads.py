@@ -2,10 +2,13 @@
 
 import io
 import os
+import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
+import httpx2
 from blake3 import blake3
 from huggingface_hub import get_session
 from huggingface_hub.errors import RemoteEntryNotFoundError
@@ -15,12 +18,28 @@ from protocol.base.errors import InvalidError, UnavailableError
 from protocol.base.progress import Progress
 from protocol.clients.hub.attempts import stop_if_abandoned
 
+SEGMENT_BYTES = 2**33
+"""The Hub gives no more than 50 GB in answer to one request."""
 _PARTIAL_SUFFIX = ".partial"
 
 
 def read(url: str, headers: Mapping[str, str], limit: int) -> bytes:
     content = io.BytesIO()
     _fetch(url, headers, content, 0, limit)
+    return content.getvalue()
+
+
+def read_range(url: str, headers: Mapping[str, str], span: range) -> bytes:
+    content = io.BytesIO()
+    with _get(url, headers, f"{span.start}-{span.stop - 1}") as response:
+        hf_raise_for_status(response)
+        if _span_start(response) != span.start:
+            raise UnavailableError("it did not give the range that was asked for")
+        for piece in response.iter_raw():
+            _check_size(content.tell() + len(piece), len(span))
+            content.write(piece)
+    if content.tell() < len(span):
+        raise InvalidError("a file on the Hub ends too soon")
     return content.getvalue()
 
 
@@ -51,26 +70,46 @@ class _MisfitError(UnavailableError):
 
 
 def _fetch(url: str, headers: Mapping[str, str], out: BinaryIO, start: int, limit: int) -> None:
-    wanted = {**headers, "Accept-Encoding": "identity"}
-    if start:
-        wanted["Range"] = f"bytes={start}-"
-    with get_session().stream("GET", url, headers=wanted) as response:
-        resumed = response.headers.get("Content-Range", "").startswith(f"bytes {start}-")
-        if response.status_code in (206, 416) and not resumed:
-            raise _MisfitError("the partial download did not fit, and was dropped")
-        hf_raise_for_status(response)
-        if not response.is_success:
-            raise UnavailableError(f"it answered {response.status_code}")
-        position = start if resumed else 0
-        size = position + int(response.headers.get("Content-Length", 0))
-        _check_size(size, limit)
-        progress = Progress(f"downloading {url.rpartition('/')[2]}", size or limit, done=position)
-        out.seek(position)
-        for piece in response.iter_raw():
-            stop_if_abandoned()
-            _check_size(out.tell() + len(piece), limit)
-            progress.add(out.write(piece))
+    progress, size = None, start + 1
+    while start < size:
+        last = start + SEGMENT_BYTES - 1 if limit > SEGMENT_BYTES else ""
+        with _get(url, headers, f"{start}-{last}" if start or last else None) as response:
+            is_partial = response.status_code in (206, 416)
+            if is_partial and _span_start(response) != start:
+                raise _MisfitError("the partial download did not fit, and was dropped")
+            hf_raise_for_status(response)
+            if not response.is_success:
+                raise UnavailableError(f"it answered {response.status_code}")
+            if is_partial:
+                size = int(response.headers["Content-Range"].rpartition("/")[2])
+            else:
+                start, size = 0, int(response.headers.get("Content-Length", 0))
+            _check_size(size, limit)
+            name = url.rpartition("/")[2]
+            progress = progress or Progress(f"downloading {name}", size or limit, done=start)
+            out.seek(start)
+            for piece in response.iter_raw():
+                stop_if_abandoned()
+                _check_size(out.tell() + len(piece), limit)
+                progress.add(out.write(piece))
+        if out.tell() == start < size:
+            raise UnavailableError("it gave no bytes")
+        start = out.tell()
     out.flush()
+
+
+def _get(
+    url: str, headers: Mapping[str, str], span: str | None
+) -> AbstractContextManager[httpx2.Response]:
+    wanted = {**headers, "Accept-Encoding": "identity"}
+    if span:
+        wanted["Range"] = f"bytes={span}"
+    return get_session().stream("GET", url, headers=wanted)
+
+
+def _span_start(response: httpx2.Response) -> int | None:
+    match = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+    return int(match[1]) if match else None
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -11,13 +11,24 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
-from protocol.base.errors import ConflictError, NotFoundError, RefusedError, UnavailableError
+from protocol.base.errors import (
+    ConflictError,
+    NotFoundError,
+    QuotaError,
+    RefusedError,
+    UnavailableError,
+)
 
 LIBRARY_ERRORS = (httpx2.HTTPError, OSError, RuntimeError, ValueError, LookupError, TypeError)
 """The library parses answers without checking them, so a garbled one can raise any of these."""
 
 TOKEN_CURE = "Set HF_TOKEN to a token with access to this repo, or run `hf auth login`"
 
+_QUOTA = re.compile(r"storage (space|limit|quota)", re.IGNORECASE)
+_QUOTA_CURE = (
+    "Delete other repos of that account, or buy more storage; what a squash frees shows within "
+    "36 hours"
+)
 _DEFAULT_WAIT_SECONDS = 60.0
 _MAX_WAIT_SECONDS = 3600.0
 _MAX_DETAIL_CHARS = 200
@@ -37,6 +48,8 @@ def failure_of(error: BaseException) -> UnavailableError:
         )
         if hidden and error.response.request.method == "GET":
             return NotFoundError("there is no such repo, or it is private")
+        if error.response.status_code == 403 and _QUOTA.search(str(error)):
+            return QuotaError(f"the account's storage is full. {_QUOTA_CURE}")
         return status_failure(error.response)
     if isinstance(error, LocalTokenNotFoundError):
         return RefusedError(f"there is no token. {TOKEN_CURE}")

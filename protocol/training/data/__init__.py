@@ -1,2 +1,2 @@
 """Training data: token `shards` on disk, and the `pages` (batches) that each miner draws from
-them, which anyone can rebuild."""
+them, which anyone can rebuild. `chunks` lets a few rows be checked without their shard."""

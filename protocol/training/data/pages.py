@@ -6,10 +6,10 @@ import struct
 import threading
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +18,26 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from protocol.base.errors import InvalidError, OperatorError
+from protocol.base.errors import InvalidError, OperatorError, UnavailableError
 from protocol.training.data.shards import Shard, ShardIndex
 
 WINDOW_BLOCKS = 2048
 """A hotkey's pages come from the same few shards for this many blocks: seven hours at 12 s."""
 WINDOW_SHARDS = 8
 MAX_OPEN_SHARDS = 4 * WINDOW_SHARDS
+VALIDATORS = "validator"
+"""In place of a hotkey: the shards that validators try the model on."""
+
+Place = tuple[Shard, int]
+"""A row's shard, and its first token there."""
 
 
 @dataclass(eq=False)
 class Corpus:
     """Pages of `batch_size` rows, each `sequence_length` inputs and one more token to predict.
 
-    `locate` gives a shard's verified file, and may block. Shards shorter than a row are left out.
-    Safe to share between threads.
+    `locate` gives a shard's verified file, and may block unless `has` says that it is on disk.
+    Shards shorter than a row are left out. Safe to share between threads.
     """
 
     manifest: ShardIndex
@@ -41,6 +46,7 @@ class Corpus:
     seed: int
     batch_size: int
     sequence_length: int
+    has: Callable[[Shard], bool] = lambda shard: True
 
     def __post_init__(self) -> None:
         width = self.sequence_length + 1
@@ -67,11 +73,26 @@ class Corpus:
             self._mapped(shard)
 
     def page(self, hotkey: str, block: int, block_hash: str, counter: int) -> Tensor:
-        shards = self.shards_for(hotkey, block)
+        return self.read(self.places(hotkey, block, block_hash, counter))
+
+    def places(self, hotkey: str, block: int, block_hash: str, counter: int) -> list[Place]:
+        """Where that page's rows lie."""
+        return self._places(self.shards_for(hotkey, block), hotkey, block, block_hash, counter)
+
+    def fresh_page(self, purpose: str, block: int, entropy: str, counter: int) -> Tensor:
+        """A page that no miner was assigned. It never waits for a download: without the
+        validators' shards of this window, any that are on disk will do."""
+        shards = list(filter(self.has, self.shards_for(VALIDATORS, block)))
+        shards = shards or list(islice(filter(self.has, self._train), WINDOW_SHARDS))
+        if not shards:
+            raise UnavailableError("no shard of the corpus has been fetched yet")
+        return self.read(self._places(shards, purpose, block, entropy, counter))
+
+    def _places(self, shards: Sequence[Shard], *key: str | int) -> list[Place]:
         ends = list(accumulate(shard.tokens - self.sequence_length for shard in shards))
-        draws = _draw(self.batch_size, "page", self.seed, hotkey, block, block_hash, counter)
+        draws = _draw(self.batch_size, "page", self.seed, *key)
         places = (_place(ends, draw % ends[-1]) for draw in draws)
-        return self._read([(shards[index], start) for index, start in places])
+        return [(shards[index], start) for index, start in places]
 
     def held_out(self, max_pages: int) -> list[Tensor]:
         """Evenly spread held-out rows. The last page may have fewer than `batch_size`.
@@ -89,12 +110,17 @@ class Corpus:
         count = min(ends[-1], max_pages * self.batch_size)
         places = (_place(ends, i * ends[-1] // count) for i in range(count))
         rows = [(shards[index], row * width) for index, row in places]
-        return [self._read(rows[i : i + self.batch_size]) for i in range(0, count, self.batch_size)]
+        return [self.read(rows[i : i + self.batch_size]) for i in range(0, count, self.batch_size)]
 
-    def _read(self, rows: Sequence[tuple[Shard, int]]) -> Tensor:
+    def read(self, rows: Sequence[Place]) -> Tensor:
+        width = self.sequence_length + 1
+        return self.decode(rows, (self._mapped(shard)[at : at + width] for shard, at in rows))
+
+    def decode(self, rows: Sequence[Place], contents: Iterable[bytes | npt.NDArray[Any]]) -> Tensor:
+        """A page from what its rows' shards hold at those places."""
         page = np.empty((len(rows), self.sequence_length + 1), np.int64)
-        for row, (shard, start) in zip(page, rows, strict=True):
-            row[:] = self._mapped(shard)[start : start + len(row)]
+        for row, content in zip(page, contents, strict=True):
+            row[:] = np.frombuffer(content, self.manifest.dtype)
         # On a GPU an id beyond the embedding kills the CUDA context, with no useful message.
         if page.max() >= self.manifest.vocab_size:
             shard = rows[int(page.max(axis=1).argmax())][0]

@@ -15,6 +15,8 @@ import numpy.typing as npt
 from protocol.base.errors import InvalidError
 from protocol.base.files import replacing
 
+DATA_FOLDER = "data"
+"""Where a Hub repo has these files."""
 MANIFEST_FILE = "manifest.json"
 VERSION = 1
 MAX_MANIFEST_BYTES = 32 * 2**20

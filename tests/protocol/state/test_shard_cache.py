@@ -1,12 +1,15 @@
 import asyncio
 import hashlib
 
+import numpy as np
 import pytest
 
 from node.owner.data.prepare import prepare
 from protocol.base.errors import UnavailableError
 from protocol.clients.hub import HuggingFaceHub
-from protocol.state.shard_cache import open_corpus
+from protocol.state.shard_cache import ShardCache, open_corpus
+from protocol.training.data.chunks import CHUNK_BYTES, CHUNKS_FILE, write_chunks
+from protocol.training.data.shards import ShardIndex, ShardWriter
 from tests.protocol.runs import run_of
 from tests.rig.hub import serve_hub
 
@@ -54,3 +57,30 @@ async def test_a_shard_that_the_hub_changed_is_never_used(published, tmp_path):
     with pytest.raises(UnavailableError, match=shard.file):
         await cache.keep_ready([shard])
     assert not held(tmp_path / "cache", manifest)
+
+
+async def test_rows_are_read_by_range_and_a_changed_chunk_is_refused(tmp_path):
+    data = tmp_path / "data"
+    with ShardWriter(data, "train", 300) as writer:
+        writer.write(np.arange(100_000) % 299, 0)
+    manifest, (shard,) = ShardIndex(300, writer.shards, ()), writer.shards
+    root = write_chunks(manifest, data, data / CHUNKS_FILE)
+    files = {f"data/{path.name}": path for path in data.iterdir()}
+    async with serve_hub(tmp_path / "hub") as (_, url):
+        hub, run = (
+            HuggingFaceHub(url, "devnet-owner"),
+            run_of(version=2, data={"manifest": "0" * 64, "chunks": root}),
+        )
+        await hub.create(run.repo)
+        await hub.commit(run.repo, files, "data")
+        cache = ShardCache(run, hub, manifest, tmp_path / "cache", 0, 1.0)
+        width = run.spec.inner.sequence_length + 1
+        starts = [0, CHUNK_BYTES // 2 - 3, shard.tokens - width]  # the second spans two chunks
+        rows = await cache.rows([(shard, start) for start in starts])
+        assert rows.tolist() == [[n % 299 for n in range(at, at + width)] for at in starts]
+        assert not (tmp_path / "cache").exists()
+
+        changed = b"\1" + (data / shard.file).read_bytes()[1:]
+        await hub.commit(run.repo, {f"data/{shard.file}": changed}, "swap")
+        with pytest.raises(UnavailableError, match=shard.file):
+            await cache.rows([(shard, 5)])

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 from huggingface_hub import HfApi
 
-from protocol.base.errors import RefusedError
+from protocol.base.errors import RefusedError, UnavailableError
 from protocol.clients.hub import HuggingFaceHub
 from tests.rig.hub import serve_hub
 
@@ -27,12 +27,12 @@ async def created(url):
 
 
 async def test_repos_tags_and_grants_survive_a_restart(tmp_path):
-    async with serve_hub(tmp_path) as (server, url):
+    async with serve_hub(tmp_path, organizations={"ada": "ada"}) as (server, url):
         server.grant(REPO, "bob")
         hub = await created(url)
         commit = await hub.commit(REPO, {"a": b"1"}, "First")
         await hub.tag(REPO, commit, "run.1.0")
-    async with serve_hub(tmp_path) as (_, url):
+    async with serve_hub(tmp_path, organizations={"ada": "ada"}) as (_, url):
         bob, eve = HuggingFaceHub(url, "devnet-bob"), HuggingFaceHub(url, "devnet-eve")
         assert await eve.read(REPO, await eve.resolve(REPO, "run.1.0"), "a", 1) == b"1"
         await bob.create(REPO)
@@ -182,3 +182,20 @@ torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol
     async with serve_hub(tmp_path / "hub") as (_, url):
         await created(url)
         await run_against(url, script, tmp_path)
+
+
+async def test_a_personal_repo_cannot_be_shared(tmp_path):
+    async with serve_hub(tmp_path) as (server, url):
+        await created(url)
+        server.grant(REPO, "bob")
+        with pytest.raises(RefusedError):
+            await HuggingFaceHub(url, "devnet-bob").commit(REPO, {"a": b"1"}, "First")
+
+
+async def test_a_folder_has_a_limit_on_its_files_and_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr("node.devnet.hub.store.MAX_FOLDER_ENTRIES", 2)
+    async with serve_hub(tmp_path) as (_, url):
+        hub = await created(url)
+        await hub.commit(REPO, {"r/1/a": b"1", "r/1/b": b"1", "r/2": b"1"}, "First")
+        with pytest.raises(UnavailableError, match="A folder holds at most 2"):
+            await hub.commit(REPO, {"r/3/a": b"1"}, "Second")

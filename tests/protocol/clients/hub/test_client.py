@@ -12,6 +12,7 @@ from protocol.base.errors import (
     ConflictError,
     InvalidError,
     NotFoundError,
+    QuotaError,
     RefusedError,
     UnavailableError,
 )
@@ -275,3 +276,48 @@ asyncio.run(main())
         assert await child.stderr.read() == b""
         assert await child.wait() == 0
     assert set(await hub.files(REPO, await hub.resolve(REPO))) == {"a", "b"}
+
+
+async def test_a_full_quota_is_named_and_only_a_squash_mends_it(hub, served):
+    served[0].store.quota = 1.5 * len(LARGE)
+    await hub.commit(REPO, {"old": LARGE}, "First")
+    await hub.commit(REPO, {"small": b"1"}, "Second", delete=["old"])
+    with pytest.raises(QuotaError, match="storage is full") as caught:
+        await hub.commit(REPO, {"new": LARGE[::-1]}, "Third")
+    assert "HF_TOKEN" not in str(caught.value)
+    await hub.prune(REPO, 1, 1)
+    await hub.commit(REPO, {"new": LARGE[::-1]}, "Third")
+
+
+async def test_a_file_too_large_for_one_request_is_downloaded(hub, faults, tmp_path, monkeypatch):
+    commit, target = await hub.commit(REPO, {"large": LARGE}, "First"), tmp_path / "large"
+    monkeypatch.setattr("node.devnet.hub.reads.MAX_ANSWER_BYTES", 400_000)
+    with pytest.raises(UnavailableError, match="too large for one request"):
+        await hub.download(REPO, commit, "large", target, len(LARGE))
+    monkeypatch.setattr("protocol.clients.hub.downloads.SEGMENT_BYTES", 400_000)
+    await hub.download(REPO, commit, "large", target, len(LARGE))
+    assert target.read_bytes() == LARGE
+
+
+async def test_a_range_is_read_exactly_or_not_at_all(hub):
+    commit = await hub.commit(REPO, {"large": LARGE}, "First")
+    assert await hub.read_range(REPO, commit, "large", range(70, 900)) == LARGE[70:900]
+    with pytest.raises(InvalidError, match="ends too soon"):
+        await hub.read_range(REPO, commit, "large", range(len(LARGE) - 5, len(LARGE) + 5))
+
+
+async def test_a_commit_may_take_longer_than_any_other_request(hub, url, faults):
+    faults.delay(1.2, match="/commit/")
+    await HuggingFaceHub(url, "devnet-ada", patience=1).commit(REPO, {"a": b"1"}, "First")
+
+
+async def test_what_was_sent_ahead_is_not_sent_again_after_a_conflict(hub, faults, tmp_path):
+    (tmp_path / "large").write_bytes(LARGE)
+    files, stale = {"large": tmp_path / "large"}, await hub.resolve(REPO)
+    await hub.upload(REPO, files)
+    head = await hub.commit(REPO, {"a": b"1"}, "Meanwhile")
+    faults.answer(503, match="/batch", times=math.inf)
+    with pytest.raises(ConflictError):
+        await hub.commit(REPO, files, "Stale", parent=stale)
+    commit = await hub.commit(REPO, files, "Fresh", parent=head)
+    assert await hub.read(REPO, commit, "large", len(LARGE)) == LARGE
