@@ -38,7 +38,7 @@ class Validator:
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         steps = self.steps
-        jobs = (steps.own_publisher.job, steps.weight_setter.job, steps.pins.job)
+        jobs = (steps.own_publisher.job, steps.weight_setter, steps.pins.job)
         return [*steps.publisher.background_tasks(), *(job.run() for job in jobs)]
 
     async def start(self) -> None:

@@ -76,9 +76,8 @@ class Steps:
         self.audit_of = partial(
             RoundAudit, run, signer, state, clock, view, fetcher, worker, auditor, shards
         )
-        rate_limit = peer.rules.weights_rate_limit
         self.weight_setter = WeightSetter(
-            run, peer.me, clock, view, peer.clients.chain, rate_limit, lambda: records.history
+            run, peer.me, clock, view, peer.clients.chain, peer.rules, lambda: records.history
         )
         self.own_publisher = OwnPublisher(
             run, peer.config, peer.store, peer.own_repo, pace, records

@@ -8,7 +8,7 @@ on:
     paths:
       - .github/workflows/localnet.yml
       - constraints.txt
-      - protocol/clients/chain.py
+      - protocol/clients/chain/**
       - tests/soak/test_localnet.py
 
 permissions:

@@ -41,6 +41,10 @@ class ConflictError(UnavailableError):
     """The repo moved on since the parent commit was read."""
 
 
+class NotSentError(UnavailableError):
+    """A write certainly did not happen, so sending it again cannot make it happen twice."""
+
+
 class RefusedError(UnavailableError):
     """The other side understood and said no: no access, no permit, over a limit."""
 

@@ -26,6 +26,9 @@ class Neuron:
     registered_at: int
     stake: float
     permit: bool
+    last_update: int = 0
+    """The block of its last weights or, with none, of its registration."""
+    owns_subnet: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,13 @@ class SubnetRules:
     weights_rate_limit: int
     immunity_period: int
     commit_reveal: bool
+    reveal_period: int = 1
+    """The tempos for which weights stay hidden under commit-reveal."""
+    activity_cutoff: int = 5000
+    """A validator that sets no weights for this many blocks is left out of the consensus."""
+    min_allowed_weights: int = 1
+    null_consensus: bool = False
+    """Only the UID with the most stake has a permit, and its weights alone count."""
 
 
 class BlockSource(Protocol):
@@ -72,7 +82,10 @@ class CommitmentLog(Protocol):
         """The readable commitments of these hotkeys, exactly as they stood at `block`."""
 
     async def commit(self, data: bytes) -> None:
-        """Replace our commitment with at most 384 bytes. Returns once a block includes it."""
+        """Replace our commitment with at most 384 bytes. Returns once a block includes it.
+
+        After any error but `NotSentError`, a block may include it all the same.
+        """
 
 
 class Payments(Protocol):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from protocol.base.errors import UnavailableError
+from protocol.base.errors import NotSentError, UnavailableError
 from protocol.base.interfaces import CommitmentLog, Transport
 from protocol.commitments import MAX_LENGTH, Commitment
 from protocol.messages import Anchor
@@ -44,9 +44,17 @@ class Committer:
         round has settled we write nothing else, which could erase it after others applied it."""
         self._reserved_for = round
 
-    async def anchor(self, anchor: Anchor) -> None:
-        """Sent once and never again: a repeat that came late would replace one that counted."""
-        await self._commit(anchor)
+    async def anchor(self, anchor: Anchor, last_chance: int) -> None:
+        """Sent again, until that block, only if it certainly did not go out: a repeat that came
+        late would replace one that counted."""
+        while True:
+            try:
+                return await self._commit(anchor)
+            except NotSentError as error:
+                log.warning("round %d: our anchor did not go out: %s", anchor.round, error)
+                await self._clock.pause()
+                if self._clock.block > last_chance:
+                    raise
 
     async def run(self) -> None:
         """Keep our current address on the chain."""

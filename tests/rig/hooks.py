@@ -62,9 +62,9 @@ def _strike_when_ordered(orders: Path) -> None:
         await announce(miner, round, manifest)
         reach(round.number, "announced")
 
-    async def anchoring(committer, written):
+    async def anchoring(committer, written, *rest):
         reach(written.round, "anchoring")
-        await anchor(committer, written)
+        await anchor(committer, written, *rest)
         reach(written.round, "anchored")
 
     Journal.enter, Miner.announce, Committer.anchor = entering, announcing, anchoring

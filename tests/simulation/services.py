@@ -9,6 +9,7 @@ from protocol.base.errors import (
     ConflictError,
     InvalidError,
     NotFoundError,
+    NotSentError,
     QuotaError,
     RefusedError,
     UnavailableError,
@@ -82,6 +83,9 @@ class SimChain:
         anchoring = commitment is not None and commitment.anchor is not None
         if anchoring:
             world.event(node, "anchoring")
+        if node.has("nonce taken"):
+            node.faults["nonce taken"] -= 1
+            raise NotSentError("the transaction is outdated")
         delay = CONGESTION_BLOCKS if node.has("chain congested") else 0
         node.last_due = max(node.last_due, self.ledger.head + delay)
         receipts = []

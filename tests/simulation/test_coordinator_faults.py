@@ -80,6 +80,18 @@ def test_an_anchor_whose_receipt_is_lost_counts():
     run_with([Fault("chain loses replies", "v0", 1, "collect", 20)], 1, check)
 
 
+def test_an_anchor_that_the_pool_turns_away_is_sent_again_in_its_slot():
+    async def story(world):
+        first = world.validators[0]
+        world.when(first, 1, "collect", lambda: first.faults.update({"nonce taken": 2}))
+        world.start_all()
+        await world.finish_round(1)
+        assert not first.has("nonce taken")
+        assert sealer(world, 1) == "v0"
+
+    simulate(story, miners=1, validators=1)
+
+
 def test_without_a_coordinator_miners_train_on_and_their_work_is_merged_later():
     def check(world):
         assert [sealer(world, number) for number in (1, 2, 3, 4)] == ["v0", None, None, "v0"]

@@ -132,7 +132,7 @@ class Coordinator:
             log.error("round %d: too few hold our result, so we do not anchor it", round.number)
             return
         try:
-            await self._committer.anchor(anchor_of(seal))
+            await self._committer.anchor(anchor_of(seal), last_chance)
         except UnavailableError as error:
             log.error("round %d: our anchor may not have been written: %s", round.number, error)
         await self._view.settle(round)

@@ -76,6 +76,12 @@ def check_registration(
             f"permit, and a validator needs a permit and more than {run.spec.validator_stake:g}; "
             "add stake, or use --role miner",
         )
+    if hotkey in run.all_coordinators and not (neuron.permit and neuron.stake > 0):
+        return warn(
+            "registration",
+            f"UID {neuron.uid} coordinates, but earns nothing without stake and a permit, so a "
+            "full subnet evicts it first; add stake",
+        )
     return ok("registration", f"UID {neuron.uid} on subnet {run.netuid}")
 
 

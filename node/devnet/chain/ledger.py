@@ -5,13 +5,14 @@ There is no clock and no network here: a server or a simulation decides when a b
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from types import MappingProxyType
 from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from node.devnet.chain.eviction import choose_evicted
 from protocol.base.errors import NotFoundError, OperatorError, RefusedError
 from protocol.base.interfaces import Neuron, SubnetRules, Written
 
@@ -35,6 +36,18 @@ class Receipt:
         return self.block is not None or self.error is not None
 
 
+@dataclass(frozen=True)
+class _Holder(Neuron):
+    """A UID's neuron, from its registration or from a later change."""
+
+    changed_at: int = 0
+
+
+@dataclass(frozen=True)
+class _Write(Written):
+    deleted: bool = False
+
+
 class _State(BaseModel):
     model_config = ConfigDict(extra="forbid", ser_json_bytes="hex", val_json_bytes="hex")
 
@@ -45,9 +58,9 @@ class _State(BaseModel):
     max_uids: int
     seed: bytes
     head: int = 0
-    owners: list[list[Neuron]] = []
+    owners: list[list[_Holder]] = []
     """Each UID's recent owners, oldest first."""
-    writes: dict[str, list[Written]] = {}
+    writes: dict[str, list[_Write]] = {}
     """Each hotkey's recent commitments, oldest first."""
     spent: dict[str, tuple[int, int]] = {}
     """The epoch of each hotkey's last write, and the bytes that it was charged in that epoch."""
@@ -134,8 +147,8 @@ class Ledger:
     def neurons(self, block: int) -> Sequence[Neuron]:
         if block not in self._neurons:
             self._check_kept(block)
-            found = (_as_of(owners, block, _registered_at) for owners in self._state.owners)
-            self._neurons[block] = tuple(neuron for neuron in found if neuron)
+            found = (_as_of(owners, block, _changed_at) for owners in self._state.owners)
+            self._neurons[block] = tuple(_as_neuron(holder) for holder in found if holder)
         return self._neurons[block]
 
     def commitments(self, block: int) -> Mapping[str, Written]:
@@ -143,9 +156,9 @@ class Ledger:
             self._check_kept(block)
             self._commitments[block] = MappingProxyType(
                 {
-                    hotkey: written
+                    hotkey: Written(write.block, write.data)
                     for hotkey, writes in self._state.writes.items()
-                    if (written := _as_of(writes, block, _written_at))
+                    if (write := _as_of(writes, block, _written_at)) and not write.deleted
                 }
             )
         return self._commitments[block]
@@ -162,7 +175,7 @@ class Ledger:
         return shares
 
     def weights_set_at(self, uid: int) -> int:
-        """The block of this UID's last weights, or 0."""
+        """The block of this UID's last weights or, with none, of its registration."""
         return self._state.weights_set_at.get(uid, 0)
 
     def register(
@@ -178,11 +191,26 @@ class Ledger:
         else:
             uid = self._weakest() if replace is None else replace
             self._evict(uid)
-        neuron = Neuron(uid, hotkey, self.head, stake, permit)
-        self._record(owners[uid], neuron, _registered_at)
-        self._uids[hotkey] = uid
-        self._neurons.pop(self.head, None)
+        is_owner = hotkey == self.rules.owner
+        self._hold(_Holder(uid, hotkey, self.head, stake, permit, self.head, is_owner))
+        self._state.weights_set_at[uid] = self.head
         return uid
+
+    def swap_hotkey(self, old: str, new: str) -> None:
+        """The new hotkey keeps the UID, the block of registration and the subnet, if the old one
+        owned it. The commitment is dropped, the worst that a runtime may do with it."""
+        if new in self._uids:
+            raise RefusedError(f"hotkey {new} is registered already")
+        self._hold(replace(self._neuron(old), hotkey=new))
+        self._forget(old)
+        if old == self.rules.owner:
+            self.set_owner(new)
+
+    def set_owner(self, hotkey: str) -> None:
+        """As by the owner's own call, or by a takeover. The hotkey need not be registered."""
+        for each in {self.rules.owner, hotkey} & self._uids.keys():
+            self._hold(replace(self._neuron(each), owns_subnet=each == hotkey))
+        self.rules = self._state.rules = replace(self.rules, owner=hotkey)
 
     def submit_commitment(self, hotkey: str, data: bytes) -> Receipt:
         return self._submit(lambda: self._commit(hotkey, data))
@@ -214,11 +242,12 @@ class Ledger:
             )
         self._state.spent[hotkey] = (epoch, spent)
         writes = self._state.writes.setdefault(hotkey, [])
-        self._record(writes, Written(self.head, data), _written_at)
+        self._record(writes, _Write(self.head, data), _written_at)
 
     def _set_weights(self, hotkey: str, row: dict[int, float] | None) -> None:
         neuron = self._neuron(hotkey)
-        if not neuron.permit:
+        is_self_weight = row is not None and list(row) == [neuron.uid]
+        if not (neuron.permit or is_self_weight):
             raise RefusedError(f"UID {neuron.uid} has no validator permit")
         if self.rules.commit_reveal != (row is None):
             raise RefusedError(f"commit-reveal is {'on' if self.rules.commit_reveal else 'off'}")
@@ -230,38 +259,41 @@ class Ledger:
                 raise RefusedError("the weights name a UID that does not exist")
             if not any(row.values()) or not all(0 <= weight < math.inf for weight in row.values()):
                 raise RefusedError("weights must be finite, not negative and not all zero")
+            least = min(self.rules.min_allowed_weights, len(self._state.owners))
+            if len(row) < least and not is_self_weight:
+                raise RefusedError(f"the subnet requires weights for at least {least} UIDs")
             self._state.weights[neuron.uid] = {uid: row[uid] for uid in row if row[uid]}
         self._state.weights_set_at[neuron.uid] = self.head
+        self._hold(replace(neuron, last_update=self.head))
 
-    def _neuron(self, hotkey: str) -> Neuron:
+    def _hold(self, holder: _Holder) -> None:
+        self._record(
+            self._state.owners[holder.uid], replace(holder, changed_at=self.head), _changed_at
+        )
+        self._uids[holder.hotkey] = holder.uid
+        self._neurons.pop(self.head, None)
+
+    def _neuron(self, hotkey: str) -> _Holder:
         if hotkey not in self._uids:
             raise RefusedError(f"hotkey {hotkey} is not registered on subnet {self.netuid}")
         return self._state.owners[self._uids[hotkey]][-1]
 
     def _weakest(self) -> int:
-        # The real chain evicts by emission, which validators earn without being weighted.
-        exposed = [
-            neuron
-            for neuron in self.neurons(self.head)
-            if not neuron.permit
-            and neuron.hotkey != self.rules.owner
-            and self.head - neuron.registered_at >= self.rules.immunity_period
-        ]
-        if not exposed:
-            raise RefusedError("the subnet is full, and every UID is immune")
-        rows = self.weights().values()
-        return min(
-            exposed, key=lambda n: (sum(row.get(n.uid, 0.0) for row in rows), n.registered_at)
-        ).uid
+        return choose_evicted(self.neurons(self.head), self.weights(), self.rules, self.head)
 
     def _evict(self, uid: int) -> None:
         if not 0 <= uid < len(self._state.owners):
             raise RefusedError(f"there is no UID {uid} to replace")
-        del self._uids[self._state.owners[uid][-1].hotkey]
+        self._forget(self._state.owners[uid][-1].hotkey)
         self._state.weights.pop(uid, None)
-        self._state.weights_set_at.pop(uid, None)
         for row in self._state.weights.values():
             row.pop(uid, None)
+
+    def _forget(self, hotkey: str) -> None:
+        del self._uids[hotkey]
+        if writes := self._state.writes.get(hotkey):
+            self._record(writes, _Write(self.head, b"", deleted=True), _written_at)
+            self._commitments.pop(self.head, None)
 
     def _record(self, history: list[_T], entry: _T, since: Callable[[_T], int]) -> None:
         """Add to a history, and forget the entries that no kept block can see."""
@@ -281,8 +313,12 @@ def _as_of(history: list[_T], block: int, since: Callable[[_T], int]) -> _T | No
     return None
 
 
-def _registered_at(neuron: Neuron) -> int:
-    return neuron.registered_at
+def _as_neuron(holder: _Holder) -> Neuron:
+    return Neuron(**{name: value for name, value in vars(holder).items() if name != "changed_at"})
+
+
+def _changed_at(holder: _Holder) -> int:
+    return max(holder.registered_at, holder.changed_at)
 
 
 def _written_at(written: Written) -> int:

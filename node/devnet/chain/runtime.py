@@ -1,5 +1,6 @@
 """The ledger as the chain's runtime presents it: storage items, the metagraph, and calls."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -69,16 +70,21 @@ class Runtime:
                 return ledger.uid_of(str(keys[-1])) if ours else None
             case "SubtensorModule.LastUpdate":
                 return [ledger.weights_set_at(neuron.uid) for neuron in ledger.neurons(block)]
+            case "SubtensorModule.ValidatorPermit":
+                return [neuron.permit for neuron in ledger.neurons(block)]
         epoch, into_epoch = divmod(block, rules.tempo)
         settings = {
+            "SubtensorModule.ActivityCutoffFactorMilli": math.ceil(
+                1000 * rules.activity_cutoff / rules.tempo
+            ),
             "SubtensorModule.BlocksSinceLastStep": into_epoch,
             "SubtensorModule.CommitRevealWeightsEnabled": rules.commit_reveal,
             "SubtensorModule.LastEpochBlock": block - into_epoch,
             "SubtensorModule.MaxWeightsLimit": _U16_MAX,
-            "SubtensorModule.MinAllowedWeights": 1,
+            "SubtensorModule.MinAllowedWeights": rules.min_allowed_weights,
             "SubtensorModule.PendingEpochAt": 0,
-            "SubtensorModule.RevealPeriodEpochs": 1,
-            "SubtensorModule.SubnetEpochConsensus": "Yuma",
+            "SubtensorModule.RevealPeriodEpochs": rules.reveal_period,
+            "SubtensorModule.SubnetEpochConsensus": "Null" if rules.null_consensus else "Yuma",
             "SubtensorModule.SubnetEpochIndex": epoch,
             "SubtensorModule.Tempo": rules.tempo,
             "SubtensorModule.WeightsSetRateLimit": rules.weights_rate_limit,
@@ -99,12 +105,16 @@ class Runtime:
             return None
         rules, neurons = self._ledger.rules, self._ledger.neurons(block)
         return {
-            "owner_hotkey": rules.owner,
+            "owner_hotkey": next((n.hotkey for n in neurons if n.owns_subnet), rules.owner),
             "tempo": rules.tempo,
             "immunity_period": rules.immunity_period,
             "weights_rate_limit": rules.weights_rate_limit,
             "weights_version": self.weights_version,
             "commit_reveal_weights_enabled": rules.commit_reveal,
+            "commit_reveal_period": rules.reveal_period,
+            "activity_cutoff": rules.activity_cutoff,
+            "min_allowed_weights": rules.min_allowed_weights,
+            "last_update": [neuron.last_update for neuron in neurons],
             "hotkeys": [neuron.hotkey for neuron in neurons],
             "block_at_registration": [neuron.registered_at for neuron in neurons],
             "total_stake": [round(neuron.stake * _RAO) for neuron in neurons],

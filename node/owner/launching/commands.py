@@ -1,20 +1,26 @@
 """`node launch` on a public chain, and `node amend`: the steps, with the Hub and chain opened."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from node.owner.launching.amend import amend, earliest_round, read_amendments
-from node.owner.launching.launch import launch, prepare_data
+from node.owner.launching.launch import ATTEMPTS, launch, prepare_data
+from node.owner.launching.limits import chain_warnings
 from node.system.backend import Backend, find_run
 from node.system.home import Home
 from node.system.settings import RoleName, WalletChoice
 from protocol.base.errors import OperatorError
+from protocol.base.interfaces import Chain
+from protocol.base.retry import retry
 from protocol.base.schema import first_problem
 from protocol.commitments import Pin
 from protocol.messages import Amendment
 from protocol.spec import RunSpec
+
+log = logging.getLogger(__name__)
 
 LEAD_BLOCKS = 50
 """From the launch to a run's first step, unless the spec says when: time to download round 0."""
@@ -31,6 +37,7 @@ async def launch_in_public(
     owner = await backend.wallet(choice, RoleName.VALIDATOR)
     data = prepare_data(spec, scratch)
     async with backend.chain(spec.network, spec.netuid, owner) as chain:
+        await _warn(spec, chain)
         hub = backend.hub(owner)
         run = await launch(spec, data, owner.hotkey, hub, chain, scratch, lead=LEAD_BLOCKS)
         written = (await chain.commitments(await chain.finalized_block(), [run.owner])).get(
@@ -44,6 +51,15 @@ async def launch_in_public(
         f"Launched {run.repo}; training starts at block {run.start_block}. Give each coordinator "
         f"write access to it.\nJoin it with `node run --role miner --repo {run.repo}`."
     )
+
+
+async def _warn(spec: RunSpec, chain: Chain) -> None:
+    async def read() -> list[str]:
+        neurons = await chain.neurons(await chain.finalized_block())
+        return chain_warnings(spec, await chain.rules(), neurons)
+
+    for warning in await retry("read the subnet", read, 2.0, ATTEMPTS):
+        log.warning("%s", warning)
 
 
 async def amend_run(

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -56,7 +57,7 @@ def test_the_quota_charges_by_size_and_returns_each_tempo(ledger):
     ("hotkey", "weights", "reason"),
     [
         ("stranger", {1: 1}, "not registered"),
-        ("a", {1: 1}, "permit"),
+        ("a", {2: 1}, "permit"),
         ("v", {3: 1}, "does not exist"),
         ("v", {}, "all zero"),
         ("v", {1: 2, 2: -1}, "negative"),
@@ -76,17 +77,59 @@ def test_the_weights_rate_limit_ends_on_its_block(ledger):
     assert ledger.weights() == {0: {1: 0.25, 2: 0.75}}
 
 
-def test_a_full_subnet_evicts_the_least_weighted_once_immunity_ends(ledger):
-    ledger.submit_weights("v", {1: 3, 2: 1})
-    ledger.submit_commitment("b", b"stays")
-    ledger.advance(RULES.immunity_period - 1)
+def full_subnet(uids):
+    """UID 0 validates and weighs all but the last two. UID 1 has a permit, and no stake."""
+    ledger = new_ledger(max_uids=uids)
+    ledger.register("v", stake=1e4, permit=True)
+    ledger.register("unstaked", permit=True)
+    for uid in range(2, uids):
+        ledger.register(f"m{uid}")
+    ledger.submit_weights("v", dict.fromkeys(range(2, uids - 2), 1))
+    ledger.submit_commitment("unstaked", b"the head")
+    ledger.advance(RULES.immunity_period)
+    return ledger
+
+
+def test_a_full_subnet_evicts_the_lowest_emission_permit_or_not_with_its_commitment():
+    ledger = full_subnet(16)
+    assert ledger.register("new") == ledger.register("new") == 1
+    assert ledger.commitments(ledger.head) == {}
+    assert ledger.commitments(ledger.head - 1) == {"unstaked": Written(1, b"the head")}
+    assert "not registered" in error_of(ledger, ledger.submit_commitment("unstaked", b"late"))
+
+
+def test_immunity_gives_way_when_ten_uids_are_left_without_it():
+    ledger = full_subnet(12)
+    assert [ledger.register(name) for name in "abc"] == [1, 10, 1]
     with pytest.raises(RefusedError, match="full"):
-        ledger.register("c")
+        full_subnet(10).register("a")
+
+
+def test_a_validator_that_sets_no_weights_loses_its_emission_at_the_cutoff():
+    ledger = full_subnet(16)
+    ledger.advance(RULES.activity_cutoff)
+    assert ledger.register("new") == 0
+
+
+def test_a_swap_keeps_the_uid_and_its_age_and_moves_the_subnet(ledger):
+    ledger.set_owner("a")
+    ledger.advance(5)
+    ledger.swap_hotkey("a", "heir")
+    before, after = (ledger.neurons(ledger.head - ago)[1] for ago in (1, 0))
+    assert after == replace(before, hotkey="heir")
+    assert (before.hotkey, after.owns_subnet) == ("a", True)
+    assert Ledger.load(ledger.dump()).rules.owner == "heir"
+
+
+def test_a_new_uid_waits_out_the_rate_limit_and_too_few_weights_are_refused():
+    ledger = new_ledger(min_allowed_weights=2)
     ledger.advance()
-    assert ledger.register("c") == ledger.register("c") == 2
-    assert ledger.weights() == {0: {1: 1.0}}
-    assert "not registered" in error_of(ledger, ledger.submit_commitment("b", b"late"))
-    assert ledger.commitments(ledger.head) == {"b": Written(1, b"stays")}
+    for name in "vab":
+        ledger.register(name, permit=True)
+    assert "rate limit" in error_of(ledger, ledger.submit_weights("v", {1: 1, 2: 1}))
+    ledger.advance(RULES.weights_rate_limit)
+    assert "at least 2" in error_of(ledger, ledger.submit_weights("v", {1: 1}))
+    assert error_of(ledger, ledger.submit_weights("v", {0: 1})) is None
 
 
 def test_every_kept_block_reads_as_it_did_then_also_after_a_restart(ledger):

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from node.devnet.chain.ledger import Ledger
-from node.owner.launching.limits import check_limits
+from node.owner.launching.limits import chain_warnings, check_limits
 from protocol.base.errors import OperatorError
-from protocol.base.interfaces import SubnetRules
+from protocol.base.interfaces import Neuron, SubnetRules
 from protocol.commitments import allowance
 from protocol.spec import fit_deadlines
 from tests.protocol.runs import address, spec_of
@@ -40,10 +42,31 @@ def test_the_longest_anchors_never_use_up_the_quota_early_or_late_in_their_slots
         (50, FINNEY, {}, "raise blocks_per_round to 52, or set `version: 2`"),
         (23, FINNEY, short_rounds(23), "commitment quota .* raise blocks_per_round to 24$"),
         (1394, FINNEY, {}, "may need 5002 blocks to earn"),
+        (1034, replace(FINNEY, reveal_period=4), {}, "may need 5002 blocks .* reveal period"),
+        (500, replace(FINNEY, activity_cutoff=100), {}, "raise the activity cutoff"),
+        (500, replace(FINNEY, min_allowed_weights=65), {}, "min_allowed_weights to 1"),
         (500, FINNEY, {"coordinators": [address("owner")]}, "coordinate with another hotkey"),
     ],
 )
 def test_a_spec_that_the_subnet_cannot_carry_is_refused(blocks, rules, changes, complaint):
-    check_limits(spec_of(blocks_per_round=1393), rules)
+    check_limits(spec_of(blocks_per_round=1393), FINNEY)
     with pytest.raises(OperatorError, match=complaint):
         check_limits(spec_of(blocks_per_round=blocks, **changes), rules)
+
+
+@pytest.mark.parametrize(
+    ("rules", "changes", "warning"),
+    [
+        ({}, {"coordinators": [address("first"), address("poor")]}, address("poor")),
+        ({}, {"coordinators": [address("stranger")]}, "not registered with stake"),
+        ({"min_allowed_weights": 8}, {}, "fewer than 8 have earned"),
+        ({"null_consensus": True}, {}, "only the UID with the most stake"),
+        ({}, {"incentives": {"burn": 0.25}}, "25% of the miners' pay, and the chain then cuts"),
+    ],
+)
+def test_what_would_cost_the_owner_or_the_miners_is_said_at_the_launch(rules, changes, warning):
+    stakes = {"first": 1e4, "second": 1e4, "poor": 0}
+    neurons = [Neuron(0, address(name), 0, stake, True) for name, stake in stakes.items()]
+    assert chain_warnings(spec_of(), FINNEY, neurons) == []
+    [found] = chain_warnings(spec_of(**changes), replace(FINNEY, **rules), neurons)
+    assert warning in found

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from node.devnet.chain.ledger import KEPT_BLOCKS, Ledger
 from node.devnet.chain.server import Fault
-from protocol.base.errors import OperatorError, RefusedError, UnavailableError
+from protocol.base.errors import NotSentError, OperatorError, RefusedError, UnavailableError
 from protocol.base.interfaces import Neuron, Written
 from protocol.clients.chain import WEIGHTS_VERSION, BittensorChain, check_network
 from tests.node.devnet.chain.local_chain import LAG, RULES, local_chain, until
@@ -56,7 +56,7 @@ async def test_rules_and_neurons_are_the_ledgers(devnet):
     assert await chain.finalized_block() == devnet.ledger.head - LAG
     assert await chain.neurons(await chain.finalized_block()) == [
         Neuron(0, devnet.hotkey("v"), 0, 10_000.0, True),
-        Neuron(1, devnet.hotkey("m"), LAG + 1, 0.0, False),
+        Neuron(1, devnet.hotkey("m"), LAG + 1, 0.0, False, last_update=LAG + 1),
     ]
 
 
@@ -86,7 +86,8 @@ async def test_reads_show_the_block_that_was_asked_for(devnet):
     await devnet.join("new", replace=0)
     now, old = await chain.finalized_block(), devnet.hotkey("old")
     assert (await chain.commitments(second - 1, [old]))[old].data == b"first"
-    assert (await chain.commitments(now, [old]))[old] == Written(second, b"second")
+    assert (await chain.commitments(second, [old]))[old] == Written(second, b"second")
+    assert await chain.commitments(now, [old]) == {}
     assert (await chain.neurons(second))[0].hotkey == old
     assert (await chain.neurons(now))[0].hotkey == devnet.hotkey("new")
 
@@ -188,7 +189,7 @@ async def test_a_fault_is_unavailability_and_leaks_nothing(devnet, fault):
         for _ in range(2):
             calls = [chain.finalized_block(), chain.neurons(0), chain.rules(), chain.commit(b"x")]
             errors = await asyncio.gather(*calls, return_exceptions=True)
-            assert {type(error) for error in errors} == {UnavailableError}
+            assert [type(error) for error in errors] == [UnavailableError] * 3 + [NotSentError]
         devnet.server.inject(None)
         async with asyncio.timeout(20):
             while isinstance(
