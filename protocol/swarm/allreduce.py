@@ -156,7 +156,9 @@ class AllReduce:
             return await context.fetcher.fetch_from(owner, [ref], round, patience) is None
         with suppress(UnavailableError, InvalidError):
             async with context.clock.until(patience):
-                await context.fetcher.fetch(owner, ref, round)
+                await context.fetcher.fetch(
+                    owner, ref, round, result=ref in self.seal.message.reduced
+                )
                 return True
         return False
 

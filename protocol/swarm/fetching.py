@@ -29,6 +29,10 @@ class Fetcher:
         self._streams: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(STREAMS_A_PEER)
         )
+        self._result_streams: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(STREAMS_A_PEER)
+        )
+        """Apart, or two reducers would fill their streams with waiting for each other."""
         self._silent_until: dict[str, int] = {}
 
     async def download(self, holder: str, request: Request, limit: int) -> bytes:
@@ -38,10 +42,10 @@ class Fetcher:
             raise InvalidError("it served bytes that do not match their digest", Code.WRONG_BYTES)
         return blob
 
-    async def fetch(self, holder: str, ref: BlobRef, round: int) -> None:
+    async def fetch(self, holder: str, ref: BlobRef, round: int, *, result: bool = False) -> None:
         """From the peer that owes it in this round, for as long as it says "not yet"."""
         request = Request(Kind.BLOB, ref.digest, round, wait=True)
-        async with self._streams[holder]:
+        async with (self._result_streams if result else self._streams)[holder]:
             while True:
                 try:
                     blob = await self.download(holder, request, ref.length)
