@@ -12,6 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from benchmarks.kernel import KernelTrainer
 from benchmarks.report import RESULTS
 from node.owner.data.stdlib import prepare_stdlib
 from protocol.training.config import InnerConfig, LocalConfig
@@ -36,6 +37,16 @@ MODEL = {
     "tie_word_embeddings": False,
 }
 """145,728 parameters."""
+MODELS = {
+    "146k": MODEL,
+    "742k": MODEL
+    | {
+        "hidden_size": 96,
+        "intermediate_size": 272,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 6,
+    },
+}
 HELD_OUT_ROWS = 1024
 CPU = LocalConfig(device="cpu")
 TEXT = RESULTS / "text"
@@ -52,17 +63,11 @@ def manifest() -> ShardIndex:
 class Lab:
     """One seed's model, first weights, text and evaluator."""
 
-    def __init__(self, inner: InnerConfig, seed: int) -> None:
+    def __init__(self, inner: InnerConfig, seed: int, model: str = "146k") -> None:
         self.inner = inner
-        self.model = parse_config(MODEL | {"vocab_size": manifest().vocab_size})
+        self.model = parse_config(MODELS[model] | {"vocab_size": manifest().vocab_size})
         self.first_weights = fresh_weights(self.model, seed)
-        self.corpus = Corpus(
-            manifest(),
-            lambda shard: TEXT / shard.file,
-            seed=seed,
-            batch_size=inner.batch_size,
-            sequence_length=inner.sequence_length,
-        )
+        self.corpus = self._corpus(seed, inner.batch_size)
         self.evaluator = Evaluator(self.model, CPU)
 
     def trainer(self, inner: InnerConfig | None = None) -> Trainer:
@@ -70,21 +75,36 @@ class Lab:
         trainer.write_weights(self.first_weights)
         return trainer
 
+    def kernel(self) -> KernelTrainer:
+        """The same steps as `trainer` takes, several times faster."""
+        return KernelTrainer(self.model, self.inner, self.first_weights)
+
     def page(self, hotkey: str, counter: int) -> Tensor:
         """With no chain, one block seeds all pages."""
         return self.corpus.page(hotkey, 0, "lab", counter)
 
     def held_out_loss(self, weights: Tensor) -> float:
-        rows = torch.cat(self.corpus.held_out(HELD_OUT_ROWS // self.inner.batch_size))
+        rows = torch.cat(self._corpus(0, HELD_OUT_ROWS).held_out(1))
         self.evaluator.load(weights)
         return self.evaluator.loss([rows])
 
+    def _corpus(self, seed: int, batch_size: int) -> Corpus:
+        return Corpus(
+            manifest(),
+            lambda shard: TEXT / shard.file,
+            seed=seed,
+            batch_size=batch_size,
+            sequence_length=self.inner.sequence_length,
+        )
+
 
 class Miner:
-    def __init__(self, lab: Lab, rule: UpdateRule, hotkey: str) -> None:
+    def __init__(
+        self, lab: Lab, rule: UpdateRule, hotkey: str, trainer: KernelTrainer | None = None
+    ) -> None:
         self.lab = lab
         self.hotkey = hotkey
-        self.trainer = lab.trainer()
+        self.trainer = trainer or lab.trainer()
         self.feedback = ErrorFeedback(rule)
         self.feedback.reset(lab.first_weights)
         self.pages_drawn = 0

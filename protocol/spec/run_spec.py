@@ -45,6 +45,10 @@ PERIOD_BLOCKS = 100
 LATEST_VERSION: Final = 2
 SINCE_VERSION_2: tuple[str, ...] = (
     "data.chunks",
+    "update.mean",
+    "update.unsent",
+    "update.result_norm",
+    "update.orthogonalise",
     "publish.gb_per_day",
     "publish.gb_stored",
 )

@@ -24,6 +24,14 @@ class UpdateConfig:
     outer_momentum: float = 0.6
     parts: int | None = None
     """About how many parts a contribution has, at most 1,024. By default the size decides."""
+    mean: Literal["senders", "roster"] = "senders"
+    """Whom a sparse coordinate is averaged over. Under the dense codec they are the same."""
+    unsent: Literal["buffer", "weights"] = "buffer"
+    """Where a miner keeps the progress that it has not sent. In its weights, it trains on it."""
+    result_norm: float = 0.0
+    """Each matrix of a result is scaled up to at least this share of a contribution's norm."""
+    orthogonalise: bool = False
+    """Whether the outer step evens out the singular values of each matrix's update."""
 
     def __post_init__(self) -> None:
         widths = "1, 2, 4, 8 or 16"
@@ -39,6 +47,9 @@ class UpdateConfig:
                 self.parts is None or 1 <= self.parts <= sizes.MAX_PARTS,
                 f"1 to {sizes.MAX_PARTS}, or leave it out",
             ),
+            "mean": (self.mean in ("senders", "roster"), "senders or roster"),
+            "unsent": (self.unsent in ("buffer", "weights"), "buffer or weights"),
+            "result_norm": (0 <= self.result_norm <= 2, "a share from 0 to 2"),
         }
         for name, (holds, cure) in rules.items():
             if not holds:

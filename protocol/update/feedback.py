@@ -41,6 +41,10 @@ class ErrorFeedback:
         span = self.rule.layout.span(index)
         torch.sub(global_weights, self.ref[span], out=out[span])
         self.ref[span] = global_weights
+        if self.rule.config.unsent == "weights":
+            # Else the miner would find the same progress again each round, until it is sent.
+            out[span].sub_(self.buffer[span])
+            self.buffer[span].zero_()
 
     def _contribute(self, index: int, local: Tensor) -> bytes:
         span = self.rule.layout.span(index)

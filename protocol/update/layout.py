@@ -3,10 +3,10 @@
 import math
 from bisect import bisect_right
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from protocol.update.sizes import part_bounds
+from protocol.update.sizes import BAND_ROWS, MAX_BAND_WIDTH, ceil_div, part_bounds
 
 
 class Segment(NamedTuple):
@@ -18,11 +18,21 @@ class Segment(NamedTuple):
     """Where it lies, counted from the start of the part."""
 
 
+class Band(NamedTuple):
+    """Whole rows of one matrix; or, with no `width`, values that make up no such rows."""
+
+    span: slice
+    """Where it lies, counted from the start of the part."""
+    width: int | None
+
+
 class Layout:
     """Flat weights are all tensors, sorted by name, as one float32 vector."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], parts: int | None = None) -> None:
         self.names = tuple(sorted(shapes))
+        self.widths = tuple(_width(shapes[name]) for name in self.names)
+        """The length of each tensor's rows, if it is a matrix."""
         self._offsets = [0, *accumulate(math.prod(shapes[name]) for name in self.names)]
         self.size = self._offsets[-1]
         if not self.size:
@@ -53,3 +63,28 @@ class Layout:
             if stop > start:
                 found.append(Segment(tensor, slice(start - part.start, stop - part.start)))
         return found
+
+    def bands(self, index: int) -> list[Band]:
+        """A part cut into even bands of at most `BAND_ROWS` rows, and what lies between them."""
+        found, part_start = [], self.span(index).start
+        for tensor, span in self.segments(index):
+            start = stop = span.stop
+            cuts = []
+            if width := self.widths[tensor]:
+                start = min(
+                    span.start + (self._offsets[tensor] - part_start - span.start) % width, stop
+                )
+                rows = (stop - start) // width
+                count = ceil_div(rows, BAND_ROWS)
+                cuts = [start + rows * n // max(count, 1) * width for n in range(count + 1)]
+                stop = cuts[-1]
+            found += [
+                Band(slice(span.start, start), None),
+                *(Band(slice(*ends), width) for ends in pairwise(cuts)),
+                Band(slice(stop, span.stop), None),
+            ]
+        return [band for band in found if band.span.stop > band.span.start]
+
+
+def _width(shape: tuple[int, ...]) -> int | None:
+    return shape[-1] if len(shape) > 1 and 1 < shape[-1] <= MAX_BAND_WIDTH else None

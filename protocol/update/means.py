@@ -1,10 +1,13 @@
 """The weighted mean of one part of a roster's contributions, added up a member at a time."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from protocol.update.packing import MAX_VALUE, Floats, Indices
+from protocol.update import exact
+from protocol.update.packing import MAX_VALUE, MIN_SCALE, Floats, Indices
 
 Device = torch.device | str
 
@@ -40,6 +43,37 @@ class SendersMean(RosterMean):
         sent = np.flatnonzero(total != 0)
         total[sent] = (total[sent] / weights[sent]).clip(-MAX_VALUE, MAX_VALUE)
         return total
+
+
+class LengthenedMean:
+    """A mean in which each matrix is scaled up to a share of a member's typical norm.
+
+    The members' noise cancels in a mean, so the larger the roster, the shorter its mean and the
+    further it can be trusted. Scaling it back up is an outer rate that follows the roster: near
+    `share` times the root of its size where members differ by noise alone, and 1 where they agree.
+    """
+
+    def __init__(
+        self, mean: RosterMean, squares: RosterMean, matrices: Iterable[slice], share: float
+    ) -> None:
+        self._mean = mean
+        self._squares = squares
+        self._matrices = matrices
+        self._share = share
+
+    def add(self, where: slice | Indices, values: Tensor, weight: float) -> None:
+        self._squares.add(where, values * values, weight)
+        self._mean.add(where, values, weight)
+
+    def finish(self, roster_weight: float) -> Floats:
+        mean = torch.from_numpy(self._mean.finish(roster_weight))
+        # numpy's root is IEEE's, and torch's need not be.
+        typical = torch.from_numpy(np.sqrt(self._squares.finish(roster_weight)))
+        for span in self._matrices:
+            length, wanted = exact.norm(mean[span]), self._share * exact.norm(typical[span])
+            if MIN_SCALE < length < wanted:
+                mean[span].mul_(wanted / length).clamp_(-MAX_VALUE, MAX_VALUE)
+        return mean.numpy()
 
 
 def _zeros(size: int, device: Device) -> Tensor:

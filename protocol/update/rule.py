@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from protocol.base.errors import InvalidError
-from protocol.update import packing, sizes
+from protocol.update import exact, packing, sizes
 from protocol.update.codec import Stretch
 from protocol.update.config import UpdateConfig
 from protocol.update.layout import Layout
-from protocol.update.means import Device, RosterMean, SendersMean
+from protocol.update.means import Device, LengthenedMean, RosterMean, SendersMean
 from protocol.update.packing import MAX_VALUE, Bytes, Floats, Indices, Kind
 
 __all__ = ["Device", "Stretch", "UpdateRule", "WeightedPayload", "tensor_spans"]
@@ -74,13 +74,12 @@ class UpdateRule:
         caps: Sequence[float],
         device: Device = "cpu",
     ) -> bytes:
-        """The weighted mean of each coordinate's clipped and capped values, over its senders.
+        """The weighted mean of each coordinate's clipped and capped values.
 
         `shares` come in roster order. `caps` has one entry for each of the layout's tensors.
         """
         ends, limits = self._caps(index, caps)
-        kind = RosterMean if self.codec.sends_every_value else SendersMean
-        mean = kind(self.layout.length(index), device)
+        mean = self._mean(index, device)
         roster_weight = 0.0
         for share in shares:
             _check_weights(share)
@@ -123,12 +122,13 @@ class UpdateRule:
         # A BytesIO hands over its bytes without a copy, which a bytearray cannot.
         new = io.BytesIO(bytes(len(piece)))
         new.write(piece[: sizes.HEADER_BYTES])
-        for chunk, array in self._result_chunks(index, result):
-            gradient = torch.from_numpy(array).to(device)
+        for chunk, width, gradient in self._gradients(index, result, device):
             state = torch.from_numpy(old[:, chunk].copy()).to(device)
             if self.config.outer_momentum:
                 momentum = state[1].mul_(self.config.outer_momentum).add_(gradient)
                 gradient.add_(momentum * self.config.outer_momentum)
+            if width:
+                gradient = exact.orthogonalise(gradient.view(-1, width)).reshape(-1)
             state[0].sub_(gradient.mul_(self.config.outer_rate))
             for row, values in enumerate(state.cpu().numpy()):
                 new.seek(sizes.HEADER_BYTES + 4 * (row * old.shape[1] + chunk.start))
@@ -157,6 +157,28 @@ class UpdateRule:
         if any(math.isnan(limit) or limit < 0 for limit in limits):
             raise InvalidError("a cap is negative or not a number")
         return [segment.span.stop for segment in segments], limits
+
+    def _mean(self, index: int, device: Device) -> RosterMean | LengthenedMean:
+        size, config = self.layout.length(index), self.config
+        over_senders = config.mean == "senders" and not self.codec.sends_every_value
+        mean = (SendersMean if over_senders else RosterMean)(size, device)
+        if not config.result_norm:
+            return mean
+        matrices = [
+            span for tensor, span in self.layout.segments(index) if self.layout.widths[tensor]
+        ]
+        return LengthenedMean(mean, RosterMean(size, device), matrices, config.result_norm)
+
+    def _gradients(
+        self, index: int, result: Bytes, device: Device
+    ) -> Iterator[tuple[slice, int | None, Tensor]]:
+        """A result in spans. A span with a width is a band of rows to orthogonalise."""
+        if self.config.orthogonalise:
+            values = self.decode_result(index, result).to(device)
+            yield from ((span, width, values[span]) for span, width in self.layout.bands(index))
+        else:
+            for chunk, array in self._result_chunks(index, result):
+                yield chunk, None, torch.from_numpy(array).to(device)
 
     def _result_chunks(self, index: int, result: Bytes) -> Iterator[tuple[slice, Floats]]:
         if len(result) > self.max_result(index):

@@ -7,6 +7,10 @@ WINDOW = 4096
 """Values among which the sparse codec picks k. Parts are cut between windows."""
 GROUP = 64
 """Entries that share their levels in the sparse codec."""
+BAND_ROWS = 128
+"""Rows of a matrix that the outer step orthogonalises together. Its cost grows with them."""
+MAX_BAND_WIDTH = 2**18
+"""Longer rows would make a band too large for exact sums, and are left as they are."""
 
 HEADER_BYTES = 8
 MIN_PARTS = 8

@@ -21,6 +21,9 @@ from tests.protocol.update.rules import NO_CAPS, noise
         ("outer_rate", math.nan),
         ("outer_momentum", 1),
         ("parts", 1025),
+        ("mean", "median"),
+        ("unsent", "dropped"),
+        ("result_norm", math.nan),
     ],
 )
 def test_a_bad_setting_is_named_with_its_cure(name, value):

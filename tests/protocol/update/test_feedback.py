@@ -65,3 +65,22 @@ def test_divergence_shows_in_the_payload_and_does_not_stay_in_the_buffer(feedbac
         decoded(feedback, payloads)
     feedback.give_back(0, payloads[0])
     assert feedback.buffer.isfinite().all()
+
+
+@pytest.mark.parametrize("skipped", [False, True])
+def test_progress_kept_in_the_weights_is_trained_on_and_sent_once(skipped):
+    config = UpdateConfig("sparse", k=1024, bits=16, unsent="weights")
+    feedback = ErrorFeedback(UpdateRule(config, Layout({"w": (SIZE,)}, 1)))
+    base, progress, move = noise(SIZE), noise(SIZE, 1), torch.empty(SIZE)
+    feedback.reset(base)
+    local, sent = base - progress, torch.zeros(SIZE)
+    if skipped:
+        feedback.give_back(0, feedback.contribute(local)[0])
+        feedback.rebase(0, base, move)
+        local += move
+    for _ in range(5):
+        sent += decoded(feedback, feedback.contribute(local))
+        feedback.rebase(0, base - sent, move)
+        local += move
+        torch.testing.assert_close(local, base - progress)
+    torch.testing.assert_close(sent, progress, atol=1e-4, rtol=0)

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -62,3 +63,22 @@ def test_layout_and_config_do_not_import_torch():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "protocol.update.layout" in modules
     assert "torch" not in modules
+
+
+@pytest.mark.parametrize("parts", [1, 3, 20])
+def test_bands_cover_each_part_with_whole_rows_of_one_matrix(parts):
+    shapes = {"a": (300, 70), "b": (77,), "c": (3, 9000), "d": (2, 50, 60), "e": (500, 1)}
+    layout = Layout(shapes, parts)
+    sizes = [torch.Size(shape).numel() for shape in shapes.values()]
+    places = torch.cat([torch.arange(size) for size in sizes])
+    in_bands = 0
+    for index in range(layout.parts):
+        bands, its_places = layout.bands(index), places[layout.span(index)]
+        assert torch.cat([its_places[span] for span, _ in bands]).equal(its_places)
+        for span, width in bands:
+            if width:
+                rows = its_places[span].view(-1, width)
+                assert len(rows) <= 128 and rows[0, 0] % width == 0
+                assert rows[-1, -1] - rows[0, 0] == rows.numel() - 1
+                in_bands += rows.numel()
+    assert in_bands == 54_000 if parts == 1 else 25_000 < in_bands < 54_000

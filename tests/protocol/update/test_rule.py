@@ -1,5 +1,6 @@
 import hashlib
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ GOLDEN = {
     ("sparse", 2, 4, 64): "0987abbce2e967a9",
     ("sparse", 1, 2, 256): "a0bb085842a2c43c",
     ("sparse", 4, 1, 1024): "aa421d0f365e7247",
+    ("dense", 2, 4, 64, "version 2"): "22a6fd04be5bb16e",
+    ("sparse", 1, 4, 160, "version 2"): "a2083fdc5813730f",
 }
 
 
@@ -34,8 +37,10 @@ def shares_of(rule, index, round=0):
     ]
 
 
-def digest_of_two_rounds(codec, bits, result_bits, k, device="cpu"):
+def digest_of_two_rounds(codec, bits, result_bits, k, newer=None, device="cpu"):
     config = UpdateConfig(codec, bits, k, result_bits, outer_rate=0.8, outer_momentum=0.6)
+    if newer:
+        config = replace(config, mean="roster", result_norm=0.9, orthogonalise=True)
     rule, digest = UpdateRule(config, Layout(SHAPES, 2)), hashlib.sha256()
     for index in range(rule.layout.parts):
         piece = rule.first_piece(index, noise(rule.layout.length(index), index))
@@ -152,3 +157,52 @@ def test_a_piece_of_another_size_or_run_is_refused():
     ):
         with pytest.raises(InvalidError):
             rule.open_piece(0, piece)
+
+
+def test_the_roster_mean_counts_what_a_member_left_out_as_zero():
+    rule = one_part(9000, codec="sparse", result_bits=16, mean="roster")
+    shares = shares_of(rule, 0)
+    total = sum(rule.decode(0, payload) * weight * clip for payload, weight, clip in shares)
+    reduced = rule.decode_result(0, rule.reduce(0, shares, NO_CAPS))
+    assert error(reduced, total / sum(weight for weight, _ in ROSTER)) < 1e-3
+
+
+@both_codecs
+@pytest.mark.parametrize(
+    ("seeds", "share"), [(range(1), 1), (range(8), 0.6), (range(64), 0.6), ([0] * 64, 1)]
+)
+def test_a_matrixs_result_keeps_its_length_on_any_roster_unless_members_agree(codec, seeds, share):
+    config = UpdateConfig(codec, result_bits=16, mean="roster", result_norm=0.6)
+    rule = UpdateRule(config, Layout({"matrix": (128, 64), "vector": (4096,)}, 1))
+    payloads = [rule.encode(0, noise(12_288, seed)) for seed in seeds]
+    sent = torch.stack([rule.decode(0, payload) for payload in payloads])
+    result = rule.reduce(0, [WeightedPayload(payload, 2, 1) for payload in payloads], NO_CAPS * 2)
+    matrix, vector = rule.decode_result(0, result).split(8192)
+    mean_matrix, mean_vector = sent.mean(0).split(8192)
+    wanted = mean_matrix / mean_matrix.norm() * share * sent[:, :8192].norm(dim=1).mean()
+    assert error(matrix, wanted) < 0.01
+    assert error(vector, mean_vector) < 0.001
+
+
+def test_an_orthogonalised_step_is_as_long_as_the_plain_one_and_spares_vectors_and_momentum():
+    layout = Layout({"matrix": (32, 256), "vector": (100,)}, 1)
+    values = torch.cat(
+        [(noise(8192).view(32, 256) / torch.arange(1, 33)[:, None]).flatten(), noise(100)]
+    )
+
+    def stepped(orthogonalise):
+        rule = UpdateRule(
+            UpdateConfig(bits=16, result_bits=16, orthogonalise=orthogonalise), layout
+        )
+        result = rule.reduce(0, [WeightedPayload(rule.encode(0, values), 1, 1)], NO_CAPS * 2)
+        return rule.open_piece(0, rule.step(0, rule.first_piece(0, torch.zeros(8292)), result))
+
+    (plain, plain_momentum), (even, momentum) = stepped(False), stepped(True)
+    assert momentum.equal(plain_momentum) and even[8192:].equal(plain[8192:])
+    assert float(even.norm()) == pytest.approx(float(plain.norm()), rel=1e-3)
+    assert (
+        torch.linalg.cond(even[:8192].view(32, 256))
+        < 2
+        < 20
+        < torch.linalg.cond(plain[:8192].view(32, 256))
+    )
