@@ -99,12 +99,10 @@ class Lab:
 
 
 class Miner:
-    def __init__(
-        self, lab: Lab, rule: UpdateRule, hotkey: str, trainer: KernelTrainer | None = None
-    ) -> None:
+    def __init__(self, lab: Lab, rule: UpdateRule, hotkey: str) -> None:
         self.lab = lab
         self.hotkey = hotkey
-        self.trainer = trainer or lab.trainer()
+        self.trainer = lab.kernel() if lab.inner.optimizer == "muon" else lab.trainer()
         self.feedback = ErrorFeedback(rule)
         self.feedback.reset(lab.first_weights)
         self.pages_drawn = 0

@@ -50,7 +50,7 @@ def run(trial: Trial) -> dict[str, float]:
 
 def _swarm(lab: Lab, trial: Trial, update: UpdateConfig) -> dict[str, float]:
     state = GlobalState(lab, update)
-    miners = [Miner(lab, state.rule, f"peer-{n}", lab.kernel()) for n in range(trial.peers)]
+    miners = [Miner(lab, state.rule, f"peer-{n}") for n in range(trial.peers)]
     sent = reduced = 0
     for round in range(1, trial.rounds + 1):
         share, early, weights = trial.schedule.share(round), _early(trial, round), state.weights()

@@ -87,8 +87,8 @@ def _flags_taken_as_numbers(given: object, read: object, path: str) -> Iterator[
     if isinstance(given, bool) and not isinstance(read, bool):
         yield f"{path} is {str(given).lower()}, but should be a number"
     elif isinstance(given, dict) and isinstance(read, dict):
-        for key, value in given.items():
-            yield from _flags_taken_as_numbers(value, read.get(key), f"{path}.{key}".lstrip("."))
+        for key in filter(read.__contains__, given):
+            yield from _flags_taken_as_numbers(given[key], read[key], f"{path}.{key}".lstrip("."))
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

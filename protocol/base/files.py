@@ -32,9 +32,9 @@ def replacing(path: Path, *, durable: bool = True, spare: Path | None = None) ->
         raise
 
 
-def draft_beside(path: Path) -> Path:
-    """A name that `remove_drafts` will clear away, and a new one each time."""
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_DRAFT_SUFFIX}")
+def draft_beside(path: Path, tag: str = "") -> Path:
+    """A name that `remove_drafts` will clear away. Without a tag, it is a new one each time."""
+    return path.with_name(f".{path.name}.{tag or uuid.uuid4().hex[:8]}{_DRAFT_SUFFIX}")
 
 
 def replace_durably(source: Path, path: Path) -> None:

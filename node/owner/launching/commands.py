@@ -7,8 +7,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from node.owner.launching.amend import amend, earliest_round, read_amendments
-from node.owner.launching.launch import ATTEMPTS, launch, prepare_data
+from node.owner.launching.launch import launch, prepare_data
 from node.owner.launching.limits import chain_warnings
+from node.owner.launching.run_repo import ATTEMPTS
 from node.system.backend import Backend, find_run
 from node.system.home import Home
 from node.system.settings import RoleName, WalletChoice
