@@ -26,7 +26,8 @@ format: $(INSTALLED)
 soak: soak-simulation soak-tests
 
 soak-simulation: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.simulation.seeds 0 $(SEEDS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.simulation.seeds 0 $(SEEDS) liars
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.simulation.seeds 0 $$(($(SEEDS) / 5))
 
 soak-tests: $(INSTALLED)
 	$(BIN)/pytest -m soak $(ARGS)

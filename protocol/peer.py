@@ -14,7 +14,6 @@ from protocol.base.files import remove_drafts
 from protocol.base.interfaces import Chain, Hotkey, Hub, Neuron, SubnetRules, Transport
 from protocol.base.retry import retry
 from protocol.base.tasks import first_of
-from protocol.commitments import allowance
 from protocol.messages import Pong, Signer, version_key
 from protocol.run import Round, Run
 from protocol.spec.hub_plan import DAY_BLOCKS, hub_plan, rounds_in
@@ -44,6 +43,7 @@ from protocol.update.rule import UpdateRule
 log = logging.getLogger(__name__)
 
 JOURNAL = "journal.json"
+HEAD = "head.json"
 
 
 @dataclass(frozen=True)
@@ -100,15 +100,13 @@ class Peer:
         max_commits = run.spec.publish.max_commits
         self.own_repo = OwnRepo(clients.hub, repo, clock, max_commits) if repo else None
         self.store = store = BlobStore(folder / "blobs")
-        self.state = state = GlobalState(self.rule, store, folder / "head.json")
+        self.state = state = GlobalState(self.rule, store, folder / HEAD)
         self.archive = Archive(run, clients.hub, folder / "amendments.json")
-        self.view = view = ChainView(run, chain, chain, clock, self.archive)
+        self.view = view = ChainView(run, chain, chain, clock, self.archive, lambda: state.applied)
         self.directory = directory = Directory(run.id, view)
         self.rpc = rpc = Rpc(run.id, me, transport, view, directory, self.journal)
         self.fetcher = Fetcher(rpc, store, clock, run.spec.deadlines.stride)
-        self.committer = Committer(
-            run, me, repo, chain, transport, clock, view, allowance(run.spec, rules)
-        )
+        self.committer = Committer(run, me, repo, chain, transport, clock, view, rules)
         self.discovery = Discovery(
             run,
             signer,
@@ -121,9 +119,9 @@ class Peer:
             bandwidth=settings.bandwidth,
         )
         self.server = BlobServer(me, run, self.rule, store, clock, view)
-        context = AllReduceContext(me, clock, state, self.fetcher, directory)
+        context = AllReduceContext(run, me, clock, state, self.fetcher, directory)
         catch_up = CatchUp(
-            me, self.config, state, view, self.fetcher, self.archive, folder / "downloads"
+            me, self.config, clock, state, view, self.fetcher, self.archive, folder / "downloads"
         )
         self.follower = Follower(run, view, context, self.server, catch_up, self.journal)
         self.rpc.on(Kind.BLOB, self.server.answer)
@@ -145,7 +143,7 @@ class Peer:
                 f"hotkey {self.me} is not registered on subnet {self.run.netuid}; register it with "
                 f"`btcli subnets register --netuid {self.run.netuid}`, or choose another hotkey"
             )
-        if self.me == self.run.owner:
+        if self.me == self.view.owner:
             raise OperatorError(
                 "this is the run owner's hotkey, whose chain commitment names the run's "
                 "amendments; run the node with another hotkey"

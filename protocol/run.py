@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from protocol.base.errors import InvalidError
 from protocol.base.interfaces import Neuron
 from protocol.base.signing import digest_of
-from protocol.messages import Amendment, Seal, Signed, open_signed, version_key
+from protocol.messages import Amendment, Anchor, Seal, Signed, anchor_of, open_signed, version_key
 from protocol.spec import RunSpec
 from protocol.spec.signed import parse_signed_spec
 
@@ -65,6 +65,7 @@ class Run:
         ):
             raise InvalidError("run.yaml lacks what a launch fills in")
         self.owner: str = seal.hotkey
+        """Who launched it. The subnet may have changed hands since: see `ChainView.owner`."""
         self.network: str = spec.network
         self.netuid: int = spec.netuid
         self.repo: str = spec.repo
@@ -115,6 +116,19 @@ class Run:
         """Whether that round lies beyond the last."""
         last = self.spec_for(number).rounds
         return last is not None and number > last
+
+    def quorum(self, number: int) -> int:
+        return self.spec_for(number).votes_needed
+
+    @property
+    def origin(self) -> Anchor:
+        """The seal that all later ones descend from: round 0's, or the one rolled back to."""
+        rollbacks = (entry.rollback for entry in self.amendments[::-1] if entry.rollback)
+        return next(rollbacks, anchor_of(self.genesis))
+
+    def is_void(self, number: int) -> bool:
+        """Whether the owner has rolled that round back."""
+        return any(e.rollback and e.rollback.round < number < e.from_round for e in self.amendments)
 
     def min_version(self, number: int) -> str:
         versions = [entry.min_version for entry in self.amendments if entry.from_round <= number]

@@ -3,11 +3,12 @@
 import logging
 import statistics
 from collections import Counter
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
 from protocol.base.errors import OperatorError, UnavailableError
+from protocol.base.schema import as_reason
 from protocol.base.tasks import both
 from protocol.messages import Quality, Report, Seal, Signed, Verdict
 from protocol.peer import Peer
@@ -19,13 +20,21 @@ from validator.auditing.round_audit import Findings
 from validator.judging import Observations, judge
 from validator.judging.peer_checker import PeerChecker, Problems
 from validator.publishing.records import Judged
+from validator.sealing.builder import Manifests
+from validator.sealing.coordinator import Coordinator
 from validator.wiring import Steps
 
 log = logging.getLogger(__name__)
 
 
 class Validator:
-    def __init__(self, peer: Peer, evaluator: Evaluator, shards: ShardCache) -> None:
+    def __init__(
+        self,
+        peer: Peer,
+        evaluator: Evaluator,
+        shards: ShardCache,
+        coordinator: Callable[..., Coordinator] = Coordinator,
+    ) -> None:
         if not peer.view.is_validator(peer.me) and peer.me not in peer.run.all_coordinators:
             raise OperatorError(
                 f"hotkey {peer.me} is no validator of this run: it must be named in the run spec, "
@@ -33,7 +42,7 @@ class Validator:
                 "add stake, or use --role miner"
             )
         self.peer = peer
-        self.steps = Steps(peer, evaluator, shards)
+        self.steps = Steps(peer, evaluator, shards, coordinator)
         self.records = self.steps.records
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
@@ -54,6 +63,7 @@ class Validator:
         peer.journal.enter("manifests")
         await peer.follower.catch_up()
         self._mend_run_repo(round)
+        self.records.note_swaps(peer.view.neurons.values())
         base = peer.state.head
         async with self.steps.checker_for(round) as checker:
             probes, seal = await both(self._observe(checker, round), self._seal(round, base))
@@ -61,14 +71,14 @@ class Validator:
                 log.info("round %d was skipped, and changes no score", round.number)
                 return
             peer.journal.enter("judge")
-            verdicts = await self._judge(checker, round, seal, probes)
+            upheld, verdicts = await self._judge(checker, round, seal, base, probes)
         grad_norm = _median_grad_norm(self.steps.inbox.noted(round), seal.message)
         judged = Judged(
             round=round.number, seal=seal.ref.digest, verdicts=tuple(verdicts), grad_norm=grad_norm
         )
         self.records.save_verdicts(judged)
         peer.journal.enter("audit")
-        findings = await self._audit(seal, base)
+        findings = await self._audit(seal, base, upheld)
         if round.number > self.records.history.round:
             _log(self._report(judged, findings, await self._measure(seal)), seal.message)
             if seal.message.hotkey == peer.me:
@@ -99,7 +109,8 @@ class Validator:
             announcements = await self.steps.inbox.gather(round, base.message)
             await self.steps.coordinator.take_turn(round, announcements, self.records.history)
 
-        return (await both(take_turn(), self.peer.follower.follow(round)))[1]
+        coordinating = both(take_turn(), self.steps.voter.vote(round))
+        return (await both(coordinating, self.peer.follower.follow(round)))[1]
 
     async def _observe(self, checker: PeerChecker, round: Round) -> Problems:
         """Note who announces, and after the close probe who is alive."""
@@ -113,22 +124,51 @@ class Validator:
         return probes
 
     async def _judge(
-        self, checker: PeerChecker, round: Round, seal: Signed[Seal], probes: Problems
-    ) -> list[Verdict]:
-        view = self.peer.view
-        reducers, followers = await both(checker.reducers(seal), checker.followers(seal, probes))
-        seen = Observations(
-            self.steps.inbox.noted(round), probes, reducers, view.validators, followers
+        self,
+        checker: PeerChecker,
+        round: Round,
+        seal: Signed[Seal],
+        base: Signed[Seal],
+        probes: Problems,
+    ) -> tuple[Manifests, list[Verdict]]:
+        """Also returns the manifests of those whom we pay although the seal leaves them out."""
+        view, announcements = self.peer.view, self.steps.inbox.noted(round)
+        (reducers, followers), upheld = await both(
+            both(checker.reducers(seal), checker.followers(seal, probes)),
+            self.steps.appeals.hear(
+                seal.message, base.message, announcements, self.records.history
+            ),
         )
-        return judge(view.neurons.values(), seal.message, seen)
+        # A coordinator must not be able to fail a miner by giving it parts that it never offered.
+        offers = self.peer.directory.bandwidth
+        reducers = {key: each for key, each in reducers.items() if each is None or offers(key)}
+        claims = {hotkey: manifest.message.tokens for hotkey, manifest in upheld.items()}
+        seen = Observations(
+            *(self.steps.inbox.noted(round), probes, reducers, view.validators, followers),
+            *(claims, self._outvoted(seal.message)),
+        )
+        return upheld, judge(view.neurons.values(), seal.message, seen)
 
-    async def _audit(self, seal: Signed[Seal], base: Signed[Seal]) -> Findings:
+    def _outvoted(self, sealed: Seal) -> dict[str, str]:
+        """What coordinators have been caught at since the last verdicts."""
+        objections, tracker = self.steps.voter.objections, self.peer.view.tracker
+        caught, tracker.falsehoods = tracker.falsehoods, {}
+        for hotkey, (seal, reason) in list(objections.items()):
+            if seal != sealed:  # otherwise it was we who were outvoted, and that is a dispute
+                caught[hotkey] = f"in its seal of round {seal.round}, {reason}"
+                del objections[hotkey]
+        return caught
+
+    async def _audit(self, seal: Signed[Seal], base: Signed[Seal], upheld: Manifests) -> Findings:
         peer, message = self.peer, seal.message
         if message.hotkey == peer.me:
             self.steps.publisher.note_sealed(message, base.message)
         findings = Findings()
         if message.previous and message.previous.digest == base.ref.digest:
-            findings = await self.steps.audit_of(message, base.message).run(self.records.history)
+            audit = self.steps.audit_of(message, base.message)
+            findings = await audit.run(self.records.history, upheld.values())
+        if objection := self.steps.voter.objections.pop(message.hotkey, None):
+            findings.disputes.append(as_reason(objection[1]))
         if all_reduce := peer.follower.all_reduces.get((message.round, message.hotkey)):
             findings.disputes += all_reduce.disputes
         if findings.disputes:

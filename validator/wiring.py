@@ -1,5 +1,6 @@
 """Building the steps of a validator's round, each from the few parts of the peer that it uses."""
 
+from collections.abc import Callable
 from functools import partial
 
 from protocol.peer import Peer
@@ -9,6 +10,7 @@ from protocol.training.evaluator import Evaluator
 from validator.admission.inbox import Inbox
 from validator.auditing.mark_test import Auditor
 from validator.auditing.round_audit import RoundAudit
+from validator.judging.appeals import Appeals
 from validator.judging.dial_back import DialBack
 from validator.judging.peer_checker import PeerChecker
 from validator.measuring.pinning import ShardPins
@@ -19,14 +21,22 @@ from validator.publishing.pending import PendingResults
 from validator.publishing.publisher import RunPublisher
 from validator.publishing.records import Records
 from validator.publishing.run_repo import RunRepo
+from validator.screening.review import Reviewer
 from validator.screening.screener import Screener
 from validator.sealing.builder import SealBuilder
 from validator.sealing.coordinator import Coordinator
+from validator.sealing.voter import Voter
 from validator.weights.setter import WeightSetter
 
 
 class Steps:
-    def __init__(self, peer: Peer, evaluator: Evaluator, shards: ShardCache) -> None:
+    def __init__(
+        self,
+        peer: Peer,
+        evaluator: Evaluator,
+        shards: ShardCache,
+        coordinator: Callable[..., Coordinator],
+    ) -> None:
         run, signer, folder = peer.run, peer.signer, peer.settings.folder
         clock, view, state, rpc, fetcher = peer.clock, peer.view, peer.state, peer.rpc, peer.fetcher
         transport, pace = peer.clients.transport, clock.block_seconds
@@ -56,7 +66,7 @@ class Steps:
             self.screener,
             peer.directory.bandwidth,
         )
-        self.coordinator = Coordinator(
+        self.coordinator = coordinator(
             run,
             signer,
             clock,
@@ -69,6 +79,12 @@ class Steps:
             PendingResults(plan, archive, packer, folder, pace).leave,
             folder,
         )
+        reviewer = Reviewer(run, signer, clock, state, fetcher, worker, self.screener)
+        self.voter = Voter(
+            *(run, signer, clock, view, state, fetcher, peer.follower),
+            *(worker, self.screener, reviewer, lambda: records.history),
+        )
+        self.appeals = Appeals(run, peer.me, clock, peer.store, reviewer)
         self.checker_for = partial(
             PeerChecker, run, signer, clock, view, rpc, fetcher, peer.follower
         )
@@ -84,4 +100,5 @@ class Steps:
         )
         rpc.on(Kind.HELLO, self.inbox.answer_greeting)
         rpc.on(Kind.ANNOUNCE, self.inbox.answer)
+        rpc.on(Kind.VOTE, self.voter.answer)
         rpc.on(Kind.DIAL_BACK, DialBack(transport).answer)

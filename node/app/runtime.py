@@ -11,7 +11,7 @@ from node.app.checks.startup import check_early, check_fit, checking_reach, lear
 from node.app.listening import listen
 from node.app.roles import BuildRole, build_role
 from node.monitor.server import Monitor
-from node.system.backend import Backend, OpenBackend, find_run
+from node.system.backend import Backend, OpenBackend, find_run, read_ownership_problem
 from node.system.home import Home, exclusive
 from node.system.settings import NodeSettings
 from node.system.signals import time_to_save
@@ -21,7 +21,7 @@ from protocol.base.interfaces import Hub
 from protocol.base.retry import retry
 from protocol.base.schema import RepoId, StrictModel
 from protocol.clients.wallet import Wallet
-from protocol.peer import Clients, Peer, PeerSettings
+from protocol.peer import HEAD, Clients, Peer, PeerSettings
 from protocol.run import Run
 
 log = logging.getLogger(__name__)
@@ -78,11 +78,10 @@ async def _open_peer(
     async with AsyncExitStack() as stack:
         chain = await stack.enter_async_context(backend.chain(run.network, run.netuid, wallet))
         rules = await retry("read the subnet's rules", chain.rules, 2.0, None)
-        if rules.owner != run.owner:
-            raise OperatorError(
-                f"{repo} is signed by {run.owner}, but subnet {run.netuid} belongs to "
-                f"{rules.owner}; check --repo and --network"
-            )
+        if problem := await read_ownership_problem(run, rules.owner, chain):
+            if not (folder / HEAD).exists():
+                raise OperatorError(problem)
+            log.warning("we go on with the run that we know, although %s", problem)
         if not backend.is_loopback:
             listening = await learn_address(listening, run, chain, wallet.hotkey)
         transport = await stack.enter_async_context(

@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 def demo_command(
     miners: Annotated[int, typer.Option(min=1, help="Honest miners.")] = 3,
+    validators: Annotated[
+        int, typer.Option(min=1, max=7, help="Validators, with any liars. Three or more vote.")
+    ] = 1,
     rounds: Annotated[int, typer.Option(min=1, max=100_000, help="Rounds to play.")] = 8,
     add: Annotated[
         str, typer.Option(metavar="KIND,…", help=f"Misbehaving peers: {', '.join(KINDS)}.")
@@ -34,7 +37,7 @@ def demo_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Train a small model with a real swarm on this machine. Needs no account, GPU or download."""
-    players = choose_peers(miners, add)
+    players = choose_peers(miners, add, validators)
 
     from rich.console import Console
 

@@ -135,6 +135,14 @@ def amend_command(
     successor: Annotated[
         str | None, typer.Option(metavar="REPO", help="The run that nodes join after this one.")
     ] = None,
+    roll_back_to: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="ROUND", help="Go on from that round's checkpoint."),
+    ] = None,
+    take_over_from: Annotated[
+        str | None,
+        typer.Option(metavar="HOTKEY", help="The subnet's last owner, whose run becomes yours."),
+    ] = None,
     repo: options.RepoOption = None,
     network: options.NetworkOption = None,
     wallet: options.WalletOption = None,
@@ -153,6 +161,8 @@ def amend_command(
         "rounds": rounds,
         "min_version": min_version,
         "successor": successor,
+        "rollback": roll_back_to,
+        "take_over_from": take_over_from and take_over_from.strip(),
     }
     if all(value is None for value in changes.values()):
         raise OperatorError("nothing to amend; `node amend --help` lists what can change")

@@ -152,6 +152,7 @@ class Contributor:
     async def apply(self) -> None:
         """Settle our contribution if its round is over, and move our weights to the head."""
         with self._change():
+            await self._drop_void_work()
             if self.pending and self._is_applied(self.pending.message.round):
                 await self._settle(self.pending.message)
                 self.pending = None
@@ -212,6 +213,16 @@ class Contributor:
         block_hash = await self._clock.hash_of(block)
         rate_factor = run.spec_for(number).schedule.share(number)
         return lambda: self.inner_loop.begin(block, block_hash, rate_factor)
+
+    async def _drop_void_work(self) -> None:
+        """After a rollback, nothing that was made on the void rounds may reach the run."""
+        base = self.base or self._resumed_at
+        if base and self._run.is_void(base.round) and base != self._state.applied:
+            self.pending = self.base = self._resumed_at = None
+            self.feedback.clear()
+            await self.thread.between_steps(self.inner_loop.take_claims)
+            await self.thread.between_steps(self.inner_loop.trainer.reset_optimizer)
+            await self.begin(self._run.round_at(self._clock.block) + 1)
 
     def _is_applied(self, number: int) -> bool:
         head = self._state.head.message.round

@@ -73,6 +73,10 @@ _ADVICE: dict[str, str] = {
         "Its update is too like another. Each hotkey must train on its own pages; one training "
         "sent under two hotkeys, or an old update sent again, earns nothing."
     ),
+    Code.OUTVOTED: (
+        f"The other coordinators found its seal or its anchor false. {_UNCHANGED} If it is, test "
+        "its memory and GPU. The run's owner can replace it with `node amend --coordinators`."
+    ),
     Code.REDUCER_FAILED: (
         f"Its work was merged, at reduced pay. {_PORT} On a slow uplink lower --bandwidth to be "
         "given fewer parts, or use --no-inbound to be given none."

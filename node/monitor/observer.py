@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from node.system.backend import START_ATTEMPTS
+from node.system.backend import START_ATTEMPTS, read_ownership_problem
 from protocol.base.errors import InvalidError, OperatorError, UnavailableError
 from protocol.base.interfaces import Chain, Hub
 from protocol.base.retry import retry
@@ -46,11 +46,8 @@ class Observer:
 
 async def observe(run: Run, hub: Hub, chain: Chain) -> Observer:
     rules = await retry("read the subnet's rules", chain.rules, 1.0, START_ATTEMPTS)
-    if rules.owner != run.owner:
-        raise OperatorError(
-            f"{run.repo} is signed by {run.owner}, but subnet {run.netuid} belongs to "
-            f"{rules.owner}; check --repo and --network"
-        )
+    if problem := await read_ownership_problem(run, rules.owner, chain):
+        raise OperatorError(problem)
     archive, clock = Archive(run, hub), Clock(chain, rules.block_seconds)
     observer = Observer(archive, clock, ChainView(run, chain, chain, clock, archive))
     await observer.read_chain()

@@ -2,7 +2,7 @@
 a devnet's and hands them down, so that no other code has to know which it got."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Protocol
 
@@ -19,7 +19,7 @@ from protocol.base.errors import (
     UnavailableError,
 )
 from protocol.base.files import write_atomically
-from protocol.base.interfaces import Hub
+from protocol.base.interfaces import Chain, Hub, Written
 from protocol.base.retry import retry
 from protocol.base.schema import RepoId
 from protocol.base.signing import digest_of
@@ -27,6 +27,7 @@ from protocol.clients.chain import BittensorChain
 from protocol.clients.hub import HuggingFaceHub
 from protocol.clients.wallet import Wallet
 from protocol.commitments import Pin
+from protocol.commitments.owner import ownership_problem
 from protocol.run import Run
 from protocol.state.archive import fetch_run
 
@@ -124,3 +125,14 @@ async def find_run(home: Home, hub: Hub, repo: str) -> Run:
     with suppress(OSError):
         write_atomically(copy, run.genesis.blob + b"\n" + run.text, durable=False)
     return run
+
+
+async def read_ownership_problem(run: Run, owner: str, chain: Chain) -> str | None:
+    async def attempt() -> Mapping[str, Written]:
+        return await chain.commitments(await chain.finalized_block(), [owner])
+
+    if owner == run.owner:
+        return None
+    return ownership_problem(
+        run, owner, await retry("read the chain", attempt, 1.0, START_ATTEMPTS)
+    )

@@ -127,13 +127,13 @@ class Examination:
         block, neurons, written = subnet.block, subnet.neurons, subnet.written
         number = run.round_at(block)
         self._note(ok("chain", f"subnet {run.netuid} on {run.network} is at block {block:,}"))
-        pin = Pin.parse(written[run.owner].data, run.id) if run.owner in written else None
+        pin = Pin.parse(written[rules.owner].data, run.id) if rules.owner in written else None
         try:
             if pin and pin.count:
                 run.amendments = await Archive(run, backend.hub(self._wallet)).amendments(pin)
         except (UnavailableError, InvalidError) as error:
             self._note(fail("version", f"the run's amendments cannot be read ({error}); try again"))
-        self._note(check_signer(run, rules.owner, number), check_version(run, number))
+        self._note(check_signer(run, rules.owner, written, number), check_version(run, number))
         if self._hotkey:
             self._note(check_registration(run, neurons, self._hotkey, self._settings.role, number))
         return subnet

@@ -11,6 +11,7 @@ class Code(StrEnum):
     MERGED = "merged"
     SEALED = "sealed"
     FOLLOWED = "followed"
+    LEFT_OUT = "left_out"
     # NOT_ALIVE
     JUST_REGISTERED = "just_registered"
     NO_ADDRESS = "no_address"
@@ -37,6 +38,7 @@ class Code(StrEnum):
     HARMFUL = "harmful"
     # FAIL, after the seal
     REDUCER_FAILED = "reducer_failed"
+    OUTVOTED = "outvoted"
 
     UNKNOWN = "unknown"
 

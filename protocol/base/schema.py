@@ -1,6 +1,6 @@
 """The base class of every stored or signed model, and the field types that several share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
@@ -22,6 +22,11 @@ class StrictModel(BaseModel):
 
 Number = Annotated[int, Field(ge=0, lt=2**32)]
 Amount = Annotated[float, Field(ge=0)]
+
+
+def later_key() -> Any:
+    """A key that version 1 lacks. Its nodes refuse unknown keys, so None is not written."""
+    return Field(None, exclude_if=lambda value: value is None)
 
 
 def as_reason(text: object) -> str:

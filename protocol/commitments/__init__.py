@@ -1,7 +1,7 @@
 """What hotkeys write on the chain, and which seal that makes the head.
 
 A hotkey has one commitment, and a write replaces it. `peers` holds a node's, `owner` the subnet
-owner's, and `head` reads the coordinators' together.
+owner's, `votes` those that an anchor carries, and `head` reads them all together.
 """
 
 from protocol.commitments.head import find_head

@@ -1,10 +1,13 @@
 """The subnet owner's commitment."""
 
 import struct
+from collections.abc import Mapping
 from typing import Self
 
+from protocol.base.interfaces import Written
 from protocol.base.schema import Digest, Number, RepoId, StrictModel
 from protocol.commitments.prefix import PREFIX_LENGTH, prefix
+from protocol.run import Run
 
 _PIN = struct.Struct("<II32s")
 
@@ -34,3 +37,14 @@ class Pin(StrictModel):
             return cls(repo=repo, count=count, from_round=from_round, digest=digest.hex())
         except (struct.error, ValueError):
             return None
+
+
+def ownership_problem(run: Run, owner: str, written: Mapping[str, Written]) -> str | None:
+    """Why the subnet's `owner` does not stand behind this run, if it does not."""
+    if owner == run.owner or (owner in written and Pin.parse(written[owner].data, run.id)):
+        return None
+    return (
+        f"{run.repo} is signed by {run.owner}, but subnet {run.netuid} belongs to {owner}; check "
+        "--repo and --network. If the subnet has changed hands, its owner must run "
+        "`node amend --take-over-from` with the last owner's hotkey"
+    )

@@ -14,18 +14,21 @@ from typing import Self
 from base58 import b58decode, b58encode
 
 from protocol.base.interfaces import SubnetRules
-from protocol.base.schema import Digest, RepoId, StrictModel
+from protocol.base.schema import RepoId, StrictModel
 from protocol.commitments.prefix import PREFIX_LENGTH, prefix
+from protocol.commitments.votes import NO_VOTES, VOTE_LENGTH, votes_length
 from protocol.messages import Anchor, Multiaddr, PeerId
 from protocol.run import Run
 from protocol.spec import RunSpec
 
 MAX_LENGTH = 384
 SHORT_LENGTH = 180
-"""Room for both anchors, the votes, an Ed25519 peer id and an IPv6 address, under version 2."""
+"""Under version 2, room for an Ed25519 peer id, an IPv6 address, and either both anchors or one
+with a vote."""
 SPARE_WRITES = 1
 """Kept in hand in each tempo, for a change of address."""
 
+_ANCHOR = struct.Struct("<I32s")
 _ANCHORS = struct.Struct("<I32sI32s")
 _NO_ANCHOR = (0, bytes(32))
 _PROTOCOLS = ("ip4", "ip6", "dns", "dns4", "dns6")
@@ -40,14 +43,15 @@ class Commitment(StrictModel):
     repo: RepoId | None
     head: Anchor | None = None
     anchor: Anchor | None = None
-    votes: Digest | None = None
-    """Under version 2, room to name the coordinators' votes for `anchor`."""
+    votes: bytes = NO_VOTES
+    """Under version 2, those for `anchor` or, with none, for `head`."""
 
     def encode(self, run: Run, limit: int = MAX_LENGTH) -> bytes:
         """To fit `limit`, the second address goes first, then the repo, and the first address
         last. The peer's record in the DHT has them all."""
         start = prefix(b"p", run.spec.version, run.id)
-        start += _ANCHORS.pack(*_pack_anchor(self.head), *_pack_anchor(self.anchor))
+        if run.spec.version == 1:
+            start += _ANCHORS.pack(*_pack_anchor(self.head), *_pack_anchor(self.anchor))
         rest = self._as_text if run.spec.version == 1 else self._as_fields
         for count, repo in ((2, self.repo), (1, self.repo), (1, None), (0, None)):
             data = start + rest(self.multiaddrs[:count], repo or "")
@@ -60,33 +64,44 @@ class Commitment(StrictModel):
         """None for anything but a commitment of this run."""
         if not data.startswith(prefix(b"p", run.spec.version, run.id)):
             return None
+        read = cls._from_text if run.spec.version == 1 else cls._from_fields
         try:
-            anchors = _ANCHORS.unpack_from(data, PREFIX_LENGTH)
-            rest, votes = data[PREFIX_LENGTH + _ANCHORS.size :], b""
-            if run.spec.version == 1:
-                peer_id, repo, *multiaddrs = rest.decode().split(" ")
-            else:
-                votes, peer, name, *addresses = _split_fields(rest)
-                peer_id, repo = b58encode(peer).decode(), name.decode()
-                multiaddrs = [_unpack_multiaddr(each) for each in addresses]
-            return cls(
-                peer_id=peer_id,
-                multiaddrs=tuple(multiaddrs),
-                repo=repo or None,
-                head=_unpack_anchor(*anchors[:2]),
-                anchor=_unpack_anchor(*anchors[2:]),
-                votes=votes.hex() or None,
-            )
+            return read(data[PREFIX_LENGTH:])
         except (struct.error, ValueError, IndexError):
             return None
+
+    @classmethod
+    def _from_text(cls, data: bytes) -> Self:
+        anchors = _ANCHORS.unpack_from(data)
+        peer_id, repo, *multiaddrs = data[_ANCHORS.size :].decode().split(" ")
+        return cls(
+            peer_id=peer_id,
+            multiaddrs=tuple(multiaddrs),
+            repo=repo or None,
+            head=_unpack_anchor(*anchors[:2]),
+            anchor=_unpack_anchor(*anchors[2:]),
+        )
+
+    @classmethod
+    def _from_fields(cls, data: bytes) -> Self:
+        end = votes_length(data[0].bit_count())
+        head, anchor, peer, repo, *addresses = _split_fields(data[end:])
+        return cls(
+            peer_id=b58encode(peer).decode(),
+            multiaddrs=tuple(map(_unpack_multiaddr, addresses)),
+            repo=repo.decode() or None,
+            head=_from_field(head),
+            anchor=_from_field(anchor),
+            votes=data[:end],
+        )
 
     def _as_text(self, multiaddrs: tuple[str, ...], repo: str) -> bytes:
         return " ".join((self.peer_id, repo, *multiaddrs)).encode()
 
     def _as_fields(self, multiaddrs: tuple[str, ...], repo: str) -> bytes:
-        fields = [bytes.fromhex(self.votes or ""), b58decode(self.peer_id), repo.encode()]
+        fields = [*map(_as_field, (self.head, self.anchor)), b58decode(self.peer_id), repo.encode()]
         fields += map(_pack_multiaddr, multiaddrs)
-        return b"".join(bytes([len(field)]) + field for field in fields)
+        return self.votes + b"".join(bytes([len(field)]) + field for field in fields)
 
 
 def allowance(spec: RunSpec, rules: SubnetRules) -> int:
@@ -95,16 +110,31 @@ def allowance(spec: RunSpec, rules: SubnetRules) -> int:
         return MAX_LENGTH
     # Anchors come early or late in their rounds, so one more of them can fall into a tempo.
     writes = math.ceil(rules.tempo / spec.blocks_per_round) + 1 + SPARE_WRITES
-    return max(SHORT_LENGTH, min(rules.commitment_quota // writes, MAX_LENGTH))
+    return max(_least_length(spec.votes_needed), min(rules.commitment_quota // writes, MAX_LENGTH))
 
 
-def shortest_round(version: int, rules: SubnetRules) -> int:
+def shortest_round(version: int, rules: SubnetRules, quorum: int = 1) -> int:
     """The fewest blocks to a round at which the quota lets one coordinator anchor every round."""
     if version == 1:
         rounds = rules.commitment_quota // MAX_LENGTH - SPARE_WRITES
     else:
-        rounds = rules.commitment_quota // SHORT_LENGTH - 1 - SPARE_WRITES
+        rounds = rules.commitment_quota // _least_length(quorum) - 1 - SPARE_WRITES
     return math.ceil(rules.tempo / max(rounds, 1))
+
+
+def _least_length(quorum: int) -> int:
+    return SHORT_LENGTH + max(quorum - 2, 0) * VOTE_LENGTH
+
+
+def _as_field(anchor: Anchor | None) -> bytes:
+    return _ANCHOR.pack(anchor.round, bytes.fromhex(anchor.digest)) if anchor else b""
+
+
+def _from_field(field: bytes) -> Anchor | None:
+    if not field:
+        return None
+    round, digest = _ANCHOR.unpack(field)
+    return Anchor(round=round, digest=digest.hex())
 
 
 def _split_fields(data: bytes) -> list[bytes]:

@@ -4,8 +4,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from protocol.base.schema import Number, RepoId, Ss58, StrictModel
+from protocol.base.schema import Number, RepoId, Ss58, StrictModel, later_key
 from protocol.messages.envelope import Message
+from protocol.messages.seal import Anchor
 from protocol.spec import MAX_COORDINATORS
 from protocol.training.config import RateSchedule
 
@@ -21,6 +22,8 @@ class Amendment(StrictModel):
     rounds: Number | None = None
     min_version: Version | None = None
     successor: RepoId | None = None
+    rollback: Anchor | None = later_key()
+    """The seal that the run goes on from. Rounds between it and `from_round` are void at once."""
 
 
 class Amendments(Message):

@@ -98,6 +98,10 @@ class Signer:
     def sign(self, message: M) -> Signed[M]:
         return sign(message, self._hotkey)
 
+    def endorse(self, statement: bytes) -> bytes:
+        """A bare signature, for where a message would be too long."""
+        return self._hotkey.sign(statement)
+
     def secret(self, label: str) -> str:
         """A digest that nobody without our hotkey can foresee."""
         return digest_of(self._hotkey.sign(f"swarm-node/secret\n{self._run}{label}".encode()))

@@ -58,7 +58,7 @@ class Verdict(StrictModel):
     rejected: bool = False
     """It delivered a contribution, and the screening refused it."""
     tokens: int = 0
-    """What its merged contribution claimed."""
+    """What it claimed, if it was merged, or wrongly left out."""
 
 
 class Quality(StrictModel):

@@ -5,7 +5,16 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from protocol.base.schema import Amount, Digest, Number, Reason, ReasonCode, Ss58, StrictModel
+from protocol.base.schema import (
+    Amount,
+    Digest,
+    Number,
+    Reason,
+    ReasonCode,
+    Ss58,
+    StrictModel,
+    later_key,
+)
 from protocol.base.signing import digest_of
 from protocol.messages.envelope import (
     BlobRef,
@@ -58,6 +67,8 @@ class Rejection(StrictModel):
     code: ReasonCode = derived_code()
     screened_out: bool = False
     """The contribution arrived and was refused, rather than late, missing or misdescribed."""
+    manifest: BlobRef | None = later_key()
+    """Since version 2, what was screened out, so that other validators can screen it again."""
 
 
 class Seal(ExplainedMessage):

@@ -40,10 +40,13 @@ class IncentiveSpec(StrictModel):
 
 
 MAX_COORDINATORS = 8
+MAX_QUORUM = 5
+"""A majority of the most coordinators, and as many votes as a commitment has room for."""
 MAX_SEATS = 256
 PERIOD_BLOCKS = 100
 LATEST_VERSION: Final = 2
 SINCE_VERSION_2: tuple[str, ...] = (
+    "quorum",
     "data.chunks",
     "update.mean",
     "update.unsent",
@@ -109,6 +112,8 @@ class RunSpec(StrictModel):
     repo: RepoId | None = None
     owner: Ss58 | None = None
     coordinators: tuple[Ss58, ...] = Field((), max_length=MAX_COORDINATORS)
+    quorum: int | None = Field(None, ge=1, le=MAX_QUORUM)
+    """Raises `votes_needed` to this, as far as there are coordinators."""
     validator_stake: float = Field(1000.0, ge=0)
     """A permit holder with more stake than this is a validator too."""
     seed: int = Field(0, ge=0, lt=2**63)
@@ -140,6 +145,15 @@ class RunSpec(StrictModel):
         was shorter than one could pass unseen.
         """
         return 1 if self.version == 1 else math.ceil(PERIOD_BLOCKS / self.blocks_per_round)
+
+    @property
+    def votes_needed(self) -> int:
+        """How many coordinators must stand behind a seal, with the one that signed it."""
+        count = len(self.coordinators)
+        if self.version == 1:
+            return 1
+        majority = count // 2 + 1 if count >= 3 else 1
+        return max(majority, min(self.quorum or 1, count))
 
     @field_validator("update", mode="before")
     @classmethod

@@ -24,6 +24,8 @@ REPORT = "verdicts.json"
 REDUCED = "reduced.bin"
 CONTRIBUTIONS = "contributions.bin"
 SAMPLE = "sample.bin"
+LAST_AMENDMENTS = "amendments/last.json"
+"""A copy for a new owner of the subnet, since a hotkey swap can delete the old one's commitment."""
 _SPEC_LIMIT = 2**20
 
 
@@ -69,6 +71,10 @@ class Archive:
     async def latest(self) -> str:
         return await self.hub.resolve(self.run.repo)
 
+    async def tagged(self, number: int) -> str:
+        """The commit that was tagged for a round."""
+        return await self.hub.resolve(self.run.repo, f"{self.run.spec.name}.{number}.0")
+
     async def read(self, commit: str, path: str, limit: int) -> bytes:
         return await self.hub.read(self.run.repo, commit, path, limit)
 
@@ -84,7 +90,8 @@ class Archive:
         return open_seal(self.run, blob, number)
 
     async def anchored_seal(self, anchor: Anchor) -> bytes:
-        commit = await self.latest()
+        # The newest commit may have dropped a seal that the run was rolled back to.
+        commit = await (self.tagged(anchor.round) if anchor == self.run.origin else self.latest())
         pending = (pending_path(slot.hotkey, SEAL) for slot in self.run.round(anchor.round).slots)
         for path in (round_path(anchor.round, SEAL), *pending):
             with suppress(NotFoundError, InvalidError):

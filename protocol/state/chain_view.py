@@ -1,17 +1,18 @@
 """A peer's view of its subnet: who is registered, where they are, and which seal is the head."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from protocol.base.errors import InvalidError, UnavailableError
 from protocol.base.interfaces import CommitmentLog, Membership, Neuron, Written
 from protocol.base.retry import retry
 from protocol.base.tasks import Signal
-from protocol.commitments import Commitment, Pin, find_head
-from protocol.messages import Anchor, anchor_of
-from protocol.run import Round, Run
+from protocol.commitments import Commitment, Pin
+from protocol.messages import Anchor
+from protocol.run import Round, Run, Slot
 from protocol.state.archive import Archive
 from protocol.state.clock import Clock
+from protocol.state.head_tracker import HeadTracker
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,15 @@ class ChainView:
         commitments: CommitmentLog,
         clock: Clock,
         archive: Archive,
+        applied: Callable[[], Anchor | None] = lambda: None,
     ) -> None:
+        """`applied` gives the last seal that this peer applied, which the chain may have lost."""
         self.block = -1
         """The finalized block at which `head` was read. Registrations and the commitments of
         those who do not coordinate may be `REFRESH_BLOCKS` older."""
-        self.head: Anchor = anchor_of(run.genesis)
+        self.tracker = HeadTracker(run, commitments, applied)
+        self.owner: str | None = run.owner
+        """The subnet owner's hotkey, whose commitment names the amendments."""
         self.neurons: Mapping[str, Neuron] = {}
         self.written: Mapping[str, Written] = {}
         self.commitments: Mapping[str, Commitment] = {}
@@ -46,6 +51,10 @@ class ChainView:
         self._clock = clock
         self._archive = archive
         self._neurons_block = -REFRESH_BLOCKS
+
+    @property
+    def head(self) -> Anchor:
+        return self.tracker.head.anchor
 
     async def read(self) -> None:
         await retry("read the subnet", self._read, self._clock.block_seconds, None)
@@ -66,7 +75,12 @@ class ChainView:
         return self.head
 
     def has_settled(self, round: Round) -> bool:
-        return self.head.round >= round.number or self.block >= round.end
+        is_over = self.head.round >= round.number or self.block >= round.end
+        return is_over or self._run.is_void(round.number)
+
+    def is_open_to(self, slot: Slot, round: Round) -> bool:
+        """Whether we know that the slots before this one hold no anchor, and what the head is."""
+        return self.block >= slot.start and not (self.has_settled(round) or self.tracker.in_doubt)
 
     def is_validator(self, hotkey: str) -> bool:
         neuron = self.neurons.get(hotkey)
@@ -86,16 +100,18 @@ class ChainView:
     async def _read(self) -> None:
         block = self._clock.block
         run, neurons = self._run, self.neurons
-        wanted = {run.owner, *run.all_coordinators}
+        wanted = {self.owner or run.owner, *run.all_coordinators}
         if block >= self._neurons_block + REFRESH_BLOCKS:
             neurons = {neuron.hotkey: neuron for neuron in await self._members.neurons(block)}
             wanted |= neurons.keys()
+            self.owner = _owner_among(neurons, self.owner)
         unread = neurons.keys() - wanted
         written = {hotkey: each for hotkey, each in self.written.items() if hotkey in unread}
         written |= await self._log.commitments(block, wanted)
         await self._read_amendments(written, block)
         if newly_named := set(run.all_coordinators) - wanted:
             written |= await self._log.commitments(block, newly_named)
+        await self.tracker.advance(block, written, neurons)
         if neurons is not self.neurons:
             self.neurons, self._neurons_block = neurons, block
         self.commitments = {
@@ -104,8 +120,6 @@ class ChainView:
             if hotkey in written and (commitment := self._parse(hotkey, written[hotkey]))
         }
         self.block, self.written = block, written
-        if (head := find_head(self._run, written)).round > self.head.round:
-            self.head = head
         self.changed.notify()
 
     def _parse(self, hotkey: str, written: Written) -> Commitment | None:
@@ -115,10 +129,11 @@ class ChainView:
 
     async def _read_amendments(self, written: Mapping[str, Written], block: int) -> None:
         run = self._run
-        pin = Pin.parse(written[run.owner].data, run.id) if run.owner in written else None
+        owners = written[self.owner].data if self.owner and self.owner in written else b""
+        pin = Pin.parse(owners, run.id)
         if pin is None:
             # The owner has one commitment, so it may have moved on to the next run.
-            other = Pin.parse(written[run.owner].data) if run.owner in written else None
+            other = Pin.parse(owners)
             self.next_run = other.repo if other and other.repo != run.repo else None
             run.amendments = run.amendments or self._archive.remembered_amendments()
             return
@@ -133,3 +148,12 @@ class ChainView:
         else:
             self._pinned = pin.digest
             log.info("the owner has amended the run from round %d", pin.from_round)
+            if rollback := run.amendments[-1].rollback:
+                text = "the owner has rolled the run back to round %d; it goes on with round %d"
+                log.warning(text, rollback.round, pin.from_round)
+
+
+def _owner_among(neurons: Mapping[str, Neuron], last: str | None) -> str | None:
+    """An owner need not be registered, but then cannot have written anything new."""
+    owners = (hotkey for hotkey, neuron in neurons.items() if neuron.owns_subnet)
+    return next(owners, None if last in neurons else last)

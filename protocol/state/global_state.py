@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from protocol.base import stored
-from protocol.base.errors import InvalidError
+from protocol.base.errors import InvalidError, NotFoundError
 from protocol.base.schema import StrictModel
 from protocol.base.signing import digest_of
 from protocol.messages import Anchor, Seal, Signed, anchor_of
@@ -77,6 +78,14 @@ class GlobalState:
 
     def seal_of(self, number: int) -> Signed[Seal] | None:
         return next((seal for seal in self.recent if seal.message.round == number), None)
+
+    def manifests(self, seal: Seal) -> dict[str, bytes]:
+        """By hotkey: those of its members' manifests that we hold."""
+        found = {}
+        for member in seal.roster:
+            with suppress(NotFoundError):
+                found[member.hotkey] = self.store.get(member.manifest.digest)
+        return found
 
     def was_skipped(self, number: int) -> bool:
         """For a round that has settled. False if it lies too far back to tell."""

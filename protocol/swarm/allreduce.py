@@ -15,13 +15,15 @@ from dataclasses import dataclass
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.schema import as_reason
 from protocol.base.tasks import Signal, all_of
-from protocol.messages import BlobRef, Manifest, Member, Seal, Signed
+from protocol.messages import BlobRef, Manifest, Seal, Signed
 from protocol.messages.reduction import open_manifest, reduce_part
+from protocol.run import Run
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.swarm.directory import Directory
 from protocol.swarm.exchange import is_frugal, members_reduce_all
 from protocol.swarm.fetching import Fetcher
+from protocol.validity import check_seal
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ _PASSES = 16
 
 @dataclass(frozen=True)
 class AllReduceContext:
+    run: Run
     me: str
     clock: Clock
     state: GlobalState
@@ -43,12 +46,14 @@ class AllReduce:
         self, seal: Signed[Seal], base: Seal, blocks: int, context: AllReduceContext
     ) -> None:
         self.seal = seal
+        self.base = base
         self.held = False
         """We have computed the sealed state ourselves, and found nothing wrong."""
+        self.manifests: Sequence[Manifest] = ()
+        """In roster order, once we have them all and have found the seal valid by them."""
         self.over = False
         self.disputes: list[str] = []
         self.changed = Signal()
-        self._base = base
         self._context = context
         self._store = context.state.store
         start = context.clock.block
@@ -59,6 +64,7 @@ class AllReduce:
         """The parts that their own reducer served to us."""
         self._computing = asyncio.Lock()
         message = seal.message
+        self._is_voted_on = context.run.quorum(message.round) > 1
         is_member = context.me in message.members
         self._reduces_all = is_member and members_reduce_all(context.state.rule, message)
 
@@ -67,45 +73,68 @@ class AllReduce:
         me, parts = self._context.me, range(len(seal.reduced))
         mine = [i for i in parts if self._reduces_all or seal.reducer_of(i) == me]
         try:
+            self._check_seal()
             async with self._context.clock.until(self.deadline) as alarm:
                 if not mine and all(place is None for place in seal.reducers):
                     await self._bundle(self.seal.ref, seal.reduced)
-                reducing = [self._reduce(mine)] if mine else []
                 others = (self._pull(i) for i in parts if i not in mine)
-                await all_of(*reducing, *others)
+                await all_of(self._check_and_reduce(mine), *others)
             self.held = not alarm.expired() and not self.disputes
+        except InvalidError as error:
+            self._dispute(error)
         except (NotFoundError, OSError) as error:
             log.warning("round %d: our all-reduce failed: %s", seal.round, error)
         finally:
             self.over = True
             self.changed.notify()
 
-    async def _reduce(self, indices: list[int]) -> None:
-        seal = self.seal.message
+    def _check_seal(self) -> None:
+        context, seal = self._context, self.seal.message
+        check_seal(context.run, context.state.rule, self.base, seal, context.state.manifests(seal))
+
+    async def _check_and_reduce(self, indices: list[int]) -> None:
+        context, seal = self._context, self.seal.message
         missing = [index for index in indices if not self._store.has(seal.reduced[index].digest)]
-        if missing:
-            async with self._context.clock.until(
-                self.reducer_patience + self._context.fetcher.stride
-            ):
-                try:
-                    manifests = await all_of(*map(self._manifest, seal.roster))
-                    await all_of(*(self._reduce_part(index, manifests) for index in missing))
-                except InvalidError as error:
-                    self._dispute(error)
-                except NotFoundError as error:
-                    log.warning("round %d: we could not reduce our parts: %s", seal.round, error)
+        # Where coordinators vote, a peer with nothing to reduce need not fetch every manifest.
+        if missing or not self._is_voted_on or context.me in context.run.all_coordinators:
+            async with context.clock.until(self.reducer_patience + context.fetcher.stride):
+                await self._read_manifests()
+                await self._reduce(missing)
         # Whatever we could not compute we still owe, and any holder's copy is as good.
         await all_of(*map(self._pull, indices))
 
-    async def _manifest(self, member: Member) -> Manifest:
+    async def _read_manifests(self) -> None:
+        context, seal = self._context, self.seal.message
         # From the coordinator first: one dead member must not use up the time of all the others.
-        holders = [self.seal.message.hotkey, member.hotkey]
-        await self._context.fetcher.find(member.manifest, holders, _PASSES)
-        blob = await self._store.read(member.manifest.digest)
-        manifest = open_manifest(self._context.state.rule, self.seal.message, member, blob)
-        if self._reduces_all and member.hotkey != self._context.me:
-            await self._bundle(member.manifest, manifest.parts)
-        return manifest
+        await all_of(
+            *(
+                context.fetcher.find(member.manifest, [seal.hotkey, member.hotkey], _PASSES)
+                for member in seal.roster
+            )
+        )
+        await asyncio.to_thread(self._check_seal)
+        self.manifests = await asyncio.to_thread(
+            lambda: [
+                open_manifest(context.state.rule, seal, each, self._store.get(each.manifest.digest))
+                for each in seal.roster
+            ]
+        )
+        self.changed.notify()
+
+    async def _reduce(self, indices: list[int]) -> None:
+        seal = self.seal.message
+        if self._reduces_all and indices:
+            pairs = zip(seal.roster, self.manifests, strict=True)
+            others = (pair for pair in pairs if pair[0].hotkey != self._context.me)
+            await all_of(*(self._bundle(member.manifest, each.parts) for member, each in others))
+        try:
+            await all_of(*(self._reduce_part(index, self.manifests) for index in indices))
+        except InvalidError as error:
+            if self._is_voted_on:
+                raise  # to the voters, a part that its reducer serves is one that it has checked
+            self._dispute(error)
+        except NotFoundError as error:
+            log.warning("round %d: we could not reduce our parts: %s", seal.round, error)
 
     async def _bundle(self, listing: BlobRef, refs: Sequence[BlobRef]) -> None:
         context, seal = self._context, self.seal.message
@@ -113,7 +142,7 @@ class AllReduce:
             async with context.clock.until(self._member_patience):
                 await context.fetcher.fetch_bundle(seal.hotkey, listing.digest, refs)
 
-    async def _reduce_part(self, index: int, manifests: list[Manifest]) -> None:
+    async def _reduce_part(self, index: int, manifests: Sequence[Manifest]) -> None:
         await all_of(*(self._from_member(each.hotkey, each.parts[index]) for each in manifests))
         rule, seal = self._context.state.rule, self.seal.message
         async with self._computing:
@@ -141,7 +170,7 @@ class AllReduce:
                 await self._context.fetcher.find(ref, [*spare, seal.hotkey], _PASSES)
         try:
             async with self._computing:
-                await asyncio.to_thread(self._context.state.replay, index, self._base, seal)
+                await asyncio.to_thread(self._context.state.replay, index, self.base, seal)
         except InvalidError as error:
             self._dispute(error)
 

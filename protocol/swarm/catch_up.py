@@ -11,6 +11,7 @@ import random
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from transformers import PretrainedConfig
@@ -19,13 +20,16 @@ from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.progress import Progress
 from protocol.base.signing import digest_of
 from protocol.base.tasks import all_of
+from protocol.commitments.votes import NO_VOTES, elected
 from protocol.messages import Anchor, BlobRef, Seal, Signed
 from protocol.state import archive as paths
 from protocol.state.archive import Archive, open_seal
 from protocol.state.chain_view import ChainView
 from protocol.state.checkpoint import is_weights_file, read_checkpoint
+from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.swarm.fetching import Fetcher
+from protocol.validity import check_seal
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +49,7 @@ class CatchUp:
         self,
         me: str,
         config: PretrainedConfig,
+        clock: Clock,
         state: GlobalState,
         view: ChainView,
         fetcher: Fetcher,
@@ -54,6 +59,7 @@ class CatchUp:
         self._me = me
         self._run = archive.run
         self._config = config
+        self._clock = clock
         self._state = state
         self._store = state.store
         self._view = view
@@ -61,11 +67,14 @@ class CatchUp:
         self._archive = archive
         self._scratch = scratch
         self._failures = 0
+        self._invalid: dict[str, str] = {}
+        """By digest, what is wrong with a seal: the evidence may not be ours for long."""
         self._parts = range(state.rule.layout.parts)
 
     async def reach(self, head: Anchor) -> None:
         """One attempt. If it raises `UnavailableError`, the next goes on from what this one got."""
         seals = await self._seals(head)
+        await self._check(seals)
         await self._replay(seals)
         lacking = self._lacking(seals)
         # Miners' uplinks are precious, so the bulk comes from the Hub if it can.
@@ -88,6 +97,7 @@ class CatchUp:
         """The chain of seals back from the head, as far as peers keep it and we can get it."""
         seals = [await self._seal(head, ())]
         applied = self._state.applied
+        applied = applied if applied and not self._run.is_void(applied.round) else None
         while (previous := seals[-1].message.previous) and (
             len(seals) <= self._run.spec.publish.keep_rounds
         ):
@@ -98,6 +108,31 @@ class CatchUp:
             except (UnavailableError, InvalidError):
                 break
         return seals
+
+    async def _check(self, seals: Seals) -> None:
+        """By the manifests that we hold, or that can still be had where nobody has voted."""
+        head, run = seals[0].message, self._run
+        if (votes := self._view.tracker.head.votes) != NO_VOTES and (
+            self._view.head.digest == seals[0].ref.digest
+            and elected(run, self._view.head, votes) != head.hotkey
+        ):
+            raise InvalidError("the votes are for another coordinator's seal")
+        if run.quorum(head.round) == 1 and head.round == run.round_at(self._clock.block):
+            async with self._clock.until(self._clock.block + self._fetcher.stride):
+                find = self._fetcher.find
+                await all_of(*(find(e.manifest, [head.hotkey, e.hotkey], 1) for e in head.roster))
+        new = takewhile(lambda pair: pair[0] not in self._state.recent, pairwise(seals))
+        for seal, base in new:
+            if problem := self._invalid.get(seal.ref.digest):
+                raise InvalidError(problem)
+            try:
+                await asyncio.to_thread(self._check_seal, seal.message, base.message)
+            except InvalidError as error:
+                self._invalid[seal.ref.digest] = str(error)
+                raise
+
+    def _check_seal(self, seal: Seal, base: Seal) -> None:
+        check_seal(self._run, self._state.rule, base, seal, self._state.manifests(seal))
 
     async def _seal(self, anchor: Anchor, later: Seals) -> Signed[Seal]:
         for known in (*self._state.recent, self._run.genesis):
@@ -128,6 +163,9 @@ class CatchUp:
                 except NotFoundError:
                     continue
                 except InvalidError as error:
+                    if self._run.quorum(seal.round) == 1:
+                        raise
+                    # A majority has computed the sealed state, so the fault is ours.
                     log.error("round %d: %s; fetching the piece instead", seal.round, error)
                     continue
                 depths[index] -= 1
@@ -199,6 +237,8 @@ class CatchUp:
         archive, folder = self._archive, self._scratch / "checkpoint"
         try:
             commit = await archive.latest()
+            if self._run.is_void((await archive.index(commit)).checkpoint):
+                commit = await archive.tagged(self._run.origin.round)
             round = (await archive.index(commit)).checkpoint
             seal = next((each.message for each in seals if each.message.round == round), None)
             if seal is None or all(map(self._store.has, seal.pieces)):

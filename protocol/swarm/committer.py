@@ -4,8 +4,10 @@ import asyncio
 import logging
 
 from protocol.base.errors import NotSentError, UnavailableError
-from protocol.base.interfaces import CommitmentLog, Transport
-from protocol.commitments import MAX_LENGTH, Commitment
+from protocol.base.interfaces import CommitmentLog, SubnetRules, Transport
+from protocol.commitments import MAX_LENGTH, Commitment, allowance
+from protocol.commitments.head import Head
+from protocol.commitments.votes import NO_VOTES
 from protocol.messages import Anchor
 from protocol.run import Run
 from protocol.state.chain_view import REFRESH_BLOCKS, ChainView
@@ -26,7 +28,7 @@ class Committer:
         transport: Transport,
         clock: Clock,
         view: ChainView,
-        allowance: int,
+        rules: SubnetRules,
     ) -> None:
         self._run = run
         self._me = me
@@ -35,7 +37,7 @@ class Committer:
         self._transport = transport
         self._clock = clock
         self._view = view
-        self._allowance = allowance
+        self._rules = rules
         self._reserved_for = 0
         self._writing = asyncio.Lock()
 
@@ -44,12 +46,12 @@ class Committer:
         round has settled we write nothing else, which could erase it after others applied it."""
         self._reserved_for = round
 
-    async def anchor(self, anchor: Anchor, last_chance: int) -> None:
+    async def anchor(self, anchor: Anchor, votes: bytes, last_chance: int) -> None:
         """Sent again, until that block, only if it certainly did not go out: a repeat that came
         late would replace one that counted."""
         while True:
             try:
-                return await self._commit(anchor)
+                return await self._commit(Head(anchor, votes))
             except NotSentError as error:
                 log.warning("round %d: our anchor did not go out: %s", anchor.round, error)
                 await self._clock.pause()
@@ -57,12 +59,12 @@ class Committer:
                     raise
 
     async def run(self) -> None:
-        """Keep our current address on the chain."""
+        """Keep our address on the chain, and the head too if nothing else there shows it."""
 
         def may_write() -> bool:
             last = self._reserved_for
             decided = not last or self._view.has_settled(self._run.round(last))
-            return decided and not self.is_committed
+            return decided and (not self.is_committed or self._owes_testimony())
 
         while True:
             await self._view.changed.wait_for(may_write)
@@ -78,29 +80,51 @@ class Committer:
     def is_committed(self) -> bool:
         """Whether the chain shows where we are now."""
         current = self._view.commitments.get(self._me)
-        ours = Commitment.parse(self._encode(None), self._run)
-        return (
-            current is not None
-            and ours is not None
-            and (current.peer_id, current.multiaddrs, current.repo)
-            == (ours.peer_id, ours.multiaddrs, ours.repo)
-        )
+        if current is None:
+            return False
+        # With the same anchors, since their length decides what else has room.
+        kept = {"head": current.head, "anchor": current.anchor, "votes": current.votes}
+        ours = self._commitment(None).model_copy(update=kept)
+        return self._encode(ours) == self._view.written[self._me].data
 
-    async def _commit(self, anchor: Anchor | None) -> None:
+    def _owes_testimony(self) -> bool:
+        view, after = self._view, self._view.tracker.testify_after
+        if after is None or self._named_head() is None:
+            return False
+        current = view.commitments.get(self._me)
+        stands = current is not None and (current.head, current.anchor) == (view.head, None)
+        return not (stands and view.written[self._me].block > after)
+
+    def _named_head(self) -> Head | None:
+        """The head, if we should name it, and can: a restart loses its votes."""
+        run, tracker = self._run, self._view.tracker
+        head, is_disputed = tracker.head, tracker.testify_after is not None
+        if head.anchor == run.origin:
+            return head if is_disputed else None
+        if run.quorum(head.anchor.round) > 1 and head.votes == NO_VOTES:
+            return None
+        return head if is_disputed or self._me in run.all_coordinators else None
+
+    async def _commit(self, new: Head | None) -> None:
         async with self._writing:
-            await self._chain.commit(self._encode(anchor))
+            await self._chain.commit(self._encode(self._commitment(new)))
 
-    def _encode(self, anchor: Anchor | None) -> bytes:
-        coordinates = self._me in self._run.all_coordinators
-        limit = self._allowance if coordinates else MAX_LENGTH
-        return self._commitment(anchor).encode(self._run, limit)
+    def _encode(self, commitment: Commitment) -> bytes:
+        run, limit = self._run, MAX_LENGTH
+        if self._me in run.all_coordinators:
+            limit = allowance(run.spec_for(run.round_at(self._clock.block)), self._rules)
+        return commitment.encode(run, limit)
 
-    def _commitment(self, anchor: Anchor | None) -> Commitment:
-        address = self._transport.address
+    def _commitment(self, new: Head | None) -> Commitment:
+        address, old = self._transport.address, self._named_head()
+        if new and old and (old.votes, new.votes) != (NO_VOTES, NO_VOTES):
+            old = None  # there is room for one seal's votes, and witnesses can repeat the old one
+        voted = new or old
         return Commitment(
             peer_id=address.peer_id,
             multiaddrs=address.multiaddrs,
             repo=self._repo,
-            head=self._view.head if self._me in self._run.all_coordinators else None,
-            anchor=anchor,
+            head=old.anchor if old else None,
+            anchor=new.anchor if new else None,
+            votes=voted.votes if voted else NO_VOTES,
         )

@@ -92,6 +92,6 @@ class Discovery:
 
     async def _greet(self, validator: str) -> None:
         try:
-            await self._rpc.ask(validator, Request(Kind.HELLO), 0)
+            await self._rpc.ask(validator, Request(Kind.HELLO, round=self._view.head.round), 0)
         except (UnavailableError, InvalidError) as error:
             log.debug("validator %s did not answer: %s", validator, error)

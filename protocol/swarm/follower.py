@@ -130,15 +130,12 @@ class Follower:
     async def _reach_head(self) -> None:
         state = self._state
         while not state.is_at(head := self._view.head):
-            applied = state.applied
-            if applied and head != applied and head.round <= applied.round:
-                raise UnavailableError(
-                    f"the chain's head is round {head.round} ({head.digest[:12]}), but we have "
-                    f"applied round {applied.round} ({applied.digest[:12]})"
-                )
             try:
                 await self._catch_up.reach(head)
             except InvalidError as error:
-                raise UnavailableError(f"round {head.round}'s seal is invalid: {error}") from None
+                raise UnavailableError(
+                    f"we will not apply round {head.round}'s seal: {error}; the run's owner can "
+                    "roll it back with `node amend`"
+                ) from None
             except OSError as error:
                 raise UnavailableError(disk_trouble(error)) from None

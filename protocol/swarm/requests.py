@@ -20,7 +20,8 @@ LONG_POLL_SECONDS = 5.0
 
 class Kind(IntEnum):
     HELLO = 0
-    """Opens a connection, so that a peer with no inbound port can be called back."""
+    """Opens a connection, so that a peer with no inbound port can be called back. `round` is the
+    caller's head."""
     PROBE = 1
     """The digest is a nonce; the reply is a signed pong."""
     ANNOUNCE = 2
@@ -32,6 +33,9 @@ class Kind(IntEnum):
     """To a validator, from anyone, and so with no record: `round` holds a port to try, or 0."""
     PARTS = 6
     """Since version 2: the digest names a manifest or a seal; the reply is its parts, joined."""
+    VOTE = 7
+    """Since version 2, between coordinators: the digest names an offered seal; the reply is a vote,
+    or empty while the callee is still checking."""
 
 
 class Request(NamedTuple):

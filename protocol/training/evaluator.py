@@ -31,16 +31,26 @@ class Metrics:
     tokens: int
 
 
+class AbandonedError(Exception):
+    """Nobody waits for the result any more."""
+
+
 class Evaluator:
     """Its weights are zeros until `load`. Call it from one thread at a time."""
 
     def __init__(self, model_config: PretrainedConfig, local: LocalConfig) -> None:
         self.device = devices.choose_device(local.device)
+        self.is_abandoned: Callable[[], bool] = lambda: False
+        """Asked before each pass, and each stretch of weights that is loaded."""
         self._micro_batch = local.micro_batch
         model = blank_model(model_config)
         model.generation_config = GenerationConfig()  # No end token: a sample has its full length.
         self._flat = place_flat(model, self.device)
         self.network = Network(model).eval().requires_grad_(False)
+
+    def check_wanted(self) -> None:
+        if self.is_abandoned():
+            raise AbandonedError
 
     def load(self, flat: Tensor) -> None:
         check_flat(flat, len(self._flat))
@@ -48,6 +58,7 @@ class Evaluator:
 
     def load_span(self, span: slice, values: Tensor) -> None:
         """One stretch of the flat weights, so that the host need not hold them all."""
+        self.check_wanted()
         self._flat[span] = values
 
     def add_span(self, span: slice, values: Tensor, sign: int) -> None:
@@ -110,8 +121,11 @@ class Evaluator:
         size = self._micro_batch or max(_PASS_TOKENS[self.device.type] // (rows.shape[1] - 1), 1)
         while True:
             try:
-                chunks = (chunk for some in rows.split(size) for chunk in self.network.logits(some))
-                return torch.cat([measure(*chunk) for chunk in chunks]).cpu()
+                measures = []
+                for some in rows.split(size):
+                    self.check_wanted()
+                    measures += [measure(*chunk) for chunk in self.network.logits(some)]
+                return torch.cat(measures).cpu()
             except torch.OutOfMemoryError as error:
                 if size == 1:
                     raise devices.out_of_memory(self.device) from error

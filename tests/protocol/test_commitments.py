@@ -6,9 +6,10 @@ from protocol.base.errors import InvalidError
 from protocol.base.interfaces import Neuron, Written
 from protocol.commitments import MAX_LENGTH, Commitment, Pin, find_head
 from protocol.commitments.peers import SHORT_LENGTH
+from protocol.commitments.votes import NO_VOTES, pack_votes, statement, votes_length
 from protocol.messages import Amendment, Anchor, anchor_of
 from protocol.run import Run
-from tests.protocol.runs import address, run_of
+from tests.protocol.runs import address, key, run_of, spec_of
 
 RUN = run_of()
 RUN_2 = run_of(version=2)
@@ -91,8 +92,9 @@ IP4, IP6 = "/ip4/203.0.113.255/tcp/65535", "/ip6/2001:db8:1:2:3:4:5:6/tcp/1"
 def test_a_short_commitment_keeps_its_anchors_and_votes_and_then_an_address(
     limit, multiaddrs, kept, repo
 ):
+    votes = b"\2\0" + b"f" * 64
     whole = Commitment(
-        peer_id=PEER_ID, multiaddrs=multiaddrs, repo="user/repo", head=A1, anchor=A2, votes="f" * 64
+        peer_id=PEER_ID, multiaddrs=multiaddrs, repo="user/repo", anchor=A2, votes=votes
     )
     data = whole.encode(RUN_2, limit)
     assert len(data) <= limit
@@ -113,7 +115,7 @@ def test_coordinators_take_turns_in_a_round_with_no_slot_for_each():
     turns = [[names.index(slot.hotkey) for slot in run.round(n).slots] for n in (1, 2, 3, 4)]
     assert turns == [[0, 1], [1, 2], [2, 0], [0, 1]]
     assert find_head(run, {names[2]: wrote(160, A1, run=run)}).round == 0
-    assert find_head(run, {names[2]: wrote(200, head=A1, run=run)}) == A1
+    assert find_head(run, {names[2]: wrote(200, head=A1, run=run)}).round == 0
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
@@ -149,3 +151,48 @@ def test_a_run_must_be_signed_by_its_owner_as_it_stands():
 )
 def test_a_permit_alone_makes_no_validator(name, stake, permit, expected):
     assert RUN.is_validator(Neuron(0, address(name), 0, stake, permit), 1) is expected
+
+
+THREE = run_of(version=2, coordinators=[address(name) for name in ("first", "second", "third")])
+
+
+def voted(voter, anchor=A1, sealer="first"):
+    vote = key(voter).sign(statement(THREE.id, anchor, address(sealer)))
+    return pack_votes(THREE, 1, address(sealer), {address(voter): vote})
+
+
+@pytest.mark.parametrize(
+    ("votes", "counts"),
+    [
+        (voted("second"), True),
+        (voted("third"), True),
+        (NO_VOTES, False),
+        (voted("first"), False),
+        (voted("second", B1), False),
+        (voted("third", sealer="second"), False),
+        (voted("second")[:-1] + b"?", False),
+        (b"\x80" + voted("second")[1:], False),
+    ],
+)
+def test_with_three_coordinators_an_anchor_needs_anothers_vote_for_that_very_seal(votes, counts):
+    commitment = Commitment(peer_id="Peer", multiaddrs=(), repo=None, anchor=A1, votes=votes)
+    head = find_head(THREE, {address("first"): Written(160, commitment.encode(THREE))})
+    assert (head == A1) is counts
+
+
+@pytest.mark.parametrize(
+    ("version", "count", "stated", "needed"),
+    [(1, 3, None, 1), (2, 2, None, 1), (2, 2, 2, 2), (2, 1, 2, 1), (2, 3, 1, 2), (2, 8, None, 5)],
+)
+def test_the_quorum_is_a_majority_of_three_or_more(version, count, stated, needed):
+    coordinators = [address(f"c{number}") for number in range(count)]
+    spec = spec_of(version=version, coordinators=coordinators, quorum=stated, blocks_per_round=200)
+    assert spec.votes_needed == needed
+    votes = bytes([2 ** (needed - 1) - 1]).ljust(votes_length(needed - 1), b"v")
+    largest = Commitment(peer_id=PEER_ID, multiaddrs=(IP6,), repo=None, anchor=A1, votes=votes)
+    assert Commitment.parse(largest.encode(RUN_2), RUN_2) == largest
+
+
+def test_since_version_2_a_repeated_head_does_not_outrank_an_anchor():
+    written = {"first": wrote(200, head=A1, run=RUN_2), "second": wrote(180, B1, run=RUN_2)}
+    assert find_head(RUN_2, {address(name): each for name, each in written.items()}) == B1

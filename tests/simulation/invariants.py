@@ -7,6 +7,7 @@ import torch
 from protocol.base.reasons import Code, code_of
 from protocol.base.signing import digest_of
 from protocol.commitments import find_head
+from protocol.commitments.head import witnessed_head
 from protocol.messages import Manifest, anchor_of, open_signed
 from protocol.messages.reduction import reduce_part
 from protocol.state.archive import INDEX, Index
@@ -43,7 +44,12 @@ def one_chain_of_seals(world):
 
 
 def chain_head(world):
-    return find_head(world.run, world.ledger.commitments(world.block))
+    """As a newcomer reads it from the last block alone."""
+    written = world.ledger.commitments(world.block)
+    neurons = {each.hotkey: each for each in world.ledger.neurons(world.block)}
+    head = find_head(world.run, written)
+    witnessed = witnessed_head(world.run, written, neurons, head.round)
+    return witnessed[0].anchor if witnessed else head
 
 
 def states_are_the_sealed_ones(world):
@@ -65,6 +71,8 @@ def merged_bytes_are_the_signed_ones(world):
         manifests = [open_signed(Manifest, blob, seal.run).message for blob in blobs]
         base = world.seals[seal.previous.digest].message
         assert {manifest.base for manifest in manifests} == {base.state_digest}
+        assert [each.tokens for each in manifests] == [each.tokens for each in seal.roster]
+        assert seal.block <= world.run.round(seal.round).end
         for index, digest in enumerate(seal.pieces):
             reduced = reduce_part(rule, seal, manifests, index, world.blobs.__getitem__)
             piece = rule.step(index, world.blobs[base.pieces[index]], reduced)
@@ -91,7 +99,8 @@ def codes_are_what_version_1_would_derive(world):
         for round in range(1, world.run.round_at(world.block) + 1):
             report = world.report(round, validator)
             for verdict in report.verdicts if report else ():
-                assert verdict.code == code_of(verdict.reason) != Code.UNKNOWN, verdict
+                if verdict.code not in (Code.LEFT_OUT, Code.OUTVOTED):
+                    assert verdict.code == code_of(verdict.reason) != Code.UNKNOWN, verdict
 
 
 def check_fairness(world, storm):
@@ -111,17 +120,19 @@ def check_fairness(world, storm):
             fit[node] = in_peace(node, number) and _was_at_head(world, node, number)
         if seal is None:
             miners = [node for node in world.miners if fit[node]]
-            for node in world.validators[:2]:
-                window = run.boundary(number), run.boundary(number + 1)
+            window = run.boundary(number), run.boundary(number + 1)
+            able = [node for node in world.coordinators if fit[node] and node not in world.liars]
+            for node in able if len(able) >= run.quorum(number) else ():
                 has_hub = not storm.disturbed(node, *window, HUB_FAULTS)
-                assert not (fit[node] and miners and has_hub), f"round {number} was skipped"
+                has_slot = run.round(number).slot_of(node.address)
+                assert not (miners and has_hub and has_slot), f"round {number} was skipped"
             continue
-        for validator in world.validators:
+        for validator in world.honest_validators:
             if fit[validator] and fit[world.by_address[seal.hotkey]]:
                 verdicts = world.verdicts(number, validator)
                 for node in filter(fit.get, world.miners):
                     verdict = verdicts[node.name]
-                    assert verdict.status == "SUCCESS", (
+                    assert verdict.status == "SUCCESS" and verdict.tokens, (
                         f"round {number}: {validator.name} blames {node.name}: {verdict.reason}"
                     )
 
@@ -145,15 +156,17 @@ def check_recovery(world, last):
         assert node.error is None and anchor_of(node.peer.state.head) == head, node.name
     for node in world.miners:
         assert torch.equal(node.role.contributor.feedback.ref, weights), f"{node.name} has drifted"
-    for validator in (None, *world.validators):
-        assert set(world.statuses(last, validator).values()) == {"SUCCESS"}
+    for validator in world.honest_validators if world.liars else (None, *world.validators):
+        verdicts = world.verdicts(last, validator)
+        honest = (each for name, each in verdicts.items() if world.nodes[name] not in world.liars)
+        assert not [each for each in honest if each.status != "SUCCESS"]
     repo = world.repos[world.run.repo]
     assert Index.model_validate_json(repo.commits[repo.head][INDEX]).round == last
 
 
 def check_rates(world):
     """At 12 s a block: a request a second, 1,000 Hub calls in 5 minutes, 30 commits an hour."""
-    for node in world.nodes.values():
+    for node in set(world.nodes.values()) - set(world.liars):
         assert node.chain_requests <= world.now, f"{node.name} asks too much of the chain"
         assert node.hub_requests <= 200 * world.now / 300, f"{node.name} asks too much of the Hub"
     for name, repo in world.repos.items():
@@ -161,3 +174,13 @@ def check_rates(world):
             sum(at <= time < at + 3600 for time in repo.times) for at in repo.times or [0]
         )
         assert busiest < 30, f"{name} gets too many commits"
+
+
+def check_nobody_honest_is_caught(world):
+    for validator in world.honest_validators:
+        for round in range(1, world.run.round_at(world.block) + 1):
+            if report := world.report(round, validator):
+                assert all(audit.passed for audit in report.audits), report.audits
+                for verdict in report.verdicts:
+                    is_liar = world.by_address[verdict.hotkey] in world.liars
+                    assert is_liar or verdict.code != Code.OUTVOTED, verdict

@@ -1,5 +1,6 @@
 """One seed's whole story. `python -m tests.simulation.seeds FIRST COUNT` plays many; with a COUNT
-of 1 it shows the script and every node's log."""
+of 1 it shows the script and every node's log. With `liars` after them, a minority of three or five
+coordinators lies, and the screening and the audits are on."""
 
 import gc
 import logging
@@ -7,17 +8,19 @@ import multiprocessing
 import random
 import sys
 import traceback
+from functools import partial
 
+from node.devnet.misbehaving.liars import LIARS
 from protocol.base.signing import digest_of
 from tests.simulation import invariants
 from tests.simulation.chaos import CALM_ROUNDS, STORMY_ROUNDS, Storm, script
 from tests.simulation.virtual import PROCESS
-from tests.simulation.world import simulate
+from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, simulate
 
 CODECS = ({}, {"codec": "sparse", "outer_momentum": 0.0})
 
 
-def play(seed, faults=None):
+def play(seed, faults=None, *, with_liars=False):
     """Returns a digest of everything that happened, with its times."""
     draw = random.Random(f"world {seed}")
 
@@ -38,16 +41,24 @@ def play(seed, faults=None):
         invariants.check_safety(world)
         invariants.check_fairness(world, storm)
         invariants.check_recovery(world, last + CALM_ROUNDS)
+        invariants.check_nobody_honest_is_caught(world)
         invariants.check_rates(world)
         return digest_of(repr(world.trace).encode())
 
-    miners = draw.randint(3, 4)
-    return simulate(story, seed, miners=miners, spec={"update": draw.choice(CODECS)})
+    options = {"miners": draw.randint(3, 4), "spec": {"update": draw.choice(CODECS)}}
+    if with_liars:
+        count = draw.choice((3,) * 9 + (5,))
+        places = draw.sample(range(count), count // 2)
+        options["spec"] |= SCREENED
+        options |= {"validators": count, "coordinators": count, "step_blocks": SCREENED_STEP_BLOCKS}
+        options["liars"] = {place: draw.choice(list(LIARS)) for place in places}
+        logging.info("%s", options)
+    return simulate(story, seed, **options)
 
 
-def _failure_of(seed):
+def _failure_of(seed, with_liars):
     try:
-        play(seed)
+        play(seed, with_liars=with_liars)
     except Exception:  # noqa: BLE001  (reported with its seed, and the rest go on)
         return f"seed {seed}: {traceback.format_exc(limit=-3)}"
     return None
@@ -59,18 +70,19 @@ def _name_the_node(record):
     return True
 
 
-def main(first, count):
+def main(first, count, with_liars):
     if count == 1:
         logging.basicConfig(level=logging.INFO, format="%(where)s %(message)s")
         logging.root.handlers[0].addFilter(_name_the_node)
-        print(play(first))
+        print(play(first, with_liars=with_liars))
         return 0
     logging.disable(logging.CRITICAL)
     failures = 0
-    _failure_of(first)  # so that the workers inherit what transformers imports lazily
+    failure_of = partial(_failure_of, with_liars=with_liars)
+    failure_of(first)  # so that the workers inherit what transformers imports lazily
     gc.freeze()
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=20) as pool:
-        for failure in filter(None, pool.imap(_failure_of, range(first, first + count), 2)):
+        for failure in filter(None, pool.imap(failure_of, range(first, first + count), 2)):
             failures += 1
             print(failure, flush=True)
     print(f"{count - failures} passed, {failures} failed")
@@ -78,4 +90,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), with_liars=sys.argv[3:] == ["liars"]))

@@ -4,12 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import TrainerState
 
-from node.owner.launching.amend import amend
+from node.owner.launching.amend import amend, rollback_to, take_over
 from protocol.base.errors import OperatorError
+from protocol.commitments.owner import ownership_problem
 from protocol.messages import Amendment
 from protocol.training.config import RateSchedule
+from tests.protocol.runs import key
 from tests.simulation import invariants
 from tests.simulation.services import SimChain, SimHub
 from tests.simulation.world import simulate
@@ -21,6 +24,10 @@ async def amend_as_owner(world, **changes):
     owner = world.nodes.get("owner") or world.add("owner")
     chain = SimChain(world, owner)
     await amend(world.run, Amendment(**changes), world.owner, SimHub(world, None), chain)
+
+
+async def roll_back(world, number):
+    return await rollback_to(world.run, number, SimHub(world, None))
 
 
 def test_new_coordinators_and_a_new_schedule_hold_from_their_round():
@@ -74,7 +81,10 @@ def test_an_amendment_needs_notice_and_the_owners_hotkey():
         with pytest.raises(OperatorError, match="from round 2 on"):
             await amend_as_owner(world, from_round=1, rounds=5)
         with pytest.raises(OperatorError, match="only the run's owner"):
-            await amend(world.run, Amendment(from_round=9), world.miners[0].hotkey, None, None)
+            miner = world.miners[0]
+            await amend(
+                world.run, Amendment(from_round=9), miner.hotkey, None, SimChain(world, miner)
+            )
 
     simulate(story, miners=1, validators=1)
 
@@ -118,3 +128,79 @@ def test_an_amendment_straight_after_another_keeps_both():
         assert len(world.miners[0].peer.run.amendments) == 2
 
     simulate(story, miners=1, validators=1)
+
+
+def test_a_run_goes_on_from_the_round_that_it_is_rolled_back_to(caplog):
+    async def story(world):
+        asleep, late = world.miners[1], world.add("late")
+        await world.reach(world.ledger.head)
+        world.start_all()
+        late.kill()
+        await world.finish_round(4)
+        with pytest.raises(OperatorError, match=r"no checkpoint of round 3.*as round 4 was"):
+            await roll_back(world, 3)
+        asleep.kill()
+        target = await roll_back(world, 2)
+        await amend_as_owner(world, from_round=7, rollback=target)
+        await world.finish_round(5)
+        asleep.start()
+        late.start()
+        await world.finish_round(7)
+        assert world.seal(7).previous == target and world.seal(6) is None
+        assert len(world.seal(7).roster) == 3
+        for member in world.seal(7).roster:  # none claims work that was done on the void rounds
+            claim = json.loads(world.blobs[member.manifest.digest])["message"]
+            assert min(claim["block_list"]) >= world.run.boundary(5)
+        weights = world.validators[0].peer.state.weights(world.seal(7))
+        for node in (*world.miners, late):
+            assert torch.equal(node.role.contributor.feedback.ref, weights)
+        repo = world.repos[world.run.repo]
+        assert json.loads(repo.commits[repo.head]["swarm.json"])["checkpoint"] == 7
+
+    simulate(story, miners=2)
+    assert "rolled the run back to round 2; it goes on with round 7" in caplog.text
+
+
+def test_a_version_1_run_keeps_its_released_amendments():
+    assert "rollback" not in Amendment(from_round=3).model_dump_json()
+
+    async def story(world):
+        with pytest.raises(OperatorError, match="version 1 run cannot be rolled back"):
+            await roll_back(world, 0)
+
+    simulate(story, miners=0, spec={"version": 1})
+
+
+@pytest.mark.parametrize("change", ["swap", "takeover"])
+def test_a_new_owner_takes_the_run_over_with_its_amendments_and_the_old_has_no_say(change):
+    async def story(world):
+        run, hub, old = world.run, SimHub(world, None), world.owner.ss58_address
+        world.start_all()
+        await amend_as_owner(world, from_round=3, coordinators=(world.validators[1].address,))
+        if change == "swap":
+            world.swap_hotkey(heir := world.nodes["owner"], "heir")
+        else:
+            world.ledger.set_owner((heir := world.add("heir")).address)
+        await world.finish_round(2)
+        chain, run.amendments = SimChain(world, heir), ()
+
+        def problem():
+            return ownership_problem(run, heir.address, world.ledger.commitments(world.block))
+
+        assert "--take-over-from" in problem()
+        with pytest.raises(OperatorError, match="first take it over"):
+            await amend(run, Amendment(from_round=9), heir.hotkey, hub, chain)
+        with pytest.raises(OperatorError, match="only the run's owner"):
+            await amend(run, Amendment(from_round=9), key("owner"), hub, chain)
+        assert (await take_over(run, old, heir.address, hub, chain)).count == 1
+        assert problem() is None
+        await amend(run, Amendment(from_round=5, rounds=5), heir.hotkey, hub, chain)
+        fresh = world.miners[0]
+        fresh.kill()
+        fresh.wipe()
+        fresh.start()
+        await world.finish_round(6)
+        assert world.seal(5).hotkey == world.validators[1].address and world.seal(6) is None
+        assert fresh.address in world.seal(5).members
+
+    simulate(story, miners=1)

@@ -141,8 +141,7 @@ def test_wrong_arithmetic_is_disputed_with_evidence_and_blames_no_miner(caplog):
 
         def biased(*args):
             screening = honest(*args)
-            first, *others = screening.accepted
-            accepted = (first._replace(weight=first.weight / 3), *others)
+            accepted = tuple(each._replace(clip=each.clip / 3) for each in screening.accepted)
             return type(screening)(
                 accepted, screening.rejections, screening.caps, screening.reduced
             )

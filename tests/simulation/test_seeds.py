@@ -17,9 +17,14 @@ from tests.simulation.seeds import play
 from validator.judging.peer_checker import PeerChecker
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(20))
 def test_the_invariants_hold_through_a_storm(seed):
     play(seed)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_they_hold_with_lying_coordinators_too(seed):
+    play(seed, with_liars=True)
 
 
 def test_a_seed_replays_exactly():

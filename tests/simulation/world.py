@@ -9,11 +9,13 @@ import shutil
 import tempfile
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from node.devnet.chain.ledger import Ledger
+from node.devnet.misbehaving.liars import build_liar
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner, contributor_for
@@ -38,6 +40,9 @@ from validator.loop import Validator
 
 BLOCK_SECONDS = 12.0
 STEP_BLOCKS = 20
+SCREENED = {"incentives": {"audits": 1, "audit_rows": 8, "check_rows": 8}}
+SCREENED_STEP_BLOCKS = 5
+"""With these, a round has steps enough for every test of the screening, and audits expect a fit."""
 LOCAL = LocalConfig(device="cpu")
 SPEC = {
     "version": 2,
@@ -99,7 +104,7 @@ class SimTrainingThread:
         await asyncio.sleep(BLOCK_SECONDS)
         while True:
             self._process.node.steps += self._step()
-            await asyncio.sleep(STEP_BLOCKS * BLOCK_SECONDS)
+            await asyncio.sleep(self._process.world.step_blocks * BLOCK_SECONDS)
 
     def stop(self):
         pass
@@ -143,9 +148,11 @@ class Process:
         self.dead, node.process = True, None
 
 
-def build_validator(process, shards):
+def build_validator(process, shards, lie=None):
     peer = process.peer
-    return Validator(peer, Evaluator(peer.config, LOCAL), shards)
+    return (partial(build_liar, lie) if lie else Validator)(
+        peer, Evaluator(peer.config, LOCAL), shards
+    )
 
 
 def build_miner(process, shards, miner=Miner, contributor=Contributor):
@@ -222,7 +229,12 @@ class World:
         rules=None,
         shard_tokens=2**26,
         cache_bytes=2**33,
+        coordinators=2,
+        liars=None,
+        step_blocks=STEP_BLOCKS,
     ):
+        """`liars` gives, by a validator's place, its kind of lie."""
+        self.step_blocks, liars = step_blocks, liars or {}
         self._shard_tokens, self.cache_bytes = shard_tokens, cache_bytes
         self.folder, self.random = folder, random.Random(f"network {seed}")
         self.owner = key("owner")
@@ -238,8 +250,13 @@ class World:
         self.validators = [
             self.add(f"v{i}", build_validator, stake=1e4 * (i < permits)) for i in range(validators)
         ]
+        for place, kind in liars.items():
+            self.validators[place].build = partial(build_validator, lie=kind)
+        self.liars = [self.validators[place] for place in liars]
+        self.honest_validators = [node for node in self.validators if node not in self.liars]
+        self.coordinators = self.validators[:coordinators]
         self.miners = [self.add(f"m{i}") for i in range(miners)]
-        coordinators = [node.address for node in self.validators[:2]]
+        coordinators = [node.address for node in self.coordinators]
         self._spec = validate_spec(SPEC | {"coordinators": coordinators} | (spec or {}), "the spec")
 
     def add(self, name, build=build_miner, *, inbound=True, stake=0.0, replace=None):
@@ -285,6 +302,14 @@ class World:
     @property
     def block(self):
         return self.ledger.finalized
+
+    def swap_hotkey(self, node, name):
+        """The machine stops, and has that name's hotkey when it is started again."""
+        node.kill()
+        node.wipe()
+        self.ledger.swap_hotkey(node.address, key(name).ss58_address)
+        node.hotkey, node.address = key(name), key(name).ss58_address
+        self.by_address[node.address] = node
 
     def start_all(self):
         for node in self.nodes.values():

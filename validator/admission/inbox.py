@@ -89,7 +89,8 @@ class Inbox:
             self._note(round, hotkey, blob)
 
     async def answer_greeting(self, caller: str, request: Request) -> bytes:
-        self._attendance.hear(caller, self._clock.block)
+        is_behind = request.round < self._view.head.round
+        self._attendance.hear(caller, self._clock.block, is_behind=is_behind)
         return b""
 
     async def answer(self, caller: str, request: Request) -> bytes:

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.schema import as_reason
 from protocol.base.signing import digest_of
 from protocol.base.tasks import all_of
-from protocol.messages import Audit, BlobRef, Manifest, Member, Seal, Signer
+from protocol.messages import Audit, BlobRef, Manifest, Member, Seal, Signed, Signer
 from protocol.messages.reduction import open_manifest, reduce_part
 from protocol.run import Run
 from protocol.state.chain_view import ChainView
@@ -68,8 +68,10 @@ class RoundAudit:
         self._base = base
         self._findings = Findings()
 
-    async def run(self, history: History) -> Findings:
+    async def run(self, history: History, upheld: Iterable[Signed[Manifest]] = ()) -> Findings:
+        """`upheld` are those that we pay although the seal leaves them out."""
         seal = self._seal
+        members = {member.hotkey: member for member in (*seal.roster, *map(_as_member, upheld))}
         budget = self._clock.block + self._deadlines.collect
         async with self._clock.until(min(budget, self._run.boundary(seal.round + 1))):
             entropy = await self._entropy()
@@ -77,10 +79,9 @@ class RoundAudit:
                 await self._check_sums(
                     int(self._signer.secret(f"sums {entropy}"), 16) % len(seal.reduced)
                 )
-            members = {member.hotkey: member for member in seal.roster}
             for hotkey in self._auditor.draw(seal.round, list(members), history, entropy):
                 await self._audit(members[hotkey], entropy)
-        claims = {member.hotkey: member.tokens for member in seal.roster}
+        claims = {member.hotkey: member.tokens for member in members.values()}
         self._findings.audits = grade_audits(history, self._findings.audits, claims)
         return self._findings
 
@@ -145,3 +146,8 @@ class RoundAudit:
         """The coordinator holds it too, so a miner cannot dodge its audit by keeping silent."""
         if not await self._fetcher.find(ref, [owner, self._seal.hotkey], _PASSES):
             raise NotFoundError("neither its miner nor the coordinator served it")
+
+
+def _as_member(manifest: Signed[Manifest]) -> Member:
+    claim = manifest.message
+    return Member(hotkey=claim.hotkey, manifest=manifest.ref, tokens=claim.tokens, weight=1, clip=1)

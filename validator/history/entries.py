@@ -1,12 +1,13 @@
 """What a validator remembers of each miner: its last rounds, as verdicts and audits found them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median_low
 from typing import Literal
 
 from pydantic import Field
 
 from protocol.base.interfaces import Neuron
+from protocol.base.reasons import Code
 from protocol.base.schema import Ss58, StrictModel
 from protocol.messages import Audit, Status, Verdict
 from protocol.spec import RunSpec
@@ -30,7 +31,7 @@ class Entry(StrictModel):
     """The round's place among the sealed rounds. Time stands still in a round with no seal."""
     round: int
     tokens: int = 0
-    """What it claimed, if it was merged."""
+    """What it claimed, if that is to be paid."""
     usual_tokens: int = 0
     """The median claim on that round's roster."""
     reduced: bool = False
@@ -41,6 +42,8 @@ class Entry(StrictModel):
 
 class Record(StrictModel):
     registered_at: int
+    uid: int | None = None
+    """With `registered_at`, what a hotkey swap leaves as it was."""
     waiting_since: int
     """The turn of its last audit or, with none, of its first entry."""
     entries: tuple[Entry, ...]
@@ -69,9 +72,17 @@ class History(StrictModel):
         return HISTORY_PERIODS * self.period
 
     def record_of(self, neuron: Neuron | Verdict) -> Record | None:
-        """A hotkey that registers anew starts with nothing."""
-        record = self.miners.get(neuron.hotkey)
+        """A hotkey that registers anew starts with nothing. One that was swapped in inherits."""
+        same_uid = (record for record in self.miners.values() if record.uid == neuron.uid)
+        record = self.miners.get(neuron.hotkey) or next(same_uid, None)
         return record if record and record.registered_at == neuron.registered_at else None
+
+    def after_swaps(self, neurons: Iterable[Neuron]) -> "History":
+        """With each record under the hotkey that holds it now."""
+        moved = {each.hotkey: record for each in neurons if (record := self.record_of(each))}
+        found = set(map(id, moved.values()))
+        kept = {key: record for key, record in self.miners.items() if id(record) not in found}
+        return self.model_copy(update={"miners": kept | moved})
 
     def after(self, round: int, verdicts: Sequence[Verdict], audits: Sequence[Audit]) -> "History":
         """With one more sealed round. A hotkey with no verdict has lost its UID: it is dropped."""
@@ -84,11 +95,12 @@ class History(StrictModel):
         for verdict in verdicts:
             old, finding = self.record_of(verdict), findings.get(verdict.hotkey)
             entries = [e for e in old.entries if turn - e.turn < self.span] if old else []
-            if verdict.merged or verdict.rejected:
+            if verdict.merged or verdict.rejected or verdict.code == Code.LEFT_OUT:
                 entries.append(_entry(turn, round, verdict, usual, finding))
             if entries:
                 miners[verdict.hotkey] = Record(
                     registered_at=verdict.registered_at,
+                    uid=verdict.uid,
                     waiting_since=old.waiting_since if old and not finding else turn,
                     entries=tuple(entries),
                 )
@@ -103,7 +115,7 @@ def _entry(turn: int, round: int, verdict: Verdict, usual: int, finding: Finding
     return Entry(
         turn=turn,
         round=round,
-        tokens=verdict.tokens if verdict.merged else 0,
+        tokens=verdict.tokens if verdict.merged or verdict.code == Code.LEFT_OUT else 0,
         usual_tokens=usual,
         reduced=verdict.reduced,
         failed=verdict.status is not Status.SUCCESS,

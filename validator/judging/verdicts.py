@@ -1,7 +1,7 @@
 """Verdicts: a pure function of the seal, and of what this validator's own requests met with."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from protocol.base.interfaces import Neuron
 from protocol.base.reasons import Cause, Code, code_of
@@ -22,6 +22,10 @@ class Observations:
     validators: Collection[str]
     followers: Collection[str]
     """The validators that showed us the round's seal as their head."""
+    upheld: Mapping[str, int] = field(default_factory=dict)
+    """The claims of those whom the seal leaves out, and our own screening accepts."""
+    outvoted: Mapping[str, str] = field(default_factory=dict)
+    """For each coordinator whose seal or anchor did not count because it was false, why."""
 
 
 def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Verdict]:
@@ -35,7 +39,7 @@ def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Ver
         status, code, reason = (
             _of_member(member, reducers) if member else _of_other(hotkey, seal, seen)
         )
-        rejection = seal.rejection_of(hotkey)
+        rejection = None if hotkey in seen.upheld else seal.rejection_of(hotkey)
         verdicts.append(
             Verdict(
                 uid=neuron.uid,
@@ -47,7 +51,7 @@ def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Ver
                 merged=member is not None,
                 reduced=hotkey in reducers and reducers[hotkey] is None,
                 rejected=rejection is not None and rejection.screened_out,
-                tokens=member.tokens if member else 0,
+                tokens=member.tokens if member else seen.upheld.get(hotkey, 0),
             )
         )
     return verdicts
@@ -71,6 +75,14 @@ def _of_member(member: Member, reducers: Mapping[str, str | None]) -> tuple[Stat
 
 def _of_other(hotkey: str, seal: Seal, seen: Observations) -> tuple[Status, str, str]:
     announcement = seen.announcements.get(hotkey)
+    if hotkey in seen.upheld:
+        return (
+            Status.SUCCESS,
+            Code.LEFT_OUT,
+            "the coordinator left it out, but it passed this validator's screening, and is paid",
+        )
+    if lie := seen.outvoted.get(hotkey):
+        return Status.FAIL, Code.OUTVOTED, f"a validator that was outvoted: {lie}"
     if rejection := seal.rejection_of(hotkey):
         return Status.FAIL, rejection.code, rejection.reason
     if hotkey in seal.unseated:

@@ -106,6 +106,7 @@ class Whitener:
                 undo.callback(weight.register_post_accumulate_grad_hook(take).remove)
             try:
                 for rows in batches:
+                    evaluator.check_wanted()
                     network(rows.to(evaluator.device)).backward()
             except torch.OutOfMemoryError as error:
                 raise devices.out_of_memory(evaluator.device) from error

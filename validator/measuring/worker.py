@@ -28,13 +28,26 @@ class ModelWorker:
         self._turn = threading.Lock()
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call `work`, which loads weights into the model, on a thread and with nobody else."""
+        """Call `work`, which loads weights into the model, on a thread and with nobody else.
+
+        If the caller gives up, so does the work, within one pass: sealing never waits for an audit
+        or an evaluation whose time has run out.
+        """
+        abandoned, evaluator = threading.Event(), self._evaluator
 
         def in_turn() -> T:
             with self._turn:
-                return work(*args, **kwargs)
+                evaluator.is_abandoned = abandoned.is_set
+                try:
+                    evaluator.check_wanted()
+                    return work(*args, **kwargs)
+                finally:
+                    evaluator.is_abandoned = lambda: False
 
-        return await asyncio.to_thread(in_turn)
+        try:
+            return await asyncio.to_thread(in_turn)
+        finally:
+            abandoned.set()
 
     async def evaluate(
         self, seal: Seal, pages: int, entropy: str

@@ -87,7 +87,8 @@ class RunPublisher:
             self._sampler.add(seal, base)
         elif not plan.sample_every and crosses(base.round, seal.round, plan.commit_every):
             self._next_round = seal
-        if crosses(base.round, seal.round, plan.checkpoint_every) or self._is_last(seal.round):
+        is_due = crosses(base.round, seal.round, plan.checkpoint_every)
+        if is_due or self._run.is_void(seal.round - 1) or self._is_last(seal.round):
             self._want_weights(seal)
 
     async def finish(self) -> None:
@@ -153,6 +154,7 @@ class RunPublisher:
             for seal in seals:
                 await self._rounds.add(seal.round, partial(self._packer.write_round, seal))
             is_due = crosses(old.checkpoint, head.round, self._plan.checkpoint_every)
+            is_due |= self._run.is_void(old.checkpoint) and head.round > old.checkpoint
             if is_due or self._is_last(head.round):
                 await self._weights.add(head.round, partial(self._packer.write_weights, head))
         return self._packed()

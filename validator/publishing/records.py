@@ -1,7 +1,7 @@
 """What a validator keeps across restarts: its history, and its reports until they are published."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -9,6 +9,7 @@ from typing import Literal
 from protocol.base import stored
 from protocol.base.errors import InvalidError, disk_trouble
 from protocol.base.files import write_atomically
+from protocol.base.interfaces import Neuron
 from protocol.base.schema import Amount, Digest, Number, StrictModel
 from protocol.messages import Audit, Report, Seal, Signed, Verdict, open_signed
 from protocol.run import Run
@@ -57,6 +58,9 @@ class Records:
     def unreported(self) -> Judged | None:
         judged = stored.load(Judged, self._judged_path)
         return judged if judged and judged.round > self.history.round else None
+
+    def note_swaps(self, neurons: Iterable[Neuron]) -> None:
+        self.history = self.history.after_swaps(neurons)
 
     def note_round(self, round: int, verdicts: Sequence[Verdict], audits: Sequence[Audit]) -> None:
         self.history = self.history.after(round, verdicts, audits)

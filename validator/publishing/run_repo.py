@@ -97,7 +97,7 @@ class RunRepo:
     async def prune(self, old: Index, new: Index) -> None:
         """After a commit from `old` to `new`: take our turn at removing history, if it is one."""
         plan, repo = self._plan, self._run.repo
-        if new.final:
+        if new.final or self._run.is_void(new.checkpoint):  # peers need the tag of an older one
             return
         if crosses(old.round, new.round, plan.prune_every):
             is_time = plan.squash_every and crosses(old.round, new.round, plan.squash_every)

@@ -8,16 +8,19 @@ from statistics import median
 import numpy as np
 
 from protocol.base.reasons import Cause, Code
+from protocol.validity import merge_weight
 from validator.measuring.inputs import Contribution
 from validator.measuring.sketch import UpdateSummary
 
 SETTLED_STEPS = 8
 """With fewer steps a contribution is mostly the last round's momentum, and is not compared."""
 LEAD = 1.5
-"""How far beyond the median a merge weight, a norm or a single value may go."""
+"""How far beyond the median a norm or a single value may go."""
 TOO_LARGE = 10
 TOO_SMALL = 0.22
 """A sparse miner whose error feedback starts empty has a third of the usual norm."""
+MARGIN = 3
+"""A voter objects to a rejection only if the norm is this many times within either limit."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class RoundMedians:
         return cls(median(e.steps for e in candidates), median(e.summary.norm for e in candidates))
 
     def weight(self, candidate: Candidate) -> float:
-        return min(candidate.steps / self.steps, LEAD)
+        return merge_weight(candidate.steps, self.steps)
 
     def clip(self, candidate: Candidate) -> float:
         """A small claim gets a small norm: the sparse mean gives a lone sender its full say."""
@@ -87,3 +90,10 @@ def caps(candidates: Sequence[Candidate]) -> tuple[float, ...]:
     peaks = np.median([candidate.summary.peaks for candidate in candidates], axis=0)
     floor = np.median(peaks[peaks > 0]) if peaks.any() else 0.0
     return tuple(float(cap) for cap in LEAD * np.where(peaks > 0, peaks, floor))
+
+
+def is_plainly_usual(candidate: Candidate, others: Sequence[Candidate]) -> bool:
+    """Whether its norm is so near theirs that no other sample of the round could make it odd."""
+    medians = RoundMedians.among(others)
+    size, claim = candidate.summary.norm / medians.norm, candidate.steps / medians.steps
+    return MARGIN * TOO_SMALL * min(claim, 1) <= size <= TOO_LARGE / MARGIN * max(claim, 1)

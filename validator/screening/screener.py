@@ -100,6 +100,49 @@ class Screener:
     ) -> Screening:
         """The roster keeps the order of `contributions`."""
         intake = intake or self.begin(round, base, contributions, history)
+        baseline = baseline or self.prepare(round, base, entropy)
+        left, rejections = self._sift(round, base, contributions, history, baseline, intake)
+        screening = self._merge(intake.merger, left, rejections)
+        if baseline.loss_check and screening.accepted:
+            screening = self._without_harm(
+                intake.merger, base, screening, left, baseline.loss_check
+            )
+        merged = {member.hotkey for member in screening.accepted}
+        self._duplicates.note(round, [each for each in left if each.hotkey in merged])
+        return screening
+
+    def review(
+        self,
+        round: int,
+        base: Base,
+        contributions: Sequence[Contribution],
+        entropy: str,
+        history: History,
+    ) -> list[Candidate]:
+        """Those that we would have accepted, had the slot been ours. Nothing is merged."""
+        intake = self.begin(round, base, contributions, history)
+        baseline = self.prepare(round, base, entropy)
+        left, _ = self._sift(round, base, contributions, history, baseline, intake)
+        harmful = baseline.loss_check.culprits(left) if baseline.loss_check and left else {}
+        left = [candidate for candidate in left if candidate.hotkey not in harmful]
+        self._duplicates.note(round, left)
+        return left
+
+    def rise(self, round: int, base: Base, piece: Callable[[int], bytes], entropy: str) -> float:
+        """The share by which a state surely raises the loss on fresh rows; 0 if we try none."""
+        loss_check = self._loss_check(round, base, entropy)
+        return loss_check.rise(piece) if loss_check else 0.0
+
+    def _sift(
+        self,
+        round: int,
+        base: Base,
+        contributions: Sequence[Contribution],
+        history: History,
+        baseline: ScreeningBaseline,
+        intake: Intake,
+    ) -> tuple[list[Candidate], dict[str, Cause]]:
+        """The tests that need no merge: who is left, and why the others are not."""
         rejections = _barred(contributions, history)
         hotkeys = [each.hotkey for each in contributions if each.hotkey not in rejections]
         candidates = intake.finish(hotkeys)
@@ -109,19 +152,11 @@ class Screener:
         def left() -> list[Candidate]:
             return [candidate for candidate in candidates if candidate.hotkey not in rejections]
 
-        loss_check, result_sketch = baseline or self.prepare(round, base, entropy)
         rejections |= norm_outliers(left(), after_skip=base.round < round - 1)
-        if loss_check:
-            rejections |= loss_check.useless(left(), lately_caught(history))
-        rejections |= self._duplicates.copies(left(), base.round, result_sketch)
-        screening = self._merge(intake.merger, left(), rejections)
-        if loss_check and screening.accepted:
-            screening = self._without_harm(intake.merger, base, screening, left(), loss_check)
-        merged = {member.hotkey for member in screening.accepted}
-        self._duplicates.note(
-            round, [candidate for candidate in candidates if candidate.hotkey in merged]
-        )
-        return screening
+        if baseline.loss_check:
+            rejections |= baseline.loss_check.useless(left(), lately_caught(history))
+        rejections |= self._duplicates.copies(left(), base.round, baseline.result_sketch)
+        return left(), rejections
 
     def _result_sketch(self, base: Base) -> Floats | None:
         if (result := base.result) is None:

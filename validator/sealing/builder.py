@@ -110,7 +110,7 @@ class SealBuilder:
         )
         rejections += missing
         rejections += (
-            _rejection(hotkey, reason, screened_out=True)
+            _rejection(hotkey, reason).model_copy(update=self._screened(collected[hotkey]))
             for hotkey, reason in screening.rejections.items()
         )
         if not screening.accepted:
@@ -144,6 +144,10 @@ class SealBuilder:
             reduced=reduced,
             pieces=pieces,
         )
+
+    def _screened(self, manifest: Signed[Manifest]) -> dict[str, object]:
+        named = manifest.ref if self._run.spec.version >= 2 else None
+        return {"screened_out": True, "manifest": named}
 
     def _admit(
         self, round: Round, base: Seal, announcements: Mapping[str, Announcement]
@@ -195,7 +199,5 @@ def _roster(screening: Screening, manifests: Manifests) -> tuple[Member, ...]:
     )
 
 
-def _rejection(hotkey: str, reason: str, *, screened_out: bool = False) -> Rejection:
-    return Rejection(
-        hotkey=hotkey, reason=as_reason(reason), code=code_of(reason), screened_out=screened_out
-    )
+def _rejection(hotkey: str, reason: str) -> Rejection:
+    return Rejection(hotkey=hotkey, reason=as_reason(reason), code=code_of(reason))

@@ -1,15 +1,18 @@
-"""A coordinator's slot: sign one seal, see that its result would outlive us, and anchor it."""
+"""A coordinator's slot: sign one seal, see that others hold it or vote for it, and anchor it."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from protocol.base import stored
 from protocol.base.errors import InvalidError, UnavailableError
 from protocol.base.schema import Number, StrictModel
+from protocol.base.signing import signature_is_valid
 from protocol.base.tasks import Signal, all_of, first_of
+from protocol.commitments.votes import VOTE_LENGTH, pack_votes, statement
 from protocol.messages import Seal, Signed, Signer, anchor_of
 from protocol.run import Round, Run
 from protocol.state.chain_view import ChainView
@@ -48,6 +51,7 @@ class Coordinator:
         leave_on_hub: Callable[[Signed[Seal]], Coroutine[Any, Any, None]],
         folder: Path,
     ) -> None:
+        self._run = run
         self._deadlines = run.spec.deadlines
         self._signer = signer
         self._clock = clock
@@ -60,6 +64,7 @@ class Coordinator:
         self._leave_on_hub = leave_on_hub
         self._path = folder / "signed.json"
         self._holders: set[str] = set()
+        self._votes: dict[str, bytes] = {}
         self._held = Signal()
         last = stored.load(_LastSigned, self._path)
         # With no record, assume the worst of the round that is under way.
@@ -79,12 +84,12 @@ class Coordinator:
         last_chance = slot.end - self._deadlines.anchor
 
         def has_chance() -> bool:
-            in_time = self._clock.block < last_chance and not view.has_settled(round)
+            in_time = self._clock.block < last_chance and view.is_open_to(slot, round)
             return in_time and self._state.is_at(view.head)
 
         if not has_chance():
             return
-        unsigned = await self._builder.build(round, announcements, view.neurons, history)
+        unsigned = await self._build(round, announcements, history)
         if unsigned is None:
             return
         seal = await self._sign(unsigned) if has_chance() else None
@@ -92,8 +97,13 @@ class Coordinator:
             log.error("round %d: our slot ended before we had a seal", round.number)
             return
         self._follower.join(seal)
-        self._holders = set()
+        self._holders, self._votes = set(), {}
         await first_of(self._offer(seal), self._anchor(round, seal, last_chance))
+
+    async def _build(
+        self, round: Round, announcements: Mapping[str, Announcement], history: History
+    ) -> Seal | None:
+        return await self._builder.build(round, announcements, self._view.neurons, history)
 
     async def _sign(self, unsigned: Seal) -> Signed[Seal]:
         # Written first, so that no restart makes us sign a second seal or erase our own anchor.
@@ -107,7 +117,12 @@ class Coordinator:
     async def _offer(self, seal: Signed[Seal]) -> None:
         """Start the all-reduce. Never returns: slow peers are asked until the round settles."""
         hotkeys = (seal.message.members | set(self._view.validators)) - {self._signer.address}
-        await all_of(*(self._offer_to(hotkey, seal) for hotkey in sorted(hotkeys)))
+        spec = self._run.spec_for(seal.message.round)
+        voters = hotkeys.intersection(spec.coordinators if spec.votes_needed > 1 else ())
+        await all_of(
+            *(self._offer_to(hotkey, seal) for hotkey in sorted(hotkeys)),
+            *(self._ask_for_vote(hotkey, seal) for hotkey in sorted(voters)),
+        )
         await asyncio.Event().wait()
 
     async def _offer_to(self, hotkey: str, seal: Signed[Seal]) -> None:
@@ -122,20 +137,45 @@ class Coordinator:
         self._holders.add(hotkey)
         self._held.notify()
 
+    async def _ask_for_vote(self, hotkey: str, seal: Signed[Seal]) -> None:
+        request = Request(Kind.VOTE, seal.ref.digest, seal.message.round)
+        signed = statement(self._run.id, anchor_of(seal), self._signer.address)
+        while True:
+            try:
+                vote = await self._rpc.ask(hotkey, request, VOTE_LENGTH)
+                if len(vote) == VOTE_LENGTH and signature_is_valid(hotkey, signed, vote):
+                    break
+            except (UnavailableError, InvalidError) as error:
+                log.debug("%s gave no vote: %s", hotkey, error)
+            await self._clock.pause()
+        self._votes[hotkey] = vote
+        self._held.notify()
+
     async def _anchor(self, round: Round, seal: Signed[Seal], last_chance: int) -> None:
-        async with self._clock.until(last_chance) as alarm:
+        async with self._clock.until(last_chance):
+            votes = await self._backing(seal, last_chance)
+        if self._clock.block >= last_chance:
+            lack = "voted for our seal" if self._run.quorum(round.number) > 1 else "hold our result"
+            log.error("round %d: too few %s, so we do not anchor it", round.number, lack)
+            return
+        try:
+            await self._committer.anchor(anchor_of(seal), votes, last_chance)
+        except UnavailableError as error:
+            log.error("round %d: our anchor may not have been written: %s", round.number, error)
+        await self._view.settle(round)
+
+    async def _backing(self, seal: Signed[Seal], last_chance: int) -> bytes:
+        """Wait until the result would outlive us. Returns the votes for the anchor."""
+        number = seal.message.round
+        if needed := self._run.quorum(number) - 1:
+            await self._held.wait_for(lambda: len(self._votes) >= needed)
+        else:
             await first_of(
                 self._held.wait_for(lambda: self._peers_hold(seal.message)),
                 self._upload_late(seal, last_chance),
             )
-        if alarm.expired() or self._clock.block >= last_chance:
-            log.error("round %d: too few hold our result, so we do not anchor it", round.number)
-            return
-        try:
-            await self._committer.anchor(anchor_of(seal), last_chance)
-        except UnavailableError as error:
-            log.error("round %d: our anchor may not have been written: %s", round.number, error)
-        await self._view.settle(round)
+        votes = dict(islice(self._votes.items(), needed))
+        return pack_votes(self._run, number, self._signer.address, votes)
 
     def _peers_hold(self, seal: Seal) -> bool:
         most = 2 * len(self._holders & seal.members) > len(seal.roster)

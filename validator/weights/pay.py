@@ -22,7 +22,8 @@ def shares(spec: RunSpec, history: History, neurons: Sequence[Neuron]) -> dict[i
         if (record := history.record_of(neuron))
         and (amount := pay(spec.incentives, history, record)) > 0
     }
-    owner = next((neuron.uid for neuron in neurons if neuron.hotkey == spec.owner), None)
+    launchers = (neuron.uid for neuron in neurons if neuron.hotkey == spec.owner)
+    owner = next((neuron.uid for neuron in neurons if neuron.owns_subnet), next(launchers, None))
     burn, total = spec.incentives.burn, sum(earned.values())
     if owner is None or not burn:
         return {uid: amount / total for uid, amount in earned.items()}

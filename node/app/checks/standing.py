@@ -7,7 +7,8 @@ from node.system.keys import find_coldkeys
 from node.system.settings import RoleName, WalletChoice
 from protocol import __version__
 from protocol.base.errors import RefusedError, UnavailableError
-from protocol.base.interfaces import Hub, Neuron
+from protocol.base.interfaces import Hub, Neuron, Written
+from protocol.commitments.owner import ownership_problem
 from protocol.messages import version_key
 from protocol.run import Run
 from protocol.state.archive import SPEC
@@ -43,13 +44,9 @@ def check_version(run: Run, number: int) -> Finding:
     return ok("version", f"swarm-node {__version__} may join")
 
 
-def check_signer(run: Run, owner: str, number: int) -> Finding:
-    if owner != run.owner:
-        return fail(
-            "run",
-            f"{run.repo} is signed by {run.owner}, but subnet {run.netuid} belongs to {owner}; "
-            "check --repo and --network",
-        )
+def check_signer(run: Run, owner: str, written: Mapping[str, Written], number: int) -> Finding:
+    if problem := ownership_problem(run, owner, written):
+        return fail("run", problem)
     if run.is_over(number + 1):
         cure = f"join {run.successor}" if run.successor else "wait for the owner's next run"
         return warn("run", f"{run.repo} has no round left to train for; {cure}")
@@ -60,7 +57,7 @@ def check_registration(
     run: Run, neurons: Mapping[str, Neuron], hotkey: str, role: RoleName, number: int
 ) -> Finding:
     neuron = neurons.get(hotkey)
-    if hotkey == run.owner:
+    if neuron.owns_subnet if neuron else hotkey == run.owner:
         return fail("registration", "this is the run owner's hotkey; run the node with another")
     if neuron is None:
         return fail(

@@ -13,7 +13,12 @@ CHEATERS = (
     *("on-off", "padded", "flicker", "boast", "braggart", "poison"),
 )
 """The names in `misbehaving.cheats.CHEATS`, repeated because that module imports torch."""
-KINDS = (*FAULTS, *CHEATERS)
+LIARS = (
+    *("false-pay", "false-sum", "false-block", "ghost-anchor", "false-head", "erased-anchor"),
+    *("censor", "omit"),
+)
+"""Likewise those in `misbehaving.liars.LIARS`. Each is one of the demo's validators."""
+KINDS = (*FAULTS, *CHEATERS, *LIARS)
 MAX_PEERS = 32
 
 
@@ -26,18 +31,29 @@ class Player:
     def is_sound(self) -> bool:
         return self.kind in (VALIDATOR, HONEST)
 
+    @property
+    def validates(self) -> bool:
+        return self.kind == VALIDATOR or self.kind in LIARS
 
-def choose_peers(miners: int, added: str) -> list[Player]:
+
+def choose_peers(miners: int, added: str, validators: int = 1) -> list[Player]:
     kinds = [kind.strip().lower() for kind in added.split(",") if kind.strip()]
     for kind in kinds:
         if kind not in KINDS:
             raise OperatorError(f"--add knows no {kind!r}; choose from {', '.join(KINDS)}")
-    if 1 + miners + len(kinds) + kinds.count(TWIN) > MAX_PEERS:
+    liars = sum(kind in LIARS for kind in kinds)
+    if 2 * liars >= validators:
+        raise OperatorError(
+            f"only a majority can outvote {liars} lying coordinator(s); add --validators "
+            f"{2 * liars + 1}"
+        )
+    if validators - liars + miners + len(kinds) + kinds.count(TWIN) > MAX_PEERS:
         raise OperatorError(
             f"a demo runs at most {MAX_PEERS} peers; lower --miners, or --add fewer"
         )
     players = [Player(VALIDATOR, VALIDATOR)]
     players += [Player(f"miner-{number}", HONEST) for number in range(1, miners + 1)]
+    players += [Player(f"{VALIDATOR}-{n}", VALIDATOR) for n in range(2, validators - liars + 1)]
     seen: Counter[str] = Counter()
     for kind in kinds:
         seen[kind] += 1

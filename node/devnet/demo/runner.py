@@ -21,7 +21,7 @@ from node.devnet.owner import fit_to_devnet, launch_on_devnet
 from node.devnet.server import Devnet, hosting
 from node.monitor.running import ask_status, listings
 from node.owner.data.folder import unigram_entropy
-from node.owner.launching.launch import prepare_data
+from node.owner.launching.launch import prepare_data, revise
 from node.system.home import Home, exclusive
 from node.system.settings import RoleName, WalletChoice
 from node.tools.download import save_checkpoint
@@ -54,7 +54,7 @@ async def run_demo(
         async with hosting(home, block_seconds=block_seconds) as devnet:
             (home.devnet / _MARK).touch()
             seconds = devnet.chain.ledger.rules.block_seconds
-            fitted = fit_to_devnet(spec, devnet.keys, seats=1, block_seconds=seconds)
+            fitted = _fitted(spec, devnet, players, seconds)
             lead = 4 * len(players) + 2 * REFRESH_BLOCKS
             run = await launch_on_devnet(home, devnet.info, fitted, data, lead=lead)
             summary = Summary(unigram_entropy=unigram_entropy(data))
@@ -65,6 +65,18 @@ async def run_demo(
                 await demo.start_when_ready(processes)
                 await demo.watch(processes, min(rounds, spec.rounds or rounds))
             await demo.conclude(data)
+
+
+def _fitted(spec: RunSpec, devnet: Devnet, players: Sequence[Player], seconds: float) -> RunSpec:
+    """With every validator as a coordinator, and the liars in the first slots."""
+    validators = [player for player in players if player.validates]
+    if spec.version == 1 and len(validators) > 2:
+        raise OperatorError("coordinators vote only in a version 2 run; set `version: 2`")
+    spec = spec.model_copy(update={"coordinators": ()})
+    fitted = fit_to_devnet(spec, devnet.keys, seats=len(validators), block_seconds=seconds)
+    seats = zip(devnet.keys.coordinators(len(validators)), validators, strict=True)
+    order = sorted(seats, key=lambda seat: seat[1].is_sound)
+    return revise(fitted, coordinators=[hotkey for hotkey, _ in order])
 
 
 def _clear_old_devnet(home: Home, console: Console) -> None:
@@ -100,7 +112,7 @@ class Demo:
     async def register(self) -> None:
         """Registers the peers in order, so that their UIDs are the same every time."""
         for player in self.players:
-            role = RoleName.VALIDATOR if player.kind == VALIDATOR else RoleName.MINER
+            role = RoleName.VALIDATOR if player.validates else RoleName.MINER
             wallet = await self._backend.wallet(WalletChoice(hotkey=player.name), role)
             self._by_hotkey[wallet.hotkey.ss58_address] = player
         (self.home.devnet / _MARK).write_text("\n".join(self._by_hotkey))

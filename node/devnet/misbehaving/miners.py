@@ -9,21 +9,23 @@ from pathlib import Path
 
 from torch import Tensor
 
-from node.app.roles import build_inner_loop
+from node.app.roles import build_inner_loop, set_threads
 from node.app.runtime import run_node
 from node.devnet.access import open_devnet
 from node.devnet.misbehaving import cheats
 from node.devnet.misbehaving.cheating import build_cheater
+from node.devnet.misbehaving.liars import LIARS, build_liar
 from node.miner.contributor import Contributor
 from node.miner.loop import Miner, contributor_for
 from node.system.logs import set_up_logging
 from node.system.settings import NodeSettings, RoleName, WalletChoice
 from node.system.signals import run_program, run_until_stopped
 from protocol.messages import Manifest, Signed
-from protocol.peer import Peer
+from protocol.peer import Peer, Role
 from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind, Request
+from protocol.training.evaluator import Evaluator
 
 
 async def _never(caller: str, request: Request) -> bytes:
@@ -78,7 +80,10 @@ KINDS: dict[str, tuple[type[Miner], type[Contributor]]] = {
 
 
 def main(kind: str, home: str, name: str) -> None:
-    async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Miner:
+    async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
+        if kind in LIARS:
+            set_threads(peer.rule.layout.size, settings)
+            return build_liar(kind, peer, Evaluator(peer.config, settings.local), shards)
         if kind not in KINDS:
             return await build_cheater(kind, peer, shards, settings)
         miner, contributor = KINDS[kind]
@@ -87,7 +92,8 @@ def main(kind: str, home: str, name: str) -> None:
 
     set_up_logging()
     wallet = WalletChoice(hotkey=name)
-    settings = NodeSettings(RoleName.MINER, Path(home), wallet=wallet, threads=1)
+    role = RoleName.VALIDATOR if kind in LIARS else RoleName.MINER
+    settings = NodeSettings(role, Path(home), wallet=wallet, threads=1)
     run_until_stopped(run_node(settings, open_devnet, build))
 
 

@@ -1,15 +1,16 @@
-"""Changing a run from a future round."""
+"""Changing a run from a future round, rolling it back, and taking it over."""
 
 import asyncio
+from contextlib import suppress
 
 from node.owner.launching.launch import revise
 from node.owner.launching.limits import check_limits
-from protocol.base.errors import OperatorError, UnavailableError
+from protocol.base.errors import NotFoundError, OperatorError, UnavailableError
 from protocol.base.interfaces import Chain, Hotkey, Hub
 from protocol.commitments import Pin
-from protocol.messages import Amendment, Amendments, sign
+from protocol.messages import Amendment, Amendments, Anchor, anchor_of, open_signed, sign
 from protocol.run import Run
-from protocol.state.archive import Archive, amendments_path
+from protocol.state.archive import LAST_AMENDMENTS, Archive, amendments_path
 
 FINALITY_BLOCKS = 50
 NOTICE_ROUNDS = 2
@@ -20,22 +21,58 @@ async def earliest_round(run: Run, chain: Chain) -> int:
     return run.round_at(await chain.finalized_block()) + NOTICE_ROUNDS
 
 
-async def _read_pin(run: Run, chain: Chain) -> Pin | None:
-    written = (await chain.commitments(await chain.finalized_block(), [run.owner])).get(run.owner)
+async def _read_pin(run: Run, chain: Chain, hotkey: str) -> Pin | None:
+    written = (await chain.commitments(await chain.finalized_block(), [hotkey])).get(hotkey)
     return Pin.parse(written.data, run.id) if written else None
 
 
-async def read_amendments(run: Run, hub: Hub, chain: Chain) -> None:
-    pin = await _read_pin(run, chain)
+async def read_amendments(run: Run, owner: str, hub: Hub, chain: Chain) -> None:
+    """As the subnet's owner, about to add one."""
+    await _check_owns_subnet(run, owner, chain)
+    pin = await _read_pin(run, chain, owner)
+    if pin is None and owner != run.owner:
+        raise OperatorError(
+            f"{run.repo} was launched by {run.owner}; first take it over, with "
+            "`node amend --take-over-from` and the last owner's hotkey"
+        )
     if pin and pin.count:
         run.amendments = await Archive(run, hub).amendments(pin)
 
 
+async def take_over(run: Run, last_owner: str, owner: str, hub: Hub, chain: Chain) -> Pin:
+    """Name the run and its amendments in our own commitment. That needs no access to its repo."""
+    await _check_owns_subnet(run, owner, chain)
+    if pin := await _read_pin(run, chain, owner):
+        return pin
+    pin = await _read_pin(run, chain, last_owner) or await _pin_from_hub(run, last_owner, hub)
+    await _commit(run, pin, owner, chain)
+    return pin
+
+
+async def rollback_to(run: Run, number: int, hub: Hub) -> Anchor:
+    """That round's seal, if peers can still get its weights."""
+    if run.spec.version == 1:
+        raise OperatorError(
+            "a version 1 run cannot be rolled back; launch another with `start_from` set to that "
+            "round's checkpoint, and name it as --successor"
+        )
+    if run.is_void(number):
+        raise OperatorError(f"round {number} has been rolled back already; choose another")
+    archive = Archive(run, hub)
+    with suppress(NotFoundError):
+        commit = await archive.tagged(number)
+        if (await archive.index(commit)).checkpoint == number:
+            return anchor_of(await archive.seal(commit, number))
+    newest = (await archive.index(await archive.latest())).checkpoint
+    raise OperatorError(
+        f"the Hub has no checkpoint of round {number}; choose a round N that has the tag "
+        f"{run.spec.name}.N.0 and was a checkpoint, as round {newest} was"
+    )
+
+
 async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: Chain) -> None:
     """The Hub gets the signed list first, and the chain's commitment then puts it in force."""
-    if owner.ss58_address != run.owner:
-        raise OperatorError(f"only the run's owner, {run.owner}, can amend it; use that hotkey")
-    await read_amendments(run, hub, chain)
+    await read_amendments(run, owner.ss58_address, hub, chain)
     earliest = max([await earliest_round(run, chain), *(a.from_round for a in run.amendments)])
     if amendment.from_round < earliest:
         raise OperatorError(f"that leaves peers no time to read it; amend from round {earliest} on")
@@ -51,16 +88,42 @@ async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: 
         revised = revise(run.spec, coordinators=list(amendment.coordinators))
         check_limits(revised, await chain.rules())
     entries = (*run.amendments, amendment)
-    signed = sign(Amendments(run=run.id, hotkey=run.owner, entries=entries), owner)
+    signed = sign(Amendments(run=run.id, hotkey=owner.ss58_address, entries=entries), owner)
     digest = signed.ref.digest
     await hub.commit(run.repo, {amendments_path(digest): signed.blob}, "Amend the run")
     pin = Pin(repo=run.repo, count=len(entries), from_round=amendment.from_round, digest=digest)
+    await _commit(run, pin, owner.ss58_address, chain)
+    run.amendments = entries
+    await hub.commit(run.repo, {LAST_AMENDMENTS: signed.blob}, "Note the amendments in force")
+
+
+async def _check_owns_subnet(run: Run, hotkey: str, chain: Chain) -> None:
+    if hotkey != (owner := (await chain.rules()).owner):
+        raise OperatorError(f"only the run's owner, {owner}, can amend it; use that hotkey")
+
+
+async def _pin_from_hub(run: Run, last_owner: str, hub: Hub) -> Pin:
+    archive = Archive(run, hub)
+    try:
+        blob = await archive.read(await archive.latest(), LAST_AMENDMENTS, Amendments.LIMIT)
+    except NotFoundError:
+        return Pin(repo=run.repo)
+    signed = open_signed(Amendments, blob, run.id)
+    if (signer := signed.message.hotkey) not in (last_owner, run.owner):
+        raise OperatorError(
+            f"the run's amendments are signed by {signer}; if that hotkey owned the subnet, name "
+            "it with --take-over-from"
+        )
+    entries, digest = signed.message.entries, signed.ref.digest
+    return Pin(repo=run.repo, count=len(entries), from_round=entries[-1].from_round, digest=digest)
+
+
+async def _commit(run: Run, pin: Pin, owner: str, chain: Chain) -> None:
     await chain.commit(pin.encode(run.id))
     # Until it is finalized, another amendment would build on the old list and erase this one.
     pause = (await chain.rules()).block_seconds
     for _ in range(FINALITY_BLOCKS):
-        if await _read_pin(run, chain) == pin:
-            run.amendments = entries
+        if await _read_pin(run, chain, owner) == pin:
             return
         await asyncio.sleep(pause)
     raise UnavailableError("the amendment was sent, but the chain has not finalized it")

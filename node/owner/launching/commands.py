@@ -3,10 +3,17 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
-from node.owner.launching.amend import amend, earliest_round, read_amendments
+from node.owner.launching.amend import (
+    amend,
+    earliest_round,
+    read_amendments,
+    rollback_to,
+    take_over,
+)
 from node.owner.launching.launch import launch, prepare_data
 from node.owner.launching.limits import chain_warnings
 from node.owner.launching.run_repo import ATTEMPTS
@@ -14,11 +21,12 @@ from node.system.backend import Backend, find_run
 from node.system.home import Home
 from node.system.settings import RoleName, WalletChoice
 from protocol.base.errors import OperatorError
-from protocol.base.interfaces import Chain
+from protocol.base.interfaces import Chain, Hotkey, Hub
 from protocol.base.retry import retry
 from protocol.base.schema import first_problem
 from protocol.commitments import Pin
 from protocol.messages import Amendment
+from protocol.run import Run
 from protocol.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -74,11 +82,29 @@ async def amend_run(
     hub = backend.hub(owner)
     run = await find_run(home, hub, await backend.repo())
     async with backend.chain(run.network, run.netuid, owner) as chain:
-        await read_amendments(run, hub, chain)
-        earliest = max([await earliest_round(run, chain), *(a.from_round for a in run.amendments)])
-        try:
-            amendment = Amendment.model_validate({"from_round": from_round or earliest, **changes})
-        except ValidationError as error:
-            raise OperatorError(f"{first_problem(error)}; correct that option") from None
-        await amend(run, amendment, owner.hotkey, hub, chain)
-    return f"Amended {run.repo} from round {amendment.from_round}."
+        me, said = owner.hotkey.ss58_address, []
+        changes = {name: value for name, value in changes.items() if value is not None}
+        if last_owner := changes.pop("take_over_from", None):
+            pin = await take_over(run, str(last_owner), me, hub, chain)
+            said.append(f"Took over {run.repo}, with {pin.count} amendment(s).")
+        if changes:
+            said.append(await _amend(run, changes, from_round, owner.hotkey, hub, chain))
+    return "\n".join(said)
+
+
+async def _amend(
+    run: Run, changes: dict[str, Any], from_round: int | None, owner: Hotkey, hub: Hub, chain: Chain
+) -> str:
+    await read_amendments(run, owner.ss58_address, hub, chain)
+    earliest = max([await earliest_round(run, chain), *(a.from_round for a in run.amendments)])
+    if "rollback" in changes:
+        changes["rollback"] = await rollback_to(run, changes["rollback"], hub)
+    try:
+        amendment = Amendment.model_validate({"from_round": from_round or earliest, **changes})
+    except ValidationError as error:
+        raise OperatorError(f"{first_problem(error)}; correct that option") from None
+    await amend(run, amendment, owner, hub, chain)
+    done = f"Amended {run.repo} from round {amendment.from_round}."
+    if amendment.rollback:
+        done += f" It goes on from round {amendment.rollback.round}'s weights."
+    return done

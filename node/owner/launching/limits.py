@@ -26,7 +26,7 @@ def _pay_delay(rules: SubnetRules) -> int:
 
 def check_limits(spec: RunSpec, rules: SubnetRules) -> None:
     blocks, problems = spec.blocks_per_round, []
-    if blocks < (shortest := shortest_round(spec.version, rules)):
+    if blocks < (shortest := shortest_round(spec.version, rules, spec.votes_needed)):
         shorter = ", or set `version: 2`, whose anchors are shorter" if spec.version == 1 else ""
         problems.append(
             f"a coordinator anchors once a round, and would use up its commitment quota of "

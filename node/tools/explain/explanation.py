@@ -86,7 +86,8 @@ def explain_from(spec: RunSpec, reports: Sequence[Report], hotkey: str) -> Expla
 def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judged) -> list[str]:
     record, config = history.record_of(last.verdict), spec.incentives
     sentences = [_standing(reports[-1], last)]
-    if last.verdict.hotkey == spec.owner and config.burn:
+    is_burned = last.verdict.hotkey == spec.owner or (last.share and record is None)
+    if is_burned and config.burn:
         return [*sentences, "It is the owner's UID, whose share the chain burns."]
     if last.verdict.reason.startswith("a validator"):
         return [*sentences, "Weights pay for training; the chain pays a validator by its stake."]

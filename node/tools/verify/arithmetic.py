@@ -16,7 +16,7 @@ from protocol.state.checkpoint import read_checkpoint
 from protocol.training.model.causal_lm import parse_config, shapes
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
-from validator.admission import check_manifest
+from protocol.validity import check_seal
 
 _HEADERS_SLACK = 2**24
 
@@ -69,18 +69,8 @@ class Arithmetic:
 
     def _take_manifest(self, seal: Seal, base: Seal, member: Member, bundle: Bundle) -> Manifest:
         blob = bundle.take(member.manifest, f"the manifest of {member.hotkey}")
-        round = self._run.round(seal.round)
-        try:
-            manifest = open_manifest(self._rule, seal, member, blob)
-            check_manifest(self._run, self._rule, round, base, member.hotkey, manifest)
-        except InvalidError as error:
-            raise InvalidError(f"{member.hotkey} is on the roster, but {error}") from None
-        if manifest.tokens != member.tokens:
-            raise InvalidError(
-                f"{member.hotkey} claimed {manifest.tokens:,} tokens, and the seal says "
-                f"{member.tokens:,}"
-            )
-        return manifest
+        check_seal(self._run, self._rule, base, seal, {member.hotkey: blob})
+        return open_manifest(self._rule, seal, member, blob)
 
     def reduce(self, seal: Seal, manifests: Sequence[Manifest], bundle: Bundle) -> None:
         progress = Progress("reducing", len(self._parts), "parts")

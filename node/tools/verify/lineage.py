@@ -6,7 +6,7 @@ from node.tools.verify.round_files import RoundFiles
 from protocol.base.errors import InvalidError, NotFoundError
 from protocol.base.interfaces import Written
 from protocol.base.signing import digest_of
-from protocol.commitments import find_head
+from protocol.commitments import Commitment, find_head
 from protocol.messages import Anchor, Seal, anchor_of
 from protocol.state.archive import SEAL, open_seal, pending_path, round_path
 from protocol.state.chain_view import ChainView
@@ -19,17 +19,14 @@ class Lineage:
 
     async def newest(self, view: ChainView) -> Seal:
         """The head's seal. The Hub gets it a little after the chain; until then, the one before,
-        which the coordinator's commitment repeats."""
+        which a commitment repeats or still anchors."""
         with suppress(NotFoundError):
             return await self._open(view.head)
-        without_anchors = {
-            hotkey: Written(
-                view.written[hotkey].block,
-                commitment.model_copy(update={"anchor": None}).encode(self._run),
-            )
-            for hotkey, commitment in view.commitments.items()
+        earlier = {
+            hotkey: Written(view.written[hotkey].block, _without(view.head, each).encode(self._run))
+            for hotkey, each in view.commitments.items()
         }
-        return await self._open(find_head(self._run, without_anchors))
+        return await self._open(find_head(self._run, earlier))
 
     async def before(self, seal: Seal) -> Seal:
         if seal.previous is None:
@@ -65,3 +62,8 @@ class Lineage:
                 if digest_of(blob) == anchor.digest:
                     return blob
         raise NotFoundError(f"round {anchor.round}'s seal is not on the Hub")
+
+
+def _without(anchor: Anchor, commitment: Commitment) -> Commitment:
+    names = (name for name in ("head", "anchor") if getattr(commitment, name) == anchor)
+    return commitment.model_copy(update=dict.fromkeys(names))

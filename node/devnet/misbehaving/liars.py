@@ -1,0 +1,157 @@
+"""Coordinators that lie, for `node demo --validators 3 --add KIND`. Each is the honest validator
+with one thing changed in its slot, and votes for whatever it is offered."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from protocol.base.errors import UnavailableError
+from protocol.base.reasons import Code
+from protocol.base.signing import digest_of
+from protocol.commitments import Commitment
+from protocol.commitments.votes import NO_VOTES, statement
+from protocol.messages import Anchor, BlobRef, Rejection, Seal, Signed, anchor_of
+from protocol.messages.reduction import open_manifest, payload_of
+from protocol.peer import Peer
+from protocol.run import Round
+from protocol.state.shard_cache import ShardCache
+from protocol.swarm.requests import Kind, Request
+from protocol.training.evaluator import Evaluator
+from protocol.update.rule import WeightedPayload
+from validator.admission import Announcement
+from validator.history import History
+from validator.loop import Validator
+from validator.sealing.coordinator import Coordinator
+
+Announcements = Mapping[str, Announcement]
+
+
+class Liar(Coordinator):
+    def __init__(self, peer: Peer, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.peer = peer
+
+    def falsify(self, seal: Seal) -> Seal:
+        return seal
+
+    async def _build(
+        self, round: Round, announcements: Announcements, history: History
+    ) -> Seal | None:
+        seal = await super()._build(round, announcements, history)
+        return seal and self.falsify(seal)
+
+    async def _write(self, **claims: Any) -> None:
+        peer, address = self.peer, self.peer.clients.transport.address
+        where = {"peer_id": address.peer_id, "multiaddrs": address.multiaddrs[:1], "repo": None}
+        with suppress(UnavailableError):
+            await peer.clients.chain.commit(Commitment(**where, **claims).encode(peer.run))
+
+
+class FalsePay(Liar):
+    def falsify(self, seal: Seal) -> Seal:
+        friend, *others = seal.roster
+        friend = friend.model_copy(update={"tokens": 2 * friend.tokens})
+        return seal.model_copy(update={"roster": (friend, *others)})
+
+
+class FalseSum(Liar):
+    """Halves one part's sum, and steps the state to match."""
+
+    def falsify(self, seal: Seal) -> Seal:
+        state, index = self._state, seal.round % len(seal.reduced)
+        rule, read, shares = state.rule, state.store.get, []
+        for member in seal.roster:
+            manifest = open_manifest(rule, seal, member, read(member.manifest.digest))
+            payload = payload_of(manifest, index, read)
+            shares.append(WeightedPayload(payload, member.weight, member.clip / 2))
+        result = rule.reduce(index, shares, seal.caps)
+        reduced, pieces = list(seal.reduced), list(seal.pieces)
+        reduced[index] = BlobRef.of(result)
+        pieces[index] = state.step(index, state.head.message, state.store.put(result))
+        return seal.model_copy(update={"reduced": tuple(reduced), "pieces": tuple(pieces)})
+
+
+class FalseBlock(Liar):
+    def falsify(self, seal: Seal) -> Seal:
+        return seal.model_copy(update={"block": seal.block + 10**6})
+
+
+class GhostAnchor(Liar):
+    async def take_turn(self, round: Round, announcements: Announcements, history: History) -> None:
+        if slot := round.slot_of(self.peer.me):
+            await self._clock.reach(slot.start)
+            digest = digest_of(f"no seal of round {round.number}".encode())
+            await self._write(anchor=Anchor(round=round.number, digest=digest), votes=NO_VOTES)
+
+
+class FalseHead(Liar):
+    """Wins the votes for a true seal, and names it as the head only when its slot has passed."""
+
+    async def _anchor(self, round: Round, seal: Signed[Seal], last_chance: int) -> None:
+        async with self._clock.until(round.end):
+            votes = await self._backing(seal, last_chance)
+            await self._clock.reach(last_chance + self._deadlines.anchor)
+            await self._write(head=anchor_of(seal), votes=votes)
+
+
+class ErasedAnchor(Liar):
+    """Takes its anchor back a block later, so that only peers who read that block saw it."""
+
+    async def _anchor(self, round: Round, seal: Signed[Seal], last_chance: int) -> None:
+        async with self._clock.until(last_chance):
+            await self._write(anchor=anchor_of(seal), votes=await self._backing(seal, last_chance))
+            await self._write()
+        await self._view.settle(round)
+
+
+class Omit(Liar):
+    """Says that one miner, always the same, never announced."""
+
+    async def _build(
+        self, round: Round, announcements: Announcements, history: History
+    ) -> Seal | None:
+        others = dict(sorted(announcements.items())[1:])
+        return await super()._build(round, others, history)
+
+
+class Censor(Omit):
+    """Says that the screening refused that miner."""
+
+    async def _build(
+        self, round: Round, announcements: Announcements, history: History
+    ) -> Seal | None:
+        seal, victim = await super()._build(round, announcements, history), min(announcements)
+        if seal is None or isinstance(manifest := announcements[victim], str):
+            return seal
+        await self._state.store.add(manifest.blob)
+        rejection = Rejection(
+            hotkey=victim,
+            reason="its norm is 100 times the median",
+            code=Code.NORM_OUTLIER,
+            screened_out=True,
+            manifest=manifest.ref,
+        )
+        return seal.model_copy(update={"rejections": (*seal.rejections, rejection)})
+
+
+LIARS: dict[str, type[Liar]] = {
+    "false-pay": FalsePay,
+    "false-sum": FalseSum,
+    "false-block": FalseBlock,
+    "ghost-anchor": GhostAnchor,
+    "false-head": FalseHead,
+    "erased-anchor": ErasedAnchor,
+    "censor": Censor,
+    "omit": Omit,
+}
+
+
+def build_liar(kind: str, peer: Peer, evaluator: Evaluator, shards: ShardCache) -> Validator:
+    async def vote_blindly(caller: str, request: Request) -> bytes:
+        anchor = Anchor(round=request.round, digest=request.digest)
+        return peer.signer.endorse(statement(peer.run.id, anchor, caller))
+
+    validator = Validator(peer, evaluator, shards, partial(LIARS[kind], peer))
+    peer.rpc.on(Kind.VOTE, vote_blindly)
+    return validator

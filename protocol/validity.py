@@ -1,0 +1,115 @@
+"""Whether a manifest is in order, and whether a seal is valid: pure functions of signed messages.
+
+Miners, validators and `node verify` all decide by these. A seal's sums need the contributions too,
+and are checked by `protocol.messages.reduction`.
+"""
+
+import math
+from collections.abc import Mapping
+from statistics import median
+
+from protocol.base.errors import InvalidError
+from protocol.base.reasons import Code
+from protocol.messages import Manifest, Member, Seal
+from protocol.messages.reduction import check_parts, open_manifest
+from protocol.run import Round, Run
+from protocol.update.rule import UpdateRule
+
+MAX_MERGE_WEIGHT = 1.5
+
+
+def merge_weight(claim: float, median_claim: float) -> float:
+    return min(claim / median_claim, MAX_MERGE_WEIGHT)
+
+
+def check_manifest(
+    run: Run, rule: UpdateRule, round: Round, base: Seal, hotkey: str, manifest: Manifest
+) -> None:
+    if (manifest.hotkey, manifest.round) != (hotkey, round.number):
+        raise InvalidError("the manifest is another hotkey's, or another round's")
+    if manifest.base != base.state_digest:
+        raise InvalidError(
+            f"it trained from state {manifest.base[:12]}, but the head is round {base.round}'s "
+            f"{base.state_digest[:12]}",
+            Code.STALE_BASE,
+        )
+    check_parts(rule, manifest)
+    blocks, counts = manifest.block_list, manifest.page_counts
+    if len(blocks) != len(counts) or len(set(blocks)) != len(blocks) or 0 in counts:
+        raise InvalidError("block_list and page_counts must pair distinct blocks with their pages")
+    first = run.boundary(base.round)
+    if not all(first <= block <= round.close for block in blocks):
+        raise InvalidError(f"block_list may name only blocks from {first} to {round.close}")
+    if (manifest.inner_step, manifest.tokens) != (
+        sum(counts),
+        sum(counts) * run.spec.inner.page_tokens,
+    ):
+        raise InvalidError("inner_step and tokens do not add up to its page_counts")
+
+
+def check_seal(
+    run: Run, rule: UpdateRule, base: Seal, seal: Seal, manifests: Mapping[str, bytes]
+) -> None:
+    """Raises `InvalidError` unless `seal` may follow `base`.
+
+    `manifests` are by hotkey. A member whose manifest is not among them is taken on trust.
+    """
+    _check_slot(run, seal)
+    _check_shape(rule, seal)
+    _check_lists(run, seal)
+    for member in seal.roster:
+        if blob := manifests.get(member.hotkey):
+            _check_member(run, rule, base, seal, member, blob)
+    usual = median(member.tokens for member in seal.roster)
+    for member in seal.roster:
+        if not math.isclose(member.weight, due := merge_weight(member.tokens, usual)):
+            raise InvalidError(
+                f"{member.hotkey} has a merge weight of {member.weight:.4g}, and its claim calls "
+                f"for {due:.4g}"
+            )
+
+
+def _check_slot(run: Run, seal: Seal) -> None:
+    slot = run.round(seal.round).slot_of(seal.hotkey)
+    if slot is None:
+        raise InvalidError(f"{seal.hotkey} may not seal round {seal.round}")
+    if not slot.start <= seal.block <= slot.end:
+        raise InvalidError(
+            f"it is dated block {seal.block}, and its slot is blocks {slot.start} to {slot.end}"
+        )
+
+
+def _check_shape(rule: UpdateRule, seal: Seal) -> None:
+    if (len(seal.reduced), len(seal.caps)) != (rule.layout.parts, len(rule.layout.names)):
+        raise InvalidError("it has the wrong number of parts, or of caps")
+    if any(ref.length > rule.max_result(index) for index, ref in enumerate(seal.reduced)):
+        raise InvalidError("a reduced part is longer than the run's codec allows")
+
+
+def _check_lists(run: Run, seal: Seal) -> None:
+    named = [*seal.members, *(each.hotkey for each in seal.rejections), *seal.unseated]
+    if len(set(named)) != len(named):
+        raise InvalidError("it gives a miner two outcomes")
+    seats = run.spec.roster.seats
+    if len(seal.roster) > seats:
+        raise InvalidError(f"it seats {len(seal.roster)} miners, and the run has {seats} seats")
+    if seal.unseated and len(seal.roster) + len(seal.rejections) < seats:
+        raise InvalidError("it turns miners away although seats are free")
+    for each in seal.rejections:
+        if (each.manifest is not None) != (each.screened_out and seal.version >= 2):
+            raise InvalidError(f"it does not name exactly what it screened out of {each.hotkey}")
+
+
+def _check_member(
+    run: Run, rule: UpdateRule, base: Seal, seal: Seal, member: Member, blob: bytes
+) -> None:
+    try:
+        manifest = open_manifest(rule, seal, member, blob)
+        check_manifest(run, rule, run.round(seal.round), base, member.hotkey, manifest)
+    except InvalidError as error:
+        raise InvalidError(f"{member.hotkey} is on the roster, but {error}") from None
+    if manifest.tokens != member.tokens:
+        raise InvalidError(
+            f"{member.hotkey} claimed {manifest.tokens:,} tokens, and the seal says "
+            f"{member.tokens:,}"
+        )
