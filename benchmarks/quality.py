@@ -1,153 +1,186 @@
-"""Held-out loss at equal tokens: a swarm of 8 against data-parallel training and one peer alone.
-
-The long runs compare the default preset with the baselines. The short runs compare the codecs,
-and show what overlap and the result's 4 bits cost. All settings were tuned on seed 0.
+"""Efficiency: the tokens that tuned data-parallel training needs to reach a swarm's loss, over the
+tokens that the swarm took. Everything was tuned on seed 0, which is not reported.
 """
 
+import math
 import multiprocessing
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import lab, plot, report
-from benchmarks.trials import Trial, run
-from protocol.training.config import InnerConfig, RateSchedule
-from protocol.update.config import MUON_MOMENTUM, PRESETS, UpdateConfig
+from benchmarks import lab, plot, report, rival, trials
+from benchmarks.trials import TOKENS, Trial
+from protocol.training.config import InnerConfig
+from protocol.update.config import PRESETS, TUNED, UpdateConfig
 
-WORKERS = 2
 SEEDS = (1, 2, 3)
-LONG_ROUNDS, SHORT_ROUNDS, QUICK_ROUNDS = 100, 40, 4
-MUON, ADAMW, ALONE = "data-parallel Muon", "data-parallel AdamW", "one peer alone"
+SMALL, LARGE = lab.MODELS
+LONG_ROUND_STEPS = 375
+QUICK_SHARE = 0.02
 
-Results = Mapping[str, Sequence[Mapping[str, float]]]
-"""For each method, a result for each seed."""
-
-
-def trial(
-    rounds: int,
-    update: UpdateConfig | None,
-    *,
-    warmup: float = 0.0,
-    decay: float = 1.0,
-    final_share: float = 0.0,
-    peers: int = 8,
-    **inner: Any,
-) -> Trial:
-    """The rate rises over the first `warmup` of the run, and falls over the last `decay` of it."""
-    rising, falling = int(rounds * warmup), int(rounds * decay)
-    schedule = RateSchedule(rising, "linear", falling, final_share, rounds - rising - falling)
-    config = InnerConfig(batch_size=4, sequence_length=64, **inner)
-    return Trial(config, schedule, update, peers, rounds)
+Figures = Mapping[str, float]
+Runner = Callable[[Trial], Figures]
+Curve = Sequence[tuple[float, float]]
+"""Shares of the tokens, ascending, each with the loss that data-parallel training reaches on it."""
 
 
-def swarm(rounds: int, update: UpdateConfig) -> Trial:
-    tuned = partial(trial, rounds, update, muon_momentum=MUON_MOMENTUM[update.codec])
+@dataclass(frozen=True)
+class Case:
+    name: str
+    trial: Trial
+    seeds: Sequence[int] = SEEDS[:1]
+    run: Callable[[Trial], dict[str, float]] = trials.run
+
+
+def _inner(batch_size: int, rate: float, **changes: Any) -> InnerConfig:
+    tuned = {"weight_decay": 0.03, "muon_momentum": 0.95, "betas": (0.9, 0.995)} | changes
+    return InnerConfig(batch_size=batch_size, sequence_length=64, learning_rate=rate, **tuned)
+
+
+def _data_parallel(share: float, batch_size: int, rate: float, model: str = SMALL) -> Trial:
+    inner = _inner(batch_size, rate, weight_decay=0.05, muon_momentum=0.9, betas=(0.9, 0.99))
+    return Trial(inner, model=model, budget=round(share * TOKENS))
+
+
+BASELINES = {
+    "tuned batch": ((1 / 8, 4, 0.008), (1 / 4, 8, 0.012), (1 / 2, 16, 0.014), (1, 32, 0.016)),
+    "fixed batch": ((1 / 8, 32, 0.024), (0.4, 32, 0.024), (1, 32, 0.016)),
+}
+"""Each point's share of the tokens, batch and rate. A shorter run does better on a smaller batch,
+so the first is the harder to beat."""
+
+
+def swarm(codec: str, peers: int, steps: int = 15, model: str = SMALL) -> Trial:
+    """What `node plan` chooses. One set of outer settings serves every roster."""
+    inner = _inner(2, 0.01) if peers <= 8 else _inner(1, 0.008)
+    return Trial(inner, TUNED[codec], peers, steps, model=model)
+
+
+def version_1(update: UpdateConfig, peers: int) -> Trial:
+    """A version 1 run's update rule, with the inner settings that were tuned for it."""
     if update.codec == "sparse":
-        return tuned(learning_rate=0.008, weight_decay=0.05, decay=0.75, final_share=0.2)
-    return tuned(learning_rate=0.016, weight_decay=0.03)
+        inner = _inner(4, 0.008, weight_decay=0.05, muon_momentum=0.6, betas=(0.9, 0.95))
+        return Trial(inner, update, peers, 15, decay=0.75)
+    return Trial(_inner(4, 0.016, muon_momentum=0.9, betas=(0.9, 0.95)), update, peers, 15)
 
 
-def baselines(rounds: int, muon_rate: float, adamw_rate: float) -> dict[str, Trial]:
-    muon = partial(trial, rounds, None, muon_momentum=0.9, weight_decay=0.05, betas=(0.9, 0.99))
-    adamw = partial(trial, rounds, None, optimizer="adamw", weight_decay=0.2, betas=(0.8, 0.95))
-    return {
-        MUON: muon(learning_rate=muon_rate),
-        ADAMW: adamw(learning_rate=adamw_rate, warmup=0.2, decay=0.75),
-        ALONE: muon(learning_rate=0.006, peers=1),
-    }
-
-
-def long_runs(rounds: int) -> dict[str, Trial]:
-    return {"dense": swarm(rounds, PRESETS["dense"]), **baselines(rounds, 0.016, 0.005)}
-
-
-def short_runs(rounds: int) -> dict[str, Trial]:
-    dense = PRESETS["dense"]
-    return {
-        **{name: swarm(rounds, update) for name, update in PRESETS.items()},
-        "dense, no overlap": replace(swarm(rounds, dense), overlap=0.0),
-        "dense, results at 16 bits": swarm(rounds, replace(dense, result_bits=16)),
-        **baselines(rounds, 0.024, 0.006),
-    }
-
-
-def _result(cache: report.Cache, planned: Trial) -> dict[str, float]:
-    torch.set_num_threads(1)
-    found: dict[str, float] = cache.get(planned, partial(run, planned))
-    return found
-
-
-def play(cache: report.Cache, methods: Mapping[str, Trial], seeds: Sequence[int]) -> Results:
-    """Finished runs come from the cache."""
-    with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork")) as workers:
-        futures = {
-            name: [workers.submit(_result, cache, replace(method, seed=seed)) for seed in seeds]
-            for name, method in methods.items()
-        }
-        results = {}
-        for name, runs in futures.items():
-            results[name] = [future.result() for future in runs]
-            print(f"{methods[name].rounds} rounds of {name}: done", file=sys.stderr)
-    return results
-
-
-def _column(results: Results, name: str, figure: str = "loss") -> list[float]:
-    return [result[figure] for result in results[name]]
-
-
-def _median(results: Results, name: str, figure: str) -> float:
-    return report.Spread.of(_column(results, name, figure)).median
-
-
-def rows(results: Results) -> list[dict[str, Any]]:
-    def kilobytes(name: str, figure: str) -> float | None:
-        return _median(results, name, figure) / 1000 if figure in results[name][0] else None
-
+def cases() -> list[Case]:
+    dense, one_bit = swarm("dense", 8), replace(TUNED["dense"], bits=1, result_bits=1)
     return [
-        {
-            "method": name,
-            "held-out loss": report.Spread.of(_column(results, name)),
-            f"to {MUON}": report.ratio(_column(results, name), _column(results, MUON)),
-            f"to {ADAMW}": report.ratio(_column(results, name), _column(results, ADAMW)),
-            "contribution, kB": kilobytes(name, "contribution"),
-            "result, kB": kilobytes(name, "result"),
-        }
-        for name in results
+        Case("dense", dense, SEEDS),
+        Case("sparse", swarm("sparse", 8), SEEDS),
+        Case("dense, 1 bit", replace(swarm("dense", 32, 21), update=one_bit), SEEDS),
+        Case("torchft", replace(dense, update=PRESETS["dense"], overlap=0), SEEDS, rival.run),
+        Case("dense, no overlap", replace(dense, overlap=0)),
+        *(Case(codec, swarm(codec, peers)) for codec in TUNED for peers in (32, 64)),
+        *(Case(f"{codec}, long rounds", swarm(codec, 8, LONG_ROUND_STEPS)) for codec in TUNED),
+        *(Case(f"{codec}, version 1", version_1(PRESETS[codec], 8)) for codec in TUNED),
+        Case("dense, version 1", version_1(PRESETS["dense"], 32)),
+        *(Case(codec, swarm(codec, 8, model=LARGE)) for codec in TUNED),
     ]
 
 
-def picture(results: Results) -> str:
-    losses = {name: report.Spread.of(_column(results, name)) for name in results}
-    return plot.loss_against_bytes(
-        {name: (_median(results, name, "contribution") / 1000, losses[name]) for name in PRESETS},
-        {name: losses[name].median for name in (MUON, ADAMW, ALONE)},
-    )
+def efficiency(curve: Curve, loss: float) -> float:
+    """Linear in the logarithm of the tokens, between the curve's points and beyond its ends."""
+    pairs = list(pairwise(curve))
+    (fewer, higher), (more, lower) = next((p for p in pairs if loss >= p[1][1]), pairs[-1])
+    return fewer * math.pow(more / fewer, (higher - loss) / (higher - lower))
+
+
+def _measure(
+    cache: report.Cache, run: Callable[[Trial], dict[str, float]], trial: Trial
+) -> Figures:
+    torch.set_num_threads(1)
+    found: Figures = cache.get([run.__module__, trial], partial(run, trial))
+    print(f"{trial.peers} peer(s), seed {trial.seed}: {found['loss']:.4f}", file=sys.stderr)
+    return found
+
+
+def _curve_trials(case: Case, seed: int) -> dict[str, list[tuple[float, Trial]]]:
+    model = case.trial.model
+    return {
+        name: [(point[0], replace(_data_parallel(*point, model), seed=seed)) for point in points]
+        for name, points in BASELINES.items()
+        if model == SMALL or name == "tuned batch"
+    }
+
+
+def _row(case: Case, result: Callable[[Runner, Trial], Figures]) -> dict[str, Any]:
+    trial = case.trial
+    found = [result(case.run, replace(trial, seed=seed)) for seed in case.seeds]
+    shares: dict[str, list[float]] = {name: [] for name in BASELINES}
+    for seed, figures in zip(case.seeds, found, strict=True):
+        for name, points in _curve_trials(case, seed).items():
+            curve = [(share, result(trials.run, point)["loss"]) for share, point in points]
+            shares[name].append(100 * efficiency(curve, figures["loss"]) * TOKENS / trial.tokens)
+    up, down = found[0]["up"], found[0]["down"]
+    return {
+        "case": case.name,
+        "model": trial.model,
+        "peers": trial.peers,
+        "steps a round": trial.steps,
+        "rounds": trial.rounds,
+        "loss": report.Spread.of([figures["loss"] for figures in found]),
+        **{
+            f"% of {name}": report.Spread.of(each) if each else None
+            for name, each in shares.items()
+        },
+        "contribution, kB": up / trial.rounds / 1e3,
+        "a peer's MB in all": (up + down) / 1e6,
+    }
 
 
 def main() -> None:
     flags = report.parser(__doc__)
-    flags.add_argument("--plot", type=Path, metavar="FILE", help="write loss against bytes as SVG")
-    flags.add_argument("--short-seeds", type=int, nargs="+", default=list(SEEDS), metavar="SEED")
+    flags.add_argument("--plot", type=Path, metavar="FILE", help="write the efficiencies as SVG")
+    flags.add_argument("--workers", type=int, default=2, help="processes")
     args = flags.parse_args()
-    cache = report.Cache("quality", args.fresh)
+    cache, chosen = report.Cache("quality", args.fresh), cases()
+    if reason := rival.lacking():
+        print(f"torchft is left out: that {reason}.", file=sys.stderr)
+        chosen = [case for case in chosen if case.run is trials.run]
+    if args.quick:
+        chosen = [replace(case, seeds=SEEDS[:1]) for case in chosen[:4]]
+
+    def shortened(trial: Trial) -> Trial:
+        return replace(trial, budget=round(trial.budget * QUICK_SHARE)) if args.quick else trial
+
+    wanted = []
+    for case in chosen:
+        for seed in case.seeds:
+            curves = _curve_trials(case, seed).values()
+            wanted += [(trials.run, point) for points in curves for _, point in points]
+            wanted.append((case.run, replace(case.trial, seed=seed)))
     lab.manifest()  # Prepared once, before the workers would race for it.
-    tables = {}
-    if not args.quick:
-        long = play(cache, long_runs(LONG_ROUNDS), SEEDS)
-        tables[f"{LONG_ROUNDS} rounds, seeds {list(SEEDS)}"] = rows(long)
-    rounds = QUICK_ROUNDS if args.quick else SHORT_ROUNDS
-    seeds = args.short_seeds[:1] if args.quick else args.short_seeds
-    short = play(cache, short_runs(rounds), seeds)
-    tables[f"{rounds} rounds, seeds {seeds}"] = rows(short)
+    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("fork")) as workers:
+        futures = {
+            (run, trial): workers.submit(_measure, cache, run, shortened(trial))
+            for run, trial in dict.fromkeys(wanted)
+        }
+        rows = [_row(case, lambda run, trial: futures[run, trial].result()) for case in chosen]
+    baselines = [
+        {"model": trial.model, "tokens": trial.tokens, "batch": trial.inner.batch_size}
+        | {"loss": future.result()["loss"]}
+        for (_, trial), future in futures.items()
+        if trial.update is None and trial.seed == SEEDS[0]
+    ]
+    tables = {f"Efficiency on {TOKENS:,} tokens": rows, "Data-parallel Muon, seed 1": baselines}
     report.publish("quality", tables, args)
     if args.plot:
-        args.plot.write_text(picture(short))
+        small = (row for row in rows if row["model"] == SMALL)
+        args.plot.write_text(plot.efficiency([_point(row) for row in small]))
+
+
+def _point(row: Mapping[str, Any]) -> plot.Point:
+    share = row["% of tuned batch"].median
+    return plot.Point(row["case"], row["peers"], row["a peer's MB in all"], share)
 
 
 if __name__ == "__main__":

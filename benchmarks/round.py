@@ -19,12 +19,12 @@ from benchmarks.round_crowd import measure_crowd
 from benchmarks.round_setup import CROWD, MINERS, MODELS, Setup
 from benchmarks.round_swarm import measure_swarm
 from benchmarks.round_timeline import CHAIN_WAITS, COMPUTING, TRANSFER
-from protocol.update.config import PRESETS
+from protocol.update.config import PRESETS, TUNED
 from tests.rig.netns import lacking
 
 LINKS = {"shaped": 20.0, "loopback": None}
 CROWD_LINKS = {"crowd": 20.0, "fast-crowd": 100.0}
-CODECS = {name: PRESETS[name] for name in ("sparse", "dense")}
+CODECS = {"sparse-64": PRESETS["sparse"], **TUNED}
 
 Row = dict[str, Any]
 

@@ -24,6 +24,8 @@ class Setup:
     megabits: float | None
     """Of each miner's link, each way. With none, all peers are on loopback."""
     rounds: int
+    validators: int = 1
+    coordinators: int = 1
 
     @property
     def model(self) -> dict[str, Any]:

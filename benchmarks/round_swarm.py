@@ -1,4 +1,4 @@
-"""Our side: a devnet, a validator and the miners, each a real node in a process of its own."""
+"""Our side: a devnet, the validators and the miners, each a real node in a process of its own."""
 
 import asyncio
 import tempfile
@@ -18,6 +18,7 @@ from benchmarks.round_trainer import SleepingTrainer, steps_a_second
 from node.app.roles import build_role
 from node.app.runtime import run_node
 from node.cli.backends import backend_for
+from node.devnet.client import DevnetBackend
 from node.devnet.owner import fit_to_devnet, launch_on_devnet
 from node.devnet.server import Devnet, Keys, hosting
 from node.miner.inner_loop import InnerLoop
@@ -54,7 +55,7 @@ class _Swarm:
         self._folder = folder
         self._rounds = range(1, WARM_UP_ROUNDS + setup.rounds + 1)
         self._launched = FORK.Event()
-        self._played = FORK.Array("i", [-1] * (1 + MINERS))
+        self._played = FORK.Array("i", [-1] * (setup.validators + MINERS))
         """Each node's last round; 0 once it is ready."""
 
     async def conduct(self, hosts: Sequence[Place], tell: Tell) -> None:
@@ -65,12 +66,15 @@ class _Swarm:
             data = prepare_data(spec, self._folder)
             run = await launch_on_devnet(home, devnet.info, spec, data, lead=_LEAD_BLOCKS)
             devnet.set_run(run.repo)
+            for rank in range(self._setup.validators):  # so that rank 0 has the first slot
+                choice = WalletChoice(hotkey=f"node-{rank}")
+                await DevnetBackend(home, devnet.info).wallet(choice, RoleName.VALIDATOR)
             self._launched.set()
-            ledger = devnet.chain.ledger
-            while min(self._played[:]) < 0 or len(ledger.commitments(ledger.finalized)) <= MINERS:
+            ledger, nodes = devnet.chain.ledger, len(hosts)
+            while min(self._played[:]) < 0 or len(ledger.commitments(ledger.finalized)) < nodes:
                 await asyncio.sleep(POLL_SECONDS)
             # Only now, for the first download of the model is no part of a round.
-            for place in hosts[1:]:
+            for place in hosts[-MINERS:]:
                 place.shape(self._setup.megabits)
             finalized_at = {}
 
@@ -86,15 +90,18 @@ class _Swarm:
             await asyncio.Event().wait()
 
     async def play(self, rank: int, place: Place, tell: Tell) -> None:
-        """Rank 0 is the validator."""
+        """The first ranks are the validators."""
+        is_miner = rank >= self._setup.validators
         built: asyncio.Future[tuple[Peer, SleepingTrainer | None]] = asyncio.Future()
 
         async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
-            if not rank:
+            if not is_miner:
                 built.set_result((peer, None))
                 return await build_role(peer, shards, settings)
             torch.set_num_threads(1)
-            trainer = SleepingTrainer(peer.config, peer.run.spec.inner, rank - 1)
+            trainer = SleepingTrainer(
+                peer.config, peer.run.spec.inner, rank - self._setup.validators
+            )
             inner_loop = InnerLoop(trainer, PageStream(shards.corpus, peer.me))
             built.set_result((peer, trainer))
             return Miner(
@@ -107,7 +114,7 @@ class _Swarm:
         while not self._launched.is_set():
             await asyncio.sleep(POLL_SECONDS)
         settings = NodeSettings(
-            RoleName.MINER if rank else RoleName.VALIDATOR,
+            RoleName.MINER if is_miner else RoleName.VALIDATOR,
             self._folder,
             wallet=WalletChoice(hotkey=f"node-{rank}"),
             listening=Listening(host=place.address, port=0),
@@ -138,25 +145,27 @@ def spec_for(setup: Setup, update: UpdateConfig, keys: Keys, deadlines: Deadline
         model=setup.model,
         update=update,
         deadlines=deadlines,
-        blocks_per_round=deadlines.announce + deadlines.slot + 1,
+        blocks_per_round=deadlines.announce + setup.coordinators * deadlines.slot + 1,
         incentives=IncentiveSpec(audits=0),
     )
     publish = PublishSpec(checkpoint_every=16, eval_pages=0)
-    return revise(fit_to_devnet(spec, keys, 1, BLOCK_SECONDS), publish=publish.model_dump())
+    fitted = fit_to_devnet(spec, keys, setup.coordinators, BLOCK_SECONDS)
+    return revise(fitted, publish=publish.model_dump())
 
 
 def measure_swarm(setup: Setup, update: UpdateConfig) -> list[dict[str, Any]]:
     """For each round: its stages' seconds, and the miners' mean traffic and steps a second."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        places(1 + MINERS, apart=setup.megabits is not None) as hosts,
+        places(setup.validators + MINERS, apart=setup.megabits is not None) as hosts,
     ):
         swarm = _Swarm(setup, update, Path(folder))
         jobs: list[tuple[Place, Job]] = [
             (hosts[0], lambda tell: run_job(swarm.conduct(hosts, tell))),
             *((place, partial(_run_node, swarm, rank, place)) for rank, place in enumerate(hosts)),
         ]
-        boundaries, validator, *miners = run_together(jobs, PATIENCE_SECONDS)
+        boundaries, validator, *others = run_together(jobs, PATIENCE_SECONDS)
+    miners = others[-MINERS:]
     return [
         _round(boundaries[i], validator, miners, i) for i in range(WARM_UP_ROUNDS, len(validator))
     ]

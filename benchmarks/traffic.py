@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import report
 from benchmarks.report import Spread
 from protocol.messages import Manifest, open_signed
-from protocol.update.config import PRESETS
+from protocol.update.config import TUNED
 from tests.simulation.world import SPEC, World, simulate
 
 MODELS = {
@@ -45,7 +45,7 @@ def measure(case: Case) -> list[dict[str, float]]:
     spec = {
         "model": usual["model"] | MODELS[case.model],
         "inner": usual["inner"] | {"optimizer": "adamw"},
-        "update": asdict(PRESETS[case.codec]) | {"parts": PARTS},
+        "update": asdict(TUNED[case.codec]) | {"parts": PARTS},
         "incentives": usual["incentives"] | {"audits": 0},
         "publish": usual["publish"] | {"checkpoint_every": 4},
     }

@@ -97,8 +97,7 @@ class Peer:
         self.clock = clock = Clock(chain, rules.block_seconds)
         self.journal = Journal(folder / JOURNAL, clock, rounds_in(run.spec, DAY_BLOCKS))
         self.hub_plan = hub_plan(run.spec, self.rule.layout.size)
-        max_commits = run.spec.publish.max_commits
-        self.own_repo = OwnRepo(clients.hub, repo, clock, max_commits) if repo else None
+        self.own_repo = OwnRepo(clients.hub, repo, clock, run) if repo else None
         self.store = store = BlobStore(folder / "blobs")
         self.state = state = GlobalState(self.rule, store, folder / HEAD)
         self.archive = Archive(run, clients.hub, folder / "amendments.json")

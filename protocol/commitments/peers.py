@@ -9,6 +9,7 @@ new node has nothing else to dial.
 import ipaddress
 import math
 import struct
+from functools import lru_cache
 from typing import Self
 
 from base58 import b58decode, b58encode
@@ -64,9 +65,14 @@ class Commitment(StrictModel):
         """None for anything but a commitment of this run."""
         if not data.startswith(prefix(b"p", run.spec.version, run.id)):
             return None
-        read = cls._from_text if run.spec.version == 1 else cls._from_fields
+        return cls._read(data[PREFIX_LENGTH:], run.spec.version)
+
+    @classmethod
+    @lru_cache(2048)
+    def _read(cls, data: bytes, version: int) -> Self | None:
+        """Most commitments stand for many blocks, and are read in each."""
         try:
-            return read(data[PREFIX_LENGTH:])
+            return cls._from_text(data) if version == 1 else cls._from_fields(data)
         except (struct.error, ValueError, IndexError):
             return None
 

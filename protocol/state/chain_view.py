@@ -117,15 +117,10 @@ class ChainView:
         self.commitments = {
             hotkey: commitment
             for hotkey in neurons
-            if hotkey in written and (commitment := self._parse(hotkey, written[hotkey]))
+            if hotkey in written and (commitment := Commitment.parse(written[hotkey].data, run))
         }
         self.block, self.written = block, written
         self.changed.notify()
-
-    def _parse(self, hotkey: str, written: Written) -> Commitment | None:
-        if self.written.get(hotkey) == written and hotkey in self.commitments:
-            return self.commitments[hotkey]
-        return Commitment.parse(written.data, self._run)
 
     async def _read_amendments(self, written: Mapping[str, Written], block: int) -> None:
         run = self._run

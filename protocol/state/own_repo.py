@@ -5,6 +5,7 @@ from pathlib import Path
 
 from protocol.base.errors import QuotaError
 from protocol.base.interfaces import Hub
+from protocol.run import Run
 from protocol.spec.hub_plan import GB, HOUR_BLOCKS, WRITES_AN_HOUR
 from protocol.state.clock import Clock
 
@@ -16,17 +17,17 @@ _BLOCKS_A_WRITE = HOUR_BLOCKS / (WRITES_AN_HOUR - 2 * _BURST)
 
 
 class OwnRepo:
-    def __init__(self, hub: Hub, name: str, clock: Clock, max_commits: int) -> None:
+    def __init__(self, hub: Hub, name: str, clock: Clock, run: Run) -> None:
         self._hub = hub
         self._name = name
         self._clock = clock
-        self._max_commits = max_commits
+        self._run = run
         self._created = False
-        self._paid_until = 0.0
+        self._paid_until: float | None = None
 
     async def wait_for_turn(self) -> None:
         """Choose what to publish only after this, so that it is the newest."""
-        await self._clock.reach(int(self._paid_until - _BURST * _BLOCKS_A_WRITE) + 1)
+        await self._clock.reach(int((self._paid_until or 0) - _BURST * _BLOCKS_A_WRITE) + 1)
 
     async def publish(
         self, files: Mapping[str, bytes | Path], tag: str, delete: Collection[str] = ()
@@ -43,8 +44,11 @@ class OwnRepo:
         self._spend(2)
         await hub.tag(name, commit, tag)
         size = sum(file.stat().st_size for file in files.values() if isinstance(file, Path))
-        max_commits = min(self._max_commits, max(HISTORY_BYTES // max(size, 1), 2))
+        max_commits = min(self._run.spec.publish.max_commits, max(HISTORY_BYTES // max(size, 1), 2))
         self._spend(await hub.prune(name, max_commits, 2))
 
     def _spend(self, writes: int) -> None:
-        self._paid_until = max(self._paid_until, self._clock.block) + writes * _BLOCKS_A_WRITE
+        now = self._clock.block
+        if self._paid_until is None:  # before a restart, we may have used up our lead
+            self._paid_until = now + _BURST * _BLOCKS_A_WRITE * (self._run.round_at(now) > 1)
+        self._paid_until = max(self._paid_until, now) + writes * _BLOCKS_A_WRITE

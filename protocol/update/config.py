@@ -92,7 +92,22 @@ PRESETS = {
     "sparse-256": UpdateConfig("sparse", k=256, outer_momentum=0.0),
     "sparse": UpdateConfig("sparse", outer_momentum=0.0),
 }
-"""The settings that `benchmarks.quality` compares, from the most bytes to the fewest."""
+"""Settings that a version 1 run can have, from the most bytes to the fewest."""
+
+TUNED = {
+    "dense": UpdateConfig(result_norm=0.4),
+    "sparse": UpdateConfig(
+        "sparse",
+        bits=1,
+        k=160,
+        feedback_decay=1.0,
+        mean="roster",
+        unsent="weights",
+        result_norm=0.7,
+        orthogonalise=True,
+    ),
+}
+"""What did best in `benchmarks.quality`, and `node plan` chooses. They need version 2."""
 
 MUON_MOMENTUM = {"dense": 0.9, "sparse": 0.6}
-"""The inner momentum that did best under each codec. Error feedback is a momentum of its own."""
+"""The inner momentum that suits `PRESETS`. Error feedback is a momentum of its own."""

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import rival, trials
+from benchmarks import quality, rival, trials
 from benchmarks.lab import MODELS, Lab
 from protocol.training.config import InnerConfig
 from protocol.update.config import UpdateConfig
@@ -37,3 +37,9 @@ def test_torchft_and_a_swarm_without_compression_or_overlap_reach_the_same_loss(
         abs(loss - trials.run(replace(trial, update=replace(update, outer_rate=0.3)))["loss"])
         > 0.05
     )
+
+
+@pytest.mark.parametrize(("loss", "share"), [(1.0, 1), (1.5, 0.5), (2.5, 0.125), (5.0, 1 / 256)])
+def test_efficiency_is_read_off_the_curve_in_the_logarithm_of_the_tokens(loss, share):
+    curve = [(1 / 16, 3.0), (1 / 4, 2.0), (1, 1.0)]
+    assert quality.efficiency(curve, loss) == pytest.approx(share)

@@ -8,16 +8,19 @@ import multiprocessing
 import random
 import sys
 import traceback
+from dataclasses import asdict
 from functools import partial
 
 from node.devnet.misbehaving.liars import LIARS
 from protocol.base.signing import digest_of
+from protocol.update.config import TUNED
 from tests.simulation import invariants
 from tests.simulation.chaos import CALM_ROUNDS, STORMY_ROUNDS, Storm, script
 from tests.simulation.virtual import PROCESS
 from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, simulate
 
 CODECS = ({}, {"codec": "sparse", "outer_momentum": 0.0})
+TUNED_CODECS = tuple(map(asdict, TUNED.values()))
 
 
 def play(seed, faults=None, *, with_liars=False):
@@ -49,7 +52,7 @@ def play(seed, faults=None, *, with_liars=False):
     if with_liars:
         count = draw.choice((3,) * 9 + (5,))
         places = draw.sample(range(count), count // 2)
-        options["spec"] |= SCREENED
+        options["spec"] |= SCREENED | {"update": draw.choice(CODECS + TUNED_CODECS)}
         options |= {"validators": count, "coordinators": count, "step_blocks": SCREENED_STEP_BLOCKS}
         options["liars"] = {place: draw.choice(list(LIARS)) for place in places}
         logging.info("%s", options)
@@ -81,6 +84,7 @@ def main(first, count, with_liars):
     failure_of = partial(_failure_of, with_liars=with_liars)
     failure_of(first)  # so that the workers inherit what transformers imports lazily
     gc.freeze()
+    gc.set_threshold(100_000)
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=20) as pool:
         for failure in filter(None, pool.imap(failure_of, range(first, first + count), 2)):
             failures += 1

@@ -5,10 +5,12 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 from node.devnet.misbehaving.miners import Idle
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
-from tests.simulation.world import build_miner, simulate
+from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, build_miner, simulate
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "llama-1b.config.json"
 FAILURES = [
@@ -35,6 +37,7 @@ async def populate(world):
     return joiners
 
 
+@pytest.mark.soak
 def test_all_58_succeed_and_then_a_failing_third_costs_only_itself():
     async def story(world):
         joiners = await populate(world)
@@ -58,7 +61,14 @@ def test_all_58_succeed_and_then_a_failing_third_costs_only_itself():
         assert "SUCCESS" not in {second[node.name] for node in owing}
         invariants.check_safety(world)
         invariants.check_rates(world)
+        invariants.check_nobody_honest_is_caught(world)
+        assert len(world.report(1).audits) == 8
 
     model = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "model_type": "llama"}
     model |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 16}
-    simulate(story, validators=1, miners=0, spec={"model": model, "update": {"parts": 17}})
+    spec = {
+        "model": model,
+        "update": {"parts": 17},
+        "incentives": SCREENED["incentives"] | {"audits": 8},
+    }
+    simulate(story, validators=1, miners=0, spec=spec, step_blocks=SCREENED_STEP_BLOCKS)

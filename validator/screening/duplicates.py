@@ -19,7 +19,8 @@ IDENTICAL = 0.999
 OWN_LIMIT = 0.95
 """An honest miner that has just joined can repeat itself at 0.9. Lesser replays fail audits."""
 CLOSING = 0.5
-"""A copy has closed this share of the gap between the others' likeness and 1."""
+"""A copy has closed this share of the gap between the others' likeness and 1. With few others
+their likeness is a rough guess, and the share is that much larger."""
 
 
 class Source(NamedTuple):
@@ -116,7 +117,8 @@ def _outliers(
         if len(others) >= 2 and candidate.settled:
             # The highest but for those that a third of the miners could have raised together.
             usual = max(sorted(others, reverse=True)[len(others) // 3], 0)
-            limit = min(max(usual + CLOSING * (1 - usual), least_limit), IDENTICAL)
+            closing = CLOSING * (1 + 1 / len(others))
+            limit = min(max(usual + closing * (1 - usual), least_limit), IDENTICAL)
         if cosine > limit:
             reasons[candidate.hotkey] = Cause(
                 Code.DUPLICATE,
