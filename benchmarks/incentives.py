@@ -17,7 +17,7 @@ from benchmarks.lab import manifest
 from benchmarks.report import Cache, parser, publish
 from protocol.spec import SPARSE_AUDIT_ROWS, IncentiveSpec
 from protocol.training.config import InnerConfig
-from protocol.update.config import MUON_MOMENTUM, PRESETS
+from protocol.update.config import TUNED
 
 NAME = "incentives"
 SEEDS = (10, 11, 12, 13, 14)
@@ -32,11 +32,8 @@ FITFUL = ("flicker", "flicker", "flicker")
 LOUD = ("braggart",)
 AUDIT_ROWS = (IncentiveSpec().audit_rows, SPARSE_AUDIT_ROWS)
 CODECS = tuple(
-    (
-        InnerConfig(batch_size=4, learning_rate=rate, muon_momentum=MUON_MOMENTUM[codec]),
-        replace(PRESETS[codec], parts=2),
-    )
-    for codec, rate in (("dense", 0.012), ("sparse", 0.006))
+    (InnerConfig(batch_size=4, learning_rate=0.01), replace(update, parts=2))
+    for update in TUNED.values()
 )
 
 

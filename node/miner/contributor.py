@@ -83,6 +83,8 @@ class Contributor:
         if progress and progress.cut != self._saver.cut:
             progress = None
         self._resumed_at = progress.base if progress else None
+        if cut and progress and progress.base != cut.base and self._rule.config.unsent == "weights":
+            self.feedback.clear()  # since the cut, the buffer has moved into the progress
         if optimizer := await asyncio.to_thread(state_file.load_optimizer, folder):
             await self.thread.between_steps(lambda: self._load_optimizer(optimizer))
         if cut and cut.pending:  # If its round is over, `apply` settles it once more.

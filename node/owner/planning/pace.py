@@ -22,6 +22,7 @@ FINALITY_BLOCKS = 4
 # Seconds of one core for each parameter, from the codec benchmark in docs/performance.md.
 _ENCODE = 10e-9
 _OUTER_STEP = 10e-9
+_ORTHOGONALISE = 40e-9
 _REDUCE_ONE = 2.5e-9
 _COORDINATOR_CORES = 8
 _LEAST_BLOCKS = 2
@@ -45,11 +46,12 @@ class Phases:
         collecting = transfer_seconds(needs.coordinator_download_bytes, fleet.validator_link)
         screening = spec.incentives.check_rows * spec.inner.sequence_length
         reducing = count * _REDUCE_ONE * spec.roster.seats / _COORDINATOR_CORES
+        stepping = count * (_OUTER_STEP + _ORTHOGONALISE * spec.update.orthogonalise)
         return cls(
             announce=count * _ENCODE,
             collect=max(sending, collecting),
-            seal=screening / fleet.speed(spec, size) + reducing + count * _OUTER_STEP,
-            reduce=max(transfer_seconds(needs.download_bytes, fleet.link), count * _OUTER_STEP),
+            seal=screening / fleet.speed(spec, size) + reducing + stepping,
+            reduce=max(transfer_seconds(needs.download_bytes, fleet.link), stepping),
             reducers_have_all=sending,
         )
 

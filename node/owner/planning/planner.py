@@ -6,7 +6,7 @@ source or the owner states is kept, and the rest is chosen around it.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from node.owner.planning import pace, training
@@ -20,7 +20,7 @@ from protocol.spec import LATEST_VERSION, SPARSE_AUDIT_ROWS, Deadlines, RunSpec
 from protocol.spec.hub_plan import hub_plan
 from protocol.training.config import MAX_ROUNDS
 from protocol.training.memory import ModelSize
-from protocol.update.config import MUON_MOMENTUM, PRESETS
+from protocol.update.config import MUON_MOMENTUM, PRESETS, TUNED
 
 Document = dict[str, Any]
 
@@ -117,12 +117,14 @@ def _plan_with(codec: str, request: Request) -> Plan:
 
 def _first_choices(codec: str, request: Request) -> Document:
     """Those that depend on neither the pace nor the budget."""
-    fleet, update = request.fleet, PRESETS[codec]
+    fleet, is_first_version = request.fleet, request.stated.get("version") == 1
+    update = (PRESETS if is_first_version else TUNED)[codec]
     inner = training.inner_defaults(request.size, request.context, _is_pretrained(request))
-    if (inner | _section(request.stated, "inner"))["optimizer"] == "muon":
+    if is_first_version and (inner | _section(request.stated, "inner"))["optimizer"] == "muon":
         inner["muon_momentum"] = MUON_MOMENTUM[codec]
     keys = ["codec", "k"] if codec == "sparse" else ["codec"]
     keys += ["bits", "result_bits", "outer_rate", "outer_momentum"]
+    keys += [key for key, value in asdict(update).items() if value != getattr(PRESETS[codec], key)]
     chosen: Document = {
         "version": LATEST_VERSION,
         "inner": inner,

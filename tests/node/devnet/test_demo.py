@@ -109,3 +109,16 @@ def test_two_demos_run_side_by_side_and_a_signal_ends_one_cleanly(tmp_path, numb
     finally:
         short.kill()
         long.kill()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "kind", ["false-pay", "false-sum", "false-block", "ghost-anchor", "false-head", "censor"]
+)
+def test_a_lying_coordinator_is_outvoted_in_the_table_and_the_summary(tmp_path, kind):
+    flags = ("--validators", "3", "--miners", "2", "--rounds", "2", "--add", kind)
+    output, summary = finish(start(tmp_path, *flags), tmp_path)
+    check_sound_peers(summary, 2)
+    peers = [peer for each in summary["rounds"] for peer in each["peers"].values()]
+    assert any(peer["kind"] == kind and "was outvoted" in peer["reason"] for peer in peers)
+    assert "outvoted" in output
