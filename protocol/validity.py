@@ -48,17 +48,18 @@ def check_manifest(
 
 
 def check_seal(
-    run: Run, rule: UpdateRule, base: Seal, seal: Seal, manifests: Mapping[str, bytes]
+    run: Run, rule: UpdateRule, base: Seal | None, seal: Seal, manifests: Mapping[str, bytes]
 ) -> None:
     """Raises `InvalidError` unless `seal` may follow `base`.
 
-    `manifests` are by hotkey. A member whose manifest is not among them is taken on trust.
+    `manifests` are by hotkey. A member whose manifest is not among them is taken on trust,
+    as all are if the base could not be had.
     """
     _check_slot(run, seal)
     _check_shape(rule, seal)
     _check_lists(run, seal)
     for member in seal.roster:
-        if blob := manifests.get(member.hotkey):
+        if base and (blob := manifests.get(member.hotkey)):
             _check_member(run, rule, base, seal, member, blob)
     usual = median(member.tokens for member in seal.roster)
     for member in seal.roster:

@@ -66,7 +66,7 @@ class Validator:
         self.records.note_swaps(peer.view.neurons.values())
         base = peer.state.head
         async with self.steps.checker_for(round) as checker:
-            probes, seal = await both(self._observe(checker, round), self._seal(round, base))
+            probes, seal = await both(self._observe(checker, round), self._agree(round, base))
             if seal is None:
                 log.info("round %d was skipped, and changes no score", round.number)
                 return
@@ -104,7 +104,9 @@ class Validator:
         if self.peer.me in self.peer.run.spec_for(round.number).coordinators:
             self.steps.publisher.request()
 
-    async def _seal(self, round: Round, base: Signed[Seal]) -> Signed[Seal] | None:
+    async def _agree(self, round: Round, base: Signed[Seal]) -> Signed[Seal] | None:
+        """Seal in our slot, vote in the others', and apply the seal that counts, if one does."""
+
         async def take_turn() -> None:
             announcements = await self.steps.inbox.gather(round, base.message)
             await self.steps.coordinator.take_turn(round, announcements, self.records.history)

@@ -23,7 +23,8 @@ class Head:
 
 
 def find_head(run: Run, written: Mapping[str, Written]) -> Anchor:
-    """The valid anchor with the highest round; within a round, the one in the earliest slot."""
+    """By the coordinators' commitments of one block: the valid anchor with the highest round, and
+    within a round the one in the earliest slot. A node's `HeadTracker` knows more than this."""
     return coordinators_head(run, written, repeats=True).anchor
 
 
@@ -59,7 +60,7 @@ def witnessed_head(
         others = (each for each in naming if each != anchor and each.round <= anchor.round)
         noes = sum(block > round.end for other in others for block, _ in naming[other])
         if len(ayes) > noes:
-            return Head(anchor, ayes[0][1]), max(ayes[0][0], round.end)
+            return _head(run, anchor, ayes[0][1]), max(ayes[0][0], round.end)
     return None
 
 
@@ -93,7 +94,12 @@ def _offered(run: Run, hotkey: str, written: Written | None) -> Iterator[tuple[H
         slot = run.round(anchor.round).slot_of(hotkey)
         in_slot = slot and slot.start < written.block <= slot.end
         if in_slot and _has_votes(run, anchor, commitment.votes, hotkey):
-            yield Head(anchor, commitment.votes), True
+            yield _head(run, anchor, commitment.votes), True
+
+
+def _head(run: Run, anchor: Anchor, votes: bytes) -> Head:
+    """Votes that were not needed have not been checked."""
+    return Head(anchor, votes if run.quorum(anchor.round) > 1 else NO_VOTES)
 
 
 def _can_count(run: Run, number: int) -> bool:

@@ -38,6 +38,9 @@ class BlobStore:
     def has(self, digest: str) -> bool:
         return digest in self._lengths
 
+    def length(self, digest: str) -> int | None:
+        return self._lengths.get(digest)
+
     def get(self, digest: str) -> bytes:
         if not self.has(digest):
             raise NotFoundError(f"blob {digest[:12]} is not here")

@@ -126,13 +126,13 @@ class ChainView:
         run = self._run
         owners = written[self.owner].data if self.owner and self.owner in written else b""
         pin = Pin.parse(owners, run.id)
-        if pin is None:
+        if pin is None or not pin.count:
             # The owner has one commitment, so it may have moved on to the next run.
             other = Pin.parse(owners)
             self.next_run = other.repo if other and other.repo != run.repo else None
             run.amendments = run.amendments or self._archive.remembered_amendments()
             return
-        if not pin.count or pin.digest == self._pinned:
+        if pin.digest == self._pinned:
             return
         try:
             run.amendments = await self._archive.amendments(pin)

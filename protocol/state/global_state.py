@@ -38,6 +38,8 @@ class GlobalState:
         """The head and its ancestors, newest first. Empty until the first catch-up."""
         self._path = path
         self._result_bytes = math.inf
+        self._stepped: dict[tuple[str, str], str] = {}
+        """The pieces that we have computed since the last move, by old piece and reduced part."""
         saved = stored.load(_Applied, path)
         self.applied: Anchor | None = saved.head if saved else None
         """The last seal applied, in this process or an earlier one."""
@@ -61,6 +63,7 @@ class GlobalState:
 
     def move_to(self, recent: Sequence[Signed[Seal]]) -> None:
         self.recent, self.applied = recent, anchor_of(recent[0])
+        self._stepped = {}
         totals = accumulate(sum(ref.length for ref in seal.message.reduced) for seal in recent)
         kept = max(sum(total <= self._result_bytes for total in totals), 1)
         self.store.hold(
@@ -95,10 +98,18 @@ class GlobalState:
     def step(self, index: int, base: Seal, reduced: str) -> str:
         """Take one part's outer step from `base`. Returns the new piece's digest."""
         piece = self.rule.step(index, self.store.get(base.pieces[index]), self.store.get(reduced))
-        return self.store.put(piece, digest_of(piece))
+        digest = self._stepped[base.pieces[index], reduced] = self.store.put(
+            piece, digest_of(piece)
+        )
+        return digest
+
+    def has_replayed(self, index: int, base: Seal, seal: Seal) -> bool:
+        """To hold a blob of the sealed name is not enough: a seal could name any that we hold."""
+        piece = self._stepped.get((base.pieces[index], seal.reduced[index].digest))
+        return piece == seal.pieces[index] and self.store.has(piece)
 
     def replay(self, index: int, base: Seal, seal: Seal) -> None:
-        if self.store.has(seal.pieces[index]):
+        if self.has_replayed(index, base, seal):
             return
         if self.step(index, base, seal.reduced[index].digest) != seal.pieces[index]:
             raise InvalidError(f"the outer step of part {index} gives another state than sealed")

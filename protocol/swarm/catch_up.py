@@ -11,7 +11,7 @@ import random
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import pairwise, takewhile
+from itertools import zip_longest
 from pathlib import Path
 
 from transformers import PretrainedConfig
@@ -89,6 +89,9 @@ class CatchUp:
             raise NotFoundError(
                 f"neither a peer nor the Hub gave {len(lacking)} of {len(self._parts)} pieces"
             )
+        lengths = map(self._store.length, seals[0].message.pieces)
+        if list(lengths) != list(map(self._state.rule.piece_length, self._parts)):
+            raise InvalidError("it names a blob that is no piece of this model")
         self._failures = 0
         self._store.hold("catch-up", ())
         self._state.move_to(seals)
@@ -121,18 +124,30 @@ class CatchUp:
             async with self._clock.until(self._clock.block + self._fetcher.stride):
                 find = self._fetcher.find
                 await all_of(*(find(e.manifest, [head.hotkey, e.hotkey], 1) for e in head.roster))
-        new = takewhile(lambda pair: pair[0] not in self._state.recent, pairwise(seals))
-        for seal, base in new:
+        for seal, base in zip_longest(seals, (each.message for each in seals[1:])):
+            if not self._is_new(seal):
+                break
             if problem := self._invalid.get(seal.ref.digest):
                 raise InvalidError(problem)
             try:
-                await asyncio.to_thread(self._check_seal, seal.message, base.message)
+                await asyncio.to_thread(self._check_seal, seal.message, base)
             except InvalidError as error:
                 self._invalid[seal.ref.digest] = str(error)
                 raise
 
-    def _check_seal(self, seal: Seal, base: Seal) -> None:
-        check_seal(self._run, self._state.rule, base, seal, self._state.manifests(seal))
+    def _is_new(self, seal: Signed[Seal]) -> bool:
+        applied, number = self._state.applied, seal.message.round
+        is_applied = applied and number <= applied.round and not self._run.is_void(applied.round)
+        return number > self._run.origin.round and not is_applied
+
+    def _check_seal(self, seal: Seal, base: Seal | None) -> None:
+        run, applied, previous = self._run, self._state.applied, seal.previous
+        check_seal(run, self._state.rule, base, seal, self._state.manifests(seal))
+        # Voters have checked this, and a newcomer whom witnesses misled must be able to come back.
+        if applied and previous and run.quorum(seal.round) == 1 and not run.is_void(applied.round):
+            passes_over = run.origin.round <= applied.round and previous.round <= applied.round
+            if passes_over and previous != applied:
+                raise InvalidError(f"it does not build on round {applied.round}'s seal")
 
     async def _seal(self, anchor: Anchor, later: Seals) -> Signed[Seal]:
         for known in (*self._state.recent, self._run.genesis):
@@ -176,7 +191,9 @@ class CatchUp:
         """How many rounds this part should replay; 0 if none will do."""
         cost = 0
         for depth, seal in enumerate(seals):
-            if self._store.has(seal.message.pieces[index]):
+            if self._store.has(seal.message.pieces[index]) and not self._is_unproven(
+                seals[depth : depth + 2], index
+            ):
                 return depth
             if seal.message.round:
                 ref = seal.message.reduced[index]
@@ -184,6 +201,14 @@ class CatchUp:
             if cost > self._state.rule.piece_length(index):
                 break
         return 0
+
+    def _is_unproven(self, pair: Seals, index: int) -> bool:
+        """Whether nobody has voted for that seal's outer step, and we can take it but have not."""
+        if len(pair) < 2 or not self._is_new(pair[0]):
+            return False
+        seal, base = (each.message for each in pair)
+        is_ours_to_check = self._run.quorum(seal.round) == 1 and self._store.has(base.pieces[index])
+        return is_ours_to_check and not self._state.has_replayed(index, base, seal)
 
     def _drop_step_stone(self, piece: str, successor: str) -> None:
         """A replay of many rounds must not need the disk of many states."""

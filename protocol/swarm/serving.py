@@ -42,7 +42,9 @@ class BlobServer:
     def admit(self, seal: Seal) -> None:
         """A seal is signed: its members may now fetch that round's contributions."""
         roster = self._rosters.get(seal.round, frozenset()) | seal.members
-        self._rosters = {seal.round: roster}
+        now = self._run.round_at(self._clock.block)
+        self._rosters = {n: each for n, each in self._rosters.items() if n >= min(now, seal.round)}
+        self._rosters[seal.round] = roster
         self._store.changed.notify()
 
     async def answer(self, caller: str, request: Request) -> bytes:

@@ -35,6 +35,7 @@ def test_the_demo_offers_every_liar():
     [
         ("false-pay", "tokens, and the seal says|merge weight"),
         ("false-sum", "reduces to"),
+        ("false-state", "another state than sealed"),
         ("false-block", "is dated block 1000"),
         ("ghost-anchor", "no majority had voted for"),
         ("false-head", "never anchored"),
@@ -147,7 +148,7 @@ def test_a_false_vote_is_not_counted():
 
 
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("kind", ["false-pay", "false-block"])
+@pytest.mark.parametrize("kind", ["false-pay", "false-block", "false-state"])
 def test_a_lone_coordinators_invalid_seal_is_applied_and_paid_by_nobody(kind, version, caplog):
     async def story(world):
         world.start_all()

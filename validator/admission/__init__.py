@@ -1,4 +1,4 @@
-"""Step 1: who has joined the round. The `inbox` notes each miner's manifest until the close,
+"""Who has joined the round. The `inbox` notes each miner's manifest until the close,
 `attendance` says whom to wait for, and `manifests` who reduces which part."""
 
 from protocol.validity import check_manifest

@@ -1,4 +1,4 @@
-"""Step 5: a verdict for every UID. The `peer_checker` probes peers and checks reducers,
+"""A verdict for every UID. The `peer_checker` probes peers and checks reducers,
 `appeals` screens those whom the seal leaves out, and `verdicts` decides from that and the seal.
 `dial_back` lets a peer test its own port."""
 

@@ -55,7 +55,6 @@ class Appeals:
             announced = announcements[hotkey]
             if len(found) >= free or isinstance(announced, str) or hotkey in seal.members:
                 continue
-            if hotkey not in seal.unseated:
-                await self._store.add(announced.blob)
-                found[hotkey] = announced.ref
+            await self._store.add(announced.blob)
+            found[hotkey] = announced.ref
         return found

@@ -1,4 +1,4 @@
-"""Step 8: the round goes on the Hub, at the pace that `protocol.spec.hub_plan` sets.
+"""The round goes on the Hub, at the pace that `protocol.spec.hub_plan` sets.
 
 `records` keeps signed reports until they are published, and every validator publishes its
 `own_verdicts`. A coordinator's `publisher` decides when to write to the `run_repo`, which makes

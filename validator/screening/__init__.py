@@ -1,4 +1,4 @@
-"""Step 3: which contributions are merged, and how far each may move the model.
+"""Which contributions are merged, and how far each may move the model.
 
 The `screener` runs three tests, cheapest first: `norms` against the round's medians, `duplicates`
 by count sketch, and a `loss_check` on fresh rows. The `intake` sketches parts as they

@@ -18,6 +18,7 @@ from protocol.state.global_state import GlobalState
 from protocol.state.journal import Journal
 from protocol.swarm.exchange import is_frugal, within_all_gather
 from protocol.swarm.fetching import Fetcher
+from protocol.validity import check_seal
 from validator.admission import Announcement, assign_reducers, check_manifest
 from validator.history import History
 from validator.measuring.inputs import Base, Contribution
@@ -129,7 +130,7 @@ class SealBuilder:
             validators = sum(self._run.is_validator(e, round.number) for e in neurons.values())
             manifests = [collected[member.hotkey] for member in roster]
             reducers = within_all_gather(reducers, manifests, reduced, validators)
-        return Seal(
+        seal = Seal(
             version=self._run.spec.version,
             run=self._run.id,
             hotkey=self._signer.address,
@@ -138,12 +139,22 @@ class SealBuilder:
             previous=anchor_of(head),
             roster=roster,
             rejections=tuple(rejections),
-            unseated=tuple(hotkey for hotkey in admitted if hotkey not in seated),
+            unseated=tuple(each.hotkey for each in registered if each.hotkey not in seated),
             caps=tuple(screening.caps),
             reducers=reducers,
             reduced=reduced,
             pieces=pieces,
         )
+        return seal if self._is_valid(head.message, seal) else None
+
+    def _is_valid(self, base: Seal, seal: Seal) -> bool:
+        """A seal that peers refuse could stop the run. Leaving our slot costs a round at most."""
+        try:
+            check_seal(self._run, self._state.rule, base, seal, {})
+        except InvalidError as error:
+            log.error("round %d: we sign no seal, since %s", seal.round, error)
+            return False
+        return True
 
     def _screened(self, manifest: Signed[Manifest]) -> dict[str, object]:
         named = manifest.ref if self._run.spec.version >= 2 else None

@@ -1,4 +1,4 @@
-"""Step 7: chain weights, which are the miners' pay. `pay` computes them from the history, and
+"""Chain weights, which are the miners' pay. `pay` computes them from the history, and
 the `setter` writes them as often as the chain allows."""
 
 from validator.weights.pay import shares

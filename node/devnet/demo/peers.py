@@ -15,7 +15,7 @@ CHEATERS = (
 """The names in `misbehaving.cheats.CHEATS`, repeated because that module imports torch."""
 LIARS = (
     *("false-pay", "false-sum", "false-block", "ghost-anchor", "false-head", "erased-anchor"),
-    *("censor", "omit"),
+    *("false-state", "censor", "omit"),
 )
 """Likewise those in `misbehaving.liars.LIARS`. Each is one of the demo's validators."""
 KINDS = (*FAULTS, *CHEATERS, *LIARS)

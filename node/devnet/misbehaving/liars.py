@@ -72,6 +72,13 @@ class FalseSum(Liar):
         return seal.model_copy(update={"reduced": tuple(reduced), "pieces": tuple(pieces)})
 
 
+class FalseState(Liar):
+    """Sums truly, and names the state that everybody holds already, which undoes the round."""
+
+    def falsify(self, seal: Seal) -> Seal:
+        return seal.model_copy(update={"pieces": self._state.head.message.pieces})
+
+
 class FalseBlock(Liar):
     def falsify(self, seal: Seal) -> Seal:
         return seal.model_copy(update={"block": seal.block + 10**6})
@@ -138,6 +145,7 @@ class Censor(Omit):
 LIARS: dict[str, type[Liar]] = {
     "false-pay": FalsePay,
     "false-sum": FalseSum,
+    "false-state": FalseState,
     "false-block": FalseBlock,
     "ghost-anchor": GhostAnchor,
     "false-head": FalseHead,

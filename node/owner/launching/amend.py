@@ -35,16 +35,17 @@ async def read_amendments(run: Run, owner: str, hub: Hub, chain: Chain) -> None:
             f"{run.repo} was launched by {run.owner}; first take it over, with "
             "`node amend --take-over-from` and the last owner's hotkey"
         )
-    if pin and pin.count:
+    pin = pin or await _pin_from_hub(run, owner, hub)  # our commitment may name a later run
+    if pin.count:
         run.amendments = await Archive(run, hub).amendments(pin)
 
 
 async def take_over(run: Run, last_owner: str, owner: str, hub: Hub, chain: Chain) -> Pin:
     """Name the run and its amendments in our own commitment. That needs no access to its repo."""
     await _check_owns_subnet(run, owner, chain)
-    if pin := await _read_pin(run, chain, owner):
-        return pin
-    pin = await _read_pin(run, chain, last_owner) or await _pin_from_hub(run, last_owner, hub)
+    pins = [await _read_pin(run, chain, each) for each in (owner, last_owner)]
+    pins[1] = pins[1] or await _pin_from_hub(run, last_owner, hub)
+    pin = max(filter(None, pins), key=lambda each: each.count)
     await _commit(run, pin, owner, chain)
     return pin
 

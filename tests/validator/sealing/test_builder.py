@@ -76,9 +76,11 @@ class Desk:
         self.manifests[address(name)] = sign(manifest, key(name))
         return manifest
 
-    async def seal(self):
+    async def seal(self, gone=()):
         await self.clock.read()
-        neurons = {each: Neuron(0, each, 0, 0.0, False) for each in self.manifests}
+        neurons = {
+            each: Neuron(0, each, 0, 0.0, False) for each in self.manifests if each not in gone
+        }
         return await self.builder.build(self.run.round(1), self.manifests, neurons, History())
 
 
@@ -118,3 +120,10 @@ async def test_each_fault_costs_its_own_miner_and_gets_its_code(desk):
 async def test_there_is_no_seal_when_nothing_is_fit_to_merge(desk):
     desk.announce("idle", desk.bench.noise() * 0)
     assert await desk.seal() is None
+
+
+async def test_a_miner_that_is_deregistered_after_it_announced_leaves_the_seal_valid(desk):
+    for name in "ab":
+        desk.announce(name, desk.bench.noise())
+    seal = await desk.seal(gone=[address("b")])
+    assert (seal.members, seal.unseated) == ({address("a")}, ())
