@@ -112,6 +112,13 @@ class Run:
                 spec = spec.model_copy(update=changes)
         return spec
 
+    def rate_factor(self, number: int) -> float:
+        """That round's learning rate, as a share of the one that the run was launched with."""
+        launched = self.spec.inner.learning_rate
+        rates = (e.learning_rate for e in self.amendments[::-1] if e.from_round <= number)
+        peak = next(filter(None, rates), launched)
+        return self.spec_for(number).schedule.share(number) * (peak / launched)
+
     def is_over(self, number: int) -> bool:
         """Whether that round lies beyond the last."""
         last = self.spec_for(number).rounds

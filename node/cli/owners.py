@@ -1,6 +1,7 @@
 """The commands of a run's owner: `data prepare`, `inspect`, `launch` and `amend`."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -25,7 +26,7 @@ def prepare(
     sources: Annotated[
         list[str],
         typer.Argument(
-            help="Files or folders of text, JSON Lines or Parquet, or a Hub dataset as "
+            help="Files or folders of text, JSON, CSV, Parquet or Arrow, or a Hub dataset as "
             "hf://datasets/OWNER/NAME, perhaps followed by /FOLDER or /PATTERN."
         ),
     ],
@@ -33,6 +34,9 @@ def prepare(
     tokenizer: Annotated[str, typer.Option(help="A Hub model, a folder, or `bytes`.")] = "bytes",
     text_field: options.TextFieldOption = "text",
     encoding: options.EncodingOption = None,
+    as_text: Annotated[
+        bool, typer.Option("--as-text", help="Take JSON and CSV as plain text, as in source code.")
+    ] = False,
     held_out: Annotated[
         float | None,
         typer.Option(help="The share of text to hold out; by default 0.05, up to about 4 MiB."),
@@ -48,24 +52,29 @@ def prepare(
     from node.owner.data.formats import Reading
 
     set_up_logging()
-    skipped: list[str] = []
+    skipped, kinds = list[str](), list[str]()
     index = preparing.prepare(
         sources,
         out,
         tokenizer=tokenizer,
-        reading=Reading(text_field, encoding),
+        reading=Reading(text_field, encoding, as_text),
         held_out_share=held_out,
         shard_tokens=shard_tokens,
         overwrite=overwrite,
         skipped=skipped,
+        kinds=kinds,
     )
-    _summarise(index, out, tokenizer, skipped)
+    _summarise(index, out, tokenizer, skipped, kinds)
 
 
-def _summarise(index: "ShardIndex", out: Path, tokenizer: str, skipped: list[str]) -> None:
+def _summarise(
+    index: "ShardIndex", out: Path, tokenizer: str, skipped: list[str], kinds: list[str]
+) -> None:
     from rich.filesize import decimal
 
     rows = {"Tokenizer": f"{tokenizer}, a vocabulary of {index.vocab_size:,}"}
+    if kinds:
+        rows["Read"] = ", ".join(f"{n:,} file(s) as {kind}" for kind, n in Counter(kinds).items())
     for label, shards in (("Train", index.train), ("Held out", index.held_out)):
         tokens, text = sum(s.tokens for s in shards), sum(s.text_bytes for s in shards)
         rows[label] = f"{tokens:,} tokens in {len(shards)} shard(s), from {decimal(text)} of text"
@@ -126,7 +135,8 @@ def amend_command(
         str | None, typer.Option(metavar="HOTKEY,…", help="The coordinators, in order.")
     ] = None,
     schedule: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A run spec whose `schedule` to take.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A run spec whose schedule and rate to take."),
     ] = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="The run's last round.")] = None,
     min_version: Annotated[
@@ -157,7 +167,7 @@ def amend_command(
         "coordinators": [each.strip() for each in coordinators.split(",")]
         if coordinators
         else None,
-        "schedule": load_spec(schedule).schedule if schedule else None,
+        "schedule": load_spec(schedule) if schedule else None,
         "rounds": rounds,
         "min_version": min_version,
         "successor": successor,

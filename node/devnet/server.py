@@ -24,7 +24,7 @@ from protocol.base.files import write_atomically
 from protocol.base.interfaces import SubnetRules
 from protocol.base.schema import RepoId
 from protocol.base.signing import digest_of
-from protocol.base.tasks import cancel
+from protocol.base.tasks import cancel, in_background
 from protocol.clients.wallet import Wallet, address_of, create_throwaway
 from protocol.spec import MAX_COORDINATORS
 
@@ -121,7 +121,7 @@ class Devnet:
 
     def start_clock(self, hold: Hold | None = None) -> None:
         ticking = self.chain.run(self.chain.ledger.rules.block_seconds, hold)
-        self._ticking.append(asyncio.create_task(ticking))
+        self._ticking.append(in_background("the devnet's chain", ticking))
 
     def set_run(self, repo: str) -> None:
         for hotkey in self.keys.coordinators(MAX_COORDINATORS):

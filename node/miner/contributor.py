@@ -213,7 +213,7 @@ class Contributor:
         if run.is_over(number):
             return self.inner_loop.pause
         block_hash = await self._clock.hash_of(block)
-        rate_factor = run.spec_for(number).schedule.share(number)
+        rate_factor = run.rate_factor(number)
         return lambda: self.inner_loop.begin(block, block_hash, rate_factor)
 
     async def _drop_void_work(self) -> None:

@@ -21,7 +21,7 @@ from node.system.redaction import redact, redact_json
 from node.system.serving import bind, serving
 from node.system.settings import NodeSettings
 from protocol.base.files import write_atomically
-from protocol.base.tasks import cancel
+from protocol.base.tasks import cancel, in_background
 from protocol.peer import Peer, Role
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Monitor:
         async with serving(app, bind(host, self._settings.http_port, "--http-port")) as port:
             self.url = local_url(host, port)
             log.info("dashboard: %s", self.url)
-            sampling = asyncio.create_task(self._sample())
+            sampling = in_background("the monitor", self._sample())
             try:
                 yield self
             finally:

@@ -12,7 +12,8 @@ def open_choice(choice: WalletChoice) -> Wallet:
     if choice.file:
         return _open_file(choice.file.expanduser())
     if choice.secret:
-        return parse_hotkey(choice.secret.encode(errors="replace"), "SWARM_HOTKEY")
+        secret = choice.secret.strip().strip("\"'")  # Docker's --env-file leaves the quotes on
+        return parse_hotkey(secret.encode(errors="replace"), "SWARM_HOTKEY")
     return open_wallet(choice.path, choice.name or "default", choice.hotkey or "default")
 
 

@@ -23,6 +23,16 @@ def set_up_logging(level: str = "info", *, as_json: bool = False) -> None:
         logging.getLogger(name).setLevel(level.upper())
 
 
+def last_words(message: str) -> str:
+    """The error with which the program ends, as a record of the log if that is JSON."""
+    formatters = (handler.formatter for handler in logging.getLogger().handlers)
+    if as_json := next((each for each in formatters if isinstance(each, _JsonFormatter)), None):
+        return as_json.format(logging.LogRecord("node", logging.ERROR, "", 0, message, (), None))
+    # Further lines are indented, so that a file's name cannot pass for a second error.
+    lines = (_printable(line).removeprefix("  ") for line in redact(message).split("\n"))
+    return "error: " + "\n  ".join(lines)
+
+
 class LogHandler(logging.StreamHandler[TextIO]):
     """Shows progress as a bar in a terminal, and elsewhere as a line now and then."""
 

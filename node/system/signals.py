@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
+from node.system.logs import last_words
 from node.system.redaction import redact
 from protocol.base.errors import InvalidError, OperatorError, UnavailableError
 
@@ -128,5 +129,5 @@ def _exit_code(program: Callable[[], object]) -> int:
 
 
 def _fail(message: str, code: int) -> int:
-    print(f"error: {redact(message)}", file=sys.stderr)
+    print(last_words(message), file=sys.stderr)
     return code

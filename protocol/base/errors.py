@@ -61,4 +61,6 @@ def is_exhaustion(error: OSError) -> bool:
 def disk_trouble(error: OSError) -> str:
     if is_exhaustion(error):
         return f"this machine is at a limit ({error}); `node doctor` checks its files and memory"
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return f"we may not write there ({error}); give the home folder to this user"
     return f"the disk failed ({error}); free some space in the home folder"

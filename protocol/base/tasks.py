@@ -1,8 +1,11 @@
 """Running coroutines side by side, and waiting for a condition on the event loop's state."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -30,6 +33,18 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
         return next(task for task in tasks if task.done()).result()
     finally:
         await cancel(*tasks)
+
+
+def in_background(what: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """For a task that nobody awaits, whose failure would otherwise go unseen."""
+
+    def report(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            log.error("%s has stopped for good; please report this bug", what, exc_info=error)
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(report)
+    return task
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:

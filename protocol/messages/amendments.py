@@ -1,5 +1,6 @@
 """What a run's owner may change after the launch, and from which round."""
 
+import json
 from typing import Annotated, Self
 
 from pydantic import Field, StringConstraints, model_validator
@@ -22,8 +23,14 @@ class Amendment(StrictModel):
     rounds: Number | None = None
     min_version: Version | None = None
     successor: RepoId | None = None
+    learning_rate: Annotated[float, Field(gt=0, le=1)] | None = later_key()
+    """The peak, of which the schedule takes its shares."""
     rollback: Anchor | None = later_key()
     """The seal that the run goes on from. Rounds between it and `from_round` are void at once."""
+
+    def describe(self) -> str:
+        changes = self.model_dump(mode="json", exclude_none=True, exclude={"from_round"})
+        return ", ".join(f"{name} {json.dumps(value)}" for name, value in changes.items())
 
 
 class Amendments(Message):

@@ -142,7 +142,8 @@ class ChainView:
                 raise UnavailableError(f"the run's amendments cannot be read ({error})") from None
         else:
             self._pinned = pin.digest
-            log.info("the owner has amended the run from round %d", pin.from_round)
+            changes = run.amendments[-1].describe()
+            log.info("the owner has amended the run from round %d: %s", pin.from_round, changes)
             if rollback := run.amendments[-1].rollback:
                 text = "the owner has rolled the run back to round %d; it goes on with round %d"
                 log.warning(text, rollback.round, pin.from_round)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import os
 import threading
 from collections import defaultdict
@@ -19,6 +20,10 @@ from protocol.run import Run
 from protocol.state.row_reader import RowReader
 from protocol.training.data.pages import Corpus, Place
 from protocol.training.data.shards import DATA_FOLDER, MANIFEST_FILE, Shard, ShardIndex
+
+log = logging.getLogger(__name__)
+
+_Stamp = tuple[int, int, int]
 
 DEFAULT_CACHE_BYTES = 8 * 2**30
 SMALL_CORPUS_BYTES = 2**26
@@ -51,7 +56,8 @@ class ShardCache:
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.current_thread()
         self._fetching: defaultdict[Shard, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._verified: set[Shard] = set()
+        self._verified: dict[Shard, _Stamp | None] = {}
+        """How each shard's file looked when we hashed it."""
         self._wanted: frozenset[Shard] = frozenset()
 
     async def keep_ready(self, shards: Iterable[Shard]) -> None:
@@ -80,21 +86,28 @@ class ShardCache:
     def _locate(self, shard: Shard) -> Path:
         """Blocks a worker thread for a shard that nobody foresaw, but never the loop's own."""
         path = self._path(shard)
-        if shard not in self._verified and _is_sound(shard, path):
-            self._verified.add(shard)
-        if shard not in self._verified:
+        if not self._is_verified(shard) and _is_sound(shard, path):
+            self._verified[shard] = _stamp(path)
+        if not self._is_verified(shard):
             if threading.current_thread() is self._loop_thread:
                 raise UnavailableError(f"shard {shard.file} has not been fetched yet")
             fetch = retry("fetch a shard", partial(self._ensure, shard), self._pace, _ATTEMPTS)
             asyncio.run_coroutine_threadsafe(fetch, self._loop).result()
         return path
 
+    def _is_verified(self, shard: Shard) -> bool:
+        stamp = _stamp(self._path(shard))
+        if self._verified.get(shard, stamp) != stamp:
+            log.warning("%s has changed or is gone; we check it, and fetch it", self._path(shard))
+            self._verified.pop(shard, None)
+        return stamp is not None and shard in self._verified
+
     def _path(self, shard: Shard) -> Path:
         return self._folder / shard.file
 
     async def _ensure(self, shard: Shard) -> None:
         async with self._fetching[shard]:
-            if shard in self._verified:
+            if self._is_verified(shard):
                 return
             path, size = self._path(shard), self.corpus.manifest.file_size(shard)
             unchecked = draft_beside(path, "unchecked")
@@ -111,16 +124,16 @@ class ShardCache:
             except (InvalidError, OSError) as error:
                 unchecked.unlink(missing_ok=True)
                 raise UnavailableError(f"shard {shard.file} of {self._repo}: {error}") from None
-            self._verified.add(shard)
+            self._verified[shard] = _stamp(path)
 
     def _evict(self, room: int) -> None:
-        """Oldest first. A shard that is still mapped stays readable until it is unmapped."""
+        """Oldest first."""
         names = {path.name for path in self._folder.iterdir()}
         held = [shard for shard in self.corpus.manifest.shards if shard.file in names]
         excess = room + sum(map(self.corpus.manifest.file_size, held)) - self._limit
         for shard in sorted(held, key=lambda shard: self._path(shard).stat().st_mtime):
             if excess > 0 and shard not in self._wanted:
-                self._verified.discard(shard)
+                self._verified.pop(shard, None)
                 self._path(shard).unlink()
                 excess -= self.corpus.manifest.file_size(shard)
 
@@ -146,6 +159,15 @@ async def open_corpus(
 
 def _data_repo(run: Run) -> str:
     return run.spec.data.repo or run.repo
+
+
+def _stamp(path: Path) -> _Stamp | None:
+    """Changes with any write to the file."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _is_sound(shard: Shard, path: Path) -> bool:

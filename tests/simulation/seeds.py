@@ -86,10 +86,13 @@ def main(first, count, with_liars):
     gc.freeze()
     gc.set_threshold(100_000)
     with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=20) as pool:
-        for failure in filter(None, pool.imap(failure_of, range(first, first + count), 2)):
-            failures += 1
-            print(failure, flush=True)
-    print(f"{count - failures} passed, {failures} failed")
+        results = pool.imap(failure_of, range(first, first + count), 2)
+        for done, failure in enumerate(results, 1):
+            if failure:
+                failures += 1
+                print(failure, flush=True)
+            if done % 50 == 0 or done == count:
+                print(f"{done - failures} passed, {failures} failed", flush=True)
     return int(failures > 0)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from protocol.base.errors import InvalidError, NoAddressError, OwnFaultError, UnavailableError
 from protocol.base.reasons import Cause, Code
-from protocol.base.tasks import all_of, cancel
+from protocol.base.tasks import all_of, cancel, in_background
 from protocol.messages import BlobRef, Pong, Seal, Signed, Signer, anchor_of, open_signed
 from protocol.run import Round, Run
 from protocol.state.chain_view import ChainView
@@ -49,7 +49,7 @@ class PeerChecker:
         self._checks: dict[str, asyncio.Task[Problems]] = {}
 
     async def __aenter__(self) -> "PeerChecker":
-        self._watching = asyncio.create_task(self._check_every_seal())
+        self._watching = in_background("the check of reducers", self._check_every_seal())
         return self
 
     async def __aexit__(self, *_: object) -> None:

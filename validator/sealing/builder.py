@@ -116,6 +116,7 @@ class SealBuilder:
         )
         if not screening.accepted:
             reasons = "; ".join(f"{each.hotkey[:8]}: {each.reason}" for each in rejections[:4])
+            reasons = reasons or "merged, the contributions would ruin the model"
             log.warning("round %d: nothing is fit to merge (%s)", round.number, reasons)
             return None
 

@@ -20,7 +20,7 @@ from node.system.keys import open_choice
 from node.system.settings import Listening, NodeSettings
 from protocol.base.errors import UnavailableError
 from protocol.base.interfaces import Chain, Hotkey, Reach
-from protocol.base.tasks import cancel
+from protocol.base.tasks import cancel, in_background
 from protocol.peer import Peer
 from protocol.run import Run
 from protocol.training.devices import choose_device
@@ -69,7 +69,7 @@ def check_fit(home: Home, peer: Peer, settings: NodeSettings) -> None:
 @asynccontextmanager
 async def checking_reach(peer: Peer, settings: NodeSettings) -> AsyncIterator[None]:
     """In the background, since a closed port takes seconds to show."""
-    checking = asyncio.create_task(_check_reach(peer, settings))
+    checking = in_background("the check of our port", _check_reach(peer, settings))
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """Shares one ledger between processes over HTTP, makes its blocks and keeps it on disk."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from pathlib import Path
@@ -13,9 +14,11 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from node.devnet.chain.ledger import KEPT_BLOCKS, Ledger
 from node.devnet.chain.runtime import SIGNING_PREFIX, Extrinsic, Runtime
-from protocol.base.errors import NotFoundError, RefusedError
+from protocol.base.errors import NotFoundError, RefusedError, disk_trouble
 from protocol.base.files import write_atomically
 from protocol.base.signing import digest_of, signature_is_valid
+
+log = logging.getLogger(__name__)
 
 VALIDATOR_STAKE = 10_000.0
 MAX_REQUEST_BYTES = 64 * 1024
@@ -110,7 +113,11 @@ class ChainServer:
             await asyncio.sleep(due - loop.time())
             if hold:
                 await hold()
-            self.tick()
+            try:
+                self.tick()
+            except OSError as error:  # the block stands, and the next one saves it
+                log.error("could not save the devnet's chain: %s", disk_trouble(error))
+                self._wake()
 
     def inject(self, fault: Fault | None) -> None:
         """Misbehave until the next call. Blocks are made meanwhile."""

@@ -18,8 +18,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from protocol.base.errors import OperatorError
 from protocol.base.files import remove_drafts, write_atomically
 
 MAX_REPOS = 4096
@@ -76,7 +77,12 @@ class Repo:
         self._folder = folder
         self._refs_path = folder / "refs.json"
         stored = self._refs_path.exists()
-        self.refs = Refs.model_validate_json(self._refs_path.read_bytes()) if stored else Refs()
+        try:
+            self.refs = Refs.model_validate_json(self._refs_path.read_bytes()) if stored else Refs()
+        except ValidationError:
+            raise OperatorError(
+                f"{self._refs_path} is damaged; remove {folder} to go on without that repo"
+            ) from None
 
     def resolve(self, revision: str) -> str:
         commit_id = self.refs.main if revision == "main" else self.refs.tags.get(revision, revision)

@@ -1,26 +1,37 @@
-"""The documents of one file: text, JSON Lines or Parquet, told by content and read as a stream."""
+"""The documents of one file: text, JSON or a table, read as a stream."""
 
 import bz2
 import codecs
+import csv
 import gzip
 import io
 import json
 import lzma
 import re
+import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import IO, Any, cast
+from typing import IO, cast
 
+from node.owner.data import tables
 from node.owner.documents import MAX_BYTES, parse_document
 from protocol.base.errors import OperatorError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_RECORD_CHARACTERS = 2**26
 
 _BLOCK = 2**16
-_PARQUET_ROWS = 256
 _JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"\.(csv|tsv)(\.\w+)?$", re.IGNORECASE)
+_LFS_POINTER = "version https://git-lfs.github.com/spec/"
+_ZSTD_WINDOW_LOG = 31
+"""That of `zstd --long=31`, with which large corpora are packed."""
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 Document = Iterable[str]
@@ -37,6 +48,8 @@ class Reading:
     """The key or column that holds a record's text."""
     encoding: str | None = None
     """The encoding of files with no byte-order mark; by default UTF-8."""
+    as_text: bool = False
+    """Every file is plain text, whatever it looks like."""
 
     def __post_init__(self) -> None:
         try:
@@ -47,23 +60,59 @@ class Reading:
             ) from None
 
 
-def documents(file: io.BufferedReader, name: str, reading: Reading) -> Iterator[Document]:
-    if file.peek(5).startswith(b"PAR1\x15"):
-        for text in _parquet_texts(file, name, reading.field):
-            yield [text]
-        return
+def documents(
+    file: io.BufferedReader, name: str, reading: Reading, note: Callable[[str], object]
+) -> Iterator[Document]:
+    """`note` is told how the file is read."""
+    kind, found = _open(file, name, reading)
+    note(kind)
+    yield from found
+
+
+def _open(file: io.BufferedReader, name: str, reading: Reading) -> tuple[str, Iterable[Document]]:
+    field = reading.field
+    if kind := tables.kind_of(file):
+        return kind, _texts(tables.records(kind, file, name, field), field)
     blocks = _blocks(file, name, reading.encoding)
     head = next(blocks, "")
     whole = chain([head], blocks)
-    if re.match(r"\s*\[\s*\{", head) and re.search(rf'"{re.escape(reading.field)}"\s*:', head):
-        for number, record in enumerate(_json_array(whole, name), 1):
-            yield [_text_of(record, reading.field, f"{name}, record {number}")]
-    elif _JSON_LINES_NAME.search(name) or _looks_like_json_lines(head, reading.field):
-        for number, line in _lines(whole, name):
-            place = f"{name}, line {number}"
-            yield [_text_of(_record(line, place), reading.field, place)]
-    else:
-        yield whole
+    if head.startswith(_LFS_POINTER):
+        raise OperatorError(f"{name} is only a Git LFS pointer; run `git lfs pull` to get the data")
+    if reading.as_text:
+        return "text", [whole]
+    if _TABLE_NAME.search(name):
+        return "a table", _texts(_rows(head, whole, name), field)
+    if re.match(r'\s*\[\s*\{\s*"', head):
+        records = enumerate(_json_array(whole, name), 1)
+        return "JSON", _texts(((f"{name}, record {n}", each) for n, each in records), field)
+    if _JSON_LINES_NAME.search(name) or _looks_like_json_lines(head, field):
+        lines = ((f"{name}, line {number}", line) for number, line in _lines(whole, name))
+        return "JSON Lines", _texts(((at, _record(line, at)) for at, line in lines), field)
+    return "text", [whole]
+
+
+def _texts(records: Iterable[tuple[str, object]], field: str) -> Iterator[Document]:
+    return ([_text_of(record, field, place)] for place, record in records)
+
+
+def _rows(head: str, blocks: Iterable[str], name: str) -> Iterator[tuple[str, object]]:
+    """Spreadsheets separate by commas, or by semicolons where the comma is the decimal mark."""
+    delimiter = max(",;\t", key=head.partition("\n")[0].count)
+    if not head.partition("\n")[0].count(delimiter):  # one column
+        delimiter = "\t" if ".tsv" in name.lower() else ","
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    lines = (line + "\n" for _, line in _all_lines(blocks, name))
+    rows = csv.DictReader(lines, delimiter=delimiter, strict=True)
+    try:
+        for row in rows:
+            if None in row:
+                raise csv.Error("it has more cells than the header")
+            yield f"{name}, line {rows.line_num}", row
+    except csv.Error as error:
+        raise OperatorError(
+            f"{name}, line {rows.reader.line_num} is no row of a table ({error}); quote its cells, "
+            "or pass --as-text"
+        ) from None
 
 
 def _decompressed(file: io.BufferedReader) -> IO[bytes]:
@@ -74,10 +123,9 @@ def _decompressed(file: io.BufferedReader) -> IO[bytes]:
         return bz2.BZ2File(file)
     if magic.startswith(b"\xfd7zXZ\0"):
         return lzma.LZMAFile(file)
-    if magic.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow
-
-        return cast("IO[bytes]", pyarrow.CompressedInputStream(file, "zstd"))
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):  # or a skippable frame
+        options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}
+        return cast("IO[bytes]", zstd.ZstdFile(file, options=options))
     return file
 
 
@@ -86,7 +134,7 @@ def _raw_blocks(file: io.BufferedReader, name: str) -> Iterator[bytes]:
         stream = _decompressed(file)
         while block := stream.read(_BLOCK):
             yield block
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise OperatorError(f"{name} is damaged or cut short ({error}); fetch it again") from None
 
 
@@ -107,7 +155,9 @@ def _blocks(file: io.BufferedReader, name: str, fallback: str | None) -> Iterato
     head = next(raw, b"")
     encoding = _proven_encoding(head) or fallback or "utf-8"
     if "\0" in head.decode(encoding, "replace") or head.startswith(b"%PDF-"):
-        raise BinaryFileError(f"{name} is not text, JSON Lines or Parquet; unpack or convert it")
+        raise BinaryFileError(
+            f"{name} is not text, JSON Lines, Parquet or Arrow; unpack or convert it"
+        )
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line = 1
     for block in chain([head], raw, [b""]):
@@ -125,13 +175,17 @@ def _blocks(file: io.BufferedReader, name: str, fallback: str | None) -> Iterato
 
 
 def _lines(blocks: Iterable[str], name: str) -> Iterator[tuple[int, str]]:
+    # Files joined with cat keep each one's byte-order mark.
+    lines = ((number, line.lstrip("\ufeff").strip()) for number, line in _all_lines(blocks, name))
+    return ((number, line) for number, line in lines if line)
+
+
+def _all_lines(blocks: Iterable[str], name: str) -> Iterator[tuple[int, str]]:
     number, start = 1, list[str]()
     for block in chain(blocks, ["\n"]):
         *ends, rest = block.split("\n")
         for end in ends:
-            # Files joined with cat keep each one's byte-order mark.
-            if line := "".join([*start, end]).lstrip("\ufeff").strip():
-                yield number, line
+            yield number, "".join([*start, end])
             number, start = number + 1, []
         start.append(rest)
         if sum(map(len, start)) > MAX_RECORD_CHARACTERS:
@@ -172,31 +226,10 @@ def _text_of(record: object, field: str, place: str) -> str:
     if not isinstance(record, dict):
         raise OperatorError(f'{place} is not an object, as in {{"{field}": "..."}}; make it one')
     if field not in record:
-        raise _no_field(place, field, record)
+        raise tables.no_field(place, field, record)
     text = record[field]
     if not isinstance(text, str | None):
         raise OperatorError(f"{place}: {field!r} is not text; name another with --text-field")
     if text and not text.isascii() and _UNDECODED.search(text):
         raise OperatorError(f"{place} has half of a surrogate pair, which is not text; remove it")
     return text or ""
-
-
-def _parquet_texts(file: IO[bytes], name: str, field: str) -> Iterator[str]:
-    import pyarrow
-    from pyarrow import parquet
-
-    try:
-        table: Any = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        if field not in table.schema_arrow.names:
-            raise _no_field(name, field, table.schema_arrow.names)
-        for batch in table.iter_batches(_PARQUET_ROWS, columns=[field]):
-            for record in batch.to_pylist():
-                yield _text_of(record, field, name)
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise OperatorError(f"{name} is damaged or cut short ({error}); fetch it again") from None
-
-
-def _no_field(place: str, field: str, present: Iterable[str]) -> OperatorError:
-    return OperatorError(
-        f"{place} has no field {field!r}; name one of {str(list(present))[:200]} with --text-field"
-    )

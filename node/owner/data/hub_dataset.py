@@ -15,7 +15,7 @@ from protocol.clients.hub import fetch_public, survey_public
 
 _ADDRESS = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<within>.*?))?/*")
 _DATA_FILE = re.compile(
-    r"\.(parquet|(jsonl|ndjson|json|txt)(\.(gz|bz2|xz|zst|zstd))?)$", re.IGNORECASE
+    r"\.(parquet|arrow|(csv|tsv|jsonl|ndjson|json|txt)(\.(gz|bz2|xz|zst|zstd))?)$", re.IGNORECASE
 )
 _NOT_DATA = re.compile(
     r"(^|/)(\.|(dataset_infos?|state|requirements|license)\.\w+$)", re.IGNORECASE

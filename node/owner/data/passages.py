@@ -1,7 +1,7 @@
 """Documents cut into passages of bounded length, and the choice of which are held out."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from node.owner.data.formats import Document, Reading, documents
@@ -39,12 +39,17 @@ class Split:
         return held_bytes < min(self.share * seen_bytes, MAX_HELD_OUT)
 
 
-def read_passages(file: SourceFile, reading: Reading, length: int) -> Iterator[tuple[Passage, int]]:
+def read_passages(
+    file: SourceFile,
+    reading: Reading,
+    length: int,
+    note: Callable[[str], object] = lambda kind: None,
+) -> Iterator[tuple[Passage, int]]:
     """Each piece, and how many of the file's bytes have been read."""
     with file.local() as path:
         try:
             with path.open("rb") as stream:
-                for document in documents(stream, file.name, reading):
+                for document in documents(stream, file.name, reading, note):
                     for passage in cut(document, length):
                         yield passage, file.size if stream.closed else stream.tell()
         except OSError as error:

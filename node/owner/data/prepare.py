@@ -52,14 +52,17 @@ def prepare(
     shard_tokens: int = DEFAULT_SHARD_TOKENS,
     overwrite: bool = False,
     skipped: list[str] | None = None,
+    kinds: list[str] | None = None,
 ) -> ShardIndex:
     """Prepare files, folders or Hub datasets. With no tokenizer, the tokens are bytes.
 
-    The names of files in the folders that are not text are added to `skipped`.
+    The names of files in the folders that are not text are added to `skipped`, and how each of the
+    others was read to `kinds`.
     """
     files, reading = list_files(sources, out), reading or Reading()
     split = Split.of(sum(file.size for file in files), held_out_share)
-    job = Job(files, [tokenizer or BYTES, astuple(reading), held_out_share, shard_tokens])
+    how = astuple(reading)[: 3 if reading.as_text else 2]  # as older resume points have it
+    job = Job(files, [tokenizer or BYTES, how, held_out_share, shard_tokens])
     # Before anything is overwritten, in case its name is wrong.
     encoder = load_encoder(tokenizer)
     with _claimed(out):
@@ -67,7 +70,9 @@ def prepare(
         if is_prepared(out):
             return read_manifest(out)
         skipped = [] if skipped is None else skipped
-        preparation = _Preparation(job, reading, encoder, point, out, skipped)
+        preparation = _Preparation(
+            job, reading, encoder, point, out, skipped, [] if kinds is None else kinds
+        )
         train = preparation.write_train(shard_tokens)
         if point.seen_bytes < MIN_TEXT_BYTES or not point.held_bytes:
             raise OperatorError(
@@ -104,6 +109,7 @@ class _Preparation:
     point: ResumePoint
     out: Path
     skipped: list[str]
+    kinds: list[str]
 
     def write_train(self, shard_tokens: int) -> tuple[Shard, ...]:
         point, vocab_size = self.point, self.encoder.vocab_size
@@ -150,7 +156,8 @@ class _Preparation:
         progress = Progress("reading", sum(file.size for file in self.job.files), done=before)
         for index, file in enumerate(self.job.files[first_file:], first_file):
             passages = enumerate(
-                read_passages(file, self.reading, self.point.split.piece_length), 1
+                read_passages(file, self.reading, self.point.split.piece_length, self.kinds.append),
+                1,
             )
             done = pieces_done if index == first_file else 0
             try:

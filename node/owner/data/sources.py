@@ -10,6 +10,10 @@ from pathlib import Path
 from node.owner.data.folder import is_prepared
 from protocol.base.errors import OperatorError
 
+_DATASET_MARKS = ("dataset_dict.json", "dataset_info.json")
+_DATASET_FILES = (*_DATASET_MARKS, "state.json")
+"""What `datasets` saves beside the Arrow files."""
+
 
 @dataclass(frozen=True)
 class SourceFile:
@@ -69,8 +73,9 @@ def _local_file(path: Path, *, named: bool) -> SourceFile:
 
 def _walk(folder: Path, out: Path | None) -> Iterator[Path]:
     """Links to folders are not followed, since they can loop."""
+    is_dataset = any((folder / name).is_file() for name in _DATASET_MARKS)
     for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
+        if path.name.startswith(".") or (is_dataset and path.name in _DATASET_FILES):
             continue
         if path.is_file():
             yield path

@@ -10,6 +10,7 @@ from protocol.base.interfaces import Chain, Hotkey, Hub
 from protocol.commitments import Pin
 from protocol.messages import Amendment, Amendments, Anchor, anchor_of, open_signed, sign
 from protocol.run import Run
+from protocol.spec import RunSpec
 from protocol.state.archive import LAST_AMENDMENTS, Archive, amendments_path
 
 FINALITY_BLOCKS = 50
@@ -69,6 +70,27 @@ async def rollback_to(run: Run, number: int, hub: Hub) -> Anchor:
         f"the Hub has no checkpoint of round {number}; choose a round N that has the tag "
         f"{run.spec.name}.N.0 and was a checkpoint, as round {newest} was"
     )
+
+
+def rates_from(run: Run, edited: RunSpec) -> dict[str, object]:
+    """What an edited copy of the spec amends. Other edits are refused, lest they seem to count."""
+    ours, theirs = run.spec.model_dump(), edited.model_dump(include=edited.model_fields_set)
+    rate = theirs.get("inner", {}).pop("learning_rate", None)
+    is_new_rate = rate is not None and (
+        rate != run.spec.inner.learning_rate or any(each.learning_rate for each in run.amendments)
+    )
+    fixed = [
+        f"{section}.{key}"
+        for section in ("inner", "update", "roster")
+        for key, value in theirs.get(section, {}).items()
+        if value != ours[section].get(key, value)
+    ]
+    if fixed := fixed + ["inner.learning_rate"] * (is_new_rate and run.spec.version == 1):
+        raise OperatorError(
+            f"{', '.join(fixed)} cannot be amended in this run; undo that edit, or launch another "
+            "run and name it as --successor"
+        )
+    return {"schedule": edited.schedule} | ({"learning_rate": rate} if is_new_rate else {})
 
 
 async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: Chain) -> None:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from node.owner.launching.amend import (
     amend,
     earliest_round,
+    rates_from,
     read_amendments,
     rollback_to,
     take_over,
@@ -97,6 +98,8 @@ async def _amend(
 ) -> str:
     await read_amendments(run, owner.ss58_address, hub, chain)
     earliest = max([await earliest_round(run, chain), *(a.from_round for a in run.amendments)])
+    if "schedule" in changes:
+        changes |= rates_from(run, changes["schedule"])
     if "rollback" in changes:
         changes["rollback"] = await rollback_to(run, changes["rollback"], hub)
     try:
@@ -104,7 +107,4 @@ async def _amend(
     except ValidationError as error:
         raise OperatorError(f"{first_problem(error)}; correct that option") from None
     await amend(run, amendment, owner, hub, chain)
-    done = f"Amended {run.repo} from round {amendment.from_round}."
-    if amendment.rollback:
-        done += f" It goes on from round {amendment.rollback.round}'s weights."
-    return done
+    return f"Amended {run.repo} from round {amendment.from_round}: {amendment.describe()}."

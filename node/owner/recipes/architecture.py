@@ -19,6 +19,8 @@ _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "max_position_embeddings"),
 )
+_OF_EVERY_FAMILY = ("tie_encoder_decoder", "is_decoder", "add_cross_attention")
+"""transformers 4 wrote these into any config, so they are no misspellings."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ def _doubts(
     absent = declared - {aliases.get(key, key) for key in given}
     strangers = [key for key in given if key in settings.keys() - declared - {"model_type"}]
     for key in strangers:
+        if key in _OF_EVERY_FAMILY:
+            continue
         if close := difflib.get_close_matches(key.lower(), absent, n=1, cutoff=0.9):
             raise OperatorError(f"{kind} has no setting {key}; did you mean {close[0]}?")
     notes = []

@@ -12,6 +12,7 @@ _ACTIVATIONS = ("swiglu", "geglu", "reglu", "gelu", "gelu_new", "relu", "silu")
 _ONLY_VALUE = {
     "norm_type": "layernorm",
     "embedding_layer_norm": False,
+    "use_position_embedding": True,
     "position_embedding_offset": 0,
     "alibi_trainable_slopes": False,
     "pos_scaling_factor": 1.0,
@@ -42,20 +43,68 @@ _INITIALIZERS = {
 
 
 def recognises(document: Mapping[str, Any]) -> bool:
-    model = document.get("model")
+    model = _as_one_level(document).get("model")
     if not isinstance(model, dict) or "model_type" in model:
         return False
     return "filter_size" in model or bool(document.keys() & {"runconfig", "train_input"})
 
 
+def _as_one_level(document: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The `trainer:` layout of release 2.4 and later, in the older one's sections."""
+    init = _section(_section(document, "trainer"), "init")
+    if not init:
+        return document
+    model = {key: value for key, value in _section(init, "model").items() if key != "name"}
+    optimizer: dict[str, Any] = {}
+    for name in _section(init, "optimizer"):
+        optimizer = {"optimizer_type": name, **_section(init["optimizer"], name)}
+    if "lr" in optimizer:
+        optimizer["learning_rate"] = optimizer.pop("lr")
+    if pieces := _schedulers(init.get("schedulers")):
+        optimizer["learning_rate"] = pieces
+    if norm := _section(init, "precision").get("max_gradient_norm"):
+        optimizer["max_gradient_norm"] = norm
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "runconfig": {
+            "max_steps": _section(init, "loop").get("max_steps"),
+            "seed": init.get("seed"),
+        },
+        "train_input": _section(_section(document["trainer"], "fit"), "train_dataloader"),
+        "sparsity": init.get("sparsity"),
+    }
+
+
+def _schedulers(listed: object) -> list[dict[str, Any]]:
+    pieces = []
+    for entry in listed if isinstance(listed, list) else [listed]:
+        for name in entry if isinstance(entry, dict) else ():
+            settings = _section(entry, name)
+            if name == "SequentialLR":
+                pieces += _schedulers(settings.get("schedulers"))
+            else:
+                pieces.append({"scheduler": name, **settings})
+    return pieces
+
+
+def _section(document: Any, key: str) -> Mapping[str, Any]:
+    return section if isinstance(section := document.get(key), dict) else {}
+
+
 def read(document: Mapping[str, Any], source: str) -> Recipe:
-    settings = TrainerConfig(document, source)
+    settings = TrainerConfig(_as_one_level(document), source)
     settings.require("sparsity", None)
     recipe = Recipe("Cerebras Model Zoo parameters", _model(settings.section("model")))
     inner = {}
     if settings.has("optimizer"):
         inner = _optimizer(settings.section("optimizer"), recipe)
-        inner["learning_rate"], schedule = _schedule(settings.section("optimizer"), recipe.notes)
+        schedule = StepSchedule()
+        if settings.has("optimizer.learning_rate"):
+            rated = _schedule(settings.section("optimizer"), recipe.notes)
+            inner["learning_rate"], schedule = rated
+        else:
+            recipe.notes.append("The config names no learning rate; ours is used.")
         recipe.schedule = replace(schedule, total=settings.take("runconfig.max_steps", Size, None))
     if settings.has("train_input.batch_size"):
         inner["batch_size"] = settings.take("train_input.batch_size", Size)

@@ -77,6 +77,9 @@ def _log(log: training_log.TrainingLog) -> Inspection:
         rows[key] = last if low == high else f"{first} to {last} (least {low}, most {high})"
         if values["not_finite"]:
             rows[key] += f"; not finite {values['not_finite']} time(s)"
+    if broken := log.never_finite():
+        facts["never_finite"] = broken
+        rows |= dict.fromkeys(broken, "not finite")
     chart = log.chart()
     return Inspection(facts, rows, [] if chart else ["The log has no finite loss to draw."], chart)
 

@@ -49,6 +49,9 @@ class TrainingLog:
     def finite(self, key: str) -> Curve:
         return [point for point in self.curves.get(key, []) if math.isfinite(point[1])]
 
+    def never_finite(self) -> list[str]:
+        return sorted(key for key in self.curves if not self.finite(key))
+
     def summary(self) -> dict[str, Any]:
         quantities = {}
         for key in sorted(self.curves.keys() - {"step"}):

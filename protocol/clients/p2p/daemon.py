@@ -20,6 +20,7 @@ from hivemind.proto import crypto_pb2
 from protocol.base.errors import OperatorError
 from protocol.base.files import replacing
 from protocol.base.interfaces import Address
+from protocol.base.tasks import in_background
 from protocol.clients.p2p import addresses
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class _P2P(P2P):  # type: ignore[misc]
             async with await asyncio.start_unix_server(handler, path, backlog=_BACKLOG):
                 await asyncio.Future()
 
-        self._listen_task = asyncio.create_task(listen())
+        self._listen_task = in_background("the listener for peers", listen())
 
 
 class Daemon:

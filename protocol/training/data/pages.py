@@ -2,19 +2,17 @@
 
 import hashlib
 import json
+import os
 import struct
 import threading
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -24,7 +22,6 @@ from protocol.training.data.shards import Shard, ShardIndex
 WINDOW_BLOCKS = 2048
 """A hotkey's pages come from the same few shards for this many blocks: seven hours at 12 s."""
 WINDOW_SHARDS = 8
-MAX_OPEN_SHARDS = 4 * WINDOW_SHARDS
 VALIDATORS = "validator"
 """In place of a hotkey: the shards that validators try the model on."""
 
@@ -57,7 +54,6 @@ class Corpus:
                 "give more text, or lower sequence_length"
             )
         self._train_ends = list(accumulate(shard.tokens for shard in self._train))
-        self._mapped = lru_cache(MAX_OPEN_SHARDS)(self._map)
 
     def shards_for(self, hotkey: str, block: int) -> list[Shard]:
         """The shards that this hotkey's pages come from, throughout the block's window."""
@@ -68,9 +64,9 @@ class Corpus:
         return [self._train[index] for index in sorted(picked)]
 
     def open(self, hotkey: str, block: int) -> None:
-        """Locate and map those shards now, so that none of the block's pages has to wait."""
+        """Locate those shards now, so that none of the block's pages has to wait."""
         for shard in self.shards_for(hotkey, block):
-            self._mapped(shard)
+            self._checked(shard)
 
     def page(self, hotkey: str, block: int, block_hash: str, counter: int) -> Tensor:
         return self.read(self.places(hotkey, block, block_hash, counter))
@@ -113,10 +109,18 @@ class Corpus:
         return [self.read(rows[i : i + self.batch_size]) for i in range(0, count, self.batch_size)]
 
     def read(self, rows: Sequence[Place]) -> Tensor:
-        width = self.sequence_length + 1
-        return self.decode(rows, (self._mapped(shard)[at : at + width] for shard, at in rows))
+        """Not through a memory map, which would kill the process if its file were cut short."""
+        size, contents = self.manifest.dtype.itemsize, {}
+        length = (self.sequence_length + 1) * size
+        for shard in dict.fromkeys(shard for shard, _ in rows):
+            with self._checked(shard).open("rb", buffering=0) as file:
+                for start in (start for each, start in rows if each == shard):
+                    contents[shard, start] = os.pread(file.fileno(), length, start * size)
+        if any(len(content) < length for content in contents.values()):
+            raise UnavailableError("a shard was cut short while we read it")
+        return self.decode(rows, (contents[row] for row in rows))
 
-    def decode(self, rows: Sequence[Place], contents: Iterable[bytes | npt.NDArray[Any]]) -> Tensor:
+    def decode(self, rows: Sequence[Place], contents: Iterable[bytes]) -> Tensor:
         """A page from what its rows' shards hold at those places."""
         page = np.empty((len(rows), self.sequence_length + 1), np.int64)
         for row, content in zip(page, contents, strict=True):
@@ -127,13 +131,12 @@ class Corpus:
             raise InvalidError(f"shard {shard.file} holds a token beyond the vocabulary")
         return torch.from_numpy(page)
 
-    def _map(self, shard: Shard) -> npt.NDArray[Any]:
+    def _checked(self, shard: Shard) -> Path:
         path = self.locate(shard)
         size, expected = path.stat().st_size, self.manifest.file_size(shard)
         if size != expected:
             raise InvalidError(f"shard {shard.file} has {size} bytes, and should have {expected}")
-        # A plain view: slicing a memmap costs several times more.
-        return np.asarray(np.memmap(path, self.manifest.dtype, mode="r"))
+        return path
 
 
 def _draw(count: int, *key: str | int) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import copy
 import importlib
 import json
 import math
+import re
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,7 +37,10 @@ from protocol.training.model import buffers
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 MAX_LAYERS = 1024
+MAX_COUNT = 2**17
+"""Of labels, experts or heads."""
 MAX_PARAMETERS = 2**40
+_COUNTED = re.compile(r"(?:^|_)(layer|block|label|expert|head|codebook)(?:s|(?<=n_layer))$")
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -68,6 +72,7 @@ def parse_config(config: Mapping[str, Any]) -> PretrainedConfig:
             "code is never run; name one such as llama or gpt2, or upgrade transformers"
         )
     try:
+        _check_counts(config)
         parsed: PretrainedConfig = CONFIG_MAPPING[kind].from_dict(_architecture_only(config))
         _check_trainable(parsed.get_text_config())
         skeleton = _skeleton(parsed)
@@ -234,7 +239,8 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
             tensors |= load_file(path)
         except (SafetensorError, OSError) as error:
             raise InvalidError(f"the checkpoint's {path.name} is unreadable: {error}") from error
-    return tensors
+    # torch.compile puts this before the names of whatever it wraps.
+    return {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}
 
 
 def _convert(config: PretrainedConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -263,10 +269,19 @@ def _convert(config: PretrainedConfig, tensors: dict[str, Tensor]) -> dict[str, 
     return loaded | {k: v for k, v in buffers.persistent(model).items() if k not in absent}
 
 
+def _check_counts(config: Mapping[str, Any]) -> None:
+    """Before transformers sees them: it makes a list, or a module, for each."""
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            _check_counts(value)
+        elif isinstance(value, int | float) and (counted := _COUNTED.search(str(key))):
+            limit = MAX_LAYERS if counted[1] in ("layer", "block") else MAX_COUNT
+            if value > limit:
+                raise ValueError(f"it has over {limit} {counted[1]}s: {key} is {value}")
+
+
 def _check_trainable(config: PretrainedConfig) -> None:
     """Catch what transformers builds happily, and then fails on or learns to cheat with."""
-    if getattr(config, "num_hidden_layers", 0) > MAX_LAYERS:
-        raise ValueError(f"it has over {MAX_LAYERS} layers")
     shared = getattr(config, "num_key_value_heads", None)
     if isinstance(shared, int) and config.num_attention_heads % shared:
         raise ValueError("num_key_value_heads does not divide num_attention_heads")

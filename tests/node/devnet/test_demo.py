@@ -69,6 +69,7 @@ def test_the_swarm_learns_and_an_outsider_gets_the_same_loss(tmp_path):
     assert (config["inner_step"], config["block_list"]) == (0, [])
 
 
+@pytest.mark.soak
 def test_faulty_peers_get_their_verdicts_and_no_weight(tmp_path):
     flags = ("--miners", "2", "--rounds", "2", "--add", "crash,stall,idle,absent,nan")
     output, summary = finish(start(tmp_path, *flags), tmp_path)
@@ -89,9 +90,8 @@ def test_faulty_peers_get_their_verdicts_and_no_weight(tmp_path):
     assert [uid for uid, share in summary["weights"].items() if share] == ["1", "2"]
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.soak)]
-)
+@pytest.mark.soak
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_two_demos_run_side_by_side_and_a_signal_ends_one_cleanly(tmp_path, number):
     text = tmp_path / "text.txt"
     text.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(5000)))

@@ -6,7 +6,7 @@ import pytest
 from bittensor import sp_core
 
 from node.devnet.server import hub_token
-from node.system.logs import LogHandler
+from node.system.logs import LogHandler, last_words
 from node.system.redaction import keep_secret, redact, redact_json
 from node.system.signals import _exit_code
 from protocol.base.errors import OperatorError
@@ -148,3 +148,10 @@ async def test_a_download_from_the_hub_reports_its_progress(logging_to, tmp_path
         logging_to(stream := io.StringIO())
         await hub.download("owner/run", commit, "weights.bin", tmp_path / "copy", 10**7)
     assert "downloading weights.bin: 2.0 of 2.0 MB" in stream.getvalue().splitlines()[-1]
+
+
+def test_the_last_error_is_text_and_cannot_forge_another(monkeypatch):
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
+    assert last_words("a\x1b[2J\nerror: b") == "error: a?[2J\n  error: b"
+    logging.getLogger().handlers.append(LogHandler(io.StringIO(), as_json=True))
+    assert json.loads(last_words("100% wrong\n"))["message"] == "100% wrong\n"

@@ -1,5 +1,6 @@
 import asyncio
 import hashlib
+import os
 
 import numpy as np
 import pytest
@@ -84,3 +85,18 @@ async def test_rows_are_read_by_range_and_a_changed_chunk_is_refused(tmp_path):
         await hub.commit(run.repo, {f"data/{shard.file}": changed}, "swap")
         with pytest.raises(UnavailableError, match=shard.file):
             await cache.rows([(shard, 5)])
+
+
+@pytest.mark.parametrize("damage", [lambda data: bytes(len(data)), lambda data: data[:10], None])
+async def test_a_shard_that_is_damaged_while_in_use_is_reported_and_fetched_again(
+    published, tmp_path, damage, caplog
+):
+    run, hub, _ = published
+    cache = await open_corpus(run, hub, tmp_path / "cache")
+    page = cache.corpus.page("miner", 0, "hash", 0)
+    for path in (tmp_path / "cache").glob("train-*"):
+        path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+        if damage:  # as if it came later than the clock's resolution
+            os.utime(path, ns=(0, 0))
+    assert (await asyncio.to_thread(cache.corpus.page, "miner", 0, "hash", 0)).equal(page)
+    assert "has changed or is gone" in caplog.text

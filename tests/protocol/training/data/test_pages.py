@@ -8,7 +8,6 @@ import torch
 
 from protocol.base.errors import InvalidError, OperatorError, UnavailableError
 from protocol.training.data.pages import (
-    MAX_OPEN_SHARDS,
     WINDOW_BLOCKS,
     WINDOW_SHARDS,
     Corpus,
@@ -84,15 +83,6 @@ def test_a_window_of_blocks_needs_only_the_shards_announced_for_it(large):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
-def test_few_shards_stay_mapped(tmp_path):
-    located = set()
-    corpus = corpus_of(tmp_path, counting_manifest(tmp_path, [10] * 60), located.add)
-    for hotkey in range(100):
-        corpus.page(str(hotkey), 0, "x", 0)
-    mapped = Path("/proc/self/maps").read_text().count(str(tmp_path))
-    assert mapped == MAX_OPEN_SHARDS < len(located)
-
-
 def test_rows_start_anywhere_but_in_short_shards_and_never_span_two(tmp_path):
     corpus = corpus_of(tmp_path, counting_manifest(tmp_path, [5, 4, 7]))
     starts = {int(row[0]) for counter in range(30) for row in corpus.page("a", 0, "x", counter)}

@@ -1,0 +1,67 @@
+"""One column of a Parquet file, or of the Arrow files that `datasets` saves."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from protocol.base.errors import OperatorError
+
+PARQUET, ARROW_FILE, ARROW_STREAM = "Parquet", "an Arrow file", "Arrow"
+_MAGIC = {b"PAR1\x15": PARQUET, b"ARROW1\0": ARROW_FILE, b"\xff\xff\xff\xff": ARROW_STREAM}
+_PARQUET_ROWS = 256
+_DICTIONARY_BYTES = 2**27
+
+
+def kind_of(file: io.BufferedReader) -> str | None:
+    return next((kind for magic, kind in _MAGIC.items() if file.peek(8).startswith(magic)), None)
+
+
+def records(
+    kind: str, file: io.BufferedReader, name: str, field: str
+) -> Iterator[tuple[str, object]]:
+    """Each row, with only that column, and its place."""
+    import pyarrow
+
+    try:
+        for batch in _batches(kind, file, name, field):
+            for value in batch.column(field):  # one at a time: many rows may share a long value
+                yield name, {field: value.as_py()}
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise OperatorError(f"{name} is damaged or cut short ({error}); fetch it again") from None
+
+
+def no_field(place: str, field: str, present: Iterable[str]) -> OperatorError:
+    return OperatorError(
+        f"{place} has no field {field!r}; name one of {str(list(present))[:200]} with --text-field"
+    )
+
+
+def _batches(kind: str, file: io.BufferedReader, name: str, field: str) -> Iterable[Any]:
+    from pyarrow import ipc, parquet
+
+    table: Any
+    if kind == PARQUET:
+        columns = (table := parquet.ParquetFile(file)).schema_arrow.names
+    else:
+        table = (ipc.open_file if kind == ARROW_FILE else ipc.open_stream)(file)
+        columns = table.schema.names
+    if field not in columns:
+        raise no_field(name, field, columns)
+    if kind == ARROW_FILE:
+        return map(table.get_batch, range(table.num_record_batches))
+    if kind == PARQUET:
+        options: dict[str, Any] = {"buffer_size": 2**20, "pre_buffer": False}
+        if _is_repetitive(table.metadata, field):
+            options["read_dictionary"] = [field]
+        table = parquet.ParquetFile(file, **options).iter_batches(_PARQUET_ROWS, columns=[field])
+    batches: Iterable[Any] = table
+    return batches
+
+
+def _is_repetitive(metadata: Any, field: str) -> bool:
+    """Whether rows may share long values. Read as a dictionary, each is held once; but then a
+    whole row group's are held, which only a small one allows."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = (group.column(n) for group in groups for n in range(group.num_columns))
+    ours = [chunk for chunk in chunks if chunk.path_in_schema == field]
+    return bool(ours) and all(chunk.total_uncompressed_size < _DICTIONARY_BYTES for chunk in ours)

@@ -1,0 +1,51 @@
+"""Files as other programs wrote them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from node.owner.recipes.architecture import build
+from node.owner.recipes.inspection import inspect
+from node.owner.recipes.readers import read_mapping, read_recipe, read_source
+from protocol.base.errors import OperatorError
+from protocol.training.model.causal_lm import load_weights, parse_config
+
+CASES = Path(__file__).parents[3] / "cases"
+
+
+@pytest.mark.parametrize("name", ["cerebras-2.0.yaml", "cerebras-trainer.yaml"])
+def test_older_and_newer_cerebras_layouts_give_the_same_model(name):
+    assert inspect(str(CASES / name)).facts["parameters"] == 27_392
+
+
+def test_the_trainer_layouts_schedulers_are_followed():
+    rising = {"initial_learning_rate": 0, "end_learning_rate": 0.01, "total_iters": 10}
+    falling = {"initial_learning_rate": 0.01, "end_learning_rate": 0.001, "total_iters": 90}
+    pieces = [{"LinearLR": rising}, {"CosineDecayLR": falling}]
+    document = read_mapping(CASES / "cerebras-trainer.yaml")
+    document["trainer"]["init"]["schedulers"] = [{"SequentialLR": {"schedulers": pieces}}]
+    recipe = read_recipe(document, "the file")
+    assert (recipe.spec["inner"]["learning_rate"], recipe.spec["inner"]["batch_size"]) == (0.01, 8)
+    assert (recipe.schedule.warmup, recipe.schedule.decay_steps) == (10, 90)
+
+
+def test_the_spec_that_we_write_for_a_full_dump_is_one_that_we_read(tmp_path):
+    model = build(read_source(str(CASES / "mistral-full-dump.json")), "the file").settings
+    (tmp_path / "run.json").write_text(json.dumps({"name": "run", "model": model}))
+    assert inspect(str(tmp_path / "run.json")).facts["parameters"] == 25_696
+
+
+@pytest.mark.parametrize(("name", "what"), [("many-labels", "labels"), ("many-layers", "layers")])
+def test_a_huge_count_is_refused_before_it_is_expanded(name, what):
+    with pytest.raises(OperatorError, match=f"it has over [0-9]+ {what}"):
+        inspect(str(CASES / f"{name}.json"))
+
+
+def test_a_loss_that_was_never_finite_is_shown():
+    assert inspect(str(CASES / "trainer_state-nan.json")).rows["eval_loss"] == "not finite"
+
+
+def test_a_checkpoint_of_a_compiled_model_loads():
+    config = parse_config(json.loads((CASES / "orig-mod" / "config.json").read_text()))
+    assert load_weights(config, CASES / "orig-mod").norm() > 0
