@@ -17,7 +17,7 @@ from benchmarks.lab import manifest
 from benchmarks.report import Cache, parser, publish
 from protocol.spec import SPARSE_AUDIT_ROWS, IncentiveSpec
 from protocol.training.config import InnerConfig
-from protocol.update.config import TUNED
+from protocol.update.config import MUON_MOMENTUM, PRESETS, TUNED
 
 NAME = "incentives"
 SEEDS = (10, 11, 12, 13, 14)
@@ -31,17 +31,27 @@ FITFUL = ("flicker", "flicker", "flicker")
 """They get few audits, since their hope is to be audited in an honest round."""
 LOUD = ("braggart",)
 AUDIT_ROWS = (IncentiveSpec().audit_rows, SPARSE_AUDIT_ROWS)
-CODECS = tuple(
-    (InnerConfig(batch_size=4, learning_rate=0.01), replace(update, parts=2))
-    for update in TUNED.values()
-)
+RULES = {
+    "version-1": tuple(
+        (
+            InnerConfig(batch_size=4, learning_rate=rate, muon_momentum=MUON_MOMENTUM[codec]),
+            replace(PRESETS[codec], parts=2),
+        )
+        for codec, rate in (("dense", 0.012), ("sparse", 0.006))
+    ),
+    "tuned": tuple(
+        (InnerConfig(batch_size=4, learning_rate=0.01), replace(update, parts=2))
+        for update in TUNED.values()
+    ),
+}
+"""The inner and outer settings, for `dense` and for `sparse`."""
 
 
-def setups(seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
+def setups(rules: str, seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
     """Audits are half of the cost, so swarms that the screening settles get few."""
 
     def setup(seed: int, cast: tuple[str, ...], audits: int, validators: int = 1) -> Setup:
-        inner, update = CODECS[seed % 2]
+        inner, update = RULES[rules][seed % 2]
         config = {"audits": audits, "audit_rows": AUDIT_ROWS[seed % 2]}
         return Setup(HONEST + cast, inner, update, seed, rounds, 12, validators, incentives=config)
 
@@ -64,12 +74,14 @@ def measure(setup: Setup, until: float = math.inf) -> Outcome | None:
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    flags.add_argument("--rules", choices=RULES, default="version-1")
     flags.add_argument("--workers", type=int, default=2)
     flags.add_argument("--seconds", type=float, default=math.inf, help="then start no new swarm")
     args = flags.parse_args()
     Cache(NAME, args.fresh)
     manifest()
-    wanted = list(setups(args.seeds[:1], rounds=6) if args.quick else setups(args.seeds, rounds=30))
+    seeds, rounds = (args.seeds[:1], 6) if args.quick else (args.seeds, 30)
+    wanted = list(setups(args.rules, seeds, rounds))
     with ProcessPoolExecutor(args.workers) as pool:
         found = pool.map(partial(measure, until=time.time() + args.seconds), wanted)
         outcomes = [outcome for outcome in found if outcome]

@@ -51,9 +51,8 @@ class Setup:
     @property
     def spec(self) -> RunSpec:
         config = IncentiveSpec.model_validate(self.incentives)
-        return RunSpec(
-            name="bench", model=MODEL, inner=self.inner, update=self.update, incentives=config
-        )
+        rules = {"inner": self.inner, "update": self.update, "incentives": config}
+        return RunSpec.model_validate({"version": 2, "name": "bench", "model": MODEL} | rules)
 
     @property
     def neurons(self) -> list[Neuron]:

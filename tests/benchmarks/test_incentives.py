@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 
-from benchmarks.incentives import CODECS, CRUDE, SLY
+from benchmarks.incentives import CRUDE, RULES, SLY
 from benchmarks.incentives_figures import Outcome, tables
 from benchmarks.incentives_swarm import SIBLING, Setup, run
 
@@ -20,7 +20,8 @@ def outcome(setup):
 
 @pytest.fixture(scope="module")
 def swarms():
-    short = Setup(HONEST, *CODECS[0], seed=200, rounds=5, steps=8, incentives={"audits": 0})
+    dense = RULES["version-1"][0]
+    short = Setup(HONEST, *dense, seed=200, rounds=5, steps=8, incentives={"audits": 0})
     audited = replace(short, rounds=9, incentives={"audits": 4, "audit_rows": 24})
     return {
         "alone": outcome(short),

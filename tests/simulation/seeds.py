@@ -38,12 +38,15 @@ def play(seed, faults=None, *, with_liars=False):
         await world.finish_round(STORMY_ROUNDS)
         await storm.passed()
         last = world.run.round_at(max([world.block, *(end for *_, end in storm.spells)]))
-        await world.finish_round(last + CALM_ROUNDS)
+        last += CALM_ROUNDS
+        while not _has_an_honest_slot(world, last):
+            last += 1
+        await world.finish_round(last)
         struck = {world.nodes[name].address for name, *_ in storm.spells}
         world.never_disturbed = set(world.by_address) - struck
         invariants.check_safety(world)
         invariants.check_fairness(world, storm)
-        invariants.check_recovery(world, last + CALM_ROUNDS)
+        invariants.check_recovery(world, last)
         invariants.check_nobody_honest_is_caught(world)
         invariants.check_rates(world)
         return digest_of(repr(world.trace).encode())
@@ -57,6 +60,12 @@ def play(seed, faults=None, *, with_liars=False):
         options["liars"] = {place: draw.choice(list(LIARS)) for place in places}
         logging.info("%s", options)
     return simulate(story, seed, **options)
+
+
+def _has_an_honest_slot(world, number):
+    """Five coordinators share two slots a round, and two liars may hold both."""
+    honest = set(world.coordinators) - set(world.liars)
+    return any(world.run.round(number).slot_of(node.address) for node in honest)
 
 
 def _failure_of(seed, with_liars):

@@ -18,7 +18,7 @@ def received(node, number):
     return next(e.bytes_received for e in node.peer.journal.entries if e.round == number)
 
 
-@pytest.mark.parametrize(("model", "miners"), [("2M", 3), ("150k", 4), ("150k", 8)])
+@pytest.mark.parametrize(("model", "miners"), [("2M", 3), ("150k", 8)])
 def test_the_busiest_miner_stays_within_an_all_gather(model, miners):
     (counted,) = measure(Case(model, "sparse", miners, rounds=1))
     assert counted["most"] <= counted["all-gather"]

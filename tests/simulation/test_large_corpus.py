@@ -57,14 +57,16 @@ def test_a_validator_that_dies_in_an_audit_publishes_its_verdicts_when_it_is_bac
     async def story(world):
         validator, run = world.validators[0], RoundAudit.run
 
-        async def die(audit, history):
+        async def die(*_):
             monkeypatch.setattr(RoundAudit, "run", run)
             validator.kill()
             await world.reach(world.block + 1)
 
         monkeypatch.setattr(RoundAudit, "run", die)
         world.start_all()
-        await world.ticked.wait_for(lambda: validator.process is None)
+        end = world.run.boundary(2)
+        await world.ticked.wait_for(lambda: validator.process is None or world.block >= end)
+        assert validator.process is None
         validator.start()
         await world.finish_round(2)
         for repo in (None, validator):

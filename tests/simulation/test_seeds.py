@@ -8,9 +8,11 @@ from dataclasses import replace
 import pytest
 
 from node.miner.contributor import Contributor
+from protocol.commitments.head import coordinators_head
 from protocol.run import Run
 from protocol.state.blobs import BlobStore
 from protocol.state.global_state import GlobalState
+from protocol.state.head_tracker import HeadTracker
 from protocol.swarm.committer import Committer
 from tests.simulation.chaos import Fault
 from tests.simulation.seeds import play
@@ -52,6 +54,12 @@ def seal_without_waiting_for_the_earlier_slot(patch):
 
 
 def forget_the_head_when_writing(patch):
+    """And know no head but what the coordinators' commitments say now."""
+
+    async def forgetful(self, block, written, neurons):
+        self.head = coordinators_head(self._run, written, repeats=True)
+
+    patch.setattr(HeadTracker, "advance", forgetful)
     honest = Committer._commitment
     patch.setattr(
         Committer, "_commitment", lambda *args: honest(*args).model_copy(update={"head": None})

@@ -21,6 +21,8 @@ OWN_LIMIT = 0.95
 CLOSING = 0.5
 """A copy has closed this share of the gap between the others' likeness and 1. With few others
 their likeness is a rough guess, and the share is that much larger."""
+ALL_ALIKE, NEARLY_IDENTICAL = 0.8, 0.99
+"""Where honest miners are that alike, they scatter over most of the gap that is left."""
 
 
 class Source(NamedTuple):
@@ -118,7 +120,8 @@ def _outliers(
             # The highest but for those that a third of the miners could have raised together.
             usual = max(sorted(others, reverse=True)[len(others) // 3], 0)
             closing = CLOSING * (1 + 1 / len(others))
-            limit = min(max(usual + closing * (1 - usual), least_limit), IDENTICAL)
+            floor = max(least_limit, NEARLY_IDENTICAL if usual > ALL_ALIKE else 0.0)
+            limit = min(max(usual + closing * (1 - usual), floor), IDENTICAL)
         if cosine > limit:
             reasons[candidate.hotkey] = Cause(
                 Code.DUPLICATE,

@@ -190,3 +190,9 @@ def test_honest_miners_of_any_speed_are_never_blamed(model, optimizer, update, s
         assert all(each.passed for each in audits)
         history = history.after(round, [merged(u, c.tokens) for u, c in enumerate(sent)], audits)
         bench.seal(screening)
+
+
+def test_among_miners_that_are_all_alike_only_a_near_copy_is_refused(bench):
+    updates = alike(bench, 6, cosine=0.97)
+    assert refused(bench.screen([*updates, updates[1] + 0.06 * bench.noise()])) == []
+    assert refused(bench.screen([*updates, 2 * updates[1]])) == [1, 6]
