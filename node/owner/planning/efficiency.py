@@ -17,10 +17,14 @@ class Case:
 
 
 MEASURED = (
-    Case("dense", 8, 100, 0.64),
-    Case("dense", 8, 8, 0.18),
-    Case("dense", 32, 25, 0.14),
-    Case("sparse", 8, 100, 0.20),
+    Case("dense", 8, 200, 0.73),
+    Case("dense", 32, 100, 0.31),
+    Case("dense", 64, 50, 0.09),
+    Case("dense", 8, 8, 0.11),
+    Case("sparse", 8, 200, 0.49),
+    Case("sparse", 32, 100, 0.18),
+    Case("sparse", 64, 50, 0.04),
+    Case("sparse", 8, 8, 0.0),
 )
 CODECS = ("dense", "sparse")
 
