@@ -17,6 +17,7 @@ from typer.main import get_group
 from node.cli.main import app
 from node.cli.reference import refresh
 
+OURS = ("protocol.", "validator.", "node.")
 PYTHON_NAMES = (
     "protocol.update.config.PRESETS",
     "protocol.update.config.UpdateConfig",
@@ -71,7 +72,7 @@ def _facts_of(name, thing):
         yield from (f"{name}({call})" for call in _calls(thing))
     if inspect.ismodule(thing) or inspect.isclass(thing):
         for member, value in inspect.getmembers(thing, inspect.isfunction):
-            if not member.startswith("_") and value.__module__.startswith(name.split(".")[0]):
+            if not member.startswith("_") and value.__module__.startswith(OURS):
                 yield from _facts_of(f"{name}.{member}", value)
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 
+from protocol.commitments.head import Head
 from protocol.messages import Anchor, Status, Verdict
 from protocol.state.archive import INDEX, REPORT, Index, round_path
 from tests.node.tools.played import LAST
@@ -40,7 +41,7 @@ async def crowd(played, uids=256, rounds=60):
     played.newest["trainer_state.json"] = json.dumps({"log_history": history}).encode()
     played.newest[INDEX] = Index(round=rounds, judged=rounds).model_dump_json().encode()
     observer = await played.observer()
-    observer.view.head = Anchor(round=rounds, digest="0" * 64)
+    observer.view.tracker.head = Head(Anchor(round=rounds, digest="0" * 64))
     observer.clock.block = played.run.boundary(rounds) + 15
     return observer
 

@@ -2,6 +2,7 @@ import pytest
 
 from node.tools.verify.replay import verify
 from protocol.base.errors import OperatorError, UnavailableError
+from protocol.commitments.head import Head
 from protocol.messages import anchor_of, sign
 from tests.node.tools.played import LAST, SKIPPED
 from tests.simulation.services import SimHub
@@ -91,7 +92,7 @@ async def test_a_coordinator_that_signs_and_anchors_wrong_sums_is_caught(
     signer = played.world.by_address[seal.hotkey].hotkey
     forged = sign(seal.model_copy(update=lie(seal)), signer)
     played.newest[f"rounds/{LAST}/seal.json"] = forged.blob
-    observer.view.head = anchor_of(forged)
+    observer.view.tracker.head = Head(anchor_of(forged))
     result = await verify(observer, None, tmp_path)
     assert (result.outcome, result.checks[-1].name) == ("differs", check)
 

@@ -177,8 +177,8 @@ def test_a_log_is_read_without_torch():
     assert subprocess.run(command, check=False).returncode == 0
 
 
-@pytest.mark.parametrize(("codec", "momentum", "rows"), [("dense", 0.9, 32), ("sparse", 0.6, 64)])
-def test_a_codec_brings_the_settings_that_suit_it(codec, momentum, rows, checkpoint, tmp_path):
+@pytest.mark.parametrize(("codec", "norm", "rows"), [("dense", 0.4, 32), ("sparse", 0.7, 64)])
+def test_a_codec_brings_the_settings_that_suit_it(codec, norm, rows, checkpoint, tmp_path):
     node("init", checkpoint / "config.json", "--set", f"update.codec={codec}")
     spec = load_spec(tmp_path / "run.yaml")
-    assert (spec.inner.muon_momentum, spec.incentives.audit_rows) == (momentum, rows)
+    assert (spec.update.result_norm, spec.incentives.audit_rows) == (norm, rows)
