@@ -6,5 +6,6 @@
 - `app`: puts a miner or a validator on real clients.
 - `monitor`: status, metrics and the dashboard.
 - `miner`, `owner`: the miner's loop; preparing, launching and amending a run.
+- `stores`: the ledger and the repos that stand in for a chain and a Hub.
 - `system`: settings, the home folder, keys, logs and signals.
 """

@@ -13,9 +13,9 @@ import psutil
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from node.devnet.chain.ledger import Ledger
 from node.devnet.chain.server import ChainServer, Hold
 from node.devnet.hub.server import HubServer
+from node.stores.ledger import Ledger
 from node.system.home import Home, exclusive
 from node.system.serving import bind, is_free, serving, url_of
 from protocol.base import stored

@@ -16,7 +16,7 @@ def replacing(path: Path, *, durable: bool = True, spare: Path | None = None) ->
     `durable` also survives a power cut. Files that are checked by digest when read can do without.
     A `spare` file, if it is there, becomes the draft: see `overwrite`.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent, durable=durable)
     draft = draft_beside(path)
     if spare:
         with suppress(FileNotFoundError):
@@ -30,6 +30,14 @@ def replacing(path: Path, *, durable: bool = True, spare: Path | None = None) ->
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+
+
+def make_folder(folder: Path, *, durable: bool = True) -> None:
+    """After a power cut, a file is there only if the entry of each folder above it is."""
+    new = [each for each in (folder, *folder.parents) if durable and not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in new:
+        _flush(each.parent)
 
 
 def draft_beside(path: Path, tag: str = "") -> Path:

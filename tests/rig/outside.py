@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from node.devnet.chain.ledger import Ledger
-from node.devnet.hub.store import Repo
+from node.stores.ledger import Ledger
+from node.stores.repos import Repo
 from node.system.home import Home
 from protocol.commitments import find_head
 from protocol.messages import Anchor, Report, Seal, Signed, open_signed

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import torch
 
-from node.devnet.chain.ledger import Ledger
 from node.devnet.misbehaving.liars import build_liar
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
@@ -22,6 +21,7 @@ from node.miner.loop import Miner, contributor_for
 from node.owner.data.prepare import prepare
 from node.owner.launching.launch import launch
 from node.owner.spec_file import validate_spec
+from node.stores.ledger import Ledger
 from protocol.base.errors import OperatorError
 from protocol.base.interfaces import SubnetRules
 from protocol.base.signing import digest_of

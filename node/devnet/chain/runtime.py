@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from node.devnet.chain.ledger import FIELD_BYTES, MAX_FIELDS, Ledger, Receipt
+from node.stores.ledger import FIELD_BYTES, MAX_FIELDS, Ledger, Receipt
 from protocol.base.errors import NotFoundError, RefusedError
 from protocol.base.interfaces import Written
 

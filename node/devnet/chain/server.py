@@ -12,8 +12,8 @@ from aiohttp.typedefs import Handler
 from bittensor import sp_core
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from node.devnet.chain.ledger import KEPT_BLOCKS, Ledger
 from node.devnet.chain.runtime import SIGNING_PREFIX, Extrinsic, Runtime
+from node.stores.ledger import KEPT_BLOCKS, Ledger
 from protocol.base.errors import NotFoundError, RefusedError, disk_trouble
 from protocol.base.files import write_atomically
 from protocol.base.signing import digest_of, signature_is_valid

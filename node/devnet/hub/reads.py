@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from aiohttp import web
 
 from node.devnet.hub.faults import Download, Faults
-from node.devnet.hub.store import Commit, File, HubError, HubStore, Repo
+from node.stores.repos import Commit, File, HubError, HubStore, Repo
 
 MAX_ANSWER_BYTES = 50 * 10**9
 _LFS_POINTER_BYTES = 134

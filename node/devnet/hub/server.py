@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from node.devnet.hub.faults import Faults, Respond
 from node.devnet.hub.reads import Reads
-from node.devnet.hub.store import HubError, HubStore
 from node.devnet.hub.writes import Writes
+from node.stores.repos import HubError, HubStore
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from pydantic import Base64Bytes, BaseModel, Field, TypeAdapter
 
 from node.devnet.hub.reads import repo_name
-from node.devnet.hub.store import MAX_FILES, File, HubError, HubStore, Repo, check_path
+from node.stores.repos import MAX_FILES, File, HubError, HubStore, Repo, check_path
 from protocol.base.files import replacing
 
 MAX_FILE_BYTES = 500 * 10**9

@@ -5,9 +5,9 @@ import functools
 
 import pytest
 
-from node.devnet.chain.ledger import Ledger
 from node.devnet.misbehaving.miners import NotANumber
 from node.monitor.observer import observe
+from node.stores.ledger import Ledger
 from protocol.messages import sign
 from protocol.state.archive import REPORT, round_path
 from tests.simulation.services import SimChain, SimHub

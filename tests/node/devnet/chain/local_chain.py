@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from node.devnet.chain.ledger import Ledger
 from node.devnet.chain.server import ChainServer
 from node.devnet.chain.substrate import DevnetSubstrate, register
+from node.stores.ledger import Ledger
 from protocol.base.interfaces import SubnetRules
 from protocol.clients.chain import BittensorChain
 from protocol.clients.wallet import address_of, create_throwaway

@@ -5,10 +5,10 @@ import aiohttp
 import bittensor as bt
 import pytest
 
-from node.devnet.chain.ledger import Ledger
 from node.devnet.chain.runtime import SIGNING_PREFIX
 from node.devnet.chain.server import MAX_REQUEST_BYTES
 from node.devnet.chain.substrate import DevnetSubstrate, register
+from node.stores.ledger import Ledger
 from protocol.base.errors import RefusedError, UnavailableError
 from tests.node.devnet.chain.local_chain import LAG, NETUID, local_chain, until
 

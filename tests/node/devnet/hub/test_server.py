@@ -193,7 +193,7 @@ async def test_a_personal_repo_cannot_be_shared(tmp_path):
 
 
 async def test_a_folder_has_a_limit_on_its_files_and_folders(tmp_path, monkeypatch):
-    monkeypatch.setattr("node.devnet.hub.store.MAX_FOLDER_ENTRIES", 2)
+    monkeypatch.setattr("node.stores.repos.MAX_FOLDER_ENTRIES", 2)
     async with serve_hub(tmp_path) as (_, url):
         hub = await created(url)
         await hub.commit(REPO, {"r/1/a": b"1", "r/1/b": b"1", "r/2": b"1"}, "First")

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from node.devnet.chain.ledger import Ledger
 from node.owner.launching.limits import chain_warnings, check_limits
+from node.stores.ledger import Ledger
 from protocol.base.errors import OperatorError
 from protocol.base.interfaces import Neuron, SubnetRules
 from protocol.commitments import allowance

@@ -8,8 +8,8 @@ import psutil
 import pytest
 from aiohttp import web
 
-from node.devnet.chain.ledger import KEPT_BLOCKS, Ledger
 from node.devnet.chain.server import Fault
+from node.stores.ledger import KEPT_BLOCKS, Ledger
 from protocol.base.errors import NotSentError, OperatorError, RefusedError, UnavailableError
 from protocol.base.interfaces import Neuron, Written
 from protocol.clients.chain import WEIGHTS_VERSION, BittensorChain, check_network

@@ -5,14 +5,14 @@ There is no clock and no network here: a server or a simulation decides when a b
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from hashlib import blake2b
 from types import MappingProxyType
 from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from node.devnet.chain.eviction import choose_evicted
+from node.stores.eviction import choose_evicted
 from protocol.base.errors import NotFoundError, OperatorError, RefusedError
 from protocol.base.interfaces import Neuron, SubnetRules, Written
 
@@ -41,6 +41,7 @@ class _Holder(Neuron):
     """A UID's neuron, from its registration or from a later change."""
 
     changed_at: int = 0
+    has_left: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ class Ledger:
             state.rules, netuid=state.netuid, finality_lag=state.finality_lag, seed=state.seed
         )
         ledger._state = state
-        ledger._uids = {owners[-1].hotkey: owners[-1].uid for owners in state.owners}
+        holders = (owners[-1] for owners in state.owners)
+        ledger._uids = {each.hotkey: each.uid for each in holders if not each.has_left}
         return ledger
 
     @property
@@ -148,7 +150,7 @@ class Ledger:
         if block not in self._neurons:
             self._check_kept(block)
             found = (_as_of(owners, block, _changed_at) for owners in self._state.owners)
-            self._neurons[block] = tuple(_as_neuron(holder) for holder in found if holder)
+            self._neurons[block] = tuple(_as_neuron(h) for h in found if h and not h.has_left)
         return self._neurons[block]
 
     def commitments(self, block: int) -> Mapping[str, Written]:
@@ -196,6 +198,11 @@ class Ledger:
         self._state.weights_set_at[uid] = self.head
         return uid
 
+    def deregister(self, hotkey: str) -> None:
+        """Leave its UID vacant from the head block on. Only a private run's host does this."""
+        self._hold(replace(self._neuron(hotkey), has_left=True))
+        self._forget(hotkey)
+
     def swap_hotkey(self, old: str, new: str) -> None:
         """The new hotkey keeps the UID, the block of registration and the subnet, if the old one
         owned it. The commitment is dropped, the worst that a runtime may do with it."""
@@ -215,6 +222,10 @@ class Ledger:
     def submit_commitment(self, hotkey: str, data: bytes) -> Receipt:
         return self._submit(lambda: self._commit(hotkey, data))
 
+    def submit_owners_commitment(self, data: bytes) -> Receipt:
+        """A private run's owner needs no UID, which validators would judge round after round."""
+        return self._submit(lambda: self._write(self.rules.owner, data))
+
     def submit_weights(self, hotkey: str, weights: Mapping[int, float]) -> Receipt:
         row = dict(weights)
         return self._submit(lambda: self._set_weights(hotkey, row))
@@ -230,6 +241,9 @@ class Ledger:
 
     def _commit(self, hotkey: str, data: bytes) -> None:
         self._neuron(hotkey)
+        self._write(hotkey, data)
+
+    def _write(self, hotkey: str, data: bytes) -> None:
         if len(data) > MAX_FIELDS * FIELD_BYTES:
             raise RefusedError(f"a commitment holds {MAX_FIELDS} fields of {FIELD_BYTES} bytes")
         epoch = self.head // self.rules.tempo
@@ -279,12 +293,15 @@ class Ledger:
         return self._state.owners[self._uids[hotkey]][-1]
 
     def _weakest(self) -> int:
+        if vacant := [owners[-1] for owners in self._state.owners if owners[-1].has_left]:
+            return min(vacant, key=_changed_at).uid
         return choose_evicted(self.neurons(self.head), self.weights(), self.rules, self.head)
 
     def _evict(self, uid: int) -> None:
         if not 0 <= uid < len(self._state.owners):
             raise RefusedError(f"there is no UID {uid} to replace")
-        self._forget(self._state.owners[uid][-1].hotkey)
+        if not (holder := self._state.owners[uid][-1]).has_left:
+            self._forget(holder.hotkey)
         self._state.weights.pop(uid, None)
         for row in self._state.weights.values():
             row.pop(uid, None)
@@ -314,7 +331,7 @@ def _as_of(history: list[_T], block: int, since: Callable[[_T], int]) -> _T | No
 
 
 def _as_neuron(holder: _Holder) -> Neuron:
-    return Neuron(**{name: value for name, value in vars(holder).items() if name != "changed_at"})
+    return Neuron(**{field.name: getattr(holder, field.name) for field in fields(Neuron)})
 
 
 def _changed_at(holder: _Holder) -> int:

@@ -1,4 +1,4 @@
-"""The local Hub's repos on disk.
+"""Model repos on disk, as the devnet's Hub and a private run's host keep them.
 
     OWNER/NAME/refs.json         main, the tags, and who else may write
     OWNER/NAME/commits/ID.json   a parent and a whole tree
@@ -6,12 +6,13 @@
     OWNER/NAME/uploads/SHA256    contents that await their commit
 
 A change counts once refs.json is replaced, so a killed server loses only what it had not answered.
-Nothing is flushed to the disk: a devnet need not outlive a power cut.
+A `durable` store also outlives a power cut: all that refs.json names is flushed before it.
 """
 
 import hashlib
 import math
 import re
+import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from protocol.base.errors import OperatorError
-from protocol.base.files import remove_drafts, write_atomically
+from protocol.base.files import make_folder, remove_drafts, replace_durably, write_atomically
 
 MAX_REPOS = 4096
 MAX_FILES = 100_000
@@ -73,8 +74,11 @@ class Refs(BaseModel, frozen=True):
 
 
 class Repo:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, durable: bool = False) -> None:
         self._folder = folder
+        self._durable = durable
+        self._newest: tuple[str, Commit] | None = None
+        """Nearly every request is for the newest commit, whose tree may have thousands of files."""
         self._refs_path = folder / "refs.json"
         stored = self._refs_path.exists()
         try:
@@ -91,10 +95,13 @@ class Repo:
         return commit_id
 
     def read(self, commit_id: str) -> Commit:
+        if self._newest and self._newest[0] == commit_id:
+            return self._newest[1]
         return Commit.model_validate_json(self._commit_path(commit_id).read_bytes())
 
     def history(self, commit_id: str | None) -> Iterator[tuple[str, Commit]]:
-        while commit_id is not None:
+        """Back to the first commit, or to the oldest that `trim` has left."""
+        while commit_id is not None and self._commit_path(commit_id).exists():
             commit = self.read(commit_id)
             yield commit_id, commit
             commit_id = commit.parent
@@ -112,15 +119,15 @@ class Repo:
     def add_small(self, content: bytes) -> File:
         sha256 = hashlib.sha256(content).hexdigest()
         if not self.blob_path(sha256).exists():
-            write_atomically(self.blob_path(sha256), content, durable=False)
+            write_atomically(self.blob_path(sha256), content, durable=self._durable)
         git_id = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
         return File(sha256=sha256, size=len(content), git_id=git_id)
 
     def add_uploaded(self, sha256: str) -> File:
         blob = self.blob_path(sha256)
         if self.upload_path(sha256).exists():
-            blob.parent.mkdir(exist_ok=True)
-            self.upload_path(sha256).replace(blob)
+            make_folder(blob.parent, durable=self._durable)
+            (replace_durably if self._durable else Path.replace)(self.upload_path(sha256), blob)
         if not blob.exists():
             raise HubError(400, "An LFS file of this commit was never uploaded")
         return File(sha256=sha256, size=blob.stat().st_size)
@@ -139,8 +146,9 @@ class Repo:
         )
         encoded = commit.model_dump_json().encode()
         commit_id = hashlib.sha1(encoded).hexdigest()
-        write_atomically(self._commit_path(commit_id), encoded, durable=False)
+        write_atomically(self._commit_path(commit_id), encoded, durable=self._durable)
         self._update(main=commit_id)
+        self._newest = commit_id, commit
         return commit_id
 
     def squash(self, author: str, message: str) -> None:
@@ -164,6 +172,27 @@ class Repo:
         # Only a tag from before a squash can be all that keeps a commit.
         if all(commit_id != each for each, _ in self.history(self.refs.main)):
             self._collect_garbage()
+
+    def trim(self, history_bytes: int) -> None:
+        """Forget the oldest commits, with their tags, until the others take at most that much
+        beside the newest. Unlike a squash, this keeps the ids of those that stay."""
+        counted = {file.sha256: file.size for file in self.read(self.refs.main).files.values()}
+        sizes = {path.stem: path.stat().st_size for path in self._folder.glob("commits/*.json")}
+        del sizes[self.refs.main]
+        if self.stored_bytes() - sum(counted.values()) + sum(sizes.values()) <= history_bytes:
+            return
+        older = sorted(((self.read(each), each) for each in sizes), key=lambda pair: -pair[0].time)
+        doomed = []
+        for commit, commit_id in older:
+            added = {f.sha256: f.size for f in commit.files.values() if f.sha256 not in counted}
+            counted |= added
+            history_bytes -= sum(added.values()) + sizes[commit_id]
+            if history_bytes < 0:
+                doomed.append(commit_id)
+        self._update(tags={name: to for name, to in self.refs.tags.items() if to not in doomed})
+        for commit_id in reversed(doomed):
+            self._commit_path(commit_id).unlink()
+        self._collect_garbage()
 
     def grant(self, user: str) -> None:
         self._update(writers=self.refs.writers | {user})
@@ -192,21 +221,24 @@ class Repo:
 
     def _update(self, **changes: object) -> None:
         refs = self.refs.model_copy(update=changes)
-        write_atomically(self._refs_path, refs.model_dump_json().encode(), durable=False)
+        write_atomically(self._refs_path, refs.model_dump_json().encode(), durable=self._durable)
         self.refs = refs
 
 
 class HubStore:
-    def __init__(self, folder: Path, organizations: Mapping[str, str]) -> None:
+    def __init__(
+        self, folder: Path, organizations: Mapping[str, str], *, durable: bool = False
+    ) -> None:
         self.organizations = organizations
         """Each one's administrator. Every other namespace is a user's."""
         self.quota = math.inf
         """Bytes in one namespace, beyond which large files are refused."""
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder, durable=durable)
         remove_drafts(folder)
         self._folder = folder
+        self._durable = durable
         self._repos = {
-            refs.parent.relative_to(folder).as_posix(): Repo(refs.parent)
+            refs.parent.relative_to(folder).as_posix(): Repo(refs.parent, durable=durable)
             for refs in folder.glob("*/*/refs.json")
         }
 
@@ -225,8 +257,16 @@ class HubStore:
                 raise HubError(400, "Invalid repo name")
             if len(self._repos) >= MAX_REPOS:
                 raise HubError(403, f"This Hub holds at most {MAX_REPOS} repos")
-            self._repos[name] = Repo(self._folder / name)
+            self._repos[name] = Repo(self._folder / name, durable=self._durable)
         return self._repos[name]
+
+    def names(self) -> list[str]:
+        return list(self._repos)
+
+    def remove(self, name: str) -> None:
+        del self._repos[name]
+        (self._folder / name / "refs.json").unlink(missing_ok=True)
+        shutil.rmtree(self._folder / name, ignore_errors=True)
 
     def may_write(self, name: str, user: str) -> bool:
         namespace = name.partition("/")[0]

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from node.devnet.chain.ledger import KEPT_BLOCKS, Ledger
+from node.stores.ledger import KEPT_BLOCKS, Ledger
 from protocol.base.errors import NotFoundError, OperatorError, RefusedError
 from protocol.base.interfaces import Written
 from tests.node.devnet.chain.local_chain import LAG, RULES, new_ledger
@@ -156,3 +156,17 @@ def test_a_damaged_or_newer_dump_is_refused(ledger):
     for dump in (ledger.dump()[:-9], ledger.dump().replace(b'"version":1', b'"version":2')):
         with pytest.raises(OperatorError, match="--home"):
             Ledger.load(dump)
+
+
+def test_a_uid_that_was_left_stays_vacant_until_no_other_is_free(ledger):
+    ledger.submit_commitment("a", b"here")
+    ledger.advance(2)
+    ledger.deregister("a")
+    ledger = Ledger.load(ledger.dump())
+
+    assert [each.hotkey for each in ledger.neurons(2)] == ["v", "b"]
+    assert [each.hotkey for each in ledger.neurons(1)] == ["v", "a", "b"]
+    assert "a" not in ledger.commitments(2)
+    assert "not registered" in error_of(ledger, ledger.submit_commitment("a", b"again"))
+    assert ledger.register("c") == 1
+    assert [each.hotkey for each in ledger.neurons(3)] == ["v", "c", "b"]
