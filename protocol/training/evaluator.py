@@ -11,6 +11,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList,
 
 from protocol.training import devices
 from protocol.training.config import LocalConfig
+from protocol.training.data.batch import Batch, loss_mask, trained_tokens
 from protocol.training.model.causal_lm import blank_model, check_flat
 from protocol.training.model.network import Network, place_flat
 from protocol.training.steps import check_page
@@ -25,7 +26,7 @@ _Measure = Callable[[Tensor, Tensor], Tensor]
 @dataclass(frozen=True)
 class Metrics:
     loss: float
-    """Mean nats a token, like `entropy`."""
+    """Mean nats a trained token, like `entropy`."""
     entropy: float
     accuracy: float
     tokens: int
@@ -66,16 +67,17 @@ class Evaluator:
         self._flat[span].mul_(sign).add_(values.to(self.device))
 
     def token_losses(self, rows: Tensor) -> Tensor:
-        """Nats for each predicted token, on the CPU: `[rows, sequence_length]`."""
-        return self._measure(rows, _losses).view(len(rows), -1)
+        """Nats for each predicted token, on the CPU: `[rows, sequence_length]`. 0 if untrained."""
+        losses, mask = self._measure(rows, _losses), torch.from_numpy(loss_mask(rows))
+        return losses.new_zeros(mask.shape).masked_scatter_(mask, losses)
 
     def loss(self, pages: Sequence[Tensor]) -> float:
-        """Mean nats a token."""
+        """Mean nats a trained token."""
         return float(self._mean(pages, _losses))
 
     def metrics(self, pages: Sequence[Tensor]) -> Metrics:
         loss, entropy, accuracy = self._mean(pages, _all_metrics).tolist()
-        return Metrics(loss, entropy, accuracy, sum(page[:, 1:].numel() for page in pages))
+        return Metrics(loss, entropy, accuracy, sum(map(trained_tokens, pages)))
 
     def generate(
         self, prompt_ids: Sequence[int], new_tokens: int, *, temperature: float, seed: int
@@ -111,20 +113,20 @@ class Evaluator:
         if not pages:
             raise ValueError("there are no pages to evaluate")
         sums = torch.stack([self._measure(page, measure).double().sum(0) for page in pages])
-        return sums.sum(0) / sum(page[:, 1:].numel() for page in pages)
+        return sums.sum(0) / sum(map(trained_tokens, pages))
 
     @torch.no_grad()
     def _measure(self, rows: Tensor, measure: _Measure) -> Tensor:
-        """The measure of every predicted token, in order."""
+        """The measure of every trained token, in order."""
         check_page(rows)
-        rows = rows.to(self.device)
         size = self._micro_batch or max(_PASS_TOKENS[self.device.type] // (rows.shape[1] - 1), 1)
         while True:
             try:
                 measures = []
                 for some in rows.split(size):
                     self.check_wanted()
-                    measures += [measure(*chunk) for chunk in self.network.logits(some)]
+                    chunks = self.network.logits(Batch.of(some, self.device))
+                    measures += [measure(*chunk) for chunk in chunks]
                 return torch.cat(measures).cpu()
             except torch.OutOfMemoryError as error:
                 if size == 1:

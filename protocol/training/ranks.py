@@ -19,6 +19,7 @@ from transformers import PretrainedConfig
 from protocol.base.errors import OperatorError
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training.data.batch import Batch, loss_share
 from protocol.training.memory import unsharded_bytes
 from protocol.training.model.causal_lm import Shapes, blank_model, model_size, parameters
 from protocol.training.model.network import Network
@@ -61,7 +62,7 @@ class Rank:
 
     def step(self, page: Tensor, rate_factor: float) -> None:
         try:
-            loss = self._passes(page.to(self._device, non_blocking=True))
+            loss = self._passes(page.pin_memory() if self._device.type == "cuda" else page)
             gradients = {k: _local(v) for k, v in take_gradients(self._parameters).items()}
             squares = torch.stack(torch._foreach_norm([*gradients.values()])).square().sum()
             sums = torch.stack([loss, squares])
@@ -128,7 +129,8 @@ class Rank:
         for batch in page.tensor_split(math.ceil(len(page) / (self._micro_batch * self._count))):
             rows = batch.tensor_split(self._count)[self._index]
             # A rank with no rows still has to take part in the pass, with a weight of nothing.
-            share = self._network(rows if len(rows) else batch[:1]) * (len(rows) / len(page))
+            given = Batch.of(rows if len(rows) else batch[:1], self._device)
+            share = self._network(given) * loss_share(rows, page)
             (share * self._count).backward()  # FSDP averages over the ranks; we want the sum.
             loss += share.detach()
         return loss

@@ -12,6 +12,7 @@ from transformers import PretrainedConfig
 
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training.data.batch import Batch, loss_share
 from protocol.training.model.causal_lm import (
     blank_model,
     check_fits,
@@ -67,7 +68,6 @@ class Trainer(InnerTrainer):
 
     def step(self, page: Tensor, rate_factor: float) -> None:
         check_page(page)
-        page = page.to(self.device, non_blocking=True)
         while (loss := self._try_passes(page)) is None:
             self._back_off()
         gradients = take_gradients(self._parameters)
@@ -133,7 +133,7 @@ class Trainer(InnerTrainer):
         loss = torch.zeros((), device=self.device)
         try:
             for rows in page.tensor_split(math.ceil(len(page) / self.micro_batch)):
-                share = self.network(rows) * (len(rows) / len(page))
+                share = self.network(Batch.of(rows, self.device)) * loss_share(rows, page)
                 share.backward()
                 loss += share.detach()
         except torch.OutOfMemoryError:

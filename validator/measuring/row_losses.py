@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from protocol.training.data.batch import trained_tokens
 from protocol.training.evaluator import Evaluator
 from protocol.update.rule import UpdateRule
 from validator.measuring.cores import Cores
@@ -15,7 +16,10 @@ NUDGE = 0.25
 
 
 class RowLosses:
-    """Losses and gains are in nats, one for each token of each row."""
+    """Losses and gains are in nats, one for each token of each row.
+
+    Under a loss mask they are scaled up, so that their mean is still that of a trained token.
+    """
 
     def __init__(
         self,
@@ -81,7 +85,8 @@ class RowLosses:
         return self._token_losses()
 
     def _token_losses(self) -> Tensor:
-        return self._evaluator.token_losses(self._rows).double()
+        losses = self._evaluator.token_losses(self._rows).double()
+        return losses * (losses.numel() / max(trained_tokens(self._rows), 1))
 
 
 def load_base(rule: UpdateRule, evaluator: Evaluator, base: Base) -> None:

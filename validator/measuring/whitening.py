@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from protocol.training import devices
+from protocol.training.data.batch import Batch
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import parameters
 from protocol.training.optimizers import describe
@@ -107,7 +108,7 @@ class Whitener:
             try:
                 for rows in batches:
                     evaluator.check_wanted()
-                    network(rows.to(evaluator.device)).backward()
+                    network(Batch.of(rows, evaluator.device)).backward()
             except torch.OutOfMemoryError as error:
                 raise devices.out_of_memory(evaluator.device) from error
 

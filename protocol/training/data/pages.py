@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from protocol.base.errors import InvalidError, OperatorError, UnavailableError
-from protocol.training.data.shards import Shard, ShardIndex
+from protocol.training.data.shards import Shard, ShardIndex, Source, without_flags
 
 WINDOW_BLOCKS = 2048
 """A hotkey's pages come from the same few shards for this many blocks: seven hours at 12 s."""
@@ -34,7 +34,8 @@ class Corpus:
     """Pages of `batch_size` rows, each `sequence_length` inputs and one more token to predict.
 
     `locate` gives a shard's verified file, and may block unless `has` says that it is on disk.
-    Shards shorter than a row are left out. Safe to share between threads.
+    A row of text starts anywhere, and one of examples where it was packed. Its tokens keep their
+    flags: see `batch`. Shards shorter than a row are left out. Safe to share between threads.
     """
 
     manifest: ShardIndex
@@ -47,6 +48,10 @@ class Corpus:
 
     def __post_init__(self) -> None:
         width = self.sequence_length + 1
+        if self.manifest.row_tokens != (width if self.manifest.examples else None):
+            raise OperatorError(
+                f"the run's examples are not packed in rows of {width} tokens; launch it again"
+            )
         self._train = [shard for shard in self.manifest.train if shard.tokens >= width]
         if not self._train:
             raise OperatorError(
@@ -85,18 +90,21 @@ class Corpus:
         return self.read(self._places(shards, purpose, block, entropy, counter))
 
     def _places(self, shards: Sequence[Shard], *key: str | int) -> list[Place]:
-        ends = list(accumulate(shard.tokens - self.sequence_length for shard in shards))
+        stride = self.manifest.row_tokens or 1
+        starts = (len(range(0, shard.tokens - self.sequence_length, stride)) for shard in shards)
+        ends = list(accumulate(starts))
         draws = _draw(self.batch_size, "page", self.seed, *key)
         places = (_place(ends, draw % ends[-1]) for draw in draws)
-        return [(shards[index], start) for index, start in places]
+        return [(shards[index], start * stride) for index, start in places]
 
-    def held_out(self, max_pages: int) -> list[Tensor]:
-        """Evenly spread held-out rows. The last page may have fewer than `batch_size`.
+    def held_out(self, max_pages: int, source: Source | None = None) -> list[Tensor]:
+        """Evenly spread held-out rows, of all sources or of one. The last page may be short.
 
         Cut each held-out shard into consecutive rows of `sequence_length + 1` tokens, dropping the
         rest; of those N rows take n = min(N, max_pages * batch_size): row i * N // n, for i < n.
         """
-        shards, width = self.manifest.held_out, self.sequence_length + 1
+        shards = self.manifest.held_out_of(source) if source else self.manifest.held_out
+        width = self.sequence_length + 1
         ends = list(accumulate(shard.tokens // width for shard in shards))
         if not ends or not ends[-1]:
             raise OperatorError(
@@ -126,8 +134,9 @@ class Corpus:
         for row, content in zip(page, contents, strict=True):
             row[:] = np.frombuffer(content, self.manifest.dtype)
         # On a GPU an id beyond the embedding kills the CUDA context, with no useful message.
-        if page.max() >= self.manifest.vocab_size:
-            shard = rows[int(page.max(axis=1).argmax())][0]
+        ids = without_flags(page) if self.manifest.examples else page
+        if ids.max() >= self.manifest.vocab_size:
+            shard = rows[int(ids.max(axis=1).argmax())][0]
             raise InvalidError(f"shard {shard.file} holds a token beyond the vocabulary")
         return torch.from_numpy(page)
 

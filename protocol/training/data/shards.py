@@ -1,7 +1,11 @@
-"""A corpus on disk: `manifest.json`, and shards of raw little-endian token ids."""
+"""A corpus on disk: `manifest.json`, and shards of raw little-endian token ids.
+
+Text is one stream of ids. In a corpus of examples, such as chats, each id also carries flags.
+"""
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,22 +22,38 @@ from protocol.base.files import replacing
 DATA_FOLDER = "data"
 """Where a Hub repo has these files."""
 MANIFEST_FILE = "manifest.json"
-VERSION = 1
 MAX_MANIFEST_BYTES = 32 * 2**20
 MAX_SHARDS = 2**17
 MAX_SHARD_TOKENS = 2**30
 MAX_VOCAB_SIZE = 2**24
+MAX_SOURCES = 32
 DEFAULT_SHARD_TOKENS = 2**26
+
+TOKEN_ID = MAX_VOCAB_SIZE - 1
+"""The bits of a token that are its id. The flags lie above them."""
+UNTRAINED = 1 << 24
+"""There is no loss on predicting this token: it is a prompt's, or padding."""
+FIRST = 1 << 25
+"""This token begins an example, and sees nothing before it."""
 
 Split = Literal["train", "held_out"]
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}\.bin")
+_SOURCE_NAME = re.compile(r"[A-Za-z0-9_-]{1,48}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
+_KEYS = {1: ["version", "dtype", "vocab_size", "train", "held_out"]}
+_KEYS[2] = [*_KEYS[1], "examples", "row_tokens", "sources"]
 
 
-def token_dtype(vocab_size: int) -> np.dtype[Any]:
-    """The narrowest type that holds every token id."""
+def token_dtype(vocab_size: int, *, flags: bool = False) -> np.dtype[Any]:
+    """The narrowest type that holds every token."""
+    if flags:
+        return np.dtype("<u4")
     return np.dtype("<u1" if vocab_size <= 2**8 else "<u2" if vocab_size <= 2**16 else "<u4")
+
+
+def without_flags(tokens: npt.NDArray[Any]) -> npt.NDArray[np.int64]:
+    return tokens.astype(np.int64, copy=False) & ~(UNTRAINED | FIRST)
 
 
 @dataclass(frozen=True)
@@ -59,10 +79,37 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class Source:
+    """One part of a mixture."""
+
+    name: str
+    tokens: int
+    """How many of the train shards' tokens came from it."""
+    epochs: float
+    """How often that repeats what was read of it."""
+    held_out: tuple[str, ...]
+    """The files of its held-out shards."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not _SOURCE_NAME.fullmatch(self.name):
+            raise InvalidError("a source's name is not 1 to 48 letters, digits, _ or -")
+        _check_count(f"the token count of {self.name}", self.tokens, 1, 2**50)
+        if type(self.epochs) is not float or not 0 < self.epochs < math.inf:
+            raise InvalidError(f"the epochs of {self.name} are not a number above 0")
+
+
+@dataclass(frozen=True)
 class ShardIndex:
+    """Version 1 has only the first three fields, and is written if the others say nothing."""
+
     vocab_size: int
     train: tuple[Shard, ...]
     held_out: tuple[Shard, ...]
+    examples: bool = False
+    """Whether the tokens carry flags."""
+    row_tokens: int | None = None
+    """Set once the examples are packed for a run, in rows of this many tokens."""
+    sources: tuple[Source, ...] = ()
 
     def __post_init__(self) -> None:
         _check_count("the vocabulary's size", self.vocab_size, 1, MAX_VOCAB_SIZE)
@@ -70,6 +117,24 @@ class ShardIndex:
         _check_count("the number of shards", len(self.shards), 1, MAX_SHARDS)
         if len({shard.file.lower() for shard in self.shards}) != len(self.shards):
             raise InvalidError("the data manifest names a file twice")
+        if type(self.examples) is not bool:
+            raise InvalidError("the data manifest's `examples` is neither true nor false")
+        if self.row_tokens is not None:
+            _check_count("a row's length", self.row_tokens, 2, MAX_SHARD_TOKENS)
+            if any(shard.tokens % self.row_tokens for shard in self.shards):
+                raise InvalidError("a shard of the data manifest does not hold whole rows")
+        if len({source.name for source in self.sources}) != len(self.sources):
+            raise InvalidError("the data manifest names a source twice")
+        files = [shard.file for shard in self.held_out]
+        if any(file not in files for source in self.sources for file in source.held_out):
+            raise InvalidError("a source of the data manifest names no held-out shard")
+
+    @property
+    def version(self) -> int:
+        return 2 if self.examples or self.row_tokens or self.sources else 1
+
+    def held_out_of(self, source: Source) -> tuple[Shard, ...]:
+        return tuple(shard for shard in self.held_out if shard.file in source.held_out)
 
     @property
     def shards(self) -> tuple[Shard, ...]:
@@ -77,14 +142,17 @@ class ShardIndex:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return token_dtype(self.vocab_size)
+        return token_dtype(self.vocab_size, flags=self.examples)
 
     def file_size(self, shard: Shard) -> int:
         return shard.tokens * self.dtype.itemsize
 
     def encode(self) -> bytes:
-        content = {"version": VERSION, "dtype": self.dtype.name, **asdict(self)}
-        return json.dumps(content, indent=1).encode() + b"\n"
+        content = {"version": self.version, "dtype": self.dtype.name, **asdict(self)}
+        return (
+            json.dumps({key: content[key] for key in _KEYS[self.version]}, indent=1).encode()
+            + b"\n"
+        )
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -95,13 +163,16 @@ class ShardIndex:
         except (ValueError, RecursionError) as error:
             raise InvalidError("the data manifest is not JSON in UTF-8") from error
         version = content.get("version") if isinstance(content, dict) else None
-        if type(version) is not int or version != VERSION:
-            raise InvalidError(f"the data manifest is not of version {VERSION}")
-        _check_keys(content, ["version", "dtype", *(field.name for field in fields(cls))])
+        if type(version) is not int or version not in _KEYS:
+            raise InvalidError("the data manifest is not of version 1 or 2")
+        _check_keys(content, _KEYS[version])
         manifest = cls(
             content["vocab_size"],
             _parse_shards(content["train"]),
             _parse_shards(content["held_out"]),
+            content.get("examples", False),
+            content.get("row_tokens"),
+            _parse_sources(content.get("sources", [])),
         )
         if content["dtype"] != manifest.dtype.name:
             raise InvalidError(f"the data manifest's dtype is not {manifest.dtype.name}")
@@ -124,6 +195,7 @@ class ShardWriter:
         *,
         shard_tokens: int = DEFAULT_SHARD_TOKENS,
         finished: Sequence[Shard] = (),
+        flags: bool = False,
     ) -> None:
         if not 1 <= shard_tokens <= MAX_SHARD_TOKENS // 2:
             raise ValueError(f"give a shard from 1 to {MAX_SHARD_TOKENS // 2} tokens")
@@ -131,6 +203,7 @@ class ShardWriter:
         self._folder = folder
         self._split = split
         self._vocab_size = vocab_size
+        self._flags = flags
         self._shard_tokens = shard_tokens
         self._draft = ExitStack()
         self._file: BinaryIO | None = None
@@ -142,12 +215,13 @@ class ShardWriter:
         ids = np.frombuffer(tokens, np.uint8) if isinstance(tokens, bytes) else np.asarray(tokens)
         if ids.size == 0:
             return None
-        if ids.dtype.kind not in "iu" or ids.min() < 0 or int(ids.max()) >= self._vocab_size:
+        bare = without_flags(ids) if self._flags else ids
+        if ids.dtype.kind not in "iu" or ids.min() < 0 or int(bare.max()) >= self._vocab_size:
             raise ValueError(f"token ids must be whole numbers from 0 to {self._vocab_size - 1}")
         if self._file is None:
             draft = self._draft.enter_context(replacing(self._folder / self._next_name()))
             self._file = self._draft.enter_context(draft.open("wb"))
-        data = ids.astype(token_dtype(self._vocab_size), copy=False).tobytes()
+        data = ids.astype(token_dtype(self._vocab_size, flags=self._flags), copy=False).tobytes()
         self._file.write(data)
         self._digest.update(data)
         self._tokens += ids.size
@@ -185,6 +259,16 @@ def _parse_shards(entries: object) -> tuple[Shard, ...]:
     for entry in entries:
         _check_keys(entry, keys)
     return tuple(Shard(**entry) for entry in entries)
+
+
+def _parse_sources(entries: object) -> tuple[Source, ...]:
+    if not isinstance(entries, list) or len(entries) > MAX_SOURCES:
+        raise InvalidError(f"the data manifest's sources are no list of up to {MAX_SOURCES}")
+    for entry in entries:
+        _check_keys(entry, [field.name for field in fields(Source)])
+        if not isinstance(entry["held_out"], list):
+            raise InvalidError("a source's held-out shards are no list")
+    return tuple(Source(**entry | {"held_out": tuple(entry["held_out"])}) for entry in entries)
 
 
 def _check_keys(entry: object, keys: list[str]) -> None:

@@ -24,10 +24,10 @@ def streamline(model: nn.Module) -> None:
 def _forward(
     layer: LlamaDecoderLayer, original: Callable[..., Tensor], x: Tensor, **inputs: Any
 ) -> Tensor:
-    if inputs["use_cache"] or inputs["attention_mask"] is not None:
+    if inputs["use_cache"]:
         return original(x, **inputs)
-    cos, sin = inputs["position_embeddings"]
-    x = x + _attend(layer.self_attn, _normalise(layer.input_layernorm, x), cos, sin)
+    (cos, sin), mask = inputs["position_embeddings"], inputs["attention_mask"]
+    x = x + _attend(layer.self_attn, _normalise(layer.input_layernorm, x), cos, sin, mask)
     fed: Tensor = layer.mlp(_normalise(layer.post_attention_layernorm, x))
     return x + fed
 
@@ -38,19 +38,25 @@ def _normalise(norm: LlamaRMSNorm, x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
-def _attend(attention: LlamaAttention, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _attend(
+    attention: LlamaAttention, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None
+) -> Tensor:
     config, heads = attention.config, (-1, attention.head_dim)
     weight = torch.cat([attention.q_proj.weight.to(x.dtype), attention.k_proj.weight.to(x.dtype)])
     both = _rotate(functional.linear(x, weight).unflatten(-1, heads), cos, sin)
     queries, keys = both.split([config.num_attention_heads, config.num_key_value_heads], dim=2)
+    values, groups = attention.v_proj(x).unflatten(-1, heads), attention.num_key_value_groups
+    if mask is not None and x.is_cuda:  # There, the kernel that takes a mask shares no heads.
+        keys, values = keys.repeat_interleave(groups, 2), values.repeat_interleave(groups, 2)
     mixed = functional.scaled_dot_product_attention(
         queries.transpose(1, 2),
         keys.transpose(1, 2),
-        attention.v_proj(x).unflatten(-1, heads).transpose(1, 2),
+        values.transpose(1, 2),
+        attn_mask=mask,
         dropout_p=(attention.attention_dropout or 0.0) if attention.training else 0.0,
-        is_causal=True,
+        is_causal=mask is None,
         scale=attention.scaling,
-        enable_gqa=attention.num_key_value_groups > 1,
+        enable_gqa=keys.shape[2] < queries.shape[2],
     )
     output: Tensor = attention.o_proj(mixed.transpose(1, 2).flatten(2))
     return output

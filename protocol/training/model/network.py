@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from protocol.training.data.batch import Batch
 from protocol.training.devices import autocast, out_of_memory
 from protocol.training.model.causal_lm import parameters, unflatten
 from protocol.training.model.head import Head
@@ -25,14 +26,15 @@ def _unpadded_mask(*args: Any, attention_mask: Tensor | None = None, **kwargs: A
 
 # Given no padding mask, transformers reads the positions back from the device to look for packed
 # sequences; given one, it reads the mask back to see whether it pads. Either stalls a GPU in every
-# pass. Pages are never padded, so we pass a mask, to an attention that does not look at it.
+# pass. No token that counts comes after padding, so unless examples are packed we pass a mask, to
+# an attention that does not look at it.
 _UNPADDED = "sdpa_unpadded"
 AttentionInterface.register(_UNPADDED, sdpa_attention_forward)
 AttentionMaskInterface.register(_UNPADDED, _unpadded_mask)
 
 
 class Network(nn.Module):
-    """Calling it on rows gives their mean loss. Each row is its inputs and one more token."""
+    """Calling it on a batch gives the mean loss of its trained tokens."""
 
     def __init__(self, model: PreTrainedModel, *, compile: bool = False) -> None:
         super().__init__()
@@ -50,40 +52,44 @@ class Network(nn.Module):
         if compile and self.head:
             self.head.score = torch.compile(self.head.score)
 
-    def forward(self, rows: Tensor) -> Tensor:
-        targets = rows[:, 1:].flatten()
-        with autocast(rows.device):
-            features, output = self._features(rows)
+    def forward(self, batch: Batch) -> Tensor:
+        targets = batch.targets
+        with autocast(targets.device):
+            features, output = self._features(batch)
             if self.head:
-                loss = self.head.loss(features, targets) / len(targets)
+                loss = self.head.loss(features, targets)
             else:
-                loss = functional.cross_entropy(features.float(), targets)
+                loss = functional.cross_entropy(features.float(), targets, reduction="sum")
+        loss = loss / max(len(targets), 1)
         # A mixture of experts adds its router's balance, where its config asks for that.
         if isinstance(balance := output.get("aux_loss"), Tensor):
             loss = loss + balance * self.model.config.router_aux_loss_coef
         return loss
 
-    def logits(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Float32 logits with their targets, in the tokens' order, a chunk at a time."""
-        with autocast(rows.device):
-            features, _ = self._features(rows)
+    def logits(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        """Float32 logits with their targets, in the trained tokens' order, a chunk at a time."""
+        targets = batch.targets
+        with autocast(targets.device):
+            features, _ = self._features(batch)
         size = self.head.chunk_tokens if self.head else len(features)
-        targets = rows[:, 1:].flatten()
         for chunk, wanted in zip(features.split(size), targets.split(size), strict=True):
-            with autocast(rows.device):
+            with autocast(targets.device):
                 logits = self.head.logits(chunk) if self.head else chunk.float()
             yield logits, wanted
 
-    def _features(self, rows: Tensor) -> tuple[Tensor, Any]:
-        """For each token the head's input, or the logits where the head cannot be split off."""
-        ids = rows[:, :-1].contiguous()
-        mask = torch.ones_like(ids)
+    def _features(self, batch: Batch) -> tuple[Tensor, Any]:
+        """For each target the head's input, or the logits where the head cannot be split off."""
+        given = {"input_ids": batch.inputs, "use_cache": False}
+        if batch.positions is None:
+            given["attention_mask"] = torch.ones_like(batch.inputs)
+        else:
+            given["position_ids"] = batch.positions
         if not self.head:
-            output = self.model(input_ids=ids, attention_mask=mask, use_cache=False)
-            return output.logits.flatten(0, 1), output
+            output = self.model(**given)
+            return batch.pick(output.logits.flatten(0, 1)), output
         with self.head.bypassed() as inputs:
-            output = self.model(input_ids=ids, attention_mask=mask, use_cache=False)
-        return inputs[0].flatten(0, -2), output
+            output = self.model(**given)
+        return batch.pick(inputs[0].flatten(0, -2)), output
 
     def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.checkpointing:

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training.data.batch import Batch
 from protocol.training.memory import ModelSize, estimate, largest_micro_batch, pass_bytes
 from protocol.training.model.causal_lm import model_size, parse_config
 from protocol.training.model.network import Network
@@ -60,7 +61,7 @@ def test_the_estimate_bounds_what_a_pass_really_keeps(monkeypatch, half, family)
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, id):
-        network(torch.zeros(1, 129, dtype=torch.long))
+        network(Batch.of(torch.zeros(1, 129, dtype=torch.long)))
     for weight in model.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
     real = sum(tensor.untyped_storage().nbytes() for tensor in kept.values())

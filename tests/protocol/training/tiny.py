@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training.data.shards import FIRST, UNTRAINED
 from protocol.training.model.causal_lm import (
     fresh_weights,
     hub_config,
@@ -45,6 +46,7 @@ FAMILIES = {
     | {"model_type": "mixtral", "num_local_experts": 3, "hidden_size": 16}
     | {"intermediate_size": 32},
 }
+_PACKING = [[(6, 2), (7, 3)], [(3, 1), (4, 3), (3, 2)], [(13, 11)], [(2, 1), (9, 1)], [(5, 4)]]
 
 
 @cache
@@ -61,6 +63,22 @@ def weights(family="llama"):
 def pages(count, rows=5):
     generator = torch.Generator().manual_seed(1)
     return list(torch.randint(VOCAB, (count, rows, LENGTH + 1), generator=generator))
+
+
+def packed():
+    """A page of packed examples, and each example's ids with the length of its prompt."""
+    rows, examples = [], []
+    for row, layout in zip(pages(1)[0], _PACKING, strict=True):
+        tokens = torch.full_like(row, UNTRAINED)
+        start = 0
+        for length, prompt in layout:
+            ids = row[start : start + length]
+            examples.append((ids, prompt))
+            tokens[start : start + length] = ids | UNTRAINED * (torch.arange(length) < prompt)
+            tokens[start] |= FIRST
+            start += length
+        rows.append(tokens)
+    return torch.stack(rows), examples
 
 
 def inner(**changes):

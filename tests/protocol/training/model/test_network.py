@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
+from protocol.training.data.batch import Batch
 from protocol.training.model import head
 from protocol.training.model.causal_lm import parse_config
 from protocol.training.model.network import Network
@@ -23,7 +24,7 @@ def gradient(model, loss):
 
 def assert_same_loss_and_gradient(network, stock):
     (page,) = tiny.pages(1)
-    ours, theirs = network(page), stock(input_ids=page, labels=page).loss
+    ours, theirs = network(Batch.of(page)), stock(input_ids=page, labels=page).loss
     assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
     assert tiny.distance(gradient(network, ours), gradient(stock, theirs)) < 1e-4
 
@@ -62,7 +63,7 @@ def test_a_routers_balance_counts_where_the_config_asks():
     inputs, targets = page[:, :-1], page[:, 1:].contiguous()
     output = model(input_ids=inputs, labels=targets, shift_labels=targets)
     assert output.aux_loss > 0
-    assert Network(model)(page).item() == pytest.approx(output.loss.item(), rel=1e-6)
+    assert Network(model)(Batch.of(page)).item() == pytest.approx(output.loss.item(), rel=1e-6)
 
 
 class Watch(TorchDispatchMode):
@@ -110,7 +111,7 @@ def test_checkpointing_keeps_far_fewer_activations(family):
         network, sizes = Network(tiny.stock_model(family)).train(), []
         network.checkpointing = checkpointing
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), id):
-            network(tiny.pages(1)[0])
+            network(Batch.of(tiny.pages(1)[0]))
         return sum(sizes)
 
     assert kept(True) < kept(False) / 4
@@ -133,5 +134,7 @@ def test_all_blocks_share_one_compiled_graph(monkeypatch, family):
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=count, fullgraph=True))
-    Network(tiny.stock_model(family), compile=True).train()(tiny.pages(1, rows=7)[0]).backward()
+    Network(tiny.stock_model(family), compile=True).train()(
+        Batch.of(tiny.pages(1, rows=7)[0])
+    ).backward()
     assert len(graphs) == 2  # The other is the loss.
