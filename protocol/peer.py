@@ -123,6 +123,8 @@ class Peer:
             me, self.config, clock, state, view, self.fetcher, self.archive, folder / "downloads"
         )
         self.follower = Follower(run, view, context, self.server, catch_up, self.journal)
+        self.dropped_out: str | None = None
+        """Why we could not play the last round to its end, if we could not."""
         self.rpc.on(Kind.BLOB, self.server.answer)
         if is_frugal(run.spec.version, self.rule):
             self.rpc.on(Kind.PARTS, self.server.answer_parts)
@@ -179,7 +181,7 @@ class Peer:
             if self.run.is_over(number):
                 break
             if complaint := self._version_complaint(number):
-                log.error("%s; we stop at block %d", complaint, self.run.boundary(number))
+                log.error("%s; we stop %s", complaint, self.clock.when(self.run.boundary(number)))
                 await self.clock.reach(self.run.boundary(number))  # time to publish the last
                 raise OperatorError(complaint)
             await self._play_round(role, self.run.round(number))
@@ -204,10 +206,12 @@ class Peer:
         self.journal.open(round.number)
         try:
             await role.play_round(round)
-        except UnavailableError as error:
-            log.error("round %d: we had to drop out: %s", round.number, error)
-        except OSError as error:
-            log.error("round %d: we had to drop out: %s", round.number, disk_trouble(error))
+        except (UnavailableError, OSError) as error:
+            cause = disk_trouble(error) if isinstance(error, OSError) else error
+            log.error("round %d: we had to drop out: %s", round.number, cause)
+            self.dropped_out = f"it had to drop out of round {round.number}: {cause}"
+        else:
+            self.dropped_out = None
         await self.view.settle(round)
         seal = self.state.seal_of(round.number)
         self.journal.close(seal.message.state_digest if seal else None)

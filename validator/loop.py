@@ -1,6 +1,7 @@
 """The validator's round."""
 
 import logging
+import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping
@@ -51,8 +52,7 @@ class Validator:
         return [*steps.publisher.background_tasks(), *(job.run() for job in jobs)]
 
     async def start(self) -> None:
-        if judged := self.records.unreported():  # we were stopped in its audits
-            self._report(judged, Findings(), (None, None))
+        self._make_up()
         self.steps.own_publisher.job.request()
 
     async def play_round(self, round: Round) -> None:
@@ -62,13 +62,19 @@ class Validator:
         await both(self._look_ahead(round), peer.clock.reach(round.boundary))
         peer.journal.enter("manifests")
         await peer.follower.catch_up()
+        self._make_up(before=round.number)
         self._mend_run_repo(round)
         self.records.note_swaps(peer.view.neurons.values())
         base = peer.state.head
         async with self.steps.checker_for(round) as checker:
             probes, seal = await both(self._observe(checker, round), self._agree(round, base))
             if seal is None:
-                log.info("round %d was skipped, and changes no score", round.number)
+                cause = (
+                    "no seal was anchored"
+                    if self.steps.inbox.noted(round)
+                    else "no manifest reached us"
+                )
+                log.info("round %d was skipped, and changes no score: %s", round.number, cause)
                 return
             peer.journal.enter("judge")
             upheld, verdicts = await self._judge(checker, round, seal, base, probes)
@@ -86,18 +92,44 @@ class Validator:
         peer.journal.enter("wait")
 
     async def finish(self) -> None:
+        self._make_up()
         await self.steps.publisher.finish()
 
     async def close(self) -> None:
         """Everything is saved as it happens."""
 
     async def _look_ahead(self, round: Round) -> None:
-        """If we are first to seal, use the wait. Whatever fails is tried again in our slot."""
+        """Use the wait. Whatever fails of a seal's preparation is tried again in our slot."""
         peer = self.peer
+        async with peer.clock.until(round.boundary):
+            await self._measure_start()
         is_first = round.slots[0].hotkey == peer.me and peer.state.is_at(peer.view.head)
         if is_first and peer.clock.block < round.boundary:
             with suppress(UnavailableError):
                 await self.steps.builder.prepare(round)
+
+    def _make_up(self, before: float = math.inf) -> None:
+        """Report a round in which we were cut off: from its saved verdicts or, if we had only
+        anchored it, from our seal alone."""
+        peer, seal = self.peer, self.peer.state.head
+        if judged := self.records.unreported():
+            self._report(judged, Findings(), (None, None))
+        number, neurons = seal.message.round, peer.view.neurons
+        if seal.message.hotkey == peer.me and self.records.history.round < number < before:
+            verdicts = tuple(judge(neurons.values(), seal.message, Observations.missed(neurons)))
+            judged = Judged(round=number, seal=seal.ref.digest, verdicts=verdicts, grad_norm=None)
+            _log(self._report(judged, Findings(), (None, None)), seal.message)
+            self.steps.publisher.request()
+
+    async def _measure_start(self) -> None:
+        """The loss before any training, against which a run's progress is read."""
+        peer, records = self.peer, self.records
+        if peer.state.head.message.round == 0 and records.first_quality is None:
+            await self.steps.pins.job.idle()
+            held_out, _ = await self._measure(peer.state.head)
+            if held_out:
+                log.info("round 0: held-out loss %.3f", held_out.loss)
+                records.note_first_quality(held_out)
 
     def _mend_run_repo(self, round: Round) -> None:
         """In case the last round's coordinator failed between anchoring and publishing."""

@@ -1,20 +1,31 @@
 """The one place that chooses between the public chain and Hub, and a devnet. It is slow to import,
 so commands import it only once they run."""
 
+import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
-from node.devnet.access import IfAbsent, open_devnet, open_devnet_as_owner, reach_devnet
+from node.devnet.access import (
+    IfAbsent,
+    open_devnet,
+    open_devnet_as_owner,
+    reach_devnet,
+    running_devnet,
+)
 from node.devnet.server import Keys
+from node.monitor.dashboard import Dashboard
+from node.monitor.feed import Feed
 from node.monitor.observer import Observer, observe
 from node.system.backend import Backend, OpenBackend, PublicBackend, check_repo, find_run
 from node.system.home import Home
 from node.system.settings import RoleName, Target, WalletChoice
 from protocol.clients.chain import check_network
 from protocol.spec import RunSpec
+
+WATCH_SECONDS = 1.0
 
 
 @asynccontextmanager
@@ -39,11 +50,31 @@ def backend_for(role: RoleName) -> OpenBackend:
 
 @asynccontextmanager
 async def open_observer(home: Home, target: Target) -> AsyncIterator[Observer]:
-    async with open_backend(home, target) as backend:
+    async with open_backend(home, target, IfAbsent.SHOW) as backend:
         hub = backend.hub(None)
         run = await find_run(home, hub, await backend.repo())
         async with backend.chain(run.network, run.netuid, None) as chain:
             yield await observe(run, hub, chain)
+
+
+async def feed_dashboard(
+    home: Home, target: Target, dashboard: Dashboard, opened: Callable[[str], None]
+) -> None:
+    """For ever. It follows the home's own devnet through its stops and starts, and tells `opened`
+    the run's repo each time."""
+    while True:
+        devnet = await running_devnet(home)
+        async with open_observer(home, target) as observer:
+            dashboard.feed = feed = Feed(observer, reads_chain=True)
+            opened(observer.run.repo)
+            try:
+                if target.devnet or not target.is_devnet:
+                    await asyncio.Event().wait()
+                while await running_devnet(home) == devnet:
+                    await asyncio.sleep(WATCH_SECONDS)
+            finally:
+                dashboard.feed = None
+                await feed.close()
 
 
 async def launch(home: Home, spec: RunSpec, target: Target, choice: WalletChoice) -> str:

@@ -1,7 +1,6 @@
 """The commands with which anyone looks at a run or at its model, with no wallet: `dashboard`,
 `explain`, `verify`, `pages`, `download`, `eval` and `sample`."""
 
-import asyncio
 import json
 import tempfile
 from contextlib import suppress
@@ -39,21 +38,18 @@ def dashboard_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Serve the dashboard of any run, from its Hub repo. Needs no wallet."""
-    from node.cli.backends import open_observer
+    from node.cli.backends import feed_dashboard
     from node.monitor.dashboard import Dashboard, local_url
-    from node.monitor.feed import Feed
     from node.system.serving import bind, serving
 
     async def serve() -> None:
-        listener, dashboard = bind(http_host, http_port, "--http-port"), Dashboard()
-        async with open_observer(Home.open(home), Target(repo, network, netuid, devnet)) as seen:
-            dashboard.feed = feed = Feed(seen, reads_chain=True)
-            async with serving(dashboard.app(), listener) as port:
-                print(f"Dashboard of {seen.run.repo}: {local_url(http_host, port)}", flush=True)
-                try:
-                    await asyncio.Event().wait()
-                finally:
-                    await feed.close()
+        dashboard, target = Dashboard(), Target(repo, network, netuid, devnet)
+        async with serving(dashboard.app(), bind(http_host, http_port, "--http-port")) as port:
+
+            def announce(run: str) -> None:
+                print(f"Dashboard of {run}: {local_url(http_host, port)}", flush=True)
+
+            await feed_dashboard(Home.open(home), target, dashboard, announce)
 
     set_up_logging()
     with suppress(Stopped):  # being told to stop is how a server ends well

@@ -21,12 +21,14 @@ from node.cli.display import printable
 from node.monitor.running import ask_status, listings
 from node.system.home import Home
 from protocol.base.errors import OperatorError
+from protocol.base.progress import duration
 
 Status = dict[str, Any]
 
 WATCH_SECONDS = 1.0
 SHOWN_VERDICTS = 5
 _BAR_WIDTH = 20
+_NEWS = ("round", "phase", "verdicts", "trouble", "run_state")
 _STYLES = {"SUCCESS": "green", "FAIL": "red", "NON_PARTICIPATING": "yellow", "NOT_ALIVE": "red"}
 
 
@@ -56,12 +58,12 @@ def _ask_nodes(home: Path, wallet_hotkey: str | None) -> list[Status]:
 
 
 def _watch(ask: Callable[[], list[Status]]) -> None:
-    """Outlasts a node's restart. Into a pipe it prints again only when a round or phase changes."""
+    """Outlasts a node's restart. Into a pipe it prints again only when there is news."""
     console, statuses = Console(), ask()
     view, printed = render(statuses), None
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while True:
-            news = [(each["round"], each["phase"], each.get("verdicts")) for each in statuses]
+            news = [[each.get(key) for key in _NEWS] for each in statuses]
             if console.is_interactive:
                 live.update(view, refresh=True)
             elif news != printed:
@@ -113,11 +115,13 @@ def _rows(status: Status) -> Iterator[tuple[str, str | Text]]:
     yield "phase", status["phase"]
     if trouble := status.get("trouble"):
         yield "not ready", Text(printable(trouble), "yellow")
+    if (state := status.get("run_state")) and state["text"]:
+        yield printable(state["name"]), Text(printable(state["text"]), "yellow")
     if status["state_digest"]:
         yield "round", f"{status['round']} applied, state {status['state_digest'][:12]}"
     if (left := status.get("blocks_to_boundary")) is not None:
         filled = max(_BAR_WIDTH - _BAR_WIDTH * left // status["blocks_per_round"], 0)
-        wait = _duration(left * status["block_seconds"])
+        wait = duration(left * status["block_seconds"])
         bar = f"[{'#' * filled:.<{_BAR_WIDTH}}]"
         yield "boundary", f"{bar} round {status['next_round']} in {left} blocks, about {wait}"
     figures = {
@@ -147,7 +151,3 @@ def _verdicts(status: Status, count: int) -> Iterator[tuple[str, Text]]:
         yield "verdicts", Text("none yet; one comes after each sealed round")
     elif verdicts[0]["status"] != "SUCCESS":
         yield "", Text(f"`node explain {status['uid']}` says what to change", "italic")
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from node.devnet.chain.substrate import register
 from node.devnet.client import DevnetBackend, OwnerBackend, ask
-from node.devnet.server import DevnetInfo, Keys, hosting
+from node.devnet.server import DevnetInfo, Keys, hosting, showing
 from node.system.home import Home, TakenError
 from node.system.settings import Target
 from protocol.base.errors import OperatorError, UnavailableError
@@ -29,6 +29,11 @@ class IfAbsent(Enum):
     """With the demo's run if it has none, and with its clock running."""
     OPEN = auto()
     """Serve what is on disk, with the clock standing still."""
+    SHOW = auto()
+    """The same for one who only reads, and must not keep a node from starting the devnet."""
+
+
+_STANDING = (IfAbsent.OPEN, IfAbsent.SHOW)
 
 
 @asynccontextmanager
@@ -62,7 +67,7 @@ async def reach_devnet(
                 with suppress(TakenError):  # another process is just starting it
                     info = await stack.enter_async_context(_own_devnet(home, if_absent))
                     break
-            elif if_absent is IfAbsent.OPEN:
+            elif if_absent in _STANDING:
                 raise OperatorError(f"no devnet answers at {url}; check --devnet")
             if not waiting:
                 cure = "`node devnet` or `node run --role validator` starts one"
@@ -72,12 +77,20 @@ async def reach_devnet(
         yield info
 
 
+async def running_devnet(home: Home) -> DevnetInfo | None:
+    return await _find(home, None)
+
+
 @asynccontextmanager
 async def _own_devnet(home: Home, if_absent: IfAbsent) -> AsyncIterator[DevnetInfo]:
-    if if_absent is IfAbsent.OPEN and not home.devnet.exists():
+    if if_absent in _STANDING and not home.devnet.exists():
         raise OperatorError(
             f"{home.root} has no devnet; name a run with --repo, or start one with `node demo`"
         )
+    if if_absent is IfAbsent.SHOW:
+        async with showing(home) as info:
+            yield info
+        return
     async with hosting(home) as devnet:
         if if_absent is IfAbsent.START:
             from node.devnet.owner import ensure_run  # it needs torch; most commands do not
@@ -90,8 +103,8 @@ async def _own_devnet(home: Home, if_absent: IfAbsent) -> AsyncIterator[DevnetIn
 
 
 async def _find_opened(home: Home, url: str | None, if_absent: IfAbsent) -> DevnetInfo | None:
-    """A stopped devnet that another reader serves. It is not advertised, lest a node join it."""
-    if url is not None or if_absent is not IfAbsent.OPEN:
+    """A stopped devnet that another command serves. It is not advertised, lest a node join it."""
+    if url is not None or if_absent not in _STANDING:
         return None
     keys = Keys(home)
     info = await _find(home, f"http://127.0.0.1:{keys.state.port}") if keys.state.port else None

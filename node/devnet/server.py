@@ -219,6 +219,16 @@ async def hosting(
         yield devnet
 
 
+@asynccontextmanager
+async def showing(home: Home) -> AsyncIterator[DevnetInfo]:
+    """Serve a stopped devnet to one reader. It keeps no lock, so a node may start the devnet."""
+    with exclusive(home.root / "devnet.lock", "the devnet is starting"):
+        devnet = Devnet(home, None)
+    async with serving(devnet.hub.app, bind("127.0.0.1", 0, "--bind")) as port:
+        devnet.url = url_of("127.0.0.1", port)
+        yield devnet.info
+
+
 def _outward_address() -> str:
     cards = psutil.net_if_addrs().values()
     found = (each.address for card in cards for each in card if each.family == socket.AF_INET)

@@ -109,7 +109,7 @@ class Contributor:
             self._digests = dict(inner_loop.digests)
             begin()
             copied = trainer.snapshot_weights(local)
-            return claims, trainer.take_stats(), copied
+            return claims, inner_loop.take_stats(), copied
 
         with self._change():
             claims, stats, copied = await self.thread.between_steps(cut)
@@ -126,7 +126,9 @@ class Contributor:
                 raise
             manifest = self.describe(round, claims, parts, stats)
             self._set_pending(self._signer.sign(manifest))
-        self._journal.note_training(manifest.tokens, stats.loss if stats.steps else None)
+        self._journal.note_training(
+            manifest.tokens, stats.loss if stats.steps > stats.skipped else None
+        )
         if self.base:
             await self._save_cut(self.base)
         return self.pending

@@ -9,7 +9,7 @@ from protocol.base.errors import UnavailableError
 from protocol.base.signing import digest_of
 from protocol.messages import MAX_BLOCK_LIST
 from protocol.training.data.pages import PageStream
-from protocol.training.steps import InnerTrainer
+from protocol.training.steps import NO_STEPS, InnerTrainer, StepStats
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ class InnerLoop:
         self.steps = 0
         self._block: int | None = None
         self._rate_factor = 0.0
+        self._round_stats = self._recent_stats = NO_STEPS
 
     def begin(self, block: int, block_hash: str, rate_factor: float) -> None:
         self._block, self._rate_factor = block, rate_factor
@@ -36,6 +37,10 @@ class InnerLoop:
 
     def pause(self) -> None:
         self._block = None
+
+    @property
+    def is_training(self) -> bool:
+        return self._block is not None
 
     def is_seeded_before(self, block: int) -> bool:
         return self._block is not None and self._block < block
@@ -57,6 +62,23 @@ class InnerLoop:
             self.claims[self._block] = count + 1
             self.steps += 1
         return True
+
+    def take_stats(self) -> StepStats:
+        """Of the steps since the last call, for a manifest."""
+        self._gather_stats()
+        stats, self._round_stats = self._round_stats, NO_STEPS
+        return stats
+
+    def take_recent_stats(self) -> StepStats:
+        """The same for the log, which keeps its own count."""
+        self._gather_stats()
+        stats, self._recent_stats = self._recent_stats, NO_STEPS
+        return stats
+
+    def _gather_stats(self) -> None:
+        stats = self.trainer.take_stats()
+        self._round_stats += stats
+        self._recent_stats += stats
 
     def take_claims(self) -> Claims:
         claims, self.claims = self.claims, {}

@@ -10,6 +10,7 @@ import torch
 
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
+from node.miner.progress import ProgressLog
 from node.miner.publishing import MinerPublisher
 from node.miner.training_thread import TrainingThread
 from protocol.base.errors import InvalidError, UnavailableError
@@ -57,6 +58,9 @@ class Miner:
             peer.hub_plan.commit_every,
             peer.settings.folder,
         )
+        self.progress = ProgressLog(
+            peer.run, peer.clock, contributor.inner_loop, contributor.thread
+        )
         self._shards = shards
         self._publish_weights = publish_weights
         self._prefetch = BackgroundJob("fetch data", self._fetch_shards, peer.rules.block_seconds)
@@ -66,7 +70,7 @@ class Miner:
         contributor.thread.start(contributor.inner_loop.step)
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
-        jobs = [self._prefetch.run(), *self.publisher.background_tasks()]
+        jobs = [self._prefetch.run(), self.progress.run(), *self.publisher.background_tasks()]
         return [self.contributor.thread.failure(), *jobs]
 
     async def start(self) -> None:
@@ -76,6 +80,8 @@ class Miner:
             await self.contributor.restore()
         await self.contributor.apply()
         peer.journal.show("waiting for the run to start")
+        if peer.clock.block < peer.run.start_block:
+            log.info("the run starts %s", peer.clock.when(peer.run.start_block))
         await peer.clock.reach(peer.run.start_block)
         await self.contributor.begin(peer.run.round_at(peer.clock.block) + 1)
 

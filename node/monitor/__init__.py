@@ -5,5 +5,5 @@ Prometheus `metrics`, and which `tracking` sends to Weights & Biases. `running` 
 nodes.
 
 Of the run: an `observer` reads the chain and the Hub, `feed` keeps the recent rounds, and `views`
-shapes them, with `advice` for each verdict, for the `dashboard`.
+shapes them, with `advice` for each verdict and the `run_state`, for the `dashboard`.
 """

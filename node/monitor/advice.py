@@ -44,6 +44,7 @@ _ADVICE: dict[str, str] = {
     ),
     Code.MISSED_COORDINATOR: _TOO_LATE,
     Code.NOT_CHECKED: "Nothing: the fault was that validator's, and costs the miner no standing.",
+    Code.OWNER: "Nothing: the owner's hotkey only names the run and its amendments on the chain.",
     Code.LATE: _TOO_LATE,
     Code.MALFORMED: f"What it sent breaks the run's format. {_UNCHANGED}",
     Code.STALE_BASE: (

@@ -64,8 +64,8 @@ class Feed:
         block_seconds = observer.clock.block_seconds
         try:
             if self._reads_chain and now() >= self._chain_due:
-                self._chain_due = now() + max(block_seconds, LEAST_PAUSE_SECONDS)
                 await observer.read_chain()
+                self._chain_due = now() + max(block_seconds, LEAST_PAUSE_SECONDS)
             if self.judged >= observer.view.head.round:
                 self.problem = None
             elif now() >= self._hub_due:
@@ -91,7 +91,7 @@ class Feed:
             batch = unread[start : start + _READS_AT_ONCE]
             await all_of(*(self._read_round(commit, number) for number in batch))
             self.revision += 1
-        if shown[-1] > 1 and not self._has_early_losses:
+        if not self._has_early_losses:
             await self._read_early_losses(commit, shown[-1])
         self.judged = judged
 
@@ -113,7 +113,7 @@ class Feed:
             self.losses[number] = report.held_out.loss
 
     async def _read_early_losses(self, commit: str, before: int) -> None:
-        """Reads old losses from the unsigned training log, to save fetching each round's report."""
+        """From the unsigned training log: round 0 has no report, and the others are too many."""
         unreadable = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
         with suppress(NotFoundError, InvalidError, *unreadable):
             path, limit = training_log.TRAINING_LOG, training_log.LIMIT
@@ -121,7 +121,7 @@ class Feed:
             for entry in entries["log_history"][-training_log.MAX_ENTRIES :]:
                 if "eval_loss" in entry:
                     number, loss = int(entry["step"]), float(entry["eval_loss"])
-                    if 0 < number < before and 0 <= loss < math.inf:
+                    if 0 <= number < before and 0 <= loss < math.inf:
                         self.losses.setdefault(number, loss)
         self._has_early_losses = True
         self.revision += 1

@@ -15,7 +15,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 GAUGES = {
     "round": "The last round that this node applied.",
     "head_round": "The last round that the chain shows as sealed.",
-    "next_round": "The round whose boundary comes next; absent once the run is over.",
+    "next_round": "The round whose boundary comes next; absent once the run has ended or stopped.",
     "block": "The finalized block.",
     "blocks_to_boundary": "Blocks until the next round's boundary.",
     "members": "Contributions merged in the last round applied.",
@@ -42,6 +42,8 @@ class _Snapshot(Collector):
         known = {key: str(value) for key, value in labels.items() if value is not None}
         yield InfoMetricFamily("swarm_node", "Who this is.", known | {"version": __version__})
         yield GaugeMetricFamily("swarm_ready", "1 if /readyz passes.", status.trouble is None)
+        if status.run_state:
+            yield InfoMetricFamily("swarm_run", "Its progress.", {"state": status.run_state.name})
         for field, text in GAUGES.items():
             if (value := getattr(status, field)) is not None:
                 yield GaugeMetricFamily(f"swarm_{field.replace('swarm_', 'merged_')}", text, value)

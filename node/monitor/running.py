@@ -34,13 +34,19 @@ def listings(folder: Path) -> list[Listing]:
 
 
 def ask_status(listing: Listing) -> dict[str, Any] | None:
+    status = ask_node(listing, "/status")
+    # The port may have passed to another node.
+    return status if status.get("hotkey") == listing.hotkey else None
+
+
+def ask_node(listing: Listing, path: str) -> dict[str, Any]:
+    """Empty if it does not answer."""
     connection = HTTPConnection(urlsplit(listing.url).netloc, timeout=TIMEOUT_SECONDS)
     try:
-        connection.request("GET", "/status")
-        status = json.loads(connection.getresponse().read(_LIMIT))
+        connection.request("GET", path)
+        answer = json.loads(connection.getresponse().read(_LIMIT))
     except (OSError, HTTPException, ValueError):
-        return None
+        return {}
     finally:
         connection.close()
-    # The port may have passed to another node.
-    return status if isinstance(status, dict) and status.get("hotkey") == listing.hotkey else None
+    return answer if isinstance(answer, dict) else {}

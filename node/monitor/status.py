@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from node.monitor.run_state import RunState
 from protocol.messages import Status
 
 
@@ -30,6 +31,7 @@ class NodeStatus(BaseModel):
     phase: str = "starting"
     trouble: str | None = "it is starting"
     """Why the node is not ready; None if it is."""
+    run_state: RunState | None = None
 
     round: int | None = None
     """The last round that this node applied."""
@@ -38,6 +40,7 @@ class NodeStatus(BaseModel):
     """The last round that the chain shows as sealed."""
     block: int | None = None
     block_seconds: float | None = None
+    """As measured."""
     blocks_per_round: int | None = None
     next_round: int | None = None
     blocks_to_boundary: int | None = None

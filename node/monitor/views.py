@@ -4,6 +4,7 @@ from typing import Any
 
 from node.monitor.advice import advice_for
 from node.monitor.feed import SHOWN_ROUNDS, Feed, JudgedRound
+from node.monitor.run_state import run_state
 from protocol.messages import MAX_UIDS, Status
 from protocol.state.journal import Journal
 
@@ -34,10 +35,12 @@ def now_view(feed: Feed, journal: Journal | None) -> Json:
             "netuid": run.netuid,
             "last_round": run.spec_for(number).rounds,
             "blocks_per_round": run.spec.blocks_per_round,
-            "block_seconds": clock.block_seconds,
+            "block_seconds": clock.times.block_seconds,
         },
+        "state": run_state(run, clock, view).model_dump(),
         "block": clock.block,
         "head": view.head.round,
+        "judged": feed.judged,
         "round": {
             "number": number,
             "is_over": run.is_over(number),

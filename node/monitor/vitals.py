@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from node.miner.loop import Miner
+from node.monitor.run_state import run_state
 from node.monitor.status import NodeStatus, OwnVerdict
 from protocol.messages import Report, Status
 from protocol.peer import Peer, Role
@@ -52,17 +53,18 @@ class Vitals:
         status.uid = peer.neuron.uid if peer.neuron else None
         status.run, status.repo = run.repo, peer.settings.repo
         status.phase, status.trouble = peer.journal.phase, self._trouble()
-        status.block, status.block_seconds = block, peer.rules.block_seconds
+        status.block, status.block_seconds = block, peer.clock.times.block_seconds
+        status.run_state = state = run_state(run, peer.clock, peer.view)
         status.blocks_per_round = run.spec.blocks_per_round
         status.head_round = peer.view.head.round
-        if not run.is_over(coming := run.round_at(block) + 1):
+        if state.has_countdown and not run.is_over(coming := run.round_at(block) + 1):
             status.next_round, status.blocks_to_boundary = coming, run.boundary(coming) - block
         if peer.state.recent:
             head = peer.state.head.message
             status.round, status.state_digest = head.round, head.state_digest
             status.members = len(head.roster)
-            seconds = run.spec.blocks_per_round * peer.rules.block_seconds
-            if head.previous:
+            seconds = run.spec.blocks_per_round * peer.clock.times.block_seconds
+            if head.previous and state.name == "live":
                 tokens = sum(member.tokens for member in head.roster)
                 rounds = head.round - head.previous.round
                 status.swarm_tokens_per_second = tokens / (rounds * seconds)
@@ -121,7 +123,8 @@ class Vitals:
             return f"it is catching up to round {peer.view.head.round}"
         if applied != peer.view.head and peer.view.head.round != playing:
             return f"it is at round {applied.round}, and the swarm at {peer.view.head.round}"
-        return None
+        training = self._role.progress.trouble if isinstance(self._role, Miner) else None
+        return peer.committer.twin or peer.dropped_out or training
 
 
 def _now() -> float:

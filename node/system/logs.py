@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import threading
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TextIO
@@ -12,6 +13,9 @@ from protocol.base.progress import Step
 
 OUR_PACKAGES = ("node", "validator", "protocol")
 PROGRESS_LINE_SECONDS = 15.0
+REPEAT_SECONDS = 60.0
+MOST_REPEATS = 3
+_REMEMBERED_LINES = 256
 
 
 def set_up_logging(level: str = "info", *, as_json: bool = False) -> None:
@@ -42,6 +46,7 @@ class LogHandler(logging.StreamHandler[TextIO]):
 
         super().__init__(stream)
         self.setFormatter(_JsonFormatter() if as_json else _PlainFormatter())
+        self.addFilter(_RepeatLimit())
         self._bar = Progress(
             BarColumn(bar_width=24),
             TextColumn("{task.description}", markup=False),
@@ -72,6 +77,35 @@ class LogHandler(logging.StreamHandler[TextIO]):
             elif record.created - self._last_line >= PROGRESS_LINE_SECONDS:
                 self._last_line = record.created
                 super().emit(record)
+
+
+class _RepeatLimit(logging.Filter):
+    """A fault that lasts, such as having no descriptor left, must not drown the log or fill the
+    disk. The same warning or error is shown a few times a minute, and counted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[str, tuple[float, int]] = {}
+        """For each line, when its minute began, and how often it has come since."""
+        self._lock = threading.Lock()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return True
+        text = record.getMessage()
+        with self._lock:
+            began, count = self._seen.pop(text, (record.created, 0))
+            if record.created - began >= REPEAT_SECONDS:
+                if count > MOST_REPEATS:
+                    record.msg, record.args = (
+                        f"{text} (and {count - MOST_REPEATS:,} times unshown)",
+                        (),
+                    )
+                began, count = record.created, 0
+            self._seen[text] = began, count + 1
+            if len(self._seen) > _REMEMBERED_LINES:
+                del self._seen[next(iter(self._seen))]
+        return count < MOST_REPEATS
 
 
 class _PlainFormatter(logging.Formatter):

@@ -7,12 +7,14 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from protocol.base.errors import OperatorError
+from protocol.base.sockets import Listener
 
 
 def bind(host: str, port: int, flag: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=1024)
+        made = socket.create_server((host, port), family=family, backlog=1024)
+        return Listener(fileno=made.detach())
     except (OSError, OverflowError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
         raise OperatorError(

@@ -14,7 +14,13 @@ from typing import Any, NoReturn, TypeVar
 
 from node.system.logs import last_words
 from node.system.redaction import redact
-from protocol.base.errors import InvalidError, OperatorError, UnavailableError
+from protocol.base.errors import (
+    InvalidError,
+    OperatorError,
+    UnavailableError,
+    disk_trouble,
+    is_exhaustion,
+)
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +59,7 @@ def run_until_stopped(main: Coroutine[Any, Any, T]) -> T:
     """Raises `Stopped` once `main` has cleaned up. Worker threads are not waited for."""
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
+    loop.set_exception_handler(_report_for_loop)
     task = loop.create_task(main)
     received: list[int] = []
 
@@ -69,6 +76,15 @@ def run_until_stopped(main: Coroutine[Any, Any, T]) -> T:
         return loop.run_until_complete(task)
     except asyncio.CancelledError:
         raise Stopped(received[0]) from None
+
+
+def _report_for_loop(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """asyncio gives a traceback for every connection that it cannot accept."""
+    error = context.get("exception")
+    if isinstance(error, OSError) and is_exhaustion(error):
+        log.error("cannot take connections: %s", disk_trouble(error))
+    else:
+        loop.default_exception_handler(context)
 
 
 @contextmanager
@@ -121,6 +137,8 @@ def _exit_code(program: Callable[[], object]) -> int:
     except UnavailableError as error:
         return _fail(f"{error}; try again later", EXIT_UNAVAILABLE)
     except OSError as error:
+        if is_exhaustion(error):
+            return _fail(disk_trouble(error), EXIT_OPERATOR)
         return _fail(f"{error}; check the path, its permissions and the free space", EXIT_OPERATOR)
     except Exception:  # noqa: BLE001  (a bug: say so loudly, and do not hang on a thread)
         print(redact(traceback.format_exc()), end="", file=sys.stderr)

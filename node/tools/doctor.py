@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from node.app.checks.findings import Finding, fail, ok, skip, warn
+from node.app.checks.findings import Finding, Level, fail, ok, skip, warn
+from node.app.checks.link import check_link, measure_link
 from node.app.checks.machine import Machine, check_machine, size_of_model
 from node.app.checks.reach import Endpoint, Subnet, ask_validators, check_clock, check_reach
 from node.app.checks.standing import (
@@ -16,14 +17,16 @@ from node.app.checks.standing import (
     check_registration,
     check_signer,
     check_version,
+    default_repo,
 )
 from node.app.listening import check_listening, check_port_is_free, inside_port, listen
 from node.monitor.running import ask_status, listings
+from node.owner.recipes.needs import Needs
 from node.system.backend import Backend, OpenBackend, check_repo, find_run
 from node.system.home import Home
 from node.system.keys import open_choice
 from node.system.serving import is_free
-from node.system.settings import DEFAULT_PORT, Listening, NodeSettings
+from node.system.settings import DEFAULT_PORT, Listening, NodeSettings, RoleName
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError, UnavailableError
 from protocol.base.interfaces import Address, Transport
 from protocol.clients.wallet import Wallet, create_throwaway
@@ -31,10 +34,11 @@ from protocol.commitments import Pin
 from protocol.run import Run
 from protocol.state.archive import Archive
 from protocol.training.devices import choose_device
+from protocol.training.memory import ModelSize
 
 CHECKS = (
     *("hotkey", "coldkey", "gpu", "memory", "disk", "files", "chain"),
-    *("run", "version", "registration", "hub", "clock", "port"),
+    *("run", "version", "registration", "hub", "link", "clock", "port"),
 )
 
 
@@ -95,9 +99,11 @@ class Examination:
             step = "run"
             backend = await stack.enter_async_context(self._open_backend(home, settings.target))
             run = await find_run(home, backend.hub(self._wallet), await backend.repo())
-            self._check_machine(home, run)
+            size = size_of_model(run.spec)
+            self._check_machine(home, run, size)
             step = "hub"
             await self._check_hub(backend, run)
+            await self._check_link(backend, run, Needs.of(run.spec, size), scratch)
             step = "chain"
             subnet = await self._read_subnet(backend, run)
             step = "port"
@@ -109,17 +115,33 @@ class Examination:
             cure = "check the connection, or name an endpoint with --network"
             self._note(fail(step, f"{error}; {cure}"))
 
-    def _check_machine(self, home: Home, run: Run) -> None:
+    def _check_machine(self, home: Home, run: Run, size: ModelSize) -> None:
         device = "cpu" if "gpu" in self._findings else self._settings.local.device
         state = home.state(self._hotkey, run.id) if self._hotkey else None
         machine = Machine.survey(device, home.root, state)
-        self._note(*check_machine(machine, run.spec, size_of_model(run.spec), self._settings))
+        self._note(*check_machine(machine, run.spec, size, self._settings))
 
     async def _check_hub(self, backend: Backend, run: Run) -> None:
         own_repo = self._settings.own_repo
         check_repo(own_repo, "--own-repo")
         if self._hotkey:
             self._note(await check_hub(backend.hub(self._wallet), run, self._hotkey, own_repo))
+
+    async def _check_link(self, backend: Backend, run: Run, needs: Needs, scratch: Path) -> None:
+        hub, up = backend.hub(self._wallet), needs.link_bits_per_second
+        is_miner = self._settings.role is RoleName.MINER
+        down = up if is_miner else max(up, needs.coordinator_link_bits_per_second)
+        try:
+            repo = None
+            if self._hotkey and self._findings["hub"].level is Level.OK:
+                repo = self._settings.own_repo or default_repo(
+                    await hub.whoami(), run, self._hotkey
+                )
+            link = await measure_link(hub, run, repo, scratch, down)
+        except UnavailableError as error:
+            self._note(warn("link", f"not measured: {error}; ask again later"))
+        else:
+            self._note(check_link(link, need_down=down, need_up=up))
 
     async def _read_subnet(self, backend: Backend, run: Run) -> Subnet:
         async with backend.chain(run.network, run.netuid, None) as chain:

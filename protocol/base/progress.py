@@ -54,3 +54,9 @@ class Progress:
             return f"{step.done:,} of {step.total:,} {self._unit}"
         rate = (step.done - self._first) / step.seconds
         return f"{step.done / 1e6:,.1f} of {step.total / 1e6:,.1f} MB, {rate / 1e6:,.1f} MB/s"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

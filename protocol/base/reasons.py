@@ -22,6 +22,7 @@ class Code(StrEnum):
     NO_SEAT = "no_seat"
     MISSED_COORDINATOR = "missed_coordinator"
     NOT_CHECKED = "not_checked"
+    OWNER = "owner"
     # FAIL, before the screening
     LATE = "late"
     MALFORMED = "malformed"
@@ -79,6 +80,7 @@ _VERSION_1_WORDING: tuple[tuple[str | tuple[str, ...], Code], ...] = (
     ("it announced, but more joined", Code.NO_SEAT),
     ("its manifest reached us", Code.MISSED_COORDINATOR),
     ("this validator's own machine", Code.NOT_CHECKED),
+    ("it is the subnet owner's", Code.OWNER),
     ("its manifest arrived", Code.LATE),
     ((*_BAD_MESSAGE, *_BAD_PAYLOAD), Code.MALFORMED),
     ("it trained from state", Code.STALE_BASE),

@@ -1,15 +1,21 @@
 """Time, which is the finalized block number."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from protocol.base.interfaces import BlockSource
+from protocol.base.progress import duration
 from protocol.base.retry import retry
 from protocol.base.tasks import Signal
+from protocol.state.block_times import BlockTimes
+
+log = logging.getLogger(__name__)
 
 POLLS_PER_BLOCK = 3
 LEAP_BLOCKS = 3
+TOLD_LEAP_BLOCKS = 8
 _PAUSES = (4 / 12, 4 / 12, 3 / 12, 1 / 12, 1 / 12)
 """In blocks, between the polls that follow a new block. They crowd around the time when the next is
 due, so that on a steady chain we soon see each block within a twelfth of its time."""
@@ -20,6 +26,7 @@ class Clock:
 
     def __init__(self, blocks: BlockSource, block_seconds: float) -> None:
         self.block_seconds = block_seconds
+        self.times = BlockTimes(block_seconds)
         self.block = 0
         self.unseen = range(0)
         """The blocks of the last leap: we were frozen, or could not read the chain."""
@@ -28,9 +35,11 @@ class Clock:
         self._alarms: dict[asyncio.Timeout, int] = {}
 
     async def read(self) -> None:
+        self.times.ask()
         block = await retry(
             "read the finalized block", self._blocks.finalized_block, self.block_seconds, None
         )
+        self.times.answer(block)
         if block >= self.block + LEAP_BLOCKS:
             self.unseen = range(self.block + 1, block)
         if block > self.block:
@@ -40,13 +49,30 @@ class Clock:
 
     async def run(self) -> None:
         now, pauses = asyncio.get_running_loop().time, iter(_PAUSES)
+        has_polled = False  # building a role takes time too
         while True:
             seen, asked_at = self.block, now()
             await self.read()
+            if self.block >= seen + TOLD_LEAP_BLOCKS and has_polled:
+                log.warning(
+                    "we saw nothing of blocks %d to %d (%s): this machine was frozen, or could not "
+                    "read the chain. What we missed in that time is no peer's fault",
+                    *(
+                        seen + 1,
+                        self.block,
+                        duration((self.block - seen) * self.times.block_seconds),
+                    ),
+                )
+            has_polled = True
             if self.block > seen:
                 pauses = iter(_PAUSES)
             pause = next(pauses, 1 / POLLS_PER_BLOCK) * self.block_seconds
             await asyncio.sleep(max(asked_at + pause - now(), pause / 2))
+
+    def when(self, block: int) -> str:
+        """Such as "in 25 blocks (5 min)"."""
+        left = max(block - self.block, 0)
+        return f"in {left:,} block{'s' * (left != 1)} ({duration(left * self.times.block_seconds)})"
 
     async def pause(self) -> None:
         """Wait a fraction of a block, as between two tries."""

@@ -15,6 +15,9 @@ from protocol.state.clock import Clock
 
 log = logging.getLogger(__name__)
 
+TWIN_ROUNDS = 4
+SETTLING_BLOCKS = 5
+
 
 class Committer:
     """A hotkey has one commitment, and a write replaces it, so all our writes go through here."""
@@ -39,6 +42,8 @@ class Committer:
         self._view = view
         self._rules = rules
         self._reserved_for = 0
+        self._displaced_at: int | None = None
+        self._began = 0
         self._writing = asyncio.Lock()
 
     def reserve_for(self, round: int) -> None:
@@ -60,8 +65,11 @@ class Committer:
 
     async def run(self) -> None:
         """Keep our address on the chain, and the head too if nothing else there shows it."""
+        # A node that we replace may have sent a write that is not finalized yet.
+        self._began = self._clock.block + SETTLING_BLOCKS
 
         def may_write() -> bool:
+            self._look_for_twin()
             last = self._reserved_for
             decided = not last or self._view.has_settled(self._run.round(last))
             return decided and (not self.is_committed or self._owes_testimony())
@@ -75,6 +83,31 @@ class Committer:
                 await asyncio.sleep(REFRESH_BLOCKS * self._clock.block_seconds)
             else:
                 await self._view.head_at(self._clock.block + REFRESH_BLOCKS)
+
+    @property
+    def twin(self) -> str | None:
+        """Says so if another node has lately written its address under our hotkey."""
+        memory = TWIN_ROUNDS * self._run.spec.blocks_per_round
+        if self._displaced_at is None or self._clock.block > self._displaced_at + memory:
+            return None
+        return (
+            f"another node runs with hotkey {self._me}, and each makes the other miss rounds; "
+            "stop one of them, or give it a hotkey of its own"
+        )
+
+    def _look_for_twin(self) -> None:
+        """Only we can sign our commitment, so whoever else is in it since we began has our key."""
+        current = self._view.commitments.get(self._me)
+        if current is None:
+            return
+        block, ours = self._view.written[self._me].block, self._transport.address
+        # A copy of our home has our peer id too.
+        is_ours = current.peer_id == ours.peer_id and {*current.multiaddrs} <= {*ours.multiaddrs}
+        if not is_ours and block > (self._displaced_at or self._began):
+            was_known, self._displaced_at = self.twin, block
+            if not was_known:
+                where = current.multiaddrs[0] if current.multiaddrs else "no inbound port"
+                log.error("%s. It announces %s", self.twin, where)
 
     @property
     def is_committed(self) -> bool:

@@ -21,6 +21,20 @@ class StepStats:
     skipped: int = 0
     """Steps that changed nothing, because their gradient was not finite."""
 
+    def __add__(self, other: "StepStats") -> "StepStats":
+        ours, theirs = self.steps - self.skipped, other.steps - other.skipped
+        count = max(ours + theirs, 1)
+        return StepStats(
+            self.steps + other.steps,
+            self.tokens + other.tokens,
+            (self.loss * ours + other.loss * theirs) / count,
+            (self.grad_norm * ours + other.grad_norm * theirs) / count,
+            self.skipped + other.skipped,
+        )
+
+
+NO_STEPS = StepStats(0, 0, 0.0, 0.0)
+
 
 class InnerTrainer(Protocol):
     """Call it from one thread at a time. Weights go in and out as flat weights."""

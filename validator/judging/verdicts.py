@@ -27,6 +27,12 @@ class Observations:
     outvoted: Mapping[str, str] = field(default_factory=dict)
     """For each coordinator whose seal or anchor did not count because it was false, why."""
 
+    @classmethod
+    def missed(cls, hotkeys: Iterable[str]) -> "Observations":
+        """Of a validator that has lost what it saw of the round."""
+        cut_off = Cause(Code.NOT_CHECKED, "it was cut off before it had judged the round")
+        return cls({}, dict.fromkeys(hotkeys, cut_off), {}, (), ())
+
 
 def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Verdict]:
     members = {member.hotkey: member for member in seal.roster}
@@ -37,7 +43,7 @@ def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Ver
     for neuron in sorted(neurons, key=lambda neuron: neuron.uid):
         hotkey, member = neuron.hotkey, members.get(neuron.hotkey)
         status, code, reason = (
-            _of_member(member, reducers) if member else _of_other(hotkey, seal, seen)
+            _of_member(member, reducers) if member else _of_other(neuron, seal, seen)
         )
         rejection = None if hotkey in seen.upheld else seal.rejection_of(hotkey)
         verdicts.append(
@@ -73,7 +79,8 @@ def _of_member(member: Member, reducers: Mapping[str, str | None]) -> tuple[Stat
     )
 
 
-def _of_other(hotkey: str, seal: Seal, seen: Observations) -> tuple[Status, str, str]:
+def _of_other(neuron: Neuron, seal: Seal, seen: Observations) -> tuple[Status, str, str]:
+    hotkey = neuron.hotkey
     announcement = seen.announcements.get(hotkey)
     if hotkey in seen.upheld:
         return (
@@ -103,6 +110,8 @@ def _of_other(hotkey: str, seal: Seal, seen: Observations) -> tuple[Status, str,
         return Status.SUCCESS, Code.SEALED, "a validator that sealed the round"
     if hotkey in seen.followers:
         return Status.SUCCESS, Code.FOLLOWED, "a validator that followed the round"
+    if neuron.owns_subnet:
+        return Status.NON_PARTICIPATING, Code.OWNER, "it is the subnet owner's, and runs no node"
     if problem := seen.probes.get(hotkey, _JUST_REGISTERED):
         code = problem.code if isinstance(problem, Cause) else Code.NO_ANSWER
         if code is Code.NOT_CHECKED:

@@ -11,7 +11,7 @@ from protocol.base.errors import InvalidError, disk_trouble
 from protocol.base.files import write_atomically
 from protocol.base.interfaces import Neuron
 from protocol.base.schema import Amount, Digest, Number, StrictModel
-from protocol.messages import Audit, Report, Seal, Signed, Verdict, open_signed
+from protocol.messages import Audit, Quality, Report, Seal, Signed, Verdict, open_signed
 from protocol.run import Run
 from protocol.spec.hub_plan import HOUR_BLOCKS, rounds_in
 from validator.history import History
@@ -33,6 +33,11 @@ class Judged(StrictModel):
     grad_norm: Amount | None
 
 
+class _FirstQuality(StrictModel):
+    version: Literal[1] = 1
+    held_out: Quality
+
+
 class Records:
     def __init__(self, folder: Path, run: Run) -> None:
         self._kept = max(rounds_in(run.spec, KEPT_BLOCKS), LEAST_KEPT)
@@ -40,6 +45,10 @@ class Records:
         """By round. Peers keep theirs for `keep_rounds`, which may be an hour."""
         self._history_path = folder / "history.json"
         self._judged_path = folder / "judged.json"
+        self._first_path = folder / "round-0.json"
+        first = stored.load(_FirstQuality, self._first_path)
+        self.first_quality = first.held_out if first else None
+        """Of the model that the run began with, if we were there to measure it."""
         self._folder = folder / "reports"
         self.history = (stored.load(History, self._history_path) or History()).for_run(run.spec)
         self.reports: list[Signed[Report]] = []
@@ -50,6 +59,11 @@ class Records:
             except InvalidError as error:
                 stored.set_aside(path, error)
         self.reports.sort(key=lambda report: report.message.round)
+
+    def note_first_quality(self, held_out: Quality) -> None:
+        self.first_quality = held_out
+        with suppress(OSError):  # a full disk is reported by `add`
+            stored.save(_FirstQuality(held_out=held_out), self._first_path, durable=False)
 
     def save_verdicts(self, judged: Judged) -> None:
         with suppress(OSError):  # a full disk is reported by `add`

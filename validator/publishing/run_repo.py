@@ -129,7 +129,9 @@ class RunRepo:
                 so_far = await self._archive.read(head.commit, path, training_log.LIMIT)
             messages = [each.message for each in reports]
             save_steps = self._plan.checkpoint_every
-            files[path] = training_log.extend_log(self._run, save_steps, so_far, messages)
+            files[path] = training_log.extend_log(
+                self._run, save_steps, so_far, messages, self._records.first_quality
+            )
         return files
 
     def _lifetimes(self) -> dict[str, int]:

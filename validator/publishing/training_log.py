@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from protocol.messages import Report
+from protocol.messages import Quality, Report
 from protocol.run import Run
 
 TRAINING_LOG = "trainer_state.json"
@@ -13,9 +13,16 @@ MAX_ENTRIES = 8192
 WHOLE_ROUNDS = 1024
 
 
-def extend_log(run: Run, save_steps: int, old: bytes, reports: Sequence[Report]) -> bytes:
-    """The log with these rounds added. One that cannot be read is begun again."""
+def extend_log(
+    run: Run, save_steps: int, old: bytes, reports: Sequence[Report], first: Quality | None = None
+) -> bytes:
+    """The log with these rounds added. One that cannot be read is begun again.
+
+    `first` is the model's quality before round 1.
+    """
     history, tokens, step = _read(old)
+    if first and not any(entry["step"] == 0 for entry in history):
+        history.insert(0, _evaluation(run, 0, first, 0))
     for report in reports:
         if report.round > step:
             step = report.round
@@ -76,30 +83,35 @@ def _epoch(run: Run, step: int) -> float:
 
 
 def _entries(run: Run, report: Report, tokens: int) -> list[dict[str, Any]]:
-    step, spec = report.round, run.spec_for(report.round)
+    step = report.round
     common = {"epoch": _epoch(run, step), "step": step}
     entries: list[dict[str, Any]] = []
     if train := report.train:
         measured = {
             "entropy": train.entropy,
             "grad_norm": report.grad_norm,
-            "learning_rate": spec.inner.learning_rate * spec.schedule.share(step),
+            "learning_rate": run.spec.inner.learning_rate * run.rate_factor(step),
             "loss": train.loss,
             "mean_token_accuracy": train.accuracy,
             "num_tokens": float(tokens),
         }
         entries.append(measured | common)
-    if held_out := report.held_out:
-        seconds = max(held_out.seconds, 1e-6)
-        rows = held_out.tokens / spec.inner.sequence_length
-        measured = {
-            "eval_entropy": held_out.entropy,
-            "eval_loss": held_out.loss,
-            "eval_mean_token_accuracy": held_out.accuracy,
-            "eval_num_tokens": float(tokens),
-            "eval_runtime": seconds,
-            "eval_samples_per_second": rows / seconds,
-            "eval_steps_per_second": rows / spec.inner.batch_size / seconds,
-        }
-        entries.append(measured | common)
+    if report.held_out:
+        entries.append(_evaluation(run, step, report.held_out, tokens))
     return entries
+
+
+def _evaluation(run: Run, step: int, held_out: Quality, tokens: int) -> dict[str, Any]:
+    inner, seconds = run.spec.inner, max(held_out.seconds, 1e-6)
+    rows = held_out.tokens / inner.sequence_length
+    return {
+        "eval_entropy": held_out.entropy,
+        "eval_loss": held_out.loss,
+        "eval_mean_token_accuracy": held_out.accuracy,
+        "eval_num_tokens": float(tokens),
+        "eval_runtime": seconds,
+        "eval_samples_per_second": rows / seconds,
+        "eval_steps_per_second": rows / inner.batch_size / seconds,
+        "epoch": _epoch(run, step),
+        "step": step,
+    }

@@ -103,6 +103,11 @@ class SealBuilder:
             # Rejecting would cost the miner its round. Leaving our slot costs nobody.
             log.error("round %d: our own machine failed, so no seal: %s", round.number, ours.reason)
             return None
+        if (
+            self._clock.block >= round.end
+        ):  # what was not served to us by now says nothing of anyone
+            log.error("round %d: it ended before we had collected its contributions", round.number)
+            return None
 
         contributions = [offered[hotkey] for hotkey in collected]
         screening = await self._worker.run(

@@ -154,6 +154,9 @@ class Coordinator:
     async def _anchor(self, round: Round, seal: Signed[Seal], last_chance: int) -> None:
         async with self._clock.until(last_chance):
             votes = await self._backing(seal, last_chance)
+        if last_chance - 1 in self._clock.unseen:
+            log.error("round %d: we were away when our anchor was due", round.number)
+            return
         if self._clock.block >= last_chance:
             lack = "voted for our seal" if self._run.quorum(round.number) > 1 else "hold our result"
             log.error("round %d: too few %s, so we do not anchor it", round.number, lack)

@@ -2,6 +2,7 @@
 chain, and the nodes' own status."""
 
 import asyncio
+import shlex
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -19,14 +20,15 @@ from node.devnet.demo.results import PeerRound, RoundSummary, Summary, sample, w
 from node.devnet.demo.table import RoundTable
 from node.devnet.owner import fit_to_devnet, launch_on_devnet
 from node.devnet.server import Devnet, hosting
-from node.monitor.running import ask_status, listings
+from node.monitor.running import ask_node, ask_status, listings
 from node.owner.data.folder import unigram_entropy
 from node.owner.launching.launch import prepare_data, revise
 from node.system.home import Home, exclusive
-from node.system.settings import RoleName, WalletChoice
+from node.system.settings import DEFAULT_HOME, RoleName, WalletChoice
 from node.tools.download import save_checkpoint
 from protocol.base.errors import NotFoundError, OperatorError, UnavailableError
 from protocol.base.files import write_atomically
+from protocol.base.tasks import both
 from protocol.messages import Report
 from protocol.peer import JOURNAL
 from protocol.run import Run
@@ -36,6 +38,9 @@ from protocol.state.chain_view import REFRESH_BLOCKS
 from protocol.state.journal import Entry, read_journal
 
 POLL_SECONDS = 0.2
+PAGE_SECONDS = 1.0
+"""Enough for an open dashboard to ask what is new."""
+PAGE_PATIENCE_SECONDS = 5.0
 MOST_SKIPPED_ROUNDS = 5
 _MARK = "made-by-demo"
 
@@ -153,7 +158,7 @@ class Demo:
                 self.summary.rounds.append(summary)
                 self._table.print_round(summary)
                 last = summary.round
-        await self._save_model(processes, last)
+        await both(self._save_model(processes, last), self._show_last_round(last))
         shares = reports[-1].shares
         await self._wait(processes, lambda: _agree(self._weights(), shares), judged_at)
         weights = self._weights()
@@ -169,6 +174,8 @@ class Demo:
         self._say("\nThe model goes on from held-out text:\n")
         self.console.print(Text(prompt, "dim") + Text(text), soft_wrap=True)
         self._say(f"\nCheckpoint: {root / 'model'}\nSummary:    {root / 'summary.json'}")
+        flag = "" if root == DEFAULT_HOME.expanduser() else f" --home {shlex.quote(str(root))}"
+        self._say(f"The dashboard has closed. To see it again: node dashboard{flag}")
 
     async def _next_reports(self, processes: Processes, last: int) -> list[Report]:
         while self.run.round_at(self._ledger.finalized) <= last + MOST_SKIPPED_ROUNDS:
@@ -199,6 +206,19 @@ class Demo:
             processes.check()
         logs = self.home.root / "logs"
         raise OperatorError(f"round {number}'s weights were not published; see the logs in {logs}")
+
+    async def _show_last_round(self, number: int) -> None:
+        """The dashboard ends with its validator, and reads the Hub only when it is asked."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PAGE_PATIENCE_SECONDS):
+                for node in (
+                    each for each in listings(self.home.running) if each.name == VALIDATOR
+                ):
+                    while (await asyncio.to_thread(ask_node, node, "/api/now")).get(
+                        "judged", 0
+                    ) < number:
+                        await asyncio.sleep(POLL_SECONDS)
+        await asyncio.sleep(PAGE_SECONDS)
 
     async def _summarise(self, processes: Processes, report: Report) -> RoundSummary:
         def entry_of(hotkey: str) -> Entry | None:

@@ -1,6 +1,6 @@
-// The loss curve, the traffic bars and the weights.
+// The loss curve and the traffic bars.
 
-import { byId, bytes, empty, fill, html, percent, svg } from "./dom.js";
+import { byId, bytes, empty, fill, html, svg } from "./dom.js";
 
 const BOTTOM = 22;
 const TOP = 8;
@@ -39,9 +39,9 @@ function frame(box, { rounds: [first, last], values: [low, high], label, title, 
 const decimals = (level, levels) =>
   level.toFixed(Math.min(Math.max(Math.ceil(-Math.log10(levels[1] - levels[0]) - 1e-6), 1), 4));
 
-export function drawLoss(losses) {
+export function drawLoss(losses, unread) {
   const box = byId("loss");
-  if (!losses.length) return fill(box, empty("The first sealed round will be measured here."));
+  if (!losses.length) return fill(box, empty(unread ?? "The first sealed round will be measured here."));
   const values = losses.map(([, loss]) => loss);
   const { plot, x, y, floor } = frame(box, {
     rounds: [losses[0][0], losses.at(-1)[0]],
@@ -76,11 +76,11 @@ export function drawLoss(losses) {
 }
 
 // Each row is a round, and then a number of bytes for each name.
-export function drawTraffic(everyRow, names) {
+export function drawTraffic(everyRow, names, unread) {
   const box = byId("traffic");
   const keys = names.flatMap((name, n) => [html("span", { class: `key key-${n}` }), name]);
   fill(byId("traffic-note"), keys);
-  if (!everyRow.length) return fill(box, empty("Nothing has moved yet."));
+  if (!everyRow.length) return fill(box, empty(unread ?? "Nothing has moved yet."));
   const left = 52;
   const last = everyRow.at(-1)[0];
   const rows = everyRow.filter(([round]) => round > last - (box.clientWidth - left) / 14);
@@ -103,20 +103,4 @@ export function drawTraffic(everyRow, names) {
     });
   }
   fill(box, plot);
-}
-
-export function drawWeights(peers, ownUid) {
-  const ranked = peers.toSorted((a, b) => b.share - a.share);
-  const earning = ranked.filter((peer) => peer.share > 0);
-  const row = ({ uid, share }) =>
-    html(
-      "li",
-      { class: `weight${uid === ownUid ? " own" : ""}${share ? "" : " unpaid"}` },
-      html("span", {}, `UID ${uid}`),
-      html("span", { class: "fill", style: { width: `${(100 * share) / earning[0].share}%` } }),
-      html("span", {}, share ? percent(share) : "0%"),
-    );
-  byId("weights").classList.toggle("many", ranked.length > 8);
-  fill(byId("weights"), earning.length ? ranked.map(row) : empty("Nobody has earned yet.", "li"));
-  fill(byId("weights-note"), peers.length ? `${earning.length} of ${peers.length} UIDs earn` : "");
 }

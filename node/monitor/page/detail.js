@@ -19,7 +19,7 @@ function describe({ verdict, share, audit, advice, round }) {
   const facts = {
     "To change": advice && withCode(advice),
     Tokens: verdict.merged && whole(verdict.tokens),
-    Share: `${percent(share)} of the weights`,
+    Pay: `${percent(share)} of the chain's weights`,
     Audit: audit && `${OUTCOMES[audit.outcome]}: ${audit.reason}`,
     Hotkey: html("code", {}, verdict.hotkey),
     More: html("code", {}, `node explain ${verdict.uid} --round ${round}`),

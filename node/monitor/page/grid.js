@@ -2,6 +2,7 @@
 
 import { STATUSES, hideDetail, showDetail } from "./detail.js";
 import { byId, empty, fill, html } from "./dom.js";
+import { searched } from "./search.js";
 
 const ROOMY_ROWS = 24;
 const TABLE_WIDTH = 240;
@@ -9,7 +10,9 @@ const UID_WIDTH = 40;
 const WORDS_WIDTH = 520;
 const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
-const view = { rounds: [], peers: [], ownUid: null, until: null, chosen: null, shown: null };
+const view = { rounds: [], peers: [], ownUid: null, unread: null, until: null, shown: null };
+let cursor = null; // the square that had the focus last
+let isOpen = false; // whether that square's verdict is shown
 
 function measure(rows) {
   const width = byId("grid").clientWidth;
@@ -20,9 +23,7 @@ function measure(rows) {
   return { tables, worded, cell, columns: Math.max(Math.floor(room / (cell + (worded ? 4 : 3))), 1) };
 }
 
-function matches({ uid, hotkey }) {
-  const text = byId("search").value.trim();
-  if (text) return /^\d+$/.test(text) ? uid === Number(text) : hotkey.includes(text);
+function passesFilter({ uid }) {
   const letters = view.rounds.map((round) => round.verdicts?.[uid] ?? "").join("");
   return { all: /^/, alive: /[SFN]/, failed: /F/ }[byId("filter").value].test(letters);
 }
@@ -70,7 +71,7 @@ function drawLegend() {
 
 function redraw() {
   const grid = byId("grid");
-  const peers = view.peers.filter(matches);
+  const peers = view.peers.filter(searched() ?? passesFilter);
   const layout = measure(peers.length);
   const before = view.rounds.filter(({ round }) => round <= (view.until ?? Infinity)).length;
   const rounds = view.rounds.slice(Math.max(before - layout.columns, 0)).slice(0, layout.columns);
@@ -80,7 +81,7 @@ function redraw() {
   drawLegend();
   if (!peers.length || !rounds.length) {
     fill(byId("grid-note"));
-    return fill(grid, empty(view.peers.length ? "No UID matches." : "No round has been judged yet."));
+    return fill(grid, empty(view.peers.length ? "No UID matches." : (view.unread ?? "No round has been judged yet.")));
   }
   const span = `Rounds ${rounds[0].round} to ${rounds.at(-1).round}`;
   fill(byId("grid-note"), `${span}. Choose a square for its reason.`);
@@ -103,19 +104,34 @@ function highlight() {
     old.tabIndex = -1;
     old.classList.remove("chosen");
   }
-  const chosen = square(view.chosen);
-  const entrance = chosen ?? byId("grid").querySelector("button");
-  chosen?.classList.add("chosen");
+  // A new round may have pushed the cursor's out of the grid; it then stays in its row.
+  const inRow = cursor && byId("grid").querySelector(`[data-uid="${cursor.uid}"]`);
+  const entrance = square(cursor) ?? inRow ?? byId("grid").querySelector("button");
+  if (isOpen) square(cursor)?.classList.add("chosen");
   if (entrance) entrance.tabIndex = 0;
   return entrance;
 }
 
-function choose(place) {
-  view.chosen = place;
-  const entrance = highlight();
-  if (!place) return hideDetail();
-  entrance.focus();
-  showDetail(place.round, place.uid, () => choose(null));
+async function choose(place) {
+  [cursor, isOpen] = [place, true];
+  highlight().focus();
+  await showDetail(place.round, place.uid, close);
+  if (isOpen) reveal();
+}
+
+// Scrolls until the chosen square is clear of the banner above and the verdict below.
+function reveal() {
+  const { style } = document.documentElement;
+  style.scrollPaddingTop = `${byId("state").offsetHeight + 16}px`;
+  style.scrollPaddingBottom = `${byId("detail").offsetHeight + 32}px`;
+  square(cursor)?.scrollIntoView({ block: "nearest" });
+  style.scrollPaddingBottom = "";
+}
+
+function close() {
+  isOpen = false;
+  hideDetail();
+  highlight()?.focus();
 }
 
 function move(from, [down, right]) {
@@ -134,18 +150,17 @@ function turnPage(direction) {
   redraw();
 }
 
-export function drawGrid({ rounds, peers }, ownUid) {
-  Object.assign(view, { rounds, peers, ownUid });
+export function drawGrid({ rounds, peers }, ownUid, unread) {
+  Object.assign(view, { rounds, peers, ownUid, unread });
   redraw();
 }
 
-byId("search").addEventListener("input", redraw);
 byId("filter").addEventListener("change", redraw);
 byId("earlier").addEventListener("click", () => turnPage(-1));
 byId("later").addEventListener("click", () => turnPage(1));
 byId("grid").addEventListener("click", ({ target }) => target.dataset.uid && choose(placeOf(target)));
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") choose(null);
+  if (event.key === "Escape" && isOpen) close();
   if (MOVES[event.key] && event.target.dataset?.uid) {
     event.preventDefault();
     move(placeOf(event.target), MOVES[event.key]);

@@ -1,8 +1,10 @@
 // Asks the server what is new, for as long as the page is in view, and draws it.
 
-import { drawLoss, drawTraffic, drawWeights } from "./charts.js";
+import { drawLoss, drawTraffic } from "./charts.js";
 import { ask, byId, compact, duration, fill, html, percent, whole } from "./dom.js";
 import { drawGrid } from "./grid.js";
+import { drawPay } from "./pay.js";
+import { drawState, stateOf } from "./state.js";
 import { drawTimeline } from "./timeline.js";
 
 const NO_ROUNDS = { revision: null, losses: [], rounds: [], peers: [] };
@@ -10,8 +12,12 @@ const NOTHING = "–";
 
 let now = null;
 let history = NO_ROUNDS;
+let state = stateOf(now, true);
 
 const judgedRounds = () => history.rounds.filter((round) => round.verdicts !== null);
+
+// What to say in place of "nothing yet" while the chain shows rounds that we have not got.
+const unread = () => (!now?.run || (now.head > 0 && now.judged === 0) ? "Not read yet." : null);
 
 function runTiles() {
   const { run, round, block, head } = now;
@@ -24,23 +30,26 @@ function runTiles() {
   const change = loss - lossBefore;
   return [
     ["Last sealed round", whole(head), run.last_round ? `of ${whole(run.last_round)}` : `now at block ${whole(block)}`],
-    ends
-      ? ["Next boundary", NOTHING, "no round follows"]
-      : ["Next boundary", duration(left * run.block_seconds), `in ${whole(left)} blocks`],
+    state.hasCountdown && !ends
+      ? ["Next boundary", duration(left * run.block_seconds), `in ${whole(left)} blocks`]
+      : ["Next boundary", NOTHING, ends ? "no round follows" : state.label.toLowerCase()],
     [
       "Held-out loss",
       loss?.toFixed(3) ?? NOTHING,
       Number.isNaN(change) ? "nats a token" : `${change > 0 ? "up" : "down"} ${Math.abs(change).toFixed(3)} in a round`,
     ],
     ["Merged", last ? whole(last.members) : NOTHING, last ? `miners in round ${last.round}` : "miners"],
-    ["Tokens a second", last ? compact(last.tokens / seconds) : NOTHING, "by the whole swarm"],
+    state.name === "live" && last
+      ? ["Tokens a second", compact(last.tokens / seconds), `by all, in round ${last.round}`]
+      : ["Tokens a second", NOTHING, "by the whole swarm"],
   ];
 }
 
 function ownTile({ role, phase, share, tokens_per_second: rate }) {
-  if (role !== "miner") return ["This validator", phase, "is its phase now"];
-  const pace = rate === null ? phase : `${compact(rate)} tokens a second`;
-  return ["This miner's share", share === null ? NOTHING : percent(share), pace];
+  const isKnown = state.name !== "closed";
+  if (role !== "miner") return ["This validator", isKnown ? phase : NOTHING, "is its phase now"];
+  const pace = !isKnown ? "as last seen" : rate === null ? phase : `${compact(rate)} tokens a second`;
+  return ["This miner's pay", share === null ? NOTHING : percent(share), pace];
 }
 
 function drawTiles() {
@@ -63,7 +72,6 @@ function drawHeader() {
   );
   const alerts = [
     node?.trouble && `This node is not ready: ${node.trouble}.`,
-    now.problem && `What follows may be out of date. ${now.problem}`,
     ...disputes.slice(-3),
   ];
   fill(byId("alerts"), alerts.filter(Boolean).map((text) => html("p", { class: "alert" }, text)));
@@ -73,45 +81,43 @@ function drawNow() {
   drawHeader();
   if (!now.run) return;
   drawTiles();
-  drawTimeline(now);
+  drawTimeline(now, state);
   const results = judgedRounds().filter((round) => round.result_bytes !== null);
-  if (now.node) drawTraffic(now.traffic, ["sent", "received"]);
-  else drawTraffic(results.map((each) => [each.round, each.result_bytes]), ["result, to each peer"]);
+  if (now.node) drawTraffic(now.traffic, ["sent", "received"], null);
+  else drawTraffic(results.map((each) => [each.round, each.result_bytes]), ["result, to each peer"], unread());
 }
 
 function drawHistory() {
-  drawLoss(history.losses);
-  drawWeights(history.peers, now?.node?.uid);
-  drawGrid(history, now?.node?.uid);
-}
-
-function showLink(isLive) {
-  byId("link").classList.toggle("live", isLive);
-  fill(byId("link"), isLive ? "Live" : "Not connected");
+  drawLoss(history.losses, unread());
+  drawPay(history.peers, now?.node?.uid, unread());
+  drawGrid(history, now?.node?.uid, unread());
 }
 
 async function update() {
-  const before = history;
+  const [before, wasUnread] = [history, unread()];
+  let answers = true;
   try {
     const fresh = await ask("api/now");
-    if (fresh.run && (fresh.revision !== history.revision || fresh.run.id !== now?.run?.id)) {
+    const isSameFeed = fresh.run?.id === now?.run?.id && fresh.judged === now?.judged;
+    if (fresh.run && (fresh.revision !== history.revision || !isSameFeed)) {
       history = await ask("api/rounds");
     }
     now = fresh;
   } catch {
-    history = { ...history, revision: null }; // a restarted server counts its revisions anew
-    return showLink(false);
+    history.revision = null; // a restarted server counts its revisions anew
+    answers = false;
   }
-  showLink(true);
-  if (history !== before) drawHistory();
-  drawNow();
+  state = stateOf(now, answers);
+  drawState(state);
+  if (history !== before || unread() !== wasUnread) drawHistory();
+  if (now) drawNow();
 }
 
 async function follow() {
   try {
     if (!document.hidden) await update();
   } finally {
-    setTimeout(follow, now?.run?.block_seconds < 1 ? 500 : 1500);
+    setTimeout(follow, now?.run?.block_seconds < 3 ? 500 : 1500);
   }
 }
 
@@ -125,4 +131,5 @@ new ResizeObserver(([{ contentRect }]) => {
   });
 }).observe(document.body);
 
+byId("search").addEventListener("input", drawHistory);
 follow();

@@ -17,14 +17,13 @@ function schedule({ round, run }, end) {
 }
 
 function outcome({ round, block, head }) {
-  if (round.is_over) return "the run has ended";
   if (round.number === 0) return block < round.boundary ? "the run has not started" : "training";
   if (head >= round.number) return "sealed and anchored";
   if (block >= round.slots.at(-1).end) return "skipped, which changes no score";
   return block < round.close ? "manifests are open" : "waiting for the seal";
 }
 
-export function drawTimeline(now) {
+export function drawTimeline(now, { hasCountdown, label }) {
   const { round, block, run } = now;
   const end = round.boundary + run.blocks_per_round;
   const place = (at) =>
@@ -52,11 +51,11 @@ export function drawTimeline(now) {
     html("li", {}, html("b", {}, name), seconds === null ? "" : ` ${duration(seconds)}`);
   const ends = [`block ${whole(round.boundary)}`, `block ${whole(end)}`];
 
-  fill(byId("timeline-title"), round.is_over ? "Timeline" : `Round ${round.number}`);
-  fill(byId("timeline-note"), outcome(now));
+  fill(byId("timeline-title"), hasCountdown ? `Round ${round.number}` : "Timeline");
+  fill(byId("timeline-note"), hasCountdown ? outcome(now) : label.toLowerCase());
   fill(
     byId("timeline"),
-    round.is_over
+    !hasCountdown
       ? []
       : [
           ...lane("Schedule", schedule(now, end)),

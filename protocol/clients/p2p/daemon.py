@@ -6,6 +6,7 @@ import math
 import os
 import resource
 import signal
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -20,6 +21,7 @@ from hivemind.proto import crypto_pb2
 from protocol.base.errors import OperatorError
 from protocol.base.files import replacing
 from protocol.base.interfaces import Address
+from protocol.base.sockets import Listener
 from protocol.base.tasks import in_background
 from protocol.clients.p2p import addresses
 
@@ -59,8 +61,10 @@ class _P2P(P2P):  # type: ignore[misc]
 
         async def listen() -> None:
             handler, path = self._client.control._handler, self._client_listen_maddr["unix"]
-            async with await asyncio.start_unix_server(handler, path, backlog=_BACKLOG):
-                await asyncio.Future()
+            with Listener(socket.AF_UNIX) as sock:
+                sock.bind(path)
+                async with await asyncio.start_unix_server(handler, sock=sock, backlog=_BACKLOG):
+                    await asyncio.Future()
 
         self._listen_task = in_background("the listener for peers", listen())
 

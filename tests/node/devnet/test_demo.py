@@ -57,6 +57,7 @@ def test_the_swarm_learns_and_an_outsider_gets_the_same_loss(tmp_path):
     assert loss < summary["unigram_entropy"] - 1
     assert f"{loss:.4f}" in output
     assert str(tmp_path / "model") in output
+    assert f"To see it again: node dashboard --home {tmp_path}" in output
     assert [share > 0.1 for share in summary["weights"].values()] == [False, True, True, True]
 
     command = [sys.executable, "-I", "-c", OUTSIDER, str(tmp_path)]

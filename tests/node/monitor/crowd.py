@@ -43,6 +43,7 @@ async def crowd(played, uids=256, rounds=60):
     observer = await played.observer()
     observer.view.tracker.head = Head(Anchor(round=rounds, digest="0" * 64))
     observer.clock.block = played.run.boundary(rounds) + 15
+    observer.view.block = observer.clock.block
     return observer
 
 

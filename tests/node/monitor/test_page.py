@@ -1,14 +1,22 @@
 """The dashboard in a real browser."""
 
+import asyncio
+import copy
 import shutil
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
 from node.monitor.dashboard import Dashboard
 from node.monitor.feed import Feed
 from node.system.serving import bind, serving
+from protocol.base.errors import UnavailableError
+from protocol.commitments.head import Head
+from protocol.messages import Amendment, Anchor
+from protocol.state.archive import INDEX, Index
+from protocol.state.block_times import BlockTimes
 from tests.node.monitor.crowd import MARKUP, crowd
+from tests.node.monitor.test_dashboard import CountingHub
 
 playwright = pytest.importorskip("playwright.async_api")
 expect = playwright.expect
@@ -16,6 +24,7 @@ expect.set_options(timeout=30_000)
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 DESKTOP, PHONE = {"width": 1360, "height": 900}, {"width": 375, "height": 740}
+NOTHING = "\N{EN DASH}"
 
 pytestmark = [pytest.mark.soak, pytest.mark.skipif(not CHROMIUM, reason="needs chromium")]
 
@@ -25,20 +34,36 @@ async def browsing(feed, viewport):
     """Fails if the page logs an error, such as a breach of its CSP, or asks another host."""
     dashboard, errors, asked = Dashboard(), [], []
     dashboard.feed = feed
-    async with (
-        serving(dashboard.app(), bind("127.0.0.1", 0, "")) as port,
-        playwright.async_playwright() as driver,
-    ):
+    async with AsyncExitStack() as server, playwright.async_playwright() as driver:
+        port = await server.enter_async_context(serving(dashboard.app(), bind("127.0.0.1", 0, "")))
         browser = await driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
         page = await browser.new_page(viewport=viewport)
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda line: line.type == "error" and errors.append(line.text))
         page.on("request", lambda request: asked.append(request.url))
         await page.goto(f"http://127.0.0.1:{port}/")
+        page.stop_server = server.aclose
         yield page
         await browser.close()
-    assert not errors
+    assert not [error for error in errors if "net::ERR_" not in str(error)]
     assert all(url.startswith(f"http://127.0.0.1:{port}/") for url in asked)
+
+
+def tile(page, name):
+    return page.locator("#tiles div", has=page.get_by_text(name, exact=True)).locator(".value")
+
+
+async def crowded_feed(played):
+    """Live, on a chain whose blocks take 48 s instead of 12."""
+    feed = Feed(await crowd(played), reads_chain=False)
+    await feed.refresh()
+    clock, loop = feed.observer.clock, asyncio.get_running_loop()
+    clock.times, now = BlockTimes(12), loop.time()
+    with pytest.MonkeyPatch.context() as patch:
+        for ago in (10, 0):
+            patch.setattr("protocol.state.block_times._now", lambda ago=ago: now - 48 * ago)
+            clock.times.answer(clock.block - ago)
+    return feed
 
 
 def square(page, uid, round):
@@ -71,10 +96,122 @@ async def test_a_new_round_appears_without_a_reload(played):
     observer.clock.block_seconds = 0.1
     played.repo.head = played.repo.tags["sim.0.0"]
     async with browsing(Feed(observer, reads_chain=False), DESKTOP) as page:
-        await expect(page.locator("#link")).to_have_text("Live")
-        await expect(page.locator("#grid")).to_have_text("No round has been judged yet.")
+        await expect(page.locator("#link")).to_have_text("Waiting for a block")
+        await expect(page.locator("#grid")).to_have_text("Not read yet.")
+        await expect(page.locator("#weights")).to_have_text("Not read yet.")
         played.repo.head = newest
         await expect(square(page, 4, 5)).to_have_accessible_name("UID 4, round 5: FAIL")
         loss = played.world.report(5).held_out.loss
         await expect(page.locator("#loss-note")).to_contain_text(f"round 5: {loss:.4f}")
         await expect(page.locator("#weights li:not(.unpaid)")).to_have_count(2)
+
+
+def end(observer, _):
+    observer.run.amendments = [Amendment(from_round=1, rounds=60)]
+
+
+def stall(observer, _):
+    observer.view.block = observer.clock.block = observer.run.round(64).end
+
+
+def halt(observer, patch):
+    later = asyncio.get_running_loop().time() + 3600
+    patch.setattr("protocol.state.block_times._now", lambda: later)
+    observer.clock.times.answer(observer.clock.block)
+
+
+def cut_chain(observer, patch):
+    observer.clock.times.ask()
+    later = asyncio.get_running_loop().time() + 60
+    patch.setattr("protocol.state.block_times._now", lambda: later)
+
+
+def cut_hub(observer, _):
+    observer.archive.hub = CountingHub(observer.archive.hub.world)
+    observer.archive.hub.failure = UnavailableError("The Hub did not answer")
+    observer.view.tracker.head = Head(Anchor(round=61, digest="0" * 64))
+
+
+@pytest.mark.parametrize(
+    ("fault", "label", "words", "counts_down"),
+    [
+        (end, "Ended", "ended after round 60", False),
+        (stall, "Stalled", "4 rounds in a row were skipped", True),
+        (halt, "Stopped", "stopped after round 60", False),
+        (cut_chain, "Disconnected", "The chain does not answer", False),
+        (cut_hub, "Out of date", "The Hub did not answer", True),
+        (None, "Not connected", "node dashboard", False),
+    ],
+)
+async def test_a_run_that_is_not_live_says_so_wherever_the_page_is_scrolled(
+    played, monkeypatch, fault, label, words, counts_down
+):
+    monkeypatch.setattr("node.monitor.feed.HUB_PAUSE_BLOCKS", 0)
+    monkeypatch.setattr(played, "run", copy.copy(played.run))
+    feed = await crowded_feed(played)
+    tokens = sum(each.tokens for each in feed.rounds[60].report.verdicts)
+    async with browsing(feed, PHONE) as page:
+        await expect(page.locator("#link")).to_have_text("Live")
+        await expect(tile(page, "Next boundary")).to_have_text(f"{round(31 * 48 / 60)} min")
+        await expect(tile(page, "Tokens a second")).to_have_text(f"{tokens / 46 / 48e3:.0f}K")
+        await square(page, 7, 60).scroll_into_view_if_needed()
+        if fault:
+            fault(feed.observer, monkeypatch)
+        else:
+            await page.stop_server()
+        await expect(page.locator("#link")).to_have_text(label)
+        await expect(page.locator("#link")).not_to_be_in_viewport()
+        await expect(page.locator("#state")).to_be_in_viewport(ratio=1)
+        await expect(page.locator("#state")).to_contain_text(words)
+        await expect(tile(page, "Tokens a second")).to_have_text(NOTHING)
+        assert (await tile(page, "Next boundary").inner_text() != NOTHING) == counts_down
+
+
+IS_UNCOVERED = """square => {
+    const { x, y, width, height } = square.getBoundingClientRect();
+    return document.elementFromPoint(x + width / 2, y + height / 2) === square;
+}"""
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+async def test_a_verdict_never_covers_its_square_and_the_focus_stays_on_it(
+    played, monkeypatch, viewport
+):
+    monkeypatch.setattr("node.monitor.feed.HUB_PAUSE_BLOCKS", 0)
+    feed = await crowded_feed(played)
+    async with browsing(feed, viewport) as page:
+        for uid, leave in ((7, "Escape"), (255, "Close"), (130, "Escape")):
+            chosen = square(page, uid, 60)
+            await chosen.evaluate("square => square.scrollIntoView(false)")
+            await chosen.click()
+            await expect(page.locator("#detail h2")).to_have_text(f"UID {uid}, round 60")
+            await expect(page.locator("#detail")).to_be_in_viewport(ratio=0.99)
+            assert await chosen.evaluate(IS_UNCOVERED)
+            if leave == "Close":
+                await page.get_by_role("button", name="Close").click()
+            else:
+                await page.keyboard.press(leave)
+            await expect(chosen).to_be_focused()
+        played.republish(feed.rounds[60].report, "v0", round=61, disputes=(MARKUP,))
+        played.newest[INDEX] = Index(round=61, judged=61).model_dump_json().encode()
+        feed.observer.view.tracker.head = Head(Anchor(round=61, digest="0" * 64))
+        await expect(page.locator("#alerts")).to_have_text(f"Round 61's seal is disputed: {MARKUP}")
+        await expect(square(page, 130, 61)).to_be_attached()
+        await expect(chosen).to_be_focused()
+
+
+async def test_a_miner_finds_its_share_among_256_by_whatever_the_page_calls_it(played):
+    feed = await crowded_feed(played)
+    report = feed.rounds[60].report
+    uid = max(report.shares)
+    hotkey, share = report.verdicts[uid].hotkey, f"{report.shares[uid]:.2%}"
+    async with browsing(feed, DESKTOP) as page:
+        for text in (f"UID {uid}", f"uid{uid}", f"{hotkey[:8]}…", f"{hotkey[:6]}...{hotkey[-4:]}"):
+            await page.get_by_role("searchbox").fill("")
+            await expect(page.locator("#grid tbody tr")).to_have_count(256)
+            await page.get_by_role("searchbox").fill(text)
+            await expect(page.locator("#grid tbody th")).to_have_text([str(uid)])
+            await expect(page.locator("#found")).to_contain_text(
+                f"UID {uid} has {share} of the pay"
+            )
+            await expect(page.locator("#weights li")).to_have_text([f"UID {uid}{share}"])

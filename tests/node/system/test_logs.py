@@ -155,3 +155,15 @@ def test_the_last_error_is_text_and_cannot_forge_another(monkeypatch):
     assert last_words("a\x1b[2J\nerror: b") == "error: a?[2J\n  error: b"
     logging.getLogger().handlers.append(LogHandler(io.StringIO(), as_json=True))
     assert json.loads(last_words("100% wrong\n"))["message"] == "100% wrong\n"
+
+
+def test_an_error_that_repeats_is_shown_a_few_times_a_minute_and_counted():
+    stream = io.StringIO()
+    handler = LogHandler(stream)
+    for tenth in range(601):
+        for text in ("no data", f"round {tenth} failed")[: 2 if tenth < 5 else 1]:
+            record = {"msg": text, "levelno": logging.ERROR, "created": 1000 + tenth / 10}
+            handler.handle(logging.makeLogRecord(record))
+    assert stream.getvalue().count("failed") == 5
+    assert stream.getvalue().count("no data") == 4
+    assert stream.getvalue().endswith("no data (and 597 times unshown)\n")

@@ -31,3 +31,44 @@ def test_on_a_steady_chain_a_block_is_seen_within_a_twelfth_of_its_time():
     assert max(lags) <= BLOCK_SECONDS / 3
     assert max(lags[4:]) <= BLOCK_SECONDS / 12
     assert chain.polls <= 4 * 40
+
+
+class ScriptedChain:
+    """Says that its blocks take 12 s."""
+
+    def __init__(self):
+        self.block, self.answers = 100, asyncio.Event()
+        self.answers.set()
+
+    async def finalized_block(self):
+        await self.answers.wait()
+        return self.block
+
+    async def make(self, blocks, seconds):
+        for _ in range(blocks):
+            await asyncio.sleep(seconds)
+            self.block += 1
+
+
+def test_a_blocks_time_is_measured_and_a_halt_is_told_from_silence():
+    async def story(chain, clock):
+        def state():
+            return clock.times.is_moving, clock.times.has_halted, clock.times.is_unanswered
+
+        await asyncio.sleep(1)
+        assert (clock.times.block_seconds, state()) == (12, (False, False, False))
+        await chain.make(20, 42)
+        await clock.reach(120)
+        assert (clock.when(130), state()) == ("in 10 blocks (7 min)", (True, False, False))
+        await asyncio.sleep(3600)
+        assert state() == (False, True, False)
+        await chain.make(3, 42)
+        assert (round(clock.times.block_seconds), state()) == (42, (True, False, False))
+        chain.answers.clear()
+        await asyncio.sleep(60)
+        assert clock.times.is_unanswered
+
+    chain, loop = ScriptedChain(), VirtualLoop(0)
+    clock = Clock(chain, BLOCK_SECONDS)
+    loop.run_until_complete(first_of(story(chain, clock), clock.run()))
+    loop.close()

@@ -1,0 +1,58 @@
+"""What a miner's log says while it trains, which may be for an hour between two rounds."""
+
+import asyncio
+import logging
+import math
+
+from node.miner.inner_loop import InnerLoop
+from node.miner.training_thread import TrainingThread
+from protocol.run import Run
+from protocol.state.clock import Clock
+from protocol.training.steps import StepStats
+
+log = logging.getLogger(__name__)
+
+LINE_SECONDS = 60.0
+
+
+class ProgressLog:
+    def __init__(
+        self, run: Run, clock: Clock, inner_loop: InnerLoop, thread: TrainingThread
+    ) -> None:
+        self.trouble: str | None = None
+        """Set while none of our steps has a finite gradient."""
+        self._run = run
+        self._clock = clock
+        self._inner_loop = inner_loop
+        self._thread = thread
+
+    async def run(self) -> None:
+        now = asyncio.get_running_loop().time
+        since = now()
+        while True:
+            await asyncio.sleep(LINE_SECONDS)
+            stats = await self._thread.between_steps(self._inner_loop.take_recent_stats)
+            if stats.steps:
+                self._tell(stats, now() - since)
+            if stats.steps or not self._inner_loop.is_training:
+                since = now()
+
+    def _tell(self, stats: StepStats, seconds: float) -> None:
+        coming = self._run.round_at(self._clock.block) + 1
+        has_failed = stats.skipped == stats.steps
+        log.info(
+            "step %s: loss %.3f, %s tokens/s; round %d's boundary is %s",
+            f"{self._inner_loop.steps:,}",
+            math.nan if has_failed else stats.loss,
+            f"{stats.tokens / seconds:,.0f}",
+            coming,
+            self._clock.when(self._run.boundary(coming)),
+        )
+        problem = (
+            f"{stats.skipped} of our last {stats.steps} steps had a gradient that is not finite, "
+            "and changed nothing. If it goes on, drop --compile, undo any overclocking or change "
+            "the GPU; if other miners see it too, the run's learning rate is too high"
+        )
+        self.trouble = problem if has_failed else None
+        if stats.skipped:
+            log.warning("%s", problem)
