@@ -25,7 +25,7 @@ export function drawPay(peers, ownUid, unread) {
   const nothing = earning.length ? "No UID matches." : (unread ?? "Nobody has earned yet.");
   byId("weights").classList.toggle("many", shown.length > 8);
   fill(byId("weights"), earning.length && shown.length ? shown.map(row) : empty(nothing, "li"));
-  const hint = peers.length > 8 ? "; search below for yours" : "";
+  const hint = peers.length > 8 ? "; search below" : "";
   fill(byId("weights-note"), peers.length ? `${earning.length} of ${peers.length} UIDs earn${hint}` : "");
   fill(byId("found"), wanted && shown.length === 1 ? standing(shown[0]) : "");
 }
