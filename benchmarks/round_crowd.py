@@ -24,7 +24,7 @@ from node.cli.backends import backend_for
 from node.devnet.client import DevnetBackend
 from node.devnet.owner import launch_on_devnet
 from node.devnet.server import Devnet, hosting
-from node.owner.launching.launch import prepare_data
+from node.owner.launching.corpus import prepare_data
 from node.system.home import Home
 from node.system.settings import Listening, NodeSettings, RoleName, WalletChoice
 from protocol.base.tasks import all_of, both

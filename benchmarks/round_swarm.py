@@ -24,7 +24,8 @@ from node.devnet.server import Devnet, Keys, hosting
 from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner, contributor_for
 from node.miner.training_thread import BackgroundTrainingThread
-from node.owner.launching.launch import prepare_data, revise
+from node.owner.launching.corpus import prepare_data
+from node.owner.launching.launch import revise
 from node.system.home import Home
 from node.system.settings import Listening, NodeSettings, RoleName, WalletChoice
 from node.system.signals import Stopped, run_until_stopped

@@ -80,7 +80,8 @@ async def feed_dashboard(
 async def launch(home: Home, spec: RunSpec, target: Target, choice: WalletChoice) -> str:
     from node.devnet.owner import fit_to_devnet, launch_on_devnet, offer_run
     from node.owner.launching.commands import launch_in_public
-    from node.owner.launching.launch import prepare_data, revise
+    from node.owner.launching.corpus import prepare_data
+    from node.owner.launching.launch import revise
 
     given = {name: value for name, value in vars(target).items() if value is not None}
     spec = revise(spec, **given)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from node.cli import devnet, observers, operators, owners, planning
+from node.cli import data, devnet, observers, operators, owners, planning
 from node.cli.nodejs import hand_over, is_for_nodejs
 from node.cli.options import setting
 from node.system.configuration import load_files
@@ -47,7 +47,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 """In the order of `--help`."""
 for name, command in _COMMANDS.items():
     app.command(name)(command)
-app.add_typer(owners.data_app, name="data")
+app.add_typer(data.app, name="data")
 
 OLDER_FLAGS = {
     "--wallet.name": "--wallet",

@@ -2,6 +2,7 @@
 `explain`, `verify`, `pages`, `download`, `eval` and `sample`."""
 
 import json
+import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import asdict
@@ -190,7 +191,7 @@ def eval_command(
     ] = None,
     data: Annotated[
         str | None,
-        typer.Option(help="Text; or prepared shards, whose held-out split is used."),
+        typer.Option(help="Text or chats; or prepared shards, whose held-out split is used."),
     ] = None,
     sequence_length: Annotated[
         int | None, typer.Option(min=1, help="By default the run's, or else 1,024.")
@@ -229,7 +230,12 @@ def sample_command(
     checkpoint: Annotated[
         str | None, typer.Argument(help="A folder or a Hub model; by default HOME/model.")
     ] = None,
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    prompt: Annotated[str, typer.Option(help="The text to continue, or to answer.")] = "",
+    chat: Annotated[
+        bool,
+        typer.Option("--chat", help="Answer the prompt; with none, each line of standard input."),
+    ] = False,
+    system: Annotated[str, typer.Option(help="The chat's system message.")] = "",
     tokens: Annotated[int, typer.Option(min=1, max=2**16, help="How many to add, at most.")] = 100,
     temperature: Annotated[
         float, typer.Option(help="0 takes the likeliest token each time.")
@@ -238,13 +244,23 @@ def sample_command(
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
-    """Let a checkpoint write."""
+    """Let a checkpoint write, or chat with it."""
     from node.tools.eval.checkpoint import Checkpoint, default_checkpoint
 
     if temperature and not 0.001 <= temperature <= 100:
         raise OperatorError(f"--temperature is {temperature}; give 0, or from 0.001 to 100")
     if any("\ud800" <= letter <= "\udfff" for letter in prompt):
         raise OperatorError("--prompt is not valid UTF-8; set the terminal to UTF-8")
+    if system and not chat:
+        raise OperatorError("--system is the first message of a chat; add --chat")
     opened = Checkpoint(checkpoint or default_checkpoint(home))
+    if chat:
+        from node.tools.eval.chatting import Conversation
+
+        conversation = Conversation(opened, system, device)
+        for turn in [prompt] if prompt else filter(None, map(str.strip, sys.stdin)):
+            answer = conversation.answer(turn, tokens, temperature=temperature, seed=seed)
+            typer.echo(printable(answer))
+        return
     text = opened.continue_text(prompt, tokens, temperature=temperature, seed=seed, device=device)
     typer.echo(printable(text))

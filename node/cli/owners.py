@@ -1,9 +1,8 @@
-"""The commands of a run's owner: `data prepare`, `inspect`, `launch` and `amend`."""
+"""The commands of a run's owner: `inspect`, `launch` and `amend`."""
 
 import json
-from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -14,75 +13,6 @@ from node.system.logs import set_up_logging
 from node.system.settings import DEFAULT_HOME, DEFAULT_WALLET_PATH, Target, WalletChoice
 from node.system.signals import run_until_stopped
 from protocol.base.errors import OperatorError
-
-if TYPE_CHECKING:
-    from protocol.training.data.shards import ShardIndex
-
-data_app = typer.Typer(help="Work with training data.", no_args_is_help=True)
-
-
-@data_app.command()
-def prepare(
-    sources: Annotated[
-        list[str],
-        typer.Argument(
-            help="Files or folders of text, JSON, CSV, Parquet or Arrow, or a Hub dataset as "
-            "hf://datasets/OWNER/NAME, perhaps followed by /FOLDER or /PATTERN."
-        ),
-    ],
-    out: Annotated[Path, typer.Option(help="The folder for the shards.")] = Path("data"),
-    tokenizer: Annotated[str, typer.Option(help="A Hub model, a folder, or `bytes`.")] = "bytes",
-    text_field: options.TextFieldOption = "text",
-    encoding: options.EncodingOption = None,
-    as_text: Annotated[
-        bool, typer.Option("--as-text", help="Take JSON and CSV as plain text, as in source code.")
-    ] = False,
-    held_out: Annotated[
-        float | None,
-        typer.Option(help="The share of text to hold out; by default 0.05, up to about 4 MiB."),
-    ] = None,
-    shard_tokens: Annotated[int, typer.Option(min=2**10, max=2**29, help="Tokens in a shard.")] = 2
-    ** 26,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Start afresh, replacing the folder's shards.")
-    ] = False,
-) -> None:
-    """Turn text into token shards. Run it again to resume."""
-    from node.owner.data import prepare as preparing
-    from node.owner.data.formats import Reading
-
-    set_up_logging()
-    skipped, kinds = list[str](), list[str]()
-    index = preparing.prepare(
-        sources,
-        out,
-        tokenizer=tokenizer,
-        reading=Reading(text_field, encoding, as_text),
-        held_out_share=held_out,
-        shard_tokens=shard_tokens,
-        overwrite=overwrite,
-        skipped=skipped,
-        kinds=kinds,
-    )
-    _summarise(index, out, tokenizer, skipped, kinds)
-
-
-def _summarise(
-    index: "ShardIndex", out: Path, tokenizer: str, skipped: list[str], kinds: list[str]
-) -> None:
-    from rich.filesize import decimal
-
-    rows = {"Tokenizer": f"{tokenizer}, a vocabulary of {index.vocab_size:,}"}
-    if kinds:
-        rows["Read"] = ", ".join(f"{n:,} file(s) as {kind}" for kind, n in Counter(kinds).items())
-    for label, shards in (("Train", index.train), ("Held out", index.held_out)):
-        tokens, text = sum(s.tokens for s in shards), sum(s.text_bytes for s in shards)
-        rows[label] = f"{tokens:,} tokens in {len(shards)} shard(s), from {decimal(text)} of text"
-    if skipped:
-        more = f" and {len(skipped) - 3:,} more" if len(skipped) > 3 else ""
-        rows["Skipped"] = f"{', '.join(skipped[:3])}{more}: not text"
-    show_rows(rows)
-    show_wrapped(f"Prepared {out}. Name it as the run's data.path, or with `node init --data`.")
 
 
 def inspect_command(

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from node.devnet.client import DevnetBackend, ask, owner_hub
 from node.devnet.server import BLOCK_SECONDS, DEVNET_NETUID, ORGANIZATION, Devnet, DevnetInfo, Keys
-from node.owner.launching.launch import launch, prepare_data, revise
+from node.owner.launching.corpus import prepare_data
+from node.owner.launching.launch import launch, revise
 from node.owner.recipes.demo import demo_spec
 from node.system.backend import DEVNET_NETWORK
 from node.system.home import Home

@@ -1,13 +1,23 @@
 """A validator's signed account of one round."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
-from protocol.base.schema import Amount, Digest, Number, Reason, ReasonCode, Ss58, StrictModel
+from protocol.base.schema import (
+    Amount,
+    Digest,
+    Number,
+    Reason,
+    ReasonCode,
+    Ss58,
+    StrictModel,
+    later_key,
+)
 from protocol.messages.envelope import ExplainedMessage, derived_code
 from protocol.messages.seal import MAX_UIDS
+from protocol.training.data.shards import MAX_SOURCES, SOURCE_NAME
 
 
 class Audit(StrictModel):
@@ -61,12 +71,17 @@ class Verdict(StrictModel):
     """What it claimed, if it was merged, or wrongly left out."""
 
 
+SourceName = Annotated[str, StringConstraints(pattern=f"^{SOURCE_NAME}$")]
+
+
 class Quality(StrictModel):
     loss: Amount
     entropy: Amount
     accuracy: Amount
     tokens: int
     seconds: Amount
+    sources: Annotated[dict[SourceName, Amount], Field(max_length=MAX_SOURCES)] | None = later_key()
+    """The loss on each source of a mixture. The other figures then weigh them as training does."""
 
 
 class Report(ExplainedMessage):

@@ -80,9 +80,15 @@ class Evaluator:
         return Metrics(loss, entropy, accuracy, sum(map(trained_tokens, pages)))
 
     def generate(
-        self, prompt_ids: Sequence[int], new_tokens: int, *, temperature: float, seed: int
+        self,
+        prompt_ids: Sequence[int],
+        new_tokens: int,
+        *,
+        temperature: float,
+        seed: int,
+        stop: Sequence[int] = (),
     ) -> list[int]:
-        """The new tokens alone. A temperature of 0 takes the likeliest each time."""
+        """The new tokens alone, up to one in `stop`. A temperature of 0 takes the likeliest."""
         config = self.network.model.config.get_text_config()
         if not prompt_ids or not all(0 <= token < config.vocab_size for token in prompt_ids):
             raise ValueError(f"a prompt is one or more token ids below {config.vocab_size}")
@@ -94,16 +100,24 @@ class Evaluator:
         while len(ids) < length:
             # When the context is full, we start again from its last three quarters.
             window = ids if len(ids) < context else ids[-(context * 3 // 4) :]
-            ids += self._continue(window, min(length - len(ids), context - len(window)), sampler)
+            count = min(length - len(ids), context - len(window))
+            ids += self._continue(window, count, sampler, stop)
+            if ids[-1] in stop:
+                return ids[len(prompt_ids) : -1]
         return ids[len(prompt_ids) :]
 
-    def _continue(self, ids: list[int], count: int, sampler: LogitsProcessor) -> list[int]:
+    def _continue(
+        self, ids: list[int], count: int, sampler: LogitsProcessor, stop: Sequence[int]
+    ) -> list[int]:
+        settings = GenerationConfig(max_new_tokens=count, use_cache=True)
+        if stop:
+            settings.eos_token_id, settings.pad_token_id = list(stop), stop[0]
         prompt = torch.tensor([ids], device=self.device)
         with devices.autocast(self.device):
             written = self.network.model.generate(  # type: ignore[operator]
                 prompt,
                 attention_mask=torch.ones_like(prompt),
-                generation_config=GenerationConfig(max_new_tokens=count, use_cache=True),
+                generation_config=settings,
                 logits_processor=LogitsProcessorList([sampler]),
             )
         new: list[int] = written[0, len(ids) :].tolist()

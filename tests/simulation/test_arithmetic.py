@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from node.miner.inner_loop import chain_pages
-from node.owner.launching.launch import open_folder
+from node.owner.launching.corpus import open_folder
 from tests.node.owner.recipes.families import FAMILIES
 from tests.simulation import invariants
 from tests.simulation.world import simulate

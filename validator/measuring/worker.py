@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import fmean
 from typing import ParamSpec, TypeVar
 
 from torch import Tensor
@@ -62,9 +63,30 @@ class ModelWorker:
             page = partial(self._corpus.fresh_page, VALIDATORS, seal.block, entropy)
             self._evaluator.load(self._state.weights(seal))
             train = [page(counter) for counter in range(max(pages // 8, 1))]
-            return self._quality(self._corpus.held_out(pages)), self._quality(train)
+            return self._held_out(pages), self._quality(train)
 
         return await self.run(evaluate)
+
+    def _held_out(self, pages: int) -> Quality | None:
+        """A mixture's sources share the pages evenly, and count by their share of the corpus."""
+        sources = [source for source in self._corpus.manifest.sources if source.held_out]
+        if not sources:
+            return self._quality(self._corpus.held_out(pages))
+        found = {}
+        for source in sources:
+            quality = self._quality(self._corpus.held_out(max(pages // len(sources), 1), source))
+            if quality is None:
+                return None
+            found[source.name] = quality
+        weights = [source.tokens for source in sources]
+        return Quality(
+            loss=fmean((each.loss for each in found.values()), weights),
+            entropy=fmean((each.entropy for each in found.values()), weights),
+            accuracy=fmean((each.accuracy for each in found.values()), weights),
+            tokens=sum(each.tokens for each in found.values()),
+            seconds=sum(each.seconds for each in found.values()),
+            sources={name: each.loss for name, each in found.items()},
+        )
 
     def _quality(self, pages: Sequence[Tensor]) -> Quality | None:
         began = self._stopwatch()

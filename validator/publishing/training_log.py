@@ -28,6 +28,9 @@ def extend_log(
             step = report.round
             tokens += sum(verdict.tokens for verdict in report.verdicts)
             history += _entries(run, report, tokens)
+            if report.held_out and (sources := report.held_out.sources):
+                losses = {f"eval_{name}_loss": round(loss, 4) for name, loss in sources.items()}
+                history.append(losses | {"epoch": _epoch(run, step), "step": step})
     last = run.spec_for(step).rounds
     state: dict[str, Any] = {
         "best_global_step": None,

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from node.owner.data.tokenizer import load_tokenizer
-from node.owner.launching.launch import open_folder
+from node.owner.launching.corpus import open_folder
 from protocol.base.files import write_atomically
 from protocol.run import Run
 from protocol.training.config import LocalConfig

@@ -22,7 +22,8 @@ from node.devnet.owner import fit_to_devnet, launch_on_devnet
 from node.devnet.server import Devnet, hosting
 from node.monitor.running import ask_node, ask_status, listings
 from node.owner.data.folder import unigram_entropy
-from node.owner.launching.launch import prepare_data, revise
+from node.owner.launching.corpus import prepare_data
+from node.owner.launching.launch import revise
 from node.system.home import Home, exclusive
 from node.system.settings import DEFAULT_HOME, RoleName, WalletChoice
 from node.tools.download import save_checkpoint

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from protocol.base.errors import InvalidError, OperatorError
-from protocol.training.data.shards import MANIFEST_FILE, ShardIndex
+from protocol.training.data.shards import MANIFEST_FILE, UNTRAINED, ShardIndex, without_flags
 
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -32,6 +32,8 @@ def unigram_entropy(folder: Path) -> float:
     for shard in manifest.train:
         with (folder / shard.file).open("rb") as file:
             while (tokens := np.fromfile(file, manifest.dtype, _COUNTED_AT_ONCE)).size:
+                if manifest.examples:
+                    tokens = without_flags(tokens[tokens & UNTRAINED == 0])
                 counts += np.bincount(tokens, minlength=manifest.vocab_size)
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())

@@ -1,4 +1,4 @@
-"""The documents of one file: text, JSON or a table, read as a stream."""
+"""The documents or chats of one file: text, JSON or a table, read as a stream."""
 
 import bz2
 import codecs
@@ -10,12 +10,14 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from typing import IO, cast
 
 from node.owner.data import tables
+from node.owner.data.chats.records import FORMS, OPTIONAL_KEYS, Record, form_of
 from node.owner.documents import MAX_BYTES, parse_document
 from protocol.base.errors import OperatorError
 
@@ -25,10 +27,13 @@ else:
     from backports import zstd
 
 MAX_RECORD_CHARACTERS = 2**26
+ALSO_CHATS = " with the keys of chats too"
 
 _BLOCK = 2**16
 _JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _TABLE_NAME = re.compile(r"\.(csv|tsv)(\.\w+)?$", re.IGNORECASE)
+_BLANKS = re.compile(r"\s*")
+_AFTER_RECORD = re.compile(r"\s*([,\]])")
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"
 _ZSTD_WINDOW_LOG = 31
 """That of `zstd --long=31`, with which large corpora are packed."""
@@ -50,6 +55,8 @@ class Reading:
     """The encoding of files with no byte-order mark; by default UTF-8."""
     as_text: bool = False
     """Every file is plain text, whatever it looks like."""
+    chats: bool = False
+    """A record with the keys of a chat is one, even if it has the text field too."""
 
     def __post_init__(self) -> None:
         try:
@@ -59,40 +66,61 @@ class Reading:
                 f"--encoding {self.encoding} is unknown; try cp1252, latin-1 or shift_jis"
             ) from None
 
+    def form_of(self, keys: Collection[str]) -> str | None:
+        """Which form of chat a record with these keys is read as; none for text."""
+        return form_of(keys) if self.chats or self.field not in keys else None
+
 
 def documents(
     file: io.BufferedReader, name: str, reading: Reading, note: Callable[[str], object]
-) -> Iterator[Document]:
+) -> Iterator[Document | Record]:
     """`note` is told how the file is read."""
-    kind, found = _open(file, name, reading)
-    note(kind)
-    yield from found
+    kind, records, text = _open(file, name, reading)
+    first = list(islice(records, 1))
+    keys = first[0][1] if first and isinstance(first[0][1], dict) else {}
+    if form := reading.form_of(keys):
+        note(f"{kind} ({form})")
+    else:
+        note(kind + ALSO_CHATS * bool(form_of(keys)))
+    yield from text
+    for place, record in chain(first, records):
+        if isinstance(record, dict) and (form := reading.form_of(record)):
+            yield Record(place, form, record)
+        else:
+            yield [_text_of(record, reading.field, place)]
 
 
-def _open(file: io.BufferedReader, name: str, reading: Reading) -> tuple[str, Iterable[Document]]:
-    field = reading.field
+def _open(
+    file: io.BufferedReader, name: str, reading: Reading
+) -> tuple[str, Iterator[tuple[str, object]], list[Document]]:
+    """The file's kind, and either its records with their places, or its text."""
     if kind := tables.kind_of(file):
-        return kind, _texts(tables.records(kind, file, name, field), field)
+        return kind, tables.records(kind, file, name, partial(_columns, name, reading)), []
     blocks = _blocks(file, name, reading.encoding)
     head = next(blocks, "")
     whole = chain([head], blocks)
     if head.startswith(_LFS_POINTER):
         raise OperatorError(f"{name} is only a Git LFS pointer; run `git lfs pull` to get the data")
     if reading.as_text:
-        return "text", [whole]
+        return "text", iter(()), [whole]
     if _TABLE_NAME.search(name):
-        return "a table", _texts(_rows(head, whole, name), field)
+        return "a table", _rows(head, whole, name), []
     if re.match(r'\s*\[\s*\{\s*"', head):
         records = enumerate(_json_array(whole, name), 1)
-        return "JSON", _texts(((f"{name}, record {n}", each) for n, each in records), field)
-    if _JSON_LINES_NAME.search(name) or _looks_like_json_lines(head, field):
+        return "JSON", ((f"{name}, record {n}", each) for n, each in records), []
+    if _JSON_LINES_NAME.search(name) or _looks_like_json_lines(head, reading.field):
         lines = ((f"{name}, line {number}", line) for number, line in _lines(whole, name))
-        return "JSON Lines", _texts(((at, _record(line, at)) for at, line in lines), field)
-    return "text", [whole]
+        return "JSON Lines", ((at, _record(line, at)) for at, line in lines), []
+    return "text", iter(()), [whole]
 
 
-def _texts(records: Iterable[tuple[str, object]], field: str) -> Iterator[Document]:
-    return ([_text_of(record, field, place)] for place, record in records)
+def _columns(name: str, reading: Reading, present: list[str]) -> list[str]:
+    if form := reading.form_of(present):
+        return [key for key in (*FORMS[form], *OPTIONAL_KEYS) if key in present]
+    if reading.field not in present:
+        raise tables.no_field(name, reading.field, present)
+    # The keys of a chat are read too, so that the summary can mention them.
+    return list(dict.fromkeys([reading.field, *FORMS.get(form_of(present) or "", ())]))
 
 
 def _rows(head: str, blocks: Iterable[str], name: str) -> Iterator[tuple[str, object]]:
@@ -198,7 +226,8 @@ def _looks_like_json_lines(head: str, field: str) -> bool:
     first, line_end, rest = head.lstrip().partition("\n")
     if not re.match(r'\{\s*"', first) or (line_end and not first.rstrip().endswith("}")):
         return False
-    return rest.lstrip().startswith("{") or f'"{field}"' in first
+    keys = (field, *(needed[0] for needed in FORMS.values()))
+    return rest.lstrip().startswith("{") or any(f'"{key}"' in first for key in keys)
 
 
 def _record(line: str, place: str) -> object:
@@ -211,15 +240,35 @@ def _record(line: str, place: str) -> object:
         ) from None
 
 
-def _json_array(blocks: Iterable[str], name: str) -> list[object]:
+def _json_array(blocks: Iterator[str], name: str) -> Iterable[object]:
     data = bytearray()
     for block in blocks:
         data += block.encode()
         if len(data) > MAX_BYTES:
-            raise OperatorError(
-                f"{name} is one JSON array, too large to read whole; convert it to JSON Lines"
-            )
+            return _long_array(data.decode(), blocks, name)
     return cast("list[object]", parse_document(bytes(data), name))
+
+
+def _long_array(text: str, blocks: Iterator[str], name: str) -> Iterator[object]:
+    """One record at a time. Unlike a short file, it must be strict JSON."""
+    decoder, place, number = json.JSONDecoder(), text.index("[") + 1, 1
+    while True:
+        try:
+            record, end = decoder.raw_decode(text, _BLANKS.match(text, place).end())  # type: ignore[union-attr]
+            if not (following := _AFTER_RECORD.match(text, end)):
+                raise ValueError
+        except (ValueError, RecursionError):
+            more = "".join(islice(blocks, (len(text) - place) // _BLOCK + 1))
+            if not more or len(text) - place > MAX_RECORD_CHARACTERS:
+                raise OperatorError(
+                    f"{name}, record {number} is not valid JSON, or is cut short; mend it"
+                ) from None
+            text, place = text[place:] + more, 0
+            continue
+        yield record
+        if following[1] == "]":
+            return
+        place, number = following.end(), number + 1
 
 
 def _text_of(record: object, field: str, place: str) -> str:

@@ -1,9 +1,10 @@
 """Documents cut into passages of bounded length, and the choice of which are held out."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
+from node.owner.data.chats.records import Record
 from node.owner.data.formats import Document, Reading, documents
 from node.owner.data.sources import SourceFile
 from node.owner.data.tokenizer import Passage
@@ -44,14 +45,16 @@ def read_passages(
     reading: Reading,
     length: int,
     note: Callable[[str], object] = lambda kind: None,
-) -> Iterator[tuple[Passage, int]]:
-    """Each piece, and how many of the file's bytes have been read."""
+) -> Generator[tuple[Passage | Record, int]]:
+    """Each piece of text or record of a chat, and how many of the file's bytes have been read."""
     with file.local() as path:
         try:
             with path.open("rb") as stream:
                 for document in documents(stream, file.name, reading, note):
-                    for passage in cut(document, length):
-                        yield passage, file.size if stream.closed else stream.tell()
+                    for piece in (
+                        [document] if isinstance(document, Record) else cut(document, length)
+                    ):
+                        yield piece, file.size if stream.closed else stream.tell()
         except OSError as error:
             raise OperatorError(f"cannot read {file.name}: {error.strerror}; mend that") from None
 

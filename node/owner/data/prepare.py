@@ -1,94 +1,158 @@
-"""Text into token shards, in constant memory, resuming where it was stopped."""
+"""Text or chats into token shards, in constant memory, resuming where it was stopped."""
 
 import json
+import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import astuple, dataclass
-from itertools import islice
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import astuple, dataclass, field
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
+import numpy as np
+import numpy.typing as npt
 from filelock import FileLock, Timeout
 
+from node.owner.data.chats.records import BadRecordError, Record
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.formats import BinaryFileError, Reading
 from node.owner.data.passages import Split, read_passages
 from node.owner.data.resume import SPOOL_FILE, Job, ResumePoint, open_resume_point
 from node.owner.data.sources import list_files
-from node.owner.data.tokenizer import BYTES, Encoder, Passage, load_encoder
+from node.owner.data.tokenizer import BYTES, Encoder, Passage, TransformersEncoder, load_encoder
 from protocol.base.errors import OperatorError
 from protocol.base.files import write_atomically
 from protocol.base.progress import Progress
 from protocol.training.data.shards import (
     DEFAULT_SHARD_TOKENS,
     MANIFEST_FILE,
+    UNTRAINED,
     Shard,
     ShardIndex,
     ShardWriter,
 )
+from protocol.training.data.shards import Split as ShardSplit
+
+if TYPE_CHECKING:
+    from node.owner.data.chats.encoder import ChatEncoder, Example
 
 MIN_TEXT_BYTES = 1024
+GENERATION_FILE = "generation_config.json"
 
 _BATCH_CHARACTERS = 2**20
 """Tokenizers spread a batch over the cores."""
+_BYTES_A_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Settings:
+    tokenizer: str | None = None
+    """With none, the tokens are bytes."""
+    reading: Reading = field(default_factory=Reading)
+    held_out_share: float | None = None
+    shard_tokens: int = DEFAULT_SHARD_TOKENS
+    max_tokens: int | None = None
+    """Reading stops once the train split has this many."""
+    special_tokens: bool = False
+    """A special token that the text spells out is taken as that token."""
+    chat_template: str | None = None
+    """Its Jinja source, in place of the tokenizer's own."""
+    max_length: int | None = None
+    """Longer examples are left out."""
+    skip_bad: bool = False
+
+    def key(self) -> list[object]:
+        """What a resumed preparation must share. Defaults add nothing to older resume points'."""
+        how, later = astuple(self.reading), astuple(self)[4:]
+        how = how[: 4 if self.reading.chats else 3 if self.reading.as_text else 2]
+        first: list[object] = [self.tokenizer or BYTES, how, self.held_out_share, self.shard_tokens]
+        return [*first, later] if any(later) else first
 
 
 @dataclass(frozen=True)
 class _Placed:
-    passage: Passage
+    piece: Passage | Record
     file: int
     number: int
     """Counted from 1 within the file."""
+
+
+_Ids = bytes | list[int] | npt.NDArray[np.uint32]
+_Encoded = tuple[_Placed, _Ids, int]
+"""With the bytes of its text."""
 
 
 def prepare(
     sources: Sequence[str],
     out: Path,
     *,
-    tokenizer: str | None = None,
-    reading: Reading | None = None,
-    held_out_share: float | None = None,
-    shard_tokens: int = DEFAULT_SHARD_TOKENS,
     overwrite: bool = False,
     skipped: list[str] | None = None,
     kinds: list[str] | None = None,
+    **settings: Any,
 ) -> ShardIndex:
-    """Prepare files, folders or Hub datasets. With no tokenizer, the tokens are bytes.
+    """Prepare files, folders or Hub datasets, one after the other, with these `Settings`.
 
     The names of files in the folders that are not text are added to `skipped`, and how each of the
     others was read to `kinds`.
     """
-    files, reading = list_files(sources, out), reading or Reading()
-    split = Split.of(sum(file.size for file in files), held_out_share)
-    how = astuple(reading)[: 3 if reading.as_text else 2]  # as older resume points have it
-    job = Job(files, [tokenizer or BYTES, how, held_out_share, shard_tokens])
+    return prepare_source(sources, out, Settings(**settings), overwrite, skipped, kinds)
+
+
+def prepare_source(
+    sources: Sequence[str],
+    out: Path,
+    settings: Settings,
+    overwrite: bool,
+    skipped: list[str] | None,
+    kinds: list[str] | None,
+) -> ShardIndex:
+    files = list_files(sources, out)
+    size = sum(file.size for file in files)
+    if settings.max_tokens:
+        size = min(size, _BYTES_A_TOKEN * settings.max_tokens)
+    split, job = Split.of(size, settings.held_out_share), Job(files, settings.key())
     # Before anything is overwritten, in case its name is wrong.
-    encoder = load_encoder(tokenizer)
-    with _claimed(out):
+    encoder = load_encoder(settings.tokenizer, as_tokens=settings.special_tokens)
+    if settings.chat_template and isinstance(encoder, TransformersEncoder):
+        encoder.tokenizer.chat_template = settings.chat_template
+    with claimed(out):
         point = open_resume_point(out, job, split, overwrite=overwrite)
         if is_prepared(out):
             return read_manifest(out)
-        skipped = [] if skipped is None else skipped
-        preparation = _Preparation(
-            job, reading, encoder, point, out, skipped, [] if kinds is None else kinds
-        )
-        train = preparation.write_train(shard_tokens)
-        if point.seen_bytes < MIN_TEXT_BYTES or not point.held_bytes:
-            raise OperatorError(
-                f"found {point.seen_bytes:,} bytes of text in {', '.join(sources)}, too little "
-                f"to train on and hold some out; give at least {MIN_TEXT_BYTES:,}, better megabytes"
-            )
-        manifest = ShardIndex(encoder.vocab_size, train, preparation.write_held_out())
-        encoder.save(out / TOKENIZER_FOLDER)
+        lists = [] if skipped is None else skipped, [] if kinds is None else kinds
+        preparation = _Preparation(job, settings, encoder, point, out, *lists)
+        train = preparation.write_train()
+        _check_enough(point, ", ".join(sources))
+        held_out = preparation.write_held_out()
+        manifest = ShardIndex(encoder.vocab_size, train, held_out, preparation.has_chats)
+        preparation.save_tokenizer()
         preparation.finish(train)
         write_atomically(out / MANIFEST_FILE, manifest.encode())
         (out / SPOOL_FILE).unlink()
     return manifest
 
 
+def _check_enough(point: ResumePoint, sources: str) -> None:
+    counts = point.counts
+    if counts.examples or counts.too_long or counts.bad:
+        if not point.held_bytes:
+            raise OperatorError(
+                f"found {counts.examples} usable example(s) in {sources}, with {counts.too_long:,} "
+                f"too long for --max-length and {counts.bad:,} bad; give at least 2, to train on "
+                "and to hold out, better hundreds"
+            )
+    elif point.seen_bytes < MIN_TEXT_BYTES or not point.held_bytes:
+        raise OperatorError(
+            f"found {point.seen_bytes:,} bytes of text in {sources}, too little "
+            f"to train on and hold some out; give at least {MIN_TEXT_BYTES:,}, better megabytes"
+        )
+
+
 @contextmanager
-def _claimed(out: Path) -> Iterator[None]:
+def claimed(out: Path) -> Iterator[None]:
     try:
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / ".lock", timeout=0):
@@ -104,40 +168,115 @@ def _claimed(out: Path) -> Iterator[None]:
 @dataclass
 class _Preparation:
     job: Job
-    reading: Reading
+    settings: Settings
     encoder: Encoder
     point: ResumePoint
     out: Path
     skipped: list[str]
     kinds: list[str]
+    has_chats: bool = False
 
-    def write_train(self, shard_tokens: int) -> tuple[Shard, ...]:
-        point, vocab_size = self.point, self.encoder.vocab_size
-        writer = ShardWriter(
-            self.out, "train", vocab_size, shard_tokens=shard_tokens, finished=point.train
-        )
-        with writer, (self.out / SPOOL_FILE).open("ab") as spool:
-            spool.truncate(point.spool_bytes)
-            for batch in _batches(self._pieces(point.file, point.pieces)):
-                encoded = self.encoder.encode([placed.passage for placed in batch])
-                for placed, ids in zip(batch, encoded, strict=True):
-                    size = len(placed.passage.text.encode())
+    def write_train(self) -> tuple[Shard, ...]:
+        point, budget = self.point, self.settings.max_tokens or math.inf
+        written = sum(shard.tokens for shard in point.train)
+        with closing(self._pieces(point.file, point.pieces)) as pieces:
+            first = list(islice(pieces, 1 if written < budget else 0))
+            self.has_chats = bool(point.counts.examples) or (
+                not point.train and any(isinstance(each.piece, Record) for each in first)
+            )
+            writer = self._writer("train", self.settings.shard_tokens, point.train)
+            with writer, (self.out / SPOOL_FILE).open("ab") as spool:
+                spool.truncate(point.spool_bytes)
+                encode = self._examples if self.has_chats else self._texts
+                for placed, ids, size in encode(chain(first, pieces) if first else ()):
                     held = point.split.holds_out(point.seen_bytes, point.held_bytes)
                     point.seen_bytes += size
                     if held:
                         point.held_bytes += size
-                        spool.write(json.dumps(astuple(placed.passage)).encode() + b"\n")
-                    elif writer.write(ids, size):
+                        spool.write(_spooled(placed.piece, ids, size))
+                        continue
+                    if writer.write(ids, size):
                         self._note(placed.file, placed.number, writer.shards, spool)
+                    if (written := written + len(ids)) >= budget and point.held_bytes:
+                        break
         return writer.shards
 
     def write_held_out(self) -> tuple[Shard, ...]:
-        writer = ShardWriter(self.out, "held_out", self.encoder.vocab_size)
+        writer = self._writer("held_out", DEFAULT_SHARD_TOKENS, ())
         with writer, (self.out / SPOOL_FILE).open("rb") as spool:
-            for line in spool:
-                passage = Passage(*json.loads(line))
-                writer.write(self.encoder.encode([passage])[0], len(passage.text.encode()))
+            for entry in map(json.loads, spool):
+                if self.has_chats:
+                    writer.write(*entry)
+                else:
+                    passage = Passage(*entry)
+                    writer.write(self.encoder.encode([passage])[0], len(passage.text.encode()))
         return writer.shards
+
+    def save_tokenizer(self) -> None:
+        """With the tokens at which `generate` should stop."""
+        folder = self.out / TOKENIZER_FOLDER
+        self.encoder.save(folder)
+        if self.point.end_of_turn is not None:
+            ends = list(dict.fromkeys([self.point.end_of_turn, self.encoder.end]))
+            write_atomically(folder / GENERATION_FILE, json.dumps({"eos_token_id": ends}).encode())
+
+    def _writer(self, split: ShardSplit, size: int, done: Sequence[Shard]) -> ShardWriter:
+        vocab_size, flags = self.encoder.vocab_size, self.has_chats
+        return ShardWriter(
+            self.out, split, vocab_size, shard_tokens=size, finished=done, flags=flags
+        )
+
+    def _texts(self, pieces: Iterable[_Placed]) -> Iterator[_Encoded]:
+        # With a budget, a batch must not reach far beyond it, into a file that is yet to download.
+        size = min(_BATCH_CHARACTERS, self.settings.max_tokens or _BATCH_CHARACTERS)
+        for batch in _batches(pieces, size):
+            encoded = self.encoder.encode([passage for _, passage in batch])
+            for (placed, passage), ids in zip(batch, encoded, strict=True):
+                self.point.counts.passages += 1
+                self.point.counts.quoting += self.encoder.quotes(passage.text)
+                yield placed, ids, len(passage.text.encode())
+
+    def _examples(self, pieces: Iterable[_Placed]) -> Iterator[_Encoded]:
+        for placed in pieces:
+            if not isinstance(placed.piece, Record):
+                raise _mixed(f"{self.job.files[placed.file].name} has text, after chats")
+            if example := self._example(placed.piece):
+                counts = self.point.counts
+                counts.examples += 1
+                counts.example_tokens += len(example.tokens)
+                counts.trained_tokens += int((example.tokens & UNTRAINED == 0).sum())
+                counts.quoting += example.quotes
+                counts.endless += example.end_of_turn is None
+                if self.point.end_of_turn is None:
+                    self.point.end_of_turn = example.end_of_turn
+                yield placed, example.tokens, max(example.text_bytes, 1)
+
+    def _example(self, record: Record) -> "Example | None":
+        counts = self.point.counts
+        try:
+            example = self._chat_encoder.encode(record, self.settings.max_length)
+        except BadRecordError as error:
+            if not self.settings.skip_bad:
+                cure = "mend it, or pass --skip-bad"
+                raise OperatorError(f"{record.place}: {error}; {cure}") from None
+            counts.bad += 1
+            counts.first_bad = counts.first_bad or f"{record.place} ({error})"
+            return None
+        if example is None:
+            counts.too_long += 1
+            counts.first_too_long = counts.first_too_long or record.place
+        return example
+
+    @cached_property
+    def _chat_encoder(self) -> "ChatEncoder":
+        if not isinstance(self.encoder, TransformersEncoder):
+            raise OperatorError(
+                "these records are chats, which need a model's own tokens; name the model with "
+                "--tokenizer"
+            )
+        from node.owner.data.chats.encoder import ChatEncoder  # It loads transformers.
+
+        return ChatEncoder(self.encoder.tokenizer, as_tokens=self.settings.special_tokens)
 
     def finish(self, train: tuple[Shard, ...]) -> None:
         with (self.out / SPOOL_FILE).open("ab") as spool:
@@ -151,19 +290,17 @@ class _Preparation:
         self.point.train = train
         self.point.save(self.out, self.job)
 
-    def _pieces(self, first_file: int, pieces_done: int) -> Iterator[_Placed]:
+    def _pieces(self, first_file: int, pieces_done: int) -> Generator[_Placed]:
         before = sum(file.size for file in self.job.files[:first_file])
         progress = Progress("reading", sum(file.size for file in self.job.files), done=before)
         for index, file in enumerate(self.job.files[first_file:], first_file):
-            passages = enumerate(
-                read_passages(file, self.reading, self.point.split.piece_length, self.kinds.append),
-                1,
-            )
+            reading, length = self.settings.reading, self.point.split.piece_length
             done = pieces_done if index == first_file else 0
             try:
-                for number, (passage, position) in islice(passages, done, None):
-                    progress.reach(before + position)
-                    yield _Placed(passage, index, number)
+                with closing(read_passages(file, reading, length, self.kinds.append)) as pieces:
+                    for number, (piece, position) in islice(enumerate(pieces, 1), done, None):
+                        progress.reach(before + position)
+                        yield _Placed(piece, index, number)
             except BinaryFileError:
                 if file.named:
                     raise
@@ -172,14 +309,28 @@ class _Preparation:
             progress.reach(before)
 
 
-def _batches(passages: Iterable[_Placed]) -> Iterator[list[_Placed]]:
+def _batches(pieces: Iterable[_Placed], limit: int) -> Iterator[list[tuple[_Placed, Passage]]]:
     batch, size = [], 0
-    for placed in passages:
-        batch.append(placed)
+    for placed in pieces:
+        if isinstance(placed.piece, Record):
+            raise _mixed(f"{placed.piece.place} is a chat, after text")
+        batch.append((placed, placed.piece))
         # A short piece costs the tokenizer far more than its characters.
-        size += max(len(placed.passage.text), 256)
-        if size >= _BATCH_CHARACTERS:
+        size += max(len(placed.piece.text), 256)
+        if size >= limit:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def _spooled(piece: Passage | Record, ids: _Ids, size: int) -> bytes:
+    entry = astuple(piece) if isinstance(piece, Passage) else (list(map(int, ids)), size)
+    return json.dumps(entry).encode() + b"\n"
+
+
+def _mixed(problem: str) -> OperatorError:
+    return OperatorError(
+        f"{problem}; name only the files of one kind, or mix the two as sources of their own, "
+        "with --weights"
+    )

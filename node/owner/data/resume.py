@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared
 from node.owner.data.passages import Split
@@ -33,6 +33,29 @@ class Job:
         return hashlib.sha256(json.dumps([self.settings, read]).encode()).hexdigest()
 
 
+class Counts(BaseModel):
+    """What has been read so far, for the summary."""
+
+    passages: int = 0
+    examples: int = 0
+    example_tokens: int = 0
+    trained_tokens: int = 0
+    quoting: int = 0
+    """Passages and examples in which a special token stayed text."""
+    endless: int = 0
+    """Examples whose answer no special token ends."""
+    too_long: int = 0
+    first_too_long: str = ""
+    bad: int = 0
+    first_bad: str = ""
+
+    def __add__(self, other: Self) -> Self:
+        pairs = ((key, ours, getattr(other, key)) for key, ours in self)
+        return self.model_validate(
+            {key: (a or b) if isinstance(a, str) else a + b for key, a, b in pairs}
+        )
+
+
 class ResumePoint(BaseModel):
     version: Literal[1] = 1
     split: Split
@@ -44,6 +67,8 @@ class ResumePoint(BaseModel):
     held_bytes: int = 0
     spool_bytes: int = 0
     train: tuple[Shard, ...] = ()
+    counts: Counts = Field(default_factory=Counts, exclude_if=lambda counts: counts == Counts())
+    end_of_turn: int | None = Field(None, exclude_if=lambda token: token is None)
 
     def save(self, out: Path, job: Job) -> None:
         self.digest = job.digest(self.file)
@@ -69,6 +94,10 @@ def open_resume_point(out: Path, job: Job, split: Split, *, overwrite: bool) -> 
     resume_point = ResumePoint(split=split)
     resume_point.save(out, job)
     return resume_point
+
+
+def read_counts(out: Path) -> Counts:
+    return point.counts if (point := _read(out)) else Counts()
 
 
 def _read(out: Path) -> ResumePoint | None:

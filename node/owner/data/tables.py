@@ -1,7 +1,7 @@
-"""One column of a Parquet file, or of the Arrow files that `datasets` saves."""
+"""Some columns of a Parquet file, or of the Arrow files that `datasets` saves."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from protocol.base.errors import OperatorError
@@ -11,32 +11,40 @@ _MAGIC = {b"PAR1\x15": PARQUET, b"ARROW1\0": ARROW_FILE, b"\xff\xff\xff\xff": AR
 _PARQUET_ROWS = 256
 _DICTIONARY_BYTES = 2**27
 
+Choose = Callable[[list[str]], list[str]]
+"""From a table's columns, those to read."""
+
 
 def kind_of(file: io.BufferedReader) -> str | None:
     return next((kind for magic, kind in _MAGIC.items() if file.peek(8).startswith(magic)), None)
 
 
 def records(
-    kind: str, file: io.BufferedReader, name: str, field: str
+    kind: str, file: io.BufferedReader, name: str, choose: Choose
 ) -> Iterator[tuple[str, object]]:
-    """Each row, with only that column, and its place."""
+    """Each row, with only the chosen columns, and its place."""
     import pyarrow
 
     try:
-        for batch in _batches(kind, file, name, field):
-            for value in batch.column(field):  # one at a time: many rows may share a long value
-                yield name, {field: value.as_py()}
+        fields, batches = _batches(kind, file, choose)
+        # One at a time: many rows may share a long value.
+        rows = (row for each in batches for row in zip(*map(each.column, fields), strict=True))
+        for number, row in enumerate(rows, 1):
+            values = {field: value.as_py() for field, value in zip(fields, row, strict=True)}
+            yield f"{name}, row {number}", values
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise OperatorError(f"{name} is damaged or cut short ({error}); fetch it again") from None
 
 
 def no_field(place: str, field: str, present: Iterable[str]) -> OperatorError:
     return OperatorError(
-        f"{place} has no field {field!r}; name one of {str(list(present))[:200]} with --text-field"
+        f"{place} has no field {field!r}; name one of {str(list(present))[:200]} with "
+        "--text-field. Chats have messages, conversations, prompt and completion, or instruction "
+        "and output"
     )
 
 
-def _batches(kind: str, file: io.BufferedReader, name: str, field: str) -> Iterable[Any]:
+def _batches(kind: str, file: io.BufferedReader, choose: Choose) -> tuple[list[str], Iterable[Any]]:
     from pyarrow import ipc, parquet
 
     table: Any
@@ -45,17 +53,14 @@ def _batches(kind: str, file: io.BufferedReader, name: str, field: str) -> Itera
     else:
         table = (ipc.open_file if kind == ARROW_FILE else ipc.open_stream)(file)
         columns = table.schema.names
-    if field not in columns:
-        raise no_field(name, field, columns)
+    fields = choose(columns)
     if kind == ARROW_FILE:
-        return map(table.get_batch, range(table.num_record_batches))
+        return fields, map(table.get_batch, range(table.num_record_batches))
     if kind == PARQUET:
         options: dict[str, Any] = {"buffer_size": 2**20, "pre_buffer": False}
-        if _is_repetitive(table.metadata, field):
-            options["read_dictionary"] = [field]
-        table = parquet.ParquetFile(file, **options).iter_batches(_PARQUET_ROWS, columns=[field])
-    batches: Iterable[Any] = table
-    return batches
+        options["read_dictionary"] = [f for f in fields if _is_repetitive(table.metadata, f)]
+        table = parquet.ParquetFile(file, **options).iter_batches(_PARQUET_ROWS, columns=fields)
+    return fields, table
 
 
 def _is_repetitive(metadata: Any, field: str) -> bool:

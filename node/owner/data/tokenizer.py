@@ -1,6 +1,7 @@
 """Text to tokens: raw bytes, or any transformers tokenizer. Bytes need no transformers import."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ BYTES = "bytes"
 """The byte tokenizer's name, wherever a tokenizer is named."""
 TOKENIZER_FILES = (
     *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "*.model"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "chat_template.jinja"),
 )
 
 
@@ -34,8 +35,13 @@ class Passage:
 
 class Encoder(Protocol):
     vocab_size: int
+    end: int
+    """The token that ends a document."""
 
     def encode(self, passages: Sequence[Passage]) -> Sequence[bytes | list[int]]: ...
+
+    def quotes(self, text: str) -> bool:
+        """Whether the text spells out a special token, which will stay text."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -44,6 +50,7 @@ class ByteEncoder:
     """256 tokens, each id its byte's value, and no others."""
 
     vocab_size = 256
+    end = ord("\n")
 
     def encode(self, passages: Sequence[Passage]) -> list[bytes]:
         # No token is free to end a document, so each at least ends its line.
@@ -51,6 +58,9 @@ class ByteEncoder:
             passage.text.encode() + b"\n" * (passage.last and not passage.text.endswith("\n"))
             for passage in passages
         ]
+
+    def quotes(self, text: str) -> bool:
+        return False
 
     def save(self, folder: Path) -> None:
         settings = {
@@ -63,28 +73,52 @@ class ByteEncoder:
 
 
 class TransformersEncoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", *, as_tokens: bool = False) -> None:
+        """With `as_tokens`, a special token that the text spells out is taken as that token."""
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
+        self._quotable = None if as_tokens else special_pattern(tokenizer)
+        self._as_tokens = as_tokens
         start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._start = [start] if tokenizer.encode("a")[:1] == [start] else []
         self._end = [end] if end is not None else tokenizer.encode("\n", add_special_tokens=False)
+        self.end: int = self._end[-1] if self._end else -1
 
     def encode(self, passages: Sequence[Passage]) -> list[list[int]]:
-        encoded = self._tokenizer(
+        encoded = self.tokenizer(
             [passage.text for passage in passages],
             add_special_tokens=False,
-            split_special_tokens=True,  # A text that quotes "<|endoftext|>" does not end there.
+            # A text that quotes "<|endoftext|>" does not end there.
+            split_special_tokens=not self._as_tokens,
             return_attention_mask=False,
             verbose=False,
         )
         return [
-            self._start * passage.first + ids + self._end * passage.last
+            self._start * (passage.first and ids[:1] != self._start)
+            + ids
+            + self._ending(passage, ids)
             for passage, ids in zip(passages, encoded["input_ids"], strict=True)
         ]
 
+    def quotes(self, text: str) -> bool:
+        return bool(self._quotable and self._quotable.search(text))
+
     def save(self, folder: Path) -> None:
-        self._tokenizer.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def _ending(self, passage: Passage, ids: list[int]) -> list[int]:
+        has_own = self._as_tokens and ids[-1:] == self._end
+        return self._end if passage.last and not has_own else []
+
+
+def special_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
+    added = tokenizer.added_tokens_decoder.items()
+    return {number: token.content for number, token in added if token.special}
+
+
+def special_pattern(tokenizer: "PreTrainedTokenizerBase") -> re.Pattern[str] | None:
+    spelled = sorted(special_tokens(tokenizer).values(), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, spelled))) if spelled else None
 
 
 def load_tokenizer(name: str) -> "PreTrainedTokenizerBase":
@@ -107,10 +141,10 @@ def load_tokenizer(name: str) -> "PreTrainedTokenizerBase":
     return tokenizer
 
 
-def load_encoder(name: str | None) -> Encoder:
+def load_encoder(name: str | None, *, as_tokens: bool = False) -> Encoder:
     if name is None or name == BYTES:
         return ByteEncoder()
-    return TransformersEncoder(load_tokenizer(name))
+    return TransformersEncoder(load_tokenizer(name), as_tokens=as_tokens)
 
 
 def _byte_backend() -> Tokenizer:

@@ -15,7 +15,8 @@ from node.owner.launching.amend import (
     rollback_to,
     take_over,
 )
-from node.owner.launching.launch import launch, prepare_data
+from node.owner.launching.corpus import prepare_data
+from node.owner.launching.launch import launch
 from node.owner.launching.limits import chain_warnings
 from node.owner.launching.run_repo import ATTEMPTS
 from node.system.backend import Backend, find_run

@@ -9,9 +9,7 @@ from pathlib import Path
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
-from node.owner.data.prepare import prepare
-from node.owner.data.stdlib import prepare_stdlib
+from node.owner.data.folder import TOKENIZER_FOLDER
 from node.owner.launching.limits import check_budget, check_limits
 from node.owner.launching.run_repo import ATTEMPTS, check_folder, check_sharing, claim, upload_data
 from node.owner.public import locate_model
@@ -27,11 +25,9 @@ from protocol.spec.hub_plan import hub_plan
 from protocol.spec.signed import dump_spec
 from protocol.state import archive
 from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
-from protocol.training.data.pages import Corpus
 from protocol.training.data.shards import MANIFEST_FILE
 from protocol.training.model import buffers
 from protocol.training.model.causal_lm import (
-    check_fits,
     fresh_weights,
     hub_config,
     load_checkpoint,
@@ -47,37 +43,6 @@ log = logging.getLogger(__name__)
 Files = Mapping[str, bytes | Path]
 
 _WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
-
-
-def prepare_data(spec: RunSpec, scratch: Path) -> Path:
-    """The folder of the spec's prepared shards, checked against its model."""
-    path, tokenizer = spec.data.path, spec.data.tokenizer or spec.start_from
-    folder = scratch / "data"
-    if path is None:
-        prepare_stdlib(folder, tokenizer=tokenizer)
-    elif is_prepared(Path(path)):
-        folder = Path(path)
-    else:
-        prepare([path], folder, tokenizer=tokenizer, overwrite=True)
-    manifest, inner = read_manifest(folder), spec.inner
-    check_fits(parse_config(spec.model), inner.sequence_length, manifest.vocab_size)
-    try:
-        for shard in manifest.shards:
-            shard.verify(folder / shard.file)
-    except (InvalidError, FileNotFoundError) as error:
-        raise OperatorError(f"{folder} is damaged ({error}); prepare the data again") from None
-    open_folder(spec, folder).held_out(1)
-    return folder
-
-
-def open_folder(spec: RunSpec, folder: Path) -> Corpus:
-    return Corpus(
-        read_manifest(folder),
-        lambda shard: folder / shard.file,
-        seed=spec.seed,
-        batch_size=spec.inner.batch_size,
-        sequence_length=spec.inner.sequence_length,
-    )
 
 
 def revise(spec: RunSpec, **changes: object) -> RunSpec:

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from node.owner.data.examples import fitting
 from node.tools.eval.checkpoint import Checkpoint
 from node.tools.eval.texts import Tokens
 from protocol.base.errors import OperatorError
 from protocol.training.config import LocalConfig
+from protocol.training.data.batch import trained_tokens
+from protocol.training.data.shards import without_flags
 from protocol.training.memory import CHUNK_LOGITS
 
 DEFAULT_LENGTH = 1024
@@ -47,19 +50,30 @@ def score(
 ) -> Score:
     if len(tokens.ids) < 2:
         raise OperatorError("there is no text to judge by; give some with --data")
-    checkpoint.check_tokens(int(tokens.ids.max()))
+    checkpoint.check_tokens(int(without_flags(tokens.ids).max()))
     pass_tokens = min(CHUNK_LOGITS // checkpoint.vocab_size, _PASS_TOKENS)
     evaluator = checkpoint.evaluator(LocalConfig(device, max(pass_tokens // length, 1)))
-    metrics = evaluator.metrics(_pages(torch.from_numpy(tokens.ids), length, max_tokens))
+    ids = torch.from_numpy(tokens.ids)
+    metrics = evaluator.metrics((_examples if tokens.examples else _pages)(ids, length, max_tokens))
+    counted = trained_tokens(ids[None]) if tokens.examples else len(ids)
     return Score(
         checkpoint.name,
         metrics.loss,
         math.exp(min(metrics.loss, 700)),
-        metrics.loss / math.log(2) * len(tokens.ids) / max(tokens.text_bytes, 1),
+        metrics.loss / math.log(2) * counted / max(tokens.text_bytes, 1),
         metrics.accuracy,
         metrics.tokens,
         length,
     )
+
+
+def _examples(tokens: Tensor, length: int, max_tokens: int) -> list[Tensor]:
+    """Each on its own, which suits every family. Of many, evenly spread ones."""
+    examples = fitting(tokens.numpy(), length + 1)[0]
+    if not examples:
+        raise OperatorError(f"every example is over {length} tokens; raise --sequence-length")
+    step = math.ceil(sum(map(len, examples)) / max_tokens)
+    return [torch.from_numpy(example)[None] for example in examples[::step]]
 
 
 def _pages(ids: Tensor, length: int, max_tokens: int) -> list[Tensor]:

@@ -10,6 +10,8 @@ import numpy as np
 import numpy.typing as npt
 from transformers import PreTrainedTokenizerBase
 
+from node.owner.data.chats.encoder import ChatEncoder
+from node.owner.data.chats.records import BadRecordError, Record
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.formats import BinaryFileError, Reading
 from node.owner.data.passages import MAX_HELD_OUT, cut, read_passages
@@ -28,6 +30,8 @@ class Tokens:
     name: str
     ids: npt.NDArray[np.int64]
     text_bytes: int
+    examples: bool = False
+    """Whether the ids carry flags. `text_bytes` is then that of the trained tokens."""
 
 
 def read_texts(
@@ -39,7 +43,9 @@ def read_texts(
     elif is_prepared(folder := Path(data).expanduser()):
         tokenizer = load_tokenizer(str(folder / TOKENIZER_FOLDER))
     else:
-        passages = _read_passages(data, reading)
+        passages, records = _read(data, reading)
+        if records:
+            return [_encode_chats(data, records, each.tokenizer) for each in checkpoints]
         return [_encode(data, passages, each.tokenizer) for each in checkpoints]
     held_out = _held_out(folder)
     return [_translate(held_out, tokenizer, each.tokenizer) for each in checkpoints]
@@ -64,6 +70,10 @@ def _translate(
 ) -> Tokens:
     if theirs.get_vocab() == tokenizer.get_vocab():
         return tokens
+    if tokens.examples:
+        raise OperatorError(
+            f"{tokens.name} is chats in another tokenizer's tokens; give their file with --data"
+        )
     ends = np.flatnonzero(tokens.ids == theirs.eos_token_id) + 1
     texts = (
         theirs.decode(ids.tolist(), skip_special_tokens=True) for ids in np.split(tokens.ids, ends)
@@ -81,22 +91,39 @@ def _held_out(folder: Path) -> Tokens:
             raise OperatorError(f"{folder} is damaged ({error}); prepare it again") from None
         parts.append(np.fromfile(folder / shard.file, manifest.dtype))
     size = sum(shard.text_bytes for shard in manifest.held_out)
-    return Tokens(f"the held-out text of {folder}", np.concatenate(parts), size)
+    return Tokens(f"the held-out text of {folder}", np.concatenate(parts), size, manifest.examples)
 
 
-def _read_passages(source: str, reading: Reading) -> list[Passage]:
-    passages, size = [], 0
+def _read(source: str, reading: Reading) -> tuple[list[Passage], list[Record]]:
+    passages, records, size = list[Passage](), list[Record](), 0
     for file in list_files([source]):
         try:
-            for passage, _ in read_passages(file, reading, _PASSAGE_LENGTH):
-                passages.append(passage)
-                size += len(passage.text)
+            for piece, _ in read_passages(file, reading, _PASSAGE_LENGTH):
+                if isinstance(piece, Record):
+                    records.append(piece)
+                    size += len(str(piece.values))
+                else:
+                    passages.append(piece)
+                    size += len(piece.text)
                 if size >= MAX_HELD_OUT:
-                    return passages
+                    return passages, records
         except BinaryFileError:
             if file.named:
                 raise
-    return passages
+    return passages, records
+
+
+def _encode_chats(name: str, records: list[Record], tokenizer: PreTrainedTokenizerBase) -> Tokens:
+    encoder, parts, size = ChatEncoder(tokenizer), [np.empty(0, np.int64)], 0
+    for record in records:
+        try:
+            example = encoder.encode(record)
+        except BadRecordError as error:
+            raise OperatorError(f"{record.place}: {error}; mend it") from None
+        if example:
+            parts.append(example.tokens.astype(np.int64))
+            size += example.text_bytes
+    return Tokens(f"the answers in {name}", np.concatenate(parts), size, examples=True)
 
 
 def _encode(name: str, passages: list[Passage], tokenizer: PreTrainedTokenizerBase) -> Tokens:

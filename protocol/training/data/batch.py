@@ -52,7 +52,8 @@ class Batch:
 
 def loss_mask(rows: Tensor) -> npt.NDArray[np.bool_]:
     """Whether each input's next token has a loss: `[rows, sequence_length]`."""
-    return np.logical_not(rows.numpy()[:, 1:] & (UNTRAINED | FIRST))
+    mask: npt.NDArray[np.bool_] = rows.numpy()[:, 1:] & (UNTRAINED | FIRST) == 0
+    return mask
 
 
 def trained_tokens(rows: Tensor) -> int:

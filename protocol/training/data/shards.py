@@ -27,6 +27,7 @@ MAX_SHARDS = 2**17
 MAX_SHARD_TOKENS = 2**30
 MAX_VOCAB_SIZE = 2**24
 MAX_SOURCES = 32
+SOURCE_NAME = "[A-Za-z0-9_-]{1,48}"
 DEFAULT_SHARD_TOKENS = 2**26
 
 TOKEN_ID = MAX_VOCAB_SIZE - 1
@@ -39,7 +40,6 @@ FIRST = 1 << 25
 Split = Literal["train", "held_out"]
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}\.bin")
-_SOURCE_NAME = re.compile(r"[A-Za-z0-9_-]{1,48}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _KEYS = {1: ["version", "dtype", "vocab_size", "train", "held_out"]}
 _KEYS[2] = [*_KEYS[1], "examples", "row_tokens", "sources"]
@@ -91,7 +91,7 @@ class Source:
     """The files of its held-out shards."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not _SOURCE_NAME.fullmatch(self.name):
+        if not isinstance(self.name, str) or not re.fullmatch(SOURCE_NAME, self.name):
             raise InvalidError("a source's name is not 1 to 48 letters, digits, _ or -")
         _check_count(f"the token count of {self.name}", self.tokens, 1, 2**50)
         if type(self.epochs) is not float or not 0 < self.epochs < math.inf:

@@ -59,7 +59,6 @@ def test_rows_that_share_one_long_value_take_its_memory_once():
 @pytest.mark.parametrize(
     ("name", "reading", "cause"),
     [
-        ("records.json", {}, r"record 1 has no field 'text'; name one of \['instruction'"),
         ("rows.csv", {"field": "body"}, r"name one of \['text', 'label'\]"),
         ("lfs-pointers", {}, "git lfs pull"),
         ("lfs-pointers", {"as_text": True}, "git lfs pull"),

@@ -11,7 +11,7 @@ import pytest
 from pyarrow import parquet
 from typer.testing import CliRunner
 
-from node.cli.owners import data_app as app
+from node.cli.data import app
 from node.owner.data.folder import read_manifest, unigram_entropy
 from node.owner.data.formats import Reading
 from node.owner.data.prepare import prepare
@@ -81,12 +81,12 @@ def test_one_small_file_still_has_a_held_out_split(tmp_path):
 
 def test_a_folder_is_read_without_its_binary_and_hidden_files(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("protocol.base.progress.QUIET_SECONDS", 0)
-    monkeypatch.setattr("node.cli.owners.set_up_logging", lambda: caplog.set_level("INFO"))
+    monkeypatch.setattr("node.cli.data.set_up_logging", lambda: caplog.set_level("INFO"))
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep/a.txt").write_text("".join(texts(20)))
     (tmp_path / "logo.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
     (tmp_path / ".env").write_text("hidden")
-    arguments = [str(tmp_path), "--out", str(tmp_path / "out")]
+    arguments = ["prepare", str(tmp_path), "--out", str(tmp_path / "out")]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert "logo.png" in result.stdout
     assert caplog.records[-1].progress.done == caplog.records[-1].progress.total

@@ -11,12 +11,14 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 from node.cli import observers
+from node.cli.display import printable
 from node.owner.data.prepare import prepare
 from node.owner.data.tokenizer import ByteEncoder
 from node.owner.spec_file import validate_spec
 from protocol.base.errors import OperatorError
 from protocol.spec.signed import dump_spec
 from protocol.training.model.causal_lm import fresh_weights, parse_config, save_model
+from tests.node.owner.data import chatty
 from tests.node.owner.recipes.families import FAMILIES
 
 SHARDS = "nodes/hotkey/run/data"
@@ -112,3 +114,40 @@ def test_a_mistake_gets_one_message(arguments, cause, home, monkeypatch):
     (home / "empty").touch()
     with pytest.raises(OperatorError, match=cause):
         node(*arguments.split())
+
+
+@pytest.fixture
+def chat_model(tmp_path):
+    config = parse_config(FAMILIES["llama"] | {"vocab_size": 300, "initializer_range": 0.3})
+    save_model(config, fresh_weights(config, 0), tmp_path / "model")
+    chatty.tokenizer().save_pretrained(tmp_path / "model")
+    return AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+
+
+def test_chats_are_scored_on_their_answers_alone(chat_model, tmp_path):
+    chatty.prepare(tmp_path, chatty.write(tmp_path / "chats.jsonl", chatty.squares(2)))
+    held_out = chatty.write(tmp_path / "second.jsonl", chatty.squares(2)[1:])
+    ids = torch.tensor(
+        [chatty.tokenizer().apply_chat_template(chatty.turns("Square 1", "It is 1"))["input_ids"]]
+    )
+    answer = len(chatty.tokenizer().encode("It is 1<|im_end|>\n"))
+    labels = ids.where(torch.arange(ids.shape[1]) >= ids.shape[1] - answer, -100)
+    for data in (tmp_path / "out", held_out):
+        (found,) = scores(tmp_path / "model", "--data", data)
+        assert found["loss"] == pytest.approx(chat_model(ids, labels=labels).loss.item(), 1e-5)
+        assert found["tokens"] == answer
+
+
+def test_a_chat_goes_through_the_template_and_remembers_its_turns(chat_model, tmp_path):
+    tokenizer, messages = chatty.tokenizer(), [{"role": "system", "content": "Be"}]
+    for turn in ("Hi", "More"):
+        messages.append({"role": "user", "content": turn})
+        ids = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        written = chat_model.generate(**ids, max_new_tokens=4, eos_token_id=[0, 2])[0]
+        answer = tokenizer.decode(written[ids["input_ids"].shape[1] :], skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": answer})
+    options = ["--chat", "--system", "Be", "--tokens", "4", "--temperature", "0"]
+    said = CliRunner().invoke(app, ["sample", str(tmp_path / "model"), *options], "Hi\n\nMore\n")
+    assert said.stdout == printable(f"{messages[2]['content']}\n{messages[4]['content']}\n")

@@ -1,0 +1,105 @@
+import csv
+import json
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+from transformers import AutoTokenizer, GenerationConfig
+
+from node.owner.data.folder import read_manifest
+from node.owner.data.resume import read_counts
+from protocol.base.errors import OperatorError
+from tests.node.owner.data import chatty
+from tests.node.owner.data.chatty import node_data, prepare, shown, squares, turns, write
+
+
+def as_csv(path, records):
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file).writerows([["messages"], *([json.dumps(r["messages"])] for r in records)])
+
+
+FILES = {
+    "chats.jsonl": write,
+    "chats.json": lambda path, records: path.write_text(json.dumps(records, indent=1)),
+    "chats.csv": as_csv,
+    "chats.parquet": lambda path, rows: parquet.write_table(pyarrow.Table.from_pylist(rows), path),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_chats_become_the_templates_own_ids_in_their_order(tmp_path, name):
+    FILES[name](tmp_path / name, records := squares(8))
+    assert "Examples 8, with a loss on" in prepare(tmp_path, tmp_path / name)
+    ids = chatty.tokenizer().apply_chat_template([each["messages"] for each in records])
+    del ids["input_ids"][1]  # It is held out.
+    assert [example["ids"] for example in shown(tmp_path)] == ids["input_ids"]
+    assert len(shown(tmp_path, limit=2)) == 2
+    assert "assistant ⟦It is 0<|im_end|> ⟧" in node_data("show", tmp_path / "out")
+    assert GenerationConfig.from_pretrained(tmp_path / "out/tokenizer").eos_token_id == [2, 0]
+
+
+def test_a_json_array_too_large_to_read_whole_is_streamed(tmp_path, monkeypatch):
+    monkeypatch.setattr("node.owner.data.formats.MAX_BYTES", 100)
+    monkeypatch.setattr("node.owner.data.formats._BLOCK", 64)
+    (path := tmp_path / "chats.json").write_text(text := json.dumps(squares(9), indent=2))
+    assert "Examples 9," in prepare(tmp_path, path)
+    path.write_text(text[:-30])
+    with pytest.raises(OperatorError, match="record 9 is not valid JSON"):
+        prepare(tmp_path, path, "--overwrite")
+
+
+def test_a_bad_record_is_named_or_skipped_and_long_ones_are_counted(tmp_path):
+    odd = [{"messages": turns("a")}, {"messages": turns("a", "b" * 99)}]
+    path = write(tmp_path / "chats.jsonl", [*squares(3), *odd])
+    with pytest.raises(OperatorError, match=r"chats.jsonl, line 4: it has no message.*--skip-bad"):
+        prepare(tmp_path, path)
+    said = prepare(tmp_path, path, "--skip-bad", "--max-length", 50)
+    assert f"1 example(s) are too long, and are left out: the first is {path}, line 5" in said
+    assert f"1 bad record(s) are left out: the first is {path}, line 4" in said
+
+
+def test_a_tokenizer_without_a_template_needs_a_named_one(tmp_path):
+    path = write(tmp_path / "chats.jsonl", squares(3))
+    with pytest.raises(OperatorError, match=r"chats, which need.*--tokenizer"):
+        node_data("prepare", path, "--out", tmp_path / "out")
+    with pytest.raises(OperatorError, match="no chat template; name one with --chat-template"):
+        prepare(tmp_path, path, template=None)
+    with pytest.raises(OperatorError, match="names no template; give chatml"):
+        prepare(tmp_path, path, "--chat-template", "chatlm", template=None)
+    assert "Warning" not in prepare(tmp_path, path, "--chat-template", "zephyr", template=None)
+    saved = AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer")
+    assert saved.apply_chat_template(turns("a"), tokenize=False) == "<|user|>\na<|end|>\n"
+    (tmp_path / "bare.jinja").write_text("{% for m in messages %}{{ m.content }} {% endfor %}")
+    said = prepare(tmp_path, path, "--chat-template", tmp_path / "bare.jinja", "--overwrite")
+    assert "In 3 example(s) no special token ends the answer" in said
+
+
+def test_a_template_rendered_by_hand_draws_a_warning_and_has_a_flag(tmp_path):
+    texts = chatty.tokenizer().apply_chat_template(
+        [each["messages"] for each in squares(30)], tokenize=False
+    )
+    path = write(tmp_path / "text.jsonl", [{"text": text} for text in texts])
+    assert "100% of the text quotes the tokenizer's special tokens" in prepare(tmp_path, path)
+    assert 1 not in shown(tmp_path)[0]["ids"]
+    assert "Warning" not in prepare(tmp_path, path, "--special-tokens", "--overwrite")
+    assert shown(tmp_path)[0]["ids"] == [*chatty.tokenizer().encode(texts[0]), 0]
+
+
+def test_a_text_field_is_still_read_unless_chats_are_asked_for(tmp_path):
+    path = write(tmp_path / "both.jsonl", [each | {"text": "word " * 20} for each in squares(30)])
+    assert "Pass --chats" in prepare(tmp_path, path)
+    assert not read_manifest(tmp_path / "out").examples
+    assert "Examples 30," in prepare(tmp_path, path, "--chats", "--overwrite")
+
+
+def test_chats_resume_to_the_same_shards_and_counts(tmp_path):
+    first = write(tmp_path / "a.jsonl", squares(120))
+    second = write(tmp_path / "b.jsonl", [{"text": "stray"}])
+    with pytest.raises(OperatorError, match=r"b.jsonl has text, after chats.*--weights"):
+        prepare(tmp_path, first, second, "--shard-tokens", 1024)
+    assert list(tmp_path.glob("out/train-*.bin"))
+    write(second, squares(5))
+    prepare(tmp_path, first, second, "--shard-tokens", 1024)
+    prepare(tmp_path / "again", first, second, "--shard-tokens", 1024)
+    assert read_manifest(tmp_path / "out") == read_manifest(tmp_path / "again/out")
+    assert read_counts(tmp_path / "out") == read_counts(tmp_path / "again/out")
