@@ -16,12 +16,12 @@ from validator.screening.norms import Candidate
 
 SKETCH_ROUNDS = 4
 IDENTICAL = 0.999
-OWN_LIMIT = 0.95
-"""An honest miner that has just joined can repeat itself at 0.9. Lesser replays fail audits."""
+OWN_LIMIT = 0.98
+"""An honest miner that has just joined can repeat itself at 0.96. Lesser replays fail audits."""
 CLOSING = 0.5
 """A copy has closed this share of the gap between the others' likeness and 1. With few others
 their likeness is a rough guess, and the share is that much larger."""
-ALL_ALIKE, NEARLY_IDENTICAL = 0.8, 0.99
+ALL_ALIKE, NEARLY_IDENTICAL = 0.6, 0.99
 """Where honest miners are that alike, they scatter over most of the gap that is left."""
 
 
