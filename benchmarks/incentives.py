@@ -1,7 +1,7 @@
-"""Is honest training the best-paid strategy? Swarms of six honest miners and up to six cheaters.
+"""Is honest training the best-paid strategy? Swarms of five honest miners and up to six cheaters.
 
-Even seeds use the dense codec, odd ones the sparse.
-Finished swarms are cached.
+Even seeds use the dense codec, odd ones the sparse. Cheaters join in round 1 or, under two seeds in
+four, once the run has settled. Finished swarms are cached.
 """
 
 import math
@@ -20,16 +20,16 @@ from protocol.training.config import InnerConfig
 from protocol.update.config import MUON_MOMENTUM, PRESETS, TUNED
 
 NAME = "incentives"
-SEEDS = (10, 11, 12, 13, 14)
+SEEDS = (10, 11, 12, 13)
 """The thresholds were set on seeds from 100 up."""
-HONEST = ("honest", "honest", "honest", "honest", "slow", "fast")
+HONEST = ("honest", "honest", "honest", "slow", "fast")
 CRUDE = ("noise", "zero", "flip", "scale", "spike", "lazy")
 SLY = ("copy", "echo", "wrong-data", SIBLING, "twin", "on-off")
 STUBBORN = ("padded", "boast", "poison", "poison", "poison")
 """Aimed at what the screening misses."""
-FITFUL = ("flicker", "flicker", "flicker")
-"""They get few audits, since their hope is to be audited in an honest round."""
-LOUD = ("braggart",)
+THRIFTY = ("braggart", "skimmer", "flicker", "shallow", "receipts-only", "audit-trained")
+"""Aimed at receipts, and at the mark test."""
+ROUNDS, SETTLED = 20, 11
 AUDIT_ROWS = (IncentiveSpec().audit_rows, SPARSE_AUDIT_ROWS)
 RULES = {
     "version-1": tuple(
@@ -53,14 +53,24 @@ def setups(rules: str, seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
     def setup(seed: int, cast: tuple[str, ...], audits: int, validators: int = 1) -> Setup:
         inner, update = RULES[rules][seed % 2]
         config = {"audits": audits, "audit_rows": AUDIT_ROWS[seed % 2]}
-        return Setup(HONEST + cast, inner, update, seed, rounds, 12, validators, incentives=config)
+        joins = min(SETTLED, rounds - 5) if seed % 4 >= 2 else 1
+        return Setup(
+            HONEST + cast,
+            inner,
+            update,
+            seed,
+            rounds,
+            12,
+            validators,
+            joins=joins,
+            incentives=config,
+        )
 
     for seed in seeds:
-        yield setup(seed, SLY, IncentiveSpec().audits, validators=2)
-        yield setup(seed, STUBBORN, IncentiveSpec().audits, validators=2)
-        yield setup(seed, FITFUL, 2)
-        yield setup(seed, LOUD, 2)
-        yield setup(seed, CRUDE, 2)
+        yield setup(seed, THRIFTY, 6, validators=2)
+        yield setup(seed, SLY, 4)
+        yield setup(seed, STUBBORN, 2)
+        yield setup(seed, CRUDE, 1)
         yield setup(seed, (), 0)
 
 
@@ -74,13 +84,13 @@ def measure(setup: Setup, until: float = math.inf) -> Outcome | None:
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
-    flags.add_argument("--rules", choices=RULES, default="version-1")
+    flags.add_argument("--rules", choices=RULES, default="tuned")
     flags.add_argument("--workers", type=int, default=2)
     flags.add_argument("--seconds", type=float, default=math.inf, help="then start no new swarm")
     args = flags.parse_args()
     Cache(NAME, args.fresh)
     manifest()
-    seeds, rounds = (args.seeds[:1], 6) if args.quick else (args.seeds, 30)
+    seeds, rounds = (args.seeds[:1], 6) if args.quick else (args.seeds, ROUNDS)
     wanted = list(setups(args.rules, seeds, rounds))
     with ProcessPoolExecutor(args.workers) as pool:
         found = pool.map(partial(measure, until=time.time() + args.seconds), wanted)

@@ -9,15 +9,17 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any
 
-from benchmarks.incentives_swarm import SIBLING, SPEEDS, Setup
+from benchmarks.incentives_swarm import SIBLING, SPEEDS, Setup, hotkey_of
 from benchmarks.report import Spread
 from node.devnet.misbehaving.cheats import CHEATS
-from protocol.messages import Audit, Verdict
+from protocol.messages import Audit, ReceiptCheck, Verdict
+from protocol.spec import RunSpec
 from validator.history import History
 from validator.weights import shares
+from validator.weights.pay import pay
 
 HONEST = ("honest", *SPEEDS)
-EARLY_ROUNDS = 5
+CAREERS = (2, 6)
 
 Row = dict[str, Any]
 
@@ -31,7 +33,19 @@ class Outcome:
     @cached_property
     def weights(self) -> list[list[list[float]]]:
         """By validator, round and UID."""
+        spec, neurons = self.setup.spec, self.setup.neurons
+        found = [[shares(spec, each, neurons) for each in own] for own in self.histories]
+        return [[[row.get(n.uid, 0.0) for n in neurons] for row in own] for own in found]
+
+    @cached_property
+    def histories(self) -> list[list[History]]:
+        """By validator and round."""
         return [list(self._replay(validator)) for validator in range(self.setup.validators)]
+
+    @property
+    def played(self) -> Sequence[Mapping[str, Any]]:
+        """The rounds in which everybody took part."""
+        return self.rounds[self.setup.joins - 1 :]
 
     @property
     def codec(self) -> str:
@@ -56,27 +70,54 @@ class Outcome:
 
         return mean(self._party(kind)) / mean(self.uids("honest"))
 
-    def unluckiest(self) -> float:
-        """Among the honest miners of equal work, the lowest pay as a share of the highest."""
-        pays = [sum(row[uid] for row in self.weights[0]) for uid in self.uids("honest")]
-        return min(pays) / max(pays)
+    def per_compute(self, kind: str, length: int | None = None) -> float:
+        """All that a career of so many rounds is ever paid, over its compute; 1 for honest work.
+
+        It is paid as in a subnet whose total pay is steady, and on after it leaves. While it is
+        barred it stays idle, and spends nothing.
+        """
+        spec, first = self.setup.spec, self.setup.joins - 1
+        span = range(first, min(first + (length or self.setup.rounds), self.setup.rounds))
+        earned = spent = 0.0
+        for uid in self._party(kind):
+            pays = [_pay(spec, self.histories[0][n], uid) for n in span]
+            earned += sum(pays) + pays[-1] * (spec.incentives.memory_rounds - 1)
+            rounds = (self.rounds[n] for n in span)
+            spent += sum(
+                e["trained"][uid] for e in rounds if e["verdicts"][uid]["code"] != "barred"
+            )
+        return earned / self.setup.inner.page_tokens / spent if spent else math.nan
+
+    def lost(self, *kinds: str) -> list[float]:
+        """For each of these miners, the share of its pay that it lost to any check."""
+        spec, losses = self.setup.spec, []
+        decay = 1 - 1 / spec.incentives.memory_rounds
+        for uid in self.uids(*kinds):
+            due = whole = 0.0
+            for each in self.rounds:
+                if each["sealed"] and uid < len(each["trained"]):
+                    due = decay * due + (1 - decay) * each["trained"][uid]
+                whole += due * self.setup.inner.page_tokens
+            losses.append(1 - sum(_pay(spec, each, uid) for each in self.histories[0]) / whole)
+        return losses
 
     def effort(self, kind: str) -> float:
-        """One miner's real training, where an honest miner's is 1."""
-        pages = fmean(each["trained"][uid] for each in self.rounds for uid in self._party(kind))
+        """One miner's compute, where an honest miner's is 1."""
+        pages = fmean(each["trained"][uid] for each in self.played for uid in self._party(kind))
         return pages / self.setup.steps
 
-    def rejections(self, *kinds: str, rounds: slice = slice(None)) -> list[bool]:
-        return [
-            each["verdicts"][uid]["rejected"]
-            for each in self.rounds[rounds]
-            for uid in self.uids(*kinds)
-        ]
+    def rejections(self, *kinds: str) -> list[bool]:
+        uids = self.uids(*kinds)
+        return [v["rejected"] for e in self.rounds for v in e["verdicts"] if v["uid"] in uids]
 
     def failed_audits(self, *kinds: str) -> list[bool]:
-        hotkeys = {self.setup.neurons[uid].hotkey for uid in self.uids(*kinds)}
+        hotkeys = {hotkey_of(uid) for uid in self.uids(*kinds)}
         audits = (audit for each in self.rounds for found in each["audits"] for audit in found)
         return [not audit["passed"] for audit in audits if audit["hotkey"] in hotkeys]
+
+    def receipts(self, *kinds: str) -> list[Mapping[str, Any]]:
+        hotkeys = {hotkey_of(uid) for uid in self.uids(*kinds)}
+        return [check for e in self.rounds for check in e["receipts"] if check["hotkey"] in hotkeys]
 
     def cosines(self) -> list[float]:
         """Between the weights of each two validators, in each round."""
@@ -86,15 +127,20 @@ class Outcome:
             for a, b in zip(one, other, strict=True)
         ]
 
-    def _replay(self, validator: int) -> Iterator[list[float]]:
-        history, spec, neurons = History(), self.setup.spec, self.setup.neurons
+    def _replay(self, validator: int) -> Iterator[History]:
+        history = History()
         for round, each in enumerate(self.rounds, 1):
             if each["sealed"]:
                 verdicts = [Verdict.model_validate(verdict) for verdict in each["verdicts"]]
                 audits = [Audit.model_validate(audit) for audit in each["audits"][validator]]
-                history = history.after(round, verdicts, audits)
-            weights = shares(spec, history, neurons)
-            yield [weights.get(neuron.uid, 0.0) for neuron in neurons]
+                checks = [ReceiptCheck.model_validate(check) for check in each["receipts"]]
+                history = history.after(round, verdicts, audits, checks)
+            yield history
+
+
+def _pay(spec: RunSpec, history: History, uid: int) -> float:
+    record = history.miners.get(hotkey_of(uid))
+    return pay(spec.incentives, history, record) if record else 0.0
 
 
 def tables(outcomes: Sequence[Outcome]) -> dict[str, list[Row]]:
@@ -103,11 +149,12 @@ def tables(outcomes: Sequence[Outcome]) -> dict[str, list[Row]]:
         by_codec[outcome.codec].append(outcome)
     groups = sorted(by_codec.items())
     return {
-        "Cheaters, where an honest miner is 1": list(_cheaters(groups)),
+        "Cheaters' pay for their compute, where an honest miner's is 1: the best seed": list(
+            _cheaters(groups)
+        ),
         "Honest miners": [_honest(codec, runs) for codec, runs in groups],
         "Held-out loss, against the honest miners alone": list(_harm(groups)),
         "Cosines of validators' weights": [_agreement(*group) for group in groups],
-        "A validator's cost in a round": [_cost(*group) for group in groups],
     }
 
 
@@ -119,31 +166,28 @@ def _cheaters(groups: Groups) -> Iterator[Row]:
         for codec, all_runs in groups:
             if not (runs := [run for run in all_runs if kind in run.cheats]):
                 continue
-            per_token = [run.earned(kind) / run.effort(kind) for run in runs if run.effort(kind)]
-            early = slice(EARLY_ROUNDS - 1, EARLY_ROUNDS)
-            yield {
+            row = {
                 "kind": kind,
                 "codec": codec,
-                "seeds": len(runs),
-                "training": f"{fmean(run.effort(kind) for run in runs):.2f}",
-                "pay per token": f"{Spread.of(per_token):.2f}" if per_token else None,
-                f"weight in round {EARLY_ROUNDS}": _most(run.earned(kind, early) for run in runs),
-                "last weight": _most(run.earned(kind, slice(-1, None)) for run in runs),
-                "rejected": f"{fmean(fmean(run.rejections(kind)) for run in runs):.0%}",
+                "compute": f"{fmean(r.effort(kind) for r in runs):.2f}",
             }
+            for length in (*CAREERS, None):
+                found = [run.per_compute(kind, length) for run in runs if run.effort(kind)]
+                row[f"{length or 'all'} rounds"] = _most(found) if found else None
+            yield row | {"last weight": _most(run.earned(kind, slice(-1, None)) for run in runs)}
 
 
 def _honest(codec: str, runs: Sequence[Outcome]) -> Row:
-    half = runs[0].setup.rounds // 2
+    checks = [check for run in runs for check in run.receipts(*HONEST)]
     return {
         "codec": codec,
-        "rejected, first half": _count(r.rejections(*HONEST, rounds=slice(half)) for r in runs),
-        "second half": _count(r.rejections(*HONEST, rounds=slice(half, None)) for r in runs),
-        "4 times slower": _count(run.rejections("slow") for run in runs),
-        "failed audits": _count(run.failed_audits(*HONEST) for run in runs),
-        "pay for twice the work": f"{Spread.of([run.earned('fast') for run in runs]):.2f}",
-        "for a quarter": f"{Spread.of([run.earned('slow') for run in runs]):.2f}",
-        "unluckiest of four": f"{min(run.unluckiest() for run in runs):.2f}",
+        "rejected": _count(run.rejections(*HONEST) for run in runs),
+        "failed mark tests": _count(run.failed_audits(*HONEST) for run in runs),
+        "receipts false": _count([[check["outcome"] == "false" for check in checks]]),
+        "proven": f"{fmean(check['outcome'] == 'proven' for check in checks):.0%}",
+        "pay lost to receipts": f"{fmean(1 - check['paid'] for check in checks):.2%}",
+        "to all checks": f"{fmean(loss for run in runs for loss in run.lost(*HONEST)):.2%}",
+        "by the fast miner": f"{fmean(loss for run in runs for loss in run.lost('fast')):.2%}",
     }
 
 
@@ -174,26 +218,8 @@ def _agreement(codec: str, runs: Sequence[Outcome]) -> Row:
     }
 
 
-def _cost(codec: str, runs: Sequence[Outcome]) -> Row:
-    """A forward pass is over one page. Training on a page costs about three."""
-    attacked = [run for run in runs if run.setup.validators > 1]
-    rounds, batch = (
-        [each for run in attacked for each in run.rounds],
-        runs[0].setup.inner.batch_size,
-    )
-    screening = [each["screening_rows"] / batch for each in rounds]
-    audited = [len(e["audits"][0]) * max(e["bytes"]) + e["result_bytes"] for e in rounds]
-    return {
-        "codec": codec,
-        "forward passes, screening": f"{fmean(screening):.0f} (at most {max(screening):.0f})",
-        "audits": f"{fmean(each['audit_rows'] for each in rounds) / batch:.0f}",
-        "kB fetched, coordinator": f"{fmean(sum(each['bytes']) for each in rounds) / 1e3:.0f}",
-        "other validators": f"{fmean(audited) / 1e3:.0f}",
-    }
-
-
 def _most(values: Iterable[float]) -> str:
-    return f"{max(values):.3f}"
+    return f"{max(values):.2f}"
 
 
 def _count(groups: Iterable[Sequence[bool]]) -> str:

@@ -1,8 +1,10 @@
 """One swarm of the incentives benchmark: real training, cheaters, and the product's validator."""
 
+import asyncio
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from statistics import median
@@ -14,22 +16,28 @@ from torch import Tensor
 from benchmarks.lab import CPU, MODEL, GlobalState, Lab, Miner
 from node.devnet.misbehaving.cheats import CHEATS, Cheat, Seen, decode
 from protocol.base.interfaces import Neuron
-from protocol.messages import Audit, Status, Verdict
+from protocol.messages import Audit, ReceiptCheck, Status, Verdict
 from protocol.spec import IncentiveSpec, RunSpec
-from protocol.training.config import InnerConfig, RateSchedule
+from protocol.training.config import RECEIPT_BYTES, InnerConfig, RateSchedule
+from protocol.training.data.pages import Place
 from protocol.training.evaluator import Evaluator
+from protocol.training.receipts import salt_of
 from protocol.update.config import UpdateConfig
 from protocol.update.rule import UpdateRule
 from validator.auditing.mark_test import Auditor
+from validator.auditing.receipt_scores import Question, load_midpoint, questions
+from validator.auditing.round_receipts import ReceiptRound
 from validator.history import History
 from validator.history.standing import grade_audits
 from validator.measuring.inputs import Base, Claim, Contribution
 from validator.screening.screener import Screener, Screening
 
 SPEEDS = {"slow": 0.25, "fast": 2.0}
-OVERLAP = 0.1
+OVERLAP = 0.4
+"""The share of a round that passes before the last one is applied, as in a planned run."""
 SHORT_OF_TIME_EVERY = 5
 """In one round of so many, the second validator has the time for only half of its audits."""
+FOUNDERS = 5
 SIBLING = "sibling"
 """The UID of a pair of twins that does the training."""
 
@@ -46,6 +54,8 @@ class Setup:
     """Of an honest miner in a round."""
     validators: int = 1
     schedule: RateSchedule = field(default_factory=RateSchedule)
+    joins: int = 1
+    """The round in which all but the first `FOUNDERS` UIDs join."""
     incentives: Mapping[str, int] = field(default_factory=dict)
 
     @property
@@ -60,15 +70,7 @@ class Setup:
 
 
 def hotkey_of(uid: int) -> str:
-    return chr(ord("a") + uid + (uid >= 11)) * 47
-
-
-class CountingEvaluator(Evaluator):
-    rows = 0
-
-    def token_losses(self, rows: Tensor) -> Tensor:
-        self.rows += len(rows)
-        return super().token_losses(rows)
+    return "".join("abcdefgh"[int(digit, 8)] for digit in f"{uid:03o}").ljust(47, "z")
 
 
 class Player:
@@ -76,32 +78,44 @@ class Player:
 
     def __init__(self, setup: Setup, lab: Lab, rule: UpdateRule, uid: int) -> None:
         self.kind = setup.kinds[uid]
-        self.miner = Miner(lab, rule, hotkey_of(uid))
+        self._trainer = lab.trainer() if setup.spec.has_receipts else None
+        self.miner = Miner(lab, rule, hotkey_of(uid), self._trainer)
         self.cheat = CHEATS.get(self.kind, Cheat())
         self.pages = round(setup.steps * SPEEDS.get(self.kind, 1) * self.cheat.boast)
         self.generator = torch.Generator().manual_seed(setup.seed * 256 + uid)
+        self.receipts = bytearray()
+        self._guess = random.Random(setup.seed * 256 + uid).randbytes
+        self._steps = 0
 
-    def train(self, round: int, weights: Tensor, rate_factor: float) -> int:
-        """Returns how many pages it really trained on."""
+    def train(self, round: int, weights: Tensor, rate_factor: float) -> float:
+        """Returns its compute, in honest steps."""
         cheat, miner, trained = self.cheat.in_round(round), self.miner, 0
+        salt = salt_of(miner.hotkey, "lab")
+        size = miner.lab.inner.batch_size * RECEIPT_BYTES
+        self.receipts = bytearray(self._guess(self.pages * size))
         for page in range(self.pages):
             if page == math.floor(OVERLAP * self.pages):
                 miner.apply(weights)
             if cheat.trains_on(round * self.pages + page):
                 rows = miner.lab.corpus.page(cheat.pages_of(miner.hotkey), round, "lab", page)
-                miner.trainer.step(rows, rate_factor)
-                trained += 1
-        return trained
+                if self._trainer is None:  # the lab's faster one, which makes no receipts
+                    miner.trainer.step(rows, rate_factor)
+                elif (
+                    made := cheat.step(self._trainer, self._steps, rows, rate_factor, salt)
+                ) is not None:
+                    self.receipts[page * size : (page + 1) * size] = made.numpy().tobytes()
+                trained, self._steps = trained + 1, self._steps + 1
+        return trained * cheat.step_cost
 
 
 class Swarm:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, lab: Lab | None = None) -> None:
         self.setup = setup
-        self.lab = Lab(setup.inner, setup.seed)
+        self.lab = lab or Lab(setup.inner, setup.seed)
         self.state = GlobalState(self.lab, setup.update)
         self.rule = self.state.rule
-        self.players = [Player(setup, self.lab, self.rule, uid) for uid in range(len(setup.kinds))]
-        self.evaluator = CountingEvaluator(self.lab.model, CPU)
+        self.players: list[Player] = []
+        self.evaluator = Evaluator(self.lab.model, CPU)
         parts = (setup.spec, self.rule, self.evaluator, self.lab.corpus)
         self.screener, self.auditor = Screener(*parts, secret=str(setup.seed)), Auditor(*parts)
         self.histories = [History() for _ in range(setup.validators)]
@@ -111,6 +125,10 @@ class Swarm:
     def play(self, round: int) -> dict[str, Any]:
         """What happened, as JSON data from which every figure is worked out later."""
         weights, share = self.state.weights(), self.setup.schedule.share(round)
+        present = self.setup.kinds[: None if round >= self.setup.joins else FOUNDERS]
+        for uid in range(len(self.players), len(present)):
+            self.players.append(Player(self.setup, self.lab, self.rule, uid))
+            self.players[-1].miner.apply(weights)
         trained = [player.train(round, weights, share) for player in self.players]
         payloads = self._contribute(round)
         tokens = self.setup.inner.page_tokens
@@ -118,34 +136,33 @@ class Swarm:
             Contribution(player.miner.hotkey, player.pages * tokens, parts.__getitem__)
             for player, parts in zip(self.players, payloads, strict=True)
         ]
-        self.evaluator.rows = 0
         screening = self.screener.screen(
             round, self.base, contributions, self._entropy(round), self.histories[0]
         )
-        screening_rows, self.evaluator.rows = self.evaluator.rows, 0
         verdicts = [_verdict(uid, each, screening) for uid, each in enumerate(contributions)]
         merged = [contributions[verdict.uid] for verdict in verdicts if verdict.merged]
-        audits, audit_rows = self._audits(round, merged)
+        audits = self._audits(round, merged)
+        before = list(self.state.pieces)
         self._apply(round, screening, payloads)
+        checks = asyncio.run(self._check_receipts(round, merged, before))
         if merged:
             pairs = zip(self.histories, audits, strict=True)
-            self.histories = [history.after(round, verdicts, found) for history, found in pairs]
+            self.histories = [
+                history.after(round, verdicts, found, checks) for history, found in pairs
+            ]
         return {
             "sealed": bool(merged),
             "trained": trained,
             "verdicts": [verdict.model_dump(mode="json") for verdict in verdicts],
             "audits": [[audit.model_dump() for audit in found] for found in audits],
-            "screening_rows": screening_rows,
-            "audit_rows": audit_rows,
-            "bytes": [sum(map(len, parts)) for parts in payloads],
-            "result_bytes": sum(map(len, screening.reduced)),
+            "receipts": [each.model_dump(mode="json") for each in checks],
         }
 
     def _contribute(self, round: int) -> list[list[bytes]]:
         """Cheaters are granted more than they could know: this round's usual norm."""
         honest = [player.miner.contribute() for player in self.players]
         updates = [decode(self.rule, parts) for parts in honest]
-        by_kind = list(zip(self.setup.kinds, updates, strict=True))
+        by_kind = list(zip(self.setup.kinds, updates, strict=False))
         usual = [update for kind, update in by_kind if kind == "honest"]
         norm, result, sent = median(float(each.norm()) for each in usual), self._result(), []
         for player, parts, update in zip(self.players, honest, updates, strict=True):
@@ -161,8 +178,8 @@ class Swarm:
         parts = range(self.rule.layout.parts)
         return torch.cat([self.rule.decode_result(index, part(index)) for index in parts])
 
-    def _audits(self, round: int, merged: Sequence[Contribution]) -> tuple[list[list[Audit]], int]:
-        """Each validator's audits, and the rows that the first put through its model.
+    def _audits(self, round: int, merged: Sequence[Contribution]) -> list[list[Audit]]:
+        """Each validator's mark tests.
 
         An audit is a pure function of the round, so one that several draw is computed once.
         """
@@ -174,14 +191,41 @@ class Swarm:
             pages = [Claim(round, "lab", claims[hotkey] // self.setup.inner.page_tokens)]
             return self.auditor.measure(round, self.base, by_hotkey[hotkey], pages, entropy)
 
-        audits, rows = [], []
+        audits = []
         for validator, history in enumerate(self.histories):
             drawn = self.auditor.draw(round, list(by_hotkey), history, entropy)
             if validator and (round + self.setup.seed) % SHORT_OF_TIME_EVERY == 0:
                 drawn = drawn[: len(drawn) // 2]
             audits.append(grade_audits(history, [measure(hotkey) for hotkey in drawn], claims))
-            rows.append(self.evaluator.rows)
-        return audits, rows[0]
+        return audits
+
+    async def _check_receipts(
+        self, round: int, merged: Sequence[Contribution], before: Sequence[bytes]
+    ) -> list[ReceiptCheck]:
+        spec, corpus = self.setup.spec, self.lab.corpus
+        players = {player.miner.hotkey: player for player in self.players}
+
+        async def ask(hotkey: str, count: int) -> list[Question]:
+            claims, committed = (
+                [Claim(round, "lab", players[hotkey].pages)],
+                players[hotkey].receipts,
+            )
+            return questions(
+                corpus, hotkey, claims, bytes(committed), self._entropy(round, 1), count
+            )
+
+        async def read(places: Sequence[Place]) -> Tensor:
+            return corpus.read(places)
+
+        async def on_model(work: Callable[[Evaluator], None]) -> None:
+            for index, piece in enumerate(before):
+                load_midpoint(self.rule, self.evaluator, index, piece, self.base.piece(index))
+            work(self.evaluator)
+
+        claims = {each.hotkey: each.tokens for each in merged if spec.has_receipts}
+        receipts = ReceiptRound(spec.incentives, claims, ask, read, on_model)
+        await receipts.run(claims)
+        return receipts.checks()
 
     def _apply(self, round: int, screening: Screening, payloads: Sequence[list[bytes]]) -> None:
         for player, parts in zip(self.players, payloads, strict=True):

@@ -99,10 +99,12 @@ class Lab:
 
 
 class Miner:
-    def __init__(self, lab: Lab, rule: UpdateRule, hotkey: str) -> None:
+    def __init__(
+        self, lab: Lab, rule: UpdateRule, hotkey: str, trainer: Trainer | None = None
+    ) -> None:
         self.lab = lab
         self.hotkey = hotkey
-        self.trainer = lab.kernel() if lab.inner.optimizer == "muon" else lab.trainer()
+        self.trainer = trainer or (lab.kernel() if lab.inner.optimizer == "muon" else lab.trainer())
         self.feedback = ErrorFeedback(rule)
         self.feedback.reset(lab.first_weights)
         self.pages_drawn = 0

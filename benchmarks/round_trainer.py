@@ -34,7 +34,7 @@ class SleepingTrainer(Trainer):
         self._size = STEP_SIZE * (1 + miner / 10)
         self._round = 0
 
-    def step(self, page: Tensor, rate_factor: float) -> None:
+    def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> None:
         time.sleep(STEP_SECONDS)
         self._await_snapshot()
         steps = self.progress[0]

@@ -13,6 +13,7 @@ from protocol.base.reasons import Code
 from protocol.messages import Manifest, Member, Seal
 from protocol.messages.reduction import check_parts, open_manifest
 from protocol.run import Round, Run
+from protocol.training.config import MAX_RECEIPTS, RECEIPT_BYTES
 from protocol.update.rule import UpdateRule
 
 MAX_MERGE_WEIGHT = 1.5
@@ -45,6 +46,19 @@ def check_manifest(
         sum(counts) * run.spec.inner.page_tokens,
     ):
         raise InvalidError("inner_step and tokens do not add up to its page_counts")
+    _check_receipts(run, manifest)
+
+
+def _check_receipts(run: Run, manifest: Manifest) -> None:
+    rows = manifest.inner_step * run.spec.inner.batch_size if run.spec.has_receipts else 0
+    if rows > MAX_RECEIPTS:
+        raise InvalidError(f"it claims {rows:,} rows, and a claim may have {MAX_RECEIPTS:,}")
+    length = manifest.receipts.length if manifest.receipts else None
+    if length != (rows * RECEIPT_BYTES or None):
+        raise InvalidError(
+            f"it names {length or 0:,} bytes of receipts, and its claim calls for "
+            f"{rows * RECEIPT_BYTES:,}"
+        )
 
 
 def check_seal(

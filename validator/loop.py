@@ -213,7 +213,9 @@ class Validator:
         self, judged: Judged, findings: Findings, qualities: tuple[Quality | None, Quality | None]
     ) -> Report:
         peer, records = self.peer, self.records
-        records.note_round(judged.round, judged.verdicts, findings.audits)
+        checks = findings.checks if peer.run.spec.version >= 2 else None
+        receipts = checks.receipts if checks else ()
+        records.note_round(judged.round, judged.verdicts, findings.audits, receipts)
         report = Report(
             version=peer.run.spec.version,
             run=peer.run.id,
@@ -227,6 +229,7 @@ class Validator:
             train=qualities[1],
             grad_norm=judged.grad_norm,
             disputes=tuple(findings.disputes[:16]),
+            checks=checks,
         )
         records.add(peer.signer.sign(report))
         self.steps.own_publisher.job.request()

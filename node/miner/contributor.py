@@ -16,6 +16,7 @@ from torch import Tensor
 from node.miner import state_file
 from node.miner.inner_loop import Claims, InnerLoop
 from node.miner.migration import migrate
+from node.miner.receipt_book import ReceiptBook
 from node.miner.saver import Saver
 from node.miner.training_thread import TrainingThread
 from protocol.base.errors import InvalidError, NotFoundError
@@ -56,6 +57,7 @@ class Contributor:
         self._me = signer.address
         self._rule, self._store = state.rule, state.store
         self.inner_loop = inner_loop
+        inner_loop.book = ReceiptBook.of(run.spec, self._me)
         self.thread = thread
         self.feedback = ErrorFeedback(self._rule, _gpu_of(inner_loop))
         self.pending: Signed[Manifest] | None = None
@@ -104,15 +106,15 @@ class Contributor:
         inner_loop, local = self.inner_loop, self._scratch
         begin = await self._beginning(round.number + 1)
 
-        def cut() -> tuple[Claims, StepStats, Callable[[], None]]:
-            claims, trainer = inner_loop.take_claims(), inner_loop.trainer
+        def cut() -> tuple[Claims, bytes, StepStats, Callable[[], None]]:
+            (claims, receipts), trainer = inner_loop.take_claims(), inner_loop.trainer
             self._digests = dict(inner_loop.digests)
             begin()
             copied = trainer.snapshot_weights(local)
-            return claims, inner_loop.take_stats(), copied
+            return claims, receipts, inner_loop.take_stats(), copied
 
         with self._change():
-            claims, stats, copied = await self.thread.between_steps(cut)
+            claims, receipts, stats, copied = await self.thread.between_steps(cut)
             await asyncio.to_thread(copied)
             if not claims:
                 return None
@@ -120,11 +122,13 @@ class Contributor:
             payloads = await asyncio.to_thread(self.encode, round, local)
             try:
                 parts = await asyncio.to_thread(self._store_parts, round, payloads)
+                if receipts:
+                    await self._store.add(receipts)
             except OSError:
                 await asyncio.to_thread(self._give_back_payloads, payloads)
-                await self.thread.between_steps(lambda: inner_loop.return_claims(claims))
+                await self.thread.between_steps(lambda: inner_loop.return_claims(claims, receipts))
                 raise
-            manifest = self.describe(round, claims, parts, stats)
+            manifest = self.describe(round, claims, parts, receipts, stats)
             self._set_pending(self._signer.sign(manifest))
         self._journal.note_training(
             manifest.tokens, stats.loss if stats.steps > stats.skipped else None
@@ -137,7 +141,12 @@ class Contributor:
         return self.feedback.contribute(local)
 
     def describe(
-        self, round: Round, claims: Claims, parts: Sequence[BlobRef], stats: StepStats
+        self,
+        round: Round,
+        claims: Claims,
+        parts: Sequence[BlobRef],
+        receipts: bytes,
+        stats: StepStats,
     ) -> Manifest:
         run, steps = self._run, sum(claims.values())
         return Manifest(
@@ -151,6 +160,7 @@ class Contributor:
             page_counts=tuple(claims.values()),
             parts=tuple(parts),
             grad_norm=stats.grad_norm if stats.steps and math.isfinite(stats.grad_norm) else None,
+            receipts=BlobRef.of(receipts) if receipts else None,
         )
 
     async def apply(self) -> None:
@@ -178,13 +188,13 @@ class Contributor:
             await self._save_cut(self.base)
         trainer = self.inner_loop.trainer
 
-        def copy() -> tuple[Claims, dict[int, str]]:
+        def copy() -> tuple[Claims, bytes, dict[int, str]]:
             trainer.read_weights(self._scratch)
-            return dict(self.inner_loop.claims), dict(self.inner_loop.digests)
+            return *self.inner_loop.claimable(), dict(self.inner_loop.digests)
 
-        claims, digests = await self.thread.between_steps(copy)
+        claims, receipts, digests = await self.thread.between_steps(copy)
         notes = state_file.Notes(
-            cut=self._saver.cut, base=self.base, claims=claims, digests=digests
+            cut=self._saver.cut, base=self.base, claims=claims, receipts=receipts, digests=digests
         )
         await self._saver.save_progress(notes, self._scratch, self.feedback.ref)
         self._optimizer_copy = await self.thread.between_steps(
@@ -239,7 +249,10 @@ class Contributor:
         if state.was_skipped(manifest.round):
             await asyncio.to_thread(self._give_back, manifest)
             claims = dict(zip(manifest.block_list, manifest.page_counts, strict=True))
-            await self.thread.between_steps(lambda: self.inner_loop.return_claims(claims))
+            with suppress(NotFoundError):  # without their receipts, they would count as false
+                ref, inner_loop = manifest.receipts, self.inner_loop
+                receipts = await self._store.read(ref.digest) if ref else b""
+                await self.thread.between_steps(lambda: inner_loop.return_claims(claims, receipts))
         elif seal and (rejection := seal.message.rejection_of(self._me)):
             log.warning("round %d: we were rejected: %s", manifest.round, rejection.reason)
             self.feedback.clear()
@@ -292,13 +305,13 @@ class Contributor:
             log.error("the saved optimizer state does not fit (%s); starting it afresh", error)
 
     def _count(self, notes: state_file.Notes) -> None:
-        self.inner_loop.return_claims(notes.claims)
+        self.inner_loop.return_claims(notes.claims, notes.receipts)
         self.inner_loop.digests = dict(notes.digests)
 
     def _set_pending(self, manifest: Signed[Manifest]) -> None:
         self.pending = manifest
         # Held until the next one, because validators audit after the round is applied.
-        digests = [manifest.ref.digest, *(ref.digest for ref in manifest.message.parts)]
+        digests = [manifest.ref.digest, *(ref.digest for ref in manifest.message.blobs)]
         self._store.hold("contribution", digests)
 
     def _store_parts(self, round: Round, payloads: Sequence[bytes]) -> list[BlobRef]:

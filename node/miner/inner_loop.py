@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from node.miner.receipt_book import ReceiptBook
 from protocol.base.errors import UnavailableError
 from protocol.base.signing import digest_of
 from protocol.messages import MAX_BLOCK_LIST
@@ -26,13 +27,17 @@ class InnerLoop:
         self.claims: Claims = {}
         self.digests: dict[int, str] = {}
         """For each block, the `chain_pages` of its pages, against which a rebuild is checked."""
+        self.book: ReceiptBook | None = None
+        """Set where the run has receipts."""
         self.steps = 0
+        self._salt: str | None = None
         self._block: int | None = None
         self._rate_factor = 0.0
         self._round_stats = self._recent_stats = NO_STEPS
 
     def begin(self, block: int, block_hash: str, rate_factor: float) -> None:
         self._block, self._rate_factor = block, rate_factor
+        self._salt = self.book.salt(block_hash) if self.book else None
         self.pages.reseed(block, block_hash, self.claims.get(block, 0))
 
     def pause(self) -> None:
@@ -55,8 +60,10 @@ class InnerLoop:
             return False
         # A page left over from the last seed could not be claimed, so it is not trained on.
         if ready and ready[0] == self._block:
-            self.trainer.step(ready[1], self._rate_factor)
+            receipts = self._train(ready[1])
             count = self.claims.get(self._block, 0)
+            if self.book and receipts is not None:
+                self.book.add(self._block, count, receipts)
             so_far = self.digests.get(self._block, "") if count else ""
             self.digests[self._block] = chain_pages(so_far, ready[1])
             self.claims[self._block] = count + 1
@@ -80,16 +87,47 @@ class InnerLoop:
         self._round_stats += stats
         self._recent_stats += stats
 
-    def take_claims(self) -> Claims:
-        claims, self.claims = self.claims, {}
-        return dict(sorted(claims.items())[-MAX_BLOCK_LIST:])
+    def claimable(self) -> tuple[Claims, bytes]:
+        """As much of the work so far as one manifest can claim, and its receipts."""
+        claims = dict(sorted(self.claims.items())[-MAX_BLOCK_LIST:])
+        if self.book is None:
+            return claims, b""
+        claims = within(claims, self.book.max_pages)
+        return claims, self.book.read(claims)
 
-    def return_claims(self, claims: Mapping[int, int]) -> None:
+    def take_claims(self) -> tuple[Claims, bytes]:
+        taken = self.claimable()
+        if self.book and sum(self.claims.values()) > self.book.max_pages:
+            log.warning(
+                "a claim holds %d steps at most, and the rest are not paid; spread these GPUs over "
+                "more hotkeys, or ask the owner for shorter rounds",
+                self.book.max_pages,
+            )
+        self.claims = {}
+        if self.book:
+            self.book.keep(())
+        return taken
+
+    def return_claims(self, claims: Mapping[int, int], receipts: bytes) -> None:
+        if self.book:
+            self.book.restore(claims, receipts, but=self.claims)
         self.claims = {**claims, **self.claims}
 
     def drop_claims_before(self, block: int) -> None:
         self.claims = {seed: pages for seed, pages in self.claims.items() if seed >= block}
         self.digests = {seed: digest for seed, digest in self.digests.items() if seed >= block}
+
+    def _train(self, page: Tensor) -> Tensor | None:
+        return self.trainer.step(page, self._rate_factor, self._salt)
+
+
+def within(claims: Claims, most: int) -> Claims:
+    """The newest blocks' pages, up to so many."""
+    kept = Claims()
+    for block in sorted(claims, reverse=True):
+        if pages := min(claims[block], most - sum(kept.values())):
+            kept[block] = pages
+    return dict(sorted(kept.items()))
 
 
 def chain_pages(so_far: str, page: Tensor) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from node.miner import tensor_files
@@ -26,12 +26,16 @@ OPTIMIZER = "optimizer-miner.safetensors"
 
 
 class Notes(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     version: Literal[2] = 2
     cut: str
     """A name for the cut, so that progress is never added to another one."""
     base: Anchor
     """The last seal that was applied."""
     claims: dict[int, int] = {}
+    receipts: bytes = b""
+    """Those of `claims`."""
     digests: dict[int, str]
     pending: str | None = None
     """The signed manifest of a contribution whose round had not been applied."""

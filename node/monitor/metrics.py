@@ -25,6 +25,7 @@ GAUGES = {
     "loss": "The mean training loss of this miner's last contribution.",
     "held_out_loss": "The global model's held-out loss.",
     "disputes": "Errors found in the last judged seal's arithmetic.",
+    "missed_checks": "Mark tests and members' receipts left unchecked in the last judged round.",
 }
 
 

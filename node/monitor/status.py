@@ -57,5 +57,6 @@ class NodeStatus(BaseModel):
     """The mean over our own steps for the last round."""
     held_out_loss: float | None = None
     disputes: int = 0
+    missed_checks: int = 0
     bytes_sent: int = 0
     bytes_received: int = 0

@@ -92,6 +92,7 @@ def verdict_view(feed: Feed, number: int, uid: int) -> Json | None:
     verdict = next((each for each in report.verdicts if each.uid == uid), None)
     if verdict is None:
         return None
+    receipts = report.receipts_of(verdict.hotkey)
     audit = next((each for each in report.audits if each.hotkey == verdict.hotkey), None)
     return {
         "round": number,
@@ -99,6 +100,7 @@ def verdict_view(feed: Feed, number: int, uid: int) -> Json | None:
         "verdict": verdict.model_dump(mode="json"),
         "share": report.shares.get(uid, 0.0),
         "audit": audit.model_dump(mode="json") | {"outcome": audit.outcome} if audit else None,
+        "receipts": receipts.model_dump(mode="json") if receipts else None,
         "advice": advice_for(verdict),
     }
 

@@ -9,7 +9,16 @@ outside of rounds.
 from protocol.messages.amendments import Amendment, Amendments, version_key
 from protocol.messages.envelope import BlobRef, Signed, Signer, open_signed, sign
 from protocol.messages.presence import Multiaddr, PeerId, PeerRecord, Pong
-from protocol.messages.report import Audit, Quality, Report, Status, Verdict
+from protocol.messages.report import (
+    Audit,
+    Checks,
+    ClaimedRow,
+    Quality,
+    ReceiptCheck,
+    Report,
+    Status,
+    Verdict,
+)
 from protocol.messages.seal import (
     MAX_BLOCK_LIST,
     MAX_UIDS,
@@ -29,6 +38,8 @@ __all__ = [
     "Anchor",
     "Audit",
     "BlobRef",
+    "Checks",
+    "ClaimedRow",
     "Manifest",
     "Member",
     "Multiaddr",
@@ -36,6 +47,7 @@ __all__ = [
     "PeerRecord",
     "Pong",
     "Quality",
+    "ReceiptCheck",
     "Rejection",
     "Report",
     "Seal",

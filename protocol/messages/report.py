@@ -19,6 +19,8 @@ from protocol.messages.envelope import ExplainedMessage, derived_code
 from protocol.messages.seal import MAX_UIDS
 from protocol.training.data.shards import MAX_SOURCES, SOURCE_NAME
 
+MAX_NAMED_ROWS = 8
+
 
 class Audit(StrictModel):
     """One validator's look at one contribution. Gains are in nats a token."""
@@ -45,6 +47,45 @@ class Audit(StrictModel):
         if not self.passed:
             return "failed"
         return "passed" if self.expected > self.error else "inconclusive"
+
+
+class ClaimedRow(StrictModel):
+    block: Number
+    page: Number
+    row: Number
+
+
+class ReceiptCheck(StrictModel):
+    """What one validator found of one member's receipts."""
+
+    hotkey: Ss58
+    outcome: Literal["proven", "unproven", "false"]
+    reason: Reason
+    rows: Number = 0
+    """How many were tried; 0 if it was not checked."""
+    cosine: float = Field(0.0, ge=-1, le=1)
+    """The mean, with the validator's own pass over each row."""
+    shortcut: float = Field(0.0, ge=-1, le=1)
+    """The same, with a pass through half of the layers."""
+    false: Number = 0
+    """How many of the rows failed."""
+    false_rows: tuple[ClaimedRow, ...] = Field((), max_length=MAX_NAMED_ROWS)
+    """The first of those."""
+    paid: float = Field(1.0, ge=0, le=1)
+    """The share of its claim that the false rows leave."""
+
+
+class Checks(StrictModel):
+    """A round's receipts, and the work that the validator left undone."""
+
+    block: Number
+    """The block whose hash drew the rows."""
+    receipts: tuple[ReceiptCheck, ...] = Field(max_length=MAX_UIDS)
+    missed_audits: Number
+
+    @property
+    def missed(self) -> int:
+        return self.missed_audits + sum(not each.rows for each in self.receipts)
 
 
 class Status(StrEnum):
@@ -102,6 +143,15 @@ class Report(ExplainedMessage):
     """The median of what the members declared."""
     disputes: tuple[Reason, ...] = Field((), max_length=16)
     """Where this validator found the seal's arithmetic wrong."""
+    checks: Checks | None = later_key()
+    """Since version 2."""
+
+    @property
+    def receipts(self) -> tuple[ReceiptCheck, ...]:
+        return self.checks.receipts if self.checks else ()
+
+    def receipts_of(self, hotkey: str) -> ReceiptCheck | None:
+        return next((each for each in self.receipts if each.hotkey == hotkey), None)
 
     @property
     def scores(self) -> dict[int, str]:

@@ -51,6 +51,13 @@ class Manifest(Message):
     parts: tuple[BlobRef, ...] = Field(max_length=MAX_PARTS)
     grad_norm: Amount | None = None
     """For the training log only; nothing is decided by it."""
+    receipts: BlobRef | None = later_key()
+    """Where the run has them: each claimed row's receipt, in the order of `block_list`."""
+
+    @property
+    def blobs(self) -> tuple[BlobRef, ...]:
+        """All that its miner must serve."""
+        return (*self.parts, self.receipts) if self.receipts else self.parts
 
 
 class Member(StrictModel):

@@ -37,6 +37,14 @@ class IncentiveSpec(StrictModel):
     """Rows of the miner's pages in one audit; as many again are the control."""
     check_rows: int = Field(16, ge=0, le=1024)
     """Fresh rows on which the screening tries the merged model; under 8, it tries nothing."""
+    receipt_rows: int = Field(16, ge=0, le=256)
+    """Rows of each member whose receipts are checked in a round; four times as many if in doubt."""
+    receipt_cosine: float = Field(0.35, ge=0.2, le=1)
+    """Single rows are judged once the best quarter of a miner's receipts match this closely."""
+    false_receipt_cost: float = Field(4.0, ge=1, le=100)
+    """A false row costs the pay of this many."""
+    doubt_limit: float = Field(4.5, ge=1, le=100)
+    """The log-odds against a miner at which it fails the mark test."""
 
 
 MAX_COORDINATORS = 8
@@ -48,6 +56,10 @@ LATEST_VERSION: Final = 2
 SINCE_VERSION_2: tuple[str, ...] = (
     "quorum",
     "data.chunks",
+    "incentives.receipt_rows",
+    "incentives.receipt_cosine",
+    "incentives.false_receipt_cost",
+    "incentives.doubt_limit",
     "update.mean",
     "update.unsent",
     "update.result_norm",
@@ -145,6 +157,10 @@ class RunSpec(StrictModel):
         was shorter than one could pass unseen.
         """
         return 1 if self.version == 1 else math.ceil(PERIOD_BLOCKS / self.blocks_per_round)
+
+    @property
+    def has_receipts(self) -> bool:
+        return self.version >= 2 and self.incentives.audits > 0 and self.incentives.receipt_rows > 0
 
     @property
     def votes_needed(self) -> int:

@@ -8,6 +8,12 @@ MAX_BATCH_SIZE = 2**16
 MAX_SEQUENCE_LENGTH = 2**20
 MAX_PAGE_TOKENS = 2**25
 MAX_ROUNDS = 10**9
+RECEIPT_QUARTERS = 4
+RECEIPT_BITS = 256
+"""For each quarter of a row."""
+RECEIPT_BYTES = RECEIPT_QUARTERS * RECEIPT_BITS // 8
+MAX_RECEIPTS = 2**19
+"""The most rows in one claim, where a run has receipts: 64 MiB of them."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PretrainedConfig
 
-from protocol.training import devices
+from protocol.training import devices, receipts
 from protocol.training.config import LocalConfig
 from protocol.training.data.batch import Batch, loss_mask, trained_tokens
 from protocol.training.model.causal_lm import blank_model, check_flat
@@ -48,6 +48,7 @@ class Evaluator:
         model.generation_config = GenerationConfig()  # No end token: a sample has its full length.
         self._flat = place_flat(model, self.device)
         self.network = Network(model).eval().requires_grad_(False)
+        self.network.checkpointing = self.device.type == "cuda"
 
     def check_wanted(self) -> None:
         if self.is_abandoned():
@@ -78,6 +79,17 @@ class Evaluator:
     def metrics(self, pages: Sequence[Tensor]) -> Metrics:
         loss, entropy, accuracy = self._mean(pages, _all_metrics).tolist()
         return Metrics(loss, entropy, accuracy, sum(map(trained_tokens, pages)))
+
+    @torch.enable_grad()
+    def sketches(self, rows: Tensor, salt: str) -> Tensor:
+        """What the rows' receipts are the signs of, on the CPU. It takes a backward pass."""
+
+        def one_pass(batch: Batch) -> list[Tensor]:
+            with receipts.sketching(self.network.model, salt) as sketches:
+                self.network(batch).backward()
+            return sketches
+
+        return self._in_passes(rows, one_pass)
 
     def generate(
         self,
@@ -132,16 +144,20 @@ class Evaluator:
     @torch.no_grad()
     def _measure(self, rows: Tensor, measure: _Measure) -> Tensor:
         """The measure of every trained token, in order."""
+        return self._in_passes(
+            rows, lambda batch: [measure(*chunk) for chunk in self.network.logits(batch)]
+        )
+
+    def _in_passes(self, rows: Tensor, one_pass: Callable[[Batch], list[Tensor]]) -> Tensor:
         check_page(rows)
         size = self._micro_batch or max(_PASS_TOKENS[self.device.type] // (rows.shape[1] - 1), 1)
         while True:
             try:
-                measures = []
+                results = []
                 for some in rows.split(size):
                     self.check_wanted()
-                    chunks = self.network.logits(Batch.of(some, self.device))
-                    measures += [measure(*chunk) for chunk in chunks]
-                return torch.cat(measures).cpu()
+                    results += one_pass(Batch.of(some, self.device))
+                return torch.cat(results).cpu()
             except torch.OutOfMemoryError as error:
                 if size == 1:
                     raise devices.out_of_memory(self.device) from error

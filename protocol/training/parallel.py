@@ -80,10 +80,14 @@ class ShardedTrainer(InnerTrainer):
         self._rank = _open_rank(opening)
         self._ready = True
 
-    def step(self, page: Tensor, rate_factor: float) -> None:
+    def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> Tensor | None:
         check_page(page)
-        self._command(
-            "step", {"page": page.contiguous()}, shape=page.shape, rate_factor=rate_factor
+        return self._command(
+            "step",
+            {"page": page.contiguous()},
+            shape=page.shape,
+            rate_factor=rate_factor,
+            salt=salt,
         )
 
     def take_stats(self) -> StepStats:
@@ -122,23 +126,26 @@ class ShardedTrainer(InnerTrainer):
             _send({"do": "close"})
             distributed.destroy_process_group()
 
-    def _command(self, do: str, tensors: Mapping[str, Tensor], **arguments: object) -> None:
+    def _command(
+        self, do: str, tensors: Mapping[str, Tensor], **arguments: object
+    ) -> Tensor | None:
         if not self._ready:
             raise RuntimeError("the sharded trainer is closed, or an earlier call to it failed")
         command = {"do": do, **arguments}
         self._ready = False
         _send(command)
-        _obey(self._rank, command, tensors)
+        result = _obey(self._rank, command, tensors)
         self._ready = True
+        return result
 
 
-def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor | None:
     """Every rank's side of a command. Only rank 0 has tensors to give or to fill."""
     match command["do"]:
         case "step":
             page = tensors["page"] if tensors else torch.empty(command["shape"], dtype=torch.long)
             distributed.broadcast(page, src=0)
-            rank.step(page, command["rate_factor"])
+            return rank.step(page, command["rate_factor"], command["salt"])
         case "read_weights":
             rank.gather(rank.weights, rank.weight_shapes, tensors)
         case "write_weights":
@@ -154,6 +161,7 @@ def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor])
                 value.zero_()
         case unknown:
             raise ValueError(f"rank 0 sent the unknown command {unknown!r}")
+    return None
 
 
 def _open_rank(opening: Mapping[str, Any]) -> Rank:

@@ -17,8 +17,8 @@ from torch.nn import functional
 from transformers import PretrainedConfig
 
 from protocol.base.errors import OperatorError
-from protocol.training import devices
-from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training import devices, receipts
+from protocol.training.config import RECEIPT_BYTES, InnerConfig, LocalConfig
 from protocol.training.data.batch import Batch, loss_share
 from protocol.training.memory import unsharded_bytes
 from protocol.training.model.causal_lm import Shapes, blank_model, model_size, parameters
@@ -60,9 +60,10 @@ class Rank:
         for values in self.weights.values():
             values.zero_()
 
-    def step(self, page: Tensor, rate_factor: float) -> None:
+    def step(self, page: Tensor, rate_factor: float, salt: str | None) -> Tensor | None:
         try:
-            loss = self._passes(page.pin_memory() if self._device.type == "cuda" else page)
+            with receipts.sketching(self._network.model, salt) as sketches:
+                loss = self._passes(page.pin_memory() if self._device.type == "cuda" else page)
             gradients = {k: _local(v) for k, v in take_gradients(self._parameters).items()}
             squares = torch.stack(torch._foreach_norm([*gradients.values()])).square().sum()
             sums = torch.stack([loss, squares])
@@ -76,6 +77,7 @@ class Rank:
                 "choose a smaller one, or turn on activation checkpointing"
             ) from error
         self.tally.add(page, loss, norm)
+        return self._gather_receipts(len(page), sketches) if salt else None
 
     def gather(self, live: Mapping[str, Tensor], shapes: Shapes, out: Mapping[str, Tensor]) -> None:
         for key, rows in live.items():
@@ -126,14 +128,29 @@ class Rank:
     def _passes(self, page: Tensor) -> Tensor:
         """Accumulate the page's gradient, and return this rank's share of its loss."""
         loss = torch.zeros((), device=self._device)
-        for batch in page.tensor_split(math.ceil(len(page) / (self._micro_batch * self._count))):
-            rows = batch.tensor_split(self._count)[self._index]
+        for span in self._own_rows(len(page)):
+            rows = page[span]
             # A rank with no rows still has to take part in the pass, with a weight of nothing.
-            given = Batch.of(rows if len(rows) else batch[:1], self._device)
+            given = Batch.of(rows if len(rows) else page[:1], self._device)
             share = self._network(given) * loss_share(rows, page)
             (share * self._count).backward()  # FSDP averages over the ranks; we want the sum.
             loss += share.detach()
         return loss
+
+    def _own_rows(self, count: int) -> list[slice]:
+        """For each pass over a page of so many rows, those that this rank takes."""
+        batches = torch.arange(count).tensor_split(
+            math.ceil(count / (self._micro_batch * self._count))
+        )
+        shares = (batch.tensor_split(self._count)[self._index].tolist() for batch in batches)
+        return [slice(rows[0], rows[-1] + 1) if rows else slice(0, 0) for rows in shares]
+
+    def _gather_receipts(self, count: int, sketches: list[Tensor]) -> Tensor:
+        whole = torch.zeros(count, RECEIPT_BYTES, dtype=torch.uint8, device=self._device)
+        for span, sketch in zip(self._own_rows(count), sketches, strict=True):
+            whole[span] = receipts.pack(sketch)[: span.stop - span.start]
+        distributed.all_reduce(whole, group=self._group)
+        return whole
 
     def _orthogonalise(self, stack: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Trade rows for whole matrices, so that each is orthogonalised once, and trade back."""

@@ -39,8 +39,11 @@ NO_STEPS = StepStats(0, 0, 0.0, 0.0)
 class InnerTrainer(Protocol):
     """Call it from one thread at a time. Weights go in and out as flat weights."""
 
-    def step(self, page: Tensor, rate_factor: float) -> None:
-        """One inner step. On a GPU it returns once the work is queued."""
+    def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> Tensor | None:
+        """One inner step. On a GPU it returns once the work is queued.
+
+        With a salt, it returns the rows' receipts, as bytes on the device.
+        """
 
     def take_stats(self) -> StepStats:
         """Sums up the steps since the last call. Waits for the device."""

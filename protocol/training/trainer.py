@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from protocol.training import devices
+from protocol.training import devices, receipts
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.data.batch import Batch, loss_share
 from protocol.training.model.causal_lm import (
@@ -66,10 +66,12 @@ class Trainer(InnerTrainer):
         self._copier = ThreadPoolExecutor(1, "weights")
         self._snapshot: Future[None] | None = None
 
-    def step(self, page: Tensor, rate_factor: float) -> None:
+    def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> Tensor | None:
         check_page(page)
-        while (loss := self._try_passes(page)) is None:
-            self._back_off()
+        with receipts.sketching(self.network.model, salt) as sketches:
+            while (loss := self._try_passes(page)) is None:
+                self._back_off()
+                sketches.clear()
         gradients = take_gradients(self._parameters)
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*gradients.values()])))
         self._await_snapshot()
@@ -78,6 +80,7 @@ class Trainer(InnerTrainer):
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
         self._tally.add(page, loss, norm)
+        return receipts.pack(torch.cat(sketches)) if salt else None
 
     def take_stats(self) -> StepStats:
         return self._tally.take()

@@ -63,8 +63,8 @@ def test_validators_agree_though_one_is_short_of_time(swarms):
     assert fmean(sly.cosines()) >= 0.95
 
 
-def test_the_tables_have_a_row_for_each_cheater_and_give_the_cost(swarms):
-    cheaters, _, harm, _, (cost,) = tables(list(swarms.values())).values()
+def test_the_tables_have_a_row_for_each_cheater(swarms):
+    cheaters, (honest,), harm, _ = tables(list(swarms.values())).values()
     assert {row["kind"] for row in cheaters} == {*CRUDE, *SLY} - {SIBLING}
     assert len(harm) == 3
-    assert float(cost["kB fetched, coordinator"]) > 0
+    assert honest["pay lost to receipts"] == "0.00%"

@@ -2,8 +2,8 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, count
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -20,13 +20,15 @@ from validator.history.credit import believed_tokens
 from validator.history.standing import MIN_ROWS, doubt
 from validator.measuring.inputs import Base, Claim, Contribution
 from validator.measuring.row_losses import RowLosses, load_base
-from validator.measuring.sampling import chance, draw
+from validator.measuring.sampling import chance, distinct_draws
 from validator.measuring.whitening import Whitener
 
 STRETCHES = 4
 """Each quarter of a row is ranked on its own, so that training on one earns only a quarter."""
 SUSPECT_ODDS = 4
-"""How much likelier the lot falls on a miner that was never audited, or is in doubt."""
+"""How much likelier the lot falls on a miner that is in doubt."""
+NEWCOMER_ODDS = 256
+"""A miner that was never audited is drawn at once, so that a short career cannot slip through."""
 ROWS_A_PASS = 4
 """The whitening takes one backward pass for so many of `audit_rows`."""
 WHITENING_TOKENS = 256
@@ -41,6 +43,7 @@ class Auditor:
     ) -> None:
         self._config = spec.incentives
         self._blocks_per_round = spec.blocks_per_round
+        self._newcomer_odds = NEWCOMER_ODDS if spec.has_receipts else SUSPECT_ODDS
         self._rule = rule
         self._evaluator = evaluator
         self._corpus = corpus
@@ -54,8 +57,10 @@ class Auditor:
 
         def lot(hotkey: str) -> float:
             record = history.miners.get(hotkey)
-            suspect = not (record and record.findings) or _is_in_doubt(record)
-            odds = SUSPECT_ODDS if suspect else 1
+            if record and record.findings:
+                odds = SUSPECT_ODDS if _is_in_doubt(record) else 1
+            else:
+                odds = self._newcomer_odds
             return -math.log(chance("audit", entropy, round, hotkey)) / odds
 
         def waiting_since(hotkey: str) -> float:
@@ -137,9 +142,8 @@ class Auditor:
         entropy = f"{entropy}/{round}"
         batch, wanted = self._corpus.batch_size, self._config.audit_rows
         ends = list(accumulate(claim.pages * batch for claim in claims))
-        picks = (draw("row", entropy, hotkey, attempt) % ends[-1] for attempt in count())
         own, sources = [], []
-        for pick in _first_distinct(picks, min(wanted, ends[-1])):
+        for pick in distinct_draws(wanted, ends[-1], "row", entropy, hotkey):
             place = bisect_right(ends, pick)
             claim = claims[place]
             page, row = divmod(pick - ends[place] + claim.pages * batch, batch)
@@ -169,13 +173,3 @@ def fit_of(gains: Tensor, own: int) -> tuple[float, float]:
     # The spread is least when the stretches are independent; ties must not feign precision.
     spread = max(float(ranks.std()), math.sqrt(1 / (3 * len(stretches))))
     return min(max(fit, -1.0), 1.0), spread * math.sqrt(1 / own + 1 / (len(gains) - own))
-
-
-def _first_distinct(values: Iterable[int], number: int) -> Iterator[int]:
-    seen: set[int] = set()
-    for value in values:
-        if len(seen) == number:
-            return
-        if value not in seen:
-            seen.add(value)
-            yield value

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.schema import as_reason
 from protocol.base.signing import digest_of
 from protocol.base.tasks import all_of
-from protocol.messages import Audit, BlobRef, Manifest, Member, Seal, Signed, Signer
+from protocol.messages import Audit, BlobRef, Checks, Manifest, Member, Seal, Signed, Signer
 from protocol.messages.reduction import open_manifest, reduce_part
 from protocol.run import Run
 from protocol.state.chain_view import ChainView
@@ -17,10 +17,14 @@ from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.state.shard_cache import ShardCache
 from protocol.swarm.fetching import Fetcher
+from protocol.training.evaluator import Evaluator
 from validator.auditing.mark_test import Auditor
+from validator.auditing.receipt_scores import Question, load_midpoint, questions
+from validator.auditing.round_receipts import ReceiptRound
 from validator.history import History
 from validator.history.standing import grade_audits
 from validator.measuring.inputs import Base, Claim, Contribution
+from validator.measuring.sampling import chance
 from validator.measuring.worker import ModelWorker
 
 log = logging.getLogger(__name__)
@@ -31,6 +35,7 @@ _PASSES = 2
 @dataclass
 class Findings:
     audits: list[Audit] = field(default_factory=list)
+    checks: Checks | None = None
     disputes: list[str] = field(default_factory=list)
     evidence: list[str] = field(default_factory=list)
     """Digests of the signed blobs from which anyone can see that a dispute is right."""
@@ -72,28 +77,62 @@ class RoundAudit:
         """`upheld` are those that we pay although the seal leaves them out."""
         seal = self._seal
         members = {member.hotkey: member for member in (*seal.roster, *map(_as_member, upheld))}
-        budget = self._clock.block + self._deadlines.collect
-        async with self._clock.until(min(budget, self._run.boundary(seal.round + 1))):
-            entropy = await self._entropy()
+        claims = {member.hotkey: member.tokens for member in members.values()}
+        spec, findings = self._run.spec, self._findings
+        anchored = self._view.written.get(seal.hotkey)
+        block = max(anchored.block if anchored else 0, seal.block)
+        receipts = self._receipts(members, block) if spec.has_receipts else None
+        async with self._clock.until(self._deadline()):
+            entropy = await audit_entropy(seal, block, self._clock)
+            if receipts:
+                await receipts.run(sorted(members, key=lambda key: chance("turn", entropy, key)))
             if seal.hotkey != self._signer.address:
                 await self._check_sums(
                     int(self._signer.secret(f"sums {entropy}"), 16) % len(seal.reduced)
                 )
             for hotkey in self._auditor.draw(seal.round, list(members), history, entropy):
                 await self._audit(members[hotkey], entropy)
-        claims = {member.hotkey: member.tokens for member in members.values()}
-        self._findings.audits = grade_audits(history, self._findings.audits, claims)
-        return self._findings
+        findings.audits = grade_audits(
+            history, findings.audits, claims, spec.incentives.doubt_limit
+        )
+        findings.checks = Checks(
+            block=block,
+            receipts=tuple(receipts.checks() if receipts else ()),
+            missed_audits=min(spec.incentives.audits, len(members)) - len(findings.audits),
+        )
+        _log_missed(seal.round, findings.checks)
+        return findings
 
-    async def _entropy(self) -> str:
-        """From the block that took the anchor: not even the coordinator knew it when it signed.
+    def _deadline(self) -> int:
+        """Receipts are pay, so they may take until the next round's manifests are half in."""
+        now, following = self._clock.block, self._run.round(self._seal.round + 1)
+        if self._run.spec.has_receipts:
+            return (following.boundary + following.close) // 2
+        return min(now + self._deadlines.collect, following.boundary)
 
-        So all validators put the same questions, each to its own model, and their weights agree.
-        """
-        seal = self._seal
-        anchored = self._view.written.get(seal.hotkey)
-        block_hash = await self._clock.hash_of(max(anchored.block if anchored else 0, seal.block))
-        return digest_of(f"audit {block_hash} {seal.state_digest}".encode())
+    def _receipts(self, members: Mapping[str, Member], block: int) -> ReceiptRound:
+        async def ask(hotkey: str, count: int) -> list[Question]:
+            manifest = await self._manifest(members[hotkey])
+            if manifest.receipts is None:
+                raise InvalidError("its manifest names no receipts")
+            await self._fetch(hotkey, manifest.receipts)
+            committed = await self._store.read(manifest.receipts.digest)
+            claims = await claims_of(manifest, self._clock)
+            entropy = await audit_entropy(self._seal, block, self._clock)
+            return questions(self._shards.corpus, hotkey, claims, committed, entropy, count)
+
+        async def on_model(work: Callable[[Evaluator], None]) -> None:
+            def loaded(evaluator: Evaluator) -> None:
+                for index, pieces in enumerate(
+                    zip(self._base.pieces, self._seal.pieces, strict=True)
+                ):
+                    load_midpoint(self._state.rule, evaluator, index, *map(self._store.get, pieces))
+                work(evaluator)
+
+            await self._worker.with_model(loaded)
+
+        claims = {hotkey: member.tokens for hotkey, member in members.items()}
+        return ReceiptRound(self._run.spec.incentives, claims, ask, self._shards.rows, on_model)
 
     async def _check_sums(self, index: int) -> None:
         seal = self._seal
@@ -116,10 +155,7 @@ class RoundAudit:
         try:
             manifest = await self._manifest(member)
             await all_of(*(self._fetch(member.hotkey, ref) for ref in manifest.parts))
-            claims = [
-                Claim(block, await self._clock.hash_of(block), pages)
-                for block, pages in zip(manifest.block_list, manifest.page_counts, strict=False)
-            ]
+            claims = await claims_of(manifest, self._clock)
             base, contribution = (
                 Base.of(self._base, self._store),
                 Contribution.of(manifest, self._store),
@@ -146,6 +182,32 @@ class RoundAudit:
         """The coordinator holds it too, so a miner cannot dodge its audit by keeping silent."""
         if not await self._fetcher.find(ref, [owner, self._seal.hotkey], _PASSES):
             raise NotFoundError("neither its miner nor the coordinator served it")
+
+
+async def audit_entropy(seal: Seal, block: int, clock: Clock) -> str:
+    """From the block that took the anchor: not even the coordinator knew it when it signed.
+
+    So all validators put the same questions, each to its own model, and their weights agree.
+    """
+    return digest_of(f"audit {await clock.hash_of(block)} {seal.state_digest}".encode())
+
+
+async def claims_of(manifest: Manifest, clock: Clock) -> list[Claim]:
+    return [
+        Claim(block, await clock.hash_of(block), pages)
+        for block, pages in zip(manifest.block_list, manifest.page_counts, strict=False)
+    ]
+
+
+def _log_missed(round: int, checks: Checks) -> None:
+    unchecked = [each for each in checks.receipts if not each.rows]
+    if checks.missed:
+        log.warning(
+            "round %d: left undone: %d mark test(s), and the receipts of %d member(s)%s. That work "
+            "is paid unproven; if this goes on, the validator needs a faster card or link",
+            *(round, checks.missed_audits, len(unchecked)),
+            f" (of the first, {unchecked[0].reason})" if unchecked else "",
+        )
 
 
 def _as_member(manifest: Signed[Manifest]) -> Member:

@@ -3,7 +3,7 @@
 import math
 
 from validator.history.entries import Entry, Record
-from validator.history.standing import Support, support
+from validator.history.standing import PROOF_ERRORS, Support, support
 
 UNPROVEN_LEAD = 2
 """A claim is believed up to this many times the roster's median, or what audits have proven."""
@@ -15,18 +15,22 @@ Training a share f of a claim can show a support of sqrt(f), so claiming a tenth
 
 
 def believed_tokens(record: Record) -> list[float]:
-    """For each entry, how much of its claim the audits on record leave standing."""
-    shown, believed = support(record), credit(record)
-    return [believed * _plausible(entry, shown) for entry in record.entries]
+    """For each entry, how much of its claim its receipts and the mark tests leave standing."""
+    shown, credits = support(record), (credit(record), credit(record, is_proven=True))
+    return [
+        credits[entry.is_proven] * entry.held * _plausible(entry, shown) for entry in record.entries
+    ]
 
 
-def credit(record: Record) -> float:
-    """The share of its claims that its audits bear out.
+def credit(record: Record, is_proven: bool = False) -> float:
+    """The share of its claims that its mark tests bear out.
 
-    It is flat near 1, so that noise costs honest miners little, and steeper as audits add up.
+    It is flat near 1, so that noise costs honest miners little, and steeper as audits add up. Work
+    that receipts have proven is given the benefit of the doubt.
     """
     shown = support(record)
-    shortfall = max(1 - shown.share - shown.error**2, 0.0)
+    benefit = shown.error**2 + is_proven * PROOF_ERRORS * shown.error
+    shortfall = max(1 - shown.share - benefit, 0.0)
     return math.exp(-(shortfall**2) / (shown.error**2 + TOLERANCE**2))
 
 

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from protocol.base.interfaces import Neuron
 from protocol.base.reasons import Code
-from protocol.base.schema import Ss58, StrictModel
-from protocol.messages import Audit, Status, Verdict
+from protocol.base.schema import Ss58, StrictModel, later_key
+from protocol.messages import Audit, ReceiptCheck, Status, Verdict
 from protocol.spec import RunSpec
 
 HISTORY_PERIODS = 32
@@ -22,6 +22,13 @@ class Finding(StrictModel):
     fit: float
     error: float
     expected: float
+
+
+class Proof(StrictModel):
+    """What a `ReceiptCheck` means for pay."""
+
+    outcome: Literal["proven", "unproven", "false"]
+    paid: float
 
 
 class Entry(StrictModel):
@@ -38,6 +45,22 @@ class Entry(StrictModel):
     failed: bool = False
     rejected: bool = False
     finding: Finding | None = None
+    proof: Proof | None = later_key()
+
+    @property
+    def held(self) -> float:
+        """The share of its claim that its false receipts leave."""
+        return self.proof.paid if self.proof else 1.0
+
+    @property
+    def is_proven(self) -> bool:
+        return self.proof is not None and self.proof.outcome == "proven"
+
+    @property
+    def was_caught(self) -> bool:
+        """Its receipts were false, or it failed the mark test."""
+        is_false = self.proof is not None and self.proof.outcome == "false"
+        return is_false or (self.finding is not None and not self.finding.passed)
 
 
 class Record(StrictModel):
@@ -84,19 +107,28 @@ class History(StrictModel):
         kept = {key: record for key, record in self.miners.items() if id(record) not in found}
         return self.model_copy(update={"miners": kept | moved})
 
-    def after(self, round: int, verdicts: Sequence[Verdict], audits: Sequence[Audit]) -> "History":
+    def after(
+        self,
+        round: int,
+        verdicts: Sequence[Verdict],
+        audits: Sequence[Audit],
+        receipts: Sequence[ReceiptCheck] = (),
+    ) -> "History":
         """With one more sealed round. A hotkey with no verdict has lost its UID: it is dropped."""
         if round <= self.round:
             return self
         turn = self.turn + 1
         findings = {audit.hotkey: _finding(audit) for audit in audits}
+        proofs = {each.hotkey: Proof(outcome=each.outcome, paid=each.paid) for each in receipts}
         usual = median_low([verdict.tokens for verdict in verdicts if verdict.merged] or [0])
         miners = {}
         for verdict in verdicts:
             old, finding = self.record_of(verdict), findings.get(verdict.hotkey)
             entries = [e for e in old.entries if turn - e.turn < self.span] if old else []
             if verdict.merged or verdict.rejected or verdict.code == Code.LEFT_OUT:
-                entries.append(_entry(turn, round, verdict, usual, finding))
+                entries.append(
+                    _entry(turn, round, verdict, usual, finding, proofs.get(verdict.hotkey))
+                )
             if entries:
                 miners[verdict.hotkey] = Record(
                     registered_at=verdict.registered_at,
@@ -111,7 +143,14 @@ def _finding(audit: Audit) -> Finding:
     return Finding(passed=audit.passed, fit=audit.fit, error=audit.error, expected=audit.expected)
 
 
-def _entry(turn: int, round: int, verdict: Verdict, usual: int, finding: Finding | None) -> Entry:
+def _entry(
+    turn: int,
+    round: int,
+    verdict: Verdict,
+    usual: int,
+    finding: Finding | None,
+    proof: Proof | None,
+) -> Entry:
     return Entry(
         turn=turn,
         round=round,
@@ -121,4 +160,5 @@ def _entry(turn: int, round: int, verdict: Verdict, usual: int, finding: Finding
         failed=verdict.status is not Status.SUCCESS,
         rejected=verdict.rejected,
         finding=finding,
+        proof=proof,
     )

@@ -27,7 +27,7 @@ CARRIED_LEAD = 2
 """An earlier claim counts up to this many times the usual or the proven one, or else one huge claim
 would excuse the next rounds from showing anything."""
 DOUBT_LIMIT = 4.5
-"""The log-odds against a miner at which its audit fails."""
+"""The log-odds against a miner at which its audit fails, unless the spec sets another."""
 BARRED_PERIODS = (4, 8, 16)
 """After its first, second, and any later failed audit on record."""
 
@@ -59,7 +59,10 @@ class Support(NamedTuple):
 
 
 def grade_audits(
-    history: History, measured: Sequence[Audit], claims: Mapping[str, int]
+    history: History,
+    measured: Sequence[Audit],
+    claims: Mapping[str, int],
+    limit: float = DOUBT_LIMIT,
 ) -> list[Audit]:
     """A round's audits, each held against the others'. `history` is that from before the round."""
     samples = _samples(history, measured, claims)
@@ -71,7 +74,7 @@ def grade_audits(
         if audit.rows >= MIN_ROWS:
             expected = _expected_fit(others, record, claims[audit.hotkey], history.turn)
         finding = Finding(passed=True, fit=audit.fit, error=audit.error, expected=expected)
-        passed = doubt(record, finding) < DOUBT_LIMIT
+        passed = doubt(record, finding) < limit
         changes = {"passed": passed, "reason": _reason(finding, passed), "expected": expected}
         return audit.model_copy(update=changes)
 
@@ -135,7 +138,7 @@ def lately_caught(history: History) -> set[str]:
 
 def barred_for(history: History, record: Record | None) -> int:
     """How many more sealed rounds must pass before the miner is merged again."""
-    failures = [e.turn for e, finding in (record.findings if record else ()) if not finding.passed]
+    failures = [entry.turn for entry in (record.entries if record else ()) if entry.was_caught]
     if not failures:
         return 0
     length = history.period * BARRED_PERIODS[min(len(failures), len(BARRED_PERIODS)) - 1]

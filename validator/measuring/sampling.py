@@ -1,6 +1,7 @@
 """Random choices that follow from a block's hash, so that they repeat but cannot be foreseen."""
 
 import hashlib
+import itertools
 import json
 
 
@@ -13,3 +14,11 @@ def draw(*key: str | int) -> int:
 def chance(*key: str | int) -> float:
     """Like `draw`, evenly spread between 0 and 1, and never either."""
     return ((draw(*key) >> 12) + 0.5) / 2**52
+
+
+def distinct_draws(count: int, among: int, *key: str | int) -> list[int]:
+    """So many different numbers below `among`, or all of them."""
+    found, attempts = dict[int, None](), itertools.count()
+    while len(found) < min(count, among):
+        found[draw(*key, next(attempts)) % among] = None
+    return list(found)

@@ -100,8 +100,6 @@ class Whitener:
 
         with ExitStack() as undo, torch.enable_grad():
             undo.callback(network.requires_grad_, False)
-            undo.callback(setattr, network, "checkpointing", network.checkpointing)
-            network.checkpointing = evaluator.device.type == "cuda"
             for name in self._sides:
                 weight = self._weights[name].requires_grad_()
                 undo.callback(weight.register_post_accumulate_grad_hook(take).remove)

@@ -50,6 +50,9 @@ class ModelWorker:
         finally:
             abandoned.set()
 
+    async def with_model(self, work: Callable[[Evaluator], T]) -> T:
+        return await self.run(work, self._evaluator)
+
     async def evaluate(
         self, seal: Seal, pages: int, entropy: str
     ) -> tuple[Quality | None, Quality | None]:

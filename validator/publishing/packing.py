@@ -26,12 +26,12 @@ class Packer:
         self._with_contributions = with_contributions
 
     def contributions(self, seal: Seal) -> list[str]:
-        """Each member's manifest and then its parts, in roster order; nothing if we lack some."""
+        """Each member's manifest, parts and receipts, in roster order; nothing if we lack some."""
         with suppress(NotFoundError, InvalidError):
             return [
                 ref.digest
                 for member, manifest in zip(seal.roster, self._manifests(seal), strict=True)
-                for ref in (member.manifest, *manifest.parts)
+                for ref in (member.manifest, *manifest.blobs)
             ]
         return []
 

@@ -11,7 +11,16 @@ from protocol.base.errors import InvalidError, disk_trouble
 from protocol.base.files import write_atomically
 from protocol.base.interfaces import Neuron
 from protocol.base.schema import Amount, Digest, Number, StrictModel
-from protocol.messages import Audit, Quality, Report, Seal, Signed, Verdict, open_signed
+from protocol.messages import (
+    Audit,
+    Quality,
+    ReceiptCheck,
+    Report,
+    Seal,
+    Signed,
+    Verdict,
+    open_signed,
+)
 from protocol.run import Run
 from protocol.spec.hub_plan import HOUR_BLOCKS, rounds_in
 from validator.history import History
@@ -76,8 +85,14 @@ class Records:
     def note_swaps(self, neurons: Iterable[Neuron]) -> None:
         self.history = self.history.after_swaps(neurons)
 
-    def note_round(self, round: int, verdicts: Sequence[Verdict], audits: Sequence[Audit]) -> None:
-        self.history = self.history.after(round, verdicts, audits)
+    def note_round(
+        self,
+        round: int,
+        verdicts: Sequence[Verdict],
+        audits: Sequence[Audit],
+        receipts: Sequence[ReceiptCheck],
+    ) -> None:
+        self.history = self.history.after(round, verdicts, audits, receipts)
 
     def add(self, report: Signed[Report]) -> None:
         """Also saves `history`. With a full disk both stay in memory, for the next time."""

@@ -90,7 +90,7 @@ class Reviewer:
         await self._fetcher.find(ref, holders, 1)
         signed = open_signed(Manifest, await self._state.store.read(ref.digest), run.id)
         check_manifest(run, self._state.rule, run.round(seal.round), base, hotkey, signed.message)
-        found = await all_of(*(self._fetcher.find(ref, holders, 2) for ref in signed.message.parts))
+        found = await all_of(*(self._fetcher.find(ref, holders, 2) for ref in signed.message.blobs))
         if not all(found):
             raise NotFoundError("neither its miner nor the coordinator served it")
         return signed

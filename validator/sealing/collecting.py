@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Mapping
+from functools import partial
 
 from protocol.base.reasons import Cause
 from protocol.base.tasks import Signal, all_of
@@ -55,13 +56,9 @@ class Collection:
         manifest = self._seated[hotkey].message
         streams = min(math.ceil(len(manifest.parts) / PARTS_A_STREAM), STREAMS_A_PEER)
         listing = self._seated[hotkey].ref.digest if self._bundled else None
-        if problem := await self._fetcher.fetch_from(
-            hotkey,
-            manifest.parts,
-            manifest.round,
-            self._by,
-            streams=streams,
-            arrived=note,
-            listing=listing,
-        ):
+        fetch = partial(self._fetcher.fetch_from, hotkey, round=manifest.round, by=self._by)
+        fetches = [fetch(manifest.parts, streams=streams, arrived=note, listing=listing)]
+        if manifest.receipts:  # so that a miner cannot dodge their check by keeping silent later
+            fetches.append(fetch([manifest.receipts], streams=1))
+        if problem := next(filter(None, await all_of(*fetches)), None):
             self.problems[hotkey] = problem

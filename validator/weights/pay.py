@@ -44,7 +44,7 @@ def pay(config: IncentiveSpec, history: History, record: Record) -> float:
         total += tokens * worth * decay ** (history.turn - entry.turn)
         if entry.rejected:
             total *= KEPT_AFTER_REJECTION
-        if entry.finding and not entry.finding.passed:
+        if entry.was_caught:
             total = 0.0
     return total / memory
 

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import math
+import random
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from node.app.roles import build_inner_loop
 from node.devnet.demo.peers import SIBLING_SUFFIX, TWIN
 from node.devnet.misbehaving.cheats import CHEATS, Cheat, Seen, decode
 from node.miner.contributor import Contributor
-from node.miner.inner_loop import Claims, InnerLoop
+from node.miner.inner_loop import Claims, InnerLoop, within
 from node.miner.loop import Miner
 from node.miner.training_thread import TrainingThread
 from node.system.settings import NodeSettings
@@ -30,6 +31,7 @@ from protocol.state.archive import CONTRIBUTIONS, round_path
 from protocol.state.shard_cache import ShardCache
 from protocol.training.data.pages import PageStream
 from protocol.training.steps import InnerTrainer
+from protocol.training.trainer import Trainer
 
 FIRST_CLAIM = 20
 """Pages that one who never trains claims, until a seal shows what the others do."""
@@ -47,6 +49,7 @@ class Shirker(InnerLoop):
         self.usual_pages = FIRST_CLAIM
         self._now = asyncio.get_running_loop().time
         self._rests_until = 0.0
+        self._guess = random.Random(0).randbytes
 
     def step(self) -> bool:
         began, busy = self._now(), self.cheat.effort * self.cheat.boast
@@ -56,14 +59,31 @@ class Shirker(InnerLoop):
         self._rests_until = began + (self._now() - began) / busy
         return stepped
 
-    def take_claims(self) -> Claims:
-        claims = super().take_claims()
+    def take_claims(self) -> tuple[Claims, bytes]:
+        """For the pages that it never read, it guesses the receipts."""
+        trained, true = super().take_claims()
+        claims = {} if self._block is None else {self._block: self.usual_pages}
         if self.cheat.effort:
-            return {block: round(pages / self.cheat.effort) for block, pages in claims.items()}
-        return {} if self._block is None else {self._block: self.usual_pages}
+            claims = {block: round(pages / self.cheat.effort) for block, pages in trained.items()}
+        if self.book is None:
+            return claims, b""
+        claims, size, stream = (
+            within(claims, self.book.max_pages),
+            self.book.page_bytes,
+            io.BytesIO(true),
+        )
+        known = {block: stream.read(pages * size) for block, pages in trained.items()}
+        return claims, b"".join(
+            (known.get(block, b"") + self._guess(pages * size))[: pages * size]
+            for block, pages in claims.items()
+        )
 
-    def return_claims(self, claims: Mapping[int, int]) -> None:
+    def return_claims(self, claims: Mapping[int, int], receipts: bytes) -> None:
         """Drops them: they are inflated already, and `take_claims` would inflate them again."""
+
+    def _train(self, page: Tensor) -> Tensor | None:
+        assert isinstance(self.trainer, Trainer)
+        return self.cheat.step(self.trainer, self.steps, page, self._rate_factor, self._salt)
 
 
 class Cheater(Contributor):

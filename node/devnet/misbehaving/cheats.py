@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from protocol.training import receipts
+from protocol.training.data.batch import Batch
+from protocol.training.trainer import Trainer
 from protocol.update.rule import UpdateRule
 
 DISGUISE = 0.5
@@ -43,6 +47,16 @@ class Cheat:
     """It brings what it forged to the usual norm, to look like the others."""
     period: int = 1
     """It cheats in one round of this many."""
+    updates: float = 1.0
+    """The share of the pages that it reads which it learns from. The rest only give receipts."""
+    shallow: bool = False
+    rate: float = 1.0
+    """Its learning rate, as a share of the run's."""
+
+    @property
+    def step_cost(self) -> float:
+        """Where an honest step is 1. The weights' gradients are a third of that."""
+        return (2 + self.updates) / 3 / (2 if self.shallow else 1)
 
     def in_round(self, round: int) -> "Cheat":
         return self if round % self.period == 0 else Cheat()
@@ -50,6 +64,19 @@ class Cheat:
     def trains_on(self, page: int) -> bool:
         """Whether it really trains on this claimed page. Those pages are evenly spread."""
         return math.ceil((page + 1) * self.effort) > math.ceil(page * self.effort)
+
+    def step(
+        self, trainer: Trainer, count: int, page: Tensor, rate_factor: float, salt: str | None
+    ) -> Tensor | None:
+        """Its step number `count`, in place of `trainer.step`."""
+        network = trainer.network
+        with receipts.half_depth(network.blocks) if self.shallow else nullcontext():
+            if math.ceil((count + 1) * self.updates) > math.ceil(count * self.updates):
+                return trainer.step(page, rate_factor * self.rate, salt)
+            with receipts.sketching(network.model, salt) as sketches:
+                network(Batch.of(page, trainer.device)).backward()
+        network.zero_grad()
+        return receipts.pack(sketches[0]) if salt else None
 
     def pages_of(self, hotkey: str) -> str:
         """Whose pages it trains on."""
@@ -107,7 +134,8 @@ def _poison(seen: Seen) -> Tensor:
 
 
 _LAZY = Cheat(effort=0.1)
-_PADDED = replace(_LAZY, forge=lambda seen: seen.own, resize=True)
+_RESIZED = Cheat(forge=lambda seen: seen.own, resize=True)
+_PADDED = replace(_RESIZED, effort=0.1)
 _COPY = Cheat(effort=0, forge=_copy, resize=True)
 
 CHEATS = {
@@ -127,5 +155,10 @@ CHEATS = {
     "boast": Cheat(effort=0.5, boast=2),
     "braggart": Cheat(effort=0.0005, boast=1000),
     "poison": Cheat(forge=_poison),
+    "skimmer": Cheat(effort=0.8, boast=1.25),
+    "shallow": Cheat(shallow=True),
+    "receipts-only": replace(_RESIZED, updates=0.1),
+    # Gradients that are all taken at the base are those that the mark test looks for.
+    "audit-trained": replace(_RESIZED, updates=0.5, rate=0.01),
 }
 """A `twin` is the second UID of a miner that trains once, honestly, for both."""

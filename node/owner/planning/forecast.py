@@ -1,5 +1,6 @@
 """What a planned run takes, by arithmetic. The fields are the keys of `node plan --json`."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,6 +8,7 @@ from node.owner.planning.planner import Plan
 from node.owner.recipes.needs import BLOCK_SECONDS, disk_bytes, validator_gpu_bytes
 from node.system.settings import RoleName
 from protocol.spec.hub_plan import DAY_BLOCKS, hub_plan
+from protocol.training.config import RECEIPT_BYTES
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Forecast:
         days = spec.rounds * blocks / DAY_BLOCKS if spec.rounds else None
         gpu_hours = days and 24 * days * (plan.miners * fleet.gpus_per_miner + 1)
         audited = min(spec.incentives.audits, seats) * needs.contribution_bytes
+        rows = plan.steps_per_round * spec.inner.batch_size if spec.has_receipts else 0
+        receipts = math.ceil(rows * RECEIPT_BYTES)
         checkpointing = not fleet.holds(spec, size, checkpointing=False)
         return cls(
             parameters=size.parameters,
@@ -86,13 +90,15 @@ class Forecast:
             gpu_hours=gpu_hours,
             cost=gpu_hours * price if gpu_hours and price is not None else None,
             miner_down_bytes=needs.download_bytes,
-            miner_up_bytes=needs.upload_bytes,
+            miner_up_bytes=needs.upload_bytes + receipts,
             miner_gpu_bytes=fleet.gpu_bytes(spec, size, checkpointing=checkpointing),
             miner_host_bytes=needs.host_bytes,
             miner_disk_bytes=disk_bytes(spec, size, RoleName.MINER),
-            coordinator_down_bytes=needs.coordinator_download_bytes,
+            coordinator_down_bytes=needs.coordinator_download_bytes + seats * receipts,
             coordinator_up_bytes=hub.bytes_per_day * blocks // DAY_BLOCKS,
-            validator_down_bytes=spec.update.result_bytes(size.parameters, seats) + audited,
+            validator_down_bytes=spec.update.result_bytes(size.parameters, seats)
+            + audited
+            + seats * receipts,
             validator_gpu_bytes=validator_gpu_bytes(spec, size),
             validator_host_bytes=needs.host_bytes,
             validator_disk_bytes=disk_bytes(spec, size, RoleName.VALIDATOR),

@@ -7,9 +7,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from node.monitor.advice import advice_for
-from protocol.messages import Audit, Report, Verdict
+from protocol.messages import Audit, ReceiptCheck, Report, Verdict
 from protocol.spec import RunSpec
-from validator.history import History, Record
+from validator.history import Entry, History, Record
 from validator.history.credit import believed_tokens, credit
 from validator.history.standing import barred_for
 
@@ -25,6 +25,7 @@ class Judged(BaseModel):
     verdict: Verdict
     share: float
     audit: Audit | None
+    receipts: ReceiptCheck | None = None
     disputes: tuple[str, ...]
     """Where that validator found the round's seal wrong."""
 
@@ -59,6 +60,7 @@ def judged_in(report: Report, hotkey: str) -> Judged | None:
         verdict=verdict,
         share=report.shares.get(verdict.uid, 0.0),
         audit=next((each for each in report.audits if each.hotkey == hotkey), None),
+        receipts=report.receipts_of(hotkey),
         disputes=report.disputes,
     )
 
@@ -72,7 +74,7 @@ def explain_from(spec: RunSpec, reports: Sequence[Report], hotkey: str) -> Expla
     past = [report for report in reports if report.round <= last.round]
     history = History().for_run(spec)
     for report in past:
-        history = history.after(report.round, report.verdicts, report.audits)
+        history = history.after(report.round, report.verdicts, report.audits, report.receipts)
     return Explanation(
         run=str(spec.repo),
         uid=last.verdict.uid,
@@ -103,11 +105,16 @@ def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judge
         f"In round {entry.round} it claimed {entry.tokens:,} tokens, where the median member "
         f"claimed {entry.usual_tokens:,}; {believed / entry.tokens:.0%} of that is believed.",
     ]
+    if unproven := [each for each in merged if not _is_proven(each)]:
+        sentences.append(
+            f"Its work is unproven in {len(unproven)} of those {len(merged)} round(s), and is paid "
+            "there as far as later mark tests bear it out."
+        )
     if median_low(each.tokens / max(each.usual_tokens, 1) for each in merged) < _NOTABLY_LESS:
         sentences.append("It trains fewer tokens than most members; a faster GPU would earn more.")
     if any(each.rejected for each in record.entries):
         sentences.append("Each rejected contribution cut the average that it had built up.")
-    if failed := [each.round for each, finding in record.findings if not finding.passed]:
+    if failed := [each.round for each in record.entries if each.was_caught]:
         sentences.append(f"The audit that it failed in round {failed[-1]} set its average to zero.")
     if barred := barred_for(history, record):
         sentences.append(f"It is left out of {barred} more sealed round(s).")
@@ -117,6 +124,13 @@ def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judge
             "an inbound port."
         )
     return sentences
+
+
+def _is_proven(entry: Entry) -> bool:
+    """By its receipts or, in a run with none, by a mark test that could have failed."""
+    if entry.proof or entry.finding is None:
+        return entry.is_proven
+    return entry.finding.passed and entry.finding.expected > entry.finding.error
 
 
 def _standing(report: Report, last: Judged) -> str:
@@ -132,15 +146,16 @@ def _standing(report: Report, last: Judged) -> str:
 
 def _disbelief(record: Record | None, last: Judged) -> list[Advice]:
     """Pay can be cut although the round was a SUCCESS and no audit has failed."""
-    if record is None or not last.verdict.merged or (last.audit and not last.audit.passed):
+    if record is None or not last.verdict.merged or record.entries[-1].was_caught:
         return []
-    borne_out = credit(record)
+    entry = record.entries[-1]
+    borne_out = credit(record, entry.is_proven)
     if borne_out < _NOTABLY_LESS:
         text = (
             f"Taken together, its audits bear out only {borne_out:.0%} of its claims. Train on "
             "every page claimed, in every round; its pay recovers as new audits show that."
         )
-    elif believed_tokens(record)[-1] < _NOTABLY_LESS * borne_out * record.entries[-1].tokens:
+    elif believed_tokens(record)[-1] < _NOTABLY_LESS * borne_out * entry.held * entry.tokens:
         text = (
             "It claims far more than the median member, which is paid only as audits prove it. "
             "Keep it running, or spread its GPUs over several hotkeys."
@@ -159,6 +174,11 @@ def _advice(rounds: Sequence[Judged]) -> list[Advice]:
             texts.append(
                 "Its update showed too little training on the pages that it claims. Train on "
                 "every one of them; `node pages` rebuilds them from its published config."
+            )
+        if judged.receipts and judged.receipts.paid < 1:
+            texts.append(
+                "Some of its receipts are false. Pass every claimed row through the whole model; "
+                "if it does, test the card with `node doctor`."
             )
         for text in filter(None, texts):
             found.setdefault(text, []).append(judged.round)

@@ -1,6 +1,6 @@
 """A round's sums, done again from files. The first thing that differs raises `InvalidError`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from node.tools.verify.round_files import Bundle
@@ -13,12 +13,16 @@ from protocol.messages.reduction import open_manifest, reduce_part
 from protocol.run import Run
 from protocol.spec.hub_plan import hub_plan
 from protocol.state.checkpoint import read_checkpoint
+from protocol.training.config import MAX_RECEIPTS, RECEIPT_BYTES
 from protocol.training.model.causal_lm import parse_config, shapes
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
 from protocol.validity import check_seal
 
 _HEADERS_SLACK = 2**24
+
+OnStep = Callable[[int, bytes, bytes], None]
+"""Is told a part's index, and its pieces before and after the last step."""
 
 
 class Arithmetic:
@@ -27,23 +31,21 @@ class Arithmetic:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._config = parse_config(run.spec.model)
-        self._rule = UpdateRule(
-            run.spec.update, Layout(shapes(self._config), run.spec.update.parts)
-        )
-        self._parts = range(self._rule.layout.parts)
-        self.hub_plan = hub_plan(run.spec, self._rule.layout.size)
+        self.rule = UpdateRule(run.spec.update, Layout(shapes(self._config), run.spec.update.parts))
+        self._parts = range(self.rule.layout.parts)
+        self.hub_plan = hub_plan(run.spec, self.rule.layout.size)
 
     @property
     def checkpoint_limit(self) -> int:
-        return 8 * self._rule.layout.size + _HEADERS_SLACK
+        return 8 * self.rule.layout.size + _HEADERS_SLACK
 
     @property
     def reduced_limit(self) -> int:
-        return sum(map(self._rule.max_result, self._parts)) + _HEADERS_SLACK
+        return sum(map(self.rule.max_result, self._parts)) + _HEADERS_SLACK
 
     def contributions_limit(self, seal: Seal) -> int:
-        parts = sum(HEADER_LENGTH + self._rule.max_payload(index) for index in self._parts)
-        return len(seal.roster) * (Manifest.LIMIT + parts)
+        parts = sum(HEADER_LENGTH + self.rule.max_payload(index) for index in self._parts)
+        return len(seal.roster) * (Manifest.LIMIT + parts + MAX_RECEIPTS * RECEIPT_BYTES)
 
     def open_contributions(self, seal: Seal, base: Seal, bundle: Bundle) -> list[Manifest]:
         manifests = []
@@ -51,6 +53,8 @@ class Arithmetic:
             manifests.append(manifest := self._take_manifest(seal, base, member, bundle))
             for index, ref in enumerate(manifest.parts):
                 bundle.take(ref, f"part {index} of {member.hotkey}")
+            if manifest.receipts:
+                bundle.take(manifest.receipts, f"the receipts of {member.hotkey}")
         bundle.check_end()
         return manifests
 
@@ -58,24 +62,24 @@ class Arithmetic:
         """Both the reduction and the outer step of these parts."""
         manifests = [self._take_manifest(seal, base, member, bundle) for member in seal.roster]
         for index in parts:
-            ref = BlobRef(digest=base.pieces[index], length=self._rule.piece_length(index))
+            ref = BlobRef(digest=base.pieces[index], length=self.rule.piece_length(index))
             piece = bundle.take(ref, f"round {base.round}'s piece {index}")
             for manifest in manifests:
                 bundle.take(manifest.parts[index], f"part {index} of {manifest.hotkey}")
-            reduced = reduce_part(self._rule, seal, manifests, index, bundle.read)
-            piece = self._rule.step(index, piece, reduced)
+            reduced = reduce_part(self.rule, seal, manifests, index, bundle.read)
+            piece = self.rule.step(index, piece, reduced)
             _check_piece(piece, seal, index, f"round {seal.round}'s outer step gives")
         bundle.check_end()
 
     def _take_manifest(self, seal: Seal, base: Seal, member: Member, bundle: Bundle) -> Manifest:
         blob = bundle.take(member.manifest, f"the manifest of {member.hotkey}")
-        check_seal(self._run, self._rule, base, seal, {member.hotkey: blob})
-        return open_manifest(self._rule, seal, member, blob)
+        check_seal(self._run, self.rule, base, seal, {member.hotkey: blob})
+        return open_manifest(self.rule, seal, member, blob)
 
     def reduce(self, seal: Seal, manifests: Sequence[Manifest], bundle: Bundle) -> None:
         progress = Progress("reducing", len(self._parts), "parts")
         for index in self._parts:
-            reduce_part(self._rule, seal, manifests, index, bundle.read)
+            reduce_part(self.rule, seal, manifests, index, bundle.read)
             progress.add(1)
 
     def open_reduced(self, seal: Seal, file: Path) -> Bundle:
@@ -85,13 +89,24 @@ class Arithmetic:
         bundle.check_end()
         return bundle
 
-    def replay(self, checkpoint: Path, base: Seal, steps: Sequence[tuple[Seal, Bundle]]) -> str:
+    def replay(
+        self,
+        checkpoint: Path,
+        base: Seal,
+        steps: Sequence[tuple[Seal, Bundle]],
+        on_step: OnStep | None = None,
+    ) -> str:
         """The state digest after these rounds' outer steps, from a checkpoint of `base`."""
         progress, digests = Progress("replaying", len(self._parts), "parts"), []
-        for index, piece in enumerate(read_checkpoint(self._config, self._rule, checkpoint)):
+        for index, piece in enumerate(read_checkpoint(self._config, self.rule, checkpoint)):
             found = _check_piece(piece, base, index, f"round {base.round}'s checkpoint holds")
             for seal, reduced in steps:
-                piece = self._rule.step(index, piece, reduced.read(seal.reduced[index].digest))
+                old, piece = (
+                    piece,
+                    self.rule.step(index, piece, reduced.read(seal.reduced[index].digest)),
+                )
+                if on_step and seal is steps[-1][0]:
+                    on_step(index, old, piece)
                 found = _check_piece(piece, seal, index, f"round {seal.round}'s outer step gives")
             digests.append(found)
             progress.add(1)

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from node.monitor.observer import Observer
 from node.tools.verify.arithmetic import Arithmetic
 from node.tools.verify.lineage import Lineage
+from node.tools.verify.receipts import ReceiptReplay
 from node.tools.verify.round_files import Bundle, RoundFiles
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError
 from protocol.messages import Manifest, Seal
@@ -86,6 +87,9 @@ class _Replay:
         self._draw = SampleDraw(self._run, self._plan, self._clock)
         self._seal = self._run.genesis.message
         self._contributions: tuple[list[Manifest], Bundle] | None = None
+        self._receipts = None
+        if self._run.spec.has_receipts and not self._plan.sample_every:
+            self._receipts = ReceiptReplay(observer, self._arithmetic.rule, scratch)
         number = self._view.head.round if round is None else round
         self.result = Verification(run=self._run.repo, round=number)
 
@@ -102,6 +106,7 @@ class _Replay:
             ("reduction", self._check_reduction),
             ("reduced parts", self._check_reduced),
             ("outer step", self._check_outer_step),
+            ("receipts", self._check_receipts),
             ("checkpoint", self._check_checkpoint),
         ]
 
@@ -207,6 +212,13 @@ class _Replay:
         self.result.state_digest = await self._replay(commit, base, steps)
         return f"{len(steps)} step(s) from round {number}'s checkpoint give the sealed state"
 
+    async def _check_receipts(self) -> str | None:
+        """If the contributions or the outer step are missing, that has been said."""
+        if not (self._receipts and self._contributions and self.result.state_digest):
+            return None
+        manifests, bundle = self._contributions
+        return await self._receipts.repeat(self._seal, manifests, bundle.read)
+
     async def _check_checkpoint(self) -> str | None:
         """The weights that people download for this round, where it has any."""
         for commit in (
@@ -239,7 +251,8 @@ class _Replay:
 
     async def _replay(self, commit: str, base: Seal, steps: list[tuple[Seal, Bundle]]) -> str:
         folder = await self._round_files.checkpoint(commit, self._arithmetic.checkpoint_limit)
-        return await asyncio.to_thread(self._arithmetic.replay, folder, base, steps)
+        on_step = self._receipts.note_step if self._receipts else None
+        return await asyncio.to_thread(self._arithmetic.replay, folder, base, steps, on_step)
 
     async def _reduced(self, seal: Seal) -> Bundle:
         file = await self._fetch(seal, REDUCED, self._arithmetic.reduced_limit)

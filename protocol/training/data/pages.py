@@ -193,6 +193,10 @@ class PageStream:
     def reseed(self, block: int, block_hash: str, start: int = 0) -> None:
         with self._changed:
             self._coming = _Seed(block, block_hash, start)
+            if self._current and self._current.block == block:
+                # The caller counts this block's pages from `start`, so no older one may follow.
+                self._current = None
+                self._ready.clear()
             self._changed.notify_all()
 
     def next(self, timeout: float | None = None) -> tuple[int, Tensor] | None:
@@ -241,6 +245,8 @@ class PageStream:
         with self._changed:
             if self._coming is seed:
                 self._coming = None
+            elif self._coming and self._coming.block == seed.block:
+                return
             self._current = seed
             self._ready.clear()
             self._accept(seed, page)

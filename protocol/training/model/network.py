@@ -92,7 +92,7 @@ class Network(nn.Module):
         return batch.pick(inputs[0].flatten(0, -2)), output
 
     def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.checkpointing:
+        if self.checkpointing and torch.is_grad_enabled():
             return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
         return forward(*args, **kwargs)
 

@@ -37,7 +37,8 @@ async def test_a_round_with_no_checkpoint_before_it_is_replayed_from_an_earlier(
         ("rounds/5/seal.json", -3, "seal", "rounds/5/seal.json has the digest"),
         ("rounds/4/seal.json", 20, "seal", "rounds/4/seal.json has the digest"),
         ("rounds/4/contributions.bin", 20, "contributions", "the manifest of"),
-        ("rounds/4/contributions.bin", -3, "contributions", "part "),
+        ("rounds/4/contributions.bin", -3, "contributions", "the receipts of"),
+        ("rounds/4/contributions.bin", 2000, "contributions", "part "),
         ("rounds/4/reduced.bin", -3, "reduced parts", "round 4's reduced part"),
         ("model.safetensors", -3, "checkpoint", "round 4's checkpoint holds"),
         ("outer_state.safetensors", -3, "checkpoint", "round 4's checkpoint holds"),
@@ -173,3 +174,23 @@ async def test_samples_that_are_withheld_are_never_called_verified(sampled, tmp_
     sampled.squash()
     result = await verify(await sampled.observer(), None, tmp_path)
     assert result.outcome == "unchecked" and "although the run keeps it" in result.checks[1].text
+
+
+async def test_a_published_check_of_receipts_is_repeated(played, tmp_path):
+    result = await verify(await played.observer(), 4, tmp_path)
+    (check,) = (each for each in result.checks if each.name == "receipts")
+    assert (check.outcome, "as the validator published" in check.text) == ("same", True)
+
+
+@pytest.mark.parametrize(
+    ("lie", "words"),
+    [({"cosine": 0.0}, "published 0.00"), ({"paid": 0.0}, "they hold"), ({"rows": 1}, "drew")],
+)
+async def test_a_validator_that_lies_about_receipts_is_found_out(played, tmp_path, lie, words):
+    report = played.world.report(4)
+    receipts = tuple(each.model_copy(update=lie) for each in report.receipts)
+    checks = report.checks.model_copy(update={"receipts": receipts})
+    played.republish(report, played.world.by_address[report.hotkey].name, checks=checks)
+    last = (await verify(await played.observer(), 4, tmp_path)).checks[-1]
+    assert (last.name, last.outcome) == ("receipts", "differs")
+    assert words in last.text

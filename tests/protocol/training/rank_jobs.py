@@ -24,14 +24,14 @@ def exercise(trainer, family):
     seen = {"snapshot": start * 0}
     trainer.write_weights(start)
     seen["written"] = tiny.read(trainer, family)
-    trainer.step(pages[0], 1.0)
+    seen["receipts"] = trainer.step(pages[0], 1.0, "salt")
     wait = trainer.snapshot_weights(seen["snapshot"])
     trainer.step(pages[1], 0.5)
     wait()
     seen["snapshot"] -= start
     state = trainer.optimizer_state()
     trainer.reset_optimizer()
-    trainer.step(pages[2][:1], 1.0)  # Fewer rows than ranks.
+    seen["receipt"] = trainer.step(pages[2][:1], 1.0, "salt")  # Fewer rows than ranks.
     trainer.load_optimizer_state(state)
     trainer.add_to_weights(start * 0.01)
     trainer.step(pages[3], 1.0)

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from protocol.base.errors import OperatorError
+from protocol.training import receipts
 from protocol.training.config import LocalConfig
 from protocol.training.parallel import is_follower, open_trainer
 from protocol.training.trainer import Trainer
@@ -38,12 +39,19 @@ def run_ranks(count, job):
     assert [rank.exitcode for rank in ranks] == [0] * count
 
 
+def agreement(one, other):
+    signs = (receipts.unpack(each.numpy().tobytes()) for each in (one, other))
+    return float(torch.eq(*signs).flatten(1).float().mean(1).min())
+
+
 def assert_like_one_process(file, family, optimizer):
     sharded = load_file(file)
     alone = rank_jobs.exercise(tiny.trainer(family, rank_jobs.inner(optimizer)), family)
     assert sharded.keys() == alone.keys()
     assert torch.equal(sharded["written"], tiny.weights(family))
     torch.testing.assert_close(sharded["stats"], alone["stats"], rtol=1e-4, atol=0)
+    for key in ("receipts", "receipt"):
+        assert agreement(sharded.pop(key), alone.pop(key)) > 0.99
     for key in alone:
         assert tiny.distance(sharded[key], alone[key]) < 2e-3, key
 
@@ -66,6 +74,7 @@ def test_ranks_in_a_gpus_precision_train_nearly_like_one_process(tmp_path):
     sharded = load_file(tmp_path / "seen")
     alone = rank_jobs.exercise(tiny.trainer("llama", rank_jobs.inner("muon")), "llama")
     torch.testing.assert_close(sharded["stats"], alone["stats"], rtol=0.05, atol=0)
+    assert agreement(sharded["receipts"], alone["receipts"]) > 0.9
     assert 2e-3 < tiny.distance(sharded["change"], alone["change"]) < 0.3
 
 

@@ -17,6 +17,7 @@ from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.state.journal import Journal
 from protocol.swarm.fetching import Fetcher
+from protocol.training.config import MAX_RECEIPTS, RECEIPT_BYTES
 from tests.protocol.runs import address, key, spec_of
 from tests.validator.miniature import TINY, Bench
 from validator.history import History
@@ -64,7 +65,10 @@ class Desk:
         payloads = enumerate(encode(self.bench.rule, update))
         parts = [wrap_part(self.run.id, 1, address(name), *each) for each in payloads]
         self.served |= {digest_of(part): part for part in parts}
+        receipts = bytes(10 * self.run.spec.inner.batch_size * RECEIPT_BYTES)
+        self.served[digest_of(receipts)] = receipts
         fields = {
+            "receipts": BlobRef.of(receipts),
             "base": self.run.genesis.message.state_digest,
             "tokens": 10 * self.run.spec.inner.page_tokens,
             "inner_step": 10,
@@ -127,3 +131,19 @@ async def test_a_miner_that_is_deregistered_after_it_announced_leaves_the_seal_v
         desk.announce(name, desk.bench.noise())
     seal = await desk.seal(gone=[address("b")])
     assert (seal.members, seal.unseated) == ({address("a")}, ())
+
+
+async def test_a_claim_needs_a_receipt_for_each_row_and_must_serve_them(desk):
+    bench, length = desk.bench, desk.announce("honest", desk.bench.noise()).receipts.length
+    desk.announce("none", bench.noise(), receipts=None)
+    desk.announce("few", bench.noise(), receipts=BlobRef.of(bytes(length - RECEIPT_BYTES)))
+    desk.announce("other", bench.noise(), receipts=BlobRef(digest="1" * 64, length=length))
+    desk.served["1" * 64] = bytes(length)
+    steps = MAX_RECEIPTS
+    huge = {"inner_step": steps, "page_counts": (steps,)}
+    desk.announce("huge", bench.noise(), tokens=steps * bench.spec.inner.page_tokens, **huge)
+    seal = await desk.seal()
+    assert seal.members == {address("honest")}
+    words = {"none": "0 bytes", "few": "calls for", "other": "did not serve", "huge": "may have"}
+    for name, text in words.items():
+        assert text in seal.rejection_of(address(name)).reason

@@ -1,0 +1,187 @@
+"""Receipts: on a pretrained model, on a full roster of which half skims, and what they cost."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import Tensor
+from transformers import AutoConfig
+
+from benchmarks.incentives import HONEST, RULES
+from benchmarks.incentives_figures import Outcome
+from benchmarks.incentives_swarm import Setup, Swarm, run
+from benchmarks.lab import CPU, Lab
+from benchmarks.report import RESULTS, Cache, parser, publish, ratio
+from node.owner.data.stdlib import prepare_stdlib
+from node.owner.recipes.presets import PRESETS as RECIPES
+from protocol.spec import SPARSE_AUDIT_ROWS, IncentiveSpec
+from protocol.training import receipts
+from protocol.training.config import RECEIPT_BYTES, InnerConfig
+from protocol.training.data.batch import Batch
+from protocol.training.data.pages import Corpus
+from protocol.training.data.shards import MANIFEST_FILE, ShardIndex
+from protocol.training.evaluator import Evaluator
+from protocol.training.model.causal_lm import fresh_weights, load_weights, parse_config
+from protocol.training.trainer import Trainer
+from protocol.update.config import PRESETS, TUNED
+from validator.auditing.receipt_grades import SECOND_LOOK
+
+NAME = "receipts"
+PRETRAINED = "openai-community/gpt2"
+"""124M parameters, and dropout."""
+SEATS = 64
+LLAMA_PARAMETERS, ROW_TOKENS, ROWS_A_ROUND = 1_100_048_384, 2048, 7500
+"""An H100 at 51,000 tokens a second, for 25 blocks."""
+
+Row = dict[str, Any]
+
+
+class HalfPrecisionTrainer(Trainer):
+    def _try_passes(self, page: Tensor) -> Tensor | None:
+        with torch.autocast("cpu", torch.bfloat16):
+            return super()._try_passes(page)
+
+
+class PretrainedLab(Lab):
+    """Its miners compute in bfloat16, and its validator in float32."""
+
+    def __init__(self, inner: InnerConfig, seed: int, name: str) -> None:
+        text = RESULTS / "text-for" / name
+        if not (text / MANIFEST_FILE).exists():
+            prepare_stdlib(text, tokenizer=name)
+        folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+        self.inner = inner
+        self.model = parse_config(AutoConfig.from_pretrained(folder).to_dict())
+        self.first_weights = load_weights(self.model, Path(folder))
+        self.corpus = Corpus(
+            ShardIndex.parse((text / MANIFEST_FILE).read_bytes()),
+            lambda shard: text / shard.file,
+            seed=seed,
+            batch_size=inner.batch_size,
+            sequence_length=inner.sequence_length,
+        )
+
+    def trainer(self, inner: InnerConfig | None = None) -> Trainer:
+        trainer = HalfPrecisionTrainer(self.model, self.inner, CPU)
+        trainer.write_weights(self.first_weights)
+        return trainer
+
+
+def pretrained(name: str, rounds: int, cache: Cache) -> Iterator[Row]:
+    """Two swarms of two, since a miner takes twenty times the model's memory."""
+    inner = InnerConfig(optimizer="adamw", learning_rate=1e-4, batch_size=4)
+    honest = Setup(
+        ("honest",) * 2,
+        inner,
+        TUNED["dense"],
+        10,
+        rounds,
+        8,
+        incentives={"audits": 1, "audit_rows": 8, "check_rows": 0},
+    )
+
+    def play(setup: Setup) -> list[dict[str, Any]]:
+        swarm = Swarm(setup, PretrainedLab(inner, setup.seed, name))
+        return [swarm.play(round) for round in range(1, setup.rounds + 1)]
+
+    cheating = (
+        replace(honest, kinds=("honest", kind), rounds=1) for kind in ("shallow", "skimmer")
+    )
+    for setup in (honest, *cheating):
+        outcome = Outcome(setup, cache.get([name, asdict(setup)], partial(play, setup)), math.nan)
+        kind = setup.kinds[-1]
+        checks = outcome.receipts(kind)
+        yield {
+            "kind": kind,
+            "cosine": f"{fmean(each['cosine'] for each in checks):.2f}",
+            "with half the layers": f"{fmean(each['shortcut'] for each in checks):.2f}",
+            "false rows": f"{sum(e['false'] for e in checks)} of {sum(e['rows'] for e in checks)}",
+            "outcomes": ", ".join(sorted({each["outcome"] for each in checks})),
+            "pay lost": f"{fmean(outcome.lost(kind)):.2%}" if kind == "honest" else None,
+        }
+
+
+def crowd(seats: int, cache: Cache) -> Iterator[Row]:
+    """Half of the roster skims alike. They join in round 1, or in round 11."""
+    kinds = (*HONEST, *["honest"] * (seats // 2 - len(HONEST)), *["skimmer"] * (seats // 2))
+    for rules, joins in product(RULES["tuned"], (1, 11)):
+        config = {"audits": 1, "audit_rows": 2}
+        setup = Setup(kinds, *rules, 20 + joins, joins + 1, 16, joins=joins, incentives=config)
+        outcome = Outcome(setup, **cache.get(asdict(setup), partial(run, setup)))
+        caught = {e["hotkey"] for e in outcome.receipts("skimmer") if e["outcome"] == "false"}
+        honest = outcome.receipts(*HONEST)
+        yield {
+            "codec": outcome.codec,
+            "join in round": joins,
+            "skimmers caught in 2 rounds": f"{len(caught)} of {seats // 2}",
+            "honest checks false": f"{sum(e['outcome'] == 'false' for e in honest)} of {len(honest)}",
+            "honest pay lost": f"{fmean(1 - each['paid'] for each in honest):.2%}",
+        }
+
+
+def step_cost(samples: int) -> Row:
+    """A receipt's time, over that of a pass through the first layer of `llama-1b`, times 22."""
+    model = RECIPES["llama-1b"]().model
+    layers, width = model["num_hidden_layers"], model["hidden_size"]
+    config = parse_config(model | {"num_hidden_layers": 1, "vocab_size": 256})
+    evaluator, row = Evaluator(config, CPU), torch.randint(256, (1, ROW_TOKENS + 1))
+    evaluator.load(fresh_weights(config, 0))
+    evaluator.network.requires_grad_()
+    gradient = torch.randn(1, ROW_TOKENS, width)
+    receipt, passes = [], []
+    for _ in range(samples + 1):
+        receipt.append(_seconds(lambda: receipts.pack(receipts.sketch(gradient, "salt"))))
+        passes.append(layers * _seconds(lambda: evaluator.network(Batch.of(row)).backward()))
+    return {"cost": "a miner's time", "share": f"{ratio(receipt[1:], passes[1:]):.2%}"}
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    began = time.process_time()
+    work()
+    return time.process_time() - began
+
+
+def arithmetic() -> Iterator[Row]:
+    """In forward passes over a row, of which a training step takes 3, and a receipt's check 4."""
+    for name, update in (("planned", TUNED["sparse"]), ("k = 64", PRESETS["sparse"])):
+        share = ROWS_A_ROUND * RECEIPT_BYTES / update.contribution_bytes(LLAMA_PARAMETERS)
+        yield {"cost": f"bytes, of a sparse contribution ({name})", "share": f"{share:.1%}"}
+    config = IncentiveSpec(audit_rows=SPARSE_AUDIT_ROWS)
+    others = 5 * config.audits * config.audit_rows + config.audit_rows + 2 * config.check_rows
+    for name, looks in (("nobody", 1), ("everybody", SECOND_LOOK)):
+        passes = others + 4 * SEATS * looks * config.receipt_rows
+        share = passes / (3 * SEATS * ROWS_A_ROUND)
+        yield {
+            "cost": f"a validator's checks, of the swarm's compute, with {name} in doubt",
+            "share": f"{share:.1%}",
+        }
+
+
+def main() -> None:
+    flags = parser(__doc__)
+    flags.add_argument("--model", default=PRETRAINED, help="a pretrained model on the Hub")
+    args = flags.parse_args()
+    torch.set_num_threads(1)
+    cache = Cache(NAME, args.fresh)
+    tables = {
+        "Cost at llama-1b, 64 seats and 25 blocks": [
+            step_cost(1 if args.quick else 3),
+            *arithmetic(),
+        ],
+        "Half of a roster skims": list(crowd(12 if args.quick else SEATS, cache)),
+    }
+    if not args.quick:
+        tables[args.model] = list(pretrained(args.model, 3, cache))
+    publish(NAME, tables, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Whether a validator would accept this card's receipts: one step, against a CPU's float32."""
+
+from dataclasses import replace
+
+import torch
+
+from node.app.checks.findings import Finding, fail, ok, warn
+from protocol.base.errors import OperatorError
+from protocol.spec import RunSpec
+from protocol.training import receipts
+from protocol.training.config import LocalConfig
+from protocol.training.evaluator import Evaluator
+from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.trainer import Trainer
+
+ROWS, TOKENS = 2, 128
+SALT = "doctor"
+
+
+def check_receipts(spec: RunSpec, local: LocalConfig) -> Finding:
+    try:
+        return judge_card(spec, _cosine(spec, local))
+    except OperatorError as error:
+        return warn("receipts", f"not checked, since {error}")
+
+
+def judge_card(spec: RunSpec, cosine: float) -> Finding:
+    facts = f"this card's match a CPU's at a cosine of {cosine:.2f}"
+    if cosine < spec.incentives.receipt_cosine:
+        cure = "turn --compile off, update the driver, or rent another card"
+        return fail("receipts", f"{facts}, so validators would not accept them; {cure}")
+    return ok("receipts", facts)
+
+
+def _cosine(spec: RunSpec, local: LocalConfig) -> float:
+    config, tokens = parse_config(spec.model), min(spec.inner.sequence_length, TOKENS)
+    seeded = torch.Generator().manual_seed(0)
+    page = torch.randint(config.get_text_config().vocab_size, (ROWS, tokens + 1), generator=seeded)
+    weights = fresh_weights(config, spec.seed)
+    trainer = Trainer(config, replace(spec.inner, batch_size=ROWS, sequence_length=tokens), local)
+    try:
+        trainer.write_weights(weights)
+        made = trainer.step(page, 0.0, SALT)
+    finally:
+        trainer.close()
+    assert made is not None
+    evaluator = Evaluator(config, LocalConfig(device="cpu"))
+    evaluator.load(weights)
+    signs = receipts.unpack(made.cpu().numpy().tobytes()).flatten(1)
+    return float(receipts.cosines(signs, evaluator.sketches(page, SALT).flatten(1)).min())

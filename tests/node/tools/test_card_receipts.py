@@ -1,0 +1,20 @@
+from node.tools.card_receipts import check_receipts
+from protocol.training import receipts
+from protocol.training.config import LocalConfig
+from tests.validator.miniature import TINY
+from tests.validator.records import spec_with
+
+SPEC, CPU = spec_with(version=2, model=TINY), LocalConfig(device="cpu")
+
+
+def test_a_sound_card_passes():
+    finding = check_receipts(SPEC, CPU)
+    assert (finding.level, finding.text[-4:]) == ("ok", "1.00")
+
+
+def test_a_card_that_computes_other_bits_fails_with_a_cure(monkeypatch):
+    pack = receipts.pack
+    monkeypatch.setattr(receipts, "pack", lambda sketches: pack(sketches.roll(1, 2)))
+    finding = check_receipts(SPEC, CPU)
+    assert finding.level == "fail"
+    assert "another card" in finding.text

@@ -1,0 +1,116 @@
+"""Receipts' scores, made up as honest miners and cheaters give them, through to the weights."""
+
+import random
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from protocol.messages import ClaimedRow
+from tests.validator.records import key, merged, neurons, rejected, spec_with
+from validator.auditing.receipt_grades import SECOND_LOOK, Sample, grade_receipts
+from validator.auditing.receipt_scores import RowScore
+from validator.history import History
+from validator.history.standing import barred_for
+from validator.weights import shares
+
+SPEC = spec_with(version=2)
+USUAL, GUESS = 1000, 0.04
+ROWS = [ClaimedRow(block=1, page=page, row=0) for page in range(64)]
+
+
+def sample(dice, level=0.8, worked=1.0, tokens=USUAL, depth=0.1, weakest=None):
+    """With a second look if the first leaves doubt. A row is unsteady once in 300 times."""
+
+    def score(row):
+        is_true = dice.random() < worked * (1 - 1 / 300)
+        cosine = dice.gauss(level, 0.06) if is_true else dice.gauss(0, GUESS)
+        return RowScore(row, cosine, cosine if weakest is None else weakest, cosine - depth)
+
+    scores = [score(row) for row in ROWS]
+    first = Sample(SPEC.incentives, scores[: len(ROWS) // SECOND_LOOK], tokens, False)
+    return Sample(SPEC.incentives, scores, tokens, True) if first.is_in_doubt else first
+
+
+def grades(*samples):
+    return grade_receipts({key(uid): each for uid, each in enumerate(samples)})
+
+
+def among_honest(dice, **how):
+    return grades(sample(dice, **how), *(sample(dice) for _ in range(3)))[0]
+
+
+def career(trained, claimed, seed, rounds=30):
+    """UID 0's weights over a career, where an honest miner's are 1."""
+    dice, history, own, honest = random.Random(seed), History(), 0, 0
+    for round in range(1, rounds + 1):
+        samples = {key(uid): sample(dice) for uid in (1, 2, 3)}
+        verdicts = [rejected(0), *(merged(uid, USUAL) for uid in (1, 2, 3))]
+        if not barred_for(history, history.miners.get(key(0))):
+            samples[key(0)] = sample(dice, worked=trained / claimed, tokens=claimed)
+            verdicts[0] = merged(0, claimed)
+        history = history.after(round, verdicts, (), grade_receipts(samples))
+        weights = shares(SPEC, history, neurons(4))
+        own, honest = own + weights.get(0, 0), honest + max(weights[uid] for uid in (1, 2, 3))
+    return own / honest
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(
+    trained=st.sampled_from([100, 500, 1000, 2000]), power=st.floats(0, 6), seed=st.integers(0, 99)
+)
+@example(trained=1000, power=0, seed=0)
+@example(trained=500, power=3.3, seed=0)
+def test_at_no_factor_from_a_tenth_more_to_a_million_does_overclaiming_pay(trained, power, seed):
+    assert career(trained, round(1.1 * trained * 10**power), seed) < trained / USUAL
+
+
+def test_a_skimmer_is_caught_within_two_rounds_99_times_in_100():
+    dice = random.Random(0)
+    escapes = sum(
+        all(among_honest(dice, worked=0.8, tokens=1250).outcome != "false" for _ in range(2))
+        for _ in range(500)
+    )
+    assert escapes <= 5
+
+
+@pytest.mark.parametrize("level", [0.1, 0.3, 0.4, 0.9])
+def test_honest_miners_lose_under_a_thousandth_however_far_they_drift(level):
+    dice = random.Random(1)
+    checks = [each for _ in range(200) for each in grades(*(sample(dice, level) for _ in "abcd"))]
+    assert sum(1 - each.paid for each in checks) < 0.001 * len(checks)
+    assert not any(each.outcome == "false" for each in checks)
+
+
+@pytest.mark.parametrize("how", [{"worked": 0.5}, {"worked": 0}, {"depth": -0.15}, {"level": 0.95}])
+def test_half_of_the_miners_alike_do_not_move_anybodys_standard(how):
+    dice = random.Random(2)
+    honest, alike = [sample(dice, 0.5) for _ in range(8)], [sample(dice, **how) for _ in range(8)]
+    together = grades(*honest, *alike)
+    assert together[:8] == grades(*honest)
+    assert {each.outcome for each in together[8:]} == {"proven" if "level" in how else "false"}
+
+
+def test_where_nobodys_receipts_hold_the_fault_may_be_ours_and_nobody_is_blamed():
+    dice = random.Random(3)
+    for worked in (0, 0.6):
+        checks = grades(*(sample(dice, worked=worked) for _ in range(4)))
+        assert {(each.outcome, each.paid) for each in checks} == {("unproven", 1)}
+
+
+def test_a_far_faster_miner_is_not_held_to_what_slow_ones_show():
+    check = among_honest(random.Random(4), worked=0.7, tokens=8 * USUAL)
+    assert (check.outcome, check.paid) == ("unproven", 1)
+
+
+def test_a_check_that_could_show_nothing_is_no_proof():
+    dice = random.Random(5)
+    assert among_honest(dice).outcome == "proven"
+    assert among_honest(dice, level=0.2).outcome == "unproven"
+    assert among_honest(dice, depth=0).outcome == "unproven"
+
+
+def test_rows_that_are_cut_short_are_false_and_named():
+    check = among_honest(random.Random(6), weakest=-0.01)
+    assert (check.outcome, check.paid, check.false) == ("false", 0, 64)
+    assert list(check.false_rows) == ROWS[:8]

@@ -1,0 +1,88 @@
+"""After the seal: check some of every member's receipts, and more of those in doubt."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from torch import Tensor
+
+from protocol.base.errors import InvalidError, UnavailableError
+from protocol.base.schema import as_reason
+from protocol.base.tasks import all_of
+from protocol.messages import ReceiptCheck
+from protocol.spec import IncentiveSpec
+from protocol.training.data.pages import Place
+from protocol.training.evaluator import Evaluator
+from validator.auditing.receipt_grades import SECOND_LOOK, Sample, grade_receipts, unchecked
+from validator.auditing.receipt_scores import Question, RowScore, score
+
+Ask = Callable[[str, int], Awaitable[list[Question]]]
+"""For a hotkey and a count, the rows drawn and their receipts."""
+OnModel = Callable[[Callable[[Evaluator], None]], Awaitable[None]]
+"""Runs work on the model, with the weights loaded against which receipts are checked."""
+
+
+class ReceiptRound:
+    """If `run` is cancelled, `checks` still gives what was found until then."""
+
+    def __init__(
+        self,
+        config: IncentiveSpec,
+        claims: Mapping[str, int],
+        ask: Ask,
+        read: Callable[[Sequence[Place]], Awaitable[Tensor]],
+        on_model: OnModel,
+    ) -> None:
+        self._config = config
+        self._claims = claims
+        self._ask = ask
+        self._read = read
+        self._on_model = on_model
+        self._samples: dict[str, Sample] = {}
+        self._problems: dict[str, str] = {}
+
+    async def run(self, order: Iterable[str]) -> None:
+        rows = self._config.receipt_rows
+        await self._look(list(order), 0, rows)
+        doubted = [hotkey for hotkey, sample in self._samples.items() if sample.is_in_doubt]
+        await self._look(doubted, rows, SECOND_LOOK * rows)
+
+    def checks(self) -> list[ReceiptCheck]:
+        samples = dict(self._samples)
+        graded = {each.hotkey: each for each in grade_receipts(samples)}
+        return [
+            graded.get(key) or unchecked(key, self._problems.get(key, "we had no time left"))
+            for key in self._claims
+        ]
+
+    async def _look(self, hotkeys: Sequence[str], first: int, count: int) -> None:
+        """Fetched first, so that a slow Hub never keeps the model from the next screening."""
+        fetched = await all_of(*(self._fetch(hotkey, first, count) for hotkey in hotkeys))
+        if work := [each for each in fetched if each]:
+
+            def measure(evaluator: Evaluator) -> None:
+                for note, asked, rows in work:
+                    note(score(evaluator, asked, rows))
+
+            with suppress(UnavailableError, OSError):
+                await self._on_model(measure)
+
+    async def _fetch(
+        self, hotkey: str, first: int, count: int
+    ) -> tuple[Callable[[list[RowScore]], None], list[Question], Tensor] | None:
+        try:
+            asked = await self._ask(hotkey, count + 1)
+            is_whole = bool(first) or len(asked) <= count
+            asked = asked[first:count]
+            rows = await self._read([each.place for each in asked])
+        except (UnavailableError, InvalidError, OSError) as error:
+            self._problems[hotkey] = as_reason(error)[:200]
+            return None
+        return partial(self._note, hotkey, is_whole), asked, rows
+
+    def _note(self, hotkey: str, is_whole: bool, scores: list[RowScore]) -> None:
+        earlier = self._samples[hotkey].scores if hotkey in self._samples else ()
+        if scores := [*earlier, *scores]:
+            self._samples[hotkey] = Sample(self._config, scores, self._claims[hotkey], is_whole)
+        else:
+            self._problems[hotkey] = "our own pass gave no gradient"
