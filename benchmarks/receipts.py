@@ -118,11 +118,12 @@ def crowd(seats: int, cache: Cache) -> Iterator[Row]:
         outcome = Outcome(setup, **cache.get(asdict(setup), partial(run, setup)))
         caught = {e["hotkey"] for e in outcome.receipts("skimmer") if e["outcome"] == "false"}
         honest = outcome.receipts(*HONEST)
+        blamed = sum(each["outcome"] == "false" for each in honest)
         yield {
             "codec": outcome.codec,
             "join in round": joins,
             "skimmers caught in 2 rounds": f"{len(caught)} of {seats // 2}",
-            "honest checks false": f"{sum(e['outcome'] == 'false' for e in honest)} of {len(honest)}",
+            "honest checks false": f"{blamed} of {len(honest)}",
             "honest pay lost": f"{fmean(1 - each['paid'] for each in honest):.2%}",
         }
 

@@ -181,6 +181,7 @@ def check_nobody_honest_is_caught(world):
         for round in range(1, world.run.round_at(world.block) + 1):
             if report := world.report(round, validator):
                 assert all(audit.passed for audit in report.audits), report.audits
+                assert all(check.paid == 1 for check in report.receipts), report.receipts
                 for verdict in report.verdicts:
                     is_liar = world.by_address[verdict.hotkey] in world.liars
                     assert is_liar or verdict.code != Code.OUTVOTED, verdict
