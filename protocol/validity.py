@@ -53,6 +53,8 @@ def _check_receipts(run: Run, manifest: Manifest) -> None:
     rows = manifest.inner_step * run.spec.inner.batch_size if run.spec.has_receipts else 0
     if rows > MAX_RECEIPTS:
         raise InvalidError(f"it claims {rows:,} rows, and a claim may have {MAX_RECEIPTS:,}")
+    if run.spec.version == 1 and "receipts" in manifest.model_fields_set:
+        raise InvalidError("version 1 has no receipts")
     length = manifest.receipts.length if manifest.receipts else None
     if length != (rows * RECEIPT_BYTES or None):
         raise InvalidError(

@@ -234,7 +234,7 @@ class Contributor:
         if base and self._run.is_void(base.round) and base != self._state.applied:
             self.pending = self.base = self._resumed_at = None
             self.feedback.clear()
-            await self.thread.between_steps(self.inner_loop.take_claims)
+            await self.thread.between_steps(self.inner_loop.disclaim)
             await self.thread.between_steps(self.inner_loop.trainer.reset_optimizer)
             await self.begin(self._run.round_at(self._clock.block) + 1)
 
@@ -272,10 +272,14 @@ class Contributor:
         if self.base is None or head.previous != self.base or not is_sound:
             # Progress made on a state that is rounds old, or that diverged, is worth nothing.
             weights = await asyncio.to_thread(state.weights, head, feedback.ref)
-            if self._resumed_at and self._resumed_at in (state.applied, head.previous):
+            resumes = self._resumed_at is not None and self._resumed_at in (
+                state.applied,
+                head.previous,
+            )
+            if resumes:
                 weights = await asyncio.to_thread(self._scratch.add_, weights)
             self._resumed_at = None
-            await move(lambda: self._restart_from(weights, is_sound))
+            await move(lambda: self._restart_from(weights, is_sound, resumes))
             return
 
         def measure() -> None:
@@ -293,7 +297,9 @@ class Contributor:
             raise
         await move(lambda: self.inner_loop.trainer.add_to_weights(delta))
 
-    def _restart_from(self, weights: Tensor, keep_optimizer: bool) -> None:
+    def _restart_from(self, weights: Tensor, keep_optimizer: bool, keep_claims: bool) -> None:
+        if not keep_claims:
+            self.inner_loop.disclaim()
         self.inner_loop.trainer.write_weights(weights)
         if not keep_optimizer:
             self.inner_loop.trainer.reset_optimizer()

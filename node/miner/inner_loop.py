@@ -30,15 +30,22 @@ class InnerLoop:
         self.book: ReceiptBook | None = None
         """Set where the run has receipts."""
         self.steps = 0
+        self._block_hash = ""
         self._salt: str | None = None
         self._block: int | None = None
         self._rate_factor = 0.0
         self._round_stats = self._recent_stats = NO_STEPS
 
     def begin(self, block: int, block_hash: str, rate_factor: float) -> None:
-        self._block, self._rate_factor = block, rate_factor
+        self._block, self._block_hash, self._rate_factor = block, block_hash, rate_factor
         self._salt = self.book.salt(block_hash) if self.book else None
         self.pages.reseed(block, block_hash, self.claims.get(block, 0))
+
+    def disclaim(self) -> None:
+        """The steps so far are being thrown away, so their pages are neither claimed nor spent."""
+        self.claims = {}
+        if self._block is not None:
+            self.pages.reseed(self._block, self._block_hash)
 
     def pause(self) -> None:
         self._block = None

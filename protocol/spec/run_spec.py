@@ -43,7 +43,7 @@ class IncentiveSpec(StrictModel):
     """Single rows are judged once the best quarter of a miner's receipts match this closely."""
     false_receipt_cost: float = Field(4.0, ge=1, le=100)
     """A false row costs the pay of this many."""
-    doubt_limit: float = Field(4.5, ge=1, le=100)
+    doubt_limit: float = Field(4.5, ge=3, le=100)
     """The log-odds against a miner at which it fails the mark test."""
 
 

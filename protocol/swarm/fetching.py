@@ -67,7 +67,7 @@ class Fetcher:
         except (UnavailableError, InvalidError):
             return False
         for ref in refs:
-            if digest_of(blob := reply.read(ref.length)) != ref.digest:
+            if BlobRef.of(blob := reply.read(ref.length)) != ref:
                 return False
             await self._store.add(blob, ref.digest)
         return True
@@ -98,6 +98,8 @@ class Fetcher:
                 place = waiting.pop()
                 try:
                     await self.fetch(holder, refs[place], round)
+                    if self._store.length(refs[place].digest) not in (None, refs[place].length):
+                        raise InvalidError("a blob has another length than its manifest says")
                     owed -= 1
                     arrived(place)
                 except UnavailableError as error:

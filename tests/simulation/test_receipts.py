@@ -35,9 +35,8 @@ def test_false_receipts_earn_nothing_bar_their_miner_and_are_explained():
         await start(world)
         await world.finish_round(3)
         assert_true(checks(world, 3)["m0"])
-        for node in cheaters:
-            assert world.verdicts(3)[node.name].code == "barred"
-            assert node.uid not in world.report(3).shares
+        assert world.verdicts(3)["boast"].code == "barred"
+        assert not {node.uid for node in cheaters} & world.report(3).shares.keys()
         reports = [world.report(n) for n in (1, 2, 3)]
         said = sections(explain_from(world.run.spec, reports, cheaters[0].address))
         row = checks(world, 1)["boast"].false_rows[0]
@@ -97,3 +96,17 @@ def test_a_validator_with_no_time_says_so_and_shows_the_work_as_unproven(monkeyp
     with caplog.at_level(logging.WARNING):
         simulate(story, **OPTIONS)
     assert "left undone: 1 mark test(s), and the receipts of 2 member(s)" in caplog.text
+
+
+def test_steps_that_are_thrown_away_with_diverged_weights_are_not_claimed():
+    async def story(world):
+        miner = world.miners[0]
+        world.start_all()
+        await world.reach(world.run.boundary(2) - 2)
+        contributor = miner.role.contributor
+        contributor.inner_loop.trainer.write_weights(contributor.feedback.ref * float("nan"))
+        await world.finish_round(3)
+        assert world.verdicts(2)["m0"].rejected
+        assert_true(checks(world, 3)["m0"])
+
+    simulate(story, **OPTIONS | {"step_blocks": 2})

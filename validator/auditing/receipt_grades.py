@@ -7,7 +7,7 @@ miners' rows. Those serve one end only: where hardly anybody's receipts hold, no
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, median
@@ -15,6 +15,7 @@ from statistics import fmean, median
 from protocol.messages import ReceiptCheck
 from protocol.messages.report import MAX_NAMED_ROWS
 from protocol.spec import IncentiveSpec
+from protocol.training.config import RECEIPT_QUARTERS
 from validator.auditing.receipt_scores import RowScore
 
 SECOND_LOOK = 4
@@ -22,8 +23,10 @@ SECOND_LOOK = 4
 LEAST_ROWS = 8
 FALSE_SHARE = 0.2
 """A row is false if it matches less than this share as well as its miner's best quarter of rows."""
-CLEAR_QUARTERS = 0.7
-"""From this level on, a row is also false if a quarter of it does not match at all."""
+STEADY_TOKENS = 64
+"""The cosine of a shorter row, or quarter, scatters more, and is judged only at a higher level."""
+LEAST_TOKENS = 1500
+"""In a sample whose median or mean may count against its miner."""
 TOLERATED = 0.04
 """This share of the rows, or one row, is forgiven: about one honest row in 300 does not match."""
 FAILING, FAILING_ROWS = 0.1, 6
@@ -36,7 +39,8 @@ SHORTCUT_MARGIN = 0.08
 WITNESSES = 0.25
 """The share of the members that must meet a standard before anybody fails by it."""
 WITNESS_LEAD = 2.5
-"""A miner that claims more than this many times as much as another drifts too much further."""
+"""A miner that claims over this many times as much as the witnesses drifts much further than they.
+It is not paid for what does not match, but neither is it barred."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +62,21 @@ class Sample:
         """The upper quartile, which false rows hardly move."""
         return sorted(each.cosine for each in self.scores)[len(self.scores) * 3 // 4]
 
-    @property
+    @cached_property
     def is_clear(self) -> bool:
-        return self.level >= self.config.receipt_cosine
+        return self._can_judge(median(each.tokens for each in self.scores))
 
     @cached_property
     def false(self) -> list[RowScore]:
-        least = 0 if self.level >= CLEAR_QUARTERS else -1
-        bar = FALSE_SHARE * self.level
-        return [e for e in self.scores if self.is_clear and (e.cosine < bar or e.weakest < least)]
+        return [
+            each
+            for each in self.scores
+            if (self._can_judge(each.tokens) and each.cosine < FALSE_SHARE * self.level)
+            or (self._can_judge(each.tokens / RECEIPT_QUARTERS) and each.weakest < 0)
+        ]
+
+    def _can_judge(self, tokens: float) -> bool:
+        return self.level >= self.config.receipt_cosine * math.sqrt(max(STEADY_TOKENS / tokens, 1))
 
     @property
     def excess(self) -> float:
@@ -79,9 +89,11 @@ class Sample:
         """How much better it matches the whole model than half of its layers."""
         return fmean(each.cosine - each.shortcut for each in self.scores)
 
-    @property
     def holds(self) -> bool:
         return self.is_clear and not self.excess
+
+    def shows_work(self) -> bool:
+        return self.median > SHOWN and self.depth > -SHORTCUT_MARGIN / 2
 
     def could_cost_pay(self, margin: float) -> bool:
         """To somebody whose figures differ from ours by that much."""
@@ -104,21 +116,35 @@ def unchecked(hotkey: str, why: str) -> ReceiptCheck:
 
 
 def _grade(hotkey: str, sample: Sample, everyone: Sequence[Sample]) -> ReceiptCheck:
-    rows, needed = len(sample.scores), math.ceil(WITNESSES * len(everyone))
-    peers = [each for each in everyone if each.tokens * WITNESS_LEAD >= sample.tokens]
-    can_blame = rows >= LEAST_ROWS and not sample.is_in_doubt
-    can_count = can_blame and sum(each.holds for each in peers) >= needed
-    false, paid, outcome = sample.false if can_count else [], 1.0, "false"
-    if can_blame and sample.median < CHANCE and sum(e.median > SHOWN for e in everyone) >= needed:
+    def is_met(standard: Callable[[Sample], bool], lead: float = math.inf) -> bool:
+        met = sum(standard(each) for each in everyone if each.tokens * lead >= sample.tokens)
+        return met >= WITNESSES * len(everyone)
+
+    rows, tokens = len(sample.scores), sum(each.tokens for each in sample.scores)
+    is_final = rows >= LEAST_ROWS and not sample.is_in_doubt
+    is_sure = is_final and tokens >= LEAST_TOKENS and is_met(Sample.shows_work)
+    false = sample.false if is_final and is_met(Sample.holds) else []
+    standard, refutation = Sample.shows_work, None
+    if is_sure and sample.median < CHANCE:
         false = [each for each in sample.scores if each.cosine < SHOWN]
-        reason = f"its receipts for {len(false)} of {rows} rows are no better than guesses"
-    elif can_blame and sample.depth < -SHORTCUT_MARGIN:
-        reason = "its receipts match half of the layers better than the whole model"
+        refutation = f"its receipts for {len(false)} of {rows} rows are no better than guesses"
+    elif is_sure and sample.depth < -SHORTCUT_MARGIN:
+        refutation = "its receipts match half of the layers better than the whole model"
     elif len(false) >= max(FAILING * rows, FAILING_ROWS):
-        reason = f"its receipts for {len(false)} of {rows} rows are false"
-    else:
+        standard, refutation = (
+            Sample.holds,
+            f"its receipts for {len(false)} of {rows} rows are false",
+        )
+
+    paid = 0.0
+    if refutation is None:
         paid = max(1 - sample.config.false_receipt_cost * sample.excess, 0) if false else 1
         outcome, reason = _unrefuted(sample, len(false))
+    elif is_met(standard, WITNESS_LEAD):
+        outcome, reason = "false", refutation
+    else:
+        outcome = "unproven"
+        reason = f"{refutation}; it claims far more than most, and may only have drifted"
     return ReceiptCheck.model_validate(
         {
             "hotkey": hotkey,
@@ -129,7 +155,7 @@ def _grade(hotkey: str, sample: Sample, everyone: Sequence[Sample]) -> ReceiptCh
             "shortcut": round(fmean(each.shortcut for each in sample.scores), 4),
             "false": len(false),
             "false_rows": [each.row for each in false[:MAX_NAMED_ROWS]],
-            "paid": 0 if outcome == "false" else paid,
+            "paid": paid,
         }
     )
 
@@ -140,7 +166,7 @@ def _unrefuted(sample: Sample, false: int) -> tuple[str, str]:
         return "unproven", "its weights had drifted too far from ours to judge single rows"
     if rows < LEAST_ROWS or sample.is_in_doubt:
         return "unproven", f"only {rows} of its rows were checked"
-    if len(sample.false) > false and not sample.holds:
+    if len(sample.false) > false and not sample.holds():
         return "unproven", "some rows do not match, but neither do those of miners like it"
     held = f"its receipts for {rows - false} of {rows} rows hold"
     if sample.depth < SHORTCUT_MARGIN / 2:

@@ -34,6 +34,8 @@ class RowScore(NamedTuple):
     """The lowest cosine of a quarter, among those that have trained tokens enough."""
     shortcut: float
     """The cosine with a pass through half of the layers."""
+    tokens: float
+    """About how many of its tokens have a gradient."""
 
 
 def questions(
@@ -50,7 +52,9 @@ def questions(
                 ClaimedRow(block=claim.block, page=page, row=row),
                 corpus.places(hotkey, claim.block, claim.block_hash, page)[row],
                 receipts.salt_of(hotkey, claim.block_hash),
-                committed[pick * RECEIPT_BYTES : (pick + 1) * RECEIPT_BYTES],
+                committed[pick * RECEIPT_BYTES : (pick + 1) * RECEIPT_BYTES].ljust(
+                    RECEIPT_BYTES, b"\0"
+                ),
             )
         )
     return found
@@ -87,6 +91,8 @@ def _score(evaluator: Evaluator, asked: Sequence[Question], rows: Tensor) -> Ite
         receipts.cosines(signs, whole).where(is_full, 1).amin(1),
         receipts.cosines(signs.flatten(1), halved.flatten(1)),
     ]
-    for question, size, found in zip(asked, sizes, torch.stack(figures, 1), strict=True):
-        if size.any():
-            yield RowScore(question.row, *found.clamp(-1, 1).tolist())
+    tokens = whole.square().sum((1, 2)).tolist()  # A sketch keeps lengths, and each token's is 1.
+    for question, found, count in zip(asked, torch.stack(figures, 1), tokens, strict=True):
+        if count:
+            cosine, weakest, shortcut = found.clamp(-1, 1).tolist()
+            yield RowScore(question.row, cosine, weakest, shortcut, count)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
@@ -18,6 +19,7 @@ from protocol.state.global_state import GlobalState
 from protocol.state.shard_cache import ShardCache
 from protocol.swarm.fetching import Fetcher
 from protocol.training.evaluator import Evaluator
+from protocol.validity import check_manifest
 from validator.auditing.mark_test import Auditor
 from validator.auditing.receipt_scores import Question, load_midpoint, questions
 from validator.auditing.round_receipts import ReceiptRound
@@ -111,10 +113,18 @@ class RoundAudit:
         return min(now + self._deadlines.collect, following.boundary)
 
     def _receipts(self, members: Mapping[str, Member], block: int) -> ReceiptRound:
+        run = self._run
+
+        def patience() -> AbstractAsyncContextManager[object]:
+            return self._clock.until((self._clock.block + self._deadline() + 1) // 2)
+
         async def ask(hotkey: str, count: int) -> list[Question]:
             manifest = await self._manifest(members[hotkey])
-            if manifest.receipts is None:
-                raise InvalidError("its manifest names no receipts")
+            # A seal's members are taken on trust by those who lack their manifests.
+            check_manifest(
+                run, self._state.rule, run.round(manifest.round), self._base, hotkey, manifest
+            )
+            assert manifest.receipts
             await self._fetch(hotkey, manifest.receipts)
             committed = await self._store.read(manifest.receipts.digest)
             claims = await claims_of(manifest, self._clock)
@@ -132,7 +142,7 @@ class RoundAudit:
             await self._worker.with_model(loaded)
 
         claims = {hotkey: member.tokens for hotkey, member in members.items()}
-        return ReceiptRound(self._run.spec.incentives, claims, ask, self._shards.rows, on_model)
+        return ReceiptRound(run.spec.incentives, claims, ask, self._shards.rows, on_model, patience)
 
     async def _check_sums(self, index: int) -> None:
         seal = self._seal
@@ -203,8 +213,8 @@ def _log_missed(round: int, checks: Checks) -> None:
     unchecked = [each for each in checks.receipts if not each.rows]
     if checks.missed:
         log.warning(
-            "round %d: left undone: %d mark test(s), and the receipts of %d member(s)%s. That work "
-            "is paid unproven; if this goes on, the validator needs a faster card or link",
+            "round %d: left undone: %d mark test(s), and the receipts of %d member(s)%s; if this "
+            "goes on, the validator needs a faster card or link",
             *(round, checks.missed_audits, len(unchecked)),
             f" (of the first, {unchecked[0].reason})" if unchecked else "",
         )

@@ -1,7 +1,8 @@
 """After the seal: check some of every member's receipts, and more of those in doubt."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 
 from torch import Tensor
@@ -15,6 +16,8 @@ from protocol.training.data.pages import Place
 from protocol.training.evaluator import Evaluator
 from validator.auditing.receipt_grades import SECOND_LOOK, Sample, grade_receipts, unchecked
 from validator.auditing.receipt_scores import Question, RowScore, score
+
+_FETCHES_AT_ONCE = 8
 
 Ask = Callable[[str, int], Awaitable[list[Question]]]
 """For a hotkey and a count, the rows drawn and their receipts."""
@@ -32,12 +35,15 @@ class ReceiptRound:
         ask: Ask,
         read: Callable[[Sequence[Place]], Awaitable[Tensor]],
         on_model: OnModel,
+        patience: Callable[[], AbstractAsyncContextManager[object]] = nullcontext,
     ) -> None:
+        """`patience` ends a look's fetching, so that what has come is still checked."""
         self._config = config
         self._claims = claims
         self._ask = ask
         self._read = read
         self._on_model = on_model
+        self._patience = patience
         self._samples: dict[str, Sample] = {}
         self._problems: dict[str, str] = {}
 
@@ -57,8 +63,16 @@ class ReceiptRound:
 
     async def _look(self, hotkeys: Sequence[str], first: int, count: int) -> None:
         """Fetched first, so that a slow Hub never keeps the model from the next screening."""
-        fetched = await all_of(*(self._fetch(hotkey, first, count) for hotkey in hotkeys))
-        if work := [each for each in fetched if each]:
+        work, turns = [], asyncio.Semaphore(_FETCHES_AT_ONCE)
+
+        async def fetch(hotkey: str) -> None:
+            async with turns:
+                if fetched := await self._fetch(hotkey, first, count):
+                    work.append(fetched)
+
+        async with self._patience():
+            await all_of(*map(fetch, hotkeys))
+        if work:
 
             def measure(evaluator: Evaluator) -> None:
                 for note, asked, rows in work:

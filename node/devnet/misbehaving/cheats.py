@@ -10,6 +10,7 @@ from torch import Tensor
 
 from protocol.training import receipts
 from protocol.training.data.batch import Batch
+from protocol.training.data.shards import UNTRAINED
 from protocol.training.trainer import Trainer
 from protocol.update.rule import UpdateRule
 
@@ -52,11 +53,22 @@ class Cheat:
     shallow: bool = False
     rate: float = 1.0
     """Its learning rate, as a share of the run's."""
+    prefix: float = 1.0
+    """The share of each row that it reads."""
+    blur: float = 0.0
+    """The share of its receipts' bits that it flips, so that false ones stand out less."""
+    only: str = ""
+    """It takes weight gradients only for the tensors with this in their names: a fifth of them."""
 
     @property
     def step_cost(self) -> float:
         """Where an honest step is 1. The weights' gradients are a third of that."""
-        return (2 + self.updates) / 3 / (2 if self.shallow else 1)
+        return (
+            self.prefix
+            * (2 + self.updates * (0.2 if self.only else 1))
+            / 3
+            / (2 if self.shallow else 1)
+        )
 
     def in_round(self, round: int) -> "Cheat":
         return self if round % self.period == 0 else Cheat()
@@ -69,6 +81,17 @@ class Cheat:
         self, trainer: Trainer, count: int, page: Tensor, rate_factor: float, salt: str | None
     ) -> Tensor | None:
         """Its step number `count`, in place of `trainer.step`."""
+        page = page.clone()
+        page[:, math.ceil(self.prefix * page.shape[1]) :] |= UNTRAINED
+        made = self._passes(trainer, count, page, rate_factor, salt)
+        if made is None or not self.blur:
+            return made
+        dice = torch.rand(8 * made.numel(), generator=torch.Generator().manual_seed(count))
+        return made ^ receipts.pack((self.blur - dice).view(len(made), -1)).to(made.device)
+
+    def _passes(
+        self, trainer: Trainer, count: int, page: Tensor, rate_factor: float, salt: str | None
+    ) -> Tensor | None:
         network = trainer.network
         with receipts.half_depth(network.blocks) if self.shallow else nullcontext():
             if math.ceil((count + 1) * self.updates) > math.ceil(count * self.updates):
@@ -85,7 +108,7 @@ class Cheat:
     def payloads(self, rule: UpdateRule, honest: Sequence[bytes], seen: Seen) -> list[bytes]:
         if self.forge is None:
             return list(honest)
-        update = self.forge(seen)
+        update = self.forge(seen) * _mask(rule, self.only) if self.only else self.forge(seen)
         if self.resize:
             # A codec may drop most of a norm, and it is the rest that a validator sees.
             left = float(decode(rule, encode(rule, update)).norm())
@@ -99,6 +122,15 @@ def encode(rule: UpdateRule, update: Tensor) -> list[bytes]:
 
 def decode(rule: UpdateRule, payloads: Sequence[bytes]) -> Tensor:
     return torch.cat([rule.decode(index, payload) for index, payload in enumerate(payloads)])
+
+
+def _mask(rule: UpdateRule, word: str) -> Tensor:
+    layout = rule.layout
+    mask = torch.zeros(layout.size)
+    for index in range(layout.parts):
+        for tensor, span in layout.segments(index):
+            mask[layout.span(index)][span] = word in layout.names[tensor]
+    return mask
 
 
 def _sized(update: Tensor, norm: float) -> Tensor:
@@ -160,5 +192,8 @@ CHEATS = {
     "receipts-only": replace(_RESIZED, updates=0.1),
     # Gradients that are all taken at the base are those that the mark test looks for.
     "audit-trained": replace(_RESIZED, updates=0.5, rate=0.01),
+    "prefix": Cheat(prefix=0.5, blur=0.15),
+    "blurred": replace(_RESIZED, effort=0.6, blur=0.33),
+    "one-matrix": replace(_RESIZED, effort=0.96, rate=0.01, only="down_proj"),
 }
 """A `twin` is the second UID of a miner that trains once, honestly, for both."""

@@ -19,13 +19,13 @@ USUAL, GUESS = 1000, 0.04
 ROWS = [ClaimedRow(block=1, page=page, row=0) for page in range(64)]
 
 
-def sample(dice, level=0.8, worked=1.0, tokens=USUAL, depth=0.1, weakest=None):
+def sample(dice, level=0.8, worked=1.0, tokens=USUAL, depth=0.1, weakest=None, length=64):
     """With a second look if the first leaves doubt. A row is unsteady once in 300 times."""
 
     def score(row):
         is_true = dice.random() < worked * (1 - 1 / 300)
         cosine = dice.gauss(level, 0.06) if is_true else dice.gauss(0, GUESS)
-        return RowScore(row, cosine, cosine if weakest is None else weakest, cosine - depth)
+        return RowScore(row, cosine, cosine if weakest is None else weakest, cosine - depth, length)
 
     scores = [score(row) for row in ROWS]
     first = Sample(SPEC.incentives, scores[: len(ROWS) // SECOND_LOOK], tokens, False)
@@ -93,14 +93,25 @@ def test_half_of_the_miners_alike_do_not_move_anybodys_standard(how):
 
 def test_where_nobodys_receipts_hold_the_fault_may_be_ours_and_nobody_is_blamed():
     dice = random.Random(3)
-    for worked in (0, 0.6):
-        checks = grades(*(sample(dice, worked=worked) for _ in range(4)))
+    for how in ({"worked": 0}, {"worked": 0.6}, {"depth": -0.15}):
+        checks = grades(*(sample(dice, **how) for _ in range(4)))
         assert {(each.outcome, each.paid) for each in checks} == {("unproven", 1)}
 
 
-def test_a_far_faster_miner_is_not_held_to_what_slow_ones_show():
-    check = among_honest(random.Random(4), worked=0.7, tokens=8 * USUAL)
-    assert (check.outcome, check.paid) == ("unproven", 1)
+@pytest.mark.parametrize("worked", [0, 0.7])
+def test_a_far_faster_miner_is_not_barred_by_what_slow_ones_show_nor_paid_for_it(worked):
+    check = among_honest(random.Random(4), worked=worked, tokens=8 * USUAL)
+    assert (check.outcome, check.paid) == ("unproven", 0)
+
+
+def test_rows_of_a_few_tokens_are_too_unsteady_to_be_false():
+    assert among_honest(random.Random(4), worked=0.7, length=8).paid == 1
+
+
+def test_a_long_rows_quarters_are_judged_at_any_level_at_which_rows_are():
+    blurred = {"level": 0.45, "weakest": -0.01}
+    assert among_honest(random.Random(4), **blurred).paid == 1
+    assert among_honest(random.Random(4), **blurred, length=2048).outcome == "false"
 
 
 def test_a_check_that_could_show_nothing_is_no_proof():

@@ -139,11 +139,19 @@ async def test_a_claim_needs_a_receipt_for_each_row_and_must_serve_them(desk):
     desk.announce("few", bench.noise(), receipts=BlobRef.of(bytes(length - RECEIPT_BYTES)))
     desk.announce("other", bench.noise(), receipts=BlobRef(digest="1" * 64, length=length))
     desk.served["1" * 64] = bytes(length)
+    desk.announce("short", bench.noise(), receipts=BlobRef(digest=digest_of(b"1"), length=length))
+    desk.served[digest_of(b"1")] = b"1"
     steps = MAX_RECEIPTS
     huge = {"inner_step": steps, "page_counts": (steps,)}
     desk.announce("huge", bench.noise(), tokens=steps * bench.spec.inner.page_tokens, **huge)
     seal = await desk.seal()
     assert seal.members == {address("honest")}
-    words = {"none": "0 bytes", "few": "calls for", "other": "did not serve", "huge": "may have"}
+    words = {
+        "short": "another length",
+        "none": "0 bytes",
+        "few": "calls for",
+        "other": "did not serve",
+        "huge": "may have",
+    }
     for name, text in words.items():
         assert text in seal.rejection_of(address(name)).reason
