@@ -61,8 +61,10 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
             _assign({"model": recipe.model}, key, value)
     # Not before now: a bad file should not wait for torch to load.
     from node.owner.recipes.architecture import build
+    from node.owner.recipes.trial import try_a_pass
 
     architecture = build(recipe, source)
+    try_a_pass(architecture.config, source)
     size, stated = architecture.size, _stated(source, recipe, choices, folder)
     stated["model"] = architecture.settings
     plan = plan_run(

@@ -107,7 +107,8 @@ def _doubts(
     """transformers takes any key, and fills in any that is missing, without a word."""
     aliases, kind = config.attribute_map, config.model_type
     declared = {field.name for field in dataclasses.fields(config)}
-    absent = declared - {aliases.get(key, key) for key in given}
+    declared |= {aliases[key] for key in declared & aliases.keys()}
+    absent = {aliases.get(key, key) for key in declared} - {aliases.get(key, key) for key in given}
     strangers = [key for key in given if key in settings.keys() - declared - {"model_type"}]
     for key in strangers:
         if key in _OF_EVERY_FAMILY:

@@ -14,14 +14,12 @@ _ONLY_VALUE = {
     "num_local_attention_heads": 0,
     "rotary_percentage": 1.0,
     "masked_softmax.scale": 1.0,
-    "dropout_embedding": 0.0,
-    "dropout_after_attention": 0.0,
-    "dropout_after_mlp": 0.0,
     "image_encoder": False,
     "umup.enable": False,
     **dict.fromkeys(("lora_config", "adapter_config", "softprompt_config", "bitfit_bias_config")),
     **dict.fromkeys(("embedding_head_config", "finetunable_token_ids")),
 }
+_OTHER_DROPOUT = ("dropout_embedding", "dropout_after_attention", "dropout_after_mlp")
 _HARMLESS = (
     *("attention_qkv_in_one", "attention_use_matmul", "precision", "vocab_file"),
     *("layernorm.optimization_type", "masked_softmax.kernel", "masked_softmax.softmax_in_fp32"),
@@ -81,6 +79,11 @@ def _model(model: TrainerConfig, notes: list[str]) -> dict[str, Any]:
         )
     if model.take("reset_attention_mask", bool, True):
         notes.append("Attention crosses document ends here, although reset_attention_mask is on.")
+    if dropped := [key for key in _OTHER_DROPOUT if model.take(key, Fraction, 0.0)]:
+        notes.append(
+            f"Llama has dropout only on attention, so it trains without {', '.join(dropped)}. "
+            "The model is the same; over many epochs it may overfit sooner."
+        )
     width, heads = model.take("hidden_size", Size), model.take("num_attention_heads", Size)
     inner = width * model.take("mlp_factor", Positive, 4.0)
     if inner > 2**40 or abs(inner - round(inner)) > 0.01:

@@ -6,6 +6,7 @@ once), sorted by name.
 
 import copy
 import importlib
+import itertools
 import json
 import math
 import re
@@ -18,6 +19,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -40,7 +42,17 @@ MAX_LAYERS = 1024
 MAX_COUNT = 2**17
 """Of labels, experts or heads."""
 MAX_PARAMETERS = 2**40
+MAX_MODULES = 2**16
 _COUNTED = re.compile(r"(?:^|_)(layer|block|label|expert|head|codebook)(?:s|(?<=n_layer))$")
+
+_UNFIT = {
+    **dict.fromkeys(("cpmant", "prophetnet", "xlnet"), "its attention sees later tokens"),
+    **dict.fromkeys(("musicgen", "musicgen_melody"), "it writes sound, not text"),
+    **dict.fromkeys(
+        ("gemma4_assistant", "gemma4_unified_assistant"), "it reads another model's states"
+    ),
+}
+"""transformers lists these as causal language models."""
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -71,6 +83,8 @@ def parse_config(config: Mapping[str, Any]) -> PretrainedConfig:
             f"model_type {kind!r} is no causal language model that transformers knows, and remote "
             "code is never run; name one such as llama or gpt2, or upgrade transformers"
         )
+    if kind in _UNFIT:
+        raise OperatorError(f"{kind} cannot be trained here: {_UNFIT[kind]}; choose another family")
     try:
         _check_counts(config)
         parsed: PretrainedConfig = CONFIG_MAPPING[kind].from_dict(_architecture_only(config))
@@ -173,6 +187,12 @@ def size_of(config: PretrainedConfig) -> ModelSize:
     return model_size(_skeleton(config))
 
 
+def held_values(config: PretrainedConfig) -> int:
+    """Of parameters and buffers. Allocates none."""
+    skeleton = _skeleton(config)
+    return skeleton.num_parameters() + sum(value.numel() for value in skeleton.buffers())
+
+
 def fresh_weights(config: PretrainedConfig, seed: int) -> Tensor:
     with _BUILDING, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -250,7 +270,7 @@ def _convert(config: PretrainedConfig, tensors: dict[str, Tensor]) -> dict[str, 
     try:
         model, report = family.from_pretrained(
             None,
-            config=copy.deepcopy(config),
+            config=copy.deepcopy(skeleton.config),  # of a nested config, perhaps only the text's
             state_dict=tensors,
             dtype=torch.float32,
             output_loading_info=True,
@@ -274,6 +294,9 @@ def _check_counts(config: Mapping[str, Any]) -> None:
     for key, value in config.items():
         if isinstance(value, Mapping):
             _check_counts(value)
+        elif key == "attention_types":  # GPT-Neo's pairs of a pattern and its repeats
+            if sum(abs(count) * max(len(each), 1) for each, count in value or ()) > MAX_LAYERS:
+                raise ValueError(f"it has over {MAX_LAYERS} layers in {key}")
         elif isinstance(value, int | float) and (counted := _COUNTED.search(str(key))):
             limit = MAX_LAYERS if counted[1] in ("layer", "block") else MAX_COUNT
             if value > limit:
@@ -290,11 +313,21 @@ def _check_trainable(config: PretrainedConfig) -> None:
     )
     if encoder or not getattr(config, "is_causal", True):
         raise ValueError("its attention sees later tokens; is_decoder and is_causal must be true")
+    if config.model_type == "xlm" and not config.causal:
+        raise ValueError("its attention sees later tokens; causal must be true")
+    if config.model_type == "xmod" and not config.default_language:
+        raise ValueError("it needs a default_language")
 
 
-def _architecture_only(config: Mapping[str, Any]) -> dict[str, Any]:
+def _architecture_only(config: Any) -> Any:
+    if isinstance(config, list | tuple):
+        return type(config)(map(_architecture_only, config))
+    if not isinstance(config, Mapping):
+        return config
+    if config.keys() == {"__float__"}:  # how transformers writes infinity
+        return float(config["__float__"])
     return {
-        key: _architecture_only(value) if isinstance(value, Mapping) else copy.deepcopy(value)
+        key: _architecture_only(value)
         for key, value in config.items()
         if key not in _NOT_THE_MODEL and not str(key).startswith("_")
     }
@@ -309,7 +342,14 @@ def _build(config: PretrainedConfig) -> PreTrainedModel:
 
 
 def _skeleton(config: PretrainedConfig) -> PreTrainedModel:
-    with _BUILDING, torch.device("meta"):
+    """It takes no memory for tensors, and stops whichever key asks for endless modules."""
+    made = itertools.count(1)
+
+    def count(*_: object) -> None:
+        if next(made) > MAX_MODULES:
+            raise ValueError(f"it has over {MAX_MODULES} modules")
+
+    with _BUILDING, torch.device("meta"), register_module_module_registration_hook(count):
         return _build(config)
 
 

@@ -10,6 +10,7 @@ from node.owner.recipes.inspection import inspect
 from node.owner.recipes.readers import read_mapping, read_recipe, read_source
 from protocol.base.errors import OperatorError
 from protocol.training.model.causal_lm import load_weights, parse_config
+from tests.node.owner.recipes.families import small_scaling
 
 CASES = Path(__file__).parents[3] / "cases"
 
@@ -49,3 +50,22 @@ def test_a_loss_that_was_never_finite_is_shown():
 def test_a_checkpoint_of_a_compiled_model_loads():
     config = parse_config(json.loads((CASES / "orig-mod" / "config.json").read_text()))
     assert load_weights(config, CASES / "orig-mod").norm() > 0
+
+
+def test_a_count_under_any_other_name_is_bounded_too(monkeypatch):
+    with pytest.raises(OperatorError, match="over 1024 layers in attention_types"):
+        parse_config({"model_type": "gpt_neo", "attention_types": [[["global"], 10**12]]})
+    monkeypatch.setattr("protocol.training.model.causal_lm.MAX_MODULES", 500)
+    with pytest.raises(OperatorError, match="over 500 modules"):
+        parse_config({"model_type": "got_ocr2", "vision_config": {"num_hidden_layers": 1000}})
+
+
+def test_scalings_dropout_is_carried_where_llama_has_it_and_noted_elsewhere():
+    document = small_scaling()
+    places = ("embedding", "attention_probs", "after_attention", "after_mlp")
+    document["transformer_architecture"] |= {f"dropout_{place}": 0.1 for place in places}
+    recipe = read_recipe(document, "the file")
+    assert recipe.model["attention_dropout"] == 0.1
+    assert "without dropout_embedding, dropout_after_attention, dropout_after_mlp" in str(
+        recipe.notes
+    )
