@@ -198,6 +198,12 @@ class Peer:
         await self.follower.catch_up()
         head = self.state.head.message
         log.info("at round %d, state %s", head.round, head.state_digest[:12])
+        if head.round and self.clock.block < (boundary := self.run.boundary(head.round)):
+            # Pages seeded by earlier blocks could never be claimed.
+            text = "the chain is behind us, having lost blocks or lagging; it reaches our round %s"
+            log.warning(text, self.clock.when(boundary))
+            self.journal.show("waiting for the chain")
+            await self.clock.reach(boundary)
         await role.start()
 
     async def _play_round(self, role: Role, round: Round) -> None:

@@ -109,15 +109,19 @@ class Run:
                     for name in ("coordinators", "schedule", "rounds")
                     if (value := getattr(entry, name)) is not None
                 }
+                if entry.seats:
+                    changes["roster"] = spec.roster.model_copy(update={"seats": entry.seats})
                 spec = spec.model_copy(update=changes)
         return spec
 
     def rate_factor(self, number: int) -> float:
         """That round's learning rate, as a share of the one that the run was launched with."""
-        launched = self.spec.inner.learning_rate
-        rates = (e.learning_rate for e in self.amendments[::-1] if e.from_round <= number)
-        peak = next(filter(None, rates), launched)
+        peak, launched = self.peak_rate(number), self.spec.inner.learning_rate
         return self.spec_for(number).schedule.share(number) * (peak / launched)
+
+    def peak_rate(self, number: int) -> float:
+        rates = (e.learning_rate for e in self.amendments[::-1] if e.from_round <= number)
+        return next(filter(None, rates), self.spec.inner.learning_rate)
 
     def is_over(self, number: int) -> bool:
         """Whether that round lies beyond the last."""

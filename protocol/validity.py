@@ -107,7 +107,7 @@ def _check_lists(run: Run, seal: Seal) -> None:
     named = [*seal.members, *(each.hotkey for each in seal.rejections), *seal.unseated]
     if len(set(named)) != len(named):
         raise InvalidError("it gives a miner two outcomes")
-    seats = run.spec.roster.seats
+    seats = run.spec_for(seal.round).roster.seats
     if len(seal.roster) > seats:
         raise InvalidError(f"it seats {len(seal.roster)} miners, and the run has {seats} seats")
     if seal.unseated and len(seal.roster) + len(seal.rejections) < seats:

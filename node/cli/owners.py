@@ -66,8 +66,12 @@ def amend_command(
     ] = None,
     schedule: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A run spec whose schedule and rate to take."),
+        typer.Option(
+            metavar="FILE", help="An edited run spec: takes its schedule, rate, seats and rounds."
+        ),
     ] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="The inner peak rate.")] = None,
+    seats: Annotated[int | None, typer.Option(min=1, help="The most miners in a round.")] = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="The run's last round.")] = None,
     min_version: Annotated[
         str | None, typer.Option(metavar="X.Y.Z", help="Older nodes stop, and say why.")
@@ -98,6 +102,8 @@ def amend_command(
         if coordinators
         else None,
         "schedule": load_spec(schedule) if schedule else None,
+        "learning_rate": learning_rate,
+        "seats": seats,
         "rounds": rounds,
         "min_version": min_version,
         "successor": successor,

@@ -122,6 +122,8 @@ class Vitals:
         playing = peer.journal.current.round if peer.journal.current.phases else None
         if applied is None or peer.journal.phase == "catching up":
             return f"it is catching up to round {peer.view.head.round}"
+        if applied.round > peer.run.round_at(block):
+            return f"its chain is behind it, at block {block}; wait, or check --network"
         if applied != peer.view.head and peer.view.head.round != playing:
             return f"it is at round {applied.round}, and the swarm at {peer.view.head.round}"
         training = self._role.progress.trouble if isinstance(self._role, Miner) else None

@@ -1,14 +1,14 @@
 """What a run's owner may change after the launch, and from which round."""
 
 import json
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
 from protocol.base.schema import Number, RepoId, Ss58, StrictModel, later_key
 from protocol.messages.envelope import Message
 from protocol.messages.seal import Anchor
-from protocol.spec import MAX_COORDINATORS
+from protocol.spec import MAX_COORDINATORS, MAX_SEATS
 from protocol.training.config import RateSchedule
 
 Version = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,6}\.[0-9]{1,6}\.[0-9]{1,6}$")]
@@ -25,12 +25,16 @@ class Amendment(StrictModel):
     successor: RepoId | None = None
     learning_rate: Annotated[float, Field(gt=0, le=1)] | None = later_key()
     """The peak, of which the schedule takes its shares."""
+    seats: Annotated[int, Field(ge=1, le=MAX_SEATS)] | None = later_key()
     rollback: Anchor | None = later_key()
     """The seal that the run goes on from. Rounds between it and `from_round` are void at once."""
 
+    @property
+    def changes(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True, exclude={"from_round"})
+
     def describe(self) -> str:
-        changes = self.model_dump(mode="json", exclude_none=True, exclude={"from_round"})
-        return ", ".join(f"{name} {json.dumps(value)}" for name, value in changes.items())
+        return ", ".join(f"{name} {json.dumps(value)}" for name, value in self.changes.items())
 
 
 class Amendments(Message):

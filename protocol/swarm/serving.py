@@ -92,7 +92,7 @@ class BlobServer:
             self._round, self._spent = round, Counter()
         # A validator may have to stand in for every member, and is the first stop for newcomers.
         we_validate = self._view.is_validator(self._me)
-        owed = self._contribution * (self._run.spec.roster.seats if we_validate else 1)
+        owed = self._contribution * (self._run.spec_for(round).roster.seats if we_validate else 1)
         allowance = 2 * (owed + self._result) + SLACK_BYTES
         is_party = any(self._is_party(caller, number) for number in (round, *self._rosters))
         if is_party and self._spent[caller] < allowance:

@@ -204,3 +204,22 @@ def test_a_new_owner_takes_the_run_over_with_its_amendments_and_the_old_has_no_s
         assert fresh.address in world.seal(5).members
 
     simulate(story, miners=1)
+
+
+def test_more_seats_hold_from_their_round():
+    async def story(world):
+        world.start_all()
+        await amend_as_owner(world, from_round=2, seats=3)
+        await world.finish_round(2)
+        invariants.check_safety(world)
+        return [len(world.seal(number).roster) for number in (1, 2)]
+
+    assert simulate(story, validators=1, miners=3, spec={"roster": {"seats": 2}}) == [2, 3]
+
+
+def test_a_version_1_run_takes_no_amendment_that_its_nodes_could_not_read():
+    async def story(world):
+        with pytest.raises(OperatorError, match="version 1 run's learning_rate cannot be amended"):
+            await amend_as_owner(world, from_round=2, learning_rate=0.001)
+
+    simulate(story, validators=1, miners=0, spec={"version": 1})

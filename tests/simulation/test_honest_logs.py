@@ -11,6 +11,7 @@ import torch
 from node.monitor.advice import advice_for
 from node.monitor.status import NodeStatus
 from node.monitor.vitals import Vitals
+from node.stores.ledger import Ledger
 from protocol.base.errors import UnavailableError
 from tests.simulation.virtual import PROCESS
 from tests.simulation.world import BLOCK_SECONDS, Node, build_miner, simulate
@@ -168,3 +169,24 @@ def test_two_homes_with_one_hotkey_are_told_of_each_other_and_a_restart_is_no_tw
     assert later is None
     assert "It announces /ip4/127.0.0.1/tcp/1003" in logs("m0")
     assert "It announces /ip4/127.0.0.1/tcp/1001" in logs("twin")
+
+
+def test_nodes_whose_chain_lost_two_rounds_say_so_wait_and_go_on(logs):
+    async def story(world):
+        world.start_all()
+        await world.finish_round(1)
+        old = world.ledger.dump()
+        await world.finish_round(3)
+        for node in world.nodes.values():
+            node.kill()
+        world.ledger = Ledger.load(old)
+        world.start_all()
+        await world.reach(world.block + 5)
+        trouble = status_of(world.miners[0]).trouble
+        await world.finish_round(4)
+        return trouble, world.statuses(4)
+
+    trouble, statuses = simulate(story, validators=1, miners=1)
+    assert "its chain is behind it" in trouble
+    assert "the chain is behind us" in logs("v0")
+    assert statuses == {"v0": "SUCCESS", "m0": "SUCCESS"}

@@ -48,7 +48,8 @@ class Appeals:
         self, seal: Seal, announcements: Mapping[str, Announcement]
     ) -> dict[str, BlobRef]:
         """As many as there are free seats."""
-        free, found = self._run.spec.roster.seats - len(seal.roster), dict[str, BlobRef]()
+        seats = self._run.spec_for(seal.round).roster.seats
+        free, found = seats - len(seal.roster), dict[str, BlobRef]()
         for hotkey in sorted(
             announcements, key=lambda key: chance("appeal", seal.state_digest, key)
         ):

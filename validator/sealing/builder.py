@@ -86,7 +86,7 @@ class SealBuilder:
         # A miner may see a block before it is finalized, so its hash alone would be no surprise.
         entropy = self._signer.secret(f"seal {await self._clock.hash_of(round.start)}")
         registered = [neurons[hotkey] for hotkey in admitted if hotkey in neurons]
-        seated = choose_seats(self._run.spec, registered, history, entropy)
+        seated = choose_seats(self._run.spec_for(round.number), registered, history, entropy)
 
         self._journal.enter("collect")
         next_state = NextState(self._state, head.message)

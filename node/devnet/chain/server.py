@@ -220,7 +220,7 @@ class ChainServer:
         return block
 
     def _save(self) -> None:
-        write_atomically(self._path, self.ledger.dump(), durable=False)
+        write_atomically(self._path, self.ledger.dump())
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

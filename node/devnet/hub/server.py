@@ -27,7 +27,7 @@ class HubServer:
     def __init__(self, folder: Path, organizations: Mapping[str, str] | None = None) -> None:
         self.faults = Faults()
         self.app = web.Application(client_max_size=MAX_REQUEST_BYTES)
-        self.store = HubStore(folder, organizations or {})
+        self.store = HubStore(folder, organizations or {}, durable=True)
         reads, writes = Reads(self.store, self.faults), Writes(self.store)
         routes: list[tuple[str, str, Respond]] = [
             ("GET", _API, reads.info),

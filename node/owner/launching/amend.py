@@ -10,12 +10,12 @@ from protocol.base.interfaces import Chain, Hotkey, Hub
 from protocol.commitments import Pin
 from protocol.messages import Amendment, Amendments, Anchor, anchor_of, open_signed, sign
 from protocol.run import Run
-from protocol.spec import RunSpec
 from protocol.state.archive import LAST_AMENDMENTS, Archive, amendments_path
 
 FINALITY_BLOCKS = 50
 NOTICE_ROUNDS = 2
 """So that the owner's commitment is finalized, and read, before the round that it changes."""
+_LATER_KEYS = {"learning_rate", "seats", "data"}
 
 
 async def earliest_round(run: Run, chain: Chain) -> int:
@@ -72,27 +72,6 @@ async def rollback_to(run: Run, number: int, hub: Hub) -> Anchor:
     )
 
 
-def rates_from(run: Run, edited: RunSpec) -> dict[str, object]:
-    """What an edited copy of the spec amends. Other edits are refused, lest they seem to count."""
-    ours, theirs = run.spec.model_dump(), edited.model_dump(include=edited.model_fields_set)
-    rate = theirs.get("inner", {}).pop("learning_rate", None)
-    is_new_rate = rate is not None and (
-        rate != run.spec.inner.learning_rate or any(each.learning_rate for each in run.amendments)
-    )
-    fixed = [
-        f"{section}.{key}"
-        for section in ("inner", "update", "roster")
-        for key, value in theirs.get(section, {}).items()
-        if value != ours[section].get(key, value)
-    ]
-    if fixed := fixed + ["inner.learning_rate"] * (is_new_rate and run.spec.version == 1):
-        raise OperatorError(
-            f"{', '.join(fixed)} cannot be amended in this run; undo that edit, or launch another "
-            "run and name it as --successor"
-        )
-    return {"schedule": edited.schedule} | ({"learning_rate": rate} if is_new_rate else {})
-
-
 async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: Chain) -> None:
     """The Hub gets the signed list first, and the chain's commitment then puts it in force."""
     await read_amendments(run, owner.ss58_address, hub, chain)
@@ -107,9 +86,16 @@ async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: 
         raise OperatorError(
             "the run will have ended by then; launch another, and name it successor"
         )
-    if amendment.coordinators:
-        revised = revise(run.spec, coordinators=list(amendment.coordinators))
-        check_limits(revised, await chain.rules())
+    if run.spec.version == 1 and (later := _LATER_KEYS & amendment.changes.keys()):
+        raise OperatorError(
+            f"a version 1 run's {min(later)} cannot be amended; launch another run, and name it "
+            "as --successor"
+        )
+    if amendment.coordinators or amendment.seats:
+        spec = run.spec_for(amendment.from_round)
+        coordinators = list(amendment.coordinators or spec.coordinators)
+        roster = spec.roster.model_dump() | {"seats": amendment.seats or spec.roster.seats}
+        check_limits(revise(spec, coordinators=coordinators, roster=roster), await chain.rules())
     entries = (*run.amendments, amendment)
     signed = sign(Amendments(run=run.id, hotkey=owner.ss58_address, entries=entries), owner)
     digest = signed.ref.digest

@@ -10,12 +10,12 @@ from pydantic import ValidationError
 from node.owner.launching.amend import (
     amend,
     earliest_round,
-    rates_from,
     read_amendments,
     rollback_to,
     take_over,
 )
 from node.owner.launching.corpus import prepare_data
+from node.owner.launching.edits import changes_from, describe_changes
 from node.owner.launching.launch import launch
 from node.owner.launching.limits import chain_warnings
 from node.owner.launching.run_repo import ATTEMPTS
@@ -99,13 +99,18 @@ async def _amend(
 ) -> str:
     await read_amendments(run, owner.ss58_address, hub, chain)
     earliest = max([await earliest_round(run, chain), *(a.from_round for a in run.amendments)])
+    untaken: list[str] = []
     if "schedule" in changes:
-        changes |= rates_from(run, changes["schedule"])
+        from_file, untaken = changes_from(run, changes.pop("schedule"))
+        changes = from_file | changes
     if "rollback" in changes:
         changes["rollback"] = await rollback_to(run, changes["rollback"], hub)
     try:
         amendment = Amendment.model_validate({"from_round": from_round or earliest, **changes})
     except ValidationError as error:
         raise OperatorError(f"{first_problem(error)}; correct that option") from None
+    lines = describe_changes(run, amendment)
+    if untaken:
+        lines.append(f"NOT changed, though the file differs from the run: {', '.join(untaken)}")
     await amend(run, amendment, owner, hub, chain)
-    return f"Amended {run.repo} from round {amendment.from_round}: {amendment.describe()}."
+    return "\n  ".join([f"Amended {run.repo} from round {amendment.from_round}:", *lines])

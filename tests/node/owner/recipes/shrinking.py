@@ -30,7 +30,7 @@ _SPECIAL = {
     "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 10000.0, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
-    "dots3_note_vision": {"pyramid_num_routed": [0, 4]},
+    "dots3_note_vision_encoder": {"pyramid_num_routed": [0, 4]},
     "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "kolibri1_1": {"index_num_heads": 1},

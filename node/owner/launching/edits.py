@@ -1,0 +1,72 @@
+"""What an owner's edited spec amends, and what an amendment changes. An owner who is rescuing a run
+must never believe in a change that was not made."""
+
+import json
+from typing import Any
+
+from protocol.base.errors import OperatorError
+from protocol.messages import Amendment
+from protocol.run import Run
+from protocol.spec import RunSpec
+
+_FIXED = ("seed", "sharding", "model", "inner", "update", "roster")
+_FITTED = ("blocks_per_round", "deadlines", "incentives", "publish")
+"""A launch on a devnet changes these, so a file that differs in them need not have been edited."""
+
+
+def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, object], list[str]]:
+    """What the file amends, and its other keys that differ from the run's and are not taken."""
+    ours, theirs = run.spec.model_dump(), edited.model_dump(exclude_unset=True)
+    rate = theirs.get("inner", {}).pop("learning_rate", None)
+    seats = theirs.get("roster", {}).pop("seats", None)
+    if fixed := _differing(ours, theirs, _FIXED):
+        raise OperatorError(
+            f"{', '.join(fixed)} cannot be amended; undo that edit, or launch another run and "
+            "name it as --successor"
+        )
+    changes: dict[str, object] = {"schedule": edited.schedule}
+    if rate != run.spec.inner.learning_rate or any(each.learning_rate for each in run.amendments):
+        changes["learning_rate"] = rate
+    if seats != run.spec.roster.seats:
+        changes["seats"] = seats
+    if edited.rounds != run.spec.rounds:
+        changes["rounds"] = edited.rounds
+    taken = {name: value for name, value in changes.items() if value is not None}
+    return taken, _differing(ours, theirs, _FITTED)
+
+
+def describe_changes(run: Run, amendment: Amendment) -> list[str]:
+    """One line for each value that it changes. Refuses an amendment that changes none."""
+    number = amendment.from_round
+    spec = run.spec_for(number)
+    now = spec.model_dump(mode="json", include={"coordinators", "schedule", "rounds"}) | {
+        "learning_rate": run.peak_rate(number),
+        "seats": spec.roster.seats,
+        "min_version": run.min_version(number),
+        "successor": run.successor,
+    }
+    lines = [
+        f"{name}: {f'{_short(now[name])} -> ' if name in now else ''}{_short(value)}"
+        for name, value in amendment.changes.items()
+        if name not in now or _short(value) != _short(now[name])
+    ]
+    if not lines:
+        raise OperatorError("that would change nothing: the run has those values already")
+    return lines
+
+
+def _short(value: object) -> str:
+    if isinstance(value, dict):
+        value = {key: each for key, each in value.items() if each is not None}
+    return json.dumps(value)
+
+
+def _differing(ours: dict[str, Any], theirs: dict[str, Any], keys: tuple[str, ...]) -> list[str]:
+    found = []
+    for key in (key for key in keys if key in theirs):
+        if isinstance(theirs[key], dict) and isinstance(ours.get(key), dict):
+            inner = _differing(ours[key], theirs[key], tuple(theirs[key]))
+            found += [f"{key}.{name}" for name in inner]
+        elif theirs[key] != ours.get(key):
+            found.append(key)
+    return found
