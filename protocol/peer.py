@@ -154,12 +154,14 @@ class Peer:
         await asyncio.to_thread(self.store.drop_corrupt)
         folder, pace = self.settings.folder / "data", self.rules.block_seconds
         limit = self.settings.data_cache_bytes
-        return await retry(
+        shards = await retry(
             "fetch the run's data",
             lambda: open_corpus(self.run, self.clients.hub, folder, limit=limit, pace=pace),
             pace,
             None,
         )
+        self.view.follow_amendments = shards.follow_amendments
+        return shards
 
     async def play(self, role: Role) -> str:
         """Play until the owner names a successor to a finished run; returns that run's repo."""

@@ -72,6 +72,9 @@ def amend_command(
     ] = None,
     learning_rate: Annotated[float | None, typer.Option(help="The inner peak rate.")] = None,
     seats: Annotated[int | None, typer.Option(min=1, help="The most miners in a round.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Prepared shards to train on instead.")
+    ] = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="The run's last round.")] = None,
     min_version: Annotated[
         str | None, typer.Option(metavar="X.Y.Z", help="Older nodes stop, and say why.")
@@ -104,6 +107,7 @@ def amend_command(
         "schedule": load_spec(schedule) if schedule else None,
         "learning_rate": learning_rate,
         "seats": seats,
+        "data": data,
         "rounds": rounds,
         "min_version": min_version,
         "successor": successor,

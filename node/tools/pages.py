@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from node.miner.inner_loop import chain_pages
+from node.monitor.observer import observe
 from node.system.backend import OpenBackend, check_repo, find_run
 from node.system.home import Home
 from node.system.settings import Target
@@ -47,6 +48,7 @@ async def rebuild(
         if sum(config.page_counts) * run.spec.inner.page_tokens > MAX_TOKENS:
             raise OperatorError(f"{source} claims over {MAX_TOKENS:,} tokens, too many to rebuild")
         async with backend.chain(run.network, run.netuid, None) as chain:
+            await observe(run, hub, chain)  # which reads the amendments, and so any new data
             hashes = [await chain.block_hash(block) for block in config.block_list]
         shards = await open_corpus(run, hub, home.cache / "data" / run.id[:16])
         batches = await asyncio.to_thread(_rebuild, shards.corpus, config, hashes, keep=bool(out))

@@ -5,13 +5,21 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from protocol.base.schema import Number, RepoId, Ss58, StrictModel, later_key
+from protocol.base.schema import Digest, Number, RepoId, Ss58, StrictModel, later_key
 from protocol.messages.envelope import Message
 from protocol.messages.seal import Anchor
 from protocol.spec import MAX_COORDINATORS, MAX_SEATS
 from protocol.training.config import RateSchedule
 
 Version = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,6}\.[0-9]{1,6}\.[0-9]{1,6}$")]
+
+
+class NewData(StrictModel):
+    """Another corpus to train on, named as in a spec's `data`. The held-out text stays."""
+
+    repo: RepoId
+    manifest: Digest
+    chunks: Digest
 
 
 class Amendment(StrictModel):
@@ -26,6 +34,7 @@ class Amendment(StrictModel):
     learning_rate: Annotated[float, Field(gt=0, le=1)] | None = later_key()
     """The peak, of which the schedule takes its shares."""
     seats: Annotated[int, Field(ge=1, le=MAX_SEATS)] | None = later_key()
+    data: NewData | None = later_key()
     rollback: Anchor | None = later_key()
     """The seal that the run goes on from. Rounds between it and `from_round` are void at once."""
 

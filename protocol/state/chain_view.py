@@ -1,7 +1,7 @@
 """A peer's view of its subnet: who is registered, where they are, and which seal is the head."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from protocol.base.errors import InvalidError, UnavailableError
 from protocol.base.interfaces import CommitmentLog, Membership, Neuron, Written
@@ -44,6 +44,8 @@ class ChainView:
         self.next_run: str | None = None
         """The repo of another run, if the owner's commitment names one."""
         self.changed = Signal()
+        self.follow_amendments: Callable[[], Awaitable[None]] | None = None
+        """Fetches what they name. Until it has, this view does not move on."""
         self._pinned = ""
         self._run = run
         self._members = members
@@ -109,6 +111,8 @@ class ChainView:
         written = {hotkey: each for hotkey, each in self.written.items() if hotkey in unread}
         written |= await self._log.commitments(block, wanted)
         await self._read_amendments(written, block)
+        if self.follow_amendments:
+            await self.follow_amendments()
         if newly_named := set(run.all_coordinators) - wanted:
             written |= await self._log.commitments(block, newly_named)
         await self.tracker.advance(block, written, neurons)

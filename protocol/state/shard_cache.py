@@ -7,6 +7,8 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +33,15 @@ _MANIFEST_LIMIT = 2**25
 _ATTEMPTS = 3
 
 
+@dataclass(frozen=True)
+class _Origin:
+    """Where one manifest's shards come from, and where we keep them."""
+
+    repo: str
+    folder: Path
+    row_reader: RowReader | None
+
+
 class ShardCache:
     """Build it with `open_corpus`, on the event loop that will do its downloads."""
 
@@ -46,10 +57,12 @@ class ShardCache:
             sequence_length=inner.sequence_length,
             has=lambda shard: self._path(shard).exists(),
         )
-        self._repo = _data_repo(run)
+        self._run = run
         self._hub = hub
-        root = run.spec.data.chunks
-        self._row_reader = RowReader(hub, self._repo, manifest, root) if root else None
+        self._origins: dict[Shard, _Origin] = {}
+        self._add(manifest, _data_repo(run), run.spec.data.chunks, folder)
+        self._followed = 0
+        """How many of the run's amendments we have taken the data of."""
         self._folder = folder
         self._limit = limit
         self._pace = pace
@@ -59,6 +72,27 @@ class ShardCache:
         self._verified: dict[Shard, _Stamp | None] = {}
         """How each shard's file looked when we hashed it."""
         self._wanted: frozenset[Shard] = frozenset()
+
+    async def follow_amendments(self) -> None:
+        """Learn of any corpus that the owner has since named."""
+        run = self._run
+        for entry in run.amendments[self._followed :]:
+            if data := entry.data:
+                folder = self._folder / data.manifest[:16]
+                manifest = await _read_manifest(self._hub, data.repo, data.manifest, folder)
+                self._add(manifest, data.repo, data.chunks, folder)
+                self.corpus.train_on(
+                    manifest,
+                    block=run.boundary(entry.from_round - 1),
+                    validators_block=entry.from_round * run.spec.blocks_per_round,
+                )
+            self._followed += 1
+
+    def _add(self, manifest: ShardIndex, repo: str, chunks: str | None, folder: Path) -> None:
+        reader = RowReader(self._hub, repo, manifest, chunks) if chunks else None
+        self._origins = (
+            dict.fromkeys(manifest.shards, _Origin(repo, folder, reader)) | self._origins
+        )
 
     async def keep_ready(self, shards: Iterable[Shard]) -> None:
         """Fetch these now, and never evict them, until the next call."""
@@ -71,10 +105,12 @@ class ShardCache:
         """A few rows from anywhere in the corpus. A run without `data.chunks` has no way to check
         a part of a shard, so there each shard is fetched whole."""
         corpus, found = self.corpus, dict[Place, bytes]()
-        lacking = [place for place in places if not corpus.has(place[0])]
-        if lacking and self._row_reader:
-            read = await self._row_reader.read(lacking, corpus.sequence_length + 1)
-            found = dict(zip(lacking, read, strict=True))
+        lacking = defaultdict[RowReader, list[Place]](list)
+        for shard, start in places:
+            if (reader := self._origins[shard].row_reader) and not corpus.has(shard):
+                lacking[reader].append((shard, start))
+        for reader, some in lacking.items():
+            found |= zip(some, await reader.read(some, corpus.sequence_length + 1), strict=True)
         for shard, start in sorted(set(places) - set(found), key=lambda place: place[0].file):
             await self._ensure(shard)
             with self._path(shard).open("rb") as file:
@@ -103,33 +139,33 @@ class ShardCache:
         return stamp is not None and shard in self._verified
 
     def _path(self, shard: Shard) -> Path:
-        return self._folder / shard.file
+        return self._origins[shard].folder / shard.file
 
     async def _ensure(self, shard: Shard) -> None:
         async with self._fetching[shard]:
             if self._is_verified(shard):
                 return
             path, size = self._path(shard), self.corpus.manifest.file_size(shard)
-            unchecked = draft_beside(path, "unchecked")
+            repo, unchecked = self._origins[shard].repo, draft_beside(path, "unchecked")
             try:
                 if not await asyncio.to_thread(_is_sound, shard, path):
                     path.unlink(missing_ok=True)
-                    commit = await self._hub.resolve(self._repo)
+                    commit = await self._hub.resolve(repo)
                     self._evict(size)
                     name = f"{DATA_FOLDER}/{shard.file}"
-                    await self._hub.download(self._repo, commit, name, unchecked, size)
+                    await self._hub.download(repo, commit, name, unchecked, size)
                     await asyncio.to_thread(shard.verify, unchecked)
                     unchecked.replace(path)
                 os.utime(path)
             except (InvalidError, OSError) as error:
                 unchecked.unlink(missing_ok=True)
-                raise UnavailableError(f"shard {shard.file} of {self._repo}: {error}") from None
+                raise UnavailableError(f"shard {shard.file} of {repo}: {error}") from None
             self._verified[shard] = _stamp(path)
 
     def _evict(self, room: int) -> None:
         """Oldest first."""
-        names = {path.name for path in self._folder.iterdir()}
-        held = [shard for shard in self.corpus.manifest.shards if shard.file in names]
+        on_disk = {(path.parent, path.name) for path in self._folder.rglob("*.bin")}
+        held = [shard for shard, at in self._origins.items() if (at.folder, shard.file) in on_disk]
         excess = room + sum(map(self.corpus.manifest.file_size, held)) - self._limit
         for shard in sorted(held, key=lambda shard: self._path(shard).stat().st_mtime):
             if excess > 0 and shard not in self._wanted:
@@ -142,19 +178,25 @@ async def open_corpus(
     run: Run, hub: Hub, folder: Path, *, limit: int = DEFAULT_CACHE_BYTES, pace: float = 1.0
 ) -> ShardCache:
     """One attempt. A small corpus is fetched whole, and then never needs the Hub again."""
-    path, repo = folder / MANIFEST_FILE, _data_repo(run)
-    data = path.read_bytes() if path.exists() else b""
-    if hashlib.sha256(data).hexdigest() != run.spec.data.manifest:
-        name = f"{DATA_FOLDER}/{MANIFEST_FILE}"
-        data = await hub.read(repo, await hub.resolve(repo), name, _MANIFEST_LIMIT)
-        if hashlib.sha256(data).hexdigest() != run.spec.data.manifest:
-            raise UnavailableError(f"{name} in {repo} is not the one that the run spec names")
-        write_atomically(path, data, durable=False)
-    manifest = ShardIndex.parse(data)
+    manifest = await _read_manifest(hub, _data_repo(run), run.spec.data.manifest, folder)
     cache = ShardCache(run, hub, manifest, folder, limit, pace)
     if sum(map(manifest.file_size, manifest.shards)) <= min(limit, SMALL_CORPUS_BYTES):
         await cache.keep_ready(manifest.shards)
+    await cache.follow_amendments()
     return cache
+
+
+async def _read_manifest(hub: Hub, repo: str, digest: str | None, folder: Path) -> ShardIndex:
+    path = folder / MANIFEST_FILE
+    data = path.read_bytes() if path.exists() else b""
+    if hashlib.sha256(data).hexdigest() != digest:
+        name = f"{DATA_FOLDER}/{MANIFEST_FILE}"
+        data = await hub.read(repo, await hub.resolve(repo), name, _MANIFEST_LIMIT)
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise UnavailableError(f"{name} in {repo} is not the one that the run names")
+        with suppress(OSError):  # it is fetched again at the next start
+            write_atomically(path, data, durable=False)
+    return ShardIndex.parse(data)
 
 
 def _data_repo(run: Run) -> str:

@@ -1,17 +1,21 @@
 """The owner changes a run from a future round, and ends it."""
 
 import json
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import TrainerState
 
+from node.owner.data.prepare import prepare
 from node.owner.launching.amend import amend, rollback_to, take_over
+from node.owner.launching.new_data import upload_new_data
 from protocol.base.errors import OperatorError
 from protocol.commitments.owner import ownership_problem
 from protocol.messages import Amendment
 from protocol.training.config import RateSchedule
+from protocol.training.trainer import Trainer
 from tests.protocol.runs import key
 from tests.simulation import invariants
 from tests.simulation.services import SimChain, SimHub
@@ -223,3 +227,50 @@ def test_a_version_1_run_takes_no_amendment_that_its_nodes_could_not_read():
             await amend_as_owner(world, from_round=2, learning_rate=0.001)
 
     simulate(story, validators=1, miners=0, spec={"version": 1})
+
+
+def test_new_data_is_trained_on_screened_and_audited_from_its_round(tmp_path, monkeypatch):
+    (tmp_path / "new.txt").write_text("".join(f"WORD {n:X} OF NEW TEXT\n" for n in range(1500)))
+    prepare([str(tmp_path / "new.txt")], tmp_path / "new", shard_tokens=2000)
+    texts, step = defaultdict(bytes), Trainer.step
+
+    async def story(world):
+        def noting(trainer, page, *rest):
+            texts[world.run.round_at(world.block) + 1] += bytes(page.flatten().tolist())
+            return step(trainer, page, *rest)
+
+        monkeypatch.setattr(Trainer, "step", noting)
+        world.start_all()
+        data = await upload_new_data(world.run, tmp_path / "new", SimHub(world, None), tmp_path)
+        with pytest.raises(OperatorError, match="amend from round 3 on"):
+            await amend_as_owner(world, from_round=2, data=data)
+        await amend_as_owner(world, from_round=3, data=data)
+        await world.finish_round(2)
+        world.miners[0].kill()
+        world.miners[0].wipe()
+        world.miners[0].start()
+        await world.finish_round(4)
+        invariants.check_safety(world)
+        corpus = world.validators[0].role.steps.worker._corpus
+        tried = [corpus.fresh_page("trial", n * 46, "", 0).flatten().tolist() for n in (2, 3)]
+        return world.statuses(4), [world.report(n).audits for n in (2, 3, 4)], tried
+
+    statuses, audits, tried = simulate(story, validators=1, miners=2, step_blocks=9)
+    assert [b"times" in texts[number] for number in (1, 2, 4)] == [True, True, False]
+    assert [b"TEXT" in texts[number] for number in (1, 2, 3)] == [False, False, True]
+    assert [bytes(each).isupper() for each in tried] == [False, True]
+    assert (statuses["m0"], statuses["m1"]) == ("SUCCESS", "SUCCESS")
+    assert all(each and all(audit.passed for audit in each) for each in audits)
+
+
+def test_new_data_of_another_tokenizer_is_refused_before_it_is_uploaded(tmp_path):
+    (tmp_path / "new.txt").write_text("some text\n" * 500)
+    tokenizer = str(SAMPLES.parent / "cases" / "tokenizer")
+    prepare([str(tmp_path / "new.txt")], tmp_path / "new", tokenizer=tokenizer)
+
+    async def story(world):
+        with pytest.raises(OperatorError, match="another tokenizer"):
+            await upload_new_data(world.run, tmp_path / "new", SimHub(world, None), tmp_path)
+        assert list(world.repos) == [world.run.repo]
+
+    simulate(story, validators=1, miners=0)

@@ -20,6 +20,7 @@ class ShardPins:
     async def _fetch(self) -> None:
         corpus, run = self._shards.corpus, self._run
         block = run.round_at(self._clock.block) * run.spec.blocks_per_round
-        now, later = (corpus.shards_for(VALIDATORS, block + ahead) for ahead in (0, WINDOW_BLOCKS))
+        aheads = (0, run.spec.blocks_per_round, WINDOW_BLOCKS)  # the next round may have new data
+        now, soon, later = (corpus.shards_for(VALIDATORS, block + ahead) for ahead in aheads)
         held_out = corpus.manifest.held_out if run.spec.publish.eval_pages else ()
-        await self._shards.keep_ready(dict.fromkeys([*now, *held_out, *later]))
+        await self._shards.keep_ready(dict.fromkeys([*now, *held_out, *soon, *later]))

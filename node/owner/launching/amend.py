@@ -1,6 +1,7 @@
 """Changing a run from a future round, rolling it back, and taking it over."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
 
 from node.owner.launching.launch import revise
@@ -18,8 +19,10 @@ NOTICE_ROUNDS = 2
 _LATER_KEYS = {"learning_rate", "seats", "data"}
 
 
-async def earliest_round(run: Run, chain: Chain) -> int:
-    return run.round_at(await chain.finalized_block()) + NOTICE_ROUNDS
+async def earliest_round(run: Run, chain: Chain, *, with_data: bool = False) -> int:
+    """A round's pages are drawn in the round before it, so new data needs one round more."""
+    notice = run.round_at(await chain.finalized_block()) + NOTICE_ROUNDS + with_data
+    return max([notice, *(each.from_round for each in run.amendments)])
 
 
 async def _read_pin(run: Run, chain: Chain, hotkey: str) -> Pin | None:
@@ -72,10 +75,18 @@ async def rollback_to(run: Run, number: int, hub: Hub) -> Anchor:
     )
 
 
+def check_version(run: Run, keys: Iterable[str]) -> None:
+    if run.spec.version == 1 and (later := _LATER_KEYS.intersection(keys)):
+        raise OperatorError(
+            f"a version 1 run's {min(later)} cannot be amended; launch another run, and name it "
+            "as --successor"
+        )
+
+
 async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: Chain) -> None:
     """The Hub gets the signed list first, and the chain's commitment then puts it in force."""
     await read_amendments(run, owner.ss58_address, hub, chain)
-    earliest = max([await earliest_round(run, chain), *(a.from_round for a in run.amendments)])
+    earliest = await earliest_round(run, chain, with_data=amendment.data is not None)
     if amendment.from_round < earliest:
         raise OperatorError(f"that leaves peers no time to read it; amend from round {earliest} on")
     if amendment.rounds is not None and amendment.rounds < amendment.from_round - 1:
@@ -86,11 +97,7 @@ async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: 
         raise OperatorError(
             "the run will have ended by then; launch another, and name it successor"
         )
-    if run.spec.version == 1 and (later := _LATER_KEYS & amendment.changes.keys()):
-        raise OperatorError(
-            f"a version 1 run's {min(later)} cannot be amended; launch another run, and name it "
-            "as --successor"
-        )
+    check_version(run, amendment.changes)
     if amendment.coordinators or amendment.seats:
         spec = run.spec_for(amendment.from_round)
         coordinators = list(amendment.coordinators or spec.coordinators)

@@ -1,6 +1,7 @@
 """`node launch` on a public chain, and `node amend`: the steps, with the Hub and chain opened."""
 
 import logging
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 
 from node.owner.launching.amend import (
     amend,
+    check_version,
     earliest_round,
     read_amendments,
     rollback_to,
@@ -18,6 +20,7 @@ from node.owner.launching.corpus import prepare_data
 from node.owner.launching.edits import changes_from, describe_changes
 from node.owner.launching.launch import launch
 from node.owner.launching.limits import chain_warnings
+from node.owner.launching.new_data import upload_new_data
 from node.owner.launching.run_repo import ATTEMPTS
 from node.system.backend import Backend, find_run
 from node.system.home import Home
@@ -89,6 +92,12 @@ async def amend_run(
         if last_owner := changes.pop("take_over_from", None):
             pin = await take_over(run, str(last_owner), me, hub, chain)
             said.append(f"Took over {run.repo}, with {pin.count} amendment(s).")
+        if "data" in changes:
+            check_version(run, changes)
+            await read_amendments(run, me, hub, chain)  # only the owner should wait for an upload
+            with tempfile.TemporaryDirectory(dir=home.root) as scratch:
+                folder = Path(str(changes["data"])).expanduser().absolute()
+                changes["data"] = await upload_new_data(run, folder, hub, Path(scratch))
         if changes:
             said.append(await _amend(run, changes, from_round, owner.hotkey, hub, chain))
     return "\n".join(said)
@@ -98,10 +107,15 @@ async def _amend(
     run: Run, changes: dict[str, Any], from_round: int | None, owner: Hotkey, hub: Hub, chain: Chain
 ) -> str:
     await read_amendments(run, owner.ss58_address, hub, chain)
-    earliest = max([await earliest_round(run, chain), *(a.from_round for a in run.amendments)])
-    untaken: list[str] = []
+    earliest = await earliest_round(run, chain, with_data="data" in changes)
+    notes = []
     if "schedule" in changes:
-        from_file, untaken = changes_from(run, changes.pop("schedule"))
+        edited = changes.pop("schedule")
+        from_file, untaken = changes_from(run, edited)
+        if edited.data.path and "data" not in changes:
+            notes.append("The file's data is not read; only --data changes that.")
+        if untaken:
+            notes.append(f"NOT changed, though the file differs from the run: {', '.join(untaken)}")
         changes = from_file | changes
     if "rollback" in changes:
         changes["rollback"] = await rollback_to(run, changes["rollback"], hub)
@@ -110,7 +124,5 @@ async def _amend(
     except ValidationError as error:
         raise OperatorError(f"{first_problem(error)}; correct that option") from None
     lines = describe_changes(run, amendment)
-    if untaken:
-        lines.append(f"NOT changed, though the file differs from the run: {', '.join(untaken)}")
     await amend(run, amendment, owner, hub, chain)
-    return "\n  ".join([f"Amended {run.repo} from round {amendment.from_round}:", *lines])
+    return "\n  ".join([f"Amended {run.repo} from round {amendment.from_round}:", *lines, *notes])

@@ -14,7 +14,7 @@ _FITTED = ("blocks_per_round", "deadlines", "incentives", "publish")
 """A launch on a devnet changes these, so a file that differs in them need not have been edited."""
 
 
-def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, object], list[str]]:
+def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, Any], list[str]]:
     """What the file amends, and its other keys that differ from the run's and are not taken."""
     ours, theirs = run.spec.model_dump(), edited.model_dump(exclude_unset=True)
     rate = theirs.get("inner", {}).pop("learning_rate", None)

@@ -29,6 +29,16 @@ Place = tuple[Shard, int]
 """A row's shard, and its first token there."""
 
 
+@dataclass(frozen=True)
+class _Pool:
+    """The train shards of one manifest, and the blocks from which pages come from them."""
+
+    shards: list[Shard]
+    ends: list[int]
+    block: int
+    validators_block: int
+
+
 @dataclass(eq=False)
 class Corpus:
     """Pages of `batch_size` rows, each `sequence_length` inputs and one more token to predict.
@@ -52,21 +62,42 @@ class Corpus:
             raise OperatorError(
                 f"the run's examples are not packed in rows of {width} tokens; launch it again"
             )
-        self._train = [shard for shard in self.manifest.train if shard.tokens >= width]
-        if not self._train:
+        self._pools: list[_Pool] = []
+        self.train_on(self.manifest, block=0, validators_block=0)
+
+    def train_on(self, manifest: ShardIndex, *, block: int, validators_block: int) -> None:
+        """Pages that are seeded from that block on come from this manifest, and earlier ones stay
+        what they were. Validators count their blocks from the run's start."""
+        width, first = self.sequence_length + 1, self.manifest
+        if (manifest.vocab_size, manifest.row_tokens) != (first.vocab_size, first.row_tokens):
+            raise OperatorError(
+                "the new data must have the vocabulary of the run's, and be of its kind (text or "
+                "examples); prepare it as that was prepared"
+            )
+        shards = [shard for shard in manifest.train if shard.tokens >= width]
+        if not shards:
             raise OperatorError(
                 f"no train shard has the {width} tokens that one sequence needs; "
                 "give more text, or lower sequence_length"
             )
-        self._train_ends = list(accumulate(shard.tokens for shard in self._train))
+        ends = list(accumulate(shard.tokens for shard in shards))
+        self._pools.insert(0, _Pool(shards, ends, block, validators_block))
+
+    def _pool(self, hotkey: str, block: int) -> _Pool:
+        return next(
+            pool
+            for pool in list(self._pools)
+            if block >= (pool.validators_block if hotkey == VALIDATORS else pool.block)
+        )
 
     def shards_for(self, hotkey: str, block: int) -> list[Shard]:
         """The shards that this hotkey's pages come from, throughout the block's window."""
-        if len(self._train) <= WINDOW_SHARDS:
-            return list(self._train)
+        pool = self._pool(hotkey, block)
+        if len(pool.shards) <= WINDOW_SHARDS:
+            return list(pool.shards)
         draws = _draw(WINDOW_SHARDS, "shards", self.seed, hotkey, block // WINDOW_BLOCKS)
-        picked = {_place(self._train_ends, draw % self._train_ends[-1])[0] for draw in draws}
-        return [self._train[index] for index in sorted(picked)]
+        picked = {_place(pool.ends, draw % pool.ends[-1])[0] for draw in draws}
+        return [pool.shards[index] for index in sorted(picked)]
 
     def open(self, hotkey: str, block: int) -> None:
         """Locate those shards now, so that none of the block's pages has to wait."""
@@ -84,7 +115,8 @@ class Corpus:
         """A page that no miner was assigned. It never waits for a download: without the
         validators' shards of this window, any that are on disk will do."""
         shards = list(filter(self.has, self.shards_for(VALIDATORS, block)))
-        shards = shards or list(islice(filter(self.has, self._train), WINDOW_SHARDS))
+        others = (shard for pool in list(self._pools) for shard in pool.shards)
+        shards = shards or list(islice(filter(self.has, others), WINDOW_SHARDS))
         if not shards:
             raise UnavailableError("no shard of the corpus has been fetched yet")
         return self.read(self._places(shards, purpose, block, entropy, counter))

@@ -1,6 +1,7 @@
 import pytest
 
 from node.stores.repos import HubError, HubStore
+from protocol.base.errors import OperatorError
 
 MB = 10**6
 
@@ -37,3 +38,10 @@ def test_trimming_also_drops_what_only_a_tag_kept_but_never_the_newest_commit(tm
     assert again.refs.tags == {}
     assert again.stored_bytes() == 4 * MB
     assert again.blob_path(again.read(again.refs.main).files["weights"].sha256).exists()
+
+
+def test_emptied_refs_name_their_repo_and_the_cure(tmp_path):
+    add_checkpoints(HubStore(tmp_path, {}).reserve("ada/run"), 1)
+    (tmp_path / "ada/run/refs.json").write_bytes(b"")
+    with pytest.raises(OperatorError, match=r"ada/run/refs\.json is damaged; remove"):
+        HubStore(tmp_path, {})

@@ -110,3 +110,14 @@ async def test_anyone_can_read_the_weights(devnet):
     await validator.set_weights({1: 0.5})
     async with aiohttp.request("GET", f"{devnet.url}/weights") as response:
         assert await response.json() == {"0": {"1": 1.0}}
+
+
+async def test_the_chain_goes_on_through_a_disk_that_fails_for_a_while(devnet, caplog):
+    devnet.path.mkdir()  # nothing can be saved under that name
+    ticking = asyncio.create_task(devnet.server.run(0.01))
+    await until(lambda: devnet.ledger.head >= 3)
+    assert "could not save the devnet's chain" in caplog.text
+    devnet.path.rmdir()
+    await until(devnet.path.is_file)
+    ticking.cancel()
+    assert Ledger.load(devnet.path.read_bytes()).head > 3
