@@ -53,7 +53,7 @@ def load_files(
     with suppress(OSError):  # the working folder may be closed to this user
         paths += [DOTENV] if DOTENV.is_file() else []
     for path in paths:
-        parse = _parse_yaml if path.suffix in (".yaml", ".yml") else _parse_dotenv
+        parse = _parse_yaml if path.suffix.lower() in (".yaml", ".yml") else _parse_dotenv
         values = parse(_read(path), path)
         _check_names(values, known, path)
         environment.update(_unset(values, known, environment))

@@ -31,6 +31,7 @@ ALSO_CHATS = " with the keys of chats too"
 
 _BLOCK = 2**16
 _JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+_JSON_NAME = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
 _TABLE_NAME = re.compile(r"\.(csv|tsv)(\.\w+)?$", re.IGNORECASE)
 _BLANKS = re.compile(r"\s*")
 _AFTER_RECORD = re.compile(r"\s*([,\]])")
@@ -104,13 +105,15 @@ def _open(
     if reading.as_text:
         return "text", iter(()), [whole]
     if _TABLE_NAME.search(name):
-        return "a table", _rows(head, whole, name), []
+        return "a table", _rows(head, whole, name, reading.field), []
     if re.match(r'\s*\[\s*\{\s*"', head):
         records = enumerate(_json_array(whole, name), 1)
         return "JSON", ((f"{name}, record {n}", each) for n, each in records), []
     if _JSON_LINES_NAME.search(name) or _looks_like_json_lines(head, reading.field):
         lines = ((f"{name}, line {number}", line) for number, line in _lines(whole, name))
         return "JSON Lines", ((at, _record(line, at)) for at, line in lines), []
+    if _JSON_NAME.search(name) and re.match(r"\s*([\[{]|```|//)", head):
+        return "JSON", _json_document(whole, name), []
     return "text", iter(()), [whole]
 
 
@@ -123,15 +126,23 @@ def _columns(name: str, reading: Reading, present: list[str]) -> list[str]:
     return list(dict.fromkeys([reading.field, *FORMS.get(form_of(present) or "", ())]))
 
 
-def _rows(head: str, blocks: Iterable[str], name: str) -> Iterator[tuple[str, object]]:
+def _rows(head: str, blocks: Iterable[str], name: str, field: str) -> Iterator[tuple[str, object]]:
     """Spreadsheets separate by commas, or by semicolons where the comma is the decimal mark."""
     delimiter = max(",;\t", key=head.partition("\n")[0].count)
     if not head.partition("\n")[0].count(delimiter):  # one column
         delimiter = "\t" if ".tsv" in name.lower() else ","
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    lines = (line + "\n" for _, line in _all_lines(blocks, name))
+    lines: Iterator[str] = (line + "\n" for _, line in _all_lines(blocks, name))
+    if stated := re.match(r"sep=(.)\n", head):  # a line that only Excel reads
+        delimiter, lines = stated[1], chain(["\n"], islice(lines, 1, None))
     rows = csv.DictReader(lines, delimiter=delimiter, strict=True)
     try:
+        header = [each.strip() for each in next(filter(any, rows.reader), [])]
+        known = {key.lower(): key for key in (*chain(*FORMS.values()), *OPTIONAL_KEYS, field)}
+        known = {lower: key for lower, key in known.items() if key not in header}
+        rows.fieldnames = [known.get(each.lower(), each) for each in header]
+        if header and field not in rows.fieldnames and not form_of(rows.fieldnames):
+            raise tables.no_field(f"{name}'s first row, which must be its header,", field, header)
         for row in rows:
             if None in row:
                 raise csv.Error("it has more cells than the header")
@@ -240,6 +251,13 @@ def _record(line: str, place: str) -> object:
         ) from None
 
 
+def _json_document(blocks: Iterator[str], name: str) -> Iterator[tuple[str, object]]:
+    """One that is not plainly an array of records. Its syntax must not pass for text."""
+    document = parse_document("".join(islice(blocks, MAX_BYTES // _BLOCK + 1)).encode(), name)
+    for number, record in enumerate(document if isinstance(document, list) else [document], 1):
+        yield f"{name}, record {number}", record
+
+
 def _json_array(blocks: Iterator[str], name: str) -> Iterable[object]:
     data = bytearray()
     for block in blocks:
@@ -273,7 +291,9 @@ def _long_array(text: str, blocks: Iterator[str], name: str) -> Iterator[object]
 
 def _text_of(record: object, field: str, place: str) -> str:
     if not isinstance(record, dict):
-        raise OperatorError(f'{place} is not an object, as in {{"{field}": "..."}}; make it one')
+        raise OperatorError(
+            f'{place} is not an object, as in {{"{field}": "..."}}; make it one, or pass --as-text'
+        )
     if field not in record:
         raise tables.no_field(place, field, record)
     text = record[field]

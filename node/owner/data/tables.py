@@ -39,8 +39,8 @@ def records(
 def no_field(place: str, field: str, present: Iterable[str]) -> OperatorError:
     return OperatorError(
         f"{place} has no field {field!r}; name one of {str(list(present))[:200]} with "
-        "--text-field. Chats have messages, conversations, prompt and completion, or instruction "
-        "and output"
+        "--text-field, or pass --as-text. Chats have messages, conversations, prompt and "
+        "completion, or instruction and output"
     )
 
 

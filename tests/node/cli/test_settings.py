@@ -49,8 +49,8 @@ def test_each_source_wins_over_those_after_it(read):
 
 
 def test_yaml_values_stay_as_they_were_written(read):
-    Path("node.yaml").write_text("wallet_hotkey: 007\ninbound: false\nport: 4001\n")
-    settings = read("--config node.yaml")
+    Path("NODE.YAML").write_text("wallet_hotkey: 007\ninbound: false\nport: 4001\n")
+    settings = read("--config NODE.YAML")
     assert settings.wallet.hotkey == "007"
     assert settings.listening == Listening(port=4001, inbound=False)
 

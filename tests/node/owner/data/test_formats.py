@@ -78,3 +78,34 @@ def test_a_broken_row_gets_its_line(tmp_path, row):
 
 def test_a_flag_takes_any_file_as_text():
     assert json.loads("".join(texts(CASES / "records.json", as_text=True)))[0]["instruction"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rows.csv", "Label, TEXT \na,one\nb,two\n"),
+        ("rows.csv", "sep=|\r\nlabel|text\r\na,b|one\r\nc|two\r\n"),
+        ("rows.json", '```json\n[{"text": "one"}, {"text": "two"}]\n```\n'),
+    ],
+)
+def test_records_as_people_save_or_paste_them_give_the_same_text(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert texts(tmp_path / name) == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("rows.csv", "Report,\nlabel,text\na,one\n", "first row, which must be its header"),
+        ("rows.json", '// exported\n[{"text": "one"}]', "look for a comment"),
+        ("rows.json", '{\n "data": [{"text": "one"}]\n}', "has no field 'text'.*--as-text"),
+        ("rows.json", '["one", "two"]', "not an object.*--as-text"),
+    ],
+)
+def test_structure_that_we_cannot_read_is_named_and_can_be_taken_as_text(
+    tmp_path, name, content, cause
+):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(OperatorError, match=cause):
+        texts(tmp_path / name)
+    assert texts(tmp_path / name, as_text=True) == [content]

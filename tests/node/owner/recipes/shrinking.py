@@ -9,7 +9,8 @@ VOCAB = 272
 _SIZES = {
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCAB,
     r"hidden_size|d_model|n_embd|embed_dim|emb_dim|embedding_(size|dim)|word_embed_proj_dim": 32,
-    r"(attention_hidden|input_embedding|output_embedding)_size|lru_width|adapter_\w+_(dim|size)|hidden_size_\w+": 32,
+    r"(attention_hidden|input_embedding|output_embedding)_size|lru_width|hidden_size_\w+": 32,
+    r"adapter_(in|input|out)_(dim|size)": 32,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|filter_size)\w*|d_ff|dff|d_inner|n_inner": 32,
     r"(num_|n_)(hidden_|decoder_|encoder_)?layers?|(de|en)coder_layers|depth|num_blocks": 2,
     r"(\w+_)?(num|n)_(\w+_)?heads?|\w+_attention_heads": 2,
