@@ -5,6 +5,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,6 +22,7 @@ from protocol.state.archive import Archive
 from protocol.state.blobs import BlobStore
 from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
+from protocol.state.frozen_base import BASE_FILE, fetch_base, model_config
 from protocol.state.global_state import GlobalState
 from protocol.state.journal import Journal
 from protocol.state.own_repo import OwnRepo
@@ -36,7 +38,7 @@ from protocol.swarm.follower import Follower
 from protocol.swarm.requests import Kind, Request
 from protocol.swarm.rpc import Rpc
 from protocol.swarm.serving import BlobServer
-from protocol.training.model.causal_lm import parse_config, shapes
+from protocol.training.model.causal_lm import shapes
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
 
@@ -92,7 +94,7 @@ class Peer:
         self.run, self.rules, self.clients, self.settings = run, rules, clients, settings
         self.signer = signer = Signer(clients.hotkey, run.id)
         self.me = me = signer.address
-        self.config = parse_config(run.spec.model)
+        self.config = model_config(run.spec, folder / BASE_FILE)
         self.rule = UpdateRule(run.spec.update, Layout(shapes(self.config), run.spec.update.parts))
         self.clock = clock = Clock(chain, rules.block_seconds)
         self.journal = Journal(folder / JOURNAL, clock, rounds_in(run.spec, DAY_BLOCKS))
@@ -153,7 +155,9 @@ class Peer:
             raise OperatorError(complaint)
         await asyncio.to_thread(self.store.drop_corrupt)
         folder, pace = self.settings.folder / "data", self.rules.block_seconds
-        limit = self.settings.data_cache_bytes
+        limit, base = self.settings.data_cache_bytes, self.settings.folder / BASE_FILE
+        fetch = partial(fetch_base, self.run.spec, self.clients.hub, self.run.repo, base)
+        await retry("fetch the frozen base", fetch, pace, None)
         shards = await retry(
             "fetch the run's data",
             lambda: open_corpus(self.run, self.clients.hub, folder, limit=limit, pace=pace),

@@ -14,6 +14,7 @@ from protocol.state.shard_cache import ShardCache
 from protocol.training.data.pages import PageStream
 from protocol.training.devices import choose_device
 from protocol.training.evaluator import Evaluator
+from protocol.training.model.causal_lm import size_of
 from protocol.training.parallel import open_trainer
 from validator.loop import Validator
 
@@ -25,7 +26,7 @@ ONE_THREAD_PARAMETERS = 10_000_000
 
 async def build_role(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
     if settings.role is RoleName.VALIDATOR:
-        set_threads(peer.rule.layout.size, settings)
+        set_threads(size_of(peer.config).total, settings)
         evaluator = await asyncio.to_thread(Evaluator, peer.config, settings.local)
         return Validator(peer, evaluator, shards)
     inner_loop, thread = await build_inner_loop(peer, shards, settings)
@@ -36,7 +37,7 @@ async def build_role(peer: Peer, shards: ShardCache, settings: NodeSettings) -> 
 async def build_inner_loop(
     peer: Peer, shards: ShardCache, settings: NodeSettings
 ) -> tuple[InnerLoop, BackgroundTrainingThread]:
-    set_threads(peer.rule.layout.size, settings)
+    set_threads(size_of(peer.config).total, settings)
     on_gpu = choose_device(settings.local.device).type == "cuda"
     trainer = await asyncio.to_thread(
         open_trainer, peer.config, peer.run.spec.inner, settings.local

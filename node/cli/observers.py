@@ -171,6 +171,10 @@ def pages_command(
 def download_command(
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder for the checkpoint.")],
     revision: Annotated[str, typer.Option(help="A tag, such as `final`.")] = "main",
+    adapter: Annotated[
+        bool,
+        typer.Option("--adapter", help="Of a LoRA run: the PEFT adapter, not the whole model."),
+    ] = False,
     repo: options.RepoOption = None,
     devnet: options.DevnetOption = None,
     home: options.HomeOption = DEFAULT_HOME,
@@ -180,8 +184,8 @@ def download_command(
     from node.tools.download import download
 
     target = Target(repo, devnet=devnet)
-    run_until_stopped(download(Home.open(home), target, open_backend, revision, out))
-    print(f"Saved the checkpoint in {out}.")
+    run_until_stopped(download(Home.open(home), target, open_backend, revision, out, adapter))
+    print(f"Saved the {'adapter' if adapter else 'checkpoint'} in {out}.")
 
 
 def eval_command(

@@ -26,7 +26,11 @@ Source = Annotated[
     ),
 ]
 Pretrained = Annotated[bool, typer.Option("--pretrained", help="Start from the source's weights.")]
-Data = Annotated[Path | None, typer.Option(help="Text, or prepared shards.")]
+Lora = Annotated[
+    int | None,
+    typer.Option(metavar="RANK", help="With --pretrained, train only LoRA adapters of this rank."),
+]
+Data = Annotated[Path | None, typer.Option(help="Text, chats, or prepared shards.")]
 Tokenizer = Annotated[
     str | None, typer.Option(help="For --data that is text: a Hub model or a folder.")
 ]
@@ -60,6 +64,7 @@ def plan_command(
     ] = None,
     price: Annotated[float | None, typer.Option(help="Of one GPU for an hour.")] = None,
     pretrained: Pretrained = False,
+    lora: Lora = None,
     data: Data = None,
     data_tokens: Annotated[
         str | None, typer.Option(help="The size of a corpus that is not prepared yet.")
@@ -84,7 +89,7 @@ def plan_command(
     if out:
         _check_free(out, overwrite)
     check_range("--price", price or 0, 0, 1e9)
-    values = _values({"name": name, "data.tokenizer": tokenizer}, assignments)
+    values = _values({"name": name, "data.tokenizer": tokenizer} | _lora(lora), assignments)
     fleet = Fleet(
         miners=_seats(values) if miners is None else miners,
         card=None if gpu is None else find_card(gpu),
@@ -113,6 +118,7 @@ def _show_plan(draft: "SpecBuilder", source: str, price: float | None, as_json: 
     from node.owner.planning import report
     from node.owner.planning.cautions import cautions
     from node.owner.planning.forecast import Forecast
+    from node.owner.recipes.needs import describe_trainable
 
     plan = draft.plan
     forecast, warnings = Forecast.of(plan, draft.corpus, price), cautions(plan, draft.corpus)
@@ -122,6 +128,7 @@ def _show_plan(draft: "SpecBuilder", source: str, price: float | None, as_json: 
         typer.echo(json.dumps(facts))
         return
     model = {"Model": f"{source}, {forecast.parameters:,} parameters"}
+    model |= describe_trainable(plan.spec, plan.request.size)
     show_rows(model | report.outline(plan, forecast) | report.details(plan, forecast))
     _show_remarks(draft.notes, warnings)
 
@@ -130,6 +137,7 @@ def init_command(
     source: Source,
     out: Annotated[Path, typer.Option(help="Where to write the spec.")] = Path("run.yaml"),
     pretrained: Pretrained = False,
+    lora: Lora = None,
     data: Data = None,
     tokenizer: Tokenizer = None,
     name: Name = None,
@@ -162,7 +170,7 @@ def init_command(
         "inner.batch_size": batch_size,
         "inner.learning_rate": learning_rate,
     }
-    values = _values(flags, assignments)
+    values = _values(flags | _lora(lora), assignments)
     steps = steps_per_round or (None if is_preset(source) else _STEPS_PER_ROUND)
     choices = Choices(values, pretrained, data, steps, Fleet(miners=_seats(values)))
     draft = draft_spec(source, choices, out.parent)
@@ -175,6 +183,7 @@ def _show_import(draft: "SpecBuilder", source: str) -> None:
     from node.owner.planning.cautions import cautions
     from node.owner.planning.forecast import Forecast
     from node.owner.planning.report import outline
+    from node.owner.recipes.needs import describe_trainable
 
     recipe, plan = draft.recipe, draft.plan
     carried = {key: f"={json.dumps(value)}" for key, value in recipe.carried.items()}
@@ -182,8 +191,9 @@ def _show_import(draft: "SpecBuilder", source: str) -> None:
         "Source": f"{source}, {recipe.kind}",
         "Carried over": _by_section(key + value for key, value in carried.items()),
         "Ignored": _by_section(recipe.ignored),
-        "Parameters": f"{plan.request.size.parameters:,}",
+        "Parameters": f"{plan.request.size.total:,}",
     }
+    rows |= describe_trainable(plan.spec, plan.request.size)
     rows |= outline(plan, Forecast.of(plan)) | plan.needs.describe()
     show_rows({label: text for label, text in rows.items() if text})
     assumed = "The miners are assumed. `node plan` takes yours, and the flags that warnings name."
@@ -195,6 +205,12 @@ def _values(flags: Mapping[str, object], assignments: list[str] | None) -> dict[
 
     given = {key: value for key, value in flags.items() if value is not None}
     return given | dict(map(parse_assignment, assignments or []))
+
+
+def _lora(rank: int | None) -> dict[str, object]:
+    if rank is None:
+        return {}
+    return {"lora.r": rank, "lora.lora_alpha": 2 * rank, "lora.target_modules": "all-linear"}
 
 
 def _seats(values: Mapping[str, object]) -> int:
@@ -226,7 +242,7 @@ def _next_step(draft: "SpecBuilder", out: Path) -> str:
 
     needs, path = draft.plan.needs, shlex.quote(str(out))
     memory = _DEMO_NODES * (needs.gpu_bytes + needs.host_bytes)
-    if memory <= _DEMO_BYTES and draft.plan.request.size.parameters < CPU_PARAMETERS:
+    if memory <= _DEMO_BYTES and draft.plan.request.size.total < CPU_PARAMETERS:
         return f"Wrote {out}. Try it with `node demo --run {path}`."
     return f"Wrote {out}. Measure a miner's speed on its card with `node bench --run {path}`."
 

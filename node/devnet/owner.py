@@ -14,12 +14,15 @@ from node.system.home import Home
 from protocol.base.errors import OperatorError
 from protocol.run import Run
 from protocol.spec import Deadlines, RunSpec
-from protocol.training.model.causal_lm import parse_config, shapes
+from protocol.state.frozen_base import model_config
+from protocol.training.model.causal_lm import size_of
 
 SEATS = 2
 QUICK = Deadlines(announce=6, collect=6, reduce=8, slot=23, anchor=4)
 QUICK_PARAMETERS = 2_000_000
 """`QUICK` suits models up to this size on a laptop."""
+FROZEN_WORK = 1 / 8
+"""A frozen parameter takes a round's time only in the validator's few passes."""
 
 
 def fit_to_devnet(
@@ -29,7 +32,8 @@ def fit_to_devnet(
     one that was planned for GPUs and real blocks and is too quick for a laptop."""
     deadlines, blocks = spec.deadlines, spec.blocks_per_round
     seats = len(spec.coordinators) or seats
-    parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
+    size = size_of(model_config(spec))
+    parameters = size.parameters + size.frozen * FROZEN_WORK
     scale = math.ceil(max(parameters / QUICK_PARAMETERS, 1) ** 0.6)
     default = Deadlines(), RunSpec.model_fields["blocks_per_round"].default
     too_quick = scale > 1 and deadlines.slot * block_seconds < scale * QUICK.slot * BLOCK_SECONDS

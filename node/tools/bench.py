@@ -1,15 +1,20 @@
 """How fast this machine trains a run's model: the miner's own trainer, on random tokens."""
 
+import tempfile
 import time
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from node.app.roles import set_threads
 from node.system.settings import NodeSettings
 from protocol.spec import RunSpec
+from protocol.state.frozen_base import BASE_FILE, model_config
 from protocol.training.devices import choose_device
-from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.model.causal_lm import fresh_weights, size_of
+from protocol.training.model.whole import split, whole_config
 from protocol.training.parallel import open_trainer
 from protocol.training.steps import InnerTrainer
 
@@ -31,12 +36,14 @@ class Speed:
 
 
 def measure(spec: RunSpec, settings: NodeSettings, seconds: float) -> Speed:
-    config, inner = parse_config(spec.model), spec.inner
-    device = choose_device(settings.local.device)
-    trainer = open_trainer(config, inner, settings.local)
-    try:
-        weights = fresh_weights(config, spec.seed)
-        set_threads(len(weights), settings)
+    device, inner = choose_device(settings.local.device), spec.inner
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        config = model_config(spec, scratch / BASE_FILE)
+        weights = split(config, fresh_weights(whole_config(config), spec.seed), spec.seed)
+        trainer = stack.enter_context(closing(open_trainer(config, inner, settings.local)))
+        parameters = size_of(config).total
+        set_threads(parameters, settings)
         trainer.write_weights(weights)
         shape = inner.batch_size, inner.sequence_length + 1
         page = torch.randint(config.get_text_config().vocab_size, shape)
@@ -46,10 +53,8 @@ def measure(spec: RunSpec, settings: NodeSettings, seconds: float) -> Speed:
             # A GPU runs ahead of us, so waiting for it after every step would slow it.
             more = max(min(steps, int((seconds - spent) * steps / (spent or 1))), 1)
             steps, spent = steps + more, spent + _time_steps(trainer, page, more)
-    finally:
-        trainer.close()
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    return Speed(name, len(weights), steps, steps * inner.page_tokens, spent)
+    return Speed(name, parameters, steps, steps * inner.page_tokens, spent)
 
 
 def _time_steps(trainer: InnerTrainer, page: torch.Tensor, steps: int) -> float:

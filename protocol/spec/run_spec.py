@@ -16,6 +16,7 @@ from pydantic import (
 from protocol.base.schema import Digest, RepoId, Ss58, StrictModel
 from protocol.spec.deadlines import Deadlines
 from protocol.training.config import InnerConfig, RateSchedule
+from protocol.training.trainable import MAX_PATTERNS, BaseDtype, LoraConfig, Trainable
 from protocol.update.config import PRESETS, UpdateConfig
 
 SPARSE_AUDIT_ROWS = 64
@@ -55,6 +56,9 @@ PERIOD_BLOCKS = 100
 LATEST_VERSION: Final = 2
 SINCE_VERSION_2: tuple[str, ...] = (
     "quorum",
+    "lora",
+    "freeze",
+    "base",
     "data.chunks",
     "incentives.receipt_rows",
     "incentives.receipt_cosine",
@@ -82,6 +86,14 @@ class DataSpec(StrictModel):
     """SHA-256 of `data/manifest.json`, which the launch fills in."""
     chunks: Digest | None = None
     """Names `data/chunks.bin`, against which single rows are checked. The launch fills it in."""
+
+
+class BaseSpec(StrictModel):
+    """The parameters that `lora` or `freeze` leave frozen."""
+
+    dtype: BaseDtype = "float32"
+    digest: Digest | None = None
+    """SHA-256 of their file in the run's repo, which the launch fills in."""
 
 
 class RosterSpec(StrictModel):
@@ -138,6 +150,10 @@ class RunSpec(StrictModel):
     """A transformers config."""
     start_from: str | None = None
     """A Hub model or a local checkpoint whose weights are round 0; by default, fresh ones."""
+    lora: LoraConfig | None = None
+    freeze: tuple[str, ...] = Field((), max_length=MAX_PATTERNS)
+    """Patterns of the names of parameters that do not train."""
+    base: BaseSpec = BaseSpec()
     sharding: bool = False
     """Miners use all of their GPUs as one, with sharded state, unless they say otherwise."""
     data: DataSpec = DataSpec()
@@ -148,6 +164,10 @@ class RunSpec(StrictModel):
     roster: RosterSpec = RosterSpec()
     publish: PublishSpec = PublishSpec()
     incentives: IncentiveSpec = IncentiveSpec()
+
+    @property
+    def trainable(self) -> Trainable:
+        return Trainable(self.lora, self.freeze, self.base.dtype)
 
     @property
     def period(self) -> int:
@@ -184,6 +204,12 @@ class RunSpec(StrictModel):
         for key in SINCE_VERSION_2 if self.version == 1 else ():
             if attrgetter(key)(self) != attrgetter(key)(RunSpec.model_construct(name="", model={})):
                 raise ValueError(f"{key} needs `version: 2`; set that, or leave the key out")
+        return self
+
+    @model_validator(mode="after")
+    def _adapters_have_a_model(self) -> Self:
+        if self.lora and not self.start_from:
+            raise ValueError("lora adapts a trained model; set start_from, or add --pretrained")
         return self
 
     @model_serializer(mode="wrap")

@@ -18,6 +18,7 @@ from protocol.messages import Amendment, Amendments, Anchor, Report, Seal, Signe
 from protocol.run import Run
 
 SPEC = "run.yaml"
+BASE_PATH = "base/frozen.safetensors"
 INDEX = "swarm.json"
 SEAL = "seal.json"
 REPORT = "verdicts.json"

@@ -35,8 +35,16 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def autocast(device: torch.device) -> AbstractContextManager[object]:
-    if not has_bfloat16(device):
+def holds_bfloat16(device: torch.device) -> bool:
+    """Whether a frozen base that is stored in bfloat16 stays so. Otherwise it is widened."""
+    if device.type != "cpu":
+        return has_bfloat16(device)
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
+def autocast(device: torch.device, half_base: bool = False) -> AbstractContextManager[object]:
+    """A CPU computes in float32, unless it holds a base in bfloat16."""
+    if not half_base and not has_bfloat16(device):
         return nullcontext()
     # The cache would hold a cast of every weight for the whole pass, even when checkpointing.
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)

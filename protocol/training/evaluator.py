@@ -125,7 +125,7 @@ class Evaluator:
         if stop:
             settings.eos_token_id, settings.pad_token_id = list(stop), stop[0]
         prompt = torch.tensor([ids], device=self.device)
-        with devices.autocast(self.device):
+        with self.network.autocast(self.device):
             written = self.network.model.generate(  # type: ignore[operator]
                 prompt,
                 attention_mask=torch.ones_like(prompt),

@@ -27,6 +27,7 @@ _ALLOCATOR_SLACK = 1.05
 @dataclass(frozen=True)
 class ModelSize:
     parameters: int
+    """Those that train."""
     layers: int
     width: int
     feed_forward: int
@@ -35,11 +36,22 @@ class ModelSize:
     """Parameters that Muon trains. With none given, all but the embeddings."""
     experts: int = 0
     """How many experts each token passes through, in a mixture of experts."""
+    frozen: int = 0
+    half_base: bool = False
+    """Whether the frozen parameters are stored in bfloat16."""
+
+    @property
+    def total(self) -> int:
+        return self.parameters + self.frozen
+
+    @property
+    def base_bytes(self) -> int:
+        return self.frozen * (2 if self.half_base else _FLOAT)
 
     @property
     def embeddings(self) -> int:
         """Parameters of the embedding and the head, at most."""
-        return min(2 * self.vocab_size * self.width, self.parameters)
+        return min(2 * self.vocab_size * self.width, self.total)
 
     def moments(self, optimizer: str) -> int:
         """Values of optimizer state: one for each parameter under Muon, and two under AdamW."""
@@ -78,7 +90,7 @@ class MemoryEstimate:
     """Bytes. `device` is for each GPU."""
 
     state: int
-    """Weights, gradients and optimizer state."""
+    """Weights, gradients and optimizer state, and the frozen base."""
     working: int
     """The larger of one pass's memory and the optimizer step's."""
 
@@ -98,8 +110,9 @@ def estimate(
         working = max(working, 4 * _FLOAT * min(STACK_VALUES, size.parameters))
     if gpus > 1:
         working += unsharded_bytes(size)
+    base = size.base_bytes if gpus == 1 else _FLOAT * size.frozen
     return MemoryEstimate(
-        state=_FLOAT * (2 * size.parameters + moments) // gpus,
+        state=(_FLOAT * (2 * size.parameters + moments) + base) // gpus,
         working=working,
     )
 
@@ -111,12 +124,13 @@ def cpu_bytes(size: ModelSize, inner: InnerConfig) -> int:
         for tokens in (inner.sequence_length, inner.page_tokens)
     )
     needs = estimate(size, inner, LocalConfig())
-    return needs.state + max(one, min(page, CPU_PASS_BYTES), needs.working)
+    widened = _FLOAT * size.frozen - size.base_bytes  # On a CPU without bfloat16.
+    return needs.state + widened + max(one, min(page, CPU_PASS_BYTES), needs.working)
 
 
 def unsharded_bytes(size: ModelSize) -> int:
     """Under sharding, the embeddings and two blocks are whole on each GPU, with their gradients."""
-    return 2 * _FLOAT * (size.embeddings + 2 * size.parameters // size.layers)
+    return 2 * _FLOAT * (size.embeddings + 2 * size.total // size.layers)
 
 
 def pass_bytes(size: ModelSize, tokens: int, *, checkpointing: bool, half: bool = True) -> int:
@@ -125,7 +139,8 @@ def pass_bytes(size: ModelSize, tokens: int, *, checkpointing: bool, half: bool 
     block = tokens * (4 * _FLOAT * size.width + value * (10 * size.width + 4 * size.feed_forward))
     block += tokens * size.experts * 3 * _FLOAT * size.width  # A token's copies for each expert.
     if half:
-        block += value * size.parameters // size.layers  # The casts of its weights.
+        cast = size.parameters if size.half_base else size.total
+        block += value * cast // size.layers  # The casts of its weights.
     kept = size.layers * (tokens * _FLOAT * size.width if checkpointing else block)
     logits = min(tokens * size.vocab_size, CHUNK_LOGITS)
     loss = _FLOAT * (3 * logits + 2 * size.vocab_size * size.width)

@@ -15,6 +15,7 @@ from transformers import PretrainedConfig
 from protocol.base.errors import OperatorError
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.devices import choose_device
+from protocol.training.model import selection
 from protocol.training.model.causal_lm import check_fits, hub_config, parse_config, unflatten
 from protocol.training.ranks import Rank
 from protocol.training.steps import InnerTrainer, StepStats, check_optimizer_state, check_page
@@ -72,6 +73,7 @@ class ShardedTrainer(InnerTrainer):
         opening = {
             "do": "open",
             "model": hub_config(model_config),
+            "trainable": getattr(model_config, selection.KEY, None),
             "inner": asdict(inner),
             "local": asdict(local),
         }
@@ -170,7 +172,9 @@ def _open_rank(opening: Mapping[str, Any]) -> Rank:
     device = _device(local.device, int(os.environ["LOCAL_RANK"]))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return Rank(parse_config(opening["model"]), inner, local, device)
+    config = parse_config(opening["model"])
+    setattr(config, selection.KEY, opening["trainable"])
+    return Rank(config, inner, local, device)
 
 
 def _device(name: str, local_rank: int) -> torch.device:

@@ -23,6 +23,7 @@ from protocol.training.data.batch import Batch, loss_share
 from protocol.training.memory import unsharded_bytes
 from protocol.training.model.causal_lm import Shapes, blank_model, model_size, parameters
 from protocol.training.model.network import Network
+from protocol.training.model.partial_files import read_base
 from protocol.training.optimizers import InnerOptimizer, describe, orthogonalise
 from protocol.training.steps import Tally, take_gradients
 
@@ -45,6 +46,9 @@ class Rank:
         self._network = Network(blank_model(model_config), compile=local.compile).train()
         self._network.checkpointing = local.activation_checkpointing
         self._shard()
+        for parameter, whole in read_base(model_config, self._network.model):
+            rows = _local(parameter)
+            rows.copy_(whole[self._index * self._rows_each(len(whole)) :][: len(rows)])
         self._parameters = parameters(self._network.model)
         described = describe(self._network.model, _local)
         self._optimizer = InnerOptimizer(described, inner, self._orthogonalise)

@@ -232,8 +232,10 @@ class World:
         coordinators=2,
         liars=None,
         step_blocks=STEP_BLOCKS,
+        data=None,
     ):
-        """`liars` gives, by a validator's place, its kind of lie."""
+        """`liars` gives, by a validator's place, its kind of lie. `data` makes the corpus."""
+        self._make_data = data
         self.step_blocks, liars = step_blocks, liars or {}
         self._shard_tokens, self.cache_bytes = shard_tokens, cache_bytes
         self.folder, self.random = folder, random.Random(f"network {seed}")
@@ -271,7 +273,7 @@ class World:
         text, data = self.folder / "text.txt", self.folder / "data"
         text.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(1500)))
         prepare([str(text)], data, shard_tokens=self._shard_tokens)
-        self.data = data
+        self.data = data = self._make_data(self._spec, self.folder) if self._make_data else data
         chain, hub = SimChain(self, self.validators[0]), SimHub(self, None)
         self.run = await launch(self._spec, data, self.owner, hub, chain, self.folder, lead=0)
         self.ledger.advance(3)

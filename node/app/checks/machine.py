@@ -15,9 +15,10 @@ from node.owner.recipes.needs import CPU_PARAMETERS, disk_bytes, validator_gpu_b
 from node.system import quotas
 from node.system.settings import NodeSettings, RoleName
 from protocol.spec import RunSpec
+from protocol.state.frozen_base import model_config
 from protocol.training.devices import choose_device
 from protocol.training.memory import ModelSize, estimate
-from protocol.training.model.causal_lm import parse_config, size_of
+from protocol.training.model.causal_lm import size_of
 
 OPEN_FILES = 4096
 """A validator of 256 seats has four streams to each, and serves up to 512 more."""
@@ -50,7 +51,7 @@ class Machine:
 
 
 def size_of_model(spec: RunSpec) -> ModelSize:
-    return size_of(parse_config(spec.model))
+    return size_of(model_config(spec))
 
 
 def check_machine(
@@ -73,9 +74,9 @@ def _check_files(machine: Machine) -> Finding:
 
 
 def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeSettings) -> Finding:
-    model = f"a model of {size.parameters:,} parameters"
+    model = f"a model of {size.total:,} parameters"
     if machine.card is None:
-        if size.parameters < CPU_PARAMETERS:
+        if size.total < CPU_PARAMETERS:
             return ok("gpu", f"none is used; the CPU will do for {model}")
         if settings.local.device == "cpu":
             return warn("gpu", f"a CPU is too slow for {model}; drop --device cpu")

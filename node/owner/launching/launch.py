@@ -25,6 +25,7 @@ from protocol.spec.hub_plan import hub_plan
 from protocol.spec.signed import dump_spec
 from protocol.state import archive
 from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
+from protocol.state.frozen_base import BASE_FILE, digest_of_file, model_config
 from protocol.training.data.shards import MANIFEST_FILE
 from protocol.training.model import buffers
 from protocol.training.model.causal_lm import (
@@ -34,6 +35,8 @@ from protocol.training.model.causal_lm import (
     parse_config,
     shapes,
 )
+from protocol.training.model.partial_files import ADAPTER_CONFIG_FILE
+from protocol.training.model.whole import split, write_adapter_config
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
 from validator.publishing.training_log import TRAINING_LOG, extend_log
@@ -64,7 +67,8 @@ async def launch(
         )
     check_limits(spec, rules)
     spec, weights = await asyncio.to_thread(first_model, spec)
-    config = parse_config(spec.model)
+    config = model_config(spec, base := scratch / "base" / BASE_FILE)
+    weights = await asyncio.to_thread(split, config, weights, spec.seed)
     rule = UpdateRule(spec.update, Layout(shapes(config), spec.update.parts))
     check_budget(spec, rule.layout.size)
     check_folder(data)
@@ -76,11 +80,18 @@ async def launch(
         return rule.first_piece(index, weights[rule.layout.span(index)])
 
     files = await asyncio.to_thread(write_checkpoint, config, rule, piece, scratch / "model")
+    if spec.trainable.has_base:
+        files[archive.BASE_PATH] = base
+        digest = await asyncio.to_thread(digest_of_file, base)
+        spec = revise(spec, base={"dtype": spec.base.dtype, "digest": digest})
     await retry("upload round 0", lambda: hub.upload(repo, files), 2.0, ATTEMPTS)
     now = await retry("read the chain", chain.finalized_block, 2.0, ATTEMPTS)
     start_block = now + lead if spec.start_block is None else spec.start_block
     spec = _as_published(spec, data, chunks, start_block)
     run = await asyncio.to_thread(_sign, spec, owner, piece, rule.layout.parts)
+    if spec.lora:
+        write_adapter_config(config, spec.start_from, scratch / "model")
+        files[ADAPTER_CONFIG_FILE] = scratch / "model" / ADAPTER_CONFIG_FILE
     everything = {**_tokenizer_files(data), **files, **_documents(run, config, rule.layout.size)}
     commit = await retry("upload", lambda: hub.commit(repo, everything, "Round 0"), 2.0, ATTEMPTS)
     await retry("tag round 0", lambda: hub.tag(repo, commit, f"{spec.name}.0.0"), 2.0, ATTEMPTS)
@@ -88,7 +99,7 @@ async def launch(
 
 
 def first_model(spec: RunSpec) -> tuple[RunSpec, Tensor]:
-    """Round 0's weights, and the spec with the buffers that `start_from` has learned."""
+    """Round 0's whole weights, and the spec with the buffers that `start_from` has learned."""
     config = parse_config(spec.model)
     if spec.start_from is None:
         return spec, fresh_weights(config, spec.seed)
@@ -150,9 +161,13 @@ def _documents(run: Run, config: PretrainedConfig, parameters: int) -> Files:
 
 
 def model_card(spec: RunSpec, parameters: int) -> bytes:
+    what, source, fetch = "A language model of", spec.repo, ""
+    if spec.trainable.has_base:
+        what, source = f"A {'LoRA adapter' if spec.lora else 'part of a model'} with", "./model"
+        fetch = f"For the whole model: `node download --repo {spec.repo} --out model`\n\n"
     return f"""\
 ---
-library_name: transformers
+library_name: {"peft" if spec.lora else "transformers"}
 pipeline_tag: text-generation
 tags:
 - swarm-node
@@ -161,14 +176,14 @@ tags:
 
 # {spec.name}
 
-A language model of {parameters:,} parameters, trained by a swarm of miners on subnet
+{what} {parameters:,} parameters, trained by a swarm of miners on subnet
 {spec.netuid} with swarm-node. It changes as the run goes on; the tag `final` marks its end.
 
-```python
+{fetch}```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-model = AutoModelForCausalLM.from_pretrained("{spec.repo}")
-tokenizer = AutoTokenizer.from_pretrained("{spec.repo}")
+model = AutoModelForCausalLM.from_pretrained("{source}")
+tokenizer = AutoTokenizer.from_pretrained("{source}")
 ```
 
 | File | What it holds |

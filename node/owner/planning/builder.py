@@ -8,18 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
+from node.owner.data.examples import chat_lengths
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.tokenizer import ByteEncoder, load_tokenizer
 from node.owner.documents import parse_document
 from node.owner.planning.fleet import Fleet
 from node.owner.planning.forecast import Corpus
-from node.owner.planning.planner import Plan, Request, plan_run
-from node.owner.recipes.readers import is_preset, read_source
+from node.owner.planning.planner import Chats, Plan, Request, plan_run
+from node.owner.planning.training import length_for
+from node.owner.recipes.readers import is_preset, locate_config, read_mapping, read_source
 from node.owner.recipes.recipe import Recipe
+from node.owner.spec_file import validate_spec
 from protocol.base.errors import OperatorError
-from protocol.spec import RunSpec
+from protocol.spec import LATEST_VERSION, RunSpec
 from protocol.training.data.shards import DEFAULT_SHARD_TOKENS, token_dtype
 from protocol.training.memory import ModelSize
+from protocol.training.trainable import Trainable
 
 
 @dataclass(frozen=True)
@@ -65,8 +72,9 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
 
     architecture = build(recipe, source)
     try_a_pass(architecture.config, source)
-    size, stated = architecture.size, _stated(source, recipe, choices, folder)
-    stated["model"] = architecture.settings
+    stated = _stated(source, recipe, choices, folder) | {"model": architecture.settings}
+    size = architecture.size_with(_trainable(source, stated, choices))
+    chats, lengths = _chats(choices.data, architecture.context)
     plan = plan_run(
         Request(
             size,
@@ -77,11 +85,17 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
             recipe.schedule,
             choices.steps_per_round,
             source,
+            chats,
         )
     )
     architecture.check_length(plan.spec.inner.sequence_length)
     notes = [*recipe.notes, *architecture.notes, *_explain(plan)]
     notes += _check_data(choices.data, plan.spec, source if choices.pretrained else None, size)
+    if too_long := int((lengths > plan.spec.inner.sequence_length + 1).sum()):
+        notes.append(
+            f"{too_long:,} of {len(lengths):,} examples are too long for the sequence length, and "
+            f"will be left out; the longest has {lengths.max():,} tokens."
+        )
     return SpecBuilder(recipe, plan, _corpus(choices, size), notes)
 
 
@@ -95,6 +109,25 @@ def _stated(source: str, recipe: Recipe, choices: Choices, folder: Path) -> dict
         if not key.startswith("model."):
             _assign(stated, key, _reference(value, folder) if key == "data.tokenizer" else value)
     return stated
+
+
+def _trainable(source: str, stated: dict[str, Any], choices: Choices) -> Trainable:
+    """A base is held in bfloat16 if it was published so, which then loses nothing."""
+    if choices.pretrained and (stated.get("lora") or stated.get("freeze")):
+        published = read_mapping(locate_config(source))
+        if "bfloat16" in (published.get("dtype"), published.get("torch_dtype")):
+            stated.setdefault("base", {"dtype": "bfloat16"})
+    keys = ("version", "name", "model", "start_from", "lora", "freeze", "base")
+    document = {"version": LATEST_VERSION} | {key: stated[key] for key in keys if key in stated}
+    return validate_spec(document, f"the run spec for {source}").trainable
+
+
+def _chats(data: Path | None, context: int | None) -> tuple[Chats | None, npt.NDArray[np.int64]]:
+    """And the length of each."""
+    if not data or not is_prepared(data) or not len(lengths := chat_lengths(data)):
+        return None, np.empty(0, np.int64)
+    tokens = sum(shard.tokens for shard in read_manifest(data).train)
+    return Chats(tokens, length_for(lengths, context)), lengths
 
 
 def _explain(plan: Plan) -> Iterator[str]:

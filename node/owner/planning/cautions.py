@@ -31,7 +31,7 @@ def cautions(plan: Plan, corpus: Corpus | None = None) -> list[str]:
 def _card(plan: Plan) -> Iterator[str]:
     spec, size, fleet = plan.spec, plan.request.size, plan.request.fleet
     card = fleet.card_for(size)
-    if card == CPU and size.parameters >= CPU_PARAMETERS:
+    if card == CPU and size.total >= CPU_PARAMETERS:
         yield "A CPU is too slow for a model of this size; name a card with --gpu."
     if card and not fleet.holds(spec, size, checkpointing=True):
         least = wording.memory(fleet.gpu_bytes(spec, size, checkpointing=True))

@@ -39,7 +39,7 @@ class Fleet:
 
     def card_for(self, size: ModelSize) -> Card | None:
         """None, if all that we know of it is its speed."""
-        return self.card or (None if self.tokens_per_second else usual_card(size.parameters))
+        return self.card or (None if self.tokens_per_second else usual_card(size.total))
 
     def gpu_bytes(self, spec: RunSpec, size: ModelSize, *, checkpointing: bool) -> int:
         local = LocalConfig(activation_checkpointing=checkpointing)
@@ -54,10 +54,12 @@ class Fleet:
         """One miner's tokens a second."""
         if self.tokens_per_second:
             return self.tokens_per_second
-        card = self.card or usual_card(size.parameters)
-        # Six operations for each weight, and attention's twelve for each pair of positions.
+        card = self.card or usual_card(size.total)
+        # Six operations for each weight, four for a frozen one, and attention's twelve for each
+        # pair of positions.
         attention = 12 * size.layers * size.width * spec.inner.sequence_length
-        flops = float(6 * _active_parameters(size) + attention)
+        each = 4 + 2 * size.parameters / size.total
+        flops = each * _active_parameters(size) + attention
         if not self.holds(spec, size, checkpointing=False):
             flops *= RECOMPUTING
         rate = self.gpus_per_miner * card.teraflops * 1e12 * UTILISATION / flops
@@ -71,6 +73,6 @@ def transfer_seconds(size: float, link: float) -> float:
 def _active_parameters(size: ModelSize) -> int:
     """In a mixture of experts, a token passes through only some of them."""
     if not size.experts:
-        return size.parameters
+        return size.total
     layer = size.width * (4 * size.width + 3 * size.feed_forward)
-    return min(size.embeddings + size.layers * layer, size.parameters)
+    return min(size.embeddings + size.layers * layer, size.total)

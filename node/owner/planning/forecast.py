@@ -26,6 +26,7 @@ class Forecast:
     """With every seat taken and no round skipped. Up and down are bytes in one round."""
 
     parameters: int
+    trainable_parameters: int
     miners: int
     gpu: str | None
     tokens_per_second: float
@@ -58,7 +59,7 @@ class Forecast:
     validator_disk_bytes: int
     hub_bytes_per_day: int
     hub_bytes_stored: int
-    """With the corpus, if its size is known."""
+    """With the frozen base; and the corpus, if its size is known."""
     corpus_bytes: int | None
 
     @classmethod
@@ -73,7 +74,8 @@ class Forecast:
         receipts = math.ceil(rows * RECEIPT_BYTES)
         checkpointing = not fleet.holds(spec, size, checkpointing=False)
         return cls(
-            parameters=size.parameters,
+            parameters=size.total,
+            trainable_parameters=size.parameters,
             miners=plan.miners,
             gpu=card.name if (card := fleet.card_for(size)) else None,
             tokens_per_second=plan.tokens_per_second,
@@ -103,6 +105,6 @@ class Forecast:
             validator_host_bytes=needs.host_bytes,
             validator_disk_bytes=disk_bytes(spec, size, RoleName.VALIDATOR),
             hub_bytes_per_day=hub.bytes_per_day,
-            hub_bytes_stored=hub.bytes_stored + (corpus.size if corpus else 0),
+            hub_bytes_stored=hub.bytes_stored + size.base_bytes + (corpus.size if corpus else 0),
             corpus_bytes=corpus.size if corpus else None,
         )

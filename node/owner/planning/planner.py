@@ -36,6 +36,14 @@ HUB_BUDGET = {"gb_per_day": 48, "gb_stored": 190}
 
 
 @dataclass(frozen=True)
+class Chats:
+    """A prepared corpus that has some."""
+
+    tokens: int
+    sequence_length: int
+
+
+@dataclass(frozen=True)
 class Request:
     size: ModelSize
     context: int | None
@@ -50,6 +58,7 @@ class Request:
     """Turns that schedule into rounds, in place of the fleet's own steps."""
     source: str = "the model"
     """Named in errors."""
+    chats: Chats | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +129,10 @@ def _first_choices(codec: str, request: Request) -> Document:
     fleet, is_first_version = request.fleet, request.stated.get("version") == 1
     update = (PRESETS if is_first_version else TUNED)[codec]
     inner = training.inner_defaults(request.size, request.context, _is_pretrained(request))
+    if request.stated.get("lora"):
+        inner["learning_rate"] = training.LORA_RATE
+    if request.chats:
+        inner["sequence_length"] = request.chats.sequence_length
     if is_first_version and (inner | _section(request.stated, "inner"))["optimizer"] == "muon":
         inner["muon_momentum"] = MUON_MOMENTUM[codec]
     keys = ["codec", "k"] if codec == "sparse" else ["codec"]
@@ -150,7 +163,7 @@ def _batch_size(request: Request, draft: RunSpec) -> int:
     miners, length = _miners(request, draft), draft.inner.sequence_length
     blocks = _stated_blocks(request) or _shortest_round(request, draft, 0)
     a_round = request.fleet.speed(draft, request.size) * blocks * BLOCK_SECONDS
-    usual = max(_usual_tokens(request), USUAL_ROUNDS * miners * a_round)
+    usual = max(_usual_tokens(request), 0 if request.chats else USUAL_ROUNDS * miners * a_round)
     tokens = draft.rounds * miners * a_round if draft.rounds else request.tokens or usual
     share = training.global_batch(tokens) / miners
     return training.batch_size(request.size, length, share, most=a_round / STEPS_A_ROUND)
@@ -195,7 +208,7 @@ def _rounds(request: Request, tokens_a_round: float) -> int:
         raise OperatorError(
             f"these miners would need over {MAX_ROUNDS:,} rounds; lower --tokens, or add miners"
         )
-    return max(rounds, FEWEST_ROUNDS if request.tokens else USUAL_ROUNDS)
+    return max(rounds, FEWEST_ROUNDS if request.tokens or request.chats else USUAL_ROUNDS)
 
 
 def _hub_budget(request: Request, spec: RunSpec) -> Document:
@@ -219,7 +232,9 @@ def _steps(request: Request, spec: RunSpec, blocks: int) -> int:
 
 
 def _usual_tokens(request: Request) -> int:
-    return request.size.parameters * (1 if _is_pretrained(request) else TOKENS_A_PARAMETER)
+    if request.chats:
+        return training.EPOCHS * request.chats.tokens
+    return request.size.total * (1 if _is_pretrained(request) else TOKENS_A_PARAMETER)
 
 
 def _is_pretrained(request: Request) -> bool:

@@ -24,7 +24,9 @@ _REMARKS = {
     "rounds": "The last round.",
     "sharding": "A miner with several GPUs splits the model over them.",
     "start_from": "Round 0 has these weights.",
-    "data.path": "Text, or the shards of `node data prepare`.",
+    "lora": "PEFT's keys. Only the adapters train, and only they are sent.",
+    "base.dtype": "Of the frozen weights, which each node fetches once.",
+    "data.path": "Text, chats, or the shards of `node data prepare`.",
     "inner": "Each miner's own steps.",
     "inner.batch_size": "Sequences in one step, over as many passes as it takes.",
     "schedule": "The share of the learning rate in each round.",
@@ -38,7 +40,7 @@ _REMARKS = {
 
 def render(draft: SpecBuilder) -> str:
     plan, needs = draft.plan, draft.plan.needs
-    parameters = plan.request.size.parameters
+    parameters = plan.request.size.total
     paragraphs = [
         _comment(
             f"A run of {parameters:,} parameters, from {draft.recipe.kind}.",

@@ -4,10 +4,17 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 from node.owner.recipes.recipe import StepSchedule
+from protocol.training.config import MAX_SEQUENCE_LENGTH
 from protocol.training.memory import ModelSize
 
 PRETRAINED_RATE = 1e-4
+LORA_RATE = 3e-4
+EPOCHS = 3
+"""Of chats, with no budget given."""
 WEIGHT_DECAY = 0.1
 PRETRAINED_WEIGHT_DECAY = 0.01
 FINAL_SHARE = 0.1
@@ -30,6 +37,12 @@ def inner_defaults(size: ModelSize, context: int | None, pretrained: bool) -> di
     }
 
 
+def length_for(lengths: npt.NDArray[np.int64], context: int | None) -> int:
+    """A sequence length that holds the longest example, and enough usual ones to pack well."""
+    wanted = max(int(lengths.max()) - 1, 2 * float(lengths.mean()))
+    return min(1 << math.ceil(math.log2(wanted)), context or MAX_SEQUENCE_LENGTH)
+
+
 def global_batch(tokens: float) -> float:
     """Tokens in one step of all miners together. The batch that a run can use grows about as the
     root of its budget: this gives 0.6M for 2.5B tokens, and 3.8M for 100B."""
@@ -39,7 +52,7 @@ def global_batch(tokens: float) -> float:
 def batch_size(size: ModelSize, sequence_length: int, share: float, most: float) -> int:
     """The power of two nearest to a miner's `share` of the global batch, within `most` tokens."""
     # Under the lower bound, the optimizer's step would cost as much as the passes.
-    tokens = max(min(share, size.parameters / 1024), 8 * size.width)
+    tokens = max(min(share, size.total / 1024), 8 * size.width)
     nearest = round(math.log2(tokens / sequence_length))
     return 1 << max(min(nearest, math.floor(math.log2(most / sequence_length))), 0)
 

@@ -14,6 +14,8 @@ from node.owner.recipes.recipe import Recipe
 from protocol.base.errors import OperatorError
 from protocol.training.memory import ModelSize
 from protocol.training.model.causal_lm import check_fits, parse_config, shapes, size_of
+from protocol.training.model.selection import with_trainable
+from protocol.training.trainable import Trainable
 
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -35,6 +37,9 @@ class Architecture:
     @property
     def size(self) -> ModelSize:
         return size_of(self.config)
+
+    def size_with(self, trainable: Trainable) -> ModelSize:
+        return size_of(with_trainable(self.config, trainable))
 
     def check_length(self, sequence_length: int) -> None:
         check_fits(self.config, sequence_length)

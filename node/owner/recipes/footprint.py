@@ -37,7 +37,7 @@ def miner_disk_bytes(spec: RunSpec, size: ModelSize) -> int:
     missed = min(spec.publish.keep_rounds * result, state)
     # Or it saves while a round is applied, and the file that it replaces lies there twice.
     passing = max(state, model) + missed
-    return 2 * state + own + results + contributions + passing + _RECORDS_BYTES
+    return 2 * state + own + results + contributions + passing + size.base_bytes + _RECORDS_BYTES
 
 
 def validator_disk_bytes(spec: RunSpec, size: ModelSize) -> int:
@@ -46,4 +46,6 @@ def validator_disk_bytes(spec: RunSpec, size: ModelSize) -> int:
     update, count, seats = spec.update, size.parameters, spec.roster.seats
     results = (spec.publish.keep_rounds + 3) * update.result_bytes(count, seats)
     contributions = 3 * seats * update.contribution_bytes(count)
-    return 4 * update.state_bytes(count) + results + contributions + _RECORDS_BYTES
+    return (
+        4 * update.state_bytes(count) + results + contributions + size.base_bytes + _RECORDS_BYTES
+    )

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from node.owner.recipes import hub_config, training_log
-from node.owner.recipes.needs import BLOCK_SECONDS, Needs
+from node.owner.recipes.needs import BLOCK_SECONDS, Needs, describe_trainable
 from node.owner.recipes.readers import (
     is_preset,
     is_run_spec,
@@ -59,6 +59,9 @@ def _model(recipe: Recipe, source: str, spec: RunSpec | None = None) -> Inspecti
     }
     if spec is not None:
         architecture.check_length(spec.inner.sequence_length)
+        size = architecture.size_with(spec.trainable)
+        facts["trainable_parameters"] = size.parameters
+        rows |= describe_trainable(spec, size)
         needs, inner = Needs.of(spec, size), spec.inner
         facts["needs"] = asdict(needs)
         rows["Inner step"] = f"{inner.optimizer}, {inner.batch_size} x {inner.sequence_length}"

@@ -76,12 +76,23 @@ class Needs:
         }
 
 
+def describe_trainable(spec: RunSpec, size: ModelSize) -> dict[str, str]:
+    if not size.frozen:
+        return {}
+    adapters = f", in LoRA adapters of rank {spec.lora.r}" if spec.lora else ""
+    return {
+        "Trained": f"{size.parameters:,} parameters ({size.parameters / size.total:.2%}){adapters}",
+        "Frozen": f"{size.frozen:,} in {spec.base.dtype}: {decimal(size.base_bytes)}, which each "
+        "node fetches once",
+    }
+
+
 def validator_gpu_bytes(spec: RunSpec, size: ModelSize) -> int:
     from validator.measuring import whitening  # Not before now: it loads torch.
 
     one_row = pass_bytes(size, spec.inner.sequence_length, checkpointing=True)
     covariances = 2 * size.parameters * min(whitening.BLOCK, size.width) // size.width
-    return 4 * (size.parameters + covariances) + one_row + RUNTIME_BYTES
+    return 4 * (size.parameters + covariances) + size.base_bytes + one_row + RUNTIME_BYTES
 
 
 def disk_bytes(spec: RunSpec, size: ModelSize, role: RoleName) -> int:

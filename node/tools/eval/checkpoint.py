@@ -14,15 +14,22 @@ from protocol.base.errors import InvalidError, OperatorError
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import CONFIG_FILE, load_checkpoint
+from protocol.training.model.partial_files import ADAPTER_CONFIG_FILE, TRAINED_FILE
 
 _SPEC_FILE = "run.yaml"
+_WEIGHTS = "model*.safetensors"
+_PARTS = (ADAPTER_CONFIG_FILE, TRAINED_FILE)
 
 
 class Checkpoint:
     def __init__(self, name: str) -> None:
-        folder = locate_model(name, [*TOKENIZER_FILES, "model*.safetensors", _SPEC_FILE])
+        folder = locate_model(name, [*TOKENIZER_FILES, _WEIGHTS, _SPEC_FILE, ADAPTER_CONFIG_FILE])
         if not (folder / CONFIG_FILE).is_file():
             raise OperatorError(f"{name} has no {CONFIG_FILE}; name a checkpoint's folder")
+        if any((folder / each).is_file() for each in _PARTS) and not any(folder.glob(_WEIGHTS)):
+            raise OperatorError(
+                f"{name} has only a model's trained part; make it whole with `node download`"
+            )
         architecture = build(read_recipe(read_mapping(folder / CONFIG_FILE), name), name)
         self.name, self.folder = name, folder
         self.config, self.context = architecture.config, architecture.context

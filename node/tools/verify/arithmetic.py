@@ -13,8 +13,9 @@ from protocol.messages.reduction import open_manifest, reduce_part
 from protocol.run import Run
 from protocol.spec.hub_plan import hub_plan
 from protocol.state.checkpoint import read_checkpoint
+from protocol.state.frozen_base import model_config
 from protocol.training.config import MAX_RECEIPTS, RECEIPT_BYTES
-from protocol.training.model.causal_lm import parse_config, shapes
+from protocol.training.model.causal_lm import shapes
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
 from protocol.validity import check_seal
@@ -30,7 +31,7 @@ class Arithmetic:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._config = parse_config(run.spec.model)
+        self._config = model_config(run.spec)
         self.rule = UpdateRule(run.spec.update, Layout(shapes(self._config), run.spec.update.parts))
         self._parts = range(self.rule.layout.parts)
         self.hub_plan = hub_plan(run.spec, self.rule.layout.size)

@@ -1,7 +1,7 @@
 """Any transformers causal LM, from its config, and its weights as one flat vector.
 
-Flat weights are one contiguous CPU float32 vector of the model's distinct parameters (tied ones
-once), sorted by name.
+Flat weights are one contiguous CPU float32 vector of the model's distinct parameters that train
+(tied ones once), sorted by name.
 """
 
 import copy
@@ -12,6 +12,7 @@ import math
 import re
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,8 @@ from transformers.initialization import no_init_weights
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.base.files import replacing, write_atomically
 from protocol.training.memory import ModelSize
-from protocol.training.model import buffers
+from protocol.training.model import buffers, partial_files, selection
+from protocol.training.trainable import EVERYTHING, Trainable
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -72,8 +74,13 @@ _NOT_THE_MODEL = frozenset(
 )
 
 
-def parse_config(config: Mapping[str, Any]) -> PretrainedConfig:
-    """The config of a causal LM whose code is in transformers or in this package."""
+def parse_config(
+    config: Mapping[str, Any], trainable: Trainable = EVERYTHING, base: Path | None = None
+) -> PretrainedConfig:
+    """The config of a causal LM whose code is in transformers or in this package.
+
+    If only a part of it is `trainable`, `base` is the file that has the rest.
+    """
     kind = config.get("model_type", "")
     if kind == "jais":
         importlib.import_module("protocol.training.model.jais")
@@ -100,6 +107,8 @@ def parse_config(config: Mapping[str, Any]) -> PretrainedConfig:
         ) from error
     parsed.architectures = [type(skeleton).__name__]
     parsed.dtype = torch.float32
+    if trainable.has_base:
+        _skeleton(parsed := selection.with_trainable(parsed, trainable, base))
     return parsed
 
 
@@ -122,6 +131,7 @@ def check_fits(config: PretrainedConfig, sequence_length: int, vocab_size: int =
 def hub_config(config: PretrainedConfig) -> dict[str, Any]:
     """The content of `config.json`, with the keys that transformers 4 reads as well."""
     content: dict[str, Any] = json.loads(config.to_json_string())
+    content.pop(selection.KEY, None)
     content["dtype"] = content["torch_dtype"] = "float32"
     rope = dict(content.get("rope_parameters") or {})
     if "rope_theta" in rope:
@@ -133,13 +143,14 @@ def hub_config(config: PretrainedConfig) -> dict[str, Any]:
 
 
 def shapes(config: PretrainedConfig) -> dict[str, tuple[int, ...]]:
-    """Every parameter's shape, in flat order. Allocates none of them."""
+    """Every trained parameter's shape, in flat order. Allocates none of them."""
     return {name: tuple(value.shape) for name, value in parameters(_skeleton(config)).items()}
 
 
 def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The distinct parameters, in flat order."""
-    return dict(sorted(model.named_parameters()))
+    """The distinct parameters that train, in flat order."""
+    frozen = selection.frozen_names(model)
+    return {name: value for name, value in sorted(model.named_parameters()) if name not in frozen}
 
 
 def check_flat(flat: Tensor, size: int) -> None:
@@ -179,7 +190,10 @@ def hidden_matrices(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def model_size(model: PreTrainedModel) -> ModelSize:
     matrices = sum(value.numel() for value in hidden_matrices(model).values())
-    return ModelSize.of(model.config.to_dict(), model.num_parameters(), matrices)
+    trained = sum(value.numel() for value in parameters(model).values())
+    size = ModelSize.of(model.config.to_dict(), model.num_parameters(), matrices)
+    is_half = selection.trainable_of(model.config).base_dtype == "bfloat16"
+    return replace(size, parameters=trained, frozen=size.parameters - trained, half_base=is_half)
 
 
 def size_of(config: PretrainedConfig) -> ModelSize:
@@ -203,15 +217,19 @@ def save_model(config: PretrainedConfig, weights: Tensor, folder: Path) -> None:
     """Write the tensors that `save_pretrained` would, which first copies all of the weights.
 
     A family's files keep its original names and one tensor for each expert, whatever
-    transformers has in memory today. That is the layout that other readers know.
+    transformers has in memory today. That is the layout that other readers know. Of a model with a
+    frozen base, only what trains is written.
     """
     skeleton = _skeleton(config)
     tensors = unflatten(weights, {k: tuple(v.shape) for k, v in parameters(skeleton).items()})
-    if buffers.persistent(skeleton):
-        tensors |= buffers.persistent(blank_model(config))
-    tensors = {k: v.contiguous() for k, v in revert_weight_conversion(skeleton, tensors).items()}
-    with replacing(folder / WEIGHTS_FILE) as draft:
-        save_file(tensors, draft, metadata={"format": "pt"})
+    if selection.trainable_of(config).has_base:
+        partial_files.save_trained(config, skeleton, tensors, folder)
+    else:
+        if buffers.persistent(skeleton):
+            tensors |= buffers.persistent(blank_model(config))
+        stored = revert_weight_conversion(skeleton, tensors)
+        with replacing(folder / WEIGHTS_FILE) as draft:
+            save_file({k: v.contiguous() for k, v in stored.items()}, draft, {"format": "pt"})
     content = json.dumps(hub_config(config), indent=2, sort_keys=True) + "\n"
     write_atomically(folder / CONFIG_FILE, content.encode())
 
@@ -234,8 +252,10 @@ def load_checkpoint(config: PretrainedConfig, folder: Path) -> tuple[PretrainedC
 
 def _load(config: PretrainedConfig, folder: Path) -> tuple[Tensor, dict[str, Tensor]]:
     """The flat weights, and the stored buffers."""
-    layout, tensors = shapes(config), _read_tensors(folder)
-    if tensors.keys() != layout.keys():
+    layout = shapes(config)
+    if selection.trainable_of(config).has_base:
+        tensors = _read_trained(config, layout, folder)
+    elif (tensors := _read_tensors(folder)).keys() != layout.keys():
         with _BUILDING:
             tensors = _convert(config, tensors)
     for name, shape in layout.items():
@@ -248,11 +268,23 @@ def _load(config: PretrainedConfig, folder: Path) -> tuple[Tensor, dict[str, Ten
     return flat, tensors
 
 
+def _read_trained(config: PretrainedConfig, layout: Shapes, folder: Path) -> dict[str, Tensor]:
+    stored = _read_files([folder / partial_files.trained_file(config)])
+    names = {name: partial_files.stored_name(config, name) for name in layout}
+    if missing := set(names.values()) - stored.keys():
+        raise InvalidError(f"the checkpoint lacks {min(missing)}")
+    return {name: stored[key] for name, key in names.items()}
+
+
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
     whole = folder / WEIGHTS_FILE
     paths = [whole] if whole.is_file() else sorted(folder.glob("model*-of-*.safetensors"))
     if not paths:
         raise InvalidError(f"the checkpoint has no {WEIGHTS_FILE}; other formats are never read")
+    return _read_files(paths)
+
+
+def _read_files(paths: list[Path]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for path in paths:
         try:
@@ -338,6 +370,7 @@ def _build(config: PretrainedConfig) -> PreTrainedModel:
     model: PreTrainedModel = AutoModelForCausalLM.from_config(
         copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
     )
+    selection.select(model)
     return model
 
 

@@ -105,7 +105,8 @@ class _ChunkedLoss(torch.autograd.Function):
         kind, size = hidden.device.type, head.chunk_tokens
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
         matrix, loss = weight.to(dtype), hidden.new_zeros((), dtype=torch.float32)
-        by_hidden, by_weight = hidden.new_empty(hidden.shape), torch.zeros_like(weight)
+        by_hidden = hidden.new_empty(hidden.shape)
+        by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         by_bias = None if bias is None else torch.zeros_like(bias)
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
@@ -114,9 +115,9 @@ class _ChunkedLoss(torch.autograd.Function):
             part, slope = head.score(raw, targets[chunk], head.scale, head.cap)
             loss += part
             by_hidden[chunk] = slope @ matrix
-            if dtype == by_weight.dtype:
+            if by_weight is not None and dtype == by_weight.dtype:
                 by_weight.addmm_(slope.T, x)
-            else:
+            elif by_weight is not None:
                 by_weight += slope.T @ x
             if by_bias is not None:
                 by_bias += slope.sum(0, dtype=torch.float32)

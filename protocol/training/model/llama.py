@@ -42,8 +42,12 @@ def _attend(
     attention: LlamaAttention, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None
 ) -> Tensor:
     config, heads = attention.config, (-1, attention.head_dim)
-    weight = torch.cat([attention.q_proj.weight.to(x.dtype), attention.k_proj.weight.to(x.dtype)])
-    both = _rotate(functional.linear(x, weight).unflatten(-1, heads), cos, sin)
+    projections = (attention.q_proj, attention.k_proj)
+    if all(type(each) is nn.Linear for each in projections):
+        both = functional.linear(x, torch.cat([each.weight.to(x.dtype) for each in projections]))
+    else:  # One has an adapter.
+        both = torch.cat([each(x) for each in projections], -1)
+    both = _rotate(both.unflatten(-1, heads), cos, sin)
     queries, keys = both.split([config.num_attention_heads, config.num_key_value_heads], dim=2)
     values, groups = attention.v_proj(x).unflatten(-1, heads), attention.num_key_value_groups
     if mask is not None and x.is_cuda:  # There, the kernel that takes a mask shares no heads.

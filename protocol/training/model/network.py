@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from protocol.training.data.batch import Batch
-from protocol.training.devices import autocast, out_of_memory
+from protocol.training.devices import autocast, holds_bfloat16, out_of_memory
 from protocol.training.model.causal_lm import parameters, unflatten
 from protocol.training.model.head import Head
 from protocol.training.model.llama import streamline
+from protocol.training.model.partial_files import read_base
 
 
 def _unpadded_mask(*args: Any, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
@@ -41,7 +43,10 @@ class Network(nn.Module):
         self.model = model
         self.blocks = _blocks(model)
         self.checkpointing = False
-        self.head = Head.of(model.eval())
+        half_base = any(value.dtype == torch.bfloat16 for value in model.parameters())
+        self.autocast = partial(autocast, half_base=half_base)
+        with self.autocast(model.device) if half_base else nullcontext():
+            self.head = Head.of(model.eval())
         if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
             model.set_attn_implementation(_UNPADDED)
         streamline(model)
@@ -54,7 +59,7 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         targets = batch.targets
-        with autocast(targets.device):
+        with self.autocast(targets.device):
             features, output = self._features(batch)
             if self.head:
                 loss = self.head.loss(features, targets)
@@ -69,11 +74,11 @@ class Network(nn.Module):
     def logits(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
         """Float32 logits with their targets, in the trained tokens' order, a chunk at a time."""
         targets = batch.targets
-        with autocast(targets.device):
+        with self.autocast(targets.device):
             features, _ = self._features(batch)
         size = self.head.chunk_tokens if self.head else len(features)
         for chunk, wanted in zip(features.split(size), targets.split(size), strict=True):
-            with autocast(targets.device):
+            with self.autocast(targets.device):
                 logits = self.head.logits(chunk) if self.head else chunk.float()
             yield logits, wanted
 
@@ -104,14 +109,18 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
     return list(largest or [])
 
 
-def place_flat(model: nn.Module, device: torch.device) -> Tensor:
-    """Move a blank model to the device, as views of one zeroed vector in flat order."""
+def place_flat(model: PreTrainedModel, device: torch.device) -> Tensor:
+    """Move a blank model to the device: what trains as views of one zeroed vector in flat order,
+    and the frozen base from its file."""
     if device.type == "cuda":
         gc.collect()  # An earlier run's network is a reference cycle that still holds the memory.
     named = parameters(model)
     size = sum(value.numel() for value in named.values())
     try:
         flat = torch.zeros(size, dtype=torch.float32, device=device)
+        for parameter, stored in read_base(model.config, model):
+            dtype = stored.dtype if holds_bfloat16(device) else torch.float32
+            parameter.data = stored.to(device, dtype, copy=True)
     except torch.OutOfMemoryError as error:
         raise out_of_memory(device) from error
     views = unflatten(flat, {name: tuple(value.shape) for name, value in named.items()})

@@ -15,6 +15,7 @@ from protocol.training.parallel import (
     is_follower,
     open_trainer,
 )
+from protocol.training.trainable import LoraConfig, Trainable
 from tests.protocol.training import tiny
 
 
@@ -57,6 +58,22 @@ def run_rank(family, optimizer, file, **local):
 def run_bfloat16_rank(file):
     devices.has_bfloat16 = optimizers.has_bfloat16 = lambda device: True
     run_rank("llama", "muon", file, activation_checkpointing=True)
+
+
+def tune(folder):
+    """A packed step of adapters, on a sharded trainer or a plain one."""
+    config, weights = tiny.partly_trained(Trainable(LoraConfig(r=3)), folder)
+    trainer = open_trainer(config, inner("adamw"), LocalConfig("cpu"))
+    trainer.write_weights(weights)
+    for _ in range(2):
+        trainer.step(tiny.packed()[0], 1.0)
+    trainer.read_weights(tuned := torch.empty_like(weights))
+    trainer.close()
+    return {"change": tuned - weights}
+
+
+def run_lora_rank(folder):
+    follow_rank_zero() if is_follower() else save_file(tune(folder), folder / "seen")
 
 
 def run_interrupted_rank(folder):

@@ -78,6 +78,12 @@ def test_ranks_in_a_gpus_precision_train_nearly_like_one_process(tmp_path):
     assert 2e-3 < tiny.distance(sharded["change"], alone["change"]) < 0.3
 
 
+def test_ranks_tune_adapters_on_packed_examples_like_one_process(tmp_path):
+    run_ranks(2, partial(rank_jobs.run_lora_rank, tmp_path))
+    sharded, alone = load_file(tmp_path / "seen"), rank_jobs.tune(tmp_path)
+    assert tiny.distance(sharded["change"], alone["change"]) < 2e-3
+
+
 def test_followers_outlast_a_signal_so_that_rank_zero_can_save(tmp_path):
     run_ranks(2, partial(rank_jobs.run_interrupted_rank, tmp_path))
     assert torch.equal(load_file(tmp_path / "saved")["weights"], tiny.weights())

@@ -14,6 +14,8 @@ from protocol.training.model.causal_lm import (
     shapes,
     unflatten,
 )
+from protocol.training.model.selection import with_trainable
+from protocol.training.model.whole import split
 from protocol.training.trainer import Trainer
 
 VOCAB = 61
@@ -58,6 +60,12 @@ def config(family="llama"):
 
 def weights(family="llama"):
     return fresh_weights(config(family), 0)
+
+
+def partly_trained(trainable, folder, family="llama"):
+    """The config of `weights(family)` with its base in that folder, and the first flat weights."""
+    chosen = with_trainable(config(family), trainable, folder / "base.safetensors")
+    return chosen, split(chosen, weights(family), 0)
 
 
 def pages(count, rows=5):

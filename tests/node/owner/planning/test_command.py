@@ -11,8 +11,10 @@ from node.cli.planning import plan_command
 from node.owner.data.prepare import prepare
 from node.owner.planning.hardware import find_card
 from node.owner.planning.wording import parse_count
+from node.owner.recipes.inspection import inspect
 from node.owner.spec_file import load_spec
 from protocol.base.errors import OperatorError
+from tests.node.owner.data import chatty
 
 app = typer.Typer()
 app.command()(plan_command)
@@ -100,3 +102,26 @@ def test_tokens_are_read_as_people_type_them(text):
 )
 def test_cards_are_read_as_providers_list_them(typed, name):
     assert find_card(typed).name == name
+
+
+def test_a_lora_plan_sends_the_adapters_and_fits_its_rows_to_the_chats(tmp_path):
+    (tmp_path / "base").mkdir()
+    model = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512}
+    model |= {"num_hidden_layers": 2, "num_attention_heads": 4, "torch_dtype": "bfloat16"}
+    (tmp_path / "base/config.json").write_text(json.dumps(model))
+    chatty.tokenizer().save_pretrained(tmp_path / "base")
+    chatty.prepare(tmp_path, chatty.write(tmp_path / "chats.jsonl", chatty.squares(9)))
+    whole = json.loads(plan("./base --pretrained --json"))
+    lora = json.loads(plan("./base --pretrained --lora 4 --data out --json --out run.yaml"))
+    adapters = 2 * 4 * (4 * (256 + 256) + 3 * (256 + 512))
+    assert lora["trainable_parameters"] == adapters == lora["parameters"] - whole["parameters"]
+    assert lora["miner_up_bytes"] < whole["miner_up_bytes"] / 50
+    assert 2 * whole["parameters"] < lora["miner_disk_bytes"] < whole["miner_disk_bytes"] / 4
+    spec = load_spec(tmp_path / "run.yaml")
+    assert (spec.lora.r, spec.base.dtype, spec.inner.sequence_length) == (4, "bfloat16", 64)
+    assert inspect("run.yaml").facts["trainable_parameters"] == adapters
+    assert "8 of 8 examples are too long" in plan("./base --data out --set inner.sequence_length=8")
+    with pytest.raises(OperatorError, match="add --pretrained"):
+        plan("./base --lora 4")
+    with pytest.raises(OperatorError, match="lora needs `version: 2`"):
+        plan("./base --pretrained --lora 4 --set version=1")

@@ -1,0 +1,254 @@
+"""LoRA on chats: two miners against TRL's `SFTTrainer` on one machine, at equal tokens.
+
+The miners are the product's trainer, codec and outer step, with the settings that `node init`
+writes, in one process and with no overlap. It downloads SmolLM2-135M-Instruct.
+"""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import lab, report
+from examples.pirate_chats import chats
+from node.owner.data.examples import training_examples
+from node.owner.data.prepare import prepare
+from node.owner.launching.corpus import open_folder, prepare_data
+from node.owner.launching.launch import first_model
+from node.owner.planning.builder import Choices, draft_spec
+from node.owner.planning.fleet import Fleet
+from protocol.state.frozen_base import model_config
+from protocol.training.data.shards import UNTRAINED
+from protocol.training.evaluator import Evaluator
+from protocol.training.model.causal_lm import load_weights, shapes, unflatten
+from protocol.training.model.selection import base_file, with_trainable
+from protocol.training.model.whole import split
+from protocol.training.trainer import Trainer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINERS, RANK, ROWS, LENGTH = 2, 8, 2, 128
+RATES = (1e-3, 3e-3)
+"""Each side gets the better."""
+
+
+@dataclass(frozen=True)
+class Case:
+    rate: float
+    rounds: int
+    steps: int
+    """Of each miner in a round."""
+    held_out_pages: int
+    freeze: tuple[str, ...] = ()
+
+
+@dataclass
+class Outcome:
+    loss: float = 0.0
+    tokens: list[int] = field(default_factory=list)
+    """In each step, without padding."""
+    seconds: list[float] = field(default_factory=list)
+    """Of one core, in each step."""
+    averaging: list[dict[str, float]] = field(default_factory=list)
+
+
+class Setup:
+    """A launched run's data and first weights. It stands in for a `lab.Lab`."""
+
+    def __init__(self, case: Case, folder: Path) -> None:
+        source, self.data = folder / "chats.jsonl", folder / "data"
+        source.write_text("".join(f"{json.dumps(chat)}\n" for chat in chats()))
+        prepare([str(source)], self.data, tokenizer=MODEL)
+        values = {"lora.r": RANK, "lora.lora_alpha": 2 * RANK, "freeze": list(case.freeze)}
+        values |= {"rounds": case.rounds, "inner.learning_rate": case.rate}
+        values |= {"inner.batch_size": ROWS, "inner.sequence_length": LENGTH}
+        choices = Choices(values, True, self.data, fleet=Fleet(miners=MINERS))
+        self.spec, whole = first_model(draft_spec(MODEL, choices, Path.cwd()).plan.spec)
+        self.inner, self.model = self.spec.inner, model_config(self.spec, folder / "base")
+        self.first_weights = split(self.model, whole, self.spec.seed)
+        self.corpus = open_folder(self.spec, prepare_data(self.spec, folder))
+        self._held_out = self.corpus.held_out(case.held_out_pages)
+
+    def trainer(self) -> Trainer:
+        trainer = Trainer(self.model, self.inner, lab.CPU)
+        trainer.write_weights(self.first_weights)
+        return trainer
+
+    def page(self, hotkey: str, counter: int) -> Tensor:
+        return self.corpus.page(hotkey, 0, "benchmark", counter)
+
+    def loss(self, weights: Tensor, model: Any = None) -> float:
+        evaluator = Evaluator(model or self.model, lab.CPU)
+        evaluator.load(weights)
+        return evaluator.loss([torch.cat(self._held_out)])
+
+
+def swarm(setup: Any, case: Case, outcome: Outcome) -> Iterator[None]:
+    """Yields after each step that all miners have taken, so that TRL's can go in between."""
+    state = lab.GlobalState(setup, setup.spec.update)
+    miners = [lab.Miner(setup, state.rule, f"miner-{number}") for number in range(MINERS)]
+    for round in range(1, case.rounds + 1):
+        for _ in range(case.steps):
+            pages = [setup.page(miner.hotkey, miner.pages_drawn) for miner in miners]
+            began = time.process_time()
+            for miner in miners:
+                miner.train(1, setup.spec.schedule.share(round))
+            outcome.seconds.append(time.process_time() - began)
+            outcome.tokens.append(int((torch.cat(pages) != UNTRAINED).sum()))
+            yield
+        if round in (1, case.rounds) and case.rate == RATES[0] and not case.freeze:
+            outcome.averaging.append({"round": round} | averaging(setup, miners, state.weights()))
+        state.step(state.reduce([lab.Member(miner.contribute()) for miner in miners]))
+        for miner in miners:
+            miner.apply(state.weights())
+    outcome.loss = setup.loss(state.weights())
+
+
+def averaging(setup: Setup, miners: list[lab.Miner], start: Tensor) -> dict[str, float]:
+    """The product of the miners' mean factors, against the mean of their products.
+
+    The latter is an adapter of the summed rank, with the miners' factors side by side.
+    """
+    layout, local = shapes(setup.model), torch.empty(len(miners), len(start))
+    for miner, weights in zip(miners, local, strict=True):
+        miner.trainer.read_weights(weights)
+    own = [unflatten(weights, layout) for weights in local]
+    mean, before = unflatten(local.mean(0), layout), unflatten(start, layout)
+    wide, error, change = {}, 0.0, 0.0
+    for a in (name for name in layout if ".lora_A." in name):
+        b = a.replace(".lora_A.", ".lora_B.")
+        wide[a] = torch.cat([each[a] for each in own])
+        wide[b] = torch.cat([each[b] for each in own], 1) / len(own)
+        exact = wide[b] @ wide[a]
+        error += float((mean[b] @ mean[a] - exact).square().sum())
+        change += float((before[b] @ before[a] - exact).square().sum())
+    lora = replace(setup.spec.lora, r=RANK * len(own), lora_alpha=2 * RANK * len(own))
+    model = with_trainable(
+        setup.model, replace(setup.spec.trainable, lora=lora), base_file(setup.model)
+    )
+    return {
+        "error, as a share of the round's change": (error / change) ** 0.5,
+        "loss with mean B x mean A": setup.loss(local.mean(0)),
+        "loss with mean BA": setup.loss(torch.cat([wide[n].flatten() for n in layout]), model),
+    }
+
+
+def trl(setup: Setup, case: Case, folder: Path, between: Callable[[], object]) -> Outcome:
+    """With the batch of both miners, packing, a base in bfloat16, and no checkpointing."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoTokenizer, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    outcome, tokenizer = Outcome(), AutoTokenizer.from_pretrained(MODEL)
+    trained = {tuple(ids) for ids, _ in training_examples(setup.data, None)}
+    records = [
+        chat
+        for chat in chats()
+        if tuple(tokenizer.apply_chat_template(chat["messages"])["input_ids"]) in trained
+    ]
+
+    class Stopwatch(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.began = time.process_time()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            outcome.seconds.append(time.process_time() - self.began)
+            between()
+
+    class Counting(SFTTrainer):
+        def training_step(self, model: Any, inputs: Any, *more: Any) -> Tensor:
+            outcome.tokens.append(inputs["input_ids"].numel())  # Its batches have no padding.
+            return super().training_step(model, inputs, *more)
+
+    settings = SFTConfig(
+        str(folder / "trl"),
+        max_steps=case.rounds * case.steps,
+        per_device_train_batch_size=MINERS * ROWS,
+        max_length=LENGTH + 1,
+        packing=True,
+        assistant_only_loss=True,
+        learning_rate=case.rate,
+        gradient_checkpointing=False,
+        model_init_kwargs={"dtype": "bfloat16"},
+        use_cpu=True,
+        bf16=True,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    lora = LoraConfig("CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    trainer = Counting(
+        MODEL,
+        settings,
+        train_dataset=Dataset.from_list(records),
+        peft_config=lora,
+        callbacks=[Stopwatch()],
+    )
+    trainer.train()
+    trainer.model.save_pretrained(folder / "trl")
+    outcome.loss = setup.loss(load_weights(setup.model, folder / "trl"))
+    return outcome
+
+
+def measure(case: Case) -> dict[str, Outcome]:
+    with tempfile.TemporaryDirectory() as scratch:
+        setup, found = Setup(case, Path(scratch)), {"swarm": Outcome()}
+        steps = swarm(setup, case, found["swarm"])
+        if not case.freeze:
+            found["TRL"] = trl(setup, case, Path(scratch), lambda: next(steps))
+        list(steps)
+        return found
+
+
+def main() -> None:
+    args = report.parser(__doc__).parse_args()
+    torch.set_num_threads(1)
+    cache = report.Cache("fine_tuning", args.fresh)
+    cases = [Case(rate, 4, 8, 16) for rate in RATES] + [Case(RATES[-1], 4, 8, 16, ("lora_A",))]
+    cases = [Case(RATES[0], 1, 3, 1)] if args.quick else cases
+    results = [(case, cache.get(case, lambda case=case: measure(case))) for case in cases]
+    losses = [
+        {
+            "who": who + " with A frozen" * bool(case.freeze),
+            "rate": case.rate,
+            "tokens": sum(outcome["tokens"]),
+            "held-out loss": outcome["loss"],
+        }
+        for case, found in results
+        for who, outcome in found.items()
+    ]
+    best = {
+        who: min(row["held-out loss"] for row in losses if row["who"] == who)
+        for who in ("swarm", "TRL")
+    }
+    speeds = {
+        who: [
+            tokens / seconds
+            for case, found in results
+            if not case.freeze
+            for tokens, seconds in zip(found[who]["tokens"], found[who]["seconds"], strict=True)
+        ]
+        for who in best
+    }
+    summary = {
+        "loss over TRL's": best["swarm"] / best["TRL"],
+        "a miner's tokens a second": report.Spread.of(speeds["swarm"]),
+        "TRL's": report.Spread.of(speeds["TRL"]),
+        "ratio": report.ratio(speeds["swarm"], speeds["TRL"]),
+    }
+    tables = {
+        "At equal tokens": losses,
+        "Each at its better rate, on one core": [summary],
+        "Averaging the factors": results[0][1]["swarm"]["averaging"],
+    }
+    report.publish("fine_tuning", tables, args)
+
+
+if __name__ == "__main__":
+    main()

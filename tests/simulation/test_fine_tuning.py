@@ -1,0 +1,122 @@
+"""LoRA on a mixture of chats and text, in the real loops."""
+
+import json
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
+
+from node.monitor.observer import observe
+from node.owner.launching.corpus import open_folder, prepare_data
+from node.tools.download import save_checkpoint
+from node.tools.explain.gathering import explain
+from node.tools.verify.replay import verify
+from protocol.base.errors import OperatorError, UnavailableError
+from protocol.state.archive import BASE_PATH
+from protocol.state.frozen_base import fetch_base
+from protocol.training.config import LocalConfig
+from protocol.training.evaluator import Evaluator
+from protocol.training.model.causal_lm import fresh_weights, load_weights, parse_config, save_model
+from tests.node.owner.data import chatty
+from tests.simulation.services import SimChain, SimHub
+from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, SPEC, simulate
+
+MODEL = SPEC["model"] | {"vocab_size": chatty.VOCAB, "max_position_embeddings": 64}
+MODEL |= {"initializer_range": 0.2}
+LAST = 3
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, config = tmp_path_factory.mktemp("fine-tuning"), parse_config(MODEL)
+    save_model(config, fresh_weights(config, 0), folder / "base")
+    (folder / "prose.txt").write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(300)))
+    chats = chatty.write(folder / "chats.jsonl", chatty.squares(300))
+    chatty.prepare(folder, chats, folder / "prose.txt", "--weights", "3,1")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def world(folder):
+    async def story(world):
+        late = world.miners[-1]
+        for node in (*world.validators, *world.miners[:-1]):
+            node.start()
+        await world.finish_round(1)
+        late.start()
+        await world.finish_round(LAST)
+        return world
+
+    spec = SCREENED | {
+        "model": MODEL,
+        "start_from": str(folder / "base"),
+        "lora": {"r": 4},
+        "data": {"path": str(folder / "out")},
+        "inner": {"batch_size": 2, "sequence_length": 64, "optimizer": "adamw"},
+        "publish": {"eval_pages": 2, "checkpoint_every": 1},
+    }
+    options = {"validators": 1, "miners": 3, "step_blocks": SCREENED_STEP_BLOCKS}
+    return simulate(story, spec=spec, data=prepare_data, **options)
+
+
+def newest(world):
+    repo = world.repos[world.run.repo]
+    return repo.commits[repo.head]
+
+
+def test_miners_pass_the_screening_and_the_audits_and_each_source_is_learned(world, tmp_path):
+    assert set(world.statuses(LAST).values()) == {"SUCCESS"}
+    audits = [audit for round in range(1, LAST + 1) for audit in world.report(round).audits]
+    assert audits and all(audit.passed and audit.rows for audit in audits)
+    (tmp_path / "log").write_bytes(newest(world)["trainer_state.json"])
+    history = TrainerState.load_from_json(tmp_path / "log").log_history
+    losses = {
+        name: [entry[key] for entry in history if (key := f"eval_{name}loss") in entry]
+        for name in ("chats_", "prose_", "")
+    }
+    assert all(each[-1] < each[0] for each in losses.values())
+    weighed = 0.75 * losses["chats_"][-1] + 0.25 * losses["prose_"][-1]
+    assert losses[""][-1] == pytest.approx(weighed, 0.01)
+
+
+async def test_a_round_can_be_verified_and_explained(world, tmp_path):
+    observer = await observe(world.run, SimHub(world, None), SimChain(world, world.miners[0]))
+    assert (await verify(observer, LAST, tmp_path)).outcome == "same"
+    assert (await explain(observer, world.miners[0].uid, None)).rounds[-1].round == LAST
+
+
+async def test_the_download_is_the_model_that_the_validator_measured(world, folder, tmp_path):
+    hub, run = SimHub(world, None), world.run
+    assert "model.safetensors" not in newest(world)
+    await save_checkpoint(hub, run.repo, "main", tmp_path / "whole")
+    await save_checkpoint(hub, run.repo, "main", tmp_path / "adapter", adapter=True)
+    evaluator = Evaluator(config := parse_config(MODEL), LocalConfig("cpu"))
+    evaluator.load(load_weights(config, tmp_path / "whole"))
+    spec = run.spec.model_copy(
+        update={"data": run.spec.data.model_copy(update={"path": str(folder / "out")})}
+    )
+    corpus = open_folder(spec, prepare_data(spec, tmp_path))
+    measured = evaluator.loss(corpus.held_out(1, corpus.manifest.sources[0]))
+    assert measured == pytest.approx(world.report(LAST).held_out.sources["chats"], 1e-5)
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "adapter")
+    chat = tokenizer.apply_chat_template(chatty.turns("Square 3"), return_tensors="pt")
+    base, whole = map(AutoModelForCausalLM.from_pretrained, (folder / "base", tmp_path / "whole"))
+    adapted = PeftModel.from_pretrained(base, tmp_path / "adapter")
+    torch.testing.assert_close(adapted(**chat).logits, whole(**chat).logits, atol=1e-4, rtol=0)
+    assert whole.generation_config.eos_token_id == [2, 0]
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"] == 4
+
+
+async def test_the_base_is_fetched_once_and_only_as_the_spec_names_it(world, tmp_path, monkeypatch):
+    hub, run, file = SimHub(world, None), world.run, tmp_path / "base"
+    await fetch_base(run.spec, hub, run.repo, file)
+    monkeypatch.setitem(newest(world), BASE_PATH, file.read_bytes()[:-1] + b"x")
+    await fetch_base(run.spec, hub, run.repo, file)
+    file.write_bytes(b"damaged")
+    with pytest.raises(UnavailableError, match="not the one that the run spec names"):
+        await fetch_base(run.spec, hub, run.repo, file)
+    monkeypatch.delitem(newest(world), "adapter_config.json")
+    with pytest.raises(OperatorError, match="leave out --adapter"):
+        await save_checkpoint(hub, run.repo, "main", tmp_path / "adapter", adapter=True)
