@@ -85,10 +85,15 @@ def documents(
         note(kind + ALSO_CHATS * bool(form_of(keys)))
     yield from text
     for place, record in chain(first, records):
-        if isinstance(record, dict) and (form := reading.form_of(record)):
-            yield Record(place, form, record)
+        if isinstance(record, dict) and (own := reading.form_of(record) or form):
+            if not all(map(_is_blank, record.values())):  # a spreadsheet's empty row
+                yield Record(place, own, record)
         else:
             yield [_text_of(record, reading.field, place)]
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def _open(

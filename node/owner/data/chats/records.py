@@ -63,6 +63,8 @@ def form_of(keys: Collection[str]) -> str | None:
 
 def parse(record: Record) -> Chat | Completion:
     values, prompt = record.values, list[Any]()
+    if missing := [key for key in FORMS[record.form] if key not in values]:
+        raise BadRecordError(f"it has no {missing[0]!r}, as the file's first record has")
     if record.form == "prompt and completion":
         if isinstance(values["prompt"], str) and isinstance(values["completion"], str):
             return Completion(values["prompt"], _answer(values, "completion"))

@@ -15,7 +15,8 @@ from tests.node.owner.data.chatty import node_data, prepare, shown, squares, tur
 
 def as_csv(path, records):
     with path.open("w", newline="", encoding="utf-8-sig") as file:
-        csv.writer(file).writerows([["messages"], *([json.dumps(r["messages"])] for r in records)])
+        cells = ([json.dumps(record["messages"]), 1] for record in records)
+        csv.writer(file).writerows([["Messages ", "Score"], ["", ""], *cells])
 
 
 FILES = {
@@ -50,12 +51,12 @@ def test_a_json_array_too_large_to_read_whole_is_streamed(tmp_path, monkeypatch)
 
 def test_a_bad_record_is_named_or_skipped_and_long_ones_are_counted(tmp_path):
     odd = [{"messages": turns("a")}, {"messages": turns("a", "b" * 99)}]
-    path = write(tmp_path / "chats.jsonl", [*squares(3), *odd])
+    path = write(tmp_path / "chats.jsonl", [*squares(3), *odd, {"message": "misspelled"}])
     with pytest.raises(OperatorError, match=r"chats.jsonl, line 4: it has no message.*--skip-bad"):
         prepare(tmp_path, path)
     said = prepare(tmp_path, path, "--skip-bad", "--max-length", 50)
     assert f"1 example(s) are too long, and are left out: the first is {path}, line 5" in said
-    assert f"1 bad record(s) are left out: the first is {path}, line 4" in said
+    assert f"2 bad record(s) are left out: the first is {path}, line 4" in said
 
 
 def test_a_tokenizer_without_a_template_needs_a_named_one(tmp_path):
