@@ -1,7 +1,8 @@
 """LoRA on chats: two miners against TRL's `SFTTrainer` on one machine, at equal tokens.
 
-The miners are the product's trainer, codec and outer step, with the settings that `node init`
-writes, in one process and with no overlap. It downloads SmolLM2-135M-Instruct.
+The miners are the product's trainer with its receipts, codec and outer step, with the settings that
+`node init` writes, in one process and with no overlap.
+It downloads SmolLM2-135M-Instruct.
 """
 
 import json
@@ -96,8 +97,9 @@ def swarm(setup: Any, case: Case, outcome: Outcome) -> Iterator[None]:
         for _ in range(case.steps):
             pages = [setup.page(miner.hotkey, miner.pages_drawn) for miner in miners]
             began = time.process_time()
-            for miner in miners:
-                miner.train(1, setup.spec.schedule.share(round))
+            for miner, page in zip(miners, pages, strict=True):
+                miner.trainer.step(page, setup.spec.schedule.share(round), salt=miner.hotkey)
+                miner.pages_drawn += 1
             outcome.seconds.append(time.process_time() - began)
             outcome.tokens.append(int((torch.cat(pages) != UNTRAINED).sum()))
             yield

@@ -45,6 +45,7 @@ def fit_to_devnet(
     publish, incentives = {"keep_contributions": spec.publish.keep_rounds}, {}
     if parameters > QUICK_PARAMETERS:  # the default budgets are those of a validator with a GPU
         publish["eval_pages"], incentives = 2, {"audits": 1, "audit_rows": 8, "check_rows": 8}
+        incentives |= {"receipt_rows": 8} if spec.has_receipts else {}
     return revise(
         spec,
         network=DEVNET_NETWORK,

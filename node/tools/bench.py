@@ -2,11 +2,13 @@
 
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from transformers import PretrainedConfig
 
 from node.app.roles import set_threads
 from node.system.settings import NodeSettings
@@ -35,13 +37,20 @@ class Speed:
         return self.tokens / self.seconds
 
 
+@contextmanager
+def fresh_model(spec: RunSpec) -> Iterator[tuple[PretrainedConfig, torch.Tensor]]:
+    """The run's config and flat weights at random, and so its frozen base, if it has one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        config = model_config(spec, Path(scratch, BASE_FILE))
+        yield config, split(config, fresh_weights(whole_config(config), spec.seed), spec.seed)
+
+
 def measure(spec: RunSpec, settings: NodeSettings, seconds: float) -> Speed:
     device, inner = choose_device(settings.local.device), spec.inner
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        config = model_config(spec, scratch / BASE_FILE)
-        weights = split(config, fresh_weights(whole_config(config), spec.seed), spec.seed)
-        trainer = stack.enter_context(closing(open_trainer(config, inner, settings.local)))
+    with (
+        fresh_model(spec) as (config, weights),
+        closing(open_trainer(config, inner, settings.local)) as trainer,
+    ):
         parameters = size_of(config).total
         set_threads(parameters, settings)
         trainer.write_weights(weights)

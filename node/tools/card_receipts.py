@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 import torch
+from transformers import PretrainedConfig
 
 from node.app.checks.findings import Finding, fail, ok, warn
+from node.tools.bench import fresh_model
 from protocol.base.errors import OperatorError
 from protocol.spec import RunSpec
 from protocol.training import receipts
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import fresh_weights, parse_config
 from protocol.training.trainer import Trainer
 
 ROWS, TOKENS = 2, 128
@@ -19,7 +20,8 @@ SALT = "doctor"
 
 def check_receipts(spec: RunSpec, local: LocalConfig) -> Finding:
     try:
-        return judge_card(spec, _cosine(spec, local))
+        with fresh_model(spec) as (config, weights):
+            return judge_card(spec, _cosine(spec, local, config, weights))
     except OperatorError as error:
         return warn("receipts", f"not checked, since {error}")
 
@@ -32,11 +34,12 @@ def judge_card(spec: RunSpec, cosine: float) -> Finding:
     return ok("receipts", facts)
 
 
-def _cosine(spec: RunSpec, local: LocalConfig) -> float:
-    config, tokens = parse_config(spec.model), min(spec.inner.sequence_length, TOKENS)
+def _cosine(
+    spec: RunSpec, local: LocalConfig, config: PretrainedConfig, weights: torch.Tensor
+) -> float:
+    tokens = min(spec.inner.sequence_length, TOKENS)
     seeded = torch.Generator().manual_seed(0)
     page = torch.randint(config.get_text_config().vocab_size, (ROWS, tokens + 1), generator=seeded)
-    weights = fresh_weights(config, spec.seed)
     trainer = Trainer(config, replace(spec.inner, batch_size=ROWS, sequence_length=tokens), local)
     try:
         trainer.write_weights(weights)

@@ -20,6 +20,7 @@ from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import fresh_weights, load_weights, parse_config, save_model
 from tests.node.owner.data import chatty
 from tests.simulation.services import SimChain, SimHub
+from tests.simulation.test_cheaters import add, start
 from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, SPEC, simulate
 
 MODEL = SPEC["model"] | {"vocab_size": chatty.VOCAB, "max_position_embeddings": 64}
@@ -48,6 +49,10 @@ def world(folder):
         await world.finish_round(LAST)
         return world
 
+    return simulate(story, miners=3, **options(folder))
+
+
+def options(folder):
     spec = SCREENED | {
         "model": MODEL,
         "start_from": str(folder / "base"),
@@ -56,8 +61,12 @@ def world(folder):
         "inner": {"batch_size": 2, "sequence_length": 64, "optimizer": "adamw"},
         "publish": {"eval_pages": 2, "checkpoint_every": 1},
     }
-    options = {"validators": 1, "miners": 3, "step_blocks": SCREENED_STEP_BLOCKS}
-    return simulate(story, spec=spec, data=prepare_data, **options)
+    return {
+        "spec": spec,
+        "data": prepare_data,
+        "validators": 1,
+        "step_blocks": SCREENED_STEP_BLOCKS,
+    }
 
 
 def newest(world):
@@ -65,10 +74,27 @@ def newest(world):
     return repo.commits[repo.head]
 
 
+def test_a_miner_that_trains_on_other_rows_has_false_receipts(folder):
+    async def story(world):
+        add(world, "wrong-data")
+        await start(world)
+        await world.finish_round(2)
+        return {world.by_address[each.hotkey].name: each for each in world.report(2).receipts}
+
+    checks = simulate(story, miners=2, **options(folder))
+    assert {name: each.paid for name, each in checks.items()} == {
+        "m0": 1,
+        "m1": 1,
+        "wrong-data": 0,
+    }
+
+
 def test_miners_pass_the_screening_and_the_audits_and_each_source_is_learned(world, tmp_path):
     assert set(world.statuses(LAST).values()) == {"SUCCESS"}
     audits = [audit for round in range(1, LAST + 1) for audit in world.report(round).audits]
     assert audits and all(audit.passed and audit.rows for audit in audits)
+    receipts = world.report(LAST).receipts
+    assert [(each.false, each.paid, each.cosine > 0.5) for each in receipts] == [(0, 1, True)] * 3
     (tmp_path / "log").write_bytes(newest(world)["trainer_state.json"])
     history = TrainerState.load_from_json(tmp_path / "log").log_history
     losses = {
@@ -82,7 +108,8 @@ def test_miners_pass_the_screening_and_the_audits_and_each_source_is_learned(wor
 
 async def test_a_round_can_be_verified_and_explained(world, tmp_path):
     observer = await observe(world.run, SimHub(world, None), SimChain(world, world.miners[0]))
-    assert (await verify(observer, LAST, tmp_path)).outcome == "same"
+    result = await verify(observer, LAST, tmp_path)
+    assert result.outcome == "same" and "receipts" in [check.name for check in result.checks]
     assert (await explain(observer, world.miners[0].uid, None)).rounds[-1].round == LAST
 
 

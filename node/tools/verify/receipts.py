@@ -3,16 +3,17 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
 from node.monitor.observer import Observer
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.messages import Manifest, ReceiptCheck, Seal
+from protocol.state.frozen_base import BASE_FILE, fetch_base, model_config
 from protocol.state.shard_cache import open_corpus
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import parse_config
 from protocol.update.rule import UpdateRule
 from validator.auditing.receipt_grades import SECOND_LOOK, Sample
 from validator.auditing.receipt_scores import load_midpoint, questions, score
@@ -23,13 +24,21 @@ ROUNDING = 0.05
 
 
 class ReceiptReplay:
-    """Give it each part of the round's outer step, and then call `repeat`."""
+    """`open` it, give it each part of the round's outer step, and then call `repeat`."""
 
     def __init__(self, observer: Observer, rule: UpdateRule, scratch: Path) -> None:
         self._observer = observer
         self._rule = rule
         self._scratch = scratch
-        self._evaluator = Evaluator(parse_config(observer.run.spec.model), LocalConfig())
+
+    async def open(self) -> None:
+        run, hub = self._observer.run, self._observer.archive.hub
+        await fetch_base(run.spec, hub, run.repo, self._scratch / BASE_FILE)
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        config = model_config(self._observer.run.spec, self._scratch / BASE_FILE)
+        return Evaluator(config, LocalConfig())
 
     def note_step(self, index: int, before: bytes, after: bytes) -> None:
         load_midpoint(self._rule, self._evaluator, index, before, after)

@@ -251,6 +251,8 @@ class _Replay:
 
     async def _replay(self, commit: str, base: Seal, steps: list[tuple[Seal, Bundle]]) -> str:
         folder = await self._round_files.checkpoint(commit, self._arithmetic.checkpoint_limit)
+        if self._receipts:
+            await self._receipts.open()
         on_step = self._receipts.note_step if self._receipts else None
         return await asyncio.to_thread(self._arithmetic.replay, folder, base, steps, on_step)
 
