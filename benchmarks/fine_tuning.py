@@ -45,7 +45,6 @@ class Case:
     steps: int
     """Of each miner in a round."""
     held_out_pages: int
-    freeze: tuple[str, ...] = ()
 
 
 @dataclass
@@ -65,7 +64,7 @@ class Setup:
         source, self.data = folder / "chats.jsonl", folder / "data"
         source.write_text("".join(f"{json.dumps(chat)}\n" for chat in chats()))
         prepare([str(source)], self.data, tokenizer=MODEL)
-        values = {"lora.r": RANK, "lora.lora_alpha": 2 * RANK, "freeze": list(case.freeze)}
+        values = {"lora.r": RANK, "lora.lora_alpha": 2 * RANK}
         values |= {"rounds": case.rounds, "inner.learning_rate": case.rate}
         values |= {"inner.batch_size": ROWS, "inner.sequence_length": LENGTH}
         choices = Choices(values, True, self.data, fleet=Fleet(miners=MINERS))
@@ -103,7 +102,7 @@ def swarm(setup: Any, case: Case, outcome: Outcome) -> Iterator[None]:
             outcome.seconds.append(time.process_time() - began)
             outcome.tokens.append(int((torch.cat(pages) != UNTRAINED).sum()))
             yield
-        if round in (1, case.rounds) and case.rate == RATES[0] and not case.freeze:
+        if round in (1, case.rounds) and case.rate == RATES[0]:
             outcome.averaging.append({"round": round} | averaging(setup, miners, state.weights()))
         state.step(state.reduce([lab.Member(miner.contribute()) for miner in miners]))
         for miner in miners:
@@ -202,8 +201,7 @@ def measure(case: Case) -> dict[str, Outcome]:
     with tempfile.TemporaryDirectory() as scratch:
         setup, found = Setup(case, Path(scratch)), {"swarm": Outcome()}
         steps = swarm(setup, case, found["swarm"])
-        if not case.freeze:
-            found["TRL"] = trl(setup, case, Path(scratch), lambda: next(steps))
+        found["TRL"] = trl(setup, case, Path(scratch), lambda: next(steps))
         list(steps)
         return found
 
@@ -212,12 +210,12 @@ def main() -> None:
     args = report.parser(__doc__).parse_args()
     torch.set_num_threads(1)
     cache = report.Cache("fine_tuning", args.fresh)
-    cases = [Case(rate, 4, 8, 16) for rate in RATES] + [Case(RATES[-1], 4, 8, 16, ("lora_A",))]
+    cases = [Case(rate, 4, 6, 12) for rate in RATES]
     cases = [Case(RATES[0], 1, 3, 1)] if args.quick else cases
     results = [(case, cache.get(case, lambda case=case: measure(case))) for case in cases]
     losses = [
         {
-            "who": who + " with A frozen" * bool(case.freeze),
+            "who": who,
             "rate": case.rate,
             "tokens": sum(outcome["tokens"]),
             "held-out loss": outcome["loss"],
@@ -232,8 +230,7 @@ def main() -> None:
     speeds = {
         who: [
             tokens / seconds
-            for case, found in results
-            if not case.freeze
+            for _, found in results
             for tokens, seconds in zip(found[who]["tokens"], found[who]["seconds"], strict=True)
         ]
         for who in best

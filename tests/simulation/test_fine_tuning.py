@@ -1,6 +1,7 @@
 """LoRA on a mixture of chats and text, in the real loops."""
 
 import json
+import random
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import fresh_weights, load_weights, parse_config, save_model
 from tests.node.owner.data import chatty
 from tests.simulation.services import SimChain, SimHub
-from tests.simulation.test_cheaters import add, start
+from tests.simulation.test_cheaters import add
 from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, SPEC, simulate
 
 MODEL = SPEC["model"] | {"vocab_size": chatty.VOCAB, "max_position_embeddings": 64}
@@ -33,7 +34,10 @@ def folder(tmp_path_factory):
     folder, config = tmp_path_factory.mktemp("fine-tuning"), parse_config(MODEL)
     save_model(config, fresh_weights(config, 0), folder / "base")
     (folder / "prose.txt").write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(300)))
-    chats = chatty.write(folder / "chats.jsonl", chatty.squares(300))
+    draw = random.Random(0)
+    said = ["".join(draw.choices("abcdefghijkl", k=draw.randint(5, 20))) for _ in range(1000)]
+    records = [{"messages": chatty.turns(*draw.sample(said, 2))} for _ in range(500)]
+    chats = chatty.write(folder / "chats.jsonl", records)
     chatty.prepare(folder, chats, folder / "prose.txt", "--weights", "3,1")
     return folder
 
@@ -41,32 +45,26 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def world(folder):
     async def story(world):
-        late = world.miners[-1]
-        for node in (*world.validators, *world.miners[:-1]):
+        cheater = add(world, "wrong-data")
+        await world.reach(world.ledger.head)
+        for node in (*world.validators, world.miners[0], cheater):
             node.start()
         await world.finish_round(1)
-        late.start()
+        world.miners[1].start()
         await world.finish_round(LAST)
         return world
 
-    return simulate(story, miners=3, **options(folder))
-
-
-def options(folder):
+    inner = {"batch_size": 6, "sequence_length": 64, "optimizer": "adamw", "learning_rate": 0.002}
     spec = SCREENED | {
         "model": MODEL,
         "start_from": str(folder / "base"),
         "lora": {"r": 4},
         "data": {"path": str(folder / "out")},
-        "inner": {"batch_size": 2, "sequence_length": 64, "optimizer": "adamw"},
+        "inner": inner,
         "publish": {"eval_pages": 2, "checkpoint_every": 1},
     }
-    return {
-        "spec": spec,
-        "data": prepare_data,
-        "validators": 1,
-        "step_blocks": SCREENED_STEP_BLOCKS,
-    }
+    options = {"validators": 1, "miners": 2, "step_blocks": SCREENED_STEP_BLOCKS}
+    return simulate(story, spec=spec, data=prepare_data, **options)
 
 
 def newest(world):
@@ -74,27 +72,21 @@ def newest(world):
     return repo.commits[repo.head]
 
 
-def test_a_miner_that_trains_on_other_rows_has_false_receipts(folder):
-    async def story(world):
-        add(world, "wrong-data")
-        await start(world)
-        await world.finish_round(2)
-        return {world.by_address[each.hotkey].name: each for each in world.report(2).receipts}
-
-    checks = simulate(story, miners=2, **options(folder))
-    assert {name: each.paid for name, each in checks.items()} == {
-        "m0": 1,
-        "m1": 1,
-        "wrong-data": 0,
+def test_honest_miners_pass_and_one_that_trains_on_other_rows_does_not(world):
+    assert [world.statuses(LAST)[name] for name in ("m0", "m1")] == ["SUCCESS"] * 2
+    reports = [world.report(round) for round in range(1, LAST + 1)]
+    paid = {
+        (world.by_address[check.hotkey].name, check.paid)
+        for report in reports
+        for check in report.receipts
     }
-
-
-def test_miners_pass_the_screening_and_the_audits_and_each_source_is_learned(world, tmp_path):
-    assert set(world.statuses(LAST).values()) == {"SUCCESS"}
-    audits = [audit for round in range(1, LAST + 1) for audit in world.report(round).audits]
+    assert paid == {("m0", 1), ("m1", 1), ("wrong-data", 0)}, [r.receipts for r in reports]
+    honest = [each.address for each in world.miners]
+    audits = [each for report in reports for each in report.audits if each.hotkey in honest]
     assert audits and all(audit.passed and audit.rows for audit in audits)
-    receipts = world.report(LAST).receipts
-    assert [(each.false, each.paid, each.cosine > 0.5) for each in receipts] == [(0, 1, True)] * 3
+
+
+def test_the_log_has_each_sources_held_out_loss(world, tmp_path):
     (tmp_path / "log").write_bytes(newest(world)["trainer_state.json"])
     history = TrainerState.load_from_json(tmp_path / "log").log_history
     losses = {

@@ -55,7 +55,8 @@ class Sample:
 
     @cached_property
     def median(self) -> float:
-        return median(each.cosine for each in self.scores)
+        """Beyond what receipts that were made from other rows would reach."""
+        return median(each.cosine - each.control for each in self.scores)
 
     @cached_property
     def level(self) -> float:
@@ -99,7 +100,7 @@ class Sample:
         """To somebody whose figures differ from ours by that much."""
         bar = FALSE_SHARE * self.level + margin
         has_false = any(e.cosine < bar or e.weakest < margin for e in self.scores)
-        return has_false or self.depth < margin - SHORTCUT_MARGIN
+        return has_false or self.median < CHANCE + margin or self.depth < margin - SHORTCUT_MARGIN
 
     @property
     def is_in_doubt(self) -> bool:
@@ -126,7 +127,7 @@ def _grade(hotkey: str, sample: Sample, everyone: Sequence[Sample]) -> ReceiptCh
     false = sample.false if is_final and is_met(Sample.holds) else []
     standard, refutation = Sample.shows_work, None
     if is_sure and sample.median < CHANCE:
-        false = [each for each in sample.scores if each.cosine < SHOWN]
+        false = [each for each in sample.scores if each.cosine - each.control < SHOWN]
         refutation = f"its receipts for {len(false)} of {rows} rows are no better than guesses"
     elif is_sure and sample.depth < -SHORTCUT_MARGIN:
         refutation = "its receipts match half of the layers better than the whole model"

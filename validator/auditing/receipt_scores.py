@@ -11,6 +11,7 @@ from torch import Tensor
 from protocol.messages import ClaimedRow
 from protocol.training import receipts
 from protocol.training.config import RECEIPT_BYTES
+from protocol.training.data.batch import loss_mask
 from protocol.training.data.pages import Corpus, Place
 from protocol.training.evaluator import Evaluator
 from protocol.update.rule import UpdateRule
@@ -36,6 +37,8 @@ class RowScore(NamedTuple):
     """The cosine with a pass through half of the layers."""
     tokens: float
     """About how many of its tokens have a gradient."""
+    control: float = 0.0
+    """The mean cosine with the other rows. Chats share a template, so theirs is above 0."""
 
 
 def questions(
@@ -92,7 +95,16 @@ def _score(evaluator: Evaluator, asked: Sequence[Question], rows: Tensor) -> Ite
         receipts.cosines(signs.flatten(1), halved.flatten(1)),
     ]
     tokens = whole.square().sum((1, 2)).tolist()  # A sketch keeps lengths, and each token's is 1.
+    figures.append(_controls(signs.flatten(1), whole.flatten(1), rows))
     for question, found, count in zip(asked, torch.stack(figures, 1), tokens, strict=True):
         if count:
-            cosine, weakest, shortcut = found.clamp(-1, 1).tolist()
-            yield RowScore(question.row, cosine, weakest, shortcut, count)
+            cosine, weakest, shortcut, control = found.clamp(-1, 1).tolist()
+            yield RowScore(question.row, cosine, weakest, shortcut, count, control)
+
+
+def _controls(signs: Tensor, sketches: Tensor, rows: Tensor) -> Tensor:
+    """What each receipt would score for a row that it was not made from. For text that is 0."""
+    if loss_mask(rows).all():
+        return torch.zeros(len(rows))
+    crossed = receipts.cosines(signs[:, None], sketches[None]).fill_diagonal_(0)
+    return crossed.sum(1) / max(len(rows) - 1, 1)

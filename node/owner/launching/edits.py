@@ -9,7 +9,7 @@ from protocol.messages import Amendment
 from protocol.run import Run
 from protocol.spec import RunSpec
 
-_FIXED = ("seed", "sharding", "model", "inner", "update", "roster")
+_FIXED = ("seed", "sharding", "model", "lora", "freeze", "base", "inner", "update", "roster")
 _FITTED = ("blocks_per_round", "deadlines", "incentives", "publish")
 """A launch on a devnet changes these, so a file that differs in them need not have been edited."""
 

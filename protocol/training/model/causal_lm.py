@@ -370,7 +370,7 @@ def _build(config: PretrainedConfig) -> PreTrainedModel:
     model: PreTrainedModel = AutoModelForCausalLM.from_config(
         copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
     )
-    selection.select(model)
+    selection.select(model, config)
     return model
 
 

@@ -47,11 +47,12 @@ def base_file(config: PretrainedConfig) -> Path:
     return Path(file)
 
 
-def select(model: PreTrainedModel) -> None:
-    """Add the adapters, and freeze what its config says."""
-    trainable = trainable_of(model.config)
+def select(model: PreTrainedModel, config: PretrainedConfig) -> None:
+    """Add the adapters, and freeze what the config says."""
+    trainable = trainable_of(config)
     if not trainable.has_base:
         return
+    setattr(model.config, KEY, getattr(config, KEY))  # Of a nested config it has only the text's.
     model.tie_weights()  # A blank model is not tied yet, and either name must freeze the two.
     if trainable.lora:
         _add_adapters(model, trainable.lora)

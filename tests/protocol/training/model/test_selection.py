@@ -11,6 +11,7 @@ from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.model import network
 from protocol.training.model.causal_lm import (
+    fresh_weights,
     hub_config,
     load_weights,
     parse_config,
@@ -18,7 +19,7 @@ from protocol.training.model.causal_lm import (
     shapes,
     size_of,
 )
-from protocol.training.model.whole import merge, whole_config, write_adapter_config
+from protocol.training.model.whole import merge, split, whole_config, write_adapter_config
 from protocol.training.trainable import LoraConfig, Trainable
 from protocol.training.trainer import Trainer
 from tests.protocol.training import tiny
@@ -72,6 +73,15 @@ def test_an_adapter_starts_as_nothing_and_loads_in_peft_and_merged(tmp_path, fam
     save_model(whole_config(config), merge(config, trained), tmp_path / "whole")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     assert [plain_loss(adapted), plain_loss(merged)] == pytest.approx([after, after], 1e-5)
+
+
+def test_a_model_with_a_nested_config_gets_its_adapters_too(tmp_path):
+    text = hub_config(tiny.config()) | {"model_type": "qwen3_5_text"}
+    text |= {"layer_types": ["full_attention"] * 3}
+    config = parse_config({"model_type": "qwen3_5", "text_config": text}, LORA, tmp_path / "base")
+    weights = split(config, whole := fresh_weights(whole_config(config), 0), 0)
+    assert all("lora_" in name for name in shapes(config))
+    assert loss_of(config, weights) == pytest.approx(loss_of(whole_config(config), whole))
 
 
 def test_only_what_trains_is_held_by_the_optimizer_and_stored(tmp_path):
