@@ -111,8 +111,10 @@ def test_a_lora_plan_sends_the_adapters_and_fits_its_rows_to_the_chats(tmp_path)
     (tmp_path / "base/config.json").write_text(json.dumps(model))
     chatty.tokenizer().save_pretrained(tmp_path / "base")
     chatty.prepare(tmp_path, chatty.write(tmp_path / "chats.jsonl", chatty.squares(9)))
-    whole = json.loads(plan("./base --pretrained --json"))
-    lora = json.loads(plan("./base --pretrained --lora 4 --data out --json --out run.yaml"))
+    whole = json.loads(plan("./base --pretrained --gpu cpu --json"))
+    lora = json.loads(
+        plan("./base --pretrained --gpu cpu --lora 4 --data out --json --out run.yaml")
+    )
     adapters = 2 * 4 * (4 * (256 + 256) + 3 * (256 + 512))
     assert lora["trainable_parameters"] == adapters == lora["parameters"] - whole["parameters"]
     assert lora["miner_up_bytes"] < whole["miner_up_bytes"] / 50
