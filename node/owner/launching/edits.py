@@ -10,8 +10,8 @@ from protocol.run import Run
 from protocol.spec import RunSpec
 
 _FIXED = ("seed", "sharding", "model", "lora", "freeze", "base", "inner", "update", "roster")
-_FITTED = ("blocks_per_round", "deadlines", "incentives", "publish")
-"""A launch on a devnet changes these, so a file that differs in them need not have been edited."""
+_FITTED = ("blocks_per_round", "deadlines", "incentives", "publish", "lora", "freeze")
+"""A launch may fill in or fit these, so a file that differs in them need not have been edited."""
 
 
 def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, Any], list[str]]:
