@@ -56,6 +56,8 @@ def play(seed, faults=None, *, with_liars=False):
         count = draw.choice((3,) * 9 + (5,))
         places = draw.sample(range(count), count // 2)
         options["spec"] |= SCREENED | {"update": draw.choice(CODECS + TUNED_CODECS)}
+        if seed % 5:  # receipts take a quarter of a seed's time, and no liar is aimed at them
+            options["spec"]["incentives"] = SCREENED["incentives"] | {"receipt_rows": 0}
         options |= {"validators": count, "coordinators": count, "step_blocks": SCREENED_STEP_BLOCKS}
         options["liars"] = {place: draw.choice(list(LIARS)) for place in places}
         logging.info("%s", options)
