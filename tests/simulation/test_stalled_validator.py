@@ -32,3 +32,25 @@ def test_a_freeze_with_one_answer_still_on_its_way_fails_no_miner(slow_from, pha
             assert "FAIL" not in world.statuses(1, judge).values()
 
     simulate(story)
+
+
+def test_a_reducer_is_not_blamed_if_we_saw_nothing_of_its_time():
+    """It was ready to serve until its deadline, and is busy with other things by now."""
+
+    async def story(world):
+        validator, reducer = world.validators[0], world.miners[0]
+
+        def strike():
+            loop = asyncio.get_running_loop()
+            loop.call_later(BLOCK_SECONDS, validator.freeze)
+            loop.call_later(12 * BLOCK_SECONDS, reducer.freeze)
+            loop.call_later(13 * BLOCK_SECONDS, validator.thaw)
+            loop.call_later(20 * BLOCK_SECONDS, reducer.thaw)
+
+        world.when(validator, 1, "anchor", strike)
+        world.start_all()
+        await world.finish_round(1)
+        assert reducer.address in map(world.seal(1).reducer_of, range(len(world.seal(1).reduced)))
+        assert world.statuses(1, validator)[reducer.name] == "SUCCESS"
+
+    simulate(story, validators=1, miners=1)

@@ -96,7 +96,11 @@ class PeerChecker:
                 await self._view.settle(self._round)
         # Our own slowness must not eat into a reducer's time.
         by = max(all_reduce.deadline, self._clock.block + self._deadlines.stride)
-        return await self._check_reducers(all_reduce.seal.message, all_reduce.served, by)
+        problems = await self._check_reducers(all_reduce.seal.message, all_reduce.served, by)
+        if all_reduce.deadline in self._clock.unseen:
+            # We ask after their time, through no fault of theirs. Serving counts; failing does not.
+            return {reducer: None for reducer, problem in problems.items() if problem is None}
+        return problems
 
     async def _check_reducers(self, seal: Seal, served: Collection[int], by: int) -> Problems:
         owed: defaultdict[str, list[BlobRef]] = defaultdict(list)
