@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 
+from node.devnet.demo.results import sample, write_held_out
 from node.monitor.observer import observe
 from node.owner.launching.corpus import open_folder, prepare_data
 from node.tools.download import save_checkpoint
@@ -118,6 +119,11 @@ async def test_the_download_is_the_model_that_the_validator_measured(world, fold
     corpus = open_folder(spec, prepare_data(spec, tmp_path))
     measured = evaluator.loss(corpus.held_out(1, corpus.manifest.sources[0]))
     assert measured == pytest.approx(world.report(LAST).held_out.sources["chats"], 1e-5)
+
+    rows = write_held_out(run, tmp_path / "packed", tmp_path / "held_out.json")
+    written = json.loads((tmp_path / "held_out.json").read_text())
+    assert max(written["rows"][0]) < chatty.VOCAB and 0 < sum(written["loss_mask"][0]) < 64
+    assert sample(run, tmp_path / "whole", rows[0])[0].endswith("<|im_start|>assistant\n")
 
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "adapter")
     chat = tokenizer.apply_chat_template(chatty.turns("Square 3"), return_tensors="pt")

@@ -1,16 +1,18 @@
 """What a demo leaves behind: a summary, the held-out rows, and a sample of its text."""
 
 import json
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from node.owner.data.tokenizer import load_tokenizer
+from node.owner.data.tokenizer import load_tokenizer, special_tokens
 from node.owner.launching.corpus import open_folder
 from protocol.base.files import write_atomically
 from protocol.run import Run
 from protocol.training.config import LocalConfig
+from protocol.training.data.shards import FIRST, TOKEN_ID, UNTRAINED
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import load_weights, parse_config
 
@@ -46,21 +48,28 @@ class Summary(BaseModel):
 
 
 def write_held_out(run: Run, data: Path, path: Path) -> list[list[int]]:
-    """The rows of token ids on which validators measure the loss."""
+    """The rows of token ids on which validators measure the loss. Those of packed examples are
+    written with their loss mask and starts, and returned with their flags."""
     pages = open_folder(run.spec, data).held_out(max(run.spec.publish.eval_pages, 1))
     rows = [row.tolist() for page in pages for row in page]
-    write_atomically(path, json.dumps({"version": 1, "rows": rows}).encode())
+    content = {"version": 1, "rows": [[token & TOKEN_ID for token in row] for row in rows]}
+    if rows[0][0] & FIRST:
+        content["loss_mask"] = [[int(not t & (UNTRAINED | FIRST)) for t in row] for row in rows]
+        content["starts"] = [[n for n, token in enumerate(row) if token & FIRST] for row in rows]
+    write_atomically(path, json.dumps(content).encode())
     return rows
 
 
 def sample(run: Run, folder: Path, row: list[int]) -> tuple[str, str]:
-    """The start of a held-out row, and how the model goes on from it."""
+    """The start of a held-out row, or its first prompt, and how the model goes on from it."""
     config, tokenizer = parse_config(run.spec.model), load_tokenizer(str(folder))
     evaluator = Evaluator(config, LocalConfig(device="cpu"))
     evaluator.load(load_weights(config, folder))
-    prompt = row[: min(PROMPT_TOKENS, len(row) // 2)]
+    asked = list(takewhile(lambda token: token & UNTRAINED, row))
+    prompt = [token & TOKEN_ID for token in asked or row[: min(PROMPT_TOKENS, len(row) // 2)]]
+    stop = list(special_tokens(tokenizer)) if asked else []
     count = SAMPLE_TOKENS * 256 // min(max(config.vocab_size, 256), 1024)
-    made = evaluator.generate(prompt, count, temperature=0.7, seed=0)
+    made = evaluator.generate(prompt, count, temperature=0.7, seed=0, stop=stop)
     return _printable(str(tokenizer.decode(prompt))), _printable(str(tokenizer.decode(made)))
 
 

@@ -17,8 +17,8 @@ from protocol.training.model.probes import keeps_examples_apart
 
 log = logging.getLogger(__name__)
 
-FEWEST_STEPS = 15
-"""That a miner takes in a round which was planned for it."""
+STEPS_A_BLOCK = 12
+"""One a second, which is about a GPU's pace on the batches that `node plan` chooses."""
 
 
 def prepare_data(spec: RunSpec, scratch: Path) -> Path:
@@ -47,7 +47,8 @@ def prepare_data(spec: RunSpec, scratch: Path) -> Path:
     if manifest.examples:
         folder = _packed(spec, folder, scratch / "packed")
     open_folder(spec, folder).held_out(1)
-    if warning := weak_audits(spec, sum(shard.tokens for shard in read_manifest(folder).train)):
+    tokens = sum(shard.tokens for shard in read_manifest(folder).train)
+    if path and (warning := weak_audits(spec, tokens)):
         log.warning("%s", warning)
     return folder
 
@@ -64,15 +65,15 @@ def open_folder(spec: RunSpec, folder: Path) -> Corpus:
 
 def weak_audits(spec: RunSpec, corpus_tokens: int) -> str:
     """A warning, if rows come round again before pay has forgotten the last time."""
-    a_round = spec.roster.seats * FEWEST_STEPS * spec.inner.page_tokens
+    a_round = spec.roster.seats * spec.blocks_per_round * STEPS_A_BLOCK * spec.inner.page_tokens
     rounds = min(spec.incentives.memory_rounds, spec.rounds or spec.incentives.memory_rounds)
     if not spec.incentives.audits or corpus_tokens >= rounds * a_round:
         return ""
     return (
         f"a corpus this small weakens the audits: it has {corpus_tokens:,} tokens, and "
-        f"{spec.roster.seats} miners read {a_round:,} or more in a round. The same rows come round "
-        "again, so a miner can pass off earlier work, or others', as its own; add data, or admit "
-        "only miners whom you trust"
+        f"{spec.roster.seats} miners that take a step a second read {a_round:,} in a round. The "
+        "same rows come round again, so a miner can pass off earlier work, or others', as its own; "
+        "add data, or admit only miners whom you trust"
     )
 
 

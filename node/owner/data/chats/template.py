@@ -6,6 +6,7 @@ A template is data from a stranger, so only transformers' sandbox ever runs it.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -70,11 +71,15 @@ class Template:
             raise BadRecordError(f"the chat template does not write message {index + 1}")
         start = shared_start(before, text)
         end = len(text) - shared_start(after[::-1], text[start:][::-1])
-        special = special_pattern(self.tokenizer)
-        if special and (ending := re.match(rf"\s*({special.pattern})\s*", text[end:])):
-            return start, end + ending.end()
+        if self._ending and (ending := self._ending.match(text, end)):
+            return start, ending.end()
         closing = self._render(chat, messages[: index + 1])[0].partition(_STAND_IN)[2]
         return start, end + shared_start(closing, text[end:])
+
+    @cached_property
+    def _ending(self) -> re.Pattern[str] | None:
+        special = special_pattern(self.tokenizer)
+        return special and re.compile(rf"\s*({special.pattern})\s*")
 
     def _source(self, chat: Chat) -> str:
         return self.tokenizer.get_chat_template(tools=chat.variables.get("tools"))

@@ -57,13 +57,14 @@ def dataset_server(files, on_download):
     return TestServer(app)
 
 
-async def test_a_hub_dataset_is_on_disk_one_file_at_a_time(tmp_path):
+@pytest.mark.parametrize(("budget", "downloads", "records"), [(None, 3, 600), (2750, 2, 264)])
+async def test_a_hub_dataset_is_on_disk_one_file_at_a_time(tmp_path, budget, downloads, records):
     lines = "\n".join(json.dumps({"text": f"record {n:03}"}) for n in range(200))
     files = {f"data/train-[{n}].jsonl.gz": gzip.compress(lines.encode()) for n in range(3)}
     on_disk = []
     script = (
         "import sys, pathlib, node.owner.data.prepare as p; "
-        "p.prepare(['hf://datasets/owner/corpus'], pathlib.Path(sys.argv[1]))"
+        f"p.prepare(['hf://datasets/owner/corpus'], pathlib.Path(sys.argv[1]), max_tokens={budget})"
     )
     async with dataset_server(files, lambda: on_disk.append([*tmp_path.rglob("*.gz")])) as server:
         # The client reads its endpoint once, as it is imported.
@@ -72,5 +73,5 @@ async def test_a_hub_dataset_is_on_disk_one_file_at_a_time(tmp_path):
             sys.executable, "-c", script, tmp_path / "out", env=os.environ | hub
         )
         assert await process.wait() == 0
-    assert on_disk == [[], [], []]
-    assert sum(shard.text_bytes for shard in read_manifest(tmp_path / "out").shards) == 600 * 10
+    assert on_disk == [[]] * downloads and not [*tmp_path.rglob("*.gz")]
+    assert sum(shard.text_bytes for shard in read_manifest(tmp_path / "out").shards) == records * 10

@@ -84,4 +84,4 @@ def test_a_run_that_cannot_hold_the_examples_is_refused(folder, tmp_path):
 
 
 def test_a_large_corpus_draws_no_warning(folder):
-    assert not weak_audits(spec_for(folder), 10**7)
+    assert not weak_audits(spec_for(folder), 10**10)
