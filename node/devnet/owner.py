@@ -21,8 +21,8 @@ SEATS = 2
 QUICK = Deadlines(announce=6, collect=6, reduce=8, slot=23, anchor=4)
 QUICK_PARAMETERS = 2_000_000
 """`QUICK` suits models up to this size on a laptop."""
-FROZEN_WORK = 1 / 8
-"""A frozen parameter takes a round's time only in the validator's few passes."""
+FROZEN_WORK = 1 / 4
+"""A frozen parameter takes time in passes, and none in encoding, sending or storing."""
 
 
 def fit_to_devnet(
