@@ -55,7 +55,8 @@ def test_the_model_answers_in_the_new_way(tmp_path):
             command = line.replace(program, python + " -m node" * (program == "node"), 1)
             if name == "run":
                 with (tmp_path / f"node-{len(nodes)}.log").open("wb") as log:
-                    nodes.append(subprocess.Popen(shlex.split(command), stderr=log, **options))
+                    own_terminal = {"stderr": log, "start_new_session": True}
+                    nodes.append(subprocess.Popen(shlex.split(command), **own_terminal, **options))
                 continue
             while nodes and not is_over():
                 peak = max(peak, memory_of(nodes))
