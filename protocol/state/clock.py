@@ -49,21 +49,17 @@ class Clock:
 
     async def run(self) -> None:
         now, pauses = asyncio.get_running_loop().time, iter(_PAUSES)
-        has_polled = False  # building a role takes time too
+        answered_at = now()
         while True:
             seen, asked_at = self.block, now()
             await self.read()
-            if self.block >= seen + TOLD_LEAP_BLOCKS and has_polled:
+            away, answered_at = now() - answered_at, now()
+            if min(self.block - seen, away / self.block_seconds) >= TOLD_LEAP_BLOCKS:
                 log.warning(
                     "we saw nothing of blocks %d to %d (%s): this machine was frozen, or could not "
                     "read the chain. What we missed in that time is no peer's fault",
-                    *(
-                        seen + 1,
-                        self.block,
-                        duration((self.block - seen) * self.times.block_seconds),
-                    ),
+                    *(seen + 1, self.block, duration(away)),
                 )
-            has_polled = True
             if self.block > seen:
                 pauses = iter(_PAUSES)
             pause = next(pauses, 1 / POLLS_PER_BLOCK) * self.block_seconds

@@ -72,3 +72,21 @@ def test_a_blocks_time_is_measured_and_a_halt_is_told_from_silence():
     clock = Clock(chain, BLOCK_SECONDS)
     loop.run_until_complete(first_of(story(chain, clock), clock.run()))
     loop.close()
+
+
+def test_a_chain_that_leaps_while_we_watch_is_not_taken_for_our_absence(caplog):
+    async def story(chain, clock):
+        await clock.reach(100)
+        chain.block += 30
+        await clock.reach(130)
+        assert not caplog.records
+        chain.answers.clear()
+        await chain.make(30, BLOCK_SECONDS)
+        chain.answers.set()
+        await clock.reach(160)
+        assert "we saw nothing of blocks 131 to 160 (6 min)" in caplog.text
+
+    chain, loop = ScriptedChain(), VirtualLoop(0)
+    clock = Clock(chain, BLOCK_SECONDS)
+    loop.run_until_complete(first_of(story(chain, clock), clock.run()))
+    loop.close()
