@@ -30,7 +30,7 @@ function runTiles() {
   const change = loss - lossBefore;
   return [
     ["Last sealed round", whole(head), run.last_round ? `of ${whole(run.last_round)}` : `now at block ${whole(block)}`],
-    state.hasCountdown && !ends
+    state.hasCountdown && state.name !== "checking" && !ends
       ? ["Next boundary", duration(left * run.block_seconds), `in ${whole(left)} blocks`]
       : ["Next boundary", NOTHING, ends ? "no round follows" : state.label.toLowerCase()],
     [

@@ -97,6 +97,7 @@ async def test_a_new_round_appears_without_a_reload(played):
     played.repo.head = played.repo.tags["sim.0.0"]
     async with browsing(Feed(observer, reads_chain=False), DESKTOP) as page:
         await expect(page.locator("#link")).to_have_text("Waiting for a block")
+        await expect(tile(page, "Next boundary")).to_have_text(NOTHING)
         await expect(page.locator("#grid")).to_have_text("Not read yet.")
         await expect(page.locator("#weights")).to_have_text("Not read yet.")
         played.repo.head = newest
