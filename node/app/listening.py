@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from node.system.backend import Backend
 from node.system.serving import bind, is_free
 from node.system.settings import DEFAULT_PORT, Listening, NodeSettings, RoleName
 from protocol.base.errors import OperatorError
@@ -26,12 +27,15 @@ def check_port_is_free(listening: Listening) -> None:
 
 @asynccontextmanager
 async def listen(
-    hotkey: Hotkey, identity: Path, listening: Listening, on_loopback: bool, last_port: int = 0
+    hotkey: Hotkey, identity: Path, listening: Listening, backend: Backend, last_port: int = 0
 ) -> AsyncIterator[Transport]:
-    """Peers that all live on loopback take any free port, and the last one if they can."""
+    """Peers that all live on loopback take any free port, and the last one if they can. So does a
+    private run's guest if the usual one is taken, as by a guest for each GPU."""
+    on_loopback, guard = backend.is_loopback, backend.guard
     host = listening.host or ("127.0.0.1" if on_loopback else "0.0.0.0")
     port = listening.port
-    if port is None and on_loopback and not listening.external_host:
+    takes_any = on_loopback or (guard is not None and not is_free(host, DEFAULT_PORT))
+    if port is None and takes_any and not listening.external_host:
         port = last_port if is_free(host, last_port) else 0
     elif port is None:
         port = DEFAULT_PORT
@@ -39,10 +43,21 @@ async def listen(
     if listening.external_host and listening.inbound:
         announce = listening.external_host, listening.external_port or port
     inbound = port if listening.inbound else None
-    async with open_transport(hotkey, identity, host=host, port=inbound, announce=announce) as made:
-        yield made
+    admits = guard.admits if guard else lambda peer_id: True
+    async with open_transport(
+        hotkey, identity, host=host, port=inbound, announce=announce, admits=admits
+    ) as transport:
+        if guard:
+            await guard.vouch_for(transport.address.peer_id)
+        yield transport
 
 
 def inside_port(listening: Listening) -> int | None:
     """None where it is the port that the node announces."""
     return listening.port or (DEFAULT_PORT if listening.external_host else None)
+
+
+def may_close_port(settings: NodeSettings) -> bool:
+    """A private run's miner needs no flag behind NAT: if its port is shut, it does without one."""
+    is_guest = settings.target.is_private and settings.role is RoleName.MINER
+    return is_guest and not settings.listening.external_host

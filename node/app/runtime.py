@@ -83,9 +83,9 @@ async def _open_peer(
                 raise OperatorError(problem)
             log.warning("we go on with the run that we know, although %s", problem)
         if not backend.is_loopback:
-            listening = await learn_address(listening, run, chain, wallet.hotkey)
+            listening = await learn_address(settings, backend, run, chain, wallet.hotkey)
         transport = await stack.enter_async_context(
-            listen(wallet.hotkey, identity, listening, backend.is_loopback, remembered.port)
+            listen(wallet.hotkey, identity, listening, backend, remembered.port)
         )
         multiaddrs = transport.address.multiaddrs
         port = int(multiaddrs[0].rsplit("/", 1)[1]) if multiaddrs else 0

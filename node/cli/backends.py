@@ -1,10 +1,10 @@
-"""The one place that chooses between the public chain and Hub, and a devnet. It is slow to import,
-so commands import it only once they run."""
+"""The one place that chooses between the public chain and Hub, a devnet and a private run. It is
+slow to import, so commands import it only once they run."""
 
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -16,12 +16,18 @@ from node.devnet.access import (
     running_devnet,
 )
 from node.devnet.server import Keys
+from node.host.backend import connect, join
+from node.host.invitation import Invitation
+from node.host.members import HOST_NAME
+from node.host.membership import Membership
+from node.host.serving import open_own_run
 from node.monitor.dashboard import Dashboard
 from node.monitor.feed import Feed
 from node.monitor.observer import Observer, observe
 from node.system.backend import Backend, OpenBackend, PublicBackend, check_repo, find_run
 from node.system.home import Home
 from node.system.settings import RoleName, Target, WalletChoice
+from protocol.base.errors import OperatorError
 from protocol.clients.chain import check_network
 from protocol.spec import RunSpec
 
@@ -33,13 +39,33 @@ async def open_backend(
     home: Home, target: Target, if_absent: IfAbsent = IfAbsent.OPEN
 ) -> AsyncIterator[Backend]:
     check_repo(target.repo, "--repo")
-    if target.is_devnet:
+    target = target.in_home(home.root)
+    if target.is_private:
+        wait = if_absent in (IfAbsent.WAIT, IfAbsent.START)
+        async with _open_private(home, target, wait=wait) as private:
+            yield private
+    elif target.is_devnet:
         async with open_devnet(home, target, if_absent) as backend:
             yield backend
     else:
         if target.network:
             check_network(target.network)
         yield PublicBackend(home, target)
+
+
+def _open_private(
+    home: Home, target: Target, *, wait: bool
+) -> AbstractAsyncContextManager[Backend]:
+    if target.join:
+        return join(home, Invitation.parse(target.join), wait=wait)
+    if target.membership != HOST_NAME:
+        return connect(Membership.load(home, str(target.membership)), wait=wait)
+    if wait:
+        raise OperatorError(
+            "this home hosts a run, and `node host` is its validator; to take part from here too, "
+            "run `node invite NAME`, and give the line that it prints with --join"
+        )
+    return open_own_run(home, "validator")
 
 
 def backend_for(role: RoleName) -> OpenBackend:
@@ -109,6 +135,15 @@ async def amend(
 ) -> str:
     from node.owner.launching.commands import amend_run
 
-    public = nullcontext(PublicBackend(home, target))
-    async with open_devnet_as_owner(home) if target.is_devnet else public as backend:
+    target = target.in_home(home.root)
+    as_owner: AbstractAsyncContextManager[Backend] = nullcontext(PublicBackend(home, target))
+    if target.is_devnet:
+        as_owner = open_devnet_as_owner(home)
+    elif target.is_private:
+        if target.membership != HOST_NAME:
+            raise OperatorError("only its host amends a private run; run this in the host's home")
+        if changes["successor"] or changes["take_over_from"]:
+            raise OperatorError("a private run has one owner and no successor; host the next anew")
+        as_owner = open_own_run(home, "owner")
+    async with as_owner as backend:
         return await amend_run(home, backend, choice, changes, from_round)

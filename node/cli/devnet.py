@@ -5,7 +5,6 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import typer
 
@@ -15,7 +14,6 @@ from node.system.home import Home
 from node.system.logs import set_up_logging
 from node.system.settings import DEFAULT_HOME
 from node.system.signals import Stopped, run_until_stopped
-from protocol.base.errors import OperatorError
 
 log = logging.getLogger(__name__)
 
@@ -65,18 +63,9 @@ def devnet_command(
 ) -> None:
     """Run a local chain and Hub for nodes to join. It goes on where it last stopped."""
     set_up_logging()
-    address = _parse_address(bind)
+    address = options.parse_address(bind)
     with suppress(Stopped):
         run_until_stopped(_host(home, run, address, block_seconds))
-
-
-def _parse_address(text: str) -> tuple[str, int]:
-    bare_ipv6 = text.count(":") > 1 and "[" not in text
-    with suppress(ValueError):
-        parts = urlsplit(f"//[{text}]" if bare_ipv6 else f"//{text}")
-        if parts.hostname:
-            return parts.hostname, parts.port or 0
-    raise OperatorError(f"--bind {text!r} is no address; write it as HOST or HOST:PORT")
 
 
 async def _host(

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from node.cli import data, devnet, observers, operators, owners, planning
+from node.cli import data, devnet, hosts, observers, operators, owners, planning
 from node.cli.nodejs import hand_over, is_for_nodejs
 from node.cli.options import setting
 from node.system.configuration import load_files
@@ -30,6 +30,10 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "bench": operators.bench_command,
     "run": operators.run_command,
     "status": operators.status_command,
+    "host": hosts.host_command,
+    "invite": hosts.invite_command,
+    "revoke": hosts.revoke_command,
+    "members": hosts.members_command,
     "dashboard": observers.dashboard_command,
     "explain": observers.explain_command,
     "verify": observers.verify_command,
@@ -85,7 +89,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train one language model with strangers, on a Bittensor subnet. Start with `node demo`."""
+    """Train one language model together, on a subnet or in private. Start with `node demo`."""
     load_files(config, _variables(context.command), os.environ)
     keep_secret(os.environ.get("SWARM_HOTKEY", ""))
     fit_threads(os.environ)

@@ -38,6 +38,7 @@ def read_settings(
     network: options.NetworkOption = None,
     netuid: options.NetuidOption = None,
     devnet: options.DevnetOption = None,
+    join: options.JoinOption = None,
     wallet: options.WalletOption = None,
     wallet_hotkey: options.HotkeyOption = None,
     wallet_path: options.WalletPathOption = DEFAULT_WALLET_PATH,
@@ -65,7 +66,7 @@ def read_settings(
     bandwidth: Annotated[
         float, setting("--bandwidth", "Mbit/s to offer for reducing.", min=0, max=1e6)
     ] = 100.0,
-    device: Annotated[str, setting("--device", "auto, cpu, cuda or cuda:N.")] = "auto",
+    device: options.DeviceOption = "auto",
     gpus: Annotated[
         int, setting("--gpus", "Train as one miner on this many GPUs.", min=1, max=64)
     ] = 1,
@@ -79,7 +80,7 @@ def read_settings(
     activation_checkpointing: Annotated[
         bool, setting("--activation-checkpointing", "Trade speed for memory.")
     ] = False,
-    threads: Annotated[int | None, setting("--threads", "CPU threads.", min=1, max=1024)] = None,
+    threads: options.ThreadsOption = None,
     own_repo: Annotated[
         str | None, setting("--own-repo", "Our own Hub repo; by default named after the run.")
     ] = None,
@@ -90,11 +91,14 @@ def read_settings(
         float, setting("--data-cache-gb", "Disk for token shards.", min=0.001, max=1e6)
     ] = 8.0,
     http_host: Annotated[str, setting("--http-host", "The status API's address.")] = "127.0.0.1",
-    http_port: Annotated[int, setting("--http-port", "Its port; by default any.", **_Port)] = 0,
+    http_port: options.HttpPortOption = 0,
 ) -> NodeSettings:
-    target = Target(repo, network, netuid, devnet)
+    target = Target(repo, network, netuid, devnet, join).in_home(home)
     if require_run and target == Target():
-        raise OperatorError("no run is named; give its Hub repo with --repo, or as SWARM_REPO")
+        raise OperatorError(
+            "no run is named; give its Hub repo with --repo, or as SWARM_REPO, or an invitation as "
+            "SWARM_JOIN"
+        )
     listening = Listening(host, port, external_ip, external_port, inbound, bandwidth)
     if not target.is_on_this_machine and (rental := find_rental(os.environ)):
         listening = rental.complete(listening)

@@ -34,6 +34,7 @@ def dashboard_command(
     network: options.NetworkOption = None,
     netuid: options.NetuidOption = None,
     devnet: options.DevnetOption = None,
+    join: options.JoinOption = None,
     http_host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     http_port: Annotated[int, typer.Option(min=0, max=65535, help="By default any.")] = 0,
     home: options.HomeOption = DEFAULT_HOME,
@@ -41,10 +42,11 @@ def dashboard_command(
     """Serve the dashboard of any run, from its Hub repo. Needs no wallet."""
     from node.cli.backends import feed_dashboard
     from node.monitor.dashboard import Dashboard, local_url
-    from node.system.serving import bind, serving
+    from node.system.serving import bind, check_dashboard_is_local, serving
 
     async def serve() -> None:
-        dashboard, target = Dashboard(), Target(repo, network, netuid, devnet)
+        dashboard, target = Dashboard(), Target(repo, network, netuid, devnet, join).in_home(home)
+        check_dashboard_is_local(target, http_host)
         async with serving(dashboard.app(), bind(http_host, http_port, "--http-port")) as port:
 
             def announce(run: str) -> None:
@@ -67,6 +69,7 @@ def explain_command(
     network: options.NetworkOption = None,
     netuid: options.NetuidOption = None,
     devnet: options.DevnetOption = None,
+    join: options.JoinOption = None,
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Say why a miner earns what it does, and what to change. Needs no wallet."""
@@ -76,7 +79,9 @@ def explain_command(
     subject = parse_subject(who)
 
     async def ask() -> "Explanation":
-        async with open_observer(Home.open(home), Target(repo, network, netuid, devnet)) as seen:
+        async with open_observer(
+            Home.open(home), Target(repo, network, netuid, devnet, join)
+        ) as seen:
             return await explain(seen, subject, round)
 
     set_up_logging()
@@ -108,6 +113,7 @@ def verify_command(
     network: options.NetworkOption = None,
     netuid: options.NetuidOption = None,
     devnet: options.DevnetOption = None,
+    join: options.JoinOption = None,
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Replay a round from its seal and blobs. Needs no wallet.
@@ -117,7 +123,7 @@ def verify_command(
     from node.cli.backends import open_observer
 
     async def replay(home: Home) -> "Verification":
-        async with open_observer(home, Target(repo, network, netuid, devnet)) as observer:
+        async with open_observer(home, Target(repo, network, netuid, devnet, join)) as observer:
             from node.tools.verify.replay import verify  # it needs torch, which a refusal does not
 
             show = (lambda _: None) if as_json else _show_check
@@ -158,13 +164,14 @@ def pages_command(
     repo: options.RepoOption = None,
     network: options.NetworkOption = None,
     devnet: options.DevnetOption = None,
+    join: options.JoinOption = None,
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Rebuild the batches that a miner's published config claims. Needs no wallet."""
     from node.cli.backends import open_backend
     from node.tools.pages import rebuild
 
-    target = Target(repo, network, devnet=devnet)
+    target = Target(repo, network, devnet=devnet, join=join)
     print(run_until_stopped(rebuild(Home.open(home), target, open_backend, source, out)))
 
 
@@ -177,13 +184,14 @@ def download_command(
     ] = False,
     repo: options.RepoOption = None,
     devnet: options.DevnetOption = None,
+    join: options.JoinOption = None,
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Save a run's published checkpoint as a folder that transformers loads."""
     from node.cli.backends import open_backend
     from node.tools.download import download
 
-    target = Target(repo, devnet=devnet)
+    target = Target(repo, devnet=devnet, join=join)
     run_until_stopped(download(Home.open(home), target, open_backend, revision, out, adapter))
     print(f"Saved the {'adapter' if adapter else 'checkpoint'} in {out}.")
 
@@ -205,7 +213,7 @@ def eval_command(
     ] = 2**16,
     text_field: options.TextFieldOption = "text",
     encoding: options.EncodingOption = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
     as_json: options.JsonOption = False,
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
@@ -245,7 +253,7 @@ def sample_command(
         float, typer.Option(help="0 takes the likeliest token each time.")
     ] = 0.8,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Fixes the draws.")] = 0,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Let a checkpoint write, or chat with it."""

@@ -5,7 +5,6 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import asdict, replace
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,7 +13,7 @@ from node.app.checks.findings import Finding, Level
 from node.cli import options
 from node.cli.display import show_rows, show_wrapped
 from node.cli.node_options import takes_settings
-from node.cli.options import setting
+from node.cli.options import LogLevel, setting
 from node.system.home import Home
 from node.system.logs import set_up_logging
 from node.system.redaction import redact, redact_json
@@ -106,23 +105,17 @@ async def _fetch_spec(settings: NodeSettings) -> "RunSpec":
         return (await find_run(home, backend.hub(None), await backend.repo())).spec
 
 
-class LogLevel(StrEnum):
-    DEBUG = "debug"
-    INFO = "info"
-    WARNING = "warning"
-
-
 @takes_settings()
 def run_command(
     settings: NodeSettings,
-    log_level: Annotated[LogLevel, setting("--log-level", "How much to log.")] = LogLevel.INFO,
-    log_json: Annotated[bool, setting("--log-json", "Log one JSON object a line.")] = False,
+    log_level: options.LogLevelOption = LogLevel.INFO,
+    log_json: options.LogJsonOption = False,
     wandb: Annotated[
         str | None,
         setting("--wandb", "Log each round to Weights & Biases.", metavar="[ENTITY/]PROJECT"),
     ] = None,
 ) -> None:
-    """Run a miner or a validator. With no run named, on this home's devnet."""
+    """Run a miner or a validator. With no run named, in this home's private run or devnet."""
     start_ranks(settings)
     set_up_logging(log_level, as_json=log_json)
     with suppress(Stopped):  # being told to stop is how a node ends well

@@ -1,11 +1,15 @@
 """Options that several commands share."""
 
+from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
 from node.system.configuration import variables_of
+from protocol.base.errors import OperatorError
 
 
 def setting(flag: str, help: str, **more: Any) -> Any:
@@ -13,13 +17,40 @@ def setting(flag: str, help: str, **more: Any) -> Any:
     return typer.Option(flag, envvar=variables_of(flag.split("/")[0]), help=help, **more)
 
 
+def parse_address(text: str) -> tuple[str, int]:
+    bare_ipv6 = text.count(":") > 1 and "[" not in text
+    with suppress(ValueError):
+        parts = urlsplit(f"//[{text}]" if bare_ipv6 else f"//{text}")
+        if parts.hostname:
+            return parts.hostname, parts.port or 0
+    raise OperatorError(f"--bind {text!r} is no address; write it as HOST or HOST:PORT")
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+
+
 HomeOption = Annotated[Path, setting("--home", "The folder for all state.")]
-RepoOption = Annotated[str | None, setting("--repo", "The run's Hub repo. By default, the devnet.")]
+RepoOption = Annotated[
+    str | None, setting("--repo", "The run's Hub repo; by default this home's run.")
+]
 NetworkOption = Annotated[
     str | None, setting("--network", "finney, test, local or ws://…; by default the run's.")
 ]
 NetuidOption = Annotated[int | None, setting("--netuid", "The run's subnet.", min=0, max=65535)]
 DevnetOption = Annotated[str | None, setting("--devnet", "Another host's devnet.", metavar="URL")]
+JoinOption = Annotated[
+    str | None, setting("--join", "An invitation to a private run.", metavar="INVITATION")
+]
+DeviceOption = Annotated[str, setting("--device", "auto, cpu, cuda, cuda:N or mps.")]
+ThreadsOption = Annotated[int | None, setting("--threads", "CPU threads.", min=1, max=1024)]
+HttpPortOption = Annotated[
+    int, setting("--http-port", "The status API's port; by default any.", min=0, max=65535)
+]
+LogLevelOption = Annotated[LogLevel, setting("--log-level", "How much to log.")]
+LogJsonOption = Annotated[bool, setting("--log-json", "Log one JSON object a line.")]
 WalletOption = Annotated[str | None, setting("--wallet", "The btcli wallet's name.")]
 HotkeyOption = Annotated[str | None, setting("--wallet-hotkey", "The hotkey's name.")]
 WalletPathOption = Annotated[Path, setting("--wallet-path", "The wallets' folder.")]

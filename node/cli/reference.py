@@ -15,7 +15,7 @@ from node.system.configuration import FLAGLESS_VARIABLES
 from node.system.signals import EXIT_BUG, EXIT_OPERATOR, EXIT_UNAVAILABLE
 
 EXIT_CODES = {
-    0: "Done. For `run` and `devnet`, also stopped by SIGINT or SIGTERM.",
+    0: "Done. For `run`, `host` and `devnet`, also stopped by SIGINT or SIGTERM.",
     EXIT_OPERATOR: "Only you can mend it, and the last line says how. For `doctor`, a FAIL.",
     2: "A command, flag or value that the parser refuses.",
     3: "`verify` found a difference.",

@@ -1,8 +1,6 @@
 """The `Backend` of a devnet. It also supplies what a real network leaves to the operator: a
 registered hotkey and a Hub account."""
 
-import ipaddress
-from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,7 +10,7 @@ from node.devnet.chain.substrate import DevnetSubstrate, register
 from node.devnet.server import DEVNET_NETUID, OWNER_USER, DevnetInfo, Keys, hub_token, hub_user
 from node.system.home import Home
 from node.system.keys import open_choice
-from node.system.settings import RoleName, WalletChoice
+from node.system.settings import RoleName, WalletChoice, is_loopback
 from protocol.base.errors import OperatorError, RefusedError, UnavailableError
 from protocol.base.interfaces import Hub
 from protocol.base.retry import retry
@@ -24,6 +22,8 @@ PATIENCE_SECONDS = 10.0
 
 
 class DevnetBackend:
+    guard = None
+
     def __init__(self, home: Home, info: DevnetInfo, repo: str | None = None) -> None:
         self._home = home
         self._info = info
@@ -31,10 +31,7 @@ class DevnetBackend:
 
     @property
     def is_loopback(self) -> bool:
-        host = urlsplit(self._info.hub).hostname or ""
-        with suppress(ValueError):
-            return ipaddress.ip_address(host).is_loopback
-        return host == "localhost"
+        return is_loopback(urlsplit(self._info.hub).hostname)
 
     async def repo(self) -> str:
         if self._repo is None:

@@ -206,6 +206,7 @@ async def hosting(
         taken = f"a devnet is already running in {home.root}; use it, or choose another --home"
         stack.enter_context(exclusive(home.root / "devnet.lock", taken))
         home.devnet_file.unlink(missing_ok=True)
+        home.private_file.unlink(missing_ok=True)
         devnet = Devnet(home, block_seconds)
         state = devnet.keys.state
         host, port = address or ("127.0.0.1", 0)

@@ -41,9 +41,9 @@ class ProgressLog:
         coming = self._run.round_at(self._clock.block) + 1
         has_failed = stats.skipped == stats.steps
         log.info(
-            "step %s: loss %.3f, %s tokens/s; round %d's boundary is %s",
+            "step %s: loss %s, %s tokens/s; round %d's boundary is %s",
             f"{self._inner_loop.steps:,}",
-            math.nan if has_failed else stats.loss,
+            "nan" if has_failed else "unknown" if math.isnan(stats.loss) else f"{stats.loss:.3f}",
             f"{stats.tokens / seconds:,.0f}",
             coming,
             self._clock.when(self._run.boundary(coming)),

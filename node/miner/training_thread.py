@@ -48,13 +48,17 @@ class BackgroundTrainingThread:
     def _run(self, step: Callable[[], bool]) -> None:
         busy = True
         while not self._stopped:
-            try:
-                work, future = self._work.get(block=not busy, timeout=_IDLE_SECONDS)
-            except queue.Empty:
-                busy = not self._failure.done() and self._step(step)
-            else:
-                busy = True
-                _settle(future, work)
+            has_worked = self._do_work(0 if busy else _IDLE_SECONDS)
+            busy = has_worked or (not self._failure.done() and self._step(step))
+
+    def _do_work(self, wait_seconds: float) -> bool:
+        """One piece of what was asked of us, if there is any."""
+        try:
+            work, future = self._work.get(timeout=wait_seconds)
+        except queue.Empty:
+            return False
+        _settle(future, work)
+        return True
 
     def _step(self, step: Callable[[], bool]) -> bool:
         try:

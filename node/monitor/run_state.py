@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from node.system.backend import PRIVATE_NETWORK
 from protocol.run import Run
 from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
@@ -28,9 +29,13 @@ def run_state(run: Run, clock: Clock, view: ChainView) -> RunState:
     after = f"after round {head}" if head else "before its first round"
     if run.is_over(settled + 1):
         return RunState(name="ended", text=f"The run ended {after}.")
+    source = "host" if run.network == PRIVATE_NETWORK else "chain"
     if times.is_unanswered:
-        text = f"The chain does not answer. This is the run as it was at block {clock.block:,}."
+        text = f"The {source} does not answer. This is the run as it was at block {clock.block:,}."
         return RunState(name="disconnected", text=text)
+    if times.has_halted and source == "host":
+        text = f"The run stands still {after}: its host has stopped, or waits for a miner."
+        return RunState(name="stopped", text=text)
     if times.has_halted:
         text = f"The run stopped {after}: its chain stands still at block {clock.block:,}."
         return RunState(name="stopped", text=text)

@@ -51,6 +51,8 @@ class NodeStatus(BaseModel):
     """Counted since this process started, like `bytes_sent` and `bytes_received`."""
     share: float | None = None
     members: int | None = None
+    steps: int | None = None
+    """A miner's inner steps since this process started."""
     tokens_per_second: float | None = None
     swarm_tokens_per_second: float | None = None
     loss: float | None = None

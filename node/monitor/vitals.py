@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from node.miner.loop import Miner
 from node.monitor.run_state import run_state
 from node.monitor.status import NodeStatus, OwnVerdict
+from node.system.backend import PRIVATE_NETWORK
 from protocol.messages import Report, Status
 from protocol.peer import Peer, Role
 from validator.loop import Validator
@@ -74,6 +75,7 @@ class Vitals:
         journal, report = self.peer.journal, self._report
         status.verdicts, status.verdict_counts = list(self._verdicts), dict(self._counts)
         status.share = self._verdicts[-1].share if self._verdicts else None
+        status.steps = self._steps[-1][1] if self._steps else None
         status.tokens_per_second = self._rate()
         losses = (entry.loss for entry in (journal.current, *reversed(journal.entries)))
         status.loss = next((loss for loss in losses if loss is not None), None)
@@ -116,6 +118,8 @@ class Vitals:
         peer, (block, seen_at) = self.peer, self._block_seen
         patience = max(SILENT_CHAIN_BLOCKS * peer.rules.block_seconds, SILENT_CHAIN_SECONDS)
         if _now() - seen_at > patience:
+            if peer.run.network == PRIVATE_NETWORK:
+                return f"no block since {block}: the host is away, or waits for its first miner"
             return f"the chain has shown no block since {block}; check the network and --network"
         # The head may lead by the one seal that is being applied right now.
         applied = peer.state.applied if peer.state.recent else None

@@ -16,6 +16,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -155,10 +156,10 @@ class Repo:
         self.commit(None, self.read(self.refs.main).files, author, message)
         self._collect_garbage()
 
-    def tag(self, name: str, commit_id: str) -> None:
+    def tag(self, name: str, commit_id: str, *, move: bool = False) -> None:
         if not _TAG.fullmatch(name) or name == "main" or _COMMIT_ID.fullmatch(name):
             raise HubError(400, "Invalid tag name")
-        if name in self.refs.tags:
+        if name in self.refs.tags and not move:
             raise HubError(409, "Tag reference exists already")
         if len(self.refs.tags) >= MAX_TAGS:
             raise HubError(400, f"A repo holds at most {MAX_TAGS} tags")
@@ -173,26 +174,34 @@ class Repo:
         if all(commit_id != each for each, _ in self.history(self.refs.main)):
             self._collect_garbage()
 
-    def trim(self, history_bytes: int) -> None:
-        """Forget the oldest commits, with their tags, until the others take at most that much
-        beside the newest. Unlike a squash, this keeps the ids of those that stay."""
+    def trim(self, *, history_bytes: float = math.inf, commits: float = math.inf) -> None:
+        """Forget the oldest commits, with their tags, until at most so many are left, and take at
+        most that much beside the newest. Unlike a squash, this keeps the ids of those that stay."""
         counted = {file.sha256: file.size for file in self.read(self.refs.main).files.values()}
         sizes = {path.stem: path.stat().st_size for path in self._folder.glob("commits/*.json")}
         del sizes[self.refs.main]
-        if self.stored_bytes() - sum(counted.values()) + sum(sizes.values()) <= history_bytes:
+        history = self.stored_bytes() - sum(counted.values()) + sum(sizes.values())
+        if history <= history_bytes and len(sizes) < commits:
             return
         older = sorted(((self.read(each), each) for each in sizes), key=lambda pair: -pair[0].time)
         doomed = []
-        for commit, commit_id in older:
+        for place, (commit, commit_id) in enumerate(older, 2):
             added = {f.sha256: f.size for f in commit.files.values() if f.sha256 not in counted}
             counted |= added
             history_bytes -= sum(added.values()) + sizes[commit_id]
-            if history_bytes < 0:
+            if history_bytes < 0 or place > commits:
                 doomed.append(commit_id)
         self._update(tags={name: to for name, to in self.refs.tags.items() if to not in doomed})
         for commit_id in reversed(doomed):
             self._commit_path(commit_id).unlink()
         self._collect_garbage()
+
+    def drop_uploads(self, seconds: float) -> None:
+        """Those that have waited so long for their commit."""
+        for path in self._folder.glob("uploads/*"):
+            with suppress(FileNotFoundError):  # a draft, whose upload has just ended
+                if path.stat().st_mtime < time.time() - seconds:
+                    path.unlink()
 
     def grant(self, user: str) -> None:
         self._update(writers=self.refs.writers | {user})
@@ -212,9 +221,7 @@ class Repo:
         for path in self._folder.glob("blobs/*"):
             if path.name not in blobs:
                 path.unlink()
-        for path in self._folder.glob("uploads/*"):
-            if path.stat().st_mtime < time.time() - _UPLOAD_SECONDS:
-                path.unlink()
+        self.drop_uploads(_UPLOAD_SECONDS)
 
     def _commit_path(self, commit_id: str) -> Path:
         return self._folder / "commits" / f"{commit_id}.json"

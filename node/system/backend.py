@@ -1,5 +1,5 @@
-"""A run's chain, Hub and wallet, behind one interface. The command line chooses the public ones or
-a devnet's and hands them down, so that no other code has to know which it got."""
+"""A run's chain, Hub and wallet, behind one interface. The command line chooses the public ones, a
+devnet's or a private host's and hands them down, so that no other code has to know which it got."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -36,9 +36,23 @@ log = logging.getLogger(__name__)
 START_ATTEMPTS = 4
 DEVNET_NETWORK = "devnet"
 """The `network` in the spec of a run that no public chain knows."""
+PRIVATE_NETWORK = "private"
+
+
+class Guard(Protocol):
+    """Keeps strangers out of a private run's peer-to-peer traffic."""
+
+    def admits(self, peer_id: str) -> bool: ...
+
+    async def vouch_for(self, peer_id: str) -> None:
+        """This peer is ours, so other members should admit it."""
 
 
 class Backend(Protocol):
+    @property
+    def guard(self) -> Guard | None:
+        """None if the run is open to all."""
+
     @property
     def is_loopback(self) -> bool: ...
 
@@ -48,13 +62,16 @@ class Backend(Protocol):
 
     def hub(self, wallet: Wallet | None) -> Hub: ...
 
-    def chain(self, network: str, netuid: int, wallet: Wallet | None) -> BittensorChain: ...
+    def chain(
+        self, network: str, netuid: int, wallet: Wallet | None
+    ) -> AbstractAsyncContextManager[Chain]: ...
 
 
 OpenBackend = Callable[[Home, Target], AbstractAsyncContextManager[Backend]]
 
 
 class PublicBackend:
+    guard = None
     is_loopback = False
 
     def __init__(self, home: Home, target: Target) -> None:
@@ -85,6 +102,8 @@ class PublicBackend:
         """`--network` may name another endpoint of the run's chain, such as one's own node."""
         if network == DEVNET_NETWORK:
             raise OperatorError("that run lives on a devnet; join it with --devnet URL")
+        if network == PRIVATE_NETWORK:
+            raise OperatorError("that run is private; ask its host for an invitation")
         if self._target.netuid not in (None, netuid):
             raise OperatorError(f"the run is on subnet {netuid}; correct or drop --netuid")
         return BittensorChain(

@@ -36,6 +36,19 @@ class Home:
         return self.root / "devnet.json"
 
     @property
+    def host(self) -> Path:
+        return self.root / "host"
+
+    @property
+    def memberships(self) -> Path:
+        return self.root / "memberships"
+
+    @property
+    def private_file(self) -> Path:
+        """Names the membership that a command uses if it is given no run."""
+        return self.root / "private.json"
+
+    @property
     def throwaways(self) -> Path:
         return self.root / "throwaway-wallets"
 

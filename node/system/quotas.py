@@ -35,7 +35,8 @@ def cpu_quota(root: Path = _ROOT) -> float:
 def fit_threads(environment: MutableMapping[str, str], root: Path = _ROOT) -> None:
     """Call it before torch and numpy are imported: they start a thread for each core of the host,
     and threads beyond the quota spend it on waiting for each other."""
-    if (quota := cpu_quota(root)) < len(os.sched_getaffinity(0)):
+    quota = cpu_quota(root)  # only Linux has quotas, or can be asked for its cores
+    if quota < math.inf and quota < len(os.sched_getaffinity(0)):
         environment.setdefault("OMP_NUM_THREADS", str(max(int(quota), 1)))
 
 

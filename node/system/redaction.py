@@ -8,7 +8,7 @@ from typing import Any
 HIDDEN = "[redacted]"
 
 _SECRET_VARIABLE = re.compile(
-    r"(^|_)(TOKEN|SECRET|MNEMONIC|PASSWORD|SEED|(API|PRIVATE)_KEY)$|^SWARM_HOTKEY$"
+    r"(^|_)(TOKEN|SECRET|MNEMONIC|PASSWORD|SEED|(API|PRIVATE)_KEY)$|^SWARM_(HOTKEY|JOIN)$"
 )
 _SHORTEST_SECRET = 8
 # No mnemonic holds these words, and hardly a sentence gets through twelve without one of them.
@@ -18,6 +18,7 @@ _PATTERNS = [
     (re.compile(pattern, flags), replacement)
     for pattern, flags, replacement in (
         (r"\b(?:hf|wandb_v1)_\w{20,}", 0, HIDDEN),
+        (r"swarm[0-9]+_[0-9A-Za-z]{20,}", 0, HIDDEN),
         (r"\b0x[0-9a-fA-F]{64,}", 0, HIDDEN),
         (rf"\b{_WORD}(?:\s+{_WORD}){{11,}}\b", 0, HIDDEN),
         (r"\b(Bearer )[\w.~+/=-]{8,}", 0, rf"\1{HIDDEN}"),

@@ -1,11 +1,13 @@
 """Listening for HTTP, and checking that a port is free."""
 
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from node.system.settings import Target, is_loopback
 from protocol.base.errors import OperatorError
 from protocol.base.sockets import Listener
 
@@ -31,17 +33,27 @@ def is_free(host: str, port: int) -> bool:
     return True
 
 
+def check_dashboard_is_local(target: Target, http_host: str) -> None:
+    if target.is_private and not is_loopback(http_host):
+        raise OperatorError(
+            "a private run's dashboard is for its members, and has no login; drop --http-host, and "
+            "reach it through `ssh -L`, or run `node dashboard` on a member's machine"
+        )
+
+
 def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 @asynccontextmanager
-async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[int]:
+async def serving(
+    app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[int]:
     """Yields the port."""
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=1024).start()
+        await web.SockSite(runner, listener, backlog=1024, ssl_context=tls).start()
         yield listener.getsockname()[1]
     finally:
         await runner.cleanup()

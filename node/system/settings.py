@@ -1,11 +1,15 @@
 """What an operator chooses. Light enough for `--help`."""
 
+import json
+import os
 from dataclasses import dataclass, field
 from enum import StrEnum
 from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from node.system.home import Home
+from protocol.base.errors import OperatorError
 from protocol.training.config import LocalConfig
 
 DEFAULT_HOME = Path("~/.swarm-node")
@@ -18,25 +22,56 @@ class RoleName(StrEnum):
     VALIDATOR = "validator"
 
 
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
 @dataclass(frozen=True)
 class Target:
-    """The run to join. With nothing named, the home's own devnet."""
+    """The run to join. With nothing named, the home's own: see `in_home`."""
 
     repo: str | None = None
     network: str | None = None
     netuid: int | None = None
     devnet: str | None = None
+    join: str | None = field(default=None, repr=False)
+    """An invitation to a private run."""
+    membership: str | None = None
+    """A private run that the home has joined before, or hosts."""
+
+    def in_home(self, home: Path) -> "Target":
+        """A home's own run is the private run that it last hosted or joined, unless it has started
+        a devnet since."""
+        others = (self.repo, self.network, self.netuid, self.devnet)
+        if self.join and any(value is not None for value in others):
+            raise OperatorError(
+                "an invitation names its own run; drop --repo, --network, --netuid and --devnet, "
+                "or else --join, with their variables"
+            )
+        path = Home(home.expanduser()).private_file
+        if self != Target() or not os.path.exists(path):  # noqa: PTH110  (it never raises)
+            return self
+        try:
+            return Target(membership=str(json.loads(path.read_bytes())["membership"]))
+        except (ValueError, LookupError, TypeError):
+            raise OperatorError(f"{path} is damaged; remove it, and give --join again") from None
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.join or self.membership)
 
     @property
     def is_devnet(self) -> bool:
-        named = (self.repo, self.network, self.netuid)
+        named = (self.repo, self.network, self.netuid, self.join, self.membership)
         return self.devnet is not None or all(value is None for value in named)
 
     @property
     def is_on_this_machine(self) -> bool:
         try:
-            host = urlsplit(self.devnet or "//localhost").hostname or ""
-            return self.is_devnet and (host == "localhost" or ip_address(host).is_loopback)
+            return self.is_devnet and is_loopback(urlsplit(self.devnet or "//localhost").hostname)
         except ValueError:
             return False
 

@@ -62,7 +62,7 @@ def measure(spec: RunSpec, settings: NodeSettings, seconds: float) -> Speed:
             # A GPU runs ahead of us, so waiting for it after every step would slow it.
             more = max(min(steps, int((seconds - spent) * steps / (spent or 1))), 1)
             steps, spent = steps + more, spent + _time_steps(trainer, page, more)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
     return Speed(name, parameters, steps, steps * inner.page_tokens, spent)
 
 

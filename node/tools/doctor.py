@@ -19,9 +19,15 @@ from node.app.checks.standing import (
     check_version,
     default_repo,
 )
-from node.app.listening import check_listening, check_port_is_free, inside_port, listen
+from node.app.listening import (
+    check_listening,
+    check_port_is_free,
+    inside_port,
+    listen,
+    may_close_port,
+)
 from node.monitor.running import ask_status, listings
-from node.owner.recipes.needs import Needs
+from node.owner.recipes.needs import BLOCK_SECONDS, Needs
 from node.system.backend import Backend, OpenBackend, check_repo, find_run
 from node.system.home import Home
 from node.system.keys import open_choice
@@ -75,7 +81,9 @@ class Examination:
 
     def _check_host(self) -> None:
         settings = self._settings
-        if settings.target.is_devnet and not settings.wallet.is_given:
+        if settings.target.is_private:
+            pass  # the key comes with the membership
+        elif settings.target.is_devnet and not settings.wallet.is_given:
             self._note(ok("hotkey", "on a devnet, `node run` makes a throwaway"))
             self._note(ok("registration", "on a devnet, `node run` registers its throwaway"))
             self._note(ok("hub", "a devnet gives every hotkey an account"))
@@ -99,6 +107,11 @@ class Examination:
             scratch = Path(stack.enter_context(_scratch(home)))
             step = "run"
             backend = await stack.enter_async_context(self._open_backend(home, settings.target))
+            if settings.target.is_private:
+                step = "registration"
+                self._wallet = await backend.wallet(settings.wallet, settings.role)
+                self._note(ok("hotkey", f"{self._hotkey}, which the invitation has admitted"))
+                step = "run"
             run = await find_run(home, backend.hub(self._wallet), await backend.repo())
             size = size_of_model(run.spec)
             self._check_machine(home, run, size)
@@ -145,6 +158,10 @@ class Examination:
         is_miner = self._settings.role is RoleName.MINER
         down = up if is_miner else max(up, needs.coordinator_link_bits_per_second)
         try:
+            if self._settings.target.is_private:  # its host has chosen how long a block is
+                async with backend.chain(run.network, run.netuid, None) as chain:
+                    haste = BLOCK_SECONDS / (await chain.rules()).block_seconds
+                down, up = int(down * haste), int(up * haste)
             repo = None
             if self._hotkey and self._findings["hub"].level is Level.OK:
                 repo = self._settings.own_repo or default_repo(
@@ -185,9 +202,7 @@ class Examination:
             check_port_is_free(listening)
         # Under the node's own identity, a validator might send us what it means for the node.
         stranger = create_throwaway(scratch, "doctor", "stranger").hotkey
-        async with listen(
-            stranger, scratch / "identity", listening, backend.is_loopback
-        ) as transport:
+        async with listen(stranger, scratch / "identity", listening, backend) as transport:
             await self._dial_back(transport, validators, held)
 
     async def _dial_back(
@@ -211,7 +226,10 @@ class Examination:
         if endpoint:
             if not listening.external_host:  # the node will take a validator's word for it
                 endpoint = replace(endpoint, hosts=(str(sighting.address),))
-            self._note(await check_reach(endpoint, sighting, is_held=bool(held)))
+            finding = await check_reach(endpoint, sighting, is_held=bool(held))
+            if finding.level is Level.FAIL and may_close_port(self._settings):
+                finding = ok("port", "the host cannot reach ours, so `node run` will open none")
+            self._note(finding)
         elif listening.closed_because:
             self._note(
                 warn("port", f"you would earn, but reduce no part: {listening.closed_because}")

@@ -77,9 +77,13 @@ def create_throwaway(path: Path, name: str, hotkey: str, seed: bytes | None = No
     return open_wallet(path, name, hotkey)
 
 
+def wallet_from_seed(seed: bytes) -> Wallet:
+    return Wallet(sp_core.Keypair.create_from_seed(seed))
+
+
 def address_of(seed: bytes) -> str:
     """The address of the hotkey that `create_throwaway` makes from these 32 bytes."""
-    return str(sp_core.Keypair.create_from_seed(seed).ss58_address)
+    return str(wallet_from_seed(seed).hotkey.ss58_address)
 
 
 def _hotkey_file(path: Path, name: str, hotkey: str) -> Path:

@@ -183,6 +183,11 @@ class RunSpec(StrictModel):
         return self.version >= 2 and self.incentives.audits > 0 and self.incentives.receipt_rows > 0
 
     @property
+    def has_custom_model(self) -> bool:
+        """One that its miners bring, and that validators cannot run."""
+        return self.model.get("model_type") == "custom"
+
+    @property
     def votes_needed(self) -> int:
         """How many coordinators must stand behind a seal, with the one that signed it."""
         count = len(self.coordinators)
@@ -210,6 +215,20 @@ class RunSpec(StrictModel):
     def _adapters_have_a_model(self) -> Self:
         if self.lora and not self.start_from:
             raise ValueError("lora adapts a trained model; set start_from, or add --pretrained")
+        return self
+
+    @model_validator(mode="after")
+    def _custom_model_is_never_run(self) -> Self:
+        passes = self.incentives.audits + self.incentives.check_rows + self.publish.eval_pages
+        if self.has_custom_model and (passes or not self.start_from or self.version == 1):
+            raise ValueError(
+                "validators cannot run or build a custom model; set `version: 2` and start_from, "
+                "and set incentives.audits, incentives.check_rows and publish.eval_pages to 0"
+            )
+        if self.has_custom_model and self.trainable.has_base:
+            raise ValueError(
+                "a custom model's own code freezes its parameters; drop lora and freeze"
+            )
         return self
 
     @model_serializer(mode="wrap")

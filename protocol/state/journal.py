@@ -1,6 +1,7 @@
 """What this peer did in its last rounds, for its operator. Nothing is decided by it."""
 
 import asyncio
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -70,7 +71,8 @@ class Journal:
         self.current.bytes_received += received
 
     def note_training(self, tokens: int, loss: float | None) -> None:
-        self.current.tokens, self.current.loss = tokens, loss
+        self.current.tokens = tokens
+        self.current.loss = loss if loss is not None and math.isfinite(loss) else None
 
     def close(self, state_digest: str | None) -> None:
         """With the round's new state, or None if we applied no seal for it."""

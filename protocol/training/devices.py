@@ -12,9 +12,16 @@ from protocol.training.memory import CPU_PASS_BYTES, ModelSize, largest_micro_ba
 def choose_device(name: str) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
+    if name == "mps":
+        if not torch.backends.mps.is_available():
+            raise OperatorError(
+                f"device 'mps' is absent: it needs a Mac with Apple silicon, and torch "
+                f"{torch.__version__} sees none; choose cpu"
+            )
+        return torch.device("mps")
     kind, _, index = ("cuda:0" if name in ("auto", "cuda") else name).partition(":")
     if kind != "cuda" or not index.isdecimal():
-        raise OperatorError(f"device {name!r} is unknown; choose auto, cpu, cuda or cuda:N")
+        raise OperatorError(f"device {name!r} is unknown; choose auto, cpu, cuda, cuda:N or mps")
     cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not cards:
         drivers.refuse_idle_gpu()

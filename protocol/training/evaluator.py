@@ -16,7 +16,7 @@ from protocol.training.model.causal_lm import blank_model, check_flat
 from protocol.training.model.network import Network, place_flat
 from protocol.training.steps import check_page
 
-_PASS_TOKENS = {"cpu": 2**10, "cuda": 2**14}
+_PASS_TOKENS = {"cpu": 2**10, "mps": 2**12, "cuda": 2**14}
 """With no micro-batch given: a CPU is fastest within its cache, a GPU when it is full."""
 _DEFAULT_CONTEXT = 2048
 

@@ -15,6 +15,8 @@ from protocol.training.devices import has_bfloat16
 from protocol.training.memory import STACK_VALUES
 from protocol.training.model.causal_lm import hidden_matrices, parameters
 
+FUSED_DEVICES = ("cpu", "cuda")
+"""Where the fused AdamW is known to clip and skip. Elsewhere a step waits for its norm."""
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
 _ADAMW_RMS = 0.2
@@ -90,6 +92,11 @@ class _AdamW:
         }
 
     def step(self, gradients: list[Tensor], rate: float, divisor: Tensor, skip: Tensor) -> None:
+        is_fused = divisor.device.type in FUSED_DEVICES
+        if not is_fused:
+            if skip:
+                return
+            torch._foreach_div_(gradients, divisor)
         adamw(
             self._values,
             gradients,
@@ -97,9 +104,9 @@ class _AdamW:
             self.state["square"],
             [],
             self.state["steps"],
-            fused=True,
-            grad_scale=divisor,
-            found_inf=skip,
+            fused=is_fused,
+            grad_scale=divisor if is_fused else None,
+            found_inf=skip if is_fused else None,
             amsgrad=False,
             beta1=self._config.betas[0],
             beta2=self._config.betas[1],

@@ -78,7 +78,8 @@ class Tally:
     """Sums up steps on the device, so that no step has to wait for its own loss."""
 
     def __init__(self, device: torch.device) -> None:
-        self._sums = torch.zeros(3, dtype=torch.float64, device=device)
+        dtype = torch.float32 if device.type == "mps" else torch.float64  # Metal has no doubles
+        self._sums = torch.zeros(3, dtype=dtype, device=device)
         self._steps = self._tokens = 0
 
     def add(self, page: Tensor, loss: Tensor, norm: Tensor) -> None:

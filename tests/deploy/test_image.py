@@ -73,3 +73,15 @@ def test_the_entrypoint_runs_a_miner_unless_told_otherwise(arguments, variables,
         text=True,
     )
     assert output.strip() == started
+
+
+def test_a_guests_templates_are_a_miners_with_one_variable():
+    for name, variables in (
+        ("vast", "-p 7575:7575 -e SWARM_JOIN=INVITATION"),
+        ("runpod", {"SWARM_JOIN": "{{ RUNPOD_SECRET_swarm_join }}"}),
+    ):
+        miner, guest = (
+            json.loads((ROOT / "deploy/providers" / f"{name}{kind}.json").read_text())
+            for kind in ("", "-guest")
+        )
+        assert guest == miner | {"name": "swarm-node guest", "env": variables}

@@ -75,6 +75,10 @@ def _check_files(machine: Machine) -> Finding:
 
 def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeSettings) -> Finding:
     model = f"a model of {size.total:,} parameters"
+    if spec.has_custom_model:
+        return ok("gpu", "the node needs none: only the members' own code runs this model")
+    if settings.local.device == "mps":
+        return warn("gpu", "Apple's GPU has never been tested; if it fails, use --device cpu")
     if machine.card is None:
         if size.total < CPU_PARAMETERS:
             return ok("gpu", f"none is used; the CPU will do for {model}")

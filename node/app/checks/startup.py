@@ -4,8 +4,9 @@ word, is logged and never stops the node."""
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,13 +14,21 @@ from node.app.checks.findings import Finding, Level
 from node.app.checks.machine import Machine, check_machine
 from node.app.checks.reach import Endpoint, Subnet, ask_validators, check_clock, check_reach
 from node.app.checks.standing import check_coldkeys
-from node.app.listening import check_listening, check_port_is_free, inside_port, listen
-from node.system.backend import check_repo
+from node.app.listening import (
+    check_listening,
+    check_port_is_free,
+    inside_port,
+    listen,
+    may_close_port,
+)
+from node.system.backend import Backend, check_repo
 from node.system.home import Home
 from node.system.keys import open_choice
+from node.system.serving import check_dashboard_is_local
 from node.system.settings import Listening, NodeSettings
 from protocol.base.errors import UnavailableError
-from protocol.base.interfaces import Chain, Hotkey, Reach
+from protocol.base.interfaces import Address, Chain, Hotkey, Reach
+from protocol.base.retry import retry
 from protocol.base.tasks import cancel, in_background
 from protocol.peer import Peer
 from protocol.run import Run
@@ -34,6 +43,7 @@ LEARN_SECONDS = 30.0
 def check_early(settings: NodeSettings) -> None:
     """What can be refused at once must not wait behind a devnet or a download."""
     check_repo(settings.own_repo, "--own-repo")
+    check_dashboard_is_local(settings.target, settings.http_host)
     choose_device(settings.local.device)
     if settings.wallet.is_given:
         open_choice(settings.wallet)
@@ -45,18 +55,40 @@ def check_early(settings: NodeSettings) -> None:
         _log([check_coldkeys(settings.wallet)])
 
 
-async def learn_address(listening: Listening, run: Run, chain: Chain, hotkey: Hotkey) -> Listening:
+async def learn_address(
+    settings: NodeSettings, backend: Backend, run: Run, chain: Chain, hotkey: Hotkey
+) -> Listening:
     """Behind NAT or in a container, the address at which a validator finds our port is ours."""
+    listening, may_close = settings.listening, may_close_port(settings)
     if listening.external_host or not listening.inbound:
         return listening
-    with suppress(UnavailableError, TimeoutError), TemporaryDirectory() as scratch:
-        async with asyncio.timeout(LEARN_SECONDS):
-            validators = (await Subnet.read(chain, run)).other_validators(run, hotkey.ss58_address)
-            async with listen(hotkey, Path(scratch, "identity"), listening, False) as transport:
-                endpoint = Endpoint.of(transport.address, None)
-                sighting = await ask_validators(transport, validators, endpoint.port)
-        if sighting.reach is Reach.SAME_PEER and str(sighting.address) not in endpoint.hosts:
-            return replace(listening, port=endpoint.port, external_host=str(sighting.address))
+
+    async def find_validators() -> list[Address]:
+        while True:
+            found = (await Subnet.read(chain, run)).other_validators(run, hotkey.ss58_address)
+            if found or not may_close:  # a host that has just started is about to say where it is
+                return found
+            await asyncio.sleep(0.5)
+
+    try:
+        with TemporaryDirectory() as scratch:
+            async with asyncio.timeout(LEARN_SECONDS):
+                validators, identity = await find_validators(), Path(scratch, "identity")
+                async with listen(hotkey, identity, listening, backend) as transport:
+                    endpoint = Endpoint.of(transport.address, None)
+                    ask = partial(ask_validators, transport, validators, endpoint.port)
+                    sighting = await retry("have our port checked", ask, 2.0, 4 if may_close else 1)
+    except (UnavailableError, TimeoutError) as error:
+        if not may_close:
+            return listening
+        text = "we open no port, since the host did not check it (%s); is its peers' port open?"
+        log.warning(text, str(error) or "it took too long")
+        return replace(listening, inbound=False)
+    if sighting.reach is Reach.SAME_PEER and str(sighting.address) not in endpoint.hosts:
+        return replace(listening, port=endpoint.port, external_host=str(sighting.address))
+    if sighting.reach is not Reach.SAME_PEER and may_close:
+        log.info("port %d cannot be reached from outside, so we do without one", endpoint.port)
+        return replace(listening, inbound=False)
     return listening
 
 

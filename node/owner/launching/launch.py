@@ -14,6 +14,7 @@ from node.owner.launching.limits import check_budget, check_limits
 from node.owner.launching.run_repo import ATTEMPTS, check_folder, check_sharing, claim, upload_data
 from node.owner.public import locate_model
 from node.owner.spec_file import validate_spec
+from node.system.backend import PRIVATE_NETWORK
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.base.interfaces import Chain, Hotkey, Hub
 from protocol.base.retry import retry
@@ -72,7 +73,8 @@ async def launch(
     rule = UpdateRule(spec.update, Layout(shapes(config), spec.update.parts))
     check_budget(spec, rule.layout.size)
     check_folder(data)
-    await check_sharing(hub, spec)
+    if spec.network != PRIVATE_NETWORK:  # a host lets every coordinator write
+        await check_sharing(hub, spec)
     await claim(hub, repo)
     chunks = await upload_data(hub, spec, data, scratch)
 
@@ -161,6 +163,9 @@ def _documents(run: Run, config: PretrainedConfig, parameters: int) -> Files:
 
 
 def model_card(spec: RunSpec, parameters: int) -> bytes:
+    if spec.network == PRIVATE_NETWORK:
+        text = f"A model of {parameters:,} parameters, trained in a private run of swarm-node."
+        return f"---\ntags:\n- swarm-node\n---\n\n# {spec.name}\n\n{text}\n".encode()
     what, source, fetch = "A language model of", spec.repo, ""
     if spec.trainable.has_base:
         what, source = f"A {'LoRA adapter' if spec.lora else 'part of a model'} with", "./model"

@@ -62,9 +62,11 @@ class HuggingFaceHub:
         self._need_token()
         return await self._call("name our account", lambda: str(self._api.whoami()["name"]))
 
-    async def create(self, repo: str) -> None:
+    async def create(self, repo: str, *, private: bool | None = None) -> None:
         self._need_token()
-        await self._call(f"create {repo}", lambda: self._api.create_repo(repo, exist_ok=True))
+        await self._call(
+            f"create {repo}", lambda: self._api.create_repo(repo, private=private, exist_ok=True)
+        )
 
     async def resolve(self, repo: str, revision: str = "main") -> str:
         def ask() -> str:

@@ -1,7 +1,7 @@
 """Sends requests, and replaces connections that lead to a peer's former self."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
@@ -9,7 +9,7 @@ from protocol.base.errors import RefusedError, UnavailableError
 from protocol.base.interfaces import Address
 from protocol.clients.p2p.daemon import DAEMON_ERRORS
 from protocol.clients.p2p.dialer import Dialer, Stream, raw_id
-from protocol.clients.p2p.wire import GREETING, Activity, Wire
+from protocol.clients.p2p.wire import GREETING, NO_MEMBER, Activity, Wire
 
 MAX_CALLS_PER_PEER = 32
 """Further calls wait their turn. A server takes more, as it learns of a cancelled call late."""
@@ -27,7 +27,10 @@ class _StaleConnectionError(Exception):
 
 
 class Caller:
-    def __init__(self, dialer: Dialer, activity: Activity, patience: float) -> None:
+    def __init__(
+        self, dialer: Dialer, activity: Activity, patience: float, admits: Callable[[str], bool]
+    ) -> None:
+        self._admits = admits
         self._dialer = dialer
         self._activity = activity
         self._patience = patience
@@ -35,6 +38,8 @@ class Caller:
         self._turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
 
     async def call(self, peer: Address, protocol: str, request: bytes, limit: int) -> bytes:
+        if not self._admits(peer.peer_id):
+            raise RefusedError("the peer is no member of this private run, or only just")
         turn = asyncio.Semaphore(MAX_CALLS_PER_PEER)
         try:
             async with self._turns.setdefault((peer.peer_id, protocol), turn):
@@ -51,6 +56,8 @@ class Caller:
     ) -> bytes:
         async with self._dialer.socket() as stream:
             has_room, allowance = await self._reach(stream, peer, protocol, last=last)
+            if allowance == NO_MEMBER:
+                raise RefusedError("the peer's run is private, and it does not know us as a member")
             if not has_room:
                 raise UnavailableError("the peer is busy")
             if not allowance:

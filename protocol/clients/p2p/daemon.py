@@ -39,6 +39,8 @@ _ASKED_TO_STOP = (0, -signal.SIGINT, -signal.SIGTERM)
 
 _SEED_BYTES = 32
 _BACKLOG = 4096
+_MAC_OPEN_FILES = 10_240
+"""macOS has no hard limit, but may refuse a higher soft one."""
 _CONFIG = Path(__file__).with_name("p2pd.json")
 
 
@@ -95,7 +97,8 @@ class Daemon:
     async def start(self) -> None:
         # Each stream is a socket, and a full subnet needs more than the usual 1,024 files.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        soft = _MAC_OPEN_FILES if most == resource.RLIM_INFINITY else most
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, most))
         self._p2p = await self._launch()
         multiaddrs = tuple(self._announced)
         if self._port is not None and not multiaddrs:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 
 from hivemind.p2p.p2p_daemon_bindings.datastructures import StreamInfo
@@ -10,7 +11,7 @@ from hivemind.p2p.p2p_daemon_bindings.datastructures import StreamInfo
 from protocol.base.errors import InvalidError
 from protocol.base.interfaces import Gate, Handler
 from protocol.clients.p2p.tasks import Tasks
-from protocol.clients.p2p.wire import GREETING, Activity, Wire, drop
+from protocol.clients.p2p.wire import GREETING, NO_MEMBER, Activity, Wire, drop
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,15 @@ REQUEST_SECONDS = 10.0
 
 class Server:
     def __init__(
-        self, gate: Gate, handler: Handler, tasks: Tasks, activity: Activity, patience: float
+        self,
+        admits: Callable[[str], bool],
+        gate: Gate,
+        handler: Handler,
+        tasks: Tasks,
+        activity: Activity,
+        patience: float,
     ) -> None:
+        self._admits = admits
         self._gate = gate
         self._handler = handler
         self._tasks = tasks
@@ -40,6 +48,9 @@ class Server:
 
     async def _serve(self, wire: Wire) -> None:
         peer_id = wire.peer_id
+        if not self._admits(peer_id):
+            wire.writer.write(GREETING.pack(False, NO_MEMBER))
+            return
         has_room = (
             self._streams[peer_id] < MAX_STREAMS_PER_PEER and self._streams.total() < MAX_STREAMS
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -25,13 +25,21 @@ PROTOCOL = "/swarm-node/call/1"
 class HivemindTransport:
     """Made by `open_transport`. A handler is cancelled when its caller hangs up."""
 
-    def __init__(self, hotkey: Hotkey, daemon: Daemon, tasks: Tasks, patience: float) -> None:
+    def __init__(
+        self,
+        hotkey: Hotkey,
+        daemon: Daemon,
+        tasks: Tasks,
+        patience: float,
+        admits: Callable[[str], bool],
+    ) -> None:
+        self._admits = admits
         self._daemon = daemon
         self._tasks = tasks
         self._patience = patience
         self._activity = Activity()
         self._dialer = dialer = Dialer(daemon, tasks)
-        self._caller = Caller(dialer, self._activity, patience)
+        self._caller = Caller(dialer, self._activity, patience, admits)
         self._dht = Dht(hotkey, daemon.address, self._caller, dialer, tasks)
 
     @property
@@ -88,7 +96,7 @@ class HivemindTransport:
         return Reach.SAME_PEER if shook_hands else Reach.OTHER
 
     async def _listen(self, protocol: str, gate: Gate, handler: Handler) -> None:
-        server = Server(gate, handler, self._tasks, self._activity, self._patience)
+        server = Server(self._admits, gate, handler, self._tasks, self._activity, self._patience)
         await self._daemon.handle(protocol, server.accept)
 
 
@@ -101,11 +109,13 @@ async def open_transport(
     port: int | None = 0,
     announce: tuple[str, int] | None = None,
     patience: float = 30.0,
+    admits: Callable[[str], bool] = lambda peer_id: True,
 ) -> AsyncIterator[HivemindTransport]:
     """Run a peer for the length of the block.
 
     `port` 0 takes any free port, and None opens no inbound port. `announce` is the outside host
     and port that lead to it. A stream is given up after `patience` seconds without progress.
+    Nothing is asked of a peer id, or answered to one, unless `admits` says so, not even in the DHT.
     If p2pd dies and cannot be restarted, the block is interrupted with an `OperatorError`.
     """
     daemon = Daemon(identity, host, port, announce)
@@ -113,7 +123,7 @@ async def open_transport(
     tasks = Tasks()
     try:
         async with tasks.supervised():
-            transport = HivemindTransport(hotkey, daemon, tasks, patience)
+            transport = HivemindTransport(hotkey, daemon, tasks, patience, admits)
             await transport.start()
             yield transport
     finally:

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from protocol.base.errors import InvalidError
 
 GREETING = struct.Struct("!?Q")
+NO_MEMBER = 2**64 - 1
+"""In place of a greeting's allowance: the run is private, and the caller has no part in it."""
 
 _LENGTH = struct.Struct("!Q")
 _SEND_BYTES = 128 << 10

@@ -35,7 +35,7 @@ from transformers.initialization import no_init_weights
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.base.files import replacing, write_atomically
 from protocol.training.memory import ModelSize
-from protocol.training.model import buffers, partial_files, selection
+from protocol.training.model import buffers, custom, partial_files, selection
 from protocol.training.trainable import EVERYTHING, Trainable
 
 CONFIG_FILE = "config.json"
@@ -82,6 +82,8 @@ def parse_config(
     If only a part of it is `trainable`, `base` is the file that has the rest.
     """
     kind = config.get("model_type", "")
+    if kind == custom.MODEL_TYPE:
+        return custom.parse_custom(config)
     if kind == "jais":
         importlib.import_module("protocol.training.model.jais")
     known = isinstance(kind, str) and kind in CONFIG_MAPPING
@@ -114,6 +116,11 @@ def parse_config(
 
 def check_fits(config: PretrainedConfig, sequence_length: int, vocab_size: int = 1) -> None:
     """Raise `OperatorError` unless the model can read such sequences of such tokens."""
+    if isinstance(config, custom.CustomConfig):
+        raise OperatorError(
+            "this is a custom model, which only its owner's code can run; serve its spec with "
+            "`node host`, and train it with `node.api.join`"
+        )
     text = config.get_text_config()
     if vocab_size > text.vocab_size:
         raise OperatorError(
@@ -256,6 +263,9 @@ def _load(config: PretrainedConfig, folder: Path) -> tuple[Tensor, dict[str, Ten
     if selection.trainable_of(config).has_base:
         tensors = _read_trained(config, layout, folder)
     elif (tensors := _read_tensors(folder)).keys() != layout.keys():
+        if isinstance(config, custom.CustomConfig):
+            found = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+            raise InvalidError(str(custom.first_difference(found, layout)))
         with _BUILDING:
             tensors = _convert(config, tensors)
     for name, shape in layout.items():
@@ -366,6 +376,8 @@ def _architecture_only(config: Any) -> Any:
 
 
 def _build(config: PretrainedConfig) -> PreTrainedModel:
+    if isinstance(config, custom.CustomConfig):
+        return custom.CustomTensors(copy.deepcopy(config))
     # transformers picks SDPA wherever a family has it, and writes its choice into the config.
     model: PreTrainedModel = AutoModelForCausalLM.from_config(
         copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False

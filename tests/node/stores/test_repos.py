@@ -13,12 +13,13 @@ def add_checkpoints(repo, count):
         repo.tag(f"run.{number}.0", repo.commit(repo.refs.main or None, files, "ada", "A round"))
 
 
-def test_trimming_keeps_the_newest_commits_under_their_ids(tmp_path):
+@pytest.mark.parametrize("limit", [{"history_bytes": 2.5 * MB}, {"commits": 3}])
+def test_trimming_keeps_the_newest_commits_under_their_ids(tmp_path, limit):
     repo = HubStore(tmp_path, {}).reserve("ada/run")
     add_checkpoints(repo, 6)
     tags = repo.refs.tags
 
-    repo.trim(int(2.5 * MB))
+    repo.trim(**limit)
 
     assert repo.refs.tags == {name: tags[name] for name in ("run.3.0", "run.4.0", "run.5.0")}
     assert [each for each, _ in repo.history(repo.refs.main)] == [*repo.refs.tags.values()][::-1]
@@ -32,7 +33,7 @@ def test_trimming_also_drops_what_only_a_tag_kept_but_never_the_newest_commit(tm
     add_checkpoints(repo, 3)
     repo.squash("ada", "Squash")
 
-    repo.trim(0)
+    repo.trim(history_bytes=0)
 
     again = HubStore(tmp_path, {}).find("ada/run")
     assert again.refs.tags == {}

@@ -48,3 +48,9 @@ def test_threads_follow_the_quota_on_a_large_host(
 )
 def test_memory_is_the_least_limit_above_us(tmp_path, membership, files):
     assert memory_bytes(machine(tmp_path, membership, files)) == 4096
+
+
+def test_a_mac_has_no_quota_and_no_affinity(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.sched_getaffinity")
+    fit_threads(environment := {}, tmp_path)
+    assert environment == {}

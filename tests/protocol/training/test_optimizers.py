@@ -3,6 +3,7 @@ import torch
 
 from benchmarks.inner_loop import PlainOptimizer
 from protocol.training import optimizers
+from protocol.training.config import InnerConfig
 from protocol.training.model.causal_lm import shapes, unflatten
 from protocol.training.optimizers import InnerOptimizer, describe, orthogonalise
 from tests.protocol.training import tiny
@@ -96,3 +97,19 @@ def test_the_benchmarks_baseline_takes_the_same_steps(optimizer):
         model.zero_grad()
     ours = tiny.change(tiny.trainer(inner_config=inner))
     assert tiny.distance(tiny.flat(model) - tiny.weights(), ours) < 2e-3
+
+
+def test_the_adamw_of_a_mac_clips_and_skips_as_the_fused_one_does(monkeypatch):
+    def weights_after_steps():
+        model = tiny.stock_model("llama")
+        optimizer = InnerOptimizer(describe(model), InnerConfig("adamw", epsilon=1e-2))
+        for norm in (4.0, torch.inf, 0.5):
+            gradients = {name: value.detach().cos() for name, value in model.named_parameters()}
+            optimizer.step(gradients, torch.tensor(norm), 1.0)
+        return tiny.flat(model)
+
+    fused = weights_after_steps()
+    monkeypatch.setattr(optimizers, "FUSED_DEVICES", ())
+
+    torch.testing.assert_close(weights_after_steps(), fused)
+    assert not torch.equal(fused, tiny.weights("llama"))

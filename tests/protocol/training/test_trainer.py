@@ -110,7 +110,7 @@ def test_a_model_that_never_fits_is_the_operators_to_mend():
     assert torch.equal(tiny.read(trainer), tiny.weights())
 
 
-@pytest.mark.parametrize("device", ["tpu", "cuda:x", "cuda:99", "meta", ""])
+@pytest.mark.parametrize("device", ["tpu", "cuda:x", "cuda:99", "meta", "mps", ""])
 def test_an_unknown_or_absent_device_is_refused(device):
     with pytest.raises(OperatorError, match="choose"):
         tiny.trainer(device=device)

@@ -1,0 +1,132 @@
+"""The commands of a private run's host: `host`, `invite`, `revoke` and `members`."""
+
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from node.cli import options
+from node.cli.options import LogLevel, parse_address, setting
+from node.system.home import Home
+from node.system.logs import set_up_logging
+from node.system.settings import DEFAULT_HOME, Listening, NodeSettings, RoleName
+from node.system.signals import Stopped, run_until_stopped
+from protocol.base.errors import OperatorError
+from protocol.training.config import LocalConfig
+
+Name = Annotated[str, typer.Argument(help="The guest's name, such as ada.")]
+
+
+def host_command(
+    run: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The run spec; without it, the home's run goes on."),
+    ] = None,
+    bind: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="HOST or HOST:PORT; at first, this machine only."),
+    ] = None,
+    external_ip: Annotated[
+        str | None, setting("--external-ip", "The address or name at which others reach us.")
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="For peers; by default the one after --bind's."),
+    ] = None,
+    round_seconds: Annotated[
+        float | None,
+        typer.Option(min=10, max=86_400, help="A round's length; by default to suit the model."),
+    ] = None,
+    history_gb: Annotated[
+        float, typer.Option(min=0, max=1e6, help="Disk for checkpoints before the newest.")
+    ] = 20.0,
+    mirror: Annotated[
+        str | None, typer.Option(metavar="REPO", help="Copy checkpoints to this Hub repo.")
+    ] = None,
+    device: options.DeviceOption = "auto",
+    threads: options.ThreadsOption = None,
+    http_port: options.HttpPortOption = 0,
+    log_level: options.LogLevelOption = LogLevel.INFO,
+    log_json: options.LogJsonOption = False,
+    home: options.HomeOption = DEFAULT_HOME,
+) -> None:
+    """Serve a private run to people whom you invite, and coordinate it. Needs no chain or Hub."""
+    from node.host.identity import Identity
+    from node.host.start import open_premises
+    from node.owner.spec_file import load_spec
+
+    set_up_logging(log_level, as_json=log_json)
+    _check_numbers({"--round-seconds": round_seconds, "--history-gb": history_gb})
+    address = parse_address(bind) if bind else None
+    spec, opened = load_spec(run) if run else None, Home.open(home)
+    if spec is None and Identity.find(opened) is None:
+        raise OperatorError("name the run's spec with --run FILE; `node init demo` writes one")
+    node = NodeSettings(
+        RoleName.VALIDATOR,
+        home,
+        listening=Listening(port=port),
+        local=LocalConfig(device),
+        threads=threads,
+        http_port=http_port,
+    )
+    with suppress(Stopped), open_premises(opened, address, external_ip) as premises:
+        from node.host.hosting import HostSettings, host
+
+        settings = HostSettings(spec, round_seconds, history_gb, mirror)
+        run_until_stopped(host(premises, settings, node))
+
+
+def invite_command(
+    name: Name,
+    role: Annotated[RoleName, typer.Option(help="miner or validator.")] = RoleName.MINER,
+    hours: Annotated[
+        float, typer.Option(min=0, max=8760, help="How long the invitation can be taken up.")
+    ] = 72.0,
+    home: options.HomeOption = DEFAULT_HOME,
+) -> None:
+    """In a host's home: print an invitation, which admits one machine. Keep it secret."""
+    from node.host.members import invite
+
+    _check_numbers({"--hours": hours})
+    print(invite(Home.open(home), name, role, hours).encode())
+
+
+def revoke_command(name: Name, home: options.HomeOption = DEFAULT_HOME) -> None:
+    """In a host's home: end a membership, or withdraw an invitation."""
+    from node.host.members import Members, find_host
+
+    find_host(opened := Home.open(home))
+    member = Members(opened).revoke(name)
+    print(
+        f"Revoked {'the membership of' if member.hotkey else 'the invitation for'} {member.name}."
+    )
+
+
+def members_command(
+    as_json: options.JsonOption = False, home: options.HomeOption = DEFAULT_HOME
+) -> None:
+    """In a host's home: list its guests, with each one's last verdict and share of the work."""
+    from node.host.roll import read_roll
+
+    set_up_logging("warning")
+    rows = run_until_stopped(read_roll(Home.open(home)))
+    if as_json:
+        print(json.dumps({"version": 1, "members": [vars(row) for row in rows]}))
+        return
+    width = max(len(name) for name in ("name", *(row.name for row in rows)))
+    print(f"{'name':<{width}}  role       state    UID   share  last verdict")
+    for row in rows:
+        uid = "" if row.uid is None else row.uid
+        share = "" if row.share is None else f"{row.share:.1%}"
+        cells = f"{row.role:<9}  {row.state:<7}  {uid:>3}  {share:>6}  {row.verdict or ''}"
+        print(f"{row.name:<{width}}  {cells}".rstrip())
+
+
+def _check_numbers(numbers: dict[str, float | None]) -> None:
+    """NaN is within every range that the parser checks."""
+    for flag, number in numbers.items():
+        if number is not None and math.isnan(number):
+            raise OperatorError(f"{flag} is not a number; give one")

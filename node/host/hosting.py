@@ -1,0 +1,194 @@
+"""`node host`: launch the run if it is new, serve it, and coordinate it as a validator."""
+
+import asyncio
+import logging
+import math
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from node.app.checks.startup import check_early
+from node.app.roles import build_role
+from node.app.runtime import run_node
+from node.host.backend import connect
+from node.host.chain import HostChain, create_ledger
+from node.host.clients import PrivateChain, PrivateHub
+from node.host.link import Link
+from node.host.members import HOST_NAME
+from node.host.membership import make_default, own_member
+from node.host.mirror import Mirror, claim_mirror
+from node.host.pace import default_round_seconds, fit_to_host
+from node.host.server import HostServer
+from node.host.serving import ledger_path, listening, open_server, own_membership
+from node.host.start import Premises
+from node.owner.data.prepare import prepare
+from node.owner.launching.corpus import prepare_data
+from node.owner.launching.launch import launch
+from node.system.backend import Guard, check_repo, find_run
+from node.system.settings import NodeSettings, Target
+from protocol.base.errors import OperatorError
+from protocol.base.signing import digest_of
+from protocol.base.tasks import first_of
+from protocol.clients.hub import HuggingFaceHub
+from protocol.peer import Peer, Role
+from protocol.spec import RunSpec
+from protocol.state.archive import Archive
+from protocol.state.chain_view import REFRESH_BLOCKS
+from protocol.state.shard_cache import ShardCache
+from protocol.training.model.causal_lm import parse_config, shapes
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    spec: RunSpec | None
+    """None goes on with the home's run."""
+    round_seconds: float | None = None
+    history_gb: float = 20.0
+    mirror: str | None = None
+
+
+async def host(premises: Premises, settings: HostSettings, node: NodeSettings) -> None:
+    """`node` are the settings of the host's own validator."""
+    node = _on_premises(premises, node)
+    check_early(node)
+    if settings.mirror:
+        check_repo(settings.mirror, "--mirror")
+        await claim_mirror(HuggingFaceHub(None, None), settings.mirror)
+    async with serving_run(premises, settings) as server:
+        _announce(premises, node)
+        await first_of(server.chain.run(), _coordinate(premises, server, node, settings.mirror))
+
+
+@asynccontextmanager
+async def serving_run(premises: Premises, settings: HostSettings) -> AsyncIterator[HostServer]:
+    """Blocks come only while its chain runs."""
+    home, identity, spec = premises.home, premises.identity, None
+    if identity.repo is None:
+        spec = await asyncio.to_thread(_begin, premises, settings)
+    repo = str(spec.repo if spec else identity.repo)
+    server = open_server(home, identity, repo, int(settings.history_gb * 10**9))
+    await server.chain.resume()
+    make_default(home, HOST_NAME)
+    async with listening(home, server, premises.listener):
+        if spec and settings.spec:
+            await _launch(premises, spec)
+            identity.repo, identity.launched_from = repo, _digest(settings.spec)
+            identity.save(home)
+        else:
+            await _check_unchanged(premises, settings, server.chain)
+        yield server
+
+
+def _begin(premises: Premises, settings: HostSettings) -> RunSpec:
+    """Fit the spec, and start a ledger for it, in place of what an unfinished launch has left."""
+    home, identity = premises.home, premises.identity
+    if (spec := settings.spec) is None:
+        raise OperatorError(f"{home.root} hosts no run yet; name its spec with --run FILE")
+    parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
+    seconds = settings.round_seconds or default_round_seconds(spec, parameters)
+    spec = fit_to_host(spec, str(own_member(identity, "validator").hotkey), seconds)
+    shutil.rmtree(home.host / "repos", ignore_errors=True)
+    owner, block_seconds = own_member(identity, "owner").hotkey, seconds / spec.blocks_per_round
+    create_ledger(ledger_path(home), str(owner), block_seconds, identity.derive("blocks"))
+    log.info("launching %s: %s parameters, rounds of %g s", spec.name, f"{parameters:,}", seconds)
+    return spec
+
+
+async def _launch(premises: Premises, spec: RunSpec) -> None:
+    membership = own_membership(premises.identity, "owner", premises.bound)
+    link = Link(membership.addresses, membership.fingerprint, membership.token)
+    with tempfile.TemporaryDirectory(dir=premises.home.root) as folder:
+        data = await asyncio.to_thread(_prepare_data, spec, Path(folder))
+        async with aclosing(link):
+            hub, chain, owner = PrivateHub(link, HOST_NAME), PrivateChain(link), membership.wallet
+            await launch(spec, data, owner.hotkey, hub, chain, Path(folder), lead=REFRESH_BLOCKS)
+
+
+def _prepare_data(spec: RunSpec, scratch: Path) -> Path:
+    """Every run names a corpus, though a custom model's members never read theirs."""
+    if not spec.has_custom_model:
+        return prepare_data(spec, scratch)
+    (note := scratch / "note.txt").write_text("This run's members bring their own data.\n" * 1024)
+    prepare([str(note)], scratch / "data")
+    return scratch / "data"
+
+
+async def _check_unchanged(premises: Premises, settings: HostSettings, chain: HostChain) -> None:
+    identity, seconds = premises.identity, settings.round_seconds
+    cure = "to go on with that run, or choose another --home for a new one"
+    if settings.spec and _digest(settings.spec) != identity.launched_from:
+        raise OperatorError(
+            f"this home hosts {identity.repo}, which was launched from another spec; drop --run "
+            f"{cure}. `node amend` changes a run's schedule or its end"
+        )
+    if seconds:
+        async with connect(own_membership(identity, "owner", premises.bound)) as backend:
+            run = await find_run(premises.home, backend.hub(None), await backend.repo())
+        if not math.isclose(seconds, was := run.spec.blocks_per_round * chain.rules.block_seconds):
+            raise OperatorError(
+                f"this home's run has rounds of {was:g} s; drop --round-seconds {cure}"
+            )
+
+
+def _digest(spec: RunSpec) -> str:
+    """Of what its owner wrote, since a later release may know more keys."""
+    return digest_of(spec.model_dump_json(exclude_unset=True).encode())
+
+
+def _on_premises(premises: Premises, node: NodeSettings) -> NodeSettings:
+    """Peers reach the validator at the host's address, by default on the next port."""
+    (host, port), listening = premises.bound, node.listening
+    peer_port = listening.port or (None if premises.is_loopback else port + 1)
+    listening = replace(
+        listening, host=host, port=peer_port, external_host=premises.identity.external_host
+    )
+    return replace(node, listening=listening, target=Target(membership=HOST_NAME))
+
+
+def _announce(premises: Premises, node: NodeSettings) -> None:
+    identity = premises.identity
+    log.info("hosting %s at %s", identity.repo, ", ".join(identity.addresses))
+    if premises.is_loopback:
+        log.info("only this machine can join; for others, add --bind 0.0.0.0:%d", premises.bound[1])
+    else:
+        log.info("guests need TCP ports %d and %d open", premises.bound[1], node.listening.port)
+    log.info("`node invite NAME` admits a guest; rounds begin with the first miner")
+
+
+@dataclass(frozen=True)
+class _OwnGuard:
+    """A guest dials our validator the moment that it has named its peer id to us."""
+
+    chain: HostChain
+    guard: Guard
+
+    def admits(self, peer_id: str) -> bool:
+        return self.chain.admits(peer_id)
+
+    async def vouch_for(self, peer_id: str) -> None:
+        await self.guard.vouch_for(peer_id)
+
+
+async def _coordinate(
+    premises: Premises, server: HostServer, node: NodeSettings, mirror: str | None
+) -> None:
+    async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
+        server.files.coordinators = lambda: peer.run.all_coordinators
+        return await build_role(peer, shards, settings)
+
+    home = premises.home
+    async with connect(own_membership(premises.identity, "validator", premises.bound)) as backend:
+        backend.is_loopback = premises.is_loopback
+        backend.guard = _OwnGuard(server.chain, backend.guard)
+        tasks = [run_node(node, lambda home, target: nullcontext(backend), build)]
+        if mirror:
+            hub = backend.hub(None)
+            archive = Archive(await find_run(home, hub, await backend.repo()), hub)
+            scratch, real_hub = home.host / "mirror", HuggingFaceHub(None, None)
+            tasks.append(Mirror(server.files, archive, real_hub, mirror, scratch).run())
+        await first_of(*tasks)

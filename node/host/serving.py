@@ -1,0 +1,61 @@
+"""Serving a home's private run, and reaching it from that same home."""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from pathlib import Path
+
+from node.host.backend import PrivateBackend, connect
+from node.host.chain import HostChain
+from node.host.files import HostFiles
+from node.host.identity import Identity, server_context
+from node.host.invitation import address_of
+from node.host.members import Members
+from node.host.membership import Membership, OwnKey, own_member
+from node.host.server import HostServer
+from node.host.start import hold_home
+from node.system.home import Home, TakenError
+from node.system.serving import bind, serving
+from protocol.base.errors import OperatorError
+
+
+def ledger_path(home: Home) -> Path:
+    return home.host / "ledger.json"
+
+
+def open_server(home: Home, identity: Identity, repo: str, history_bytes: int) -> HostServer:
+    members = Members(home, (own_member(identity, "owner"), own_member(identity, "validator")))
+    files = HostFiles(home.host / "repos", members, repo, history_bytes)
+    return HostServer(identity, members, HostChain(ledger_path(home), members), files)
+
+
+@asynccontextmanager
+async def listening(home: Home, server: HostServer, listener: socket.socket) -> AsyncIterator[None]:
+    with closing(server.files):
+        async with serving(server.app, listener, server_context(home)):
+            yield
+
+
+def own_membership(identity: Identity, key: OwnKey, bound: tuple[str, int]) -> Membership:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound[0], bound[0])
+    return Membership.of_host(identity, key, address_of(host, bound[1]))
+
+
+@asynccontextmanager
+async def open_own_run(home: Home, key: OwnKey) -> AsyncIterator[PrivateBackend]:
+    """If the host has stopped, its run can still be read: we serve it to ourselves meanwhile."""
+    identity = Identity.find(home)
+    if identity is None or identity.repo is None or identity.bound is None:
+        raise OperatorError(f"{home.root} has launched no private run yet; see `node host`'s log")
+    async with AsyncExitStack() as stack:
+        try:
+            stack.enter_context(hold_home(home))
+        except TakenError:
+            bound = identity.bound
+        else:
+            if key == "owner":
+                raise OperatorError("the host is not running; start it with `node host`")
+            listener = stack.enter_context(bind("127.0.0.1", 0, "--home"))
+            server, bound = open_server(home, identity, identity.repo, 0), listener.getsockname()
+            await stack.enter_async_context(listening(home, server, listener))
+        yield await stack.enter_async_context(connect(own_membership(identity, key, bound)))
