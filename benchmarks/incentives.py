@@ -20,8 +20,8 @@ from protocol.training.config import InnerConfig
 from protocol.update.config import MUON_MOMENTUM, PRESETS, TUNED
 
 NAME = "incentives"
-SEEDS = (10, 11, 12, 13)
-"""The thresholds were set on seeds from 100 up."""
+SEEDS = (10, 12, 13, 15)
+"""The thresholds were set on seed 11, and on seeds from 100 up."""
 HONEST = ("honest", "honest", "honest", "slow", "fast")
 CRUDE = ("noise", "zero", "flip", "scale", "spike", "lazy")
 SLY = ("copy", "echo", "wrong-data", SIBLING, "twin", "on-off")

@@ -31,6 +31,9 @@ NEWCOMER_ODDS = 256
 """A miner that was never audited is drawn at once, so that a short career cannot slip through."""
 ROWS_A_PASS = 4
 """The whitening takes one backward pass for so many of `audit_rows`."""
+UNSENT_ERROR = 0.15
+"""Where unsent progress stays in the weights, a contribution is largely earlier rounds' work. An
+honest fit then swings from round to round, for several rounds on end, beyond its sampling error."""
 WHITENING_TOKENS = 256
 """In each of those passes, or one row if that is longer."""
 
@@ -96,6 +99,8 @@ class Auditor:
         whitener = self._whitener_for(round, base, f"{entropy}/{round}")
         marks = self._row_losses(base, [*own, *control]).marks(contribution, whitener)
         fit, error = fit_of(marks, len(own))
+        if self._rule.config.unsent == "weights":
+            error = math.hypot(error, UNSENT_ERROR)
         few = min(max(len(control) // 4, MIN_ROWS), len(own))
         gains = self._row_losses(base, [*own[:few], *control[:few]]).gains(contribution)
         gain = float(gains[few:].mean())

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from statistics import fmean, pstdev
 
 import pytest
@@ -6,9 +7,10 @@ import torch
 
 from node.devnet.misbehaving.cheats import decode
 from protocol.training.config import InnerConfig
+from protocol.update.rule import UpdateRule
 from tests.validator.miniature import TINY, Bench, Worker
 from tests.validator.records import audit, key, merged, played
-from validator.auditing.mark_test import fit_of
+from validator.auditing.mark_test import Auditor, fit_of
 from validator.history import History
 from validator.history.standing import grade_audits
 from validator.measuring.inputs import Claim
@@ -152,3 +154,14 @@ def test_nobody_is_safe_just_after_an_audit():
     rounds = list(draws(12, 4, 60))
     again = {uid for n in range(1, 60) for uid in rounds[n] if uid in rounds[n - 1]}
     assert len(again) >= 10
+
+
+def test_a_fit_is_less_sure_where_unsent_progress_stays_in_the_weights():
+    def error(unsent):
+        bench = Bench(update={"codec": "sparse"})
+        rule = UpdateRule(replace(bench.rule.config, unsent=unsent), bench.rule.layout)
+        auditor = Auditor(bench.spec, rule, *bench.parts[2:])
+        contribution = bench.contribution(0, bench.noise())
+        return auditor.measure(1, bench.base, contribution, [Claim(0, "hash", 10)], "e").error
+
+    assert error("weights") == pytest.approx(math.hypot(error("buffer"), 0.15))
