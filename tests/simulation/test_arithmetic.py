@@ -80,7 +80,7 @@ def test_a_miners_published_config_names_the_very_batches_that_it_trained_on():
         await world.reach(world.run.start_block - 2)
         trainer = miner.role.contributor.inner_loop.trainer
         step = trainer.step
-        trainer.step = lambda page, share: (trained.append(page), step(page, share))
+        trainer.step = lambda page, *more: trained.append(page) or step(page, *more)
         await world.reach(world.run.boundary(1) + 2)
         repo = world.repos["sim/m0"]
         config = json.loads(repo.commits[repo.head]["config.json"])

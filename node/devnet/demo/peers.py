@@ -10,7 +10,8 @@ FAULTS = (CRASH, "stall", "idle", ABSENT, "nan")
 TWIN, SIBLING_SUFFIX = "twin", "-sibling"
 CHEATERS = (
     *("noise", "zero", "flip", "scale", "spike", "copy", "echo", "lazy", "wrong-data", TWIN),
-    *("on-off", "padded", "flicker", "boast", "braggart", "poison"),
+    *("on-off", "padded", "flicker", "boast", "braggart", "poison", "skimmer", "shallow"),
+    *("receipts-only", "audit-trained", "prefix", "blurred", "one-matrix"),
 )
 """The names in `misbehaving.cheats.CHEATS`, repeated because that module imports torch."""
 LIARS = (
