@@ -33,8 +33,8 @@ class BlobServer:
         self._clock = clock
         self._view = view
         parts = range(rule.layout.parts)
-        receipts = MAX_RECEIPTS * RECEIPT_BYTES if run.spec.has_receipts else 0
-        self._contribution = sum(map(rule.max_payload, parts)) + receipts
+        self._receipts = MAX_RECEIPTS * RECEIPT_BYTES if run.spec.has_receipts else 0
+        self._contribution = sum(map(rule.max_payload, parts))
         self._result = sum(map(rule.max_result, parts))
         self._state = sum(map(rule.piece_length, parts))
         self._rosters: dict[int, frozenset[str]] = {}
@@ -92,7 +92,8 @@ class BlobServer:
             self._round, self._spent = round, Counter()
         # A validator may have to stand in for every member, and is the first stop for newcomers.
         we_validate = self._view.is_validator(self._me)
-        owed = self._contribution * (self._run.spec_for(round).roster.seats if we_validate else 1)
+        each = self._contribution + self._receipts * self._view.is_validator(caller)
+        owed = each * (self._run.spec_for(round).roster.seats if we_validate else 1)
         allowance = 2 * (owed + self._result) + SLACK_BYTES
         is_party = any(self._is_party(caller, number) for number in (round, *self._rosters))
         if is_party and self._spent[caller] < allowance:
