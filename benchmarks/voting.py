@@ -19,7 +19,7 @@ from tests.simulation.world import SPEC, World, simulate
 VALIDATORS = 3
 
 
-def downloads(codec: str, miners: int, coordinators: int) -> dict[str, int]:
+def downloads(codec: str, miners: int) -> dict[str, int]:
     """In the simulation, the bytes that the sealer and the busiest other validator receive."""
 
     async def story(world: World) -> dict[str, int]:
@@ -41,21 +41,17 @@ def downloads(codec: str, miners: int, coordinators: int) -> dict[str, int]:
         "incentives": usual["incentives"] | {"audits": 0},
         "deadlines": {"announce": 4, "collect": 8, "reduce": 12, "anchor": 4, "slot": 40},
     }
-    sizes = {"validators": VALIDATORS, "coordinators": coordinators, "miners": miners}
-    return simulate(story, spec=spec, step_blocks=60, **sizes)
+    sizes = {"validators": VALIDATORS, "coordinators": VALIDATORS, "miners": miners}
+    return simulate(story, spec=spec, step_blocks=40, **sizes)
 
 
 def _bytes_row(cache: report.Cache, codec: str, miners: int) -> dict[str, Any]:
-    plain, voted = (
-        cache.get(["bytes", TUNED[codec], miners, count], partial(downloads, codec, miners, count))
-        for count in (1, VALIDATORS)
-    )
+    voted = cache.get(["bytes", TUNED[codec], miners], partial(downloads, codec, miners))
     return {
         "codec": codec,
         "coordinator, MB": voted["sealer"] / 1e6,
         "voter, MB": voted["other"] / 1e6,
         "share": voted["other"] / voted["sealer"],
-        "share without votes": plain["other"] / plain["sealer"],
     }
 
 
