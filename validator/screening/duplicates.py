@@ -21,6 +21,8 @@ OWN_LIMIT = 0.98
 CLOSING = 0.5
 """A copy has closed this share of the gap between the others' likeness and 1. With few others
 their likeness is a rough guess, and the share is that much larger."""
+LEAST_AMONG_FEW = 0.85
+"""Two others say little of how alike an honest pair may be."""
 ALL_ALIKE, NEARLY_IDENTICAL = 0.6, 0.99
 """Where honest miners are that alike, they scatter over most of the gap that is left."""
 
@@ -121,6 +123,7 @@ def _outliers(
             usual = max(sorted(others, reverse=True)[len(others) // 3], 0)
             closing = CLOSING * (1 + 1 / len(others))
             floor = max(least_limit, NEARLY_IDENTICAL if usual > ALL_ALIKE else 0.0)
+            floor = max(floor, LEAST_AMONG_FEW if len(others) == 2 else 0.0)
             limit = min(max(usual + closing * (1 - usual), floor), IDENTICAL)
         if cosine > limit:
             reasons[candidate.hotkey] = Cause(
