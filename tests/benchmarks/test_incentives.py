@@ -10,6 +10,8 @@ from benchmarks.incentives import CRUDE, RULES, SLY
 from benchmarks.incentives_figures import Outcome, tables
 from benchmarks.incentives_swarm import SIBLING, Setup, run
 
+pytestmark = pytest.mark.soak
+
 HONEST = ("honest", "honest", "honest", "honest", "slow", "fast")
 IDLE = ("noise", "zero", "spike", "copy")
 
