@@ -27,7 +27,8 @@ from node.owner.planning.fleet import Fleet
 from protocol.state.frozen_base import model_config
 from protocol.training.data.shards import UNTRAINED
 from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import load_weights, shapes, unflatten
+from protocol.training.model.causal_lm import shapes, unflatten
+from protocol.training.model.model_files import load_weights
 from protocol.training.model.selection import base_file, with_trainable
 from protocol.training.model.whole import split
 from protocol.training.trainer import Trainer

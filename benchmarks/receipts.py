@@ -29,7 +29,8 @@ from protocol.training.data.batch import Batch
 from protocol.training.data.pages import Corpus
 from protocol.training.data.shards import MANIFEST_FILE, ShardIndex
 from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import fresh_weights, load_weights, parse_config
+from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.model.model_files import load_weights
 from protocol.training.trainer import Trainer
 from protocol.update.config import PRESETS, TUNED
 from validator.auditing.receipt_grades import SECOND_LOOK

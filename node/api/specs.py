@@ -26,7 +26,7 @@ from protocol.base.files import replacing, write_atomically
 from protocol.spec import LATEST_VERSION, RunSpec
 from protocol.spec.signed import dump_yaml
 from protocol.training.model import custom
-from protocol.training.model.causal_lm import WEIGHTS_FILE
+from protocol.training.model.model_files import WEIGHTS_FILE
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from protocol.state.chain_view import REFRESH_BLOCKS, ChainView
 from protocol.state.checkpoint import CONFIG, encode_config, write_weights
 from protocol.state.clock import Clock
 from protocol.state.own_repo import OwnRepo
-from protocol.training.model.causal_lm import hub_config
+from protocol.training.model.model_files import hub_config
 
 log = logging.getLogger(__name__)
 

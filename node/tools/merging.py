@@ -13,7 +13,7 @@ from protocol.spec.signed import parse_signed_spec
 from protocol.state import archive
 from protocol.state.checkpoint import CONFIG, OUTER_STATE
 from protocol.state.frozen_base import BASE_FILE, fetch_base, model_config
-from protocol.training.model.causal_lm import WEIGHTS_FILE, load_weights, save_model
+from protocol.training.model.model_files import WEIGHTS_FILE, load_weights, save_model
 from protocol.training.model.partial_files import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_FILE,

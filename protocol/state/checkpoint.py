@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from protocol.base.errors import InvalidError
-from protocol.training.model.causal_lm import load_weights, save_model
+from protocol.training.model.model_files import load_weights, save_model
 from protocol.update.rule import UpdateRule
 
 CONFIG = "config.json"

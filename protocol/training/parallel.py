@@ -16,7 +16,8 @@ from protocol.base.errors import OperatorError
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.devices import choose_device
 from protocol.training.model import selection
-from protocol.training.model.causal_lm import check_fits, hub_config, parse_config, unflatten
+from protocol.training.model.causal_lm import check_fits, parse_config, unflatten
+from protocol.training.model.model_files import hub_config
 from protocol.training.ranks import Rank
 from protocol.training.steps import InnerTrainer, StepStats, check_optimizer_state, check_page
 from protocol.training.trainer import Trainer

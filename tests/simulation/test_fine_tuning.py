@@ -19,7 +19,8 @@ from protocol.state.archive import BASE_PATH
 from protocol.state.frozen_base import fetch_base
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import fresh_weights, load_weights, parse_config, save_model
+from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.model.model_files import load_weights, save_model
 from tests.node.owner.data import chatty
 from tests.simulation.services import SimChain, SimHub
 from tests.simulation.test_cheaters import add

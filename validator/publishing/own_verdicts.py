@@ -13,7 +13,7 @@ from protocol.state.archive import round_path
 from protocol.state.blobs import BlobStore
 from protocol.state.checkpoint import CONFIG, encode_config
 from protocol.state.own_repo import OwnRepo
-from protocol.training.model.causal_lm import hub_config
+from protocol.training.model.model_files import hub_config
 from validator.publishing.records import Records
 from validator.publishing.run_repo import Files
 

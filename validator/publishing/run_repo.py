@@ -13,7 +13,7 @@ from protocol.spec.hub_plan import HOURLY_PRUNE_WRITES, HubPlan, crosses, hub_ro
 from protocol.state import archive as paths
 from protocol.state.archive import Archive, Index, round_path
 from protocol.state.checkpoint import CONFIG, encode_config, is_weights_file
-from protocol.training.model.causal_lm import hub_config
+from protocol.training.model.model_files import hub_config
 from validator.publishing import training_log
 from validator.publishing.records import Records
 

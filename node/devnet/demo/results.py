@@ -14,7 +14,8 @@ from protocol.run import Run
 from protocol.training.config import LocalConfig
 from protocol.training.data.shards import FIRST, TOKEN_ID, UNTRAINED
 from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import load_weights, parse_config
+from protocol.training.model.causal_lm import parse_config
+from protocol.training.model.model_files import load_weights
 
 SAMPLE_TOKENS = 240
 PROMPT_TOKENS = 24

@@ -29,13 +29,8 @@ from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
 from protocol.state.frozen_base import BASE_FILE, digest_of_file, model_config
 from protocol.training.data.shards import MANIFEST_FILE
 from protocol.training.model import buffers
-from protocol.training.model.causal_lm import (
-    fresh_weights,
-    hub_config,
-    load_checkpoint,
-    parse_config,
-    shapes,
-)
+from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes
+from protocol.training.model.model_files import hub_config, load_checkpoint
 from protocol.training.model.partial_files import ADAPTER_CONFIG_FILE
 from protocol.training.model.whole import split, write_adapter_config
 from protocol.update.layout import Layout

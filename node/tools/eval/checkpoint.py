@@ -13,7 +13,7 @@ from node.owner.spec_file import load_spec
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import CONFIG_FILE, load_checkpoint
+from protocol.training.model.model_files import CONFIG_FILE, load_checkpoint
 from protocol.training.model.partial_files import ADAPTER_CONFIG_FILE, TRAINED_FILE
 
 _SPEC_FILE = "run.yaml"

@@ -6,7 +6,8 @@ from torch import nn
 from node import api
 from node.owner.launching.launch import first_model, revise
 from protocol.training.config import LocalConfig
-from protocol.training.model.causal_lm import load_weights, parse_config, save_model, shapes
+from protocol.training.model.causal_lm import parse_config, shapes
+from protocol.training.model.model_files import load_weights, save_model
 from protocol.training.trainer import Trainer
 
 

@@ -7,13 +7,8 @@ from transformers import AutoModelForCausalLM
 
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.data.shards import FIRST, UNTRAINED
-from protocol.training.model.causal_lm import (
-    fresh_weights,
-    hub_config,
-    parse_config,
-    shapes,
-    unflatten,
-)
+from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes, unflatten
+from protocol.training.model.model_files import hub_config
 from protocol.training.model.selection import with_trainable
 from protocol.training.model.whole import split
 from protocol.training.trainer import Trainer

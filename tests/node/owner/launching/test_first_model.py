@@ -2,7 +2,8 @@ import pytest
 
 from node.owner.launching.launch import first_model
 from protocol.base.errors import OperatorError
-from protocol.training.model.causal_lm import blank_model, hub_config, parse_config
+from protocol.training.model.causal_lm import blank_model, parse_config
+from protocol.training.model.model_files import hub_config
 from tests.protocol.runs import spec_of
 from tests.protocol.training.model.test_families import BIAS, config, pretrained
 

@@ -9,7 +9,8 @@ from node.owner.recipes.architecture import build
 from node.owner.recipes.inspection import inspect
 from node.owner.recipes.readers import read_mapping, read_recipe, read_source
 from protocol.base.errors import OperatorError
-from protocol.training.model.causal_lm import load_weights, parse_config
+from protocol.training.model.causal_lm import parse_config
+from protocol.training.model.model_files import load_weights
 from tests.node.owner.recipes.families import small_scaling
 
 CASES = Path(__file__).parents[3] / "cases"

@@ -17,7 +17,8 @@ from node.owner.spec_file import load_spec
 from node.tools.eval.checkpoint import Checkpoint
 from protocol.base.errors import OperatorError
 from protocol.training.config import LocalConfig
-from protocol.training.model.causal_lm import fresh_weights, parse_config, save_model
+from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.model.model_files import save_model
 from protocol.training.trainer import Trainer
 from tests.node.owner.recipes.shrinking import shrunken
 

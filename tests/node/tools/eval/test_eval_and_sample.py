@@ -17,7 +17,8 @@ from node.owner.data.tokenizer import ByteEncoder
 from node.owner.spec_file import validate_spec
 from protocol.base.errors import OperatorError
 from protocol.spec.signed import dump_spec
-from protocol.training.model.causal_lm import fresh_weights, parse_config, save_model
+from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.model.model_files import save_model
 from tests.node.owner.data import chatty
 from tests.node.owner.recipes.families import FAMILIES
 

@@ -12,13 +12,12 @@ from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.memory import estimate
 from protocol.training.model import buffers
-from protocol.training.model.causal_lm import (
+from protocol.training.model.causal_lm import parse_config, size_of
+from protocol.training.model.model_files import (
     hub_config,
     load_checkpoint,
     load_weights,
-    parse_config,
     save_model,
-    size_of,
 )
 from protocol.training.trainer import Trainer
 from tests.protocol.training import tiny

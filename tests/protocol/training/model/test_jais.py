@@ -5,8 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from protocol.base.errors import OperatorError
-from protocol.training.model.causal_lm import fresh_weights, load_weights, parse_config, save_model
+from protocol.training.model.causal_lm import fresh_weights, parse_config
 from protocol.training.model.jais import JaisForCausalLM, alibi_slopes
+from protocol.training.model.model_files import load_weights, save_model
 
 SETTINGS = {
     "model_type": "jais",

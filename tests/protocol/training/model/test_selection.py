@@ -10,15 +10,8 @@ from protocol.base.errors import OperatorError
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.model import network
-from protocol.training.model.causal_lm import (
-    fresh_weights,
-    hub_config,
-    load_weights,
-    parse_config,
-    save_model,
-    shapes,
-    size_of,
-)
+from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes, size_of
+from protocol.training.model.model_files import hub_config, load_weights, save_model
 from protocol.training.model.whole import merge, split, whole_config, write_adapter_config
 from protocol.training.trainable import LoraConfig, Trainable
 from protocol.training.trainer import Trainer
