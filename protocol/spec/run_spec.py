@@ -183,6 +183,11 @@ class RunSpec(StrictModel):
         return self.version >= 2 and self.incentives.audits > 0 and self.incentives.receipt_rows > 0
 
     @property
+    def trusts_claims(self) -> bool:
+        """With no audits, a large claim could never be proven, so each counts in full."""
+        return self.version >= 2 and not self.incentives.audits
+
+    @property
     def has_custom_model(self) -> bool:
         """One that its miners bring, and that validators cannot run."""
         return self.model.get("model_type") == "custom"

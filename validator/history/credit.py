@@ -14,8 +14,10 @@ Training a share f of a claim can show a support of sqrt(f), so claiming a tenth
 """
 
 
-def believed_tokens(record: Record) -> list[float]:
+def believed_tokens(record: Record, *, is_trusted: bool = False) -> list[float]:
     """For each entry, how much of its claim its receipts and the mark tests leave standing."""
+    if is_trusted:
+        return [entry.tokens for entry in record.entries]
     shown, credits = support(record), (credit(record), credit(record, is_proven=True))
     return [
         credits[entry.is_proven] * entry.held * _plausible(entry, shown) for entry in record.entries

@@ -20,7 +20,7 @@ def shares(spec: RunSpec, history: History, neurons: Sequence[Neuron]) -> dict[i
         neuron.uid: amount
         for neuron in neurons
         if (record := history.record_of(neuron))
-        and (amount := pay(spec.incentives, history, record)) > 0
+        and (amount := pay(spec.incentives, history, record, is_trusted=spec.trusts_claims)) > 0
     }
     launchers = (neuron.uid for neuron in neurons if neuron.hotkey == spec.owner)
     owner = next((neuron.uid for neuron in neurons if neuron.owns_subnet), next(launchers, None))
@@ -33,11 +33,11 @@ def shares(spec: RunSpec, history: History, neurons: Sequence[Neuron]) -> dict[i
     return weights | {owner: weights.get(owner, 0.0) + burn}
 
 
-def pay(config: IncentiveSpec, history: History, record: Record) -> float:
+def pay(config: IncentiveSpec, history: History, record: Record, *, is_trusted: bool = False) -> float:
     """The moving average of its believed work, in tokens a round."""
     memory = config.memory_rounds * history.period
     decay, total = 1 - 1 / memory, 0.0
-    for place, tokens in enumerate(believed_tokens(record)):
+    for place, tokens in enumerate(believed_tokens(record, is_trusted=is_trusted)):
         entry = record.entries[place]
         rejections = sum(each.rejected for each in record.entries[max(place - LATELY, 0) : place])
         worth = _service(config, entry) * KEPT_AFTER_REJECTION**rejections

@@ -77,6 +77,11 @@ def chain_warnings(spec: RunSpec, rules: SubnetRules, neurons: Sequence[Neuron])
             "under Null consensus only the UID with the most stake sets weights; see that it runs "
             "a validator, or switch the subnet to Yuma"
         )
+    if spec.trusts_claims:
+        warnings.append(
+            "with incentives.audits at 0 every claim is paid in full, so one false claim takes "
+            "nearly all of the pay; raise it"
+        )
     if burn := spec.incentives.burn:
         warnings.append(
             f"incentives.burn withholds {burn:.0%} of the miners' pay, and the chain then cuts the "

@@ -75,13 +75,14 @@ def explain_from(spec: RunSpec, reports: Sequence[Report], hotkey: str) -> Expla
     history = History().for_run(spec)
     for report in past:
         history = history.after(report.round, report.verdicts, report.audits, report.receipts)
+    doubts = [] if spec.trusts_claims else _disbelief(history.record_of(last.verdict), last)
     return Explanation(
         run=str(spec.repo),
         uid=last.verdict.uid,
         hotkey=hotkey,
         rounds=shown,
         pay=_pay(spec, history, past, last),
-        advice=[*_disbelief(history.record_of(last.verdict), last), *_advice(shown)],
+        advice=[*doubts, *_advice(shown)],
     )
 
 
@@ -98,14 +99,15 @@ def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judge
         span = f"rounds {reports[0].round} to {last.round}"
         return [*sentences, f"Only merged work is paid, and none of its work was merged in {span}."]
     entry = merged[-1]
-    believed = believed_tokens(record)[record.entries.index(entry)]
+    believed = believed_tokens(record, is_trusted=spec.trusts_claims)[record.entries.index(entry)]
     sentences += [
         f"Pay is an average of its believed tokens over about {config.memory_rounds * spec.period} "
         f"sealed rounds. It was merged in {len(merged)} of the last {len(reports)}.",
         f"In round {entry.round} it claimed {entry.tokens:,} tokens, where the median member "
         f"claimed {entry.usual_tokens:,}; {believed / entry.tokens:.0%} of that is believed.",
     ]
-    if unproven := [each for each in merged if not _is_proven(each)]:
+    unproven = [each for each in merged if not _is_proven(each)]
+    if unproven and not spec.trusts_claims:
         sentences.append(
             f"Its work is unproven in {len(unproven)} of those {len(merged)} round(s), and is paid "
             "there as far as later mark tests bear it out."

@@ -112,6 +112,11 @@ def test_a_lead_that_audits_have_not_proven_is_spelt_out(played):
     report = report.model_copy(update={"verdicts": tuple(verdicts), "audits": ()})
     change = words(explain_from(played.run.spec, [report], hotkey))["What to change"]
     assert change.startswith("round 5 It claims far more than the median member")
+    incentives = played.run.spec.incentives.model_copy(update={"audits": 0})
+    trusting = played.run.spec.model_copy(update={"incentives": incentives})
+    said = words(explain_from(trusting, [report], hotkey))
+    assert "100% of that is believed" in said["Share"] and "unproven" not in said["Share"]
+    assert "Nothing: round 5 went well" in said["What to change"]
 
 
 @pytest.mark.parametrize(

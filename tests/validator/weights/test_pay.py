@@ -148,3 +148,10 @@ def test_shares_are_positive_and_sum_to_one(rounds):
     weights = shares(SPEC, history, neurons(4))
     assert all(weight >= 0 for weight in weights.values())
     assert sum(weights.values()) == pytest.approx(1 if weights else 0)
+
+
+@pytest.mark.parametrize(("version", "audits", "lead"), [(2, 0, 10), (2, 8, 0.08), (1, 0, 0.08)])
+def test_a_run_without_audits_counts_a_fast_members_tokens_in_full(version, audits, lead):
+    spec = spec_with(version=version, incentives={"audits": audits})
+    weights = shares(spec, played([merged(0, 10_000), *THREE[1:]], rounds=3), neurons(3))
+    assert weights[0] / weights[1] == pytest.approx(lead)

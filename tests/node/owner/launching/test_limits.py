@@ -62,6 +62,7 @@ def test_a_spec_that_the_subnet_cannot_carry_is_refused(blocks, rules, changes, 
         ({"min_allowed_weights": 8}, {}, "fewer than 8 have earned"),
         ({"null_consensus": True}, {}, "only the UID with the most stake"),
         ({}, {"incentives": {"burn": 0.25}}, "25% of the miners' pay, and the chain then cuts"),
+        ({}, {"version": 2, "incentives": {"audits": 0}}, "every claim is paid in full"),
     ],
 )
 def test_what_would_cost_the_owner_or_the_miners_is_said_at_the_launch(rules, changes, warning):
