@@ -32,6 +32,49 @@ def test_the_trainer_layouts_schedulers_are_followed():
     assert (recipe.schedule.warmup, recipe.schedule.decay_steps) == (10, 90)
 
 
+def test_release_1s_names_for_adams_settings_and_a_decays_length_are_followed():
+    document = read_mapping(CASES / "cerebras-2.0.yaml")
+    document["model"] |= {"precision_opt_level": 1, "allow_multireplica": False}
+    document["model"] |= {"use_rms_norm": False, "alibi_implementation": "expand"}
+    fall = {"initial_learning_rate": 0.01, "end_learning_rate": 0, "decay_steps": 70}
+    document["optimizer"] |= {"beta1": 0.8, "beta2": 0.95, "weight_decay_rate": 0.3}
+    document["optimizer"]["learning_rate"] = [{"scheduler": "CosineDecay", **fall}]
+    recipe = read_recipe(document, "the file")
+    inner = recipe.spec["inner"]
+    assert (inner["betas"], inner["weight_decay"]) == ([0.8, 0.95], 0.3)
+    assert recipe.schedule.decay_steps == 70
+
+
+@pytest.mark.parametrize(("by_width", "logits"), [(True, 0.5), (False, 1.0)])
+def test_mups_scales_follow_from_the_base_models_widths(by_width, logits):
+    document, normal = read_mapping(CASES / "cerebras-trainer.yaml"), {"name": "normal", "std": 0.4}
+    document["trainer"]["init"]["model"] |= {
+        **dict.fromkeys(("initializer", "output_layer_initializer", "embedding_initializer"), normal),
+        **{"mup_base_hidden_size": 8, "mup_base_filter_size": 16.01},
+        **{"output_logits_alpha": 2, "scale_output_logits_by_d": by_width},
+    }
+    expected = {"initializer_range": 0.2, "output_initializer_range": 0.1}
+    expected |= {"embedding_initializer_range": 0.4}
+    expected |= {"output_logits_scale": logits, "kernel_rate_scale": 0.25}
+    assert expected.items() <= read_recipe(document, "the file").model.items()
+
+
+@pytest.mark.parametrize(
+    ("section", "change", "named"),
+    [
+        ("model", {"mup_base_hidden_size": 8, "mup_base_filter_size": 8}, "mup_base_filter_size"),
+        ("model", {"name": "gptj"}, "model.name"),
+        ("callbacks", {"Lora": {"lora_params": {"r": 8}}}, "lora_params"),
+        ("precision", {"max_gradient_value": 1}, "max_gradient_value"),
+    ],
+)
+def test_the_trainer_layout_hides_nothing_that_we_cannot_honour(section, change, named):
+    document = read_mapping(CASES / "cerebras-trainer.yaml")
+    document["trainer"]["init"].setdefault(section, {}).update(change)
+    with pytest.raises(OperatorError, match=named):
+        read_recipe(document, "the file")
+
+
 def test_the_spec_that_we_write_for_a_full_dump_is_one_that_we_read(tmp_path):
     model = build(read_source(str(CASES / "mistral-full-dump.json")), "the file").settings
     (tmp_path / "run.json").write_text(json.dumps({"name": "run", "model": model}))
