@@ -44,6 +44,7 @@ class Validator:
             )
         self.peer = peer
         self.steps = Steps(peer, evaluator, shards, coordinator)
+        self.steps.answer_requests(peer)
         self.records = self.steps.records
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:

@@ -47,38 +47,11 @@ class Steps:
         self.screener = Screener(
             run.spec, peer.rule, evaluator, corpus, secret=signer.secret("sketch")
         )
-        plan, archive = peer.hub_plan, peer.archive
-        packer = Packer(
-            peer.config, state, with_contributions=run.spec.publish.keep_contributions > 0
-        )
-        repo = RunRepo(plan, peer.config, archive, records)
-        self.publisher = RunPublisher(
-            peer.me, plan, clock, state, archive, records, repo, packer, folder
-        )
-        self.builder = builder = SealBuilder(
-            run,
-            signer,
-            state,
-            clock,
-            peer.journal,
-            fetcher,
-            worker,
-            self.screener,
-            peer.directory.bandwidth,
-        )
-        self.coordinator = coordinator(
-            run,
-            signer,
-            clock,
-            view,
-            state,
-            rpc,
-            peer.follower,
-            peer.committer,
-            builder,
-            PendingResults(plan, archive, packer, folder, pace).leave,
-            folder,
-        )
+        with_contributions = run.spec.publish.keep_contributions > 0
+        packer = Packer(peer.config, state, with_contributions=with_contributions)
+        self.publisher = _run_publisher(peer, records, packer)
+        self.builder = _seal_builder(peer, worker, self.screener)
+        self.coordinator = _coordinator(coordinator, peer, self.builder, packer)
         reviewer = Reviewer(run, signer, clock, state, fetcher, worker, self.screener)
         self.voter = Voter(
             *(run, signer, clock, view, state, fetcher, peer.follower),
@@ -98,7 +71,35 @@ class Steps:
         self.own_publisher = OwnPublisher(
             run, peer.config, peer.store, peer.own_repo, pace, records
         )
-        rpc.on(Kind.HELLO, self.inbox.answer_greeting)
-        rpc.on(Kind.ANNOUNCE, self.inbox.answer)
-        rpc.on(Kind.VOTE, self.voter.answer)
-        rpc.on(Kind.DIAL_BACK, DialBack(transport).answer)
+
+    def answer_requests(self, peer: Peer) -> None:
+        peer.rpc.on(Kind.HELLO, self.inbox.answer_greeting)
+        peer.rpc.on(Kind.ANNOUNCE, self.inbox.answer)
+        peer.rpc.on(Kind.VOTE, self.voter.answer)
+        peer.rpc.on(Kind.DIAL_BACK, DialBack(peer.clients.transport).answer)
+
+
+def _run_publisher(peer: Peer, records: Records, packer: Packer) -> RunPublisher:
+    plan, archive, folder = peer.hub_plan, peer.archive, peer.settings.folder
+    repo = RunRepo(plan, peer.config, archive, records)
+    return RunPublisher(
+        peer.me, plan, peer.clock, peer.state, archive, records, repo, packer, folder
+    )
+
+
+def _seal_builder(peer: Peer, worker: ModelWorker, screener: Screener) -> SealBuilder:
+    return SealBuilder(
+        *(peer.run, peer.signer, peer.state, peer.clock, peer.journal, peer.fetcher),
+        *(worker, screener, peer.directory.bandwidth),
+    )
+
+
+def _coordinator(
+    kind: Callable[..., Coordinator], peer: Peer, builder: SealBuilder, packer: Packer
+) -> Coordinator:
+    folder = peer.settings.folder
+    pending = PendingResults(peer.hub_plan, peer.archive, packer, folder, peer.clock.block_seconds)
+    return kind(
+        *(peer.run, peer.signer, peer.clock, peer.view, peer.state, peer.rpc),
+        *(peer.follower, peer.committer, builder, pending.leave, folder),
+    )

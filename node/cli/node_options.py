@@ -4,6 +4,7 @@ be checked, measured and run."""
 import inspect
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -93,24 +94,14 @@ def read_settings(
     http_host: Annotated[str, setting("--http-host", "The status API's address.")] = "127.0.0.1",
     http_port: options.HttpPortOption = 0,
 ) -> NodeSettings:
-    target = Target(repo, network, netuid, devnet, join).in_home(home)
-    if require_run and target == Target():
-        raise OperatorError(
-            "no run is named; give its Hub repo with --repo, or as SWARM_REPO, or an invitation as "
-            "SWARM_JOIN"
-        )
+    target = _find_run(Target(repo, network, netuid, devnet, join), home, require_run)
     listening = Listening(host, port, external_ip, external_port, inbound, bandwidth)
-    if not target.is_on_this_machine and (rental := find_rental(os.environ)):
-        listening = rental.complete(listening)
-    secret = os.environ.get("SWARM_HOTKEY", "").strip() or None
-    if _is_typed(context, "wallet") and not _is_typed(context, "hotkey_file"):
-        hotkey_file = secret = None
     return NodeSettings(
         role=role,
         home=home,
         target=target,
-        wallet=WalletChoice(wallet, wallet_hotkey, wallet_path, hotkey_file, secret),
-        listening=listening,
+        wallet=_find_hotkey(WalletChoice(wallet, wallet_hotkey, wallet_path, hotkey_file), context),
+        listening=_with_providers_address(listening, target),
         local=LocalConfig(device, micro_batch, compile, activation_checkpointing),
         threads=threads,
         own_repo=own_repo,
@@ -141,6 +132,28 @@ def takes_settings(
         return wrapper
 
     return decorate
+
+
+def _find_run(named: Target, home: Path, is_required: bool) -> Target:
+    target = named.in_home(home)
+    if is_required and target == Target():
+        raise OperatorError(
+            "no run is named; give its Hub repo with --repo, or as SWARM_REPO, or an invitation as "
+            "SWARM_JOIN"
+        )
+    return target
+
+
+def _with_providers_address(listening: Listening, target: Target) -> Listening:
+    rental = None if target.is_on_this_machine else find_rental(os.environ)
+    return rental.complete(listening) if rental else listening
+
+
+def _find_hotkey(named: WalletChoice, context: typer.Context) -> WalletChoice:
+    """A wallet on the command line wins over a hotkey from the environment."""
+    if _is_typed(context, "wallet") and not _is_typed(context, "hotkey_file"):
+        return replace(named, file=None)
+    return replace(named, secret=os.environ.get("SWARM_HOTKEY", "").strip() or None)
 
 
 def _is_typed(context: typer.Context, name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
 
@@ -11,7 +11,7 @@ from protocol.base.interfaces import Neuron
 from protocol.base.reasons import Cause, Code, code_of
 from protocol.base.schema import as_reason
 from protocol.base.tasks import both
-from protocol.messages import Manifest, Member, Rejection, Seal, Signed, Signer, anchor_of
+from protocol.messages import BlobRef, Manifest, Member, Rejection, Seal, Signed, Signer, anchor_of
 from protocol.run import Round, Run
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
@@ -86,56 +86,27 @@ class SealBuilder:
         # A miner may see a block before it is finalized, so its hash alone would be no surprise.
         entropy = self._signer.secret(f"seal {await self._clock.hash_of(round.start)}")
         registered = [neurons[hotkey] for hotkey in admitted if hotkey in neurons]
-        seated = choose_seats(self._run.spec_for(round.number), registered, history, entropy)
+        chosen = choose_seats(self._run.spec_for(round.number), registered, history, entropy)
+        seated = {hotkey: admitted[hotkey] for hotkey in chosen}
 
-        self._journal.enter("collect")
         next_state = NextState(self._state, head.message)
-        base = replace(Base.of(head.message, self._store), next_piece=next_state.piece)
-        offered = {key: Contribution.of(admitted[key].message, self._store) for key in seated}
-        intake = self._screener.begin(
-            round.number, base, list(offered.values()), history, next_state.step
+        found = await self._collect_and_screen(
+            round, head.message, seated, next_state, history, entropy
         )
-        (collected, missing), baseline = await both(
-            self._collect({hotkey: admitted[hotkey] for hotkey in seated}, intake),
-            self.prepare(round),
-        )
-        if ours := next((each for each in missing if each.code == Code.NOT_CHECKED), None):
-            # Rejecting would cost the miner its round. Leaving our slot costs nobody.
-            log.error("round %d: our own machine failed, so no seal: %s", round.number, ours.reason)
+        if found is None:
             return None
-        if (
-            self._clock.block >= round.end
-        ):  # what was not served to us by now says nothing of anyone
-            log.error("round %d: it ended before we had collected its contributions", round.number)
-            return None
-
-        contributions = [offered[hotkey] for hotkey in collected]
-        screening = await self._worker.run(
-            self._screener.screen,
-            *(round.number, base, contributions, entropy, history, baseline, intake),
-        )
-        rejections += missing
-        rejections += (
-            _rejection(hotkey, reason).model_copy(update=self._screened(collected[hotkey]))
-            for hotkey, reason in screening.rejections.items()
-        )
+        screening, rejected = found
+        rejections += rejected
         if not screening.accepted:
-            reasons = "; ".join(f"{each.hotkey[:8]}: {each.reason}" for each in rejections[:4])
-            reasons = reasons or "merged, the contributions would ruin the model"
-            log.warning("round %d: nothing is fit to merge (%s)", round.number, reasons)
+            why = _why_nothing(rejections, len(seated))
+            log.warning("round %d: nothing is fit to merge (%s)", round.number, why)
             return None
 
         steps = await asyncio.to_thread(
             list, starmap(next_state.step, enumerate(screening.reduced))
         )
         reduced, pieces = zip(*steps, strict=True)
-        roster = _roster(screening, collected)
-        bandwidths = [self._bandwidth_of(member.hotkey) for member in roster]
-        reducers = assign_reducers(bandwidths, len(reduced), round.number)
-        if self._is_frugal:
-            validators = sum(self._run.is_validator(e, round.number) for e in neurons.values())
-            manifests = [collected[member.hotkey] for member in roster]
-            reducers = within_all_gather(reducers, manifests, reduced, validators)
+        roster = _roster(screening, seated)
         seal = Seal(
             version=self._run.spec.version,
             run=self._run.id,
@@ -147,11 +118,63 @@ class SealBuilder:
             rejections=tuple(rejections),
             unseated=tuple(each.hotkey for each in registered if each.hotkey not in seated),
             caps=tuple(screening.caps),
-            reducers=reducers,
+            reducers=self._reducers(round, [seated[e.hotkey] for e in roster], reduced, neurons),
             reduced=reduced,
             pieces=pieces,
         )
         return seal if self._is_valid(head.message, seal) else None
+
+    async def _collect_and_screen(
+        self,
+        round: Round,
+        head: Seal,
+        seated: Manifests,
+        next_state: NextState,
+        history: History,
+        entropy: str,
+    ) -> tuple[Screening, list[Rejection]] | None:
+        """None if what is missing may be our own fault."""
+        self._journal.enter("collect")
+        base = replace(Base.of(head, self._store), next_piece=next_state.piece)
+        offered = {key: Contribution.of(each.message, self._store) for key, each in seated.items()}
+        intake = self._screener.begin(
+            round.number, base, list(offered.values()), history, next_state.step
+        )
+        (collected, missing), baseline = await both(
+            self._collect(seated, intake), self.prepare(round)
+        )
+        if ours := next((each for each in missing if each.code == Code.NOT_CHECKED), None):
+            # Rejecting would cost the miner its round. Leaving our slot costs nobody.
+            log.error("round %d: our own machine failed, so no seal: %s", round.number, ours.reason)
+            return None
+        if self._clock.block >= round.end:
+            log.error("round %d: it ended before we had collected its contributions", round.number)
+            return None
+
+        contributions = [offered[hotkey] for hotkey in collected]
+        screening = await self._worker.run(
+            self._screener.screen,
+            *(round.number, base, contributions, entropy, history, baseline, intake),
+        )
+        screened_out = (
+            _rejection(hotkey, reason).model_copy(update=self._screened(collected[hotkey]))
+            for hotkey, reason in screening.rejections.items()
+        )
+        return screening, [*missing, *screened_out]
+
+    def _reducers(
+        self,
+        round: Round,
+        members: Sequence[Signed[Manifest]],
+        reduced: Sequence[BlobRef],
+        neurons: Mapping[str, Neuron],
+    ) -> tuple[int | None, ...]:
+        bandwidths = [self._bandwidth_of(member.message.hotkey) for member in members]
+        reducers = assign_reducers(bandwidths, len(reduced), round.number)
+        if not self._is_frugal:
+            return reducers
+        validators = sum(self._run.is_validator(each, round.number) for each in neurons.values())
+        return within_all_gather(reducers, members, reduced, validators)
 
     def _is_valid(self, base: Seal, seal: Seal) -> bool:
         """A seal that peers refuse could stop the run. Leaving our slot costs a round at most."""
@@ -218,3 +241,11 @@ def _roster(screening: Screening, manifests: Manifests) -> tuple[Member, ...]:
 
 def _rejection(hotkey: str, reason: str) -> Rejection:
     return Rejection(hotkey=hotkey, reason=as_reason(reason), code=code_of(reason))
+
+
+def _why_nothing(rejections: Sequence[Rejection], seated: int) -> str:
+    if rejections:
+        return "; ".join(f"{each.hotkey[:8]}: {each.reason}" for each in rejections[:4])
+    if not seated:
+        return "no registered miner has announced"
+    return "merged, the contributions would ruin the model"

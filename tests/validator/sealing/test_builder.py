@@ -121,9 +121,19 @@ async def test_each_fault_costs_its_own_miner_and_gets_its_code(desk):
     }
 
 
-async def test_there_is_no_seal_when_nothing_is_fit_to_merge(desk):
+async def test_there_is_no_seal_when_nothing_is_fit_to_merge(desk, caplog):
     desk.announce("idle", desk.bench.noise() * 0)
+    desk.announce("stale", desk.bench.noise(), base="0" * 64)
     assert await desk.seal() is None
+    (line,) = (each for each in caplog.messages if "nothing is fit to merge" in each)
+    assert f"{address('idle')[:8]}: all of its values are zero" in line
+    assert f"{address('stale')[:8]}: it trained from state 000000000000" in line
+
+
+async def test_no_seal_has_a_reason_when_every_miner_has_lost_its_uid(desk, caplog):
+    desk.announce("gone", desk.bench.noise())
+    assert await desk.seal(gone=[address("gone")]) is None
+    assert "nothing is fit to merge (no registered miner has announced)" in caplog.text
 
 
 async def test_a_miner_that_is_deregistered_after_it_announced_leaves_the_seal_valid(desk):
