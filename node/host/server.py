@@ -48,6 +48,8 @@ class HostServer:
         self, identity: Identity, members: Members, chain: HostChain, files: HostFiles
     ) -> None:
         self.identity, self.members, self.chain, self.files = identity, members, chain, files
+        self.on_member: Callable[[object], None] = lambda address: None
+        """Is told the address of each connection that shows a member's token."""
         self.app = web.Application(
             middlewares=[self._guard], client_max_size=wire.MAX_MESSAGE_BYTES
         )
@@ -83,6 +85,7 @@ class HostServer:
             if (request.method, request.path) != ("POST", wire.JOIN.path):
                 token = request.headers.get("Authorization", "").removeprefix("Bearer ")
                 request[_MEMBER] = self.members.identify(token)
+                self.on_member(request.get_extra_info("peername"))
             return await handler(request)
         except UnavailableError as error:
             return _refusal(next(s for kind, s in _STATUSES if isinstance(error, kind)), error)

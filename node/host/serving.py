@@ -7,6 +7,7 @@ from pathlib import Path
 
 from node.host.backend import PrivateBackend, connect
 from node.host.chain import HostChain
+from node.host.doorway import Doorway
 from node.host.files import HostFiles
 from node.host.identity import Identity, server_context
 from node.host.invitation import address_of
@@ -31,8 +32,9 @@ def open_server(home: Home, identity: Identity, repo: str, history_bytes: int) -
 
 @asynccontextmanager
 async def listening(home: Home, server: HostServer, listener: socket.socket) -> AsyncIterator[None]:
-    with closing(server.files):
-        async with serving(server.app, listener, server_context(home)):
+    with closing(server.files), Doorway(listener.dup()) as doorway:
+        server.on_member = doorway.let_in
+        async with serving(server.app, doorway, server_context(home)):
             yield
 
 

@@ -179,3 +179,30 @@ async def test_a_guest_names_the_address_of_a_host_that_is_down(tmp_path):
         with pytest.raises(OperatorError, match=f"does not answer at {invitation.addresses[0]}"):
             async with connect(Membership.for_invitation(hosted.home, invitation)):
                 pass
+
+
+async def test_idle_strangers_give_way_to_new_ones_and_never_displace_a_member(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("node.host.doorway.MAX_STRANGERS", 3)
+    async with hosted_in(tmp_path) as hosted:
+        hub = (await hosted.guest("ada")).hub(None)
+        await hub.create("ada/ours")
+        begun, go_on = asyncio.Event(), asyncio.Event()
+
+        async def held(work):
+            begun.set()
+            await go_on.wait()
+            return work()
+
+        monkeypatch.setattr(hosted.server.files, "_in_turn", held)
+        under_way = asyncio.create_task(hub.resolve("ada/ours"))
+        await begun.wait()
+        strangers = [await asyncio.open_connection(*hosted.premises.bound) for _ in range(8)]
+        assert [await reader.read() for reader, _ in strangers[:5]] == [b""] * 5
+        assert not any(reader.at_eof() for reader, _ in strangers[5:])
+        go_on.set()
+        assert await under_way
+        assert await (await hosted.guest("bob")).repo() == REPO
+        for _, writer in strangers:
+            writer.close()
