@@ -49,7 +49,7 @@ class Background:
 
 
 def locate(home: StrPath | None, target: Target) -> tuple[Path, Target]:
-    """The home and the run, by the same defaults and variables as on the command line."""
+    """The home and the run, with `SWARM_HOME` and `SWARM_JOIN` as on the command line."""
     folder = Path(home or os.environ.get("SWARM_HOME") or DEFAULT_HOME)
     if target == Target():
         target = Target(join=os.environ.get("SWARM_JOIN") or None)

@@ -102,6 +102,7 @@ class Member:
             weights = self._hand_in() if wait else None
         finally:
             self._stop()
+        self._node.outcome.result()  # it may have failed while it saved
         if weights is not None:
             self._trainer.write_weights(weights)
 

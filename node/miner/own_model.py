@@ -23,7 +23,7 @@ from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
 from protocol.training.model.causal_lm import shapes, unflatten
 from protocol.training.model.custom import first_difference
-from protocol.training.steps import InnerTrainer, StepStats
+from protocol.training.steps import NO_STEPS, InnerTrainer, StepStats
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -61,6 +61,8 @@ class OwnTrainer(InnerTrainer):
         raise NotImplementedError("the model's owner takes the steps")
 
     def take_stats(self) -> StepStats:
+        if not self._steps:
+            return NO_STEPS
         loss = float(self._loss) / self._losses if self._losses else math.nan
         stats = StepStats(self._steps, self._steps, loss, math.nan)
         self._steps = self._losses = 0
