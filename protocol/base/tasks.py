@@ -35,10 +35,10 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
         await cancel(*tasks)
 
 
-def in_background(what: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """For a task that nobody awaits, whose failure would otherwise go unseen."""
+def in_background(what: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """For a task that nobody may await, whose failure would otherwise go unseen."""
 
-    def report(task: asyncio.Task[None]) -> None:
+    def report(task: asyncio.Task[T]) -> None:
         if not task.cancelled() and (error := task.exception()):
             log.error("%s has stopped for good; please report this bug", what, exc_info=error)
 

@@ -86,7 +86,8 @@ class PeerChecker:
         while True:
             await follower.joined.wait_for(unchecked)
             for each in unchecked():
-                self._checks[each.seal.ref.digest] = asyncio.create_task(self._check_after(each))
+                check = in_background("the check of one seal's reducers", self._check_after(each))
+                self._checks[each.seal.ref.digest] = check
 
     async def _check_after(self, all_reduce: AllReduce) -> Problems:
         await all_reduce.changed.wait_for(lambda: all_reduce.over)
