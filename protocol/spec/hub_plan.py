@@ -93,6 +93,15 @@ def hub_plan(spec: RunSpec, parameters: int) -> HubPlan:
     return plan
 
 
+def with_seats(spec: RunSpec, parameters: int, seats: int) -> HubPlan:
+    """The launched plan, whose periods peers keep, with the bytes of a roster of another size."""
+    plan, roster = hub_plan(spec, parameters), spec.roster.model_copy(update={"seats": seats})
+    planner = _Planner(spec.model_copy(update={"roster": roster}), parameters)
+    return (
+        planner.with_sampled_totals(plan) if plan.sample_every else planner.with_whole_totals(plan)
+    )
+
+
 def rounds_in(spec: RunSpec, blocks: float) -> int:
     """The fewest rounds that last so long."""
     return math.ceil(blocks / spec.blocks_per_round)
@@ -155,7 +164,12 @@ class _Planner:
             pending_every=self._least_pending,
             uploads_apart=apart,
         )
-        commits = self._an_hour(every) * (2 if apart else 1)
+        return self.with_whole_totals(plan)
+
+    def with_whole_totals(self, plan: HubPlan) -> HubPlan:
+        publish, every = self._publish, plan.commit_every
+        contributions = self._contributions if publish.keep_contributions else 0
+        commits = self._an_hour(every) * (2 if plan.uploads_apart else 1)
         return self._with_totals(
             plan,
             writes=commits + self._an_hour(plan.tag_every),
@@ -178,8 +192,13 @@ class _Planner:
         sample_every = self._period(one_part, daily, self._rounds(_SAMPLE_BLOCKS))
         parts = (daily / self._a_day(sample_every) - self._manifests) // self._sampled_part
         parts = min(max(int(parts), 1), self._parts) if self._publish.keep_contributions else 0
-        sample = self._manifests + parts * self._sampled_part if parts else 0
         plan = HubPlan(every, every, checkpoint_every, pending_every, sample_every, parts, True)
+        return self.with_sampled_totals(plan)
+
+    def with_sampled_totals(self, plan: HubPlan) -> HubPlan:
+        every, sample_every, parts = plan.commit_every, plan.sample_every, plan.sample_parts
+        checkpoint_every = plan.checkpoint_every
+        sample = self._manifests + parts * self._sampled_part if parts else 0
         return self._with_totals(
             plan,
             writes=sum(map(self._an_hour, (every, sample_every, *[checkpoint_every] * 2))),

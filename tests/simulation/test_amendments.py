@@ -221,6 +221,16 @@ def test_more_seats_hold_from_their_round():
     assert simulate(story, validators=1, miners=3, spec={"roster": {"seats": 2}}) == [2, 3]
 
 
+def test_seats_that_would_break_the_hubs_budget_are_refused():
+    async def story(world):
+        with pytest.raises(OperatorError, match="with 256 seats the Hub would get"):
+            await amend_as_owner(world, from_round=2, seats=256)
+        assert not world.run.amendments
+
+    spec = {"roster": {"seats": 2}, "publish": {"gb_per_day": 0.7}}
+    simulate(story, validators=1, miners=0, spec=spec)
+
+
 def test_a_version_1_run_takes_no_amendment_that_its_nodes_could_not_read():
     async def story(world):
         with pytest.raises(OperatorError, match="version 1 run's learning_rate cannot be amended"):

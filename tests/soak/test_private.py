@@ -10,6 +10,8 @@ import pytest
 import yaml
 
 from node import api
+from node.owner.data.folder import read_manifest
+from node.owner.data.prepare import prepare
 from tests.rig.forks import inside
 from tests.rig.netns import Network, lacking
 from tests.rig.private import PrivateRun
@@ -120,6 +122,19 @@ def test_an_invited_validator_can_be_made_a_coordinator(run):
     first = int(re.search(r"from round (\d+)", said)[1])
     run.wait(lambda: all(run.succeeded(name, first - 1) for name in MINERS), "its verdicts")
     assert run.json("nat", "explain", run.status("nat")["uid"])["rounds"][-1]["validator"] == hotkey
+
+
+def test_the_host_amends_the_data_and_guests_fetch_it(run):
+    (run.folder / "more.txt").write_text(" ".join(map(hex, range(40_000))))
+    prepare([str(run.folder / "more.txt")], run.folder / "more")
+    (shard,) = read_manifest(run.folder / "more").train
+
+    said = run.command("host", "amend", "--data", run.folder / "more")
+
+    first = int(re.search(r"from round (\d+)", said)[1])
+    run.wait(lambda: all(run.succeeded(name, first - 1) for name in MINERS), "a round on it")
+    fetched = [each.read_bytes() for each in (run.folder / "nat").rglob(shard.file)]
+    assert (run.folder / "more" / shard.file).read_bytes() in fetched
 
 
 def test_every_command_of_an_observer_works_in_a_guests_home(run):

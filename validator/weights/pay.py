@@ -33,7 +33,9 @@ def shares(spec: RunSpec, history: History, neurons: Sequence[Neuron]) -> dict[i
     return weights | {owner: weights.get(owner, 0.0) + burn}
 
 
-def pay(config: IncentiveSpec, history: History, record: Record, *, is_trusted: bool = False) -> float:
+def pay(
+    config: IncentiveSpec, history: History, record: Record, *, is_trusted: bool = False
+) -> float:
     """The moving average of its believed work, in tokens a round."""
     memory = config.memory_rounds * history.period
     decay, total = 1 - 1 / memory, 0.0

@@ -1,17 +1,20 @@
 """Changing a run from a future round, rolling it back, and taking it over."""
 
 import asyncio
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 
 from node.owner.launching.launch import revise
-from node.owner.launching.limits import check_limits
+from node.owner.launching.limits import check_limits, check_seats
 from protocol.base.errors import NotFoundError, OperatorError, UnavailableError
 from protocol.base.interfaces import Chain, Hotkey, Hub
 from protocol.commitments import Pin
 from protocol.messages import Amendment, Amendments, Anchor, anchor_of, open_signed, sign
 from protocol.run import Run
 from protocol.state.archive import LAST_AMENDMENTS, Archive, amendments_path
+from protocol.state.frozen_base import model_config
+from protocol.training.model.causal_lm import shapes
 
 FINALITY_BLOCKS = 50
 NOTICE_ROUNDS = 2
@@ -103,6 +106,9 @@ async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: 
         coordinators = list(amendment.coordinators or spec.coordinators)
         roster = spec.roster.model_dump() | {"seats": amendment.seats or spec.roster.seats}
         check_limits(revise(spec, coordinators=coordinators, roster=roster), await chain.rules())
+    if amendment.seats:
+        parameters = sum(map(math.prod, shapes(model_config(run.spec)).values()))
+        check_seats(run.spec, parameters, amendment.seats, (await chain.rules()).block_seconds)
     entries = (*run.amendments, amendment)
     signed = sign(Amendments(run=run.id, hotkey=owner.ss58_address, entries=entries), owner)
     digest = signed.ref.digest

@@ -6,10 +6,12 @@ from protocol.base.errors import OperatorError
 from protocol.base.interfaces import Neuron, SubnetRules
 from protocol.commitments import shortest_round
 from protocol.spec import RunSpec
-from protocol.spec.hub_plan import GB, hub_plan
+from protocol.spec.hub_plan import GB, hub_plan, with_seats
 
 NEWCOMER_ROUNDS = 3
 """One to catch up in, one to train, and one in which that is judged."""
+MODEST_LINK = 500e6
+"""Bits a second: half of what a plan assumes that a coordinator has."""
 DEFAULT_RULES = SubnetRules("", 12.0, 360, 3100, 100, 5000, commit_reveal=True)
 """Those of a new subnet on the real chain."""
 
@@ -97,4 +99,31 @@ def check_budget(spec: RunSpec, parameters: int) -> None:
             f"the least that this run can publish takes {plan.bytes_per_day / GB:.3g} GB a day and "
             f"{plan.bytes_stored / GB:.3g} GB on the Hub; raise publish.gb_per_day and "
             "publish.gb_stored above that"
+        )
+
+
+def check_seats(spec: RunSpec, parameters: int, seats: int, block_seconds: float) -> None:
+    """An amendment moves neither the deadlines nor the Hub's pace. `spec` is as it was launched."""
+    launched = spec.roster.seats
+
+    def problem(count: int) -> str:
+        plan, blocks = with_seats(spec, parameters, count), spec.deadlines.collect
+        link = 8 * count * spec.update.contribution_bytes(parameters) / (blocks * block_seconds)
+        if count > 2 * launched and link > MODEST_LINK:  # a plan holds each transfer twice
+            return (
+                f"a coordinator would need {link / 1e6:,.0f} Mbit/s to fetch every contribution "
+                f"within the {blocks} blocks of deadlines.collect"
+            )
+        if not plan.fits(spec):
+            return (
+                f"the Hub would get {plan.bytes_per_day / GB:.3g} GB a day and hold "
+                f"{plan.bytes_stored / GB:.3g} GB, which is over the run's budget"
+            )
+        return ""
+
+    if seats > launched and (cause := problem(seats)):
+        most = max((n for n in range(launched, seats) if not problem(n)), default=launched)
+        raise OperatorError(
+            f"with {seats} seats {cause}, and an amendment cannot change that; choose {most} or "
+            "fewer, or plan another run and name it as --successor"
         )

@@ -18,11 +18,15 @@ from protocol.state.shard_cache import open_corpus
 from protocol.training.data.shards import MANIFEST_FILE
 
 _TOKENIZER_FILE = "tokenizer.json"
+_TEMPLATE_FILE = "chat_template.jinja"
 _TOKENIZER_LIMIT = 2**27
+_CURE = "fetch that with `node download --out FOLDER`, and prepare the data with --tokenizer FOLDER"
 
 
 async def upload_new_data(run: Run, folder: Path, hub: Hub, scratch: Path) -> NewData:
     """Into a repo of its own, since audits and `node pages` still read the old shards."""
+    if run.spec.has_custom_model:
+        raise OperatorError("this run's members bring their own data; ask them to change it")
     if not is_prepared(folder):
         raise OperatorError(
             f"{folder} is not prepared data; run `node data prepare` with the run's tokenizer"
@@ -42,10 +46,15 @@ async def upload_new_data(run: Run, folder: Path, hub: Hub, scratch: Path) -> Ne
 
 async def _check_tokenizer(run: Run, folder: Path, hub: Hub) -> None:
     archive = Archive(run, hub)
-    ours = await archive.read(await archive.latest(), _TOKENIZER_FILE, _TOKENIZER_LIMIT)
+    commit = await archive.latest()
+    ours = await archive.read(commit, _TOKENIZER_FILE, _TOKENIZER_LIMIT)
     theirs = (folder / TOKENIZER_FOLDER / _TOKENIZER_FILE).read_bytes()
     if json.loads(ours)["model"] != json.loads(theirs)["model"]:
-        raise OperatorError(
-            f"{folder} was prepared with another tokenizer than the run's; fetch that with "
-            "`node download --out FOLDER`, and prepare the data with --tokenizer FOLDER"
-        )
+        raise OperatorError(f"{folder} was prepared with another tokenizer than the run's; {_CURE}")
+    if read_manifest(folder).examples and _TEMPLATE_FILE in await hub.files(run.repo, commit):
+        ours = await archive.read(commit, _TEMPLATE_FILE, _TOKENIZER_LIMIT)
+        file = folder / TOKENIZER_FOLDER / _TEMPLATE_FILE
+        if not file.exists() or ours != file.read_bytes():
+            raise OperatorError(
+                f"{folder} was prepared with another chat template than the run's; {_CURE}"
+            )

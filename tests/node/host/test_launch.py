@@ -7,6 +7,7 @@ import pytest
 from torch import nn
 
 from node import api
+from node.cli.backends import amend
 from node.host.backend import join
 from node.host.hosting import HostSettings, serving_run
 from node.host.members import invite
@@ -14,7 +15,7 @@ from node.host.start import open_premises
 from node.owner.launching.launch import revise
 from node.system.backend import find_run
 from node.system.home import Home
-from node.system.settings import RoleName
+from node.system.settings import RoleName, Target, WalletChoice
 from protocol.base.errors import OperatorError
 from protocol.base.tasks import cancel
 from tests.protocol.clients.p2p.peers import free_port
@@ -47,6 +48,9 @@ async def test_a_restart_keeps_the_run_and_the_address_and_refuses_another_spec(
     invitation = invite(home, "ada", RoleName.MINER, 1)
     async with hosting(home, spec, round_seconds=20):
         first = await run_seen_with(invitation, guest)
+        changes = {"data": tmp_path, "successor": None, "take_over_from": None}
+        with pytest.raises(OperatorError, match="members bring their own data"):
+            await amend(home, changes, None, Target(), WalletChoice())
     for given in (spec, None):
         async with hosting(home, given, round_seconds=20):
             assert (await run_seen_with(invitation, guest)).id == first.id

@@ -2,12 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from node.owner.launching.limits import chain_warnings, check_limits
+from node.owner.launching.limits import chain_warnings, check_limits, check_seats
 from node.stores.ledger import Ledger
 from protocol.base.errors import OperatorError
 from protocol.base.interfaces import Neuron, SubnetRules
 from protocol.commitments import allowance
-from protocol.spec import fit_deadlines
+from protocol.spec import RunSpec, fit_deadlines
+from protocol.spec.hub_plan import hub_plan, with_seats
 from tests.protocol.runs import address, spec_of
 
 FINNEY = SubnetRules(address("owner"), 12.0, 360, 3100, 100, 5000, commit_reveal=True)
@@ -71,3 +72,24 @@ def test_what_would_cost_the_owner_or_the_miners_is_said_at_the_launch(rules, ch
     assert chain_warnings(spec_of(), FINNEY, neurons) == []
     [found] = chain_warnings(spec_of(**changes), replace(FINNEY, **rules), neurons)
     assert warning in found
+
+
+def llama_1b(**fields):
+    return RunSpec(version=2, name="run", model={}, **fields), 1_100_000_000
+
+
+def test_more_seats_are_refused_beyond_what_a_coordinator_can_collect_in_time():
+    run = llama_1b(roster={"seats": 8})
+    check_seats(*run, seats=128, block_seconds=12)
+    with pytest.raises(OperatorError, match=r"need 968 Mbit/s .* choose 132 or fewer"):
+        check_seats(*run, seats=256, block_seconds=12)
+    with pytest.raises(OperatorError, match="choose 16 or fewer"):
+        check_seats(*run, seats=17, block_seconds=0.25)
+
+
+def test_more_seats_are_refused_beyond_the_hubs_budget():
+    run = llama_1b(publish={"gb_per_day": 48, "gb_stored": 190})
+    assert with_seats(*run, seats=64) == hub_plan(*run)
+    check_seats(*run, seats=32, block_seconds=12)
+    with pytest.raises(OperatorError, match=r"over the run's budget.* choose 64 or fewer"):
+        check_seats(*run, seats=128, block_seconds=12)

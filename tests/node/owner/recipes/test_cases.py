@@ -49,7 +49,9 @@ def test_release_1s_names_for_adams_settings_and_a_decays_length_are_followed():
 def test_mups_scales_follow_from_the_base_models_widths(by_width, logits):
     document, normal = read_mapping(CASES / "cerebras-trainer.yaml"), {"name": "normal", "std": 0.4}
     document["trainer"]["init"]["model"] |= {
-        **dict.fromkeys(("initializer", "output_layer_initializer", "embedding_initializer"), normal),
+        **dict.fromkeys(
+            ("initializer", "output_layer_initializer", "embedding_initializer"), normal
+        ),
         **{"mup_base_hidden_size": 8, "mup_base_filter_size": 16.01},
         **{"output_logits_alpha": 2, "scale_output_logits_by_d": by_width},
     }

@@ -1,0 +1,68 @@
+"""The owner gives a LoRA run other chats."""
+
+import pytest
+
+from node.owner.launching.corpus import prepare_data
+from node.owner.launching.new_data import upload_new_data
+from protocol.base.errors import OperatorError
+from protocol.training.data.shards import without_flags
+from protocol.training.trainer import Trainer
+from tests.node.owner.data import chatty
+from tests.simulation import invariants
+from tests.simulation.services import SimHub
+from tests.simulation.test_amendments import amend_as_owner
+from tests.simulation.test_fine_tuning import MODEL, folder  # noqa: F401  (a fixture)
+from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, simulate
+
+
+def lora_run(story, folder, miners):  # noqa: F811
+    inner = {"batch_size": 6, "sequence_length": 64, "optimizer": "adamw", "learning_rate": 0.002}
+    spec = SCREENED | {"model": MODEL, "start_from": str(folder / "base"), "lora": {"r": 4}}
+    spec |= {"data": {"path": str(folder / "out")}, "inner": inner, "publish": {"eval_pages": 2}}
+    options = {"validators": 1, "miners": miners, "step_blocks": SCREENED_STEP_BLOCKS}
+    return simulate(story, spec=spec, data=prepare_data, **options)
+
+
+async def upload(world, scratch):
+    return await upload_new_data(world.run, scratch / "out", SimHub(world, None), scratch)
+
+
+@pytest.mark.soak
+def test_new_chats_are_packed_trained_on_and_proven(folder, tmp_path, monkeypatch):  # noqa: F811
+    chatty.prepare(tmp_path, chatty.write(tmp_path / "new.jsonl", chatty.squares(600)))
+    tokenizer, step, has_new = chatty.tokenizer(), Trainer.step, {}
+
+    async def story(world):
+        def noting(trainer, page, *rest):
+            text = tokenizer.decode(without_flags(page[0].numpy()))
+            has_new.setdefault(world.run.round_at(world.block) + 1, []).append("Square" in text)
+            return step(trainer, page, *rest)
+
+        monkeypatch.setattr(Trainer, "step", noting)
+        world.start_all()
+        await amend_as_owner(world, from_round=3, data=await upload(world, tmp_path))
+        await world.finish_round(4)
+        invariants.check_safety(world)
+        return world.statuses(4), [world.report(number) for number in (2, 3, 4)]
+
+    statuses, reports = lora_run(story, folder, miners=2)
+    assert not any(has_new[2]) and all(has_new[4])
+    assert (statuses["m0"], statuses["m1"]) == ("SUCCESS", "SUCCESS")
+    assert [[check.paid for check in each.receipts] for each in reports] == [[1, 1]] * 3
+    assert all(each.held_out.sources.keys() == {"chats", "prose"} for each in reports)
+
+
+def test_text_or_chats_of_another_template_are_refused(folder, tmp_path):  # noqa: F811
+    text, other = tmp_path / "text", tmp_path / "other"
+    chatty.prepare(text, folder / "prose.txt")
+    template = chatty.TEMPLATES["chatml"].replace("<|im_start|>", "<|user|>")
+    chatty.prepare(other, folder / "chats.jsonl", template=template)
+
+    async def story(world):
+        with pytest.raises(OperatorError, match="be of its kind"):
+            await upload(world, text)
+        with pytest.raises(OperatorError, match="another chat template"):
+            await upload(world, other)
+        assert list(world.repos) == [world.run.repo]
+
+    lora_run(story, folder, miners=0)
