@@ -144,8 +144,10 @@ class Validator:
             announcements = await self.steps.inbox.gather(round, base.message)
             await self.steps.coordinator.take_turn(round, announcements, self.records.history)
 
-        coordinating = both(take_turn(), self.steps.voter.vote(round))
-        return (await both(coordinating, self.peer.follower.follow(round)))[1]
+        async def coordinate() -> None:
+            await both(take_turn(), self.steps.voter.vote(round))
+
+        return (await both(coordinate(), self.peer.follower.follow(round)))[1]
 
     async def _observe(self, checker: PeerChecker, round: Round) -> Problems:
         """Note who announces, and after the close probe who is alive."""
@@ -168,8 +170,12 @@ class Validator:
     ) -> tuple[Manifests, list[Verdict]]:
         """Also returns the manifests of those whom we pay although the seal leaves them out."""
         view, announcements = self.peer.view, self.steps.inbox.noted(round)
+
+        async def check_peers() -> tuple[Problems, list[str]]:
+            return await both(checker.reducers(seal), checker.followers(seal, probes))
+
         (reducers, followers), upheld = await both(
-            both(checker.reducers(seal), checker.followers(seal, probes)),
+            check_peers(),
             self.steps.appeals.hear(
                 seal.message, base.message, announcements, self.records.history
             ),

@@ -1,4 +1,8 @@
-"""Running coroutines side by side, and waiting for a condition on the event loop's state."""
+"""Running coroutines side by side, and waiting for a condition on the event loop's state.
+
+Await `all_of`, `both` and `first_of` where they are called. Made into a task that is cancelled
+before its first step, they would drop their coroutines without ever having started them.
+"""
 
 import asyncio
 import logging

@@ -68,6 +68,7 @@ def test_a_bad_bundle_costs_only_its_miner(fault):
     ("version", "error", "text"),
     [(2, NotFoundError, "is for validators"), (1, RefusedError, "takes no parts requests")],
 )
+@pytest.mark.filterwarnings("error")  # it ends as validators begin to agree, before a first step
 def test_a_bundle_is_as_private_as_its_parts_and_unknown_to_version_1(version, error, text):
     async def story(world):
         owner, other = world.miners

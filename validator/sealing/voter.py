@@ -7,7 +7,7 @@ outvote each other. Where judgements may differ, each validator's own decides wh
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from protocol.base.errors import InvalidError, NotFoundError, RefusedError, UnavailableError
@@ -91,12 +91,13 @@ class Voter:
         ):
             # In a slot that began before this process did, we may have voted already.
             slots = (e for e in round.slots if e.hotkey != me and e.start >= self._started)
-            voting = all_of(*(self._vote_in(round, slot) for slot in slots))
-            await first_of(voting, self._settled(round))
+            await first_of(self._vote_in_each(round, slots), self._settled(round))
 
-    async def _settled(self, round: Round) -> list[None]:
+    async def _vote_in_each(self, round: Round, slots: Iterable[Slot]) -> None:
+        await all_of(*(self._vote_in(round, slot) for slot in slots))
+
+    async def _settled(self, round: Round) -> None:
         await self._view.settle(round)
-        return []
 
     async def _vote_in(self, round: Round, slot: Slot) -> None:
         key, view = (round.number, slot.hotkey), self._view
