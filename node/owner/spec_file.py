@@ -43,6 +43,8 @@ def validate_spec(document: object, source: str) -> RunSpec:
     # A section whose every line is commented out reads as null.
     sections = {key for key, kind in _fields(RunSpec).items() if _fields(kind)}
     given = {k: v for k, v in document.items() if v is not None or k not in sections}
+    if given.get("version") in ("1", "2"):  # like any other number in quotes
+        given["version"] = int(given["version"])
     try:
         spec = RunSpec.model_validate(given)
     except ValidationError as error:

@@ -124,6 +124,10 @@ def test_a_mistake_in_a_spec_names_the_file_the_key_and_the_cure(addition, messa
     assert message in str(refusal.value)
 
 
+def test_a_version_in_quotes_is_that_version():
+    assert parse_spec(f'{SPEC}version: "2"'.encode(), "run.yaml").version == 2
+
+
 def test_a_model_config_is_not_taken_for_a_spec():
     with pytest.raises(OperatorError, match=r"not a run spec.*node init"):
         load_spec(SAMPLES / "llama-1b.config.json")
