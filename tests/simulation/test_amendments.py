@@ -210,7 +210,9 @@ def test_a_new_owner_takes_the_run_over_with_its_amendments_and_the_old_has_no_s
     simulate(story, miners=1)
 
 
-def test_more_seats_hold_from_their_round():
+def test_more_seats_hold_from_their_round_and_nodes_log_the_change(caplog):
+    caplog.set_level("INFO")
+
     async def story(world):
         world.start_all()
         await amend_as_owner(world, from_round=2, seats=3)
@@ -219,6 +221,7 @@ def test_more_seats_hold_from_their_round():
         return [len(world.seal(number).roster) for number in (1, 2)]
 
     assert simulate(story, validators=1, miners=3, spec={"roster": {"seats": 2}}) == [2, 3]
+    assert caplog.messages.count("the owner has amended the run from round 2: seats 3") == 4
 
 
 def test_seats_that_would_break_the_hubs_budget_are_refused():

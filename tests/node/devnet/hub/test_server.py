@@ -26,6 +26,16 @@ async def created(url):
     return hub
 
 
+async def test_a_commit_is_flushed_before_it_is_answered(tmp_path, monkeypatch):
+    flushed = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+    async with serve_hub(tmp_path) as (_, url):
+        await (await created(url)).commit(REPO, {"a": b"data"}, "Add")
+        files = [path for path in tmp_path.rglob("*") if path.is_file()]
+        assert "refs.json" in {path.name for path in files}
+        assert {path.stat().st_ino for path in files} <= flushed
+
+
 async def test_repos_tags_and_grants_survive_a_restart(tmp_path):
     async with serve_hub(tmp_path, organizations={"ada": "ada"}) as (server, url):
         server.grant(REPO, "bob")

@@ -13,6 +13,7 @@ from node.owner.data.passages import read_passages
 from node.owner.data.prepare import prepare
 from node.owner.data.sources import list_files
 from protocol.base.errors import OperatorError
+from tests.node.owner.data import chatty
 
 CASES = Path(__file__).parents[3] / "cases"
 TEXTS = ['Said "so", once;\n\ntwice', "  café\tau lait  "]
@@ -109,3 +110,10 @@ def test_structure_that_we_cannot_read_is_named_and_can_be_taken_as_text(
     with pytest.raises(OperatorError, match=cause):
         texts(tmp_path / name)
     assert texts(tmp_path / name, as_text=True) == [content]
+
+
+def test_an_array_of_instructions_is_read_as_chats_and_each_source_says_how(tmp_path):
+    said = chatty.prepare(tmp_path, CASES / "records.json", CASES / "rows.csv", "--weights", "1,1")
+    assert "as JSON (Alpaca)" in said and "as a table" in said
+    rows = (chatty.tokenizer().decode(each["ids"]) for each in chatty.shown(tmp_path))
+    assert not any('"instruction"' in row for row in rows)

@@ -8,6 +8,7 @@ import pytest
 from node.owner.recipes.architecture import build
 from node.owner.recipes.inspection import inspect
 from node.owner.recipes.readers import read_mapping, read_recipe, read_source
+from node.system.logs import last_words
 from protocol.base.errors import OperatorError
 from protocol.training.model.causal_lm import parse_config
 from protocol.training.model.model_files import load_weights
@@ -87,6 +88,12 @@ def test_the_spec_that_we_write_for_a_full_dump_is_one_that_we_read(tmp_path):
 def test_a_huge_count_is_refused_before_it_is_expanded(name, what):
     with pytest.raises(OperatorError, match=f"it has over [0-9]+ {what}"):
         inspect(str(CASES / f"{name}.json"))
+
+
+def test_a_key_cannot_drive_the_terminal_through_the_last_error():
+    with pytest.raises(OperatorError, match="unknown key") as refusal:
+        inspect(str(CASES / "escape-in-key.yaml"))
+    assert last_words(str(refusal.value)).isprintable()
 
 
 def test_a_loss_that_was_never_finite_is_shown():
