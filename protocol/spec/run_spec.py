@@ -155,7 +155,7 @@ class RunSpec(StrictModel):
     """Patterns of the names of parameters that do not train."""
     base: BaseSpec = BaseSpec()
     sharding: bool = False
-    """Miners use all of their GPUs as one, with sharded state, unless they say otherwise."""
+    """The model is meant for several GPUs, so a miner that leaves some idle is warned."""
     data: DataSpec = DataSpec()
     inner: InnerConfig = InnerConfig()
     schedule: RateSchedule = RateSchedule()
