@@ -10,6 +10,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from node.owner.launching.corpus import open_folder, prepare_data
 from node.owner.launching.launch import first_model
 from node.owner.planning.builder import Choices, draft_spec
 from node.owner.planning.fleet import Fleet
+from node.owner.planning.planner import FEWEST_ROUNDS, STEPS_A_ROUND
 from protocol.state.frozen_base import model_config
 from protocol.training.data.shards import UNTRAINED
 from protocol.training.evaluator import Evaluator
@@ -35,8 +38,8 @@ from protocol.training.trainer import Trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINERS, RANK, ROWS, LENGTH = 2, 8, 2, 128
-RATES = (1e-3, 3e-3)
-"""Each side gets the better."""
+RATES = (1.5e-3, 3e-3, 6e-3)
+"""Each side gets its best."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,15 @@ class Case:
     rounds: int
     steps: int
     """Of each miner in a round."""
-    held_out_pages: int
+    held_out_pages: int = 32
+    """All that there are."""
+
+
+CASES = [
+    *(Case(rate, FEWEST_ROUNDS, 6) for rate in RATES),
+    # The shortest run that `node plan` writes. A longer run does not want a higher rate.
+    *(Case(rate, FEWEST_ROUNDS, STEPS_A_ROUND) for rate in RATES[:2]),
+]
 
 
 @dataclass
@@ -163,10 +174,9 @@ def trl(setup: Setup, case: Case, folder: Path, between: Callable[[], object]) -
             outcome.seconds.append(time.process_time() - self.began)
             between()
 
-    class Counting(SFTTrainer):
-        def training_step(self, model: Any, inputs: Any, *more: Any) -> Tensor:
-            outcome.tokens.append(inputs["input_ids"].numel())  # Its batches have no padding.
-            return super().training_step(model, inputs, *more)
+    def counted(rows: list[dict[str, Any]]) -> Any:
+        outcome.tokens.append(sum(len(row["input_ids"]) for row in rows))
+        return collate(rows)
 
     settings = SFTConfig(
         str(folder / "trl"),
@@ -185,14 +195,16 @@ def trl(setup: Setup, case: Case, folder: Path, between: Callable[[], object]) -
         disable_tqdm=True,
     )
     lora = LoraConfig("CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
-    trainer = Counting(
+    trainer = SFTTrainer(
         MODEL,
         settings,
         train_dataset=Dataset.from_list(records),
         peft_config=lora,
         callbacks=[Stopwatch()],
     )
+    collate, trainer.data_collator = trainer.data_collator, counted
     trainer.train()
+    del outcome.tokens[len(outcome.seconds) :]  # Its loader reads ahead.
     trainer.model.save_pretrained(folder / "trl")
     outcome.loss = setup.loss(load_weights(setup.model, folder / "trl"))
     return outcome
@@ -207,45 +219,52 @@ def measure(case: Case) -> dict[str, Outcome]:
         return found
 
 
+def summarise(results: list[tuple[Case, Any]]) -> dict[str, Any]:
+    """Of the cases of one length."""
+    best, speeds = {}, {}
+    for who in ("swarm", "TRL"):
+        outcomes = [found[who] for _, found in results]
+        best[who] = min(outcome["loss"] for outcome in outcomes)
+        speeds[who] = [
+            tokens / seconds
+            for outcome in outcomes
+            for tokens, seconds in zip(outcome["tokens"], outcome["seconds"], strict=True)
+        ]
+    return {
+        "steps a round": results[0][0].steps,
+        "loss over TRL's": best["swarm"] / best["TRL"],
+        "a miner's tokens a second": report.Spread.of(speeds["swarm"]),
+        "TRL's": report.Spread.of(speeds["TRL"]),
+        "ratio": report.ratio(speeds["swarm"], speeds["TRL"]),
+    }
+
+
 def main() -> None:
     args = report.parser(__doc__).parse_args()
     torch.set_num_threads(1)
     cache = report.Cache("fine_tuning", args.fresh)
-    cases = [Case(rate, 4, 6, 12) for rate in RATES]
-    cases = [Case(RATES[0], 1, 3, 1)] if args.quick else cases
-    results = [(case, cache.get(case, lambda case=case: measure(case))) for case in cases]
+    cases = [Case(RATES[0], 1, 3, 1)] if args.quick else CASES
+    results = [(case, cache.get(case, partial(measure, case))) for case in cases]
     losses = [
         {
-            "who": who,
+            "steps a round": case.steps,
             "rate": case.rate,
+            "who": who,
             "tokens": sum(outcome["tokens"]),
             "held-out loss": outcome["loss"],
         }
         for case, found in results
         for who, outcome in found.items()
     ]
-    best = {
-        who: min(row["held-out loss"] for row in losses if row["who"] == who)
-        for who in ("swarm", "TRL")
-    }
-    speeds = {
-        who: [
-            tokens / seconds
-            for _, found in results
-            for tokens, seconds in zip(found[who]["tokens"], found[who]["seconds"], strict=True)
-        ]
-        for who in best
-    }
-    summary = {
-        "loss over TRL's": best["swarm"] / best["TRL"],
-        "a miner's tokens a second": report.Spread.of(speeds["swarm"]),
-        "TRL's": report.Spread.of(speeds["TRL"]),
-        "ratio": report.ratio(speeds["swarm"], speeds["TRL"]),
-    }
+    lengths = groupby(results, lambda result: result[0].steps)
     tables = {
         "At equal tokens": losses,
-        "Each at its better rate, on one core": [summary],
-        "Averaging the factors": results[0][1]["swarm"]["averaging"],
+        "Each at its best rate, on one core": [summarise(list(each)) for _, each in lengths],
+        "Averaging the factors": [
+            {"steps a round": case.steps} | row
+            for case, found in results
+            for row in found["swarm"]["averaging"]
+        ],
     }
     report.publish("fine_tuning", tables, args)
 

@@ -6,7 +6,7 @@ source or the owner states is kept, and the rest is chosen around it.
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from node.owner.planning import pace, training
@@ -131,6 +131,9 @@ def _first_choices(codec: str, request: Request) -> Document:
     inner = training.inner_defaults(request.size, request.context, _is_pretrained(request))
     if request.stated.get("lora"):
         inner["learning_rate"] = training.LORA_RATE
+    if _is_fine_tuning(request):
+        # Its few rounds each go most of the way, and momentum would carry the weights beyond.
+        update = replace(update, outer_momentum=0.0)
     if request.chats:
         inner["sequence_length"] = request.chats.sequence_length
     if is_first_version and (inner | _section(request.stated, "inner"))["optimizer"] == "muon":
@@ -239,6 +242,10 @@ def _usual_tokens(request: Request) -> int:
 
 def _is_pretrained(request: Request) -> bool:
     return bool(request.stated.get("start_from"))
+
+
+def _is_fine_tuning(request: Request) -> bool:
+    return _is_pretrained(request) and bool(request.chats or request.stated.get("lora"))
 
 
 def _stated_blocks(request: Request) -> int | None:

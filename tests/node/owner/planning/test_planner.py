@@ -12,7 +12,7 @@ from node.owner.planning.cautions import cautions
 from node.owner.planning.fleet import Fleet
 from node.owner.planning.forecast import Corpus, Forecast
 from node.owner.planning.hardware import CARDS
-from node.owner.planning.planner import Request, plan_run
+from node.owner.planning.planner import Chats, Request, plan_run
 from node.owner.recipes.recipe import StepSchedule
 from node.system.home import Home
 from protocol.base.errors import OperatorError
@@ -23,7 +23,7 @@ from tests.protocol.runs import address
 CROWD = Fleet(64, CARDS["h100"], link=20)
 
 
-def planned(fleet=CROWD, tokens=100e9, width=2048, layers=22, theirs=None, **stated):
+def planned(fleet=CROWD, tokens=100e9, width=2048, layers=22, theirs=None, chats=None, **stated):
     """By default a Llama of about 1.1B."""
     vocab_size = 32000 if width > 256 else 256
     model = {
@@ -36,7 +36,7 @@ def planned(fleet=CROWD, tokens=100e9, width=2048, layers=22, theirs=None, **sta
     }
     size = ModelSize.of(model, width * (2 * vocab_size + layers * 43 * width // 4))
     stated = {"name": "run", "model": model} | stated
-    return plan_run(Request(size, 2048, fleet, stated, tokens, theirs))
+    return plan_run(Request(size, 2048, fleet, stated, tokens, theirs, chats=chats))
 
 
 def warned(plan, words, corpus=None):
@@ -184,3 +184,19 @@ def test_the_devnet_slows_a_planned_pace_that_a_laptop_cannot_keep(tmp_path):
     spec, keys = planned(Fleet(2), 1e9, width=512, layers=4).spec, Keys(Home(tmp_path))
     assert fit_to_devnet(spec, keys).deadlines.slot > 4 * spec.deadlines.slot
     assert fit_to_devnet(spec, keys, block_seconds=12).deadlines == spec.deadlines
+
+
+@pytest.mark.parametrize(
+    ("given", "momentum"),
+    [
+        ({}, 0.6),
+        ({"chats": Chats(10**9, 1024)}, 0.6),
+        ({"start_from": "a/b"}, 0.6),
+        ({"start_from": "a/b", "chats": Chats(10**9, 1024)}, 0),
+        ({"start_from": "a/b", "lora": {"r": 8}}, 0),
+        ({"start_from": "a/b", "lora": {"r": 8}, "update": {"outer_momentum": 0.3}}, 0.3),
+    ],
+)
+def test_only_fine_tuning_goes_without_outer_momentum(given, momentum):
+    update = {"codec": "dense"} | given.get("update", {})
+    assert planned(**given | {"update": update}).spec.update.outer_momentum == momentum
