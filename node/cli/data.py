@@ -12,6 +12,8 @@ from node.cli.display import printable, show_rows, show_wrapped
 from node.system.logs import set_up_logging
 from protocol.base.errors import OperatorError
 
+_SHARD_TOKENS = 2**26
+
 app = typer.Typer(help="Work with training data.", no_args_is_help=True)
 
 
@@ -60,8 +62,9 @@ def prepare(
         float | None,
         typer.Option(help="The share of text to hold out; by default 0.05, up to about 4 MiB."),
     ] = None,
-    shard_tokens: Annotated[int, typer.Option(min=2**10, max=2**29, help="Tokens in a shard.")] = 2
-    ** 26,
+    shard_tokens: Annotated[
+        int, typer.Option(min=2**10, max=2**29, help="Tokens in a shard.")
+    ] = _SHARD_TOKENS,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Start afresh, replacing the folder's shards.")
     ] = False,
@@ -70,8 +73,7 @@ def prepare(
     from node.owner.data import mixing, summary
     from node.owner.data.chats.named import named_template
     from node.owner.data.formats import Reading
-    from node.owner.data.prepare import Settings, prepare_source
-    from node.owner.data.resume import read_counts
+    from node.owner.data.prepare import Settings
     from node.owner.planning.wording import parse_count
 
     set_up_logging()
@@ -87,16 +89,11 @@ def prepare(
         max_length=max_length,
         skip_bad=skip_bad,
     )
-    skipped, kinds = list[str](), list[str]()
-    if shares or mixing.needs_mixing(sources, out, settings):
-        index = mixing.prepare_mixture(sources, shares, out, settings, overwrite, skipped, kinds)
-    else:
-        index = prepare_source(sources, out, settings, overwrite, skipped, kinds)
-    counts = read_counts(out)
-    show_rows(summary.describe(index, counts, tokenizer, skipped, kinds))
-    for warning in summary.warnings(counts, kinds):
+    prepared = mixing.prepare_corpus(sources, shares, out, settings, overwrite)
+    show_rows(summary.describe(prepared, tokenizer))
+    for warning in summary.warnings(prepared.counts, prepared.kinds):
         show_wrapped(warning, "Warning: ")
-    show_wrapped(summary.next_step(index, out))
+    show_wrapped(summary.next_step(prepared.manifest, out))
 
 
 @app.command()

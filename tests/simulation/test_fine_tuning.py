@@ -1,11 +1,13 @@
-"""LoRA on a mixture of chats and text, in the real loops."""
+"""LoRA and frozen parameters on a mixture of chats and text, in the real loops."""
 
+import asyncio
 import json
 import random
 
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load, load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 
 from node.devnet.demo.results import sample, write_held_out
@@ -28,6 +30,8 @@ from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, SPEC, simulat
 
 MODEL = SPEC["model"] | {"vocab_size": chatty.VOCAB, "max_position_embeddings": 64}
 MODEL |= {"initializer_range": 0.2}
+INNER = {"batch_size": 6, "sequence_length": 64, "optimizer": "adamw", "learning_rate": 0.002}
+NODES = {"validators": 1, "miners": 2, "step_blocks": SCREENED_STEP_BLOCKS}
 LAST = 3
 
 
@@ -56,17 +60,15 @@ def world(folder):
         await world.finish_round(LAST)
         return world
 
-    inner = {"batch_size": 6, "sequence_length": 64, "optimizer": "adamw", "learning_rate": 0.002}
     spec = SCREENED | {
         "model": MODEL,
         "start_from": str(folder / "base"),
         "lora": {"r": 4},
         "data": {"path": str(folder / "out")},
-        "inner": inner,
+        "inner": INNER,
         "publish": {"eval_pages": 2, "checkpoint_every": 1},
     }
-    options = {"validators": 1, "miners": 2, "step_blocks": SCREENED_STEP_BLOCKS}
-    return simulate(story, spec=spec, data=prepare_data, **options)
+    return simulate(story, spec=spec, data=prepare_data, **NODES)
 
 
 def newest(world):
@@ -146,3 +148,40 @@ async def test_the_base_is_fetched_once_and_only_as_the_spec_names_it(world, tmp
     monkeypatch.delitem(newest(world), "adapter_config.json")
     with pytest.raises(OperatorError, match="leave out --adapter"):
         await save_checkpoint(hub, run.repo, "main", tmp_path / "adapter", adapter=True)
+
+
+@pytest.mark.soak
+def test_a_run_with_frozen_parameters_changes_all_the_others_and_only_those(folder, tmp_path):
+    async def story(world):
+        await world.reach(world.ledger.head)
+        for node in (*world.validators, *world.miners):
+            node.start()
+        await world.finish_round(LAST)
+        return world
+
+    spec = SCREENED | {
+        "model": MODEL,
+        "start_from": str(folder / "base"),
+        "freeze": ["embed_tokens", "mlp"],
+        "data": {"path": str(folder / "out")},
+        "inner": INNER,
+        "update": {"outer_momentum": 0},
+        "publish": {"eval_pages": 2, "checkpoint_every": 1},
+    }
+    world = simulate(story, spec=spec, data=prepare_data, **NODES)
+    assert [world.statuses(LAST)[name] for name in ("m0", "m1")] == ["SUCCESS"] * 2
+    reports = [world.report(round) for round in range(1, LAST + 1)]
+    assert {check.paid for report in reports for check in report.receipts} == {1}
+    assert {audit.passed for report in reports for audit in report.audits} == {True}
+    assert reports[-1].held_out.loss < reports[0].held_out.loss
+
+    hub = SimHub(world, None)
+    observer = asyncio.run(observe(world.run, hub, SimChain(world, world.miners[0])))
+    assert asyncio.run(verify(observer, LAST, tmp_path)).outcome == "same"
+    asyncio.run(save_checkpoint(hub, world.run.repo, "main", tmp_path / "whole"))
+    before, after = (
+        load_file(at / "model.safetensors") for at in (folder / "base", tmp_path / "whole")
+    )
+    kept = {name for name in before if torch.equal(before[name], after[name])}
+    assert kept == {name for name in before if "embed_tokens" in name or ".mlp." in name}
+    assert load(newest(world)["trained.safetensors"]).keys() == before.keys() - kept

@@ -20,6 +20,7 @@ from node.owner.data.passages import Split
 from node.owner.data.prepare import Settings, claimed, prepare_source
 from node.owner.data.resume import Counts, Job, open_resume_point, read_counts
 from node.owner.data.sources import list_files
+from node.owner.data.summary import Prepared
 from node.owner.data.tokenizer import load_encoder
 from protocol.base.errors import OperatorError
 from protocol.base.files import write_atomically
@@ -56,7 +57,23 @@ def parse_weights(text: str, sources: int) -> list[float]:
     return [each / sum(weights) for each in weights]
 
 
-def needs_mixing(sources: Sequence[str], out: Path, settings: Settings) -> bool:
+def prepare_corpus(
+    sources: Sequence[str],
+    weights: Sequence[float] | None,
+    out: Path,
+    settings: Settings,
+    overwrite: bool,
+) -> Prepared:
+    """Mixed if the sources have weights or need it, and otherwise one after the other."""
+    skipped, kinds = list[str](), list[str]()
+    if weights or _needs_mixing(sources, out, settings):
+        index = _prepare_mixture(sources, weights, out, settings, overwrite, skipped, kinds)
+    else:
+        index = prepare_source(sources, out, settings, overwrite, skipped, kinds)
+    return Prepared(index, read_counts(out), skipped, kinds)
+
+
+def _needs_mixing(sources: Sequence[str], out: Path, settings: Settings) -> bool:
     """Whether sources without weights, one after the other, would fill different shards."""
     if not 1 < len(sources) <= MAX_SOURCES:
         return False
@@ -67,14 +84,14 @@ def needs_mixing(sources: Sequence[str], out: Path, settings: Settings) -> bool:
     return is_large and min(sizes) >= _LEAST_SOURCE_BYTES and len(set(names)) == len(names)
 
 
-def prepare_mixture(
+def _prepare_mixture(
     sources: Sequence[str],
     weights: Sequence[float] | None,
     out: Path,
     settings: Settings,
-    overwrite: bool = False,
-    skipped: list[str] | None = None,
-    kinds: list[str] | None = None,
+    overwrite: bool,
+    skipped: list[str],
+    kinds: list[str],
 ) -> ShardIndex:
     """`weights` are shares of the tokens. With none, each source has its own size."""
     listed = [list_files([source], out) for source in sources]

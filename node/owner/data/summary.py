@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.filesize import decimal
 
@@ -13,9 +14,17 @@ FULL_OF_QUOTES = 0.1
 """The share of passages or examples from which quoted special tokens look like a mistake."""
 
 
-def describe(
-    index: ShardIndex, counts: Counts, tokenizer: str, skipped: list[str], kinds: list[str]
-) -> dict[str, str]:
+class Prepared(NamedTuple):
+    manifest: ShardIndex
+    counts: Counts
+    skipped: list[str]
+    """Files that are not text."""
+    kinds: list[str]
+    """How each of the others was read."""
+
+
+def describe(prepared: Prepared, tokenizer: str) -> dict[str, str]:
+    index, counts, skipped, kinds = prepared
     rows = {"Tokenizer": f"{tokenizer}, a vocabulary of {index.vocab_size:,}"}
     if kinds:
         rows["Read"] = ", ".join(f"{n:,} file(s) as {kind}" for kind, n in Counter(kinds).items())

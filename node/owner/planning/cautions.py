@@ -81,7 +81,7 @@ def _miners(plan: Plan) -> Iterator[str]:
     request, miners = plan.request, plan.miners
     if request.fleet.miners > miners:
         yield f"Only {miners} of {request.fleet.miners} miners get a seat; raise roster.seats."
-    best, tokens = plan, request.tokens or plan.tokens
+    best, tokens = plan, _wanted_tokens(plan)
     while best.efficiency < ENOUGH_EFFICIENCY and best.miners > 1 and tokens:
         fleet = replace(request.fleet, miners=best.miners // 2)
         best = _replan(plan, "roster", "rounds", fleet=fleet, tokens=tokens)
@@ -95,7 +95,7 @@ def _miners(plan: Plan) -> Iterator[str]:
 
 def _round(plan: Plan) -> Iterator[str]:
     fleet, blocks = plan.request.fleet, plan.spec.blocks_per_round
-    if not (tokens := plan.request.tokens or plan.tokens):
+    if not (tokens := _wanted_tokens(plan)):
         return
     dropped = ("blocks_per_round", "deadlines", "rounds")
     if _has_own_pace(plan):
@@ -135,9 +135,12 @@ def _data(plan: Plan, corpus: Corpus | None) -> Iterator[str]:
     if corpus is None:
         return
     if plan.tokens > MOST_EPOCHS * corpus.tokens:
+        is_shortest = (plan.spec.rounds or 0) <= FEWEST_ROUNDS
+        cure = "lower rounds" if "rounds" in plan.request.stated else "lower --tokens"
         yield (
             f"The run reads its data {plan.tokens / corpus.tokens:,.0f} times, and beyond about "
-            f"{MOST_EPOCHS} little is gained; add data, or lower --tokens."
+            f"{MOST_EPOCHS} little is gained; add data, or "
+            f"{'take fewer or slower miners' if is_shortest else cure}."
         )
     read = min(plan.tokens_per_second * WINDOW_BLOCKS * BLOCK_SECONDS, plan.tokens / plan.miners)
     held = WINDOW_SHARDS * corpus.shard_tokens
@@ -148,6 +151,14 @@ def _data(plan: Plan, corpus: Corpus | None) -> Iterator[str]:
             f"{read / held:.1f} times before it moves on; prepare the data with "
             f"--shard-tokens {better}."
         )
+
+
+def _wanted_tokens(plan: Plan) -> float:
+    """Even the fewest rounds may take far more than a corpus of chats is worth."""
+    request = plan.request
+    if request.chats and "rounds" not in request.stated:
+        return request.tokens or training.EPOCHS * request.chats.tokens
+    return request.tokens or plan.tokens
 
 
 def _has_own_pace(plan: Plan) -> bool:

@@ -106,7 +106,10 @@ def _add_adapters(model: PreTrainedModel, lora: LoraConfig) -> None:
             inject_adapter_in_model(peft_config(lora), model)
     except ValueError as error:
         cause = " ".join(str(error).split())[:200]
-        raise OperatorError(f"lora.target_modules does not fit this model: {cause}") from None
+        raise OperatorError(
+            f"lora.target_modules does not fit this model ({cause}); give all-linear, or a list "
+            "such as [q_proj, v_proj]. One name alone is a regular expression for the whole name"
+        ) from None
     for name, layer in adapted_layers(model).items():
         if layer.get_base_layer() in edges:
             raise OperatorError(

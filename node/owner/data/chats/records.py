@@ -72,7 +72,7 @@ def parse(record: Record) -> Chat | Completion:
             raise BadRecordError("'prompt' and 'completion' must both be text, or both be messages")
         prompt, given = values["prompt"], values["prompt"] + values["completion"]
     elif record.form == "Alpaca":
-        asked = "\n\n".join(filter(None, (_text(values, "instruction"), _text(values, "input"))))
+        asked = "\n\n".join(filter(str.strip, (_text(values, k) for k in ("instruction", "input"))))
         given = [{"role": "user", "content": asked}]
         given.append({"role": "assistant", "content": _answer(values, "output")})
     else:
@@ -135,7 +135,7 @@ def _text(values: dict[str, Any], key: str) -> str:
 
 
 def _answer(values: dict[str, Any], key: str) -> str:
-    if not (text := _text(values, key)):
+    if not (text := _text(values, key)).strip():
         raise BadRecordError(f"{key!r} is empty")
     return text
 

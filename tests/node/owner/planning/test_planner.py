@@ -200,3 +200,10 @@ def test_the_devnet_slows_a_planned_pace_that_a_laptop_cannot_keep(tmp_path):
 def test_only_fine_tuning_goes_without_outer_momentum(given, momentum):
     update = {"codec": "dense"} | given.get("update", {})
     assert planned(**given | {"update": update}).spec.update.outer_momentum == momentum
+
+
+def test_miners_that_outrun_their_chats_are_told_to_be_fewer_and_not_to_run_longer():
+    plan = planned(tokens=None, chats=Chats(10**7, 1024), start_from="a/b", lora={"r": 8})
+    assert warned(plan, "take fewer or slower miners", Corpus(1e7, 1, 2**29))
+    wasted = next(text for text in cautions(plan) if "Miners are wasted" in text)
+    assert ": 4 rounds in" in wasted

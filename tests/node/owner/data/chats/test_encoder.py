@@ -39,6 +39,7 @@ def marked(*arguments, **options):
         {"prompt": turns("Hi\n\nyou"), "completion": turns("", "Yo")[1:]},
         {"instruction": "Hi", "input": "you", "output": "Yo"},
         {"instruction": "Hi\n\nyou", "input": None, "output": "Yo"},
+        {"instruction": "Hi\n\nyou", "input": " ", "output": "Yo"},
     ],
 )
 def test_every_form_of_record_trains_the_answer_and_its_end(values):
@@ -134,6 +135,7 @@ def test_a_quoted_special_token_stays_text(quote):
         ({"messages": turns(*"ab" * 513)}, "over 1,024 messages"),
         ({"prompt": "a", "completion": turns("b")}, "both be text"),
         ({"instruction": "a", "output": ""}, "'output' is empty"),
+        ({"instruction": "a", "output": " "}, "'output' is empty"),
         (TWO_TURNS | {"chat_template_kwargs": {"chat_template": "x"}}, "template fails"),
     ],
 )
