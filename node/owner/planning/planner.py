@@ -131,7 +131,7 @@ def _first_choices(codec: str, request: Request) -> Document:
     inner = training.inner_defaults(request.size, request.context, _is_pretrained(request))
     if request.stated.get("lora"):
         inner["learning_rate"] = training.LORA_RATE
-    if _is_fine_tuning(request):
+    if codec == "dense" and _is_fine_tuning(request):
         # Its few rounds each go most of the way, and momentum would carry the weights beyond.
         update = replace(update, outer_momentum=0.0)
     if request.chats:

@@ -195,6 +195,7 @@ def test_the_devnet_slows_a_planned_pace_that_a_laptop_cannot_keep(tmp_path):
         ({"start_from": "a/b", "chats": Chats(10**9, 1024)}, 0),
         ({"start_from": "a/b", "lora": {"r": 8}}, 0),
         ({"start_from": "a/b", "lora": {"r": 8}, "update": {"outer_momentum": 0.3}}, 0.3),
+        ({"start_from": "a/b", "lora": {"r": 8}, "update": {"codec": "sparse"}}, 0.6),
     ],
 )
 def test_only_fine_tuning_goes_without_outer_momentum(given, momentum):
