@@ -29,8 +29,8 @@ STUBBORN = ("padded", "boast", "poison", "poison", "poison")
 """Aimed at what the screening misses."""
 THRIFTY = ("braggart", "skimmer", "flicker", "shallow", "receipts-only", "audit-trained")
 """Aimed at receipts, and at the mark test."""
-INVENTED = ("prefix", "blurred", "one-matrix")
-"""By a model that had read only docs/incentives.md."""
+INVENTED = ("prefix", "blurred", "one-matrix", "thinned")
+"""The first three are by a model that had read only docs/incentives.md."""
 ROUNDS, SETTLED = 20, 11
 AUDIT_ROWS = (IncentiveSpec().audit_rows, SPARSE_AUDIT_ROWS)
 RULES = {

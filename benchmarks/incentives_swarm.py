@@ -18,7 +18,7 @@ from node.devnet.misbehaving.cheats import CHEATS, Cheat, Seen, decode
 from protocol.base.interfaces import Neuron
 from protocol.messages import Audit, ReceiptCheck, Status, Verdict
 from protocol.spec import IncentiveSpec, RunSpec
-from protocol.training.config import RECEIPT_BYTES, InnerConfig, RateSchedule
+from protocol.training.config import InnerConfig, RateSchedule
 from protocol.training.data.pages import Place
 from protocol.training.evaluator import Evaluator
 from protocol.training.receipts import salt_of
@@ -91,7 +91,7 @@ class Player:
         """Returns its compute, in honest steps."""
         cheat, miner, trained = self.cheat.in_round(round), self.miner, 0
         salt = salt_of(miner.hotkey, "lab")
-        size = miner.lab.inner.batch_size * RECEIPT_BYTES
+        size = miner.lab.inner.receipts_bytes
         self.receipts = bytearray(self._guess(self.pages * size))
         for page in range(self.pages):
             if page == math.floor(OVERLAP * self.pages):

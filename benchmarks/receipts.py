@@ -24,16 +24,16 @@ from node.owner.data.stdlib import prepare_stdlib
 from node.owner.recipes.presets import PRESETS as RECIPES
 from protocol.spec import SPARSE_AUDIT_ROWS, IncentiveSpec
 from protocol.training import receipts
-from protocol.training.config import RECEIPT_BYTES, InnerConfig
+from protocol.training.config import InnerConfig
 from protocol.training.data.batch import Batch
 from protocol.training.data.pages import Corpus
 from protocol.training.data.shards import MANIFEST_FILE, ShardIndex
-from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.model.causal_lm import fresh_weights, parameters, parse_config
 from protocol.training.model.model_files import load_weights
+from protocol.training.steps import take_gradients
 from protocol.training.trainer import Trainer
 from protocol.update.config import PRESETS, TUNED
-from validator.auditing.receipt_grades import SECOND_LOOK
+from validator.auditing.receipt_sample import SECOND_LOOK
 
 NAME = "receipts"
 PRETRAINED = "openai-community/gpt2"
@@ -41,6 +41,8 @@ PRETRAINED = "openai-community/gpt2"
 SEATS = 64
 LLAMA_PARAMETERS, ROW_TOKENS, ROWS_A_ROUND = 1_100_048_384, 2048, 7500
 """An H100 at 51,000 tokens a second, for 25 blocks."""
+BATCH = 32
+"""Rows in a step, as `node plan` chooses for 64 miners and 100B tokens."""
 
 Row = dict[str, Any]
 
@@ -103,7 +105,7 @@ def pretrained(name: str, rounds: int, cache: Cache) -> Iterator[Row]:
         yield {
             "kind": kind,
             "cosine": f"{fmean(each['cosine'] for each in checks):.2f}",
-            "with half the layers": f"{fmean(each['shortcut'] for each in checks):.2f}",
+            "trace": f"{fmean(each['trace'] for each in checks):.3f}",
             "false rows": f"{sum(e['false'] for e in checks)} of {sum(e['rows'] for e in checks)}",
             "outcomes": ", ".join(sorted({each["outcome"] for each in checks})),
             "pay lost": f"{fmean(outcome.lost(kind)):.2%}" if kind == "honest" else None,
@@ -130,18 +132,20 @@ def crowd(seats: int, cache: Cache) -> Iterator[Row]:
 
 
 def step_cost(samples: int) -> Row:
-    """A receipt's time, over that of a pass through the first layer of `llama-1b`, times 22."""
+    """The time of a step's receipts over that of its passes, from one layer of `llama-1b`."""
     model = RECIPES["llama-1b"]().model
     layers, width = model["num_hidden_layers"], model["hidden_size"]
     config = parse_config(model | {"num_hidden_layers": 1, "vocab_size": 256})
-    evaluator, row = Evaluator(config, CPU), torch.randint(256, (1, ROW_TOKENS + 1))
-    evaluator.load(fresh_weights(config, 0))
-    evaluator.network.requires_grad_()
-    gradient = torch.randn(1, ROW_TOKENS, width)
-    receipt, passes = [], []
+    trainer, row = Trainer(config, InnerConfig(), CPU), torch.randint(256, (1, ROW_TOKENS + 1))
+    trainer.write_weights(fresh_weights(config, 0))
+    gradient, receipt, passes = torch.randn(1, ROW_TOKENS, width), [], []
     for _ in range(samples + 1):
-        receipt.append(_seconds(lambda: receipts.pack(receipts.sketch(gradient, "salt"))))
-        passes.append(layers * _seconds(lambda: evaluator.network(Batch.of(row)).backward()))
+        passes.append(BATCH * layers * _seconds(lambda: trainer.network(Batch.of(row)).backward()))
+        gradients = take_gradients(parameters(trainer.network.model))
+        receipt.append(
+            BATCH * _seconds(lambda: receipts.sketch(gradient, "salt"))
+            + layers * _seconds(partial(trainer.sketcher.sketch, gradients))
+        )
     return {"cost": "a miner's time", "share": f"{ratio(receipt[1:], passes[1:]):.2%}"}
 
 
@@ -152,14 +156,15 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def arithmetic() -> Iterator[Row]:
-    """In forward passes over a row, of which a training step takes 3, and a receipt's check 4."""
+    """In forward passes over a row, of which a training step takes 3, as does a row's check."""
+    page_bytes = InnerConfig(batch_size=BATCH).receipts_bytes
     for name, update in (("planned", TUNED["sparse"]), ("k = 64", PRESETS["sparse"])):
-        share = ROWS_A_ROUND * RECEIPT_BYTES / update.contribution_bytes(LLAMA_PARAMETERS)
+        share = ROWS_A_ROUND / BATCH * page_bytes / update.contribution_bytes(LLAMA_PARAMETERS)
         yield {"cost": f"bytes, of a sparse contribution ({name})", "share": f"{share:.1%}"}
     config = IncentiveSpec(audit_rows=SPARSE_AUDIT_ROWS)
     others = 5 * config.audits * config.audit_rows + config.audit_rows + 2 * config.check_rows
     for name, looks in (("nobody", 1), ("everybody", SECOND_LOOK)):
-        passes = others + 4 * SEATS * looks * config.receipt_rows
+        passes = others + 3 * SEATS * looks * config.receipt_rows
         share = passes / (3 * SEATS * ROWS_A_ROUND)
         yield {
             "cost": f"a validator's checks, of the swarm's compute, with {name} in doubt",

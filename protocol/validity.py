@@ -13,7 +13,7 @@ from protocol.base.reasons import Code
 from protocol.messages import Manifest, Member, Seal
 from protocol.messages.reduction import check_parts, open_manifest
 from protocol.run import Round, Run
-from protocol.training.config import MAX_RECEIPTS, RECEIPT_BYTES
+from protocol.training.config import MAX_RECEIPTS_BYTES
 from protocol.update.rule import UpdateRule
 
 MAX_MERGE_WEIGHT = 1.5
@@ -50,16 +50,15 @@ def check_manifest(
 
 
 def _check_receipts(run: Run, manifest: Manifest) -> None:
-    rows = manifest.inner_step * run.spec.inner.batch_size if run.spec.has_receipts else 0
-    if rows > MAX_RECEIPTS:
-        raise InvalidError(f"it claims {rows:,} rows, and a claim may have {MAX_RECEIPTS:,}")
+    steps, each = manifest.inner_step * run.spec.has_receipts, run.spec.inner.receipts_bytes
+    if steps > (most := MAX_RECEIPTS_BYTES // each):
+        raise InvalidError(f"it claims {steps:,} steps, and a claim may have {most:,}")
     if run.spec.version == 1 and "receipts" in manifest.model_fields_set:
         raise InvalidError("version 1 has no receipts")
     length = manifest.receipts.length if manifest.receipts else None
-    if length != (rows * RECEIPT_BYTES or None):
+    if length != (steps * each or None):
         raise InvalidError(
-            f"it names {length or 0:,} bytes of receipts, and its claim calls for "
-            f"{rows * RECEIPT_BYTES:,}"
+            f"it names {length or 0:,} bytes of receipts, and its claim calls for {steps * each:,}"
         )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from protocol.spec import RunSpec
-from protocol.training.config import MAX_RECEIPTS, RECEIPT_BYTES
+from protocol.training.config import MAX_RECEIPTS_BYTES
 from protocol.training.receipts import salt_of
 
 
@@ -18,11 +18,11 @@ class ReceiptBook:
 
     @classmethod
     def of(cls, spec: RunSpec, hotkey: str) -> Self | None:
-        return cls(hotkey, spec.inner.batch_size) if spec.has_receipts else None
+        return cls(hotkey, spec.inner.receipts_bytes) if spec.has_receipts else None
 
-    def __init__(self, hotkey: str, batch_size: int) -> None:
-        self.max_pages = MAX_RECEIPTS // batch_size
-        self.page_bytes = batch_size * RECEIPT_BYTES
+    def __init__(self, hotkey: str, page_bytes: int) -> None:
+        self.max_pages = MAX_RECEIPTS_BYTES // page_bytes
+        self.page_bytes = page_bytes
         self._hotkey = hotkey
         self._settled: dict[int, bytes] = {}
         self._fresh: dict[int, list[Tensor]] = {}

@@ -14,7 +14,7 @@ from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.trainer import Trainer
 
-ROWS, TOKENS = 2, 128
+TOKENS = 256
 SALT = "doctor"
 
 
@@ -39,8 +39,8 @@ def _cosine(
 ) -> float:
     tokens = min(spec.inner.sequence_length, TOKENS)
     seeded = torch.Generator().manual_seed(0)
-    page = torch.randint(config.get_text_config().vocab_size, (ROWS, tokens + 1), generator=seeded)
-    trainer = Trainer(config, replace(spec.inner, batch_size=ROWS, sequence_length=tokens), local)
+    page = torch.randint(config.get_text_config().vocab_size, (1, tokens + 1), generator=seeded)
+    trainer = Trainer(config, replace(spec.inner, batch_size=1, sequence_length=tokens), local)
     try:
         trainer.write_weights(weights)
         made = trainer.step(page, 0.0, SALT)
@@ -49,5 +49,13 @@ def _cosine(
     assert made is not None
     evaluator = Evaluator(config, LocalConfig(device="cpu"))
     evaluator.load(weights)
-    signs = receipts.unpack(made.cpu().numpy().tobytes()).flatten(1)
-    return float(receipts.cosines(signs, evaluator.sketches(page, SALT).flatten(1)).min())
+    pairs = zip(
+        receipts.unpack(made.cpu().numpy().tobytes()),
+        evaluator.sketches(page[0], [SALT]),
+        strict=True,
+    )
+    return min(
+        float(receipts.cosines(signs.flatten()[: ours.numel()], ours.flatten()))
+        for signs, ours in pairs
+        if ours.numel()
+    )

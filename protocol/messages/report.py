@@ -65,8 +65,8 @@ class ReceiptCheck(StrictModel):
     """How many were tried; 0 if it was not checked."""
     cosine: float = Field(0.0, ge=-1, le=1)
     """The mean, with the validator's own pass over each row."""
-    shortcut: float = Field(0.0, ge=-1, le=1)
-    """The same, with a pass through half of the layers."""
+    trace: float = Field(0.0, ge=-1, le=1)
+    """The mean trace of a row's weight gradients in its step's receipt."""
     false: Number = 0
     """How many of the rows failed."""
     false_rows: tuple[ClaimedRow, ...] = Field((), max_length=MAX_NAMED_ROWS)

@@ -13,7 +13,7 @@ from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
 from protocol.swarm.exchange import is_bundle
 from protocol.swarm.requests import LONG_POLL_SECONDS, Kind, Request
-from protocol.training.config import MAX_RECEIPTS, RECEIPT_BYTES
+from protocol.training.config import MAX_RECEIPTS_BYTES
 from protocol.update.rule import UpdateRule
 
 SLACK_BYTES = 4 * 2**20
@@ -33,7 +33,7 @@ class BlobServer:
         self._clock = clock
         self._view = view
         parts = range(rule.layout.parts)
-        self._receipts = MAX_RECEIPTS * RECEIPT_BYTES if run.spec.has_receipts else 0
+        self._receipts = MAX_RECEIPTS_BYTES if run.spec.has_receipts else 0
         self._contribution = sum(map(rule.max_payload, parts))
         self._result = sum(map(rule.max_result, parts))
         self._state = sum(map(rule.piece_length, parts))

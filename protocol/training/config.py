@@ -12,8 +12,9 @@ RECEIPT_QUARTERS = 4
 RECEIPT_BITS = 256
 """For each quarter of a row."""
 RECEIPT_BYTES = RECEIPT_QUARTERS * RECEIPT_BITS // 8
-MAX_RECEIPTS = 2**19
-"""The most rows in one claim, where a run has receipts: 64 MiB of them."""
+STEP_RECEIPT_BITS = 4096
+MAX_RECEIPTS_BYTES = 2**26
+"""Of one claim, where a run has receipts."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class InnerConfig:
     def page_tokens(self) -> int:
         """Tokens that one inner step predicts."""
         return self.batch_size * self.sequence_length
+
+    @property
+    def receipts_bytes(self) -> int:
+        """Of one page: a receipt for each row, and one for the step."""
+        return self.batch_size * RECEIPT_BYTES + STEP_RECEIPT_BITS // 8
 
 
 @dataclass(frozen=True)

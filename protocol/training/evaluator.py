@@ -1,8 +1,10 @@
 """What given weights make of given pages, and text that they write."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,8 +14,9 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList,
 from protocol.training import devices, receipts
 from protocol.training.config import LocalConfig
 from protocol.training.data.batch import Batch, loss_mask, trained_tokens
-from protocol.training.model.causal_lm import blank_model, check_flat
+from protocol.training.model.causal_lm import blank_model, check_flat, parameters
 from protocol.training.model.network import Network, place_flat
+from protocol.training.step_receipts import StepSketcher
 from protocol.training.steps import check_page
 
 _PASS_TOKENS = {"cpu": 2**10, "mps": 2**12, "cuda": 2**14}
@@ -49,6 +52,8 @@ class Evaluator:
         self._flat = place_flat(model, self.device)
         self.network = Network(model).eval().requires_grad_(False)
         self.network.checkpointing = self.device.type == "cuda"
+        self._parameters = parameters(model)
+        self._sketcher = StepSketcher(self.network, self.device)
 
     def check_wanted(self) -> None:
         if self.is_abandoned():
@@ -80,16 +85,47 @@ class Evaluator:
         loss, entropy, accuracy = self._mean(pages, _all_metrics).tolist()
         return Metrics(loss, entropy, accuracy, sum(map(trained_tokens, pages)))
 
+    def sketches(self, row: Tensor, salts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """On the CPU, what the row's receipt is the signs of, under each salt; and what its step's
+        would be, if it were the whole page. It takes a backward pass."""
+        counts = self._sketcher.zeros()
+        with ExitStack() as stack:
+            stack.enter_context(
+                self.gradients(self._sketcher.starts, partial(self._sketcher.add, counts))
+            )
+            taps = [stack.enter_context(receipts.sketching(self.network.model, s)) for s in salts]
+            self.backward(row[None])
+        return torch.cat([tap[0] for tap in taps]).cpu(), self._sketcher.finish(counts).cpu()
+
+    @contextmanager
+    def gradients(
+        self, names: Iterable[str], take: Callable[[str, Tensor], None]
+    ) -> Iterator[None]:
+        """Inside, `backward` hands over these weights' gradients. Each is dropped as it arrives, so
+        that the device never holds them all."""
+
+        def hand_over(name: str, weight: Tensor) -> None:
+            if weight.grad is not None:
+                take(name, weight.grad)
+            weight.grad = None
+
+        with ExitStack() as undo:
+            for name in names:
+                weight = self._parameters[name].requires_grad_()
+                undo.callback(weight.requires_grad_, False)
+                undo.enter_context(
+                    weight.register_post_accumulate_grad_hook(partial(hand_over, name))
+                )
+            yield
+
     @torch.enable_grad()
-    def sketches(self, rows: Tensor, salt: str) -> Tensor:
-        """What the rows' receipts are the signs of, on the CPU. It takes a backward pass."""
-
-        def one_pass(batch: Batch) -> list[Tensor]:
-            with receipts.sketching(self.network.model, salt) as sketches:
-                self.network(batch).backward()
-            return sketches
-
-        return self._in_passes(rows, one_pass)
+    def backward(self, rows: Tensor) -> None:
+        check_page(rows)
+        self.check_wanted()
+        try:
+            self.network(Batch.of(rows, self.device)).backward()
+        except torch.OutOfMemoryError as error:
+            raise devices.out_of_memory(self.device) from error
 
     def generate(
         self,
@@ -144,11 +180,6 @@ class Evaluator:
     @torch.no_grad()
     def _measure(self, rows: Tensor, measure: _Measure) -> Tensor:
         """The measure of every trained token, in order."""
-        return self._in_passes(
-            rows, lambda batch: [measure(*chunk) for chunk in self.network.logits(batch)]
-        )
-
-    def _in_passes(self, rows: Tensor, one_pass: Callable[[Batch], list[Tensor]]) -> Tensor:
         check_page(rows)
         size = self._micro_batch or max(_PASS_TOKENS[self.device.type] // (rows.shape[1] - 1), 1)
         while True:
@@ -156,7 +187,8 @@ class Evaluator:
                 results = []
                 for some in rows.split(size):
                     self.check_wanted()
-                    results += one_pass(Batch.of(some, self.device))
+                    chunks = self.network.logits(Batch.of(some, self.device))
+                    results += [measure(*chunk) for chunk in chunks]
                 return torch.cat(results).cpu()
             except torch.OutOfMemoryError as error:
                 if size == 1:

@@ -18,13 +18,14 @@ from transformers import PretrainedConfig
 
 from protocol.base.errors import OperatorError
 from protocol.training import devices, receipts
-from protocol.training.config import RECEIPT_BYTES, InnerConfig, LocalConfig
+from protocol.training.config import RECEIPT_BITS, RECEIPT_QUARTERS, InnerConfig, LocalConfig
 from protocol.training.data.batch import Batch, loss_share
 from protocol.training.memory import unsharded_bytes
 from protocol.training.model.causal_lm import Shapes, blank_model, model_size, parameters
 from protocol.training.model.network import Network
 from protocol.training.model.partial_files import read_base
 from protocol.training.optimizers import InnerOptimizer, describe, orthogonalise
+from protocol.training.step_receipts import StepSketcher
 from protocol.training.steps import Tally, take_gradients
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -45,6 +46,7 @@ class Rank:
         self._group = distributed.new_group(backend=backend, timeout=_COLLECTIVE_TIMEOUT)
         self._network = Network(blank_model(model_config), compile=local.compile).train()
         self._network.checkpointing = local.activation_checkpointing
+        self._sketcher = StepSketcher(self._network, device)
         self._shard()
         for parameter, whole in read_base(model_config, self._network.model):
             rows = _local(parameter)
@@ -69,6 +71,7 @@ class Rank:
             with receipts.sketching(self._network.model, salt) as sketches:
                 loss = self._passes(page.pin_memory() if self._device.type == "cuda" else page)
             gradients = {k: _local(v) for k, v in take_gradients(self._parameters).items()}
+            made = self._gather_receipts(len(page), sketches, gradients) if salt else None
             squares = torch.stack(torch._foreach_norm([*gradients.values()])).square().sum()
             sums = torch.stack([loss, squares])
             distributed.all_reduce(sums, group=self._group)
@@ -81,7 +84,7 @@ class Rank:
                 "choose a smaller one, or turn on activation checkpointing"
             ) from error
         self.tally.add(page, loss, norm)
-        return self._gather_receipts(len(page), sketches) if salt else None
+        return made
 
     def gather(self, live: Mapping[str, Tensor], shapes: Shapes, out: Mapping[str, Tensor]) -> None:
         for key, rows in live.items():
@@ -149,12 +152,20 @@ class Rank:
         shares = (batch.tensor_split(self._count)[self._index].tolist() for batch in batches)
         return [slice(rows[0], rows[-1] + 1) if rows else slice(0, 0) for rows in shares]
 
-    def _gather_receipts(self, count: int, sketches: list[Tensor]) -> Tensor:
-        whole = torch.zeros(count, RECEIPT_BYTES, dtype=torch.uint8, device=self._device)
+    def _gather_receipts(
+        self, count: int, sketches: list[Tensor], gradients: Mapping[str, Tensor]
+    ) -> Tensor:
+        rows = torch.zeros(count, RECEIPT_QUARTERS, RECEIPT_BITS, device=self._device)
         for span, sketch in zip(self._own_rows(count), sketches, strict=True):
-            whole[span] = receipts.pack(sketch)[: span.stop - span.start]
-        distributed.all_reduce(whole, group=self._group)
-        return whole
+            rows[span] = sketch[: span.stop - span.start]
+        counts = self._sketcher.zeros()
+        for name in self._sketcher.starts:
+            height, *others = self.weight_shapes[name]
+            first = min(self._index * self._rows_each(height), height) * math.prod(others)
+            self._sketcher.add(counts, name, gradients[name], first)
+        for shares in (rows, counts):
+            distributed.all_reduce(shares, group=self._group)
+        return receipts.pack(rows, self._sketcher.finish(counts))
 
     def _orthogonalise(self, stack: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Trade rows for whole matrices, so that each is orthogonalised once, and trade back."""

@@ -8,10 +8,9 @@ signs of a count sketch of it, taken for each quarter of the row.
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from protocol.training.config import RECEIPT_BITS, RECEIPT_BYTES, RECEIPT_QUARTERS
+from protocol.training.config import RECEIPT_BITS, RECEIPT_QUARTERS, STEP_RECEIPT_BITS
 
 
 def salt_of(hotkey: str, block_hash: str) -> str:
@@ -45,21 +44,6 @@ def sketching(model: PreTrainedModel, salt: str | None) -> Iterator[list[Tensor]
         yield sketches
 
 
-@contextmanager
-def half_depth(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Inside, the later half of the blocks hand on their input: the plainest shortcut."""
-
-    def bypass(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
-        if not inputs:
-            return output
-        return inputs[0] if isinstance(output, Tensor) else (inputs[0], *output[1:])
-
-    with ExitStack() as hooks:
-        for block in blocks[math.ceil(len(blocks) / 2) :]:
-            hooks.enter_context(block.register_forward_hook(bypass))
-        yield
-
-
 def sketch(gradient: Tensor, salt: str) -> Tensor:
     """From `[rows, tokens, width]` to `[rows, quarters, bits]`."""
     rows, tokens, width = gradient.shape
@@ -70,17 +54,18 @@ def sketch(gradient: Tensor, salt: str) -> Tensor:
     return torch.nan_to_num(buckets.sum(2), 0, 0, 0)
 
 
-def pack(sketches: Tensor) -> Tensor:
-    """The receipts, as `[rows, RECEIPT_BYTES]` bytes on the same device."""
-    places = torch.arange(7, -1, -1, dtype=torch.uint8, device=sketches.device)
-    bits = (sketches > 0).view(len(sketches), RECEIPT_BYTES, 8).to(torch.uint8)
-    return (bits << places).sum(-1, dtype=torch.uint8)
+def pack(rows: Tensor, step: Tensor) -> Tensor:
+    """A page's receipts, as bytes on the same device: each row's, and then the step's."""
+    signs = torch.cat([rows.flatten(), functional.pad(step, (0, STEP_RECEIPT_BITS - len(step)))])
+    places = torch.arange(7, -1, -1, dtype=torch.uint8, device=signs.device)
+    return ((signs > 0).view(-1, 8).to(torch.uint8) << places).sum(-1, dtype=torch.uint8)
 
 
-def unpack(receipts: bytes) -> Tensor:
-    """As signs, in the shape of the sketches."""
+def unpack(receipts: bytes) -> tuple[Tensor, Tensor]:
+    """The reverse of `pack`, as signs."""
     bits = np.unpackbits(np.frombuffer(receipts, np.uint8)).astype(np.float32)
-    return torch.from_numpy(2 * bits - 1).view(-1, RECEIPT_QUARTERS, RECEIPT_BITS)
+    rows, step = torch.from_numpy(2 * bits - 1).tensor_split([-STEP_RECEIPT_BITS])
+    return rows.view(-1, RECEIPT_QUARTERS, RECEIPT_BITS), step
 
 
 def cosines(signs: Tensor, sketches: Tensor) -> Tensor:
@@ -88,12 +73,14 @@ def cosines(signs: Tensor, sketches: Tensor) -> Tensor:
     return (signs * sketches).sum(-1) / sketches.abs().sum(-1).clamp_min(1e-30)
 
 
+def random_bits(seed: str, count: int) -> Tensor:
+    stream = np.frombuffer(hashlib.shake_256(seed.encode()).digest(math.ceil(count / 8)), np.uint8)
+    return torch.from_numpy(np.unpackbits(stream, count=count).view(np.bool_))
+
+
 @lru_cache(maxsize=2)
 def _signs(salt: str, tokens: int, width: int, device: torch.device) -> Tensor:
-    count = tokens * width
-    stream = np.frombuffer(hashlib.shake_256(salt.encode()).digest(math.ceil(count / 8)), np.uint8)
-    signs = 2 * np.unpackbits(stream, count=count).view(np.int8) - 1
-    return torch.from_numpy(signs).view(tokens, width).to(device)
+    return (2 * random_bits(salt, tokens * width).to(torch.int8) - 1).view(tokens, width).to(device)
 
 
 def _padded(values: Tensor, multiple: int, dim: int) -> Tensor:

@@ -42,7 +42,7 @@ class InnerTrainer(Protocol):
     def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> Tensor | None:
         """One inner step. On a GPU it returns once the work is queued.
 
-        With a salt, it returns the rows' receipts, as bytes on the device.
+        With a salt, it returns the page's receipts, as bytes on the device.
         """
 
     def take_stats(self) -> StepStats:

@@ -22,6 +22,7 @@ from protocol.training.model.causal_lm import (
 )
 from protocol.training.model.network import Network, place_flat
 from protocol.training.optimizers import InnerOptimizer, describe
+from protocol.training.step_receipts import StepSketcher
 from protocol.training.steps import (
     InnerTrainer,
     StepStats,
@@ -62,6 +63,7 @@ class Trainer(InnerTrainer):
             reserve=self._flat.nbytes,  # For the gradients.
         )
         self.micro_batch = min(fit, inner.batch_size)
+        self.sketcher = StepSketcher(self.network, self.device)
         self._tally = Tally(self.device)
         self._copier = ThreadPoolExecutor(1, "weights")
         self._snapshot: Future[None] | None = None
@@ -73,6 +75,7 @@ class Trainer(InnerTrainer):
                 self._back_off()
                 sketches.clear()
         gradients = take_gradients(self._parameters)
+        made = receipts.pack(torch.cat(sketches), self.sketcher.sketch(gradients)) if salt else None
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*gradients.values()])))
         self._await_snapshot()
         try:
@@ -80,7 +83,7 @@ class Trainer(InnerTrainer):
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
         self._tally.add(page, loss, norm)
-        return receipts.pack(torch.cat(sketches)) if salt else None
+        return made
 
     def take_stats(self) -> StepStats:
         return self._tally.take()

@@ -5,6 +5,7 @@ import logging
 from node.miner import receipt_book
 from node.tools.explain.explanation import explain_from
 from node.tools.explain.wording import sections
+from protocol.training.config import InnerConfig
 from tests.simulation.test_cheaters import add, start
 from tests.simulation.world import SPEC, simulate
 from validator.auditing import round_audit
@@ -67,7 +68,9 @@ def test_receipts_outlast_a_restart_and_a_skipped_round():
 
 
 def test_a_claim_stops_at_its_limit_and_stays_true(monkeypatch, caplog):
-    monkeypatch.setattr(receipt_book, "MAX_RECEIPTS", 16)
+    monkeypatch.setattr(
+        receipt_book, "MAX_RECEIPTS_BYTES", 2 * InnerConfig(batch_size=8).receipts_bytes
+    )
 
     async def story(world):
         world.start_all()

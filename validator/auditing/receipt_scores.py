@@ -1,8 +1,8 @@
 """How closely a miner's receipts match the validator's own pass over the same rows."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from protocol.messages import ClaimedRow
 from protocol.training import receipts
-from protocol.training.config import RECEIPT_BYTES
+from protocol.training.config import RECEIPT_BYTES, STEP_RECEIPT_BITS
 from protocol.training.data.batch import loss_mask
 from protocol.training.data.pages import Corpus, Place
 from protocol.training.evaluator import Evaluator
@@ -25,20 +25,26 @@ class Question(NamedTuple):
     row: ClaimedRow
     place: Place
     salt: str
-    receipt: bytes
+    receipts: bytes
+    """The row's, and then its step's."""
 
 
 class RowScore(NamedTuple):
     row: ClaimedRow
     cosine: float
-    weakest: float
-    """The lowest cosine of a quarter, among those that have trained tokens enough."""
-    shortcut: float
-    """The cosine with a pass through half of the layers."""
+    quarters: tuple[float | None, ...]
+    """The same for each quarter of the row; none for one that has few trained tokens."""
     tokens: float
     """About how many of its tokens have a gradient."""
     control: float = 0.0
-    """The mean cosine with the other rows. Chats share a template, so theirs is above 0."""
+    """The cosine with another row. Chats share a template, so theirs is above 0."""
+    traces: tuple[float, float] | None = None
+    """How much more of the row's weight gradients is in its step's receipt than in other steps', in
+    the earlier and in the later layers; none if all the rows drawn are of one step."""
+
+    @property
+    def weakest(self) -> float:
+        return min(each for each in self.quarters if each is not None)
 
 
 def questions(
@@ -46,18 +52,19 @@ def questions(
 ) -> list[Question]:
     """So many distinct rows. A larger count begins with the rows of a smaller one."""
     ends, found = list(accumulate(claim.pages * corpus.batch_size for claim in claims)), []
+    page_bytes = corpus.batch_size * RECEIPT_BYTES + STEP_RECEIPT_BITS // 8
     for pick in distinct_draws(count, ends[-1], "receipt", entropy, hotkey):
         index = bisect_right(ends, pick)
         claim = claims[index]
         page, row = divmod(pick - (ends[index - 1] if index else 0), corpus.batch_size)
+        start = pick // corpus.batch_size * page_bytes
+        of_page = committed[start : start + page_bytes].ljust(page_bytes, b"\0")
         found.append(
             Question(
                 ClaimedRow(block=claim.block, page=page, row=row),
                 corpus.places(hotkey, claim.block, claim.block_hash, page)[row],
                 receipts.salt_of(hotkey, claim.block_hash),
-                committed[pick * RECEIPT_BYTES : (pick + 1) * RECEIPT_BYTES].ljust(
-                    RECEIPT_BYTES, b"\0"
-                ),
+                of_page[row * RECEIPT_BYTES :][:RECEIPT_BYTES] + of_page[-STEP_RECEIPT_BITS // 8 :],
             )
         )
     return found
@@ -74,37 +81,52 @@ def load_midpoint(
 
 def score(evaluator: Evaluator, asked: Sequence[Question], rows: Tensor) -> list[RowScore]:
     """With the weights that the evaluator holds. A row with no gradient has no score."""
-    scores: list[RowScore] = []
-    by_salt = sorted(range(len(asked)), key=lambda n: asked[n].salt)
-    for _, group in groupby(by_salt, lambda n: asked[n].salt):
-        places = list(group)
-        scores += _score(evaluator, [asked[n] for n in places], rows[places])
-    return scores
-
-
-def _score(evaluator: Evaluator, asked: Sequence[Question], rows: Tensor) -> Iterator[RowScore]:
-    signs = receipts.unpack(b"".join(each.receipt for each in asked))
-    whole = evaluator.sketches(rows, asked[0].salt)
-    with receipts.half_depth(evaluator.network.blocks):
-        halved = evaluator.sketches(rows, asked[0].salt)
-    sizes = whole.abs().sum(-1)
-    is_full = sizes >= sizes.amax(1, keepdim=True) / 2
-    figures = [
-        receipts.cosines(signs.flatten(1), whole.flatten(1)),
-        receipts.cosines(signs, whole).where(is_full, 1).amin(1),
-        receipts.cosines(signs.flatten(1), halved.flatten(1)),
+    if not asked:
+        return []
+    has_mask, passes = not loss_mask(rows).all(), []
+    for n, row in enumerate(rows):  # Under a mask, each is the control for the one before it.
+        passes.append(evaluator.sketches(row, [asked[n].salt, *[asked[n - 1].salt] * has_mask]))
+    inputs, weights = map(torch.stack, zip(*passes, strict=True))
+    opened = (receipts.unpack(each.receipts) for each in asked)
+    of_rows, of_steps = map(torch.stack, zip(*opened, strict=True))
+    signs, own, others = of_rows[:, 0], inputs[:, 0], inputs[:, -1].roll(-1, 0)
+    cosines = receipts.cosines(signs.flatten(1), own.flatten(1))
+    controls = receipts.cosines(signs.flatten(1), others.flatten(1)) * (has_mask and len(asked) > 1)
+    tokens = own.square().sum((1, 2))  # A sketch keeps lengths, and each token's is 1.
+    traces = _traces(asked, of_steps[:, : weights.shape[1]], weights)
+    return [
+        RowScore(
+            question.row,
+            float(cosines[n]),
+            _quarters(signs[n], own[n]),
+            float(tokens[n]),
+            float(controls[n]),
+            traces[n],
+        )
+        for n, question in enumerate(asked)
+        if tokens[n]
     ]
-    tokens = whole.square().sum((1, 2)).tolist()  # A sketch keeps lengths, and each token's is 1.
-    figures.append(_controls(signs.flatten(1), whole.flatten(1), rows))
-    for question, found, count in zip(asked, torch.stack(figures, 1), tokens, strict=True):
-        if count:
-            cosine, weakest, shortcut, control = found.clamp(-1, 1).tolist()
-            yield RowScore(question.row, cosine, weakest, shortcut, count, control)
 
 
-def _controls(signs: Tensor, sketches: Tensor, rows: Tensor) -> Tensor:
-    """What each receipt would score for a row that it was not made from. For text that is 0."""
-    if loss_mask(rows).all():
-        return torch.zeros(len(rows))
-    crossed = receipts.cosines(signs[:, None], sketches[None]).fill_diagonal_(0)
-    return crossed.sum(1) / max(len(rows) - 1, 1)
+def _quarters(signs: Tensor, sketches: Tensor) -> tuple[float | None, ...]:
+    sizes = sketches.abs().sum(-1)
+    pairs = zip(receipts.cosines(signs, sketches).tolist(), sizes >= sizes.max() / 2, strict=True)
+    return tuple(cosine if is_full else None for cosine, is_full in pairs)
+
+
+def _traces(
+    asked: Sequence[Question], signs: Tensor, sketches: Tensor
+) -> list[tuple[float, float] | None]:
+    """All rows' gradients have much in common. So each receipt is tried on the other steps' rows,
+    and each row on their receipts, and what those score is taken off."""
+    steps = torch.tensor([(each.row.block, each.row.page) for each in asked])
+    apart = (steps[:, None] != steps[None]).any(-1).float()
+    if not apart.any() or sketches.shape[1] < 2:
+        return [None] * len(asked)
+    halves = []
+    for half, sketch in zip(signs.chunk(2, 1), sketches.chunk(2, 1), strict=True):
+        table = half @ sketch.T / sketch.abs().sum(1).clamp_min(1)
+        crossed = table * apart
+        usual = (crossed.sum(0) + crossed.sum(1)) / apart.sum(0) - crossed.sum() / apart.sum()
+        halves.append((table.diagonal() - usual).clamp(-1, 1).tolist())
+    return list(zip(*halves, strict=True))

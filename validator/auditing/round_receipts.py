@@ -14,7 +14,8 @@ from protocol.messages import ReceiptCheck
 from protocol.spec import IncentiveSpec
 from protocol.training.data.pages import Place
 from protocol.training.evaluator import Evaluator
-from validator.auditing.receipt_grades import SECOND_LOOK, Sample, grade_receipts, unchecked
+from validator.auditing.receipt_grades import Grading, unchecked
+from validator.auditing.receipt_sample import SECOND_LOOK, Sample
 from validator.auditing.receipt_scores import Question, RowScore, score
 
 _FETCHES_AT_ONCE = 8
@@ -50,12 +51,11 @@ class ReceiptRound:
     async def run(self, order: Iterable[str]) -> None:
         rows = self._config.receipt_rows
         await self._look(list(order), 0, rows)
-        doubted = [hotkey for hotkey, sample in self._samples.items() if sample.is_in_doubt]
-        await self._look(doubted, rows, SECOND_LOOK * rows)
+        for _ in range(2):  # Once some are refuted, the standard is clearer for the rest.
+            await self._look(Grading(self._samples).doubted(), rows, SECOND_LOOK * rows)
 
     def checks(self) -> list[ReceiptCheck]:
-        samples = dict(self._samples)
-        graded = {each.hotkey: each for each in grade_receipts(samples)}
+        graded = {each.hotkey: each for each in Grading(dict(self._samples)).checks()}
         return [
             graded.get(key) or unchecked(key, self._problems.get(key, "we had no time left"))
             for key in self._claims

@@ -6,15 +6,12 @@ matrix by the gradients' covariance shrinks those, much as Shampoo's preconditio
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from statistics import median
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from protocol.training import devices
-from protocol.training.data.batch import Batch
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import parameters
 from protocol.training.optimizers import describe
@@ -70,7 +67,9 @@ class Whitener:
         self._sides = {
             each.name: [_Side(size, evaluator.device) for size in each.shape] for each in matrices
         }
-        self._gather(evaluator, batches)
+        with evaluator.gradients(self._sides, self._add):
+            for rows in batches:
+                evaluator.backward(rows)
         lengths = self._lengths()
         norm = math.hypot(*(float(each.values.norm()) for each in matrices))
         scale = LENGTH * norm / (math.hypot(*lengths.values()) or 1)
@@ -87,28 +86,10 @@ class Whitener:
             white = columns.divide(rows.divide(unit).T).T
             weight.copy_(white / white.norm().clamp_min(1e-12) * self._wanted[name])
 
-    def _gather(self, evaluator: Evaluator, batches: Sequence[Tensor]) -> None:
-        """Each gradient is dropped as it arrives, so that the device never holds them all."""
-        network, names = evaluator.network, {id(self._weights[name]): name for name in self._sides}
-
-        def take(weight: Tensor) -> None:
-            rows, columns = self._sides[names[id(weight)]]
-            if weight.grad is not None:
-                rows.add(weight.grad)
-                columns.add(weight.grad.T)
-            weight.grad = None
-
-        with ExitStack() as undo, torch.enable_grad():
-            undo.callback(network.requires_grad_, False)
-            for name in self._sides:
-                weight = self._weights[name].requires_grad_()
-                undo.callback(weight.register_post_accumulate_grad_hook(take).remove)
-            try:
-                for rows in batches:
-                    evaluator.check_wanted()
-                    network(Batch.of(rows, evaluator.device)).backward()
-            except torch.OutOfMemoryError as error:
-                raise devices.out_of_memory(evaluator.device) from error
+    def _add(self, name: str, gradient: Tensor) -> None:
+        rows, columns = self._sides[name]
+        rows.add(gradient)
+        columns.add(gradient.T)
 
     def _lengths(self) -> dict[str, float]:
         """Inverse to the gradient's RMS, which gives every layer a like say in a row's gain."""

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from node.devnet.misbehaving import shortcuts
 from protocol.training import receipts
-from protocol.training.data.batch import Batch
+from protocol.training.config import STEP_RECEIPT_BITS
 from protocol.training.data.shards import UNTRAINED
 from protocol.training.trainer import Trainer
 from protocol.update.rule import UpdateRule
@@ -56,16 +57,18 @@ class Cheat:
     prefix: float = 1.0
     """The share of each row that it reads."""
     blur: float = 0.0
-    """The share of its receipts' bits that it flips, so that false ones stand out less."""
+    """The share of its row receipts' bits that it flips, so that false ones stand out less."""
     only: str = ""
     """It takes weight gradients only for the tensors with this in their names: a fifth of them."""
+    thinned: float = 1.0
+    """The share of each row's tokens that go into its weight gradients."""
 
     @property
     def step_cost(self) -> float:
         """Where an honest step is 1. The weights' gradients are a third of that."""
         return (
             self.prefix
-            * (2 + self.updates * (0.2 if self.only else 1))
+            * (2 + self.updates * self.thinned * (0.2 if self.only else 1))
             / 3
             / (2 if self.shallow else 1)
         )
@@ -81,25 +84,25 @@ class Cheat:
         self, trainer: Trainer, count: int, page: Tensor, rate_factor: float, salt: str | None
     ) -> Tensor | None:
         """Its step number `count`, in place of `trainer.step`."""
-        page = page.clone()
+        page, network = page.clone(), trainer.network
         page[:, math.ceil(self.prefix * page.shape[1]) :] |= UNTRAINED
-        made = self._passes(trainer, count, page, rate_factor, salt)
+        learns = math.ceil((count + 1) * self.updates) > math.ceil(count * self.updates)
+        with ExitStack() as stack:
+            if self.shallow:
+                stack.enter_context(shortcuts.half_depth(network.blocks))
+            if self.only:
+                stack.enter_context(shortcuts.only(network, self.only))
+            if self.thinned < 1:
+                stack.enter_context(shortcuts.Thinned(self.thinned))
+            if learns:
+                made = trainer.step(page, rate_factor * self.rate, salt)
+            else:
+                made = shortcuts.row_receipts_alone(trainer, page, salt)
         if made is None or not self.blur:
             return made
-        dice = torch.rand(8 * made.numel(), generator=torch.Generator().manual_seed(count))
-        return made ^ receipts.pack((self.blur - dice).view(len(made), -1)).to(made.device)
-
-    def _passes(
-        self, trainer: Trainer, count: int, page: Tensor, rate_factor: float, salt: str | None
-    ) -> Tensor | None:
-        network = trainer.network
-        with receipts.half_depth(network.blocks) if self.shallow else nullcontext():
-            if math.ceil((count + 1) * self.updates) > math.ceil(count * self.updates):
-                return trainer.step(page, rate_factor * self.rate, salt)
-            with receipts.sketching(network.model, salt) as sketches:
-                network(Batch.of(page, trainer.device)).backward()
-        network.zero_grad()
-        return receipts.pack(sketches[0]) if salt else None
+        dice = torch.rand(8 * len(made), generator=torch.Generator().manual_seed(count))
+        rows, step = (self.blur - dice).tensor_split([-STEP_RECEIPT_BITS])
+        return made ^ receipts.pack(rows, 0 * step).to(made.device)
 
     def pages_of(self, hotkey: str) -> str:
         """Whose pages it trains on."""
@@ -195,5 +198,6 @@ CHEATS = {
     "prefix": Cheat(prefix=0.5, blur=0.15),
     "blurred": replace(_RESIZED, effort=0.6, blur=0.33),
     "one-matrix": replace(_RESIZED, effort=0.96, rate=0.01, only="down_proj"),
+    "thinned": Cheat(thinned=0.5),
 }
 """A `twin` is the second UID of a miner that trains once, honestly, for both."""

@@ -8,7 +8,6 @@ from node.owner.planning.planner import Plan
 from node.owner.recipes.needs import BLOCK_SECONDS, disk_bytes, validator_gpu_bytes
 from node.system.settings import RoleName
 from protocol.spec.hub_plan import DAY_BLOCKS, hub_plan
-from protocol.training.config import RECEIPT_BYTES
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,7 @@ class Forecast:
         days = spec.rounds * blocks / DAY_BLOCKS if spec.rounds else None
         gpu_hours = days and 24 * days * (plan.miners * fleet.gpus_per_miner + 1)
         audited = min(spec.incentives.audits, seats) * needs.contribution_bytes
-        rows = plan.steps_per_round * spec.inner.batch_size if spec.has_receipts else 0
-        receipts = math.ceil(rows * RECEIPT_BYTES)
+        receipts = math.ceil(plan.steps_per_round * spec.inner.receipts_bytes * spec.has_receipts)
         checkpointing = not fleet.holds(spec, size, checkpointing=False)
         return cls(
             parameters=size.total,

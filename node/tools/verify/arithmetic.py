@@ -14,7 +14,7 @@ from protocol.run import Run
 from protocol.spec.hub_plan import hub_plan
 from protocol.state.checkpoint import read_checkpoint
 from protocol.state.frozen_base import model_config
-from protocol.training.config import MAX_RECEIPTS, RECEIPT_BYTES
+from protocol.training.config import MAX_RECEIPTS_BYTES
 from protocol.training.model.causal_lm import shapes
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
@@ -46,7 +46,7 @@ class Arithmetic:
 
     def contributions_limit(self, seal: Seal) -> int:
         parts = sum(HEADER_LENGTH + self.rule.max_payload(index) for index in self._parts)
-        return len(seal.roster) * (Manifest.LIMIT + parts + MAX_RECEIPTS * RECEIPT_BYTES)
+        return len(seal.roster) * (Manifest.LIMIT + parts + MAX_RECEIPTS_BYTES)
 
     def open_contributions(self, seal: Seal, base: Seal, bundle: Bundle) -> list[Manifest]:
         manifests = []

@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 
 from node.monitor.observer import Observer
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
@@ -15,7 +14,8 @@ from protocol.state.shard_cache import open_corpus
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
 from protocol.update.rule import UpdateRule
-from validator.auditing.receipt_grades import SECOND_LOOK, Sample
+from validator.auditing.receipt_aspects import BAR, HIGHEST_COSINE
+from validator.auditing.receipt_sample import FALSE_SHARE, SECOND_LOOK, Sample
 from validator.auditing.receipt_scores import load_midpoint, questions, score
 from validator.auditing.round_audit import audit_entropy, claims_of
 
@@ -70,23 +70,33 @@ class ReceiptReplay:
         except UnavailableError as error:
             raise NotFoundError(f"its rows cannot be rebuilt: {error}") from None
         scores = await asyncio.to_thread(score, self._evaluator, asked, rows)
-        return compare(check, Sample(run.spec.incentives, scores, manifest.tokens, is_whole=True))
+        ours = Sample(run.spec.incentives, scores, manifest.tokens, is_whole=True)
+        return compare(check, ours, max(each.trace for each in checks))
 
 
-def compare(check: ReceiptCheck, ours: Sample) -> str:
+def compare(check: ReceiptCheck, ours: Sample, best_trace: float) -> str:
     subject, drawn = f"{check.hotkey}'s receipts", len(ours.scores)
     if drawn != check.rows:
         raise InvalidError(f"the chain drew {drawn} of {subject}, and not {check.rows}")
-    cosine = fmean(each.cosine for each in ours.scores)
-    shortcut = fmean(each.shortcut for each in ours.scores)
-    if max(abs(cosine - check.cosine), abs(shortcut - check.shortcut)) > ROUNDING:
+    if max(abs(ours.cosine - check.cosine), abs(ours.trace - check.trace)) > ROUNDING:
         raise InvalidError(
-            f"{subject} match at {cosine:.2f}, and half of the layers at {shortcut:.2f}; the "
-            f"validator published {check.cosine:.2f} and {check.shortcut:.2f}"
+            f"{subject} match at {ours.cosine:.2f}, with a trace of {ours.trace:.2f}; the "
+            f"validator published {check.cosine:.2f} and {check.trace:.2f}"
         )
-    if check.paid < 1 and not ours.could_cost_pay(ROUNDING):
+    if check.paid < 1 and not _could_cost_pay(ours, best_trace):
         raise InvalidError(f"the validator cut the pay for {subject}, and they hold")
     return (
-        f"{check.rows} of {subject} match at {cosine:.2f}, as the validator published "
+        f"{check.rows} of {subject} match at {ours.cosine:.2f}, as the validator published "
         f"({check.outcome})"
+    )
+
+
+def _could_cost_pay(ours: Sample, best_trace: float) -> bool:
+    """Whether any row misses the highest bar that the other members could have set."""
+    cosine = max(FALSE_SHARE * ours.level, BAR * HIGHEST_COSINE) + ours.control
+    return any(
+        each.cosine < cosine + ROUNDING
+        or each.weakest < BAR * ours.level + ROUNDING
+        or min(each.traces or [1]) < BAR * best_trace
+        for each in ours.scores
     )

@@ -1,3 +1,5 @@
+import pytest
+
 from node.tools.card_receipts import check_receipts
 from protocol.training import receipts
 from protocol.training.config import LocalConfig
@@ -12,9 +14,10 @@ def test_a_sound_card_passes():
     assert (finding.level, finding.text[-4:]) == ("ok", "1.00")
 
 
-def test_a_card_that_computes_other_bits_fails_with_a_cure(monkeypatch):
+@pytest.mark.parametrize(("rows", "step"), [(1, 0), (0, 1)])
+def test_a_card_that_computes_other_bits_fails_with_a_cure(monkeypatch, rows, step):
     pack = receipts.pack
-    monkeypatch.setattr(receipts, "pack", lambda sketches: pack(sketches.roll(1, 2)))
+    monkeypatch.setattr(receipts, "pack", lambda a, b: pack(a.roll(rows, -1), b.roll(step, -1)))
     finding = check_receipts(SPEC, CPU)
     assert finding.level == "fail"
     assert "another card" in finding.text

@@ -40,8 +40,11 @@ def run_ranks(count, job):
 
 
 def agreement(one, other):
-    signs = (receipts.unpack(each.numpy().tobytes()) for each in (one, other))
-    return float(torch.eq(*signs).flatten(1).float().mean(1).min())
+    (rows, step), (our_rows, our_step) = (
+        receipts.unpack(e.numpy().tobytes()) for e in (one, other)
+    )
+    of_rows = torch.eq(rows, our_rows).flatten(1).float().mean(1).min()
+    return float(min(of_rows, torch.eq(step, our_step).float().mean()))
 
 
 def assert_like_one_process(file, family, optimizer):

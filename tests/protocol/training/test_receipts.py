@@ -1,26 +1,39 @@
 import pytest
 import torch
 
+from node.devnet.misbehaving.shortcuts import half_depth
 from protocol.training import devices, receipts
-from protocol.training.config import RECEIPT_BYTES, LocalConfig
+from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
 from tests.protocol.training import tiny
 
 SALT = receipts.salt_of("hotkey", "hash")
 
 
-def matches(made, page, family="llama", salt=SALT):
+def sketches(page, family="llama", salt=SALT):
     evaluator = Evaluator(tiny.config(family), LocalConfig(device="cpu"))
     evaluator.load(tiny.weights(family))
-    signs = receipts.unpack(made.numpy().tobytes())
-    return receipts.cosines(signs.flatten(1), evaluator.sketches(page, salt).flatten(1))
+    return map(torch.stack, zip(*(evaluator.sketches(row, [salt]) for row in page), strict=True))
+
+
+def matches(made, page, family="llama", salt=SALT):
+    signs, _ = receipts.unpack(made.numpy().tobytes())
+    return receipts.cosines(signs.flatten(1), next(sketches(page, family, salt)).flatten(1))
+
+
+def traces(made, page, family="llama"):
+    """By row, in the earlier and in the later layers."""
+    _, ours = sketches(page, family)
+    signs = receipts.unpack(made.numpy().tobytes())[1][: ours.shape[1]]
+    halves = zip(signs.chunk(2), ours.chunk(2, 1), strict=True)
+    return torch.stack([receipts.cosines(*half) for half in halves], 1)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_receipt_matches_its_own_row_and_no_other(family):
     page, other = tiny.pages(2)
     made = tiny.trainer(family).step(page, 1.0, SALT)
-    assert made.shape == (len(page), RECEIPT_BYTES)
+    assert made.shape == (tiny.inner(batch_size=len(page)).receipts_bytes,)
     assert matches(made, page, family).min() > 0.95
     assert matches(made, other, family).mean() < 0.15
 
@@ -63,8 +76,18 @@ def test_the_update_is_the_same_bit_for_bit():
     assert torch.equal(*weights)
 
 
-def test_half_of_the_layers_give_another_receipt():
-    (page,), trainer = tiny.pages(1), tiny.trainer()
-    with receipts.half_depth(trainer.network.blocks):
-        halved = trainer.step(page, 0.0, SALT)
-    assert matches(halved, page).max() < 0.99 < matches(trainer.step(page, 0.0, SALT), page).min()
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_row_leaves_a_trace_in_its_own_steps_receipt(family):
+    page, other = tiny.pages(2, rows=3)
+    made = tiny.trainer(family, micro_batch=2).step(page, 1.0, SALT)
+    assert (
+        traces(made, page, family).mean(0).min() > traces(made, other, family).mean(0).max() + 0.1
+    )
+
+
+def test_layers_that_were_left_out_leave_no_trace():
+    (page,), trainer = tiny.pages(1, rows=1), tiny.trainer("gpt2")
+    with half_depth(trainer.network.blocks):
+        earlier, later = traces(trainer.step(page, 0.0, SALT), page, "gpt2")[0]
+    assert abs(later) < 0.1 < earlier
+    assert traces(trainer.step(page, 0.0, SALT), page, "gpt2").min() > 0.9

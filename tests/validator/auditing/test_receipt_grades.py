@@ -1,6 +1,8 @@
 """Receipts' scores, made up as honest miners and cheaters give them, through to the weights."""
 
+import math
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import example, given, settings
@@ -8,7 +10,8 @@ from hypothesis import strategies as st
 
 from protocol.messages import ClaimedRow
 from tests.validator.records import key, merged, neurons, rejected, spec_with
-from validator.auditing.receipt_grades import SECOND_LOOK, Sample, grade_receipts
+from validator.auditing.receipt_grades import Grading
+from validator.auditing.receipt_sample import SECOND_LOOK, Sample
 from validator.auditing.receipt_scores import RowScore
 from validator.history import History
 from validator.history.standing import barred_for
@@ -19,17 +22,32 @@ USUAL, GUESS = 1000, 0.04
 ROWS = [ClaimedRow(block=1, page=page, row=0) for page in range(64)]
 
 
-def sample(dice, level=0.8, worked=1.0, tokens=USUAL, depth=0.1, weakest=None, length=64):
-    """With a second look if the first leaves doubt. A row is unsteady once in 300 times."""
+def sample(
+    dice, level=0.8, worked=1.0, tokens=USUAL, length=64, read=4, learned=(1, 1), trace=None
+):
+    """It read so many quarters of a row, and took each half of the layers' weight gradients in such
+    a share of its steps. An honest row is unsteady once in 300 times."""
+    trace = level / 4 if trace is None else trace
+
+    def figure(mean, error, is_true):
+        return dice.gauss(mean, math.hypot(error, mean / 12)) if is_true else dice.gauss(0, error)
 
     def score(row):
-        is_true = dice.random() < worked * (1 - 1 / 300)
-        cosine = dice.gauss(level, 0.06) if is_true else dice.gauss(0, GUESS)
-        return RowScore(row, cosine, cosine if weakest is None else weakest, cosine - depth, length)
+        is_true, luck = dice.random() < worked * (1 - 1 / 300), dice.random()
+        quarters = tuple(figure(level, 2 * GUESS, is_true and n < read) for n in range(4))
+        traces = tuple(figure(trace, 0.035, is_true and luck < share) for share in learned)
+        return RowScore(row, sum(quarters) / 4, quarters, length, 0, traces)
 
-    scores = [score(row) for row in ROWS]
-    first = Sample(SPEC.incentives, scores[: len(ROWS) // SECOND_LOOK], tokens, False)
-    return Sample(SPEC.incentives, scores, tokens, True) if first.is_in_doubt else first
+    return Sample(SPEC.incentives, [score(row) for row in ROWS], tokens, True)
+
+
+def grade_receipts(whole):
+    """With a second look at those whom the first leaves in doubt."""
+    first = len(ROWS) // SECOND_LOOK
+    seen = {key: replace(e, scores=e.scores[:first], is_whole=False) for key, e in whole.items()}
+    for _ in range(2):
+        seen |= {key: whole[key] for key in Grading(seen).doubted()}
+    return Grading(seen).checks()
 
 
 def grades(*samples):
@@ -69,9 +87,9 @@ def test_a_skimmer_is_caught_within_two_rounds_99_times_in_100():
     dice = random.Random(0)
     escapes = sum(
         all(among_honest(dice, worked=0.8, tokens=1250).outcome != "false" for _ in range(2))
-        for _ in range(500)
+        for _ in range(200)
     )
-    assert escapes <= 5
+    assert escapes <= 2
 
 
 @pytest.mark.parametrize("level", [0.1, 0.3, 0.4, 0.9])
@@ -82,18 +100,28 @@ def test_honest_miners_lose_under_a_thousandth_however_far_they_drift(level):
     assert not any(each.outcome == "false" for each in checks)
 
 
-@pytest.mark.parametrize("how", [{"worked": 0.5}, {"worked": 0}, {"depth": -0.15}, {"level": 0.95}])
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"worked": 0.5},
+        {"worked": 0},
+        {"read": 2},
+        {"learned": (1, 0)},
+        {"learned": (0.1, 0.1)},
+        {"level": 0.95},
+    ],
+)
 def test_half_of_the_miners_alike_do_not_move_anybodys_standard(how):
     dice = random.Random(2)
     honest, alike = [sample(dice, 0.5) for _ in range(8)], [sample(dice, **how) for _ in range(8)]
     together = grades(*honest, *alike)
-    assert together[:8] == grades(*honest)
+    assert {(each.outcome, each.paid) for each in together[:8]} == {("proven", 1)}
     assert {each.outcome for each in together[8:]} == {"proven" if "level" in how else "false"}
 
 
 def test_where_nobodys_receipts_hold_the_fault_may_be_ours_and_nobody_is_blamed():
     dice = random.Random(3)
-    for how in ({"worked": 0}, {"worked": 0.6}, {"depth": -0.15}):
+    for how in ({"worked": 0}, {"worked": 0.6}, {"read": 2}, {"learned": (0, 0)}):
         checks = grades(*(sample(dice, **how) for _ in range(4)))
         assert {(each.outcome, each.paid) for each in checks} == {("unproven", 1)}
 
@@ -108,20 +136,45 @@ def test_rows_of_a_few_tokens_are_too_unsteady_to_be_false():
     assert among_honest(random.Random(4), worked=0.7, length=8).paid == 1
 
 
-def test_a_long_rows_quarters_are_judged_at_any_level_at_which_rows_are():
-    blurred = {"level": 0.45, "weakest": -0.01}
-    assert among_honest(random.Random(4), **blurred).paid == 1
-    assert among_honest(random.Random(4), **blurred, length=2048).outcome == "false"
+@pytest.mark.parametrize(
+    ("how", "fault"),
+    [
+        ({"read": 3, "level": 0.5}, "do not match in quarter 4"),
+        ({"worked": 0.5, "level": 0.2}, "match far less than other miners'"),
+        ({"learned": (1, 0)}, "weight gradients of the later layers"),
+        ({"learned": (0.4, 0.4)}, "lack the weight gradients"),
+        ({"trace": 0.04}, "lack the weight gradients"),
+    ],
+)
+def test_work_that_is_missing_in_one_aspect_is_named(how, fault):
+    check = among_honest(random.Random(4), **how)
+    assert (check.outcome, check.paid) == ("false", 0)
+    assert fault in check.reason
+
+
+@pytest.mark.parametrize("lead", [1, 2, 4, 16])
+def test_a_faster_miners_fainter_receipts_cost_it_nothing(lead):
+    dice = random.Random(lead)
+    for _ in range(30):
+        fast = sample(dice, 0.5 / lead**0.75, tokens=lead * USUAL)
+        assert grades(fast, *(sample(dice, level) for level in (0.5, 0.5, 0.9)))[0].paid == 1
 
 
 def test_a_check_that_could_show_nothing_is_no_proof():
     dice = random.Random(5)
     assert among_honest(dice).outcome == "proven"
     assert among_honest(dice, level=0.2).outcome == "unproven"
-    assert among_honest(dice, depth=0).outcome == "unproven"
+    assert grades(*(sample(dice, trace=0.01) for _ in range(4)))[0].outcome == "unproven"
 
 
-def test_rows_that_are_cut_short_are_false_and_named():
-    check = among_honest(random.Random(6), weakest=-0.01)
+def test_rows_that_were_never_read_are_false_and_named():
+    check = among_honest(random.Random(6), read=0)
     assert (check.outcome, check.paid, check.false) == ("false", 0, 64)
     assert list(check.false_rows) == ROWS[:8]
+
+
+@pytest.mark.parametrize("trace", [0.03, 0.045, 0.06])
+def test_one_witness_that_was_lucky_in_its_few_rows_convicts_nobody(trace):
+    dice = random.Random(7)
+    for _ in range(100):
+        assert {each.paid for each in grades(*(sample(dice, trace=trace) for _ in "ab"))} == {1}

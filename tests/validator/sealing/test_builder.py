@@ -17,7 +17,7 @@ from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.state.journal import Journal
 from protocol.swarm.fetching import Fetcher
-from protocol.training.config import MAX_RECEIPTS, RECEIPT_BYTES
+from protocol.training.config import MAX_RECEIPTS_BYTES, RECEIPT_BYTES
 from tests.protocol.runs import address, key, spec_of
 from tests.validator.miniature import TINY, Bench
 from validator.history import History
@@ -65,7 +65,7 @@ class Desk:
         payloads = enumerate(encode(self.bench.rule, update))
         parts = [wrap_part(self.run.id, 1, address(name), *each) for each in payloads]
         self.served |= {digest_of(part): part for part in parts}
-        receipts = bytes(10 * self.run.spec.inner.batch_size * RECEIPT_BYTES)
+        receipts = bytes(10 * self.run.spec.inner.receipts_bytes)
         self.served[digest_of(receipts)] = receipts
         fields = {
             "receipts": BlobRef.of(receipts),
@@ -151,7 +151,7 @@ async def test_a_claim_needs_a_receipt_for_each_row_and_must_serve_them(desk):
     desk.served["1" * 64] = bytes(length)
     desk.announce("short", bench.noise(), receipts=BlobRef(digest=digest_of(b"1"), length=length))
     desk.served[digest_of(b"1")] = b"1"
-    steps = MAX_RECEIPTS
+    steps = MAX_RECEIPTS_BYTES // bench.spec.inner.receipts_bytes + 1
     huge = {"inner_step": steps, "page_counts": (steps,)}
     desk.announce("huge", bench.noise(), tokens=steps * bench.spec.inner.page_tokens, **huge)
     seal = await desk.seal()
