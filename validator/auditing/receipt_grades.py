@@ -42,7 +42,6 @@ class Grading:
             key: found for key, each in samples.items() if (found := self._refute_alone(each))
         }
         self._of_rows = self._compare(OF_ROWS)
-        self._compare(OF_STEPS)  # Until these are out, many cheaters can blur the standard.
         self._of_steps = self._compare(OF_STEPS)
 
     def doubted(self) -> list[str]:
@@ -76,13 +75,14 @@ class Grading:
         return None
 
     def _compare(self, aspects: Sequence[Aspect]) -> dict[str, list[Showing]]:
+        """Again while that refutes somebody, since many cheaters blur the standard."""
         witnesses = [key for key in self._samples if key not in self._refuted]
         found = compare(aspects, self._samples, witnesses)
         for key in witnesses:
             worst = max(found[key], key=lambda each: each.errors, default=None)
             if worst and worst.errors > ERRORS and self._is_sure(self._samples[key]):
                 self._refuted[key] = Refutation(worst.fault, worst.missed, Sample.shows_work)
-        return found
+        return self._compare(aspects) if self._refuted.keys() & witnesses else found
 
     def _is_in_doubt(self, key: str) -> bool:
         sample, showings = self._samples[key], (*self._of_rows[key], *self._of_steps[key])

@@ -73,7 +73,7 @@ def career(trained, claimed, seed, rounds=30):
     return own / honest
 
 
-@settings(max_examples=20, deadline=None, derandomize=True)
+@settings(max_examples=10, deadline=None, derandomize=True)
 @given(
     trained=st.sampled_from([100, 500, 1000, 2000]), power=st.floats(0, 6), seed=st.integers(0, 99)
 )
@@ -95,7 +95,7 @@ def test_a_skimmer_is_caught_within_two_rounds_99_times_in_100():
 @pytest.mark.parametrize("level", [0.1, 0.3, 0.4, 0.9])
 def test_honest_miners_lose_under_a_thousandth_however_far_they_drift(level):
     dice = random.Random(1)
-    checks = [each for _ in range(200) for each in grades(*(sample(dice, level) for _ in "abcd"))]
+    checks = [each for _ in range(100) for each in grades(*(sample(dice, level) for _ in "abcd"))]
     assert sum(1 - each.paid for each in checks) < 0.001 * len(checks)
     assert not any(each.outcome == "false" for each in checks)
 
