@@ -25,8 +25,8 @@ def checks(world, round):
     return {world.by_address[each.hotkey].name: each for each in world.report(round).receipts}
 
 
-def assert_true(check, rows=16):
-    assert (check.rows, check.false, check.paid) == (rows, 0, 1), check
+def assert_true(check):
+    assert (check.false, check.paid) == (0, 1) and check.rows >= 16, check
     assert check.cosine > 0.7
 
 

@@ -11,7 +11,7 @@ TWIN, SIBLING_SUFFIX = "twin", "-sibling"
 CHEATERS = (
     *("noise", "zero", "flip", "scale", "spike", "copy", "echo", "lazy", "wrong-data", TWIN),
     *("on-off", "padded", "flicker", "boast", "braggart", "poison", "skimmer", "shallow"),
-    *("receipts-only", "audit-trained", "prefix", "blurred", "one-matrix"),
+    *("receipts-only", "audit-trained", "prefix", "blurred", "one-matrix", "thinned"),
 )
 """The names in `misbehaving.cheats.CHEATS`, repeated because that module imports torch."""
 LIARS = (

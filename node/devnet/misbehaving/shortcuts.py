@@ -34,7 +34,7 @@ def only(network: Network, word: str) -> Iterator[None]:
     with ExitStack() as hooks:
         for name, weight in network.named_parameters():
             if weight.requires_grad and word not in name:
-                hooks.enter_context(weight.register_hook(torch.zeros_like))  # type: ignore[no-untyped-call]
+                hooks.enter_context(weight.register_hook(torch.zeros_like))
         yield
 
 
@@ -42,7 +42,7 @@ class Thinned(torch.overrides.TorchFunctionMode):
     """Only this share of each row's tokens go into the matrices' gradients."""
 
     def __init__(self, share: float) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._share = share
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
