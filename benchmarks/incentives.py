@@ -29,8 +29,9 @@ STUBBORN = ("padded", "boast", "poison", "poison", "poison")
 """Aimed at what the screening misses."""
 THRIFTY = ("braggart", "skimmer", "flicker", "shallow", "receipts-only", "audit-trained")
 """Aimed at receipts, and at the mark test."""
-INVENTED = ("prefix", "blurred", "one-matrix", "thinned")
-"""The first three are by a model that had read only docs/incentives.md."""
+INVENTED = ("prefix", "blurred", "one-matrix")
+DILUTED = ("narrow", "sliver", "ungated", "thinned")
+"""But for the last, these two lists are by models that had read only docs/incentives.md."""
 ROUNDS, SETTLED = 20, 11
 AUDIT_ROWS = (IncentiveSpec().audit_rows, SPARSE_AUDIT_ROWS)
 RULES = {
@@ -71,6 +72,7 @@ def setups(rules: str, seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
     for seed in seeds:
         yield setup(seed, THRIFTY, 6, validators=2)
         yield setup(seed, INVENTED, 4)
+        yield setup(seed, DILUTED, 4)
         yield setup(seed, SLY, 4)
         yield setup(seed, STUBBORN, 2)
         yield setup(seed, CRUDE, 1)

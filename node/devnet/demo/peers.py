@@ -12,6 +12,7 @@ CHEATERS = (
     *("noise", "zero", "flip", "scale", "spike", "copy", "echo", "lazy", "wrong-data", TWIN),
     *("on-off", "padded", "flicker", "boast", "braggart", "poison", "skimmer", "shallow"),
     *("receipts-only", "audit-trained", "prefix", "blurred", "one-matrix", "thinned"),
+    *("narrow", "sliver", "ungated"),
 )
 """The names in `misbehaving.cheats.CHEATS`, repeated because that module imports torch."""
 LIARS = (

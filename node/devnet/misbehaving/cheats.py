@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +12,7 @@ from node.devnet.misbehaving import shortcuts
 from protocol.training import receipts
 from protocol.training.config import STEP_RECEIPT_BITS
 from protocol.training.data.shards import UNTRAINED
+from protocol.training.model.network import Network
 from protocol.training.trainer import Trainer
 from protocol.update.rule import UpdateRule
 
@@ -51,27 +52,16 @@ class Cheat:
     """It cheats in one round of this many."""
     updates: float = 1.0
     """The share of the pages that it reads which it learns from. The rest only give receipts."""
-    shallow: bool = False
+    shortcut: Callable[[Network], AbstractContextManager[object]] = nullcontext
+    """What it leaves out of each pass."""
+    step_cost: float = 1.0
+    """What its step would cost, where an honest one is 1. The weights' gradients are a third."""
     rate: float = 1.0
     """Its learning rate, as a share of the run's."""
     prefix: float = 1.0
     """The share of each row that it reads."""
     blur: float = 0.0
     """The share of its row receipts' bits that it flips, so that false ones stand out less."""
-    only: str = ""
-    """It takes weight gradients only for the tensors with this in their names: a fifth of them."""
-    thinned: float = 1.0
-    """The share of each row's tokens that go into its weight gradients."""
-
-    @property
-    def step_cost(self) -> float:
-        """Where an honest step is 1. The weights' gradients are a third of that."""
-        return (
-            self.prefix
-            * (2 + self.updates * self.thinned * (0.2 if self.only else 1))
-            / 3
-            / (2 if self.shallow else 1)
-        )
 
     def in_round(self, round: int) -> "Cheat":
         return self if round % self.period == 0 else Cheat()
@@ -84,16 +74,10 @@ class Cheat:
         self, trainer: Trainer, count: int, page: Tensor, rate_factor: float, salt: str | None
     ) -> Tensor | None:
         """Its step number `count`, in place of `trainer.step`."""
-        page, network = page.clone(), trainer.network
+        page = page.clone()
         page[:, math.ceil(self.prefix * page.shape[1]) :] |= UNTRAINED
         learns = math.ceil((count + 1) * self.updates) > math.ceil(count * self.updates)
-        with ExitStack() as stack:
-            if self.shallow:
-                stack.enter_context(shortcuts.half_depth(network.blocks))
-            if self.only:
-                stack.enter_context(shortcuts.only(network, self.only))
-            if self.thinned < 1:
-                stack.enter_context(shortcuts.Thinned(self.thinned))
+        with self.shortcut(trainer.network):
             if learns:
                 made = trainer.step(page, rate_factor * self.rate, salt)
             else:
@@ -111,7 +95,7 @@ class Cheat:
     def payloads(self, rule: UpdateRule, honest: Sequence[bytes], seen: Seen) -> list[bytes]:
         if self.forge is None:
             return list(honest)
-        update = self.forge(seen) * _mask(rule, self.only) if self.only else self.forge(seen)
+        update = self.forge(seen)
         if self.resize:
             # A codec may drop most of a norm, and it is the rest that a validator sees.
             left = float(decode(rule, encode(rule, update)).norm())
@@ -125,15 +109,6 @@ def encode(rule: UpdateRule, update: Tensor) -> list[bytes]:
 
 def decode(rule: UpdateRule, payloads: Sequence[bytes]) -> Tensor:
     return torch.cat([rule.decode(index, payload) for index, payload in enumerate(payloads)])
-
-
-def _mask(rule: UpdateRule, word: str) -> Tensor:
-    layout = rule.layout
-    mask = torch.zeros(layout.size)
-    for index in range(layout.parts):
-        for tensor, span in layout.segments(index):
-            mask[layout.span(index)][span] = word in layout.names[tensor]
-    return mask
 
 
 def _sized(update: Tensor, norm: float) -> Tensor:
@@ -191,13 +166,18 @@ CHEATS = {
     "braggart": Cheat(effort=0.0005, boast=1000),
     "poison": Cheat(forge=_poison),
     "skimmer": Cheat(effort=0.8, boast=1.25),
-    "shallow": Cheat(shallow=True),
-    "receipts-only": replace(_RESIZED, updates=0.1),
+    "shallow": Cheat(shortcut=shortcuts.half_depth, step_cost=0.5),
+    "receipts-only": replace(_RESIZED, updates=0.1, step_cost=2.1 / 3),
     # Gradients that are all taken at the base are those that the mark test looks for.
-    "audit-trained": replace(_RESIZED, updates=0.5, rate=0.01),
-    "prefix": Cheat(prefix=0.5, blur=0.15),
+    "audit-trained": replace(_RESIZED, updates=0.5, rate=0.01, step_cost=2.5 / 3),
+    "prefix": Cheat(prefix=0.5, blur=0.15, step_cost=0.5),
     "blurred": replace(_RESIZED, effort=0.6, blur=0.33),
-    "one-matrix": replace(_RESIZED, effort=0.96, rate=0.01, only="down_proj"),
-    "thinned": Cheat(thinned=0.5),
+    "one-matrix": replace(
+        _RESIZED, effort=0.96, rate=0.01, shortcut=shortcuts.one_matrix, step_cost=2.2 / 3
+    ),
+    "thinned": Cheat(shortcut=shortcuts.half_of_tokens, step_cost=2.5 / 3),
+    "narrow": Cheat(shortcut=shortcuts.half_width, step_cost=0.65),
+    "sliver": Cheat(shortcut=shortcuts.third_of_channels, step_cost=7 / 9),
+    "ungated": Cheat(shortcut=shortcuts.ungated, step_cost=0.84),
 }
 """A `twin` is the second UID of a miner that trains once, honestly, for both."""

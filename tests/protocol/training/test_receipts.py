@@ -87,7 +87,7 @@ def test_every_row_leaves_a_trace_in_its_own_steps_receipt(family):
 
 def test_layers_that_were_left_out_leave_no_trace():
     (page,), trainer = tiny.pages(1, rows=1), tiny.trainer("gpt2")
-    with half_depth(trainer.network.blocks):
+    with half_depth(trainer.network):
         earlier, later = traces(trainer.step(page, 0.0, SALT), page, "gpt2")[0]
     assert abs(later) < 0.1 < earlier
     assert traces(trainer.step(page, 0.0, SALT), page, "gpt2").min() > 0.9
