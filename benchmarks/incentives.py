@@ -20,7 +20,7 @@ from protocol.training.config import InnerConfig
 from protocol.update.config import MUON_MOMENTUM, PRESETS, TUNED
 
 NAME = "incentives"
-SEEDS = (10, 12, 13)
+SEEDS = (12, 13, 14, 15)
 """The thresholds were set on seed 11, and on seeds from 100 up."""
 HONEST = ("honest", "honest", "honest", "slow", "fast")
 CRUDE = ("noise", "zero", "flip", "scale", "spike", "lazy")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, product
 from statistics import fmean
 from typing import Any
 
@@ -163,12 +163,14 @@ Groups = Sequence[tuple[str, Sequence[Outcome]]]
 
 def _cheaters(groups: Groups) -> Iterator[Row]:
     for kind in CHEATS:
-        for codec, all_runs in groups:
-            if not (runs := [run for run in all_runs if kind in run.cheats]):
+        for (codec, all_runs), is_young in product(groups, (False, True)):
+            runs = [r for r in all_runs if kind in r.cheats and (r.setup.joins == 1) == is_young]
+            if not runs:
                 continue
             row = {
                 "kind": kind,
                 "codec": codec,
+                "joins in round": runs[0].setup.joins,
                 "compute": f"{fmean(r.effort(kind) for r in runs):.2f}",
             }
             for length in (*CAREERS, None):

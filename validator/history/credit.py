@@ -12,26 +12,28 @@ TOLERANCE = 0.12
 
 Training a share f of a claim can show a support of sqrt(f), so claiming a tenth too much loses.
 """
+BENEFIT = {None: 0, "false": 0, "unproven": 1, "proven": PROOF_ERRORS}
+"""By what the round's receipts showed, the standard errors by which support may fall short."""
 
 
 def believed_tokens(record: Record, *, is_trusted: bool = False) -> list[float]:
     """For each entry, how much of its claim its receipts and the mark tests leave standing."""
     if is_trusted:
         return [entry.tokens for entry in record.entries]
-    shown, credits = support(record), (credit(record), credit(record, is_proven=True))
+    shown, credits = support(record), {each: credit(record, each) for each in BENEFIT}
     return [
-        credits[entry.is_proven] * entry.held * _plausible(entry, shown) for entry in record.entries
+        credits[entry.outcome] * entry.held * _plausible(entry, shown) for entry in record.entries
     ]
 
 
-def credit(record: Record, is_proven: bool = False) -> float:
+def credit(record: Record, receipts: str | None = None) -> float:
     """The share of its claims that its mark tests bear out.
 
-    It is flat near 1, so that noise costs honest miners little, and steeper as audits add up. Work
-    that receipts have proven is given the benefit of the doubt.
+    It is flat near 1, so that noise costs honest miners little, and steeper as audits add up.
+    `receipts` is the outcome of a round's, if the run has any.
     """
     shown = support(record)
-    benefit = shown.error**2 + is_proven * PROOF_ERRORS * shown.error
+    benefit = shown.error**2 + BENEFIT[receipts] * shown.error
     shortfall = max(1 - shown.share - benefit, 0.0)
     return math.exp(-(shortfall**2) / (shown.error**2 + TOLERANCE**2))
 

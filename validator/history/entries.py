@@ -53,14 +53,14 @@ class Entry(StrictModel):
         return self.proof.paid if self.proof else 1.0
 
     @property
-    def is_proven(self) -> bool:
-        return self.proof is not None and self.proof.outcome == "proven"
+    def outcome(self) -> str | None:
+        """That of its receipts."""
+        return self.proof.outcome if self.proof else None
 
     @property
     def was_caught(self) -> bool:
         """Its receipts were false, or it failed the mark test."""
-        is_false = self.proof is not None and self.proof.outcome == "false"
-        return is_false or (self.finding is not None and not self.finding.passed)
+        return self.outcome == "false" or (self.finding is not None and not self.finding.passed)
 
 
 class Record(StrictModel):

@@ -131,7 +131,7 @@ def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judge
 def _is_proven(entry: Entry) -> bool:
     """By its receipts or, in a run with none, by a mark test that could have failed."""
     if entry.proof or entry.finding is None:
-        return entry.is_proven
+        return entry.outcome == "proven"
     return entry.finding.passed and entry.finding.expected > entry.finding.error
 
 
@@ -151,7 +151,7 @@ def _disbelief(record: Record | None, last: Judged) -> list[Advice]:
     if record is None or not last.verdict.merged or record.entries[-1].was_caught:
         return []
     entry = record.entries[-1]
-    borne_out = credit(record, entry.is_proven)
+    borne_out = credit(record, entry.outcome)
     if borne_out < _NOTABLY_LESS:
         text = (
             f"Taken together, its audits bear out only {borne_out:.0%} of its claims. Train on "
