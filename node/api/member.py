@@ -19,7 +19,6 @@ from protocol.base.errors import OperatorError
 from protocol.peer import Peer, Role
 from protocol.state.shard_cache import ShardCache
 from protocol.training.config import LocalConfig
-from protocol.training.data.pages import PageStream
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +118,7 @@ class Member:
 
     async def _build(self, peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
         check_own_model(peer, self._trainer)
-        inner_loop = OwnLoop(self._trainer, PageStream(shards.corpus, peer.me))
+        inner_loop = OwnLoop(self._trainer)
         miner = OwnMiner(peer, contributor_for(peer, inner_loop, self._thread), shards)
         self._built = miner, inner_loop
         return miner

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from node.miner import state_file
-from node.miner.inner_loop import Claims, InnerLoop
+from node.miner.inner_loop import Claims, LocalWork
 from node.miner.migration import migrate
 from node.miner.receipt_book import ReceiptBook
 from node.miner.saver import Saver
@@ -45,7 +45,7 @@ class Contributor:
         state: GlobalState,
         journal: Journal,
         folder: Path,
-        inner_loop: InnerLoop,
+        inner_loop: LocalWork,
         thread: TrainingThread,
     ) -> None:
         self._run = run
@@ -337,7 +337,7 @@ class Contributor:
             self.feedback.give_back(index, payload)
 
 
-def _gpu_of(inner_loop: InnerLoop) -> torch.device | None:
+def _gpu_of(inner_loop: LocalWork) -> torch.device | None:
     """The GPU that this process trains on. Those of a sharded trainer belong to its ranks."""
     trainer = inner_loop.trainer
     return (

@@ -10,7 +10,7 @@ from protocol.base.errors import UnavailableError
 from protocol.base.signing import digest_of
 from protocol.messages import MAX_BLOCK_LIST
 from protocol.training.data.pages import PageStream
-from protocol.training.steps import NO_STEPS, InnerTrainer, StepStats
+from protocol.training.steps import NO_STEPS, InnerTrainer, LocalModel, StepStats
 
 log = logging.getLogger(__name__)
 
@@ -20,32 +20,30 @@ Claims = dict[int, int]
 _PAGE_WAIT_SECONDS = 0.02
 
 
-class InnerLoop:
-    def __init__(self, trainer: InnerTrainer, pages: PageStream) -> None:
+class LocalWork:
+    """The steps that a miner has taken and can claim, whoever takes them."""
+
+    def __init__(self, trainer: LocalModel) -> None:
         self.trainer = trainer
-        self.pages = pages
         self.claims: Claims = {}
         self.digests: dict[int, str] = {}
         """For each block, the `chain_pages` of its pages, against which a rebuild is checked."""
         self.book: ReceiptBook | None = None
         """Set where the run has receipts."""
         self.steps = 0
-        self._block_hash = ""
-        self._salt: str | None = None
         self._block: int | None = None
-        self._rate_factor = 0.0
         self._round_stats = self._recent_stats = NO_STEPS
 
     def begin(self, block: int, block_hash: str, rate_factor: float) -> None:
-        self._block, self._block_hash, self._rate_factor = block, block_hash, rate_factor
-        self._salt = self.book.salt(block_hash) if self.book else None
-        self.pages.reseed(block, block_hash, self.claims.get(block, 0))
+        self._block = block
+
+    def step(self) -> bool:
+        """Whether there was a step for us to take."""
+        return False
 
     def disclaim(self) -> None:
         """The steps so far are being thrown away, so their pages are neither claimed nor spent."""
         self.claims = {}
-        if self._block is not None:
-            self.pages.reseed(self._block, self._block_hash)
 
     def pause(self) -> None:
         self._block = None
@@ -56,26 +54,6 @@ class InnerLoop:
 
     def is_seeded_before(self, block: int) -> bool:
         return self._block is not None and self._block < block
-
-    def step(self) -> bool:
-        if self._block is None:
-            return False
-        try:
-            ready = self.pages.next(_PAGE_WAIT_SECONDS)
-        except UnavailableError as error:
-            log.error("training has no data: %s", error)
-            return False
-        # A page left over from the last seed could not be claimed, so it is not trained on.
-        if ready and ready[0] == self._block:
-            receipts = self._train(ready[1])
-            count = self.claims.get(self._block, 0)
-            if self.book and receipts is not None:
-                self.book.add(self._block, count, receipts)
-            so_far = self.digests.get(self._block, "") if count else ""
-            self.digests[self._block] = chain_pages(so_far, ready[1])
-            self.claims[self._block] = count + 1
-            self.steps += 1
-        return True
 
     def take_stats(self) -> StepStats:
         """Of the steps since the last call, for a manifest."""
@@ -123,6 +101,57 @@ class InnerLoop:
     def drop_claims_before(self, block: int) -> None:
         self.claims = {seed: pages for seed, pages in self.claims.items() if seed >= block}
         self.digests = {seed: digest for seed, digest in self.digests.items() if seed >= block}
+
+    def close(self) -> None:
+        self.trainer.close()
+
+
+class InnerLoop(LocalWork):
+    """Takes the steps itself, on the run's pages."""
+
+    trainer: InnerTrainer
+
+    def __init__(self, trainer: InnerTrainer, pages: PageStream) -> None:
+        super().__init__(trainer)
+        self.pages = pages
+        self._block_hash = ""
+        self._salt: str | None = None
+        self._rate_factor = 0.0
+
+    def begin(self, block: int, block_hash: str, rate_factor: float) -> None:
+        super().begin(block, block_hash, rate_factor)
+        self._block_hash, self._rate_factor = block_hash, rate_factor
+        self._salt = self.book.salt(block_hash) if self.book else None
+        self.pages.reseed(block, block_hash, self.claims.get(block, 0))
+
+    def disclaim(self) -> None:
+        super().disclaim()
+        if self._block is not None:
+            self.pages.reseed(self._block, self._block_hash)
+
+    def step(self) -> bool:
+        if self._block is None:
+            return False
+        try:
+            ready = self.pages.next(_PAGE_WAIT_SECONDS)
+        except UnavailableError as error:
+            log.error("training has no data: %s", error)
+            return False
+        # A page left over from the last seed could not be claimed, so it is not trained on.
+        if ready and ready[0] == self._block:
+            receipts = self._train(ready[1])
+            count = self.claims.get(self._block, 0)
+            if self.book and receipts is not None:
+                self.book.add(self._block, count, receipts)
+            so_far = self.digests.get(self._block, "") if count else ""
+            self.digests[self._block] = chain_pages(so_far, ready[1])
+            self.claims[self._block] = count + 1
+            self.steps += 1
+        return True
+
+    def close(self) -> None:
+        self.pages.close()
+        super().close()
 
     def _train(self, page: Tensor) -> Tensor | None:
         return self.trainer.step(page, self._rate_factor, self._salt)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from node.miner.contributor import Contributor
-from node.miner.inner_loop import InnerLoop
+from node.miner.inner_loop import LocalWork
 from node.miner.progress import ProgressLog
 from node.miner.publishing import MinerPublisher
 from node.miner.training_thread import TrainingThread
@@ -30,7 +30,7 @@ SAVE_BLOCKS = 50
 
 
 def contributor_for(
-    peer: Peer, inner_loop: InnerLoop, thread: TrainingThread, kind: type[Contributor] = Contributor
+    peer: Peer, inner_loop: LocalWork, thread: TrainingThread, kind: type[Contributor] = Contributor
 ) -> Contributor:
     parts = (peer.run, peer.signer, peer.clock, peer.view, peer.state, peer.journal)
     return kind(*parts, peer.settings.folder, inner_loop, thread)
@@ -105,10 +105,9 @@ class Miner:
         try:
             await contributor.thread.between_steps(contributor.inner_loop.pause)
             await contributor.save()
-            await contributor.thread.between_steps(contributor.inner_loop.trainer.close)
+            await contributor.thread.between_steps(contributor.inner_loop.close)
         finally:
             contributor.thread.stop()
-            contributor.inner_loop.pages.close()
 
     async def contribute(self, round: Round) -> Signed[Manifest] | None:
         if self.peer.clock.block >= round.close or self.peer.view.has_settled(round):

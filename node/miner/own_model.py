@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from node.miner.contributor import Contributor
-from node.miner.inner_loop import InnerLoop
+from node.miner.inner_loop import LocalWork
 from node.miner.loop import Miner
 from node.miner.training_thread import BackgroundTrainingThread
 from protocol.base.errors import OperatorError
@@ -23,7 +23,7 @@ from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
 from protocol.training.model.causal_lm import shapes, unflatten
 from protocol.training.model.custom import first_difference
-from protocol.training.steps import NO_STEPS, InnerTrainer, StepStats
+from protocol.training.steps import NO_STEPS, LocalModel, StepStats
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -41,7 +41,7 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return trained
 
 
-class OwnTrainer(InnerTrainer):
+class OwnTrainer(LocalModel):
     """The optimizer stays its owner's, to save and to restore."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -56,9 +56,6 @@ class OwnTrainer(InnerTrainer):
         if loss is not None:
             self._losses += 1
             self._loss += loss.detach().float().mean() if isinstance(loss, Tensor) else loss
-
-    def step(self, *_: object) -> None:
-        raise NotImplementedError("the model's owner takes the steps")
 
     def take_stats(self) -> StepStats:
         if not self._steps:
@@ -100,14 +97,8 @@ class OwnTrainer(InnerTrainer):
         pass
 
 
-class OwnLoop(InnerLoop):
+class OwnLoop(LocalWork):
     """It claims steps as any miner claims pages, though nobody can rebuild them."""
-
-    def begin(self, block: int, block_hash: str, rate_factor: float) -> None:
-        self._block = block
-
-    def disclaim(self) -> None:
-        self.claims = {}
 
     def count_step(self) -> None:
         if self._block is not None:

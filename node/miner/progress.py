@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 
-from node.miner.inner_loop import InnerLoop
+from node.miner.inner_loop import LocalWork
 from node.miner.training_thread import TrainingThread
 from protocol.run import Run
 from protocol.state.clock import Clock
@@ -17,7 +17,7 @@ LINE_SECONDS = 60.0
 
 class ProgressLog:
     def __init__(
-        self, run: Run, clock: Clock, inner_loop: InnerLoop, thread: TrainingThread
+        self, run: Run, clock: Clock, inner_loop: LocalWork, thread: TrainingThread
     ) -> None:
         self.trouble: str | None = None
         """Set while none of our steps has a finite gradient."""

@@ -36,14 +36,11 @@ class StepStats:
 NO_STEPS = StepStats(0, 0, 0.0, 0.0)
 
 
-class InnerTrainer(Protocol):
-    """Call it from one thread at a time. Weights go in and out as flat weights."""
+class LocalModel(Protocol):
+    """A miner's weights and optimizer, whoever steps them. Call it from one thread at a time.
 
-    def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> Tensor | None:
-        """One inner step. On a GPU it returns once the work is queued.
-
-        With a salt, it returns the page's receipts, as bytes on the device.
-        """
+    Weights go in and out as flat weights.
+    """
 
     def take_stats(self) -> StepStats:
         """Sums up the steps since the last call. Waits for the device."""
@@ -72,6 +69,14 @@ class InnerTrainer(Protocol):
     def reset_optimizer(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+class InnerTrainer(LocalModel, Protocol):
+    def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> Tensor | None:
+        """One inner step. On a GPU it returns once the work is queued.
+
+        With a salt, it returns the page's receipts, as bytes on the device.
+        """
 
 
 class Tally:
