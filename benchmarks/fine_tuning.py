@@ -54,7 +54,7 @@ class Case:
 
 CASES = [
     *(Case(rate, FEWEST_ROUNDS, 6) for rate in RATES),
-    # The shortest run that `node plan` writes. A longer run does not want a higher rate.
+    # The shortest run that `node plan` writes.
     *(Case(rate, FEWEST_ROUNDS, STEPS_A_ROUND) for rate in RATES[:2]),
 ]
 

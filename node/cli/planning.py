@@ -123,7 +123,7 @@ def _show_plan(draft: "SpecBuilder", source: str, price: float | None, as_json: 
     plan = draft.plan
     forecast, warnings = Forecast.of(plan, draft.corpus, price), cautions(plan, draft.corpus)
     if as_json:
-        facts = {"version": 1, **asdict(forecast), "basis": report.basis(plan, forecast)}
+        facts = {"version": 1, **asdict(forecast), "basis": report.basis(plan)}
         facts |= {"notes": draft.notes, "warnings": warnings, "spec": plan.document}
         typer.echo(json.dumps(facts))
         return

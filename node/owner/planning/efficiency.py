@@ -1,7 +1,7 @@
-"""What the quality benchmark says of a run: how much of its GPUs' work reaches the model.
+"""What the benchmarks say of a run: how much of its GPUs' work reaches the model.
 
 Efficiency is the tokens that tuned data-parallel training needs to reach the swarm's loss, over the
-tokens that the swarm took. Every figure comes from a toy model; docs/performance.md has the method.
+tokens that the swarm took. All come from small models; docs/performance.md has the method.
 """
 
 import math
@@ -15,6 +15,11 @@ class Case:
     rounds: int
     efficiency: float
 
+    def scaled_to(self, miners: int, rounds: int) -> float:
+        """By the trends among all cases."""
+        scaled = self.efficiency * math.sqrt(rounds / self.rounds * self.miners / miners)
+        return min(scaled, max(each.efficiency for each in MEASURED if each.codec == self.codec))
+
 
 MEASURED = (
     Case("dense", 8, 200, 0.73),
@@ -26,18 +31,13 @@ MEASURED = (
     Case("sparse", 64, 50, 0.04),
     Case("sparse", 8, 8, 0.0),
 )
+FINE_TUNING = Case("dense", 2, 4, 0.72)
 CODECS = ("dense", "sparse")
 
 
-def nearest_case(codec: str, miners: int, rounds: int) -> Case:
+def nearest_case(codec: str, miners: int, rounds: int, *, fine_tuning: bool) -> Case:
     def distance(case: Case) -> float:
         return math.hypot(math.log(miners / case.miners), math.log(rounds / case.rounds))
 
-    return min((case for case in MEASURED if case.codec == codec), key=distance)
-
-
-def estimate_efficiency(codec: str, miners: int, rounds: int) -> float:
-    """The nearest case, scaled by the trends among all of them."""
-    case = nearest_case(codec, miners, rounds)
-    scaled = case.efficiency * math.sqrt(rounds / case.rounds * case.miners / miners)
-    return min(scaled, max(each.efficiency for each in MEASURED if each.codec == codec))
+    cases = (*MEASURED, FINE_TUNING) if fine_tuning else MEASURED
+    return min((case for case in cases if case.codec == codec), key=distance)

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from node.owner.planning import pace, training
-from node.owner.planning.efficiency import CODECS, estimate_efficiency
+from node.owner.planning.efficiency import CODECS, Case, nearest_case
 from node.owner.planning.fleet import Fleet
 from node.owner.recipes.needs import BLOCK_SECONDS, Needs
 from node.owner.recipes.recipe import StepSchedule
@@ -100,8 +100,12 @@ class Plan:
 
     @property
     def efficiency(self) -> float:
-        spec = self.spec
-        return estimate_efficiency(spec.update.codec, self.miners, spec.rounds or USUAL_ROUNDS)
+        return self.nearest_case.scaled_to(self.miners, self.spec.rounds or USUAL_ROUNDS)
+
+    @property
+    def nearest_case(self) -> Case:
+        codec, rounds = self.spec.update.codec, self.spec.rounds or USUAL_ROUNDS
+        return nearest_case(codec, self.miners, rounds, fine_tuning=_is_fine_tuning(self.request))
 
 
 def plan_run(request: Request) -> Plan:

@@ -1,9 +1,8 @@
 """A plan and its forecast, as rows for people."""
 
-from node.owner.planning.efficiency import nearest_case
 from node.owner.planning.fleet import UTILISATION
 from node.owner.planning.forecast import Forecast
-from node.owner.planning.planner import USUAL_ROUNDS, Plan
+from node.owner.planning.planner import Plan
 from node.owner.planning.wording import count, duration, memory, size
 from node.owner.recipes.needs import BLOCK_SECONDS
 
@@ -28,7 +27,7 @@ def outline(plan: Plan, forecast: Forecast) -> dict[str, str]:
 
 
 def details(plan: Plan, forecast: Forecast) -> dict[str, str]:
-    return _choices(plan, forecast) | _resources(plan, forecast) | _basis(plan, forecast)
+    return _choices(plan, forecast) | _resources(plan, forecast) | _basis(plan)
 
 
 def _choices(plan: Plan, forecast: Forecast) -> dict[str, str]:
@@ -77,16 +76,15 @@ def _resources(plan: Plan, forecast: Forecast) -> dict[str, str]:
     }
 
 
-def _basis(plan: Plan, forecast: Forecast) -> dict[str, str]:
-    return {label.capitalize(): text for label, text in basis(plan, forecast).items()}
+def _basis(plan: Plan) -> dict[str, str]:
+    return {label.capitalize(): text for label, text in basis(plan).items()}
 
 
-def basis(plan: Plan, forecast: Forecast) -> dict[str, str]:
+def basis(plan: Plan) -> dict[str, str]:
     """Which figures are measured, and which are not."""
-    fleet = plan.request.fleet
-    case = nearest_case(forecast.codec, forecast.miners, forecast.rounds or USUAL_ROUNDS)
+    fleet, case = plan.request.fleet, plan.nearest_case
     measured = (
-        "efficiency, on toy models only, and scaled from the nearest case: "
+        "efficiency, on small models only, and scaled from the nearest case: "
         f"{case.efficiency:.0%} with {case.miners} peers over {case.rounds} rounds; the codecs' "
         "times, on a CPU"
     )

@@ -208,3 +208,10 @@ def test_miners_that_outrun_their_chats_are_told_to_be_fewer_and_not_to_run_long
     assert warned(plan, "take fewer or slower miners", Corpus(1e7, 1, 2**29))
     wasted = next(text for text in cautions(plan) if "Miners are wasted" in text)
     assert ": 4 rounds in" in wasted
+
+
+def test_two_miners_that_fine_tune_are_judged_by_that_benchmark_and_not_called_wasted():
+    pair = Fleet(2, CARDS["h100"])
+    tuning = planned(pair, rounds=4, start_from="a/b", lora={"r": 8})
+    assert tuning.efficiency == pytest.approx(0.72) and not warned(tuning, "Miners are wasted")
+    assert planned(pair, rounds=4).efficiency < 0.2
