@@ -1,19 +1,18 @@
 """Whether one aspect of a miner's receipts is missing in many rows, although others show it.
 
 These figures are too noisy to judge one row by, and what honest work gives depends on the model and
-its age. So a row counts if it reaches a share of what is expected, and a miner falls short if far
-fewer of its rows do than of other miners'.
+its age. So they are judged over a whole sample, and against the other miners' medians.
 """
 
 import math
 from bisect import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from statistics import median, median_high
+from statistics import fmean, median, median_high, stdev
+from typing import NamedTuple
 
 from protocol.training.config import RECEIPT_QUARTERS
-from validator.auditing.receipt_sample import Sample
+from validator.auditing.receipt_sample import FALSE_SHARE, Sample
 from validator.auditing.receipt_scores import RowScore
 
 BAR = 0.4
@@ -22,90 +21,103 @@ HIGHEST_COSINE = 0.3
 """No more is expected of a whole row, however well the others match. Its bar is then three standard
 errors above a guess."""
 TELLING = 0.75
-"""An aspect is judged only if this share of an honest miner's rows would reach the bar."""
+"""A bar counts only if this share of an honest miner's rows would reach it."""
 SLACK = 0.9
 """An honest miner's rows may reach it this much less often."""
-ERRORS = 3.5
-"""The standard errors beyond that at which it falls short. From one on, it is in doubt."""
-
-Figure = Callable[[RowScore], float | None]
+_LEAST_SCATTER = 0.025
+"""What a sketch's few bits give a figure in any case."""
 
 
-@dataclass(frozen=True)
-class Showing:
-    """One aspect of one miner's rows."""
+class Showing(NamedTuple):
+    """One test of one miner's rows."""
 
     fault: str
     missed: Sequence[RowScore]
-    rows: int
-    usual: float
-    """The share of an honest miner's rows that would reach the bar."""
-    other_rows: int
-    """On how many rows that rests."""
-
-    @property
-    def errors(self) -> float:
-        """How far it is under the least that an honest miner would reach."""
-        least = SLACK * self.usual
-        reached = 1 - len(self.missed) / self.rows
-        variance = least * (1 - least) * (1 / self.rows + 1 / self.other_rows)
-        return (least - reached) / math.sqrt(variance)
+    errors: float
+    """The standard errors by which it is under the least that an honest miner would show."""
 
 
-@dataclass(frozen=True)
-class Aspect:
+class Series:
+    """One figure of each of a sample's rows that has it."""
+
+    def __init__(self, sample: Sample, figure: Callable[[RowScore], float | None]) -> None:
+        self.sample = sample
+        self.rows = [(each, x) for each in sample.scores if (x := figure(each)) is not None]
+        self.values = sorted(x for _, x in self.rows)
+        self.median = median(self.values or [0])
+
+    def under(self, bar: float) -> list[RowScore]:
+        return [each for each, x in self.rows if x < bar]
+
+    def share_over(self, bar: float) -> float:
+        return 1 - bisect(self.values, bar) / len(self.values)
+
+
+class Aspect(NamedTuple):
     fault: str
-    figure: Figure
-    expect: Callable[[Sample, Sequence[tuple[Sample, float]]], float]
-    """For a miner, given the others with their medians."""
+    figure: Callable[[RowScore], float | None]
+    expect: Callable[[Series, Sequence[Series]], float]
+    has_floor: bool = True
 
     def showings(
         self, samples: Mapping[str, Sample], witnesses: Sequence[str]
     ) -> Iterator[tuple[str, Showing]]:
-        rows = {key: _figures(each, self.figure) for key, each in samples.items()}
-        medians = {key: median(x for _, x in found) for key, found in rows.items() if found}
-        shortfalls = {key: sorted(medians[key] - x for _, x in rows[key]) for key in medians}
-        expected, missed = {}, {}
-        for key in medians:
-            others = [(samples[k], medians[k]) for k in witnesses if k != key and k in medians]
-            if others and (figure := self.expect(samples[key], others)) > 0:
-                expected[key] = figure
-                missed[key] = [score for score, x in rows[key] if x < BAR * figure]
-
-        def reached(other: str, room: float) -> float:
-            """At its own bar, or with only so much room for its scatter if that is worse."""
-            count = len(rows[other])
-            return min(count - len(missed[other]), bisect(shortfalls[other], room)) / count
-
+        every = {key: Series(each, self.figure) for key, each in samples.items()}
+        series = {key: each for key, each in every.items() if len(each.rows) > 1}
+        peers = {key: [k for k in witnesses if k != key and k in series] for key in series}
+        expected = {
+            key: self.expect(series[key], [series[k] for k in others])
+            for key, others in peers.items()
+            if others
+        }
         for key, figure in expected.items():
-            peers = [other for other in witnesses if other != key and other in missed]
-            shares = [reached(other, (1 - BAR) * figure) for other in peers]
-            if shares and (usual := median_high(shares)) >= TELLING:
-                other_rows = sum(len(rows[other]) for other in peers)
-                yield key, Showing(self.fault, missed[key], len(rows[key]), usual, other_rows)
+            own, others = series[key], [series[k] for k in peers[key]]
+            bars = [BAR * expected.get(k, figure) for k in peers[key]]
+            found = [self._reach(own, figure, others, bars)]
+            found += [self._floor(own, others)] if self.has_floor else []
+            yield from ((key, each) for each in found if each)
+
+    def _reach(
+        self, own: Series, expected: float, others: Sequence[Series], bars: Sequence[float]
+    ) -> Showing | None:
+        """Do far fewer of its rows reach their bar than of the others'? Where less is expected of
+        it than of them, their scatter is given only as much room as its own has."""
+        room = (1 - BAR) * expected
+        usual = median_high(
+            other.share_over(max(bar, other.median - room))
+            for other, bar in zip(others, bars, strict=True)
+        )
+        if usual < TELLING:
+            return None
+        least, other_rows = SLACK * usual, sum(len(other.rows) for other in others)
+        error = math.sqrt(least * (1 - least) * (1 / len(own.rows) + 1 / other_rows))
+        bar = BAR * expected
+        return Showing(self.fault, own.under(bar), (least - own.share_over(bar)) / error)
+
+    def _floor(self, own: Series, others: Sequence[Series]) -> Showing | None:
+        """Is its mean so far under the others' that no drift could be the cause?"""
+        floor = FALSE_SHARE * _at_its_claim(own, others)
+        if floor <= 0:
+            return None
+        error = max(stdev(own.values), _LEAST_SCATTER) / math.sqrt(len(own.values))
+        return Showing(self.fault, own.under(floor), (floor - fmean(own.values)) / error)
 
 
-def _figures(sample: Sample, figure: Figure) -> list[tuple[RowScore, float]]:
-    return [(each, x) for each in sample.scores if (x := figure(each)) is not None]
-
-
-def _as_others(sample: Sample, others: Sequence[tuple[Sample, float]]) -> float:
+def _at_its_claim(own: Series, others: Sequence[Series]) -> float:
     """A larger claim drifts further."""
-    theirs = (shown * min(other.tokens / sample.tokens, 1) for other, shown in others)
-    return min(median_high(theirs), HIGHEST_COSINE)
+    return median_high(e.median * min(e.sample.tokens / own.sample.tokens, 1) for e in others)
 
 
-def _as_best_quarter(sample: Sample, _: object) -> float:
-    quarters = (_figures(sample, partial(_quarter, n)) for n in range(RECEIPT_QUARTERS))
-    return max(median(x for _, x in found) for found in quarters if found)
-
-
-def _as_others_at_its_drift(sample: Sample, others: Sequence[tuple[Sample, float]]) -> float:
+def _at_its_level(own: Series, others: Sequence[Series]) -> float:
     """Drift weakens a trace as it does a row's cosine."""
+    level = own.sample.level
     return median_high(
-        shown * (sample.level / other.level if other.level > sample.level > 0 else 1)
-        for other, shown in others
+        e.median * (level / e.sample.level if e.sample.level > level > 0 else 1) for e in others
     )
+
+
+def _best_quarter(own: Series, _: object) -> float:
+    return max(Series(own.sample, partial(_quarter, n)).median for n in range(RECEIPT_QUARTERS))
 
 
 def _quarter(number: int, score: RowScore) -> float | None:
@@ -117,26 +129,27 @@ def _trace(half: int, score: RowScore) -> float | None:
 
 
 OF_ROWS = (
-    Aspect("match far less than other miners' do", lambda score: score.cosine, _as_others),
+    Aspect(
+        "match far less than other miners' do",
+        lambda score: score.cosine,
+        lambda own, others: min(_at_its_claim(own, others), HIGHEST_COSINE),
+    ),
     *(
-        Aspect(f"do not match in quarter {n + 1}", partial(_quarter, n), _as_best_quarter)
+        Aspect(f"do not match in quarter {n + 1}", partial(_quarter, n), _best_quarter, False)
         for n in range(RECEIPT_QUARTERS)
     ),
 )
 OF_STEPS = tuple(
-    Aspect(
-        f"lack the weight gradients of the {layers} layers",
-        partial(_trace, half),
-        _as_others_at_its_drift,
-    )
-    for half, layers in enumerate(("earlier", "later"))
+    Aspect(f"lack the weight gradients of the {which} layers", partial(_trace, n), _at_its_level)
+    for n, which in enumerate(("earlier", "later"))
 )
+TESTS = sum(1 + each.has_floor for each in OF_ROWS + OF_STEPS)
 
 
 def compare(
     aspects: Sequence[Aspect], samples: Mapping[str, Sample], witnesses: Sequence[str]
 ) -> dict[str, list[Showing]]:
-    """For each miner, the aspects that could be judged. Only `witnesses` set the standard."""
+    """For each miner, the tests that could be made. Only `witnesses` set the standard."""
     found: dict[str, list[Showing]] = {key: [] for key in samples}
     for aspect in aspects:
         for key, showing in aspect.showings(samples, witnesses):

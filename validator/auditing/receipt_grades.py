@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from protocol.messages import ReceiptCheck
 from protocol.messages.report import MAX_NAMED_ROWS
-from validator.auditing.receipt_aspects import ERRORS, OF_ROWS, OF_STEPS, Aspect, Showing, compare
+from validator.auditing.receipt_aspects import OF_ROWS, OF_STEPS, TESTS, Aspect, Showing, compare
 from validator.auditing.receipt_sample import CHANCE, SHOWN, Sample
 from validator.auditing.receipt_scores import RowScore
 
@@ -14,6 +14,8 @@ LEAST_TOKENS = 1500
 """In a sample whose rows may count against its miner together, where they could not one by one."""
 FAILING, FAILING_ROWS = 0.1, 6
 """So large a share, and so many rows, make a miner's receipts false."""
+ERRORS = 3.5
+"""The standard errors at which an aspect refutes them. From one on, a miner is in doubt."""
 WITNESSES = 0.25
 """The share of the members that must meet a standard before anybody fails by it: where hardly
 anybody's receipts hold, the fault may be ours."""
@@ -124,6 +126,6 @@ class Grading:
             return f"only {len(sample.scores)} of its rows were checked"
         if len(sample.false) > false and not sample.holds():
             return "some rows do not match, but neither do those of miners like it"
-        if len(showings) < len(OF_ROWS + OF_STEPS) or any(each.errors > 1 for each in showings):
+        if len(showings) < TESTS or any(each.errors > 1 for each in showings):
             return f"{held}, but too faintly to judge every part of its work"
         return None

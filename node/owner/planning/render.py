@@ -22,7 +22,7 @@ _NO_DATA = "# data:\n#   path: ./data  # Text or prepared shards; without it, Py
 _REMARKS = {
     "blocks_per_round": "A block is 12 s on the real chain.",
     "rounds": "The last round.",
-    "sharding": "A miner with several GPUs splits the model over them.",
+    "sharding": "The model is meant for several GPUs: a miner that leaves some unused is warned.",
     "start_from": "Round 0 has these weights.",
     "lora": "PEFT's keys. Only the adapters train, and only they are sent.",
     "base.dtype": "Of the frozen weights, which each node fetches once.",

@@ -71,10 +71,10 @@ class ReceiptReplay:
             raise NotFoundError(f"its rows cannot be rebuilt: {error}") from None
         scores = await asyncio.to_thread(score, self._evaluator, asked, rows)
         ours = Sample(run.spec.incentives, scores, manifest.tokens, is_whole=True)
-        return compare(check, ours, max(each.trace for each in checks))
+        return compare(check, ours, checks)
 
 
-def compare(check: ReceiptCheck, ours: Sample, best_trace: float) -> str:
+def compare(check: ReceiptCheck, ours: Sample, checks: Sequence[ReceiptCheck]) -> str:
     subject, drawn = f"{check.hotkey}'s receipts", len(ours.scores)
     if drawn != check.rows:
         raise InvalidError(f"the chain drew {drawn} of {subject}, and not {check.rows}")
@@ -83,7 +83,7 @@ def compare(check: ReceiptCheck, ours: Sample, best_trace: float) -> str:
             f"{subject} match at {ours.cosine:.2f}, with a trace of {ours.trace:.2f}; the "
             f"validator published {check.cosine:.2f} and {check.trace:.2f}"
         )
-    if check.paid < 1 and not _could_cost_pay(ours, best_trace):
+    if check.paid < 1 and not _could_cost_pay(ours, checks):
         raise InvalidError(f"the validator cut the pay for {subject}, and they hold")
     return (
         f"{check.rows} of {subject} match at {ours.cosine:.2f}, as the validator published "
@@ -91,9 +91,10 @@ def compare(check: ReceiptCheck, ours: Sample, best_trace: float) -> str:
     )
 
 
-def _could_cost_pay(ours: Sample, best_trace: float) -> bool:
+def _could_cost_pay(ours: Sample, checks: Sequence[ReceiptCheck]) -> bool:
     """Whether any row misses the highest bar that the other members could have set."""
-    cosine = max(FALSE_SHARE * ours.level, BAR * HIGHEST_COSINE) + ours.control
+    best, best_trace = max(each.cosine for each in checks), max(each.trace for each in checks)
+    cosine = max(FALSE_SHARE * max(ours.level, best), BAR * HIGHEST_COSINE) + ours.control
     return any(
         each.cosine < cosine + ROUNDING
         or each.weakest < BAR * ours.level + ROUNDING

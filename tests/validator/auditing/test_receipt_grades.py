@@ -143,6 +143,8 @@ def test_rows_of_a_few_tokens_are_too_unsteady_to_be_false():
         ({"worked": 0.5, "level": 0.2}, "match far less than other miners'"),
         ({"learned": (1, 0)}, "weight gradients of the later layers"),
         ({"learned": (0.4, 0.4)}, "lack the weight gradients"),
+        ({"level": 0.15, "learned": (1, 0)}, "weight gradients of the later layers"),
+        ({"level": 0.125}, "match far less than other miners'"),
         ({"trace": 0.04}, "lack the weight gradients"),
     ],
 )
