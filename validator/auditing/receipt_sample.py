@@ -20,8 +20,9 @@ FALSE_SHARE = 0.2
 """A row is false if it matches less than this share as well as its miner's best quarter of rows."""
 STEADY_TOKENS = 64
 """The cosine of a shorter row, or quarter, scatters more, and is judged only at a higher level."""
-TOLERATED = 0.04
-"""This share of the rows, or one row, is forgiven: about one honest row in 300 does not match."""
+TOLERATED, TOLERATED_ROWS = 0.04, 2
+"""This share of the rows, or so many, are forgiven. About one honest row in 300 does not match, and
+those come together, in the steps that are furthest from the validator's weights."""
 CHANCE = 0.025
 """A median under this is what guessing gives: five standard errors over 0, at 64 rows."""
 SHOWN = 0.15
@@ -79,7 +80,7 @@ class Sample:
     def excess(self) -> float:
         """The share of its rows that are false, beyond those forgiven."""
         rows = len(self.scores)
-        return max(len(self.false) - max(TOLERATED * rows, 1), 0) / rows
+        return max(len(self.false) - max(TOLERATED * rows, TOLERATED_ROWS), 0) / rows
 
     def holds(self) -> bool:
         return self.is_clear and not self.excess

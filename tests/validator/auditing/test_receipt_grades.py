@@ -180,3 +180,12 @@ def test_one_witness_that_was_lucky_in_its_few_rows_convicts_nobody(trace):
     dice = random.Random(7)
     for _ in range(100):
         assert {each.paid for each in grades(*(sample(dice, trace=trace) for _ in "ab"))} == {1}
+
+
+@pytest.mark.parametrize(("false", "paid"), [(2, 1), (3, 2 / 3)])
+def test_a_small_claim_is_forgiven_two_rows(false, paid):
+    dice = random.Random(8)
+    rows = [*sample(dice, worked=0).scores[:false], *sample(dice).scores[false:12]]
+    small = Sample(SPEC.incentives, rows, USUAL // 4, is_whole=True)
+    checks = Grading({key(0): small, key(1): sample(dice), key(2): sample(dice)}).checks()
+    assert checks[0].paid == pytest.approx(paid)
