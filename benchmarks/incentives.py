@@ -20,8 +20,8 @@ from protocol.training.config import InnerConfig
 from protocol.update.config import MUON_MOMENTUM, PRESETS, TUNED
 
 NAME = "incentives"
-SEEDS = (12, 13, 14, 19)
-"""The thresholds were set on seeds 11 and 15, and on seeds from 100 up."""
+SEEDS = (12, 13, 14, 23)
+"""The thresholds were set on seeds 11, 15 and 19, and on seeds from 100 up."""
 HONEST = ("honest", "honest", "honest", "slow", "fast")
 CRUDE = ("noise", "zero", "flip", "scale", "spike", "lazy")
 SLY = ("copy", "echo", "wrong-data", SIBLING, "twin", "on-off")

@@ -223,7 +223,9 @@ class Swarm:
             work(self.evaluator)
 
         claims = {each.hotkey: each.tokens for each in merged if spec.has_receipts}
-        receipts = ReceiptRound(spec.incentives, claims, ask, read, on_model)
+        receipts = ReceiptRound(
+            spec.incentives, claims, ask, read, on_model, is_first_round=round == 1
+        )
         await receipts.run(claims)
         return receipts.checks()
 

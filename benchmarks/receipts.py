@@ -39,6 +39,8 @@ NAME = "receipts"
 PRETRAINED = "openai-community/gpt2"
 """124M parameters, and dropout."""
 SEATS = 64
+SEED = 40
+"""Lower ones helped to set the thresholds."""
 LLAMA_PARAMETERS, ROW_TOKENS, ROWS_A_ROUND = 1_100_048_384, 2048, 7500
 """An H100 at 51,000 tokens a second, for 25 blocks."""
 BATCH = 32
@@ -85,7 +87,7 @@ def pretrained(name: str, rounds: int, cache: Cache) -> Iterator[Row]:
         ("honest",) * 2,
         inner,
         TUNED["dense"],
-        10,
+        SEED,
         rounds,
         8,
         incentives={"audits": 1, "audit_rows": 8, "check_rows": 0},
@@ -117,7 +119,7 @@ def crowd(seats: int, cache: Cache) -> Iterator[Row]:
     kinds = (*HONEST, *["honest"] * (seats // 2 - len(HONEST)), *["skimmer"] * (seats // 2))
     for rules, joins in product(RULES["tuned"], (1, 11)):
         config = {"audits": 1, "audit_rows": 2}
-        setup = Setup(kinds, *rules, 20 + joins, joins + 1, 16, joins=joins, incentives=config)
+        setup = Setup(kinds, *rules, SEED + joins, joins + 1, 16, joins=joins, incentives=config)
         outcome = Outcome(setup, **cache.get(asdict(setup), partial(run, setup)))
         caught = {e["hotkey"] for e in outcome.receipts("skimmer") if e["outcome"] == "false"}
         honest = outcome.receipts(*HONEST)

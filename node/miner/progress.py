@@ -40,13 +40,13 @@ class ProgressLog:
     def _tell(self, stats: StepStats, seconds: float) -> None:
         coming = self._run.round_at(self._clock.block) + 1
         has_failed = stats.skipped == stats.steps
+        boundary = f"round {coming}'s boundary is {self._clock.when(self._run.boundary(coming))}"
         log.info(
-            "step %s: loss %s, %s tokens/s; round %d's boundary is %s",
+            "step %s: loss %s, %s tokens/s; %s",
             f"{self._inner_loop.steps:,}",
             "nan" if has_failed else "unknown" if math.isnan(stats.loss) else f"{stats.loss:.3f}",
             f"{stats.tokens / seconds:,.0f}",
-            coming,
-            self._clock.when(self._run.boundary(coming)),
+            "no round is left to train for" if self._run.is_over(coming) else boundary,
         )
         problem = (
             f"{stats.skipped} of our last {stats.steps} steps had a gradient that is not finite, "

@@ -72,7 +72,7 @@ class Grading:
             guessed = [each for each in sample.scores if each.cosine - sample.control < SHOWN]
             return Refutation("are no better than guesses", guessed, Sample.shows_work)
         false = self._false_rows(sample)
-        if len(false) >= max(FAILING * len(sample.scores), FAILING_ROWS):
+        if len(false) >= max(FAILING * len(sample.drawn), FAILING_ROWS):
             return Refutation("are false", false, Sample.holds)
         return None
 
@@ -91,7 +91,7 @@ class Grading:
         return not sample.is_whole and (sample.is_odd or any(e.errors > 1 for e in showings))
 
     def _check(self, key: str, sample: Sample) -> ReceiptCheck:
-        rows, refutation = len(sample.scores), self._refuted.get(key)
+        rows, refutation = len(sample.drawn), self._refuted.get(key)
         false = refutation.rows if refutation else self._false_rows(sample)
         outcome: Literal["proven", "unproven", "false"]
         if refutation:
@@ -123,7 +123,7 @@ class Grading:
         if not sample.is_clear:
             return "its weights had drifted too far from ours to judge single rows"
         if len(sample.scores) < LEAST_ROWS or self._is_in_doubt(key):
-            return f"only {len(sample.scores)} of its rows were checked"
+            return f"only {len(sample.scores)} of its rows could be judged"
         if len(sample.false) > false and not sample.holds():
             return "some rows do not match, but neither do those of miners like it"
         if len(showings) < TESTS or any(each.errors > 1 for each in showings):

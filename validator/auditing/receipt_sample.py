@@ -21,8 +21,10 @@ FALSE_SHARE = 0.2
 STEADY_TOKENS = 64
 """The cosine of a shorter row, or quarter, scatters more, and is judged only at a higher level."""
 TOLERATED, TOLERATED_ROWS = 0.04, 2
-"""This share of the rows, or so many, are forgiven. About one honest row in 300 does not match, and
-those come together, in the steps that are furthest from the validator's weights."""
+"""This share of the rows, or so many, are forgiven. About one honest row in 300 does not match."""
+FIRST_STEPS = 4
+"""So many of a run's first steps each change the model so much that their rows may match no weights
+that a validator has. They are not judged."""
 CHANCE = 0.025
 """A median under this is what guessing gives: five standard errors over 0, at 64 rows."""
 SHOWN = 0.15
@@ -32,37 +34,43 @@ SHOWN = 0.15
 @dataclass(frozen=True)
 class Sample:
     config: IncentiveSpec
-    scores: Sequence[RowScore]
+    drawn: Sequence[RowScore]
     tokens: int
     """Its claim."""
     is_whole: bool
     """It holds the second look's rows, or all that were claimed."""
+    is_first_round: bool = False
+
+    @cached_property
+    def scores(self) -> Sequence[RowScore]:
+        """Those that it is judged by."""
+        return [each for each in self.drawn if each.step >= FIRST_STEPS * self.is_first_round]
 
     @cached_property
     def control(self) -> float:
         """What receipts that were made from other rows would reach."""
-        return fmean(each.control for each in self.scores)
+        return fmean(each.control for each in self.drawn)
 
     @cached_property
     def median(self) -> float:
-        return median(each.cosine for each in self.scores) - self.control
+        return median([each.cosine for each in self.scores] or [0]) - self.control
 
     @cached_property
     def level(self) -> float:
         """The upper quartile, which false rows hardly move."""
-        return sorted(each.cosine for each in self.scores)[len(self.scores) * 3 // 4]
+        return sorted(each.cosine for each in self.drawn)[len(self.drawn) * 3 // 4]
 
     @property
     def cosine(self) -> float:
-        return fmean(each.cosine for each in self.scores)
+        return fmean(each.cosine for each in self.drawn)
 
     @property
     def trace(self) -> float:
-        return fmean([fmean(each.traces) for each in self.scores if each.traces] or [0])
+        return fmean([fmean(each.traces) for each in self.drawn if each.traces] or [0])
 
     @cached_property
     def is_clear(self) -> bool:
-        return self._can_judge(median(each.tokens for each in self.scores))
+        return self._can_judge(median(each.tokens for each in self.drawn))
 
     @cached_property
     def false(self) -> list[RowScore]:
@@ -79,7 +87,7 @@ class Sample:
     @property
     def excess(self) -> float:
         """The share of its rows that are false, beyond those forgiven."""
-        rows = len(self.scores)
+        rows = len(self.drawn)
         return max(len(self.false) - max(TOLERATED * rows, TOLERATED_ROWS), 0) / rows
 
     def holds(self) -> bool:

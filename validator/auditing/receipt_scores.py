@@ -23,6 +23,8 @@ class Question(NamedTuple):
     """One claimed row, and what its miner committed to."""
 
     row: ClaimedRow
+    step: int
+    """Its page's place in the claim."""
     place: Place
     salt: str
     receipts: bytes
@@ -31,6 +33,7 @@ class Question(NamedTuple):
 
 class RowScore(NamedTuple):
     row: ClaimedRow
+    step: int
     cosine: float
     quarters: tuple[float | None, ...]
     """The same for each quarter of the row; none for one that has few trained tokens."""
@@ -57,11 +60,12 @@ def questions(
         index = bisect_right(ends, pick)
         claim = claims[index]
         page, row = divmod(pick - (ends[index - 1] if index else 0), corpus.batch_size)
-        start = pick // corpus.batch_size * page_bytes
-        of_page = committed[start : start + page_bytes].ljust(page_bytes, b"\0")
+        step = pick // corpus.batch_size
+        of_page = committed[step * page_bytes : (step + 1) * page_bytes].ljust(page_bytes, b"\0")
         found.append(
             Question(
                 ClaimedRow(block=claim.block, page=page, row=row),
+                step,
                 corpus.places(hotkey, claim.block, claim.block_hash, page)[row],
                 receipts.salt_of(hotkey, claim.block_hash),
                 of_page[row * RECEIPT_BYTES :][:RECEIPT_BYTES] + of_page[-STEP_RECEIPT_BITS // 8 :],
@@ -97,6 +101,7 @@ def score(evaluator: Evaluator, asked: Sequence[Question], rows: Tensor) -> list
     return [
         RowScore(
             question.row,
+            question.step,
             float(cosines[n]),
             _quarters(signs[n], own[n]),
             float(tokens[n]),

@@ -142,7 +142,15 @@ class RoundAudit:
             await self._worker.with_model(loaded)
 
         claims = {hotkey: member.tokens for hotkey, member in members.items()}
-        return ReceiptRound(run.spec.incentives, claims, ask, self._shards.rows, on_model, patience)
+        return ReceiptRound(
+            run.spec.incentives,
+            claims,
+            ask,
+            self._shards.rows,
+            on_model,
+            patience,
+            is_first_round=not self._base.round,
+        )
 
     async def _check_sums(self, index: int) -> None:
         seal = self._seal

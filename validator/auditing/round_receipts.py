@@ -37,6 +37,8 @@ class ReceiptRound:
         read: Callable[[Sequence[Place]], Awaitable[Tensor]],
         on_model: OnModel,
         patience: Callable[[], AbstractAsyncContextManager[object]] = nullcontext,
+        *,
+        is_first_round: bool,
     ) -> None:
         """`patience` ends a look's fetching, so that what has come is still checked."""
         self._config = config
@@ -45,6 +47,7 @@ class ReceiptRound:
         self._read = read
         self._on_model = on_model
         self._patience = patience
+        self._is_first_round = is_first_round
         self._samples: dict[str, Sample] = {}
         self._problems: dict[str, str] = {}
 
@@ -95,8 +98,10 @@ class ReceiptRound:
         return partial(self._note, hotkey, is_whole), asked, rows
 
     def _note(self, hotkey: str, is_whole: bool, scores: list[RowScore]) -> None:
-        earlier = self._samples[hotkey].scores if hotkey in self._samples else ()
+        earlier = self._samples[hotkey].drawn if hotkey in self._samples else ()
         if scores := [*earlier, *scores]:
-            self._samples[hotkey] = Sample(self._config, scores, self._claims[hotkey], is_whole)
+            self._samples[hotkey] = Sample(
+                self._config, scores, self._claims[hotkey], is_whole, self._is_first_round
+            )
         else:
             self._problems[hotkey] = "our own pass gave no gradient"

@@ -36,7 +36,7 @@ def sample(
         is_true, luck = dice.random() < worked * (1 - 1 / 300), dice.random()
         quarters = tuple(figure(level, 2 * GUESS, is_true and n < read) for n in range(4))
         traces = tuple(figure(trace, 0.035, is_true and luck < share) for share in learned)
-        return RowScore(row, sum(quarters) / 4, quarters, length, 0, traces)
+        return RowScore(row, row.page, sum(quarters) / 4, quarters, length, 0, traces)
 
     return Sample(SPEC.incentives, [score(row) for row in ROWS], tokens, True)
 
@@ -44,7 +44,7 @@ def sample(
 def grade_receipts(whole):
     """With a second look at those whom the first leaves in doubt."""
     first = len(ROWS) // SECOND_LOOK
-    seen = {key: replace(e, scores=e.scores[:first], is_whole=False) for key, e in whole.items()}
+    seen = {key: replace(e, drawn=e.drawn[:first], is_whole=False) for key, e in whole.items()}
     for _ in range(2):
         seen |= {key: whole[key] for key in Grading(seen).doubted()}
     return Grading(seen).checks()
