@@ -53,54 +53,52 @@ class Series:
         return 1 - bisect(self.values, bar) / len(self.values)
 
 
+Expect = Callable[[Series, Sequence[Series]], float]
+"""What a miner's figure should be, given the others'."""
+
+
 class Aspect(NamedTuple):
     fault: str
     figure: Callable[[RowScore], float | None]
-    expect: Callable[[Series, Sequence[Series]], float]
-    has_floor: bool = True
+    for_the_mean: Expect
+    for_each_row: Expect | None = None
 
     def showings(
         self, samples: Mapping[str, Sample], witnesses: Sequence[str]
     ) -> Iterator[tuple[str, Showing]]:
         every = {key: Series(each, self.figure) for key, each in samples.items()}
         series = {key: each for key, each in every.items() if len(each.rows) > 1}
-        peers = {key: [k for k in witnesses if k != key and k in series] for key in series}
-        expected = {
-            key: self.expect(series[key], [series[k] for k in others])
-            for key, others in peers.items()
-            if others
+        peers = {
+            key: {k: series[k] for k in witnesses if k != key and k in series} for key in series
         }
+        expected = {}
+        for key, others in peers.items():
+            if others and (mean := self.for_the_mean(series[key], [*others.values()])) > 0:
+                yield key, self._floor(series[key], FALSE_SHARE * mean)
+            if others and self.for_each_row:
+                expected[key] = self.for_each_row(series[key], [*others.values()])
         for key, figure in expected.items():
-            own, others = series[key], [series[k] for k in peers[key]]
-            bars = [BAR * expected.get(k, figure) for k in peers[key]]
-            found = [self._reach(own, figure, others, bars)]
-            found += [self._floor(own, others)] if self.has_floor else []
-            yield from ((key, each) for each in found if each)
+            bars = [(other, BAR * expected.get(k, figure)) for k, other in peers[key].items()]
+            if showing := self._reach(series[key], figure, bars):
+                yield key, showing
+
+    def _floor(self, own: Series, floor: float) -> Showing:
+        """Is its mean so low that no drift could be the cause?"""
+        error = max(stdev(own.values), _LEAST_SCATTER) / math.sqrt(len(own.values))
+        return Showing(self.fault, own.under(floor), (floor - fmean(own.values)) / error)
 
     def _reach(
-        self, own: Series, expected: float, others: Sequence[Series], bars: Sequence[float]
+        self, own: Series, expected: float, others: Sequence[tuple[Series, float]]
     ) -> Showing | None:
         """Do far fewer of its rows reach their bar than of the others'? Where less is expected of
         it than of them, their scatter is given only as much room as its own has."""
-        room = (1 - BAR) * expected
-        usual = median_high(
-            other.share_over(max(bar, other.median - room))
-            for other, bar in zip(others, bars, strict=True)
-        )
+        bar, room = BAR * expected, (1 - BAR) * expected
+        usual = median_high(e.share_over(max(its_bar, e.median - room)) for e, its_bar in others)
         if usual < TELLING:
             return None
-        least, other_rows = SLACK * usual, sum(len(other.rows) for other in others)
+        least, other_rows = SLACK * usual, sum(len(other.rows) for other, _ in others)
         error = math.sqrt(least * (1 - least) * (1 / len(own.rows) + 1 / other_rows))
-        bar = BAR * expected
         return Showing(self.fault, own.under(bar), (least - own.share_over(bar)) / error)
-
-    def _floor(self, own: Series, others: Sequence[Series]) -> Showing | None:
-        """Is its mean so far under the others' that no drift could be the cause?"""
-        floor = FALSE_SHARE * _at_its_claim(own, others)
-        if floor <= 0:
-            return None
-        error = max(stdev(own.values), _LEAST_SCATTER) / math.sqrt(len(own.values))
-        return Showing(self.fault, own.under(floor), (floor - fmean(own.values)) / error)
 
 
 def _at_its_claim(own: Series, others: Sequence[Series]) -> float:
@@ -109,14 +107,16 @@ def _at_its_claim(own: Series, others: Sequence[Series]) -> float:
 
 
 def _at_its_level(own: Series, others: Sequence[Series]) -> float:
-    """Drift weakens a trace as it does a row's cosine."""
+    """Drift weakens a trace more than a row's cosine: by up to the square."""
     level = own.sample.level
     return median_high(
-        e.median * (level / e.sample.level if e.sample.level > level > 0 else 1) for e in others
+        e.median * (level / e.sample.level if e.sample.level > level > 0 else 1) ** 2
+        for e in others
     )
 
 
 def _best_quarter(own: Series, _: object) -> float:
+    """After much drift, an honest first quarter may show only a third of this."""
     return max(Series(own.sample, partial(_quarter, n)).median for n in range(RECEIPT_QUARTERS))
 
 
@@ -132,18 +132,24 @@ OF_ROWS = (
     Aspect(
         "match far less than other miners' do",
         lambda score: score.cosine,
+        _at_its_claim,
         lambda own, others: min(_at_its_claim(own, others), HIGHEST_COSINE),
     ),
     *(
-        Aspect(f"do not match in quarter {n + 1}", partial(_quarter, n), _best_quarter, False)
+        Aspect(f"do not match in quarter {n + 1}", partial(_quarter, n), _best_quarter)
         for n in range(RECEIPT_QUARTERS)
     ),
 )
 OF_STEPS = tuple(
-    Aspect(f"lack the weight gradients of the {which} layers", partial(_trace, n), _at_its_level)
+    Aspect(
+        f"lack the weight gradients of the {which} layers",
+        partial(_trace, n),
+        _at_its_claim,
+        _at_its_level,
+    )
     for n, which in enumerate(("earlier", "later"))
 )
-TESTS = sum(1 + each.has_floor for each in OF_ROWS + OF_STEPS)
+TESTS = sum(1 + bool(each.for_each_row) for each in OF_ROWS + OF_STEPS)
 
 
 def compare(

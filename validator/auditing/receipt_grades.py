@@ -80,11 +80,15 @@ class Grading:
         """Again while that refutes somebody, since many cheaters blur the standard."""
         witnesses = [key for key in self._samples if key not in self._refuted]
         found = compare(aspects, self._samples, witnesses)
+        refuted = {}
         for key in witnesses:
             worst = max(found[key], key=lambda each: each.errors, default=None)
             if worst and worst.errors > ERRORS and self._is_sure(self._samples[key]):
-                self._refuted[key] = Refutation(worst.fault, worst.missed, Sample.shows_work)
-        return self._compare(aspects) if self._refuted.keys() & witnesses else found
+                refuted[key] = Refutation(worst.fault, worst.missed, Sample.shows_work)
+        if not refuted or len(witnesses) - len(refuted) < WITNESSES * len(self._samples):
+            return found
+        self._refuted |= refuted
+        return self._compare(aspects)
 
     def _is_in_doubt(self, key: str) -> bool:
         sample, showings = self._samples[key], (*self._of_rows[key], *self._of_steps[key])

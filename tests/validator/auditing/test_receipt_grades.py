@@ -189,3 +189,10 @@ def test_a_small_claim_is_forgiven_two_rows(false, paid):
     small = Sample(SPEC.incentives, rows, USUAL // 4, is_whole=True)
     checks = Grading({key(0): small, key(1): sample(dice), key(2): sample(dice)}).checks()
     assert checks[0].paid == pytest.approx(paid)
+
+
+def test_a_first_quarter_that_drift_has_worn_down_costs_nothing():
+    dice = random.Random(9)
+    fast = sample(dice, 0.25, tokens=2 * USUAL)
+    worn = [e._replace(quarters=(e.quarters[0] - 0.17, *e.quarters[1:])) for e in fast.drawn]
+    assert grades(replace(fast, drawn=worn), *(sample(dice, 0.5) for _ in range(4)))[0].paid == 1
