@@ -55,7 +55,7 @@ class Case:
 CASES = [
     *(Case(rate, FEWEST_ROUNDS, 6) for rate in RATES),
     # The shortest run that `node plan` writes.
-    *(Case(rate, FEWEST_ROUNDS, STEPS_A_ROUND) for rate in RATES[:2]),
+    *(Case(rate, FEWEST_ROUNDS, STEPS_A_ROUND) for rate in RATES),
 ]
 
 

@@ -31,7 +31,7 @@ MEASURED = (
     Case("sparse", 64, 50, 0.04),
     Case("sparse", 8, 8, 0.0),
 )
-FINE_TUNING = Case("dense", 2, 4, 0.72)
+FINE_TUNING = Case("dense", 2, 4, 0.65)
 CODECS = ("dense", "sparse")
 
 
