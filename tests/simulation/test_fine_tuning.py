@@ -79,13 +79,12 @@ def newest(world):
 def test_honest_miners_pass_and_one_that_trains_on_other_rows_does_not(world):
     assert [world.statuses(LAST)[name] for name in ("m0", "m1")] == ["SUCCESS"] * 2
     reports = [world.report(round) for round in range(1, LAST + 1)]
-    paid = {
-        (world.by_address[check.hotkey].name, check.paid)
-        for report in reports
-        for check in report.receipts
-    }
-    assert paid == {("m0", 1), ("m1", 1), ("wrong-data", 0)}, [r.receipts for r in reports]
     honest = [each.address for each in world.miners]
+    checks = [each for report in reports for each in report.receipts]
+    assert {each.paid for each in checks if each.hotkey in honest} == {1}
+    # Past the run's first steps, which are not judged, round 1 has too few tokens to be sure.
+    assert [each.outcome for each in checks if each.hotkey not in honest] == ["unproven", "false"]
+    assert world.statuses(LAST)["wrong-data"] == "FAIL"
     audits = [each for report in reports for each in report.audits if each.hotkey in honest]
     assert audits and all(audit.passed and audit.rows for audit in audits)
 

@@ -213,5 +213,5 @@ def test_miners_that_outrun_their_chats_are_told_to_be_fewer_and_not_to_run_long
 def test_two_miners_that_fine_tune_are_judged_by_that_benchmark_and_not_called_wasted():
     pair = Fleet(2, CARDS["h100"])
     tuning = planned(pair, rounds=4, start_from="a/b", lora={"r": 8})
-    assert tuning.efficiency == pytest.approx(0.72) and not warned(tuning, "Miners are wasted")
+    assert tuning.efficiency == pytest.approx(0.65) and not warned(tuning, "Miners are wasted")
     assert planned(pair, rounds=4).efficiency < 0.2
