@@ -70,6 +70,18 @@ def test_a_plain_loop_joins_a_private_run_and_ends_on_its_weights(tmp_path, monk
 
 
 @pytest.mark.soak
+def test_leaving_raises_what_kept_the_steps_from_being_saved(tmp_path):
+    model = plain_loop.build_model()
+    spec = api.write_spec(model, tmp_path / "run.yaml")
+    with host_in_this_process(tmp_path / "host", spec) as invitation_for:
+        member = api.join(model, invitation_for("ada"), home=tmp_path / "ada")
+        member.step()
+        model[2].bias.data = torch.zeros(3)
+        with pytest.raises(RuntimeError, match="size of tensor"):
+            member.leave(wait=False)
+
+
+@pytest.mark.soak
 def test_a_program_mines_until_it_says_stop_but_brings_no_loop_to_an_audited_run(tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(40_000))))
     data, stop = {"path": str(tmp_path / "text.txt")}, threading.Event()
