@@ -1,6 +1,7 @@
 """What a round's receipt scores show: a pure function of them and of the run spec."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from protocol.messages import ReceiptCheck
@@ -47,11 +48,23 @@ class Grading:
         self._of_steps = self._compare(OF_STEPS)
 
     def doubted(self) -> list[str]:
-        """Those who call for a second look."""
-        return [key for key in self._samples if self._is_in_doubt(key)]
+        """Those who call for a second look; first those who would lose the most without one."""
+        return [each.hotkey for each in sorted(self._by_first_look(), key=lambda each: each.paid)]
 
     def checks(self) -> list[ReceiptCheck]:
-        return [self._check(key, sample) for key, sample in self._samples.items()]
+        hasty = {each.hotkey: each for each in self._by_first_look()}
+        return [hasty.get(key) or self._check(key, each) for key, each in self._samples.items()]
+
+    def _by_first_look(self) -> Iterator[ReceiptCheck]:
+        """For those in doubt. It costs pay, or a busy validator would pay every cheat in full. But
+        it neither proves nor bars."""
+        if doubted := [key for key in self._samples if self._is_in_doubt(key)]:
+            samples = {key: replace(each, is_whole=True) for key, each in self._samples.items()}
+            as_final = Grading(samples)
+            for key in doubted:
+                check = as_final._check(key, samples[key])
+                reason = f"{check.reason}; it was in doubt, and got no second look"
+                yield check.model_copy(update={"outcome": "unproven", "reason": reason})
 
     def _is_met(self, standard: Callable[[Sample], bool], least_claim: float = 0) -> bool:
         everyone = self._samples.values()
@@ -126,7 +139,7 @@ class Grading:
         sample, showings = self._samples[key], (*self._of_rows[key], *self._of_steps[key])
         if not sample.is_clear:
             return "its weights had drifted too far from ours to judge single rows"
-        if len(sample.scores) < LEAST_ROWS or self._is_in_doubt(key):
+        if len(sample.scores) < LEAST_ROWS:
             return f"only {len(sample.scores)} of its rows could be judged"
         if len(sample.false) > false and not sample.holds():
             return "some rows do not match, but neither do those of miners like it"

@@ -22,6 +22,8 @@ _PR_SET_PDEATHSIG = 1
 
 LEAST_CORE_SHARE = 0.3
 LONGEST_STRETCH = 8
+MINERS_NICENESS = 10
+"""Miners take all the CPU that there is, and a validator would have too little for its checks."""
 
 
 class Processes:
@@ -43,6 +45,8 @@ class Processes:
                 env=_environment(),
                 preexec_fn=_end_with_parent if sys.platform == "linux" else None,
             )
+        if not player.validates:
+            psutil.Process(self._running[player].pid).nice(os.nice(0) + MINERS_NICENESS)
 
     def is_running(self, player: Player) -> bool:
         return player in self._running and self._running[player].poll() is None

@@ -37,6 +37,8 @@ FIRST_CLAIM = 20
 """Pages that one who never trains claims, until a seal shows what the others do."""
 STEP_RMS = 0.15
 """About how far an inner step moves a weight, in learning rates."""
+MOST_RECEIPTS_BYTES = 2**22
+"""A claim with more could not be announced within the demo's deadline."""
 _MAX_LOOT = 2**28
 
 
@@ -67,11 +69,8 @@ class Shirker(InnerLoop):
             claims = {block: round(pages / self.cheat.effort) for block, pages in trained.items()}
         if self.book is None:
             return claims, b""
-        claims, size, stream = (
-            within(claims, self.book.max_pages),
-            self.book.page_bytes,
-            io.BytesIO(true),
-        )
+        size, stream = self.book.page_bytes, io.BytesIO(true)
+        claims = within(claims, MOST_RECEIPTS_BYTES // size)
         known = {block: stream.read(pages * size) for block, pages in trained.items()}
         return claims, b"".join(
             (known.get(block, b"") + self._guess(pages * size))[: pages * size]

@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 from hypothesis import example, given, settings
@@ -41,10 +42,13 @@ def sample(
     return Sample(SPEC.incentives, [score(row) for row in ROWS], tokens, True)
 
 
+def first_look(whole):
+    return replace(whole, drawn=whole.drawn[: len(ROWS) // SECOND_LOOK], is_whole=False)
+
+
 def grade_receipts(whole):
     """With a second look at those whom the first leaves in doubt."""
-    first = len(ROWS) // SECOND_LOOK
-    seen = {key: replace(e, drawn=e.drawn[:first], is_whole=False) for key, e in whole.items()}
+    seen = {key: first_look(each) for key, each in whole.items()}
     for _ in range(2):
         seen |= {key: whole[key] for key in Grading(seen).doubted()}
     return Grading(seen).checks()
@@ -196,3 +200,33 @@ def test_a_first_quarter_that_drift_has_worn_down_costs_nothing():
     fast = sample(dice, 0.25, tokens=2 * USUAL)
     worn = [e._replace(quarters=(e.quarters[0] - 0.17, *e.quarters[1:])) for e in fast.drawn]
     assert grades(replace(fast, drawn=worn), *(sample(dice, 0.5) for _ in range(4)))[0].paid == 1
+
+
+def in_haste(dice, level=0.8, **how):
+    """A validator that has time for no second look."""
+    samples = [sample(dice, level, length=128, **each) for each in (how, {}, {}, {})]
+    return Grading({key(uid): first_look(each) for uid, each in enumerate(samples)})
+
+
+@pytest.mark.parametrize("worked", [0.8, 0.5, 0.1, 0])
+def test_without_a_second_look_skipping_rows_does_not_pay_and_bars_nobody(worked):
+    dice = random.Random(10)
+    checks = [in_haste(dice, worked=worked).checks()[0] for _ in range(100)]
+    assert fmean(each.paid for each in checks) < worked + 0.01
+    assert not any(each.outcome == "false" for each in checks)
+    assert all("no second look" in each.reason for each in checks if each.paid < 1)
+
+
+@pytest.mark.parametrize("level", [0.1, 0.4, 0.9])
+def test_without_a_second_look_honest_miners_lose_under_a_thousandth(level):
+    dice = random.Random(11)
+    paid = [each.paid for _ in range(100) for each in in_haste(dice, level).checks()]
+    assert fmean(paid) > 0.999
+
+
+def test_the_second_look_begins_with_those_who_stand_to_lose():
+    dice = random.Random(12)
+    samples = {key(uid): first_look(sample(dice, worked=1 - uid // 3 / 2)) for uid in range(4)}
+    one_odd_row = [sample(dice, worked=0).drawn[0], *samples[key(0)].drawn[1:]]
+    samples[key(0)] = replace(samples[key(0)], drawn=one_odd_row)
+    assert Grading(samples).doubted()[:2] == [key(3), key(0)]
