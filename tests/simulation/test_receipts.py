@@ -42,6 +42,8 @@ def test_false_receipts_earn_nothing_bar_their_miner_and_are_explained():
         said = sections(explain_from(world.run.spec, reports, cheaters[0].address))
         row = checks(world, 1)["boast"].false_rows[0]
         assert f"block {row.block} page {row.page} row {row.row}" in said["Receipts"][-1][1]
+        share = " ".join(text for _, text in said["Share"])
+        assert "receipts cost it pay in 1 of those 1" in share and "is paid there" not in share
 
     simulate(story, **OPTIONS)
 

@@ -106,7 +106,9 @@ def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judge
         f"In round {entry.round} it claimed {entry.tokens:,} tokens, where the median member "
         f"claimed {entry.usual_tokens:,}; {believed / entry.tokens:.0%} of that is believed.",
     ]
-    unproven = [each for each in merged if not _is_proven(each)]
+    if cut := [each for each in merged if each.held < 1]:
+        sentences.append(f"Its receipts cost it pay in {len(cut)} of those {len(merged)} round(s).")
+    unproven = [each for each in merged if each.held and not _is_proven(each)]
     if unproven and not spec.trusts_claims:
         sentences.append(
             f"Its work is unproven in {len(unproven)} of those {len(merged)} round(s), and is paid "

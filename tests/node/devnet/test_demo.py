@@ -92,6 +92,15 @@ def test_faulty_peers_get_their_verdicts_and_no_weight(tmp_path):
 
 
 @pytest.mark.soak
+def test_cheaters_that_were_merged_end_under_a_fifth_of_an_honest_weight(tmp_path):
+    _, summary = finish(start(tmp_path, "--add", "braggart,skimmer,flicker"), tmp_path)
+    check_sound_peers(summary, 8)
+    assert {peer["status"] for peer in summary["rounds"][0]["peers"].values()} == {"SUCCESS"}
+    _, *honest, braggart, skimmer, flicker = summary["weights"].values()
+    assert max(braggart, skimmer, flicker) < min(honest) / 5
+
+
+@pytest.mark.soak
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_two_demos_run_side_by_side_and_a_signal_ends_one_cleanly(tmp_path, number):
     text = tmp_path / "text.txt"
