@@ -28,6 +28,7 @@ class SimChain:
     def __init__(self, world, node):
         self.world, self.node, self.ledger = world, node, world.ledger
         self._polled = self._known = None
+        self._hashes = {}
 
     async def _request(self, cost):
         """`cost` is what the real client spends on it in RPCs."""
@@ -57,7 +58,10 @@ class SimChain:
         return read(block)
 
     async def block_hash(self, block):
-        return await self._read(1, block, self.ledger.block_hash)
+        """The real client remembers the hashes of finalized blocks."""
+        if block not in self._hashes:
+            self._hashes[block] = await self._read(1, block, self.ledger.block_hash)
+        return self._hashes[block]
 
     async def neurons(self, block):
         return await self._read(1, block, self.ledger.neurons)
