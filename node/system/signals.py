@@ -1,6 +1,7 @@
 """How the process ends: stopping cleanly on a signal, and an exit code for each kind of error."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -57,6 +58,8 @@ def stop_on_signals() -> None:
 
 def run_until_stopped(main: Coroutine[Any, Any, T]) -> T:
     """Raises `Stopped` once `main` has cleaned up. Worker threads are not waited for."""
+    # A full collection of all that torch and transformers import holds every thread for 0.4 s.
+    gc.freeze()
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     loop.set_exception_handler(_report_for_loop)

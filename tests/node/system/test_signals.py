@@ -28,3 +28,19 @@ def test_a_stop_waits_for_a_long_save_but_for_nothing_else(save_seconds, output)
     done = subprocess.run(command, capture_output=True, text=True, timeout=30)
     assert (done.returncode, done.stdout) == (143, output)
     assert "stopping took over" in done.stderr
+
+
+def test_collections_in_a_running_node_pass_over_what_was_imported():
+    script = """
+import gc
+from node.system import signals
+
+async def node():
+    print(any(each is vars(signals) for each in gc.get_objects()))
+
+signals.run_until_stopped(node())
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=30
+    )
+    assert done.stdout == "False\n", done.stderr
