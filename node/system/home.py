@@ -1,11 +1,19 @@
 """The home folder. docs/formats.md lists what is in it."""
 
+import logging
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from protocol.base.errors import OperatorError
+
+log = logging.getLogger(__name__)
+
+_PRIVATE = ("host", "memberships", "nodes", "throwaway-wallets", "running", "cache")
+"""The folders with keys, or with a private run's data and weights."""
+_FOLDERS = (*_PRIVATE, "devnet", "logs", "model", "lost+found")
 
 
 class TakenError(OperatorError):
@@ -18,6 +26,7 @@ class Home:
 
     @classmethod
     def open(cls, path: Path) -> "Home":
+        """Only this user can read what we keep in it, even if the folder was there before."""
         root = path.expanduser().absolute()
         try:
             root.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -25,6 +34,10 @@ class Home:
             raise OperatorError(
                 f"cannot use {root} as the home folder ({error.strerror}); choose another --home"
             ) from None
+        try:
+            _keep_private(root)
+        except OSError as error:  # a read-only mount, or a file system without permissions
+            log.warning("cannot close %s to other users: %s", error.filename, error.strerror)
         return cls(root)
 
     @property
@@ -65,6 +78,27 @@ class Home:
 
     def state(self, hotkey: str, run: str) -> Path:
         return self.node(hotkey) / run[:16]
+
+
+def _keep_private(root: Path) -> None:
+    """A folder that has other uses, such as /tmp or /workspace, is not ours to close. There we
+    close our own folders, before anything is in them."""
+    mode = root.stat().st_mode
+    if not mode & 0o077:
+        return
+    folders = {each.name for each in root.iterdir() if each.is_dir()}
+    if not mode & stat.S_ISVTX and folders.issubset(_FOLDERS):
+        with suppress(PermissionError):  # it is another user's, as a mounted volume may be
+            _close(root)
+            return
+    for name in _PRIVATE:
+        (root / name).mkdir(exist_ok=True, mode=0o700)
+    for name in folders.intersection([*_PRIVATE, "devnet"]):
+        _close(root / name)
+
+
+def _close(folder: Path) -> None:
+    folder.chmod(stat.S_IMODE(folder.stat().st_mode) & ~0o077)
 
 
 @contextmanager
