@@ -47,7 +47,8 @@ def dashboard_command(
     async def serve() -> None:
         dashboard, target = Dashboard(), Target(repo, network, netuid, devnet, join).in_home(home)
         check_dashboard_is_local(target, http_host)
-        async with serving(dashboard.app(), bind(http_host, http_port, "--http-port")) as port:
+        listener = bind(http_host, http_port, "--http-port")
+        async with serving(dashboard.app(http_host), listener) as port:
 
             def announce(run: str) -> None:
                 print(f"Dashboard of {run}: {local_url(http_host, port)}", flush=True)

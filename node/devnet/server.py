@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Literal
 
 import psutil
@@ -17,6 +17,7 @@ from node.devnet.chain.server import ChainServer, Hold
 from node.devnet.hub.server import HubServer
 from node.stores.ledger import Ledger
 from node.system.home import Home, exclusive
+from node.system.host_names import own_names_only
 from node.system.serving import bind, is_free, serving, url_of
 from protocol.base import stored
 from protocol.base.errors import InvalidError, OperatorError
@@ -212,7 +213,7 @@ async def hosting(
         host, port = address or ("127.0.0.1", 0)
         if not port and is_free(host, state.port):
             port = state.port
-        port = await stack.enter_async_context(serving(devnet.hub.app, bind(host, port, "--bind")))
+        port = await stack.enter_async_context(_serving(devnet, host, port))
         stack.push_async_callback(devnet.stop)
         state.port = port
         stored.save(state, devnet.keys.path)
@@ -225,9 +226,14 @@ async def showing(home: Home) -> AsyncIterator[DevnetInfo]:
     """Serve a stopped devnet to one reader. It keeps no lock, so a node may start the devnet."""
     with exclusive(home.root / "devnet.lock", "the devnet is starting"):
         devnet = Devnet(home, None)
-    async with serving(devnet.hub.app, bind("127.0.0.1", 0, "--bind")) as port:
+    async with _serving(devnet, "127.0.0.1", 0) as port:
         devnet.url = url_of("127.0.0.1", port)
         yield devnet.info
+
+
+def _serving(devnet: Devnet, host: str, port: int) -> AbstractAsyncContextManager[int]:
+    devnet.hub.app.middlewares.append(own_names_only(host, "--bind"))
+    return serving(devnet.hub.app, bind(host, port, "--bind"))
 
 
 def _outward_address() -> str:

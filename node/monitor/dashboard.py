@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from node.monitor.feed import Feed
 from node.monitor.status import NodeStatus
 from node.monitor.views import now_view, rounds_view, verdict_view
+from node.system.host_names import own_names_only
 from node.system.redaction import redact_json
 from node.system.serving import url_of
 from protocol.state.journal import Journal
@@ -57,8 +58,9 @@ class Dashboard:
             if PurePath(each.name).suffix in _TYPES
         }
 
-    def app(self) -> web.Application:
-        app = web.Application()
+    def app(self, host: str = "127.0.0.1") -> web.Application:
+        """`host` is where it will listen."""
+        app = web.Application(middlewares=[own_names_only(host, "--http-host")])
         app.on_response_prepare.append(_add_headers)
         app.router.add_get("/", self._answer_asset)
         app.router.add_get("/page/{name}", self._answer_asset)

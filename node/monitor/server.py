@@ -42,11 +42,11 @@ class Monitor:
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[Self]:
-        app = self._dashboard.app()
+        host = self._settings.http_host
+        app = self._dashboard.app(host)
         app.router.add_get("/status", self._answer_status)
         app.router.add_get("/readyz", self._answer_readiness)
         app.router.add_get("/metrics", self._answer_metrics)
-        host = self._settings.http_host
         async with serving(app, bind(host, self._settings.http_port, "--http-port")) as port:
             self.url = local_url(host, port)
             log.info("dashboard: %s", self.url)
