@@ -1,5 +1,6 @@
 """The devnet's subnet owner, who fits a run spec to the devnet and launches it."""
 
+import json
 import math
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ from node.devnet.server import BLOCK_SECONDS, DEVNET_NETUID, ORGANIZATION, Devne
 from node.owner.launching.corpus import prepare_data
 from node.owner.launching.launch import launch, revise
 from node.owner.recipes.demo import demo_spec
+from node.owner.spec_file import as_launched
 from node.system.backend import DEVNET_NETWORK
 from node.system.home import Home
 from protocol.base.errors import OperatorError
@@ -85,8 +87,11 @@ async def ensure_run(home: Home, devnet: Devnet, spec: RunSpec | None) -> None:
     if current and spec is None:
         return
     seconds = devnet.chain.ledger.rules.block_seconds
-    fitted = fit_to_devnet(spec or demo_spec(rounds=100), devnet.keys, block_seconds=seconds)
-    note = home.devnet / "specs" / f"{fitted.name}.json"
+    spec = spec or demo_spec(rounds=100)
+    note = home.devnet / "specs" / f"{spec.name}.json"
+    if note.exists():
+        spec = as_launched(spec, json.loads(note.read_bytes())["version"])
+    fitted = fit_to_devnet(spec, devnet.keys, block_seconds=seconds)
     if note.exists():
         if note.read_text() != fitted.model_dump_json():
             raise OperatorError(

@@ -27,6 +27,7 @@ from node.host.start import Premises
 from node.owner.data.prepare import prepare
 from node.owner.launching.corpus import prepare_data
 from node.owner.launching.launch import launch
+from node.owner.spec_file import as_launched
 from node.system.backend import Guard, check_repo, find_run
 from node.system.settings import NodeSettings, Target
 from protocol.base.errors import OperatorError
@@ -121,7 +122,7 @@ def _prepare_data(spec: RunSpec, scratch: Path) -> Path:
 async def _check_unchanged(premises: Premises, settings: HostSettings, chain: HostChain) -> None:
     identity, seconds = premises.identity, settings.round_seconds
     cure = "to go on with that run, or choose another --home for a new one"
-    if settings.spec and _digest(settings.spec) != identity.launched_from:
+    if settings.spec and not _is_launched_from(settings.spec, identity.launched_from):
         raise OperatorError(
             f"this home hosts {identity.repo}, which was launched from another spec; drop --run "
             f"{cure}. `node amend` changes a run's schedule or its end"
@@ -138,6 +139,13 @@ async def _check_unchanged(premises: Premises, settings: HostSettings, chain: Ho
 def _digest(spec: RunSpec) -> str:
     """Of what its owner wrote, since a later release may know more keys."""
     return digest_of(spec.model_dump_json(exclude_unset=True).encode())
+
+
+def _is_launched_from(spec: RunSpec, digest: str | None) -> bool:
+    """A file with no version was once read as version 1, which writes fewer keys."""
+    left_out = {"version"} - spec.model_fields_set
+    earlier = as_launched(spec, 1).model_dump_json(exclude_unset=True, exclude=left_out)
+    return digest in (_digest(spec), digest_of(earlier.encode()))
 
 
 def _on_premises(premises: Premises, node: NodeSettings) -> NodeSettings:

@@ -61,6 +61,12 @@ def validate_spec(document: object, source: str) -> RunSpec:
     raise OperatorError(f"{source}:{separator}{separator.join(problems)}")
 
 
+def as_launched(spec: RunSpec, version: int) -> RunSpec:
+    """To compare a file with a run of that version. A file that names none fits either."""
+    is_named = "version" in spec.model_fields_set
+    return spec if is_named else spec.model_copy(update={"version": version})
+
+
 def _if_local(name: str | None, folder: Path) -> str | None:
     """What is not there, and is not spelled as a path, is a Hub model's name."""
     if name and (name.startswith((".", "~")) or _locate(name, folder).is_dir()):

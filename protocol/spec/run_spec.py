@@ -128,7 +128,7 @@ class PublishSpec(StrictModel):
 class RunSpec(StrictModel):
     """The fields that default to nothing are filled in when the run is launched."""
 
-    version: Literal[1, 2] = 1
+    version: Literal[1, 2] = LATEST_VERSION
     """A run goes on under the rules and formats of the version that it was launched with."""
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$")
     network: str | None = None

@@ -27,6 +27,7 @@ def address(name):
 def spec_of(**changes):
     """Round 1's boundary is block 150; its slots are (154, 174] and (174, 194]."""
     spec = {
+        "version": 1,
         "name": "test",
         "network": "local",
         "netuid": 1,

@@ -43,6 +43,7 @@ class Plan:
     def spec(self, text) -> dict:
         deadlines = ("announce", "collect", "reduce", "anchor", "slot")
         return {
+            "version": 1,
             "name": "rig",
             "model": MODEL,
             "data": {"path": str(text)},

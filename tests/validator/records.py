@@ -17,7 +17,7 @@ def neurons(count, registered_at=0):
 
 
 def spec_with(**fields):
-    return RunSpec(**{"name": "test", "model": {}} | fields)
+    return RunSpec(**{"version": 1, "name": "test", "model": {}} | fields)
 
 
 def verdict(uid, status=Status.SUCCESS, registered_at=0, **fields):

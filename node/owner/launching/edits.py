@@ -4,6 +4,7 @@ must never believe in a change that was not made."""
 import json
 from typing import Any
 
+from node.owner.spec_file import as_launched
 from protocol.base.errors import OperatorError
 from protocol.messages import Amendment
 from protocol.run import Run
@@ -16,7 +17,8 @@ _FITTED = ("blocks_per_round", "deadlines", "incentives", "publish", "lora", "fr
 
 def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, Any], list[str]]:
     """What the file amends, and its other keys that differ from the run's and are not taken."""
-    ours, theirs = run.spec.model_dump(), edited.model_dump(exclude_unset=True)
+    ours = run.spec.model_dump()
+    theirs = as_launched(edited, run.spec.version).model_dump(exclude_unset=True)
     rate = theirs.get("inner", {}).pop("learning_rate", None)
     seats = theirs.get("roster", {}).pop("seats", None)
     if fixed := _differing(ours, theirs, _FIXED):

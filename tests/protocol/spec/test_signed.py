@@ -48,3 +48,13 @@ def test_anything_else_is_refused(old, new, cause):
     assert old in TEXT
     with pytest.raises(InvalidError, match=rf"^run\.yaml is not.*{cause}"):
         parse_signed_spec(TEXT.replace(old, new, 1).encode())
+
+
+def test_what_was_signed_without_a_version_stays_at_version_1():
+    assert parse_signed_spec(TEXT.replace("version: 1\n", "", 1).encode()) == spec_of(version=1)
+
+
+@pytest.mark.parametrize("text", [b"", b"- 1\n", b"words\n...\n"])
+def test_what_has_no_keys_is_refused(text):
+    with pytest.raises(InvalidError):
+        parse_signed_spec(text)
