@@ -1,11 +1,7 @@
 """Which tokens a miner trains on: pages that anyone can rebuild, and a stream that reads ahead."""
 
-import hashlib
-import json
 import os
-import struct
 import threading
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -17,6 +13,8 @@ import torch
 from torch import Tensor
 
 from protocol.base.errors import InvalidError, OperatorError, UnavailableError
+from protocol.training.data.deck import Deck, draw, stretch_at
+from protocol.training.data.deck import Place as Place
 from protocol.training.data.shards import Shard, ShardIndex, Source, without_flags
 
 WINDOW_BLOCKS = 2048
@@ -25,9 +23,6 @@ WINDOW_SHARDS = 8
 VALIDATORS = "validator"
 """In place of a hotkey: the shards that validators try the model on."""
 
-Place = tuple[Shard, int]
-"""A row's shard, and its first token there."""
-
 
 @dataclass(frozen=True)
 class _Pool:
@@ -35,6 +30,7 @@ class _Pool:
 
     shards: list[Shard]
     ends: list[int]
+    deck: Deck
     block: int
     validators_block: int
 
@@ -81,7 +77,8 @@ class Corpus:
                 "give more text, or lower sequence_length"
             )
         ends = list(accumulate(shard.tokens for shard in shards))
-        self._pools.insert(0, _Pool(shards, ends, block, validators_block))
+        deck = Deck(shards, width, self.seed)
+        self._pools.insert(0, _Pool(shards, ends, deck, block, validators_block))
 
     def _pool(self, hotkey: str, block: int) -> _Pool:
         return next(
@@ -95,8 +92,8 @@ class Corpus:
         pool = self._pool(hotkey, block)
         if len(pool.shards) <= WINDOW_SHARDS:
             return list(pool.shards)
-        draws = _draw(WINDOW_SHARDS, "shards", self.seed, hotkey, block // WINDOW_BLOCKS)
-        picked = {_place(pool.ends, draw % pool.ends[-1])[0] for draw in draws}
+        draws = draw(WINDOW_SHARDS, "shards", self.seed, hotkey, block // WINDOW_BLOCKS)
+        picked = {stretch_at(pool.ends, each % pool.ends[-1])[0] for each in draws}
         return [pool.shards[index] for index in sorted(picked)]
 
     def open(self, hotkey: str, block: int) -> None:
@@ -110,6 +107,15 @@ class Corpus:
     def places(self, hotkey: str, block: int, block_hash: str, counter: int) -> list[Place]:
         """Where that page's rows lie."""
         return self._places(self.shards_for(hotkey, block), hotkey, block, block_hash, counter)
+
+    def dealt(self, hand: int, hands: int, number: int) -> Tensor:
+        """Page `number` of one hand out of `hands`. Within an epoch no two pages share a row."""
+        return self.read(self.dealt_places(hand, hands, number))
+
+    def dealt_places(self, hand: int, hands: int, number: int) -> list[Place]:
+        deck, first = self._pools[0].deck, number * self.batch_size
+        rows = range(first, first + self.batch_size)
+        return [deck.place(deck.position(hand, hands, row)) for row in rows]
 
     def fresh_page(self, purpose: str, block: int, entropy: str, counter: int) -> Tensor:
         """A page that no miner was assigned. It never waits for a download: without the
@@ -125,8 +131,8 @@ class Corpus:
         stride = self.manifest.row_tokens or 1
         starts = (len(range(0, shard.tokens - self.sequence_length, stride)) for shard in shards)
         ends = list(accumulate(starts))
-        draws = _draw(self.batch_size, "page", self.seed, *key)
-        places = (_place(ends, draw % ends[-1]) for draw in draws)
+        draws = draw(self.batch_size, "page", self.seed, *key)
+        places = (stretch_at(ends, each % ends[-1]) for each in draws)
         return [(shards[index], start * stride) for index, start in places]
 
     def held_out(self, max_pages: int, source: Source | None = None) -> list[Tensor]:
@@ -144,7 +150,7 @@ class Corpus:
                 "hold out more text, or lower sequence_length"
             )
         count = min(ends[-1], max_pages * self.batch_size)
-        places = (_place(ends, i * ends[-1] // count) for i in range(count))
+        places = (stretch_at(ends, i * ends[-1] // count) for i in range(count))
         rows = [(shards[index], row * width) for index, row in places]
         return [self.read(rows[i : i + self.batch_size]) for i in range(0, count, self.batch_size)]
 
@@ -178,18 +184,6 @@ class Corpus:
         if size != expected:
             raise InvalidError(f"shard {shard.file} has {size} bytes, and should have {expected}")
         return path
-
-
-def _draw(count: int, *key: str | int) -> tuple[int, ...]:
-    """Random 64-bit numbers that depend on no library's generator."""
-    text = json.dumps(["swarm-node/pages/1", *key], separators=(",", ":"))
-    return struct.unpack(f"<{count}Q", hashlib.shake_256(text.encode()).digest(8 * count))
-
-
-def _place(ends: Sequence[int], position: int) -> tuple[int, int]:
-    """Which of the stretches with these running ends holds the position, and where in it."""
-    index = bisect_right(ends, position)
-    return index, position - (ends[index - 1] if index else 0)
 
 
 @dataclass
