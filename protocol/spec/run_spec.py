@@ -239,6 +239,8 @@ class RunSpec(StrictModel):
     @model_serializer(mode="wrap")
     def _as_its_version(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         document: dict[str, Any] = dump(self)
+        if lora := document.get("lora"):  # Earlier releases refuse its later keys, even as null.
+            document["lora"] = {key: value for key, value in lora.items() if value is not None}
         for key in SINCE_VERSION_2 if self.version == 1 else ():
             section, _, name = key.rpartition(".")
             (document.get(section, {}) if section else document).pop(name, None)

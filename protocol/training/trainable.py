@@ -12,22 +12,32 @@ from typing import Literal
 
 MAX_RANK = 1024
 MAX_PATTERNS = 256
+MAX_TOKEN_ROWS = 2**14
+ALL_LINEAR = "all-linear"
 
 BaseDtype = Literal["float32", "bfloat16"]
 
 
 @dataclass(frozen=True)
 class LoraConfig:
-    """The keys of PEFT's `LoraConfig` that a run can set."""
+    """The keys of PEFT's `LoraConfig` that a run can set.
+
+    A launch fills in the last three where they are None. In a signed spec, None means none.
+    """
 
     r: int = 8
     lora_alpha: float = 8
     lora_dropout: float = 0.0
-    target_modules: str | tuple[str, ...] = "all-linear"
+    target_modules: str | tuple[str, ...] = ALL_LINEAR
     """That word, the ends of modules' names, or one regular expression for the whole name."""
     use_rslora: bool = False
     bias: Literal["none"] = "none"
     task_type: Literal["CAUSAL_LM"] = "CAUSAL_LM"
+    target_parameters: tuple[str, ...] | None = None
+    """The ends of the names of stacked experts."""
+    exclude_modules: tuple[str, ...] | None = None
+    trainable_token_indices: tuple[int, ...] | None = None
+    """Tokens whose rows of the embeddings and the head train too."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.r <= MAX_RANK:
@@ -40,6 +50,11 @@ class LoraConfig:
             raise ValueError(
                 f"target_modules must have 1 to {MAX_PATTERNS} names or characters, as in "
                 "[q_proj, v_proj]"
+            )
+        tokens = self.trainable_token_indices or ()
+        if len(tokens) > MAX_TOKEN_ROWS or len({t for t in tokens if t >= 0}) < len(tokens):
+            raise ValueError(
+                f"trainable_token_indices must be up to {MAX_TOKEN_ROWS:,} token ids, each once"
             )
         try:
             re.compile(self.target_modules if isinstance(self.target_modules, str) else "")

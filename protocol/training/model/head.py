@@ -15,6 +15,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from protocol.training.memory import CHUNK_LOGITS
+from protocol.training.model.token_rows import LinearWithRows
 
 # A CPU is faster on chunks that stay in its cache, down to the fewest rows that fill a matmul.
 _CACHED_LOGITS = 2**20
@@ -55,7 +56,7 @@ class Head:
         is made to give known values, and what comes out must match the formula.
         """
         linear = model.get_output_embeddings()
-        if type(linear) is not nn.Linear:
+        if type(linear) not in (nn.Linear, LinearWithRows):
             return None
         ramp = torch.logspace(-4, 9, linear.out_features, device=linear.weight.device)
         probe = torch.stack([ramp, -ramp])[None]
@@ -89,8 +90,9 @@ class Head:
 
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The summed cross-entropy of `[tokens, width]` hidden states."""
+        shift = self.linear.shift() if isinstance(self.linear, LinearWithRows) else None
         loss: Tensor = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
-            hidden, self.linear.weight, self.linear.bias, targets, self
+            hidden, self.linear.weight, self.linear.bias, shift, targets, self
         )
         return loss
 
@@ -100,7 +102,13 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        shift: Tensor | None,
+        targets: Tensor,
+        head: Head,
     ) -> Tensor:
         kind, size = hidden.device.type, head.chunk_tokens
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
@@ -108,20 +116,27 @@ class _ChunkedLoss(torch.autograd.Function):
         by_hidden = hidden.new_empty(hidden.shape)
         by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         by_bias = None if bias is None else torch.zeros_like(bias)
+        by_shift = None if shift is None else torch.zeros_like(shift)
+        tokens = getattr(head.linear, "row_tokens", slice(0))
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
             x = hidden[chunk].to(dtype)
             raw = functional.linear(x, matrix, bias)
+            if shift is not None:
+                raw[:, tokens] += x @ shift.to(dtype).T
             part, slope = head.score(raw, targets[chunk], head.scale, head.cap)
             loss += part
             by_hidden[chunk] = slope @ matrix
+            if shift is not None and by_shift is not None:
+                by_hidden[chunk] += slope[:, tokens] @ shift.to(dtype)
+                by_shift += slope[:, tokens].T @ x
             if by_weight is not None and dtype == by_weight.dtype:
                 by_weight.addmm_(slope.T, x)
             elif by_weight is not None:
                 by_weight += slope.T @ x
             if by_bias is not None:
                 by_bias += slope.sum(0, dtype=torch.float32)
-        ctx.save_for_backward(by_hidden, by_weight, by_bias)
+        ctx.save_for_backward(by_hidden, by_weight, by_bias, by_shift)
         return loss
 
     @staticmethod

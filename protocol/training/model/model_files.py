@@ -117,7 +117,23 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
     paths = [whole] if whole.is_file() else sorted(folder.glob("model*-of-*.safetensors"))
     if not paths:
         raise InvalidError(f"the checkpoint has no {WEIGHTS_FILE}; other formats are never read")
-    return _read_files(paths)
+    return _unquantised(_read_files(paths))
+
+
+def _unquantised(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """gpt-oss was published only with its experts in MXFP4, which bfloat16 holds exactly. Any other
+    format's values would be taken without their scales."""
+    for name in [key.removesuffix("_blocks") for key in tensors if key.endswith("_proj_blocks")]:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        blocks, scales = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales", None)
+        if scales is None or blocks.ndim != 4 or blocks.shape[:-1] != scales.shape:
+            raise InvalidError(f"the checkpoint's {name[:100]!r} lacks its MXFP4 scales")
+        tensors[name] = convert_moe_packed_tensors(blocks, scales)
+    for name, tensor in tensors.items():
+        if tensor.itemsize == 1 and name.endswith((".weight", "_proj")):
+            raise InvalidError(f"the checkpoint's {name[:100]!r} is quantised, to {tensor.dtype}")
+    return tensors
 
 
 def _read_files(paths: list[Path]) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from transformers import PretrainedConfig
 
 from protocol.base.files import replacing
 from protocol.training.model.selection import base_file, frozen_parameters, trainable_of
+from protocol.training.model.token_rows import ROWS
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
@@ -29,9 +30,10 @@ def plain_name(name: str) -> str:
 
 def stored_name(config: PretrainedConfig, name: str) -> str:
     """A trained parameter's name in its file, which for an adapter is PEFT's."""
-    return (
-        f"base_model.model.{name.replace('.default.', '.')}" if trainable_of(config).lora else name
-    )
+    if not trainable_of(config).lora:
+        return name
+    name = name.replace(".default.", ".").replace(ROWS, "token_adapter.trainable_tokens_delta")
+    return f"base_model.model.{name}"
 
 
 def is_adapter(name: str) -> bool:

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from protocol.base.errors import OperatorError
+from protocol.training.model.token_rows import add_rows
 from protocol.training.trainable import EVERYTHING, LoraConfig, Trainable, matches
 
 if TYPE_CHECKING:
@@ -70,6 +71,8 @@ def select(model: PreTrainedModel, config: PretrainedConfig) -> None:
     if len(frozen) == len(named):
         raise OperatorError("freeze leaves nothing to train; remove some of its patterns")
     setattr(model, _FROZEN, frozen)
+    if trainable.lora and trainable.lora.trainable_token_indices:
+        add_rows(model, trainable.lora.trainable_token_indices)
 
 
 def frozen_names(model: nn.Module) -> frozenset[str]:
@@ -85,10 +88,10 @@ def frozen_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 def peft_config(lora: LoraConfig, **more: Any) -> "peft.LoraConfig":
     import peft  # It takes half a second, which other runs need not spend.
 
-    settings = asdict(lora) | more
-    if not isinstance(lora.target_modules, str):
-        settings["target_modules"] = list(lora.target_modules)
-    return peft.LoraConfig(**settings)
+    settings: dict[str, Any] = {
+        k: (list(v) or None) if isinstance(v, tuple) else v for k, v in asdict(lora).items()
+    }
+    return peft.LoraConfig(**settings | more)
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
@@ -103,9 +106,14 @@ def _add_adapters(model: PreTrainedModel, lora: LoraConfig) -> None:
     edges = (model.get_input_embeddings(), model.get_output_embeddings())
     try:
         with warnings.catch_warnings(action="ignore"):  # That GPT-2's matrices are transposed.
-            inject_adapter_in_model(peft_config(lora), model)
+            inject_adapter_in_model(peft_config(lora, trainable_token_indices=None), model)
     except ValueError as error:
         cause = " ".join(str(error).split())[:200]
+        if "lora_dropout" in cause:
+            raise OperatorError(
+                "the adapters of stacked experts can have no dropout; set lora.lora_dropout to 0, "
+                "or give lora.target_modules only attention's, as in [q_proj, v_proj]"
+            ) from None
         raise OperatorError(
             f"lora.target_modules does not fit this model ({cause}); give all-linear, or a list "
             "such as [q_proj, v_proj]. One name alone is a regular expression for the whole name"

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from protocol.training.model.causal_lm import blank_model, parameters, shapes, unflatten
+from protocol.training.model.causal_lm import (
+    blank_model,
+    build_skeleton,
+    parameters,
+    shapes,
+    unflatten,
+)
 from protocol.training.model.partial_files import is_adapter, plain_name, read_base, save_base
 from protocol.training.model.selection import (
     adapted_layers,
@@ -15,6 +21,7 @@ from protocol.training.model.selection import (
     trainable_of,
     with_trainable,
 )
+from protocol.training.model.token_rows import merge_rows, modules_with_rows, reset_rows
 from protocol.training.trainable import EVERYTHING, LoraConfig
 
 
@@ -35,6 +42,7 @@ def split(config: PretrainedConfig, whole: Tensor, seed: int) -> Tensor:
         torch.default_generator.manual_seed(seed)
         for layer in adapted_layers(model).values() if trainable.lora else ():
             layer.reset_lora_parameters("default", True)
+    reset_rows(model)
     save_base(config, {name: value.data for name, value in frozen_parameters(model).items()})
     return torch.cat([value.flatten() for value in parameters(model).values()])
 
@@ -55,6 +63,7 @@ def merge(config: PretrainedConfig, weights: Tensor) -> Tensor:
         trained[name].copy_(values)
     for layer in adapted_layers(model).values() if trainable_of(config).lora else ():
         layer.merge()
+    merge_rows(model)
     for name, value in model.named_parameters():
         if not is_adapter(name):
             views[plain_name(name)].copy_(value)  # PEFT may have merged into new memory.
@@ -63,5 +72,11 @@ def merge(config: PretrainedConfig, weights: Tensor) -> Tensor:
 
 def write_adapter_config(config: PretrainedConfig, base_name: str | None, folder: Path) -> None:
     lora = trainable_of(config).lora or LoraConfig()
-    settings = peft_config(lora, base_model_name_or_path=base_name, inference_mode=True)
+    rows = dict.fromkeys(modules_with_rows(build_skeleton(config)), lora.trainable_token_indices)
+    settings = peft_config(
+        lora,
+        trainable_token_indices=rows or None,
+        base_model_name_or_path=base_name,
+        inference_mode=True,
+    )
     settings.save_pretrained(str(folder))

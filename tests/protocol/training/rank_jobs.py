@@ -62,7 +62,8 @@ def run_bfloat16_rank(file):
 
 def tune(folder):
     """A packed step of adapters, on a sharded trainer or a plain one."""
-    config, weights = tiny.partly_trained(Trainable(LoraConfig(r=3)), folder)
+    lora = LoraConfig(r=3, trainable_token_indices=tuple(range(0, tiny.VOCAB, 3)))
+    config, weights = tiny.partly_trained(Trainable(lora), folder, "llama-tied")
     trainer = open_trainer(config, inner("adamw"), LocalConfig("cpu"))
     trainer.write_weights(weights)
     for _ in range(2):

@@ -18,6 +18,7 @@ from protocol.training.trainer import Trainer
 from tests.protocol.training import tiny
 
 LORA = Trainable(LoraConfig(r=2, lora_alpha=4))
+ROWS = Trainable(LoraConfig(2, 4, trainable_token_indices=tuple(range(1, tiny.VOCAB, 4))))
 CPU = LocalConfig("cpu")
 
 
@@ -50,6 +51,7 @@ def plain_loss(model):
         ("llama", Trainable(LORA.lora, freeze=("lora_A",))),
         ("gpt2", LORA),
         ("experts", LORA),
+        *((family, ROWS) for family in ("llama", "gpt2", "scaled", "biased-head")),
     ],
 )
 def test_an_adapter_starts_as_nothing_and_loads_in_peft_and_merged(tmp_path, family, trainable):
@@ -66,6 +68,23 @@ def test_an_adapter_starts_as_nothing_and_loads_in_peft_and_merged(tmp_path, fam
     save_model(whole_config(config), merge(config, trained), tmp_path / "whole")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     assert [plain_loss(adapted), plain_loss(merged)] == pytest.approx([after, after], 1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "capped"])
+def test_trained_rows_have_the_gradient_of_the_matrix_that_they_replace(tmp_path, family):
+    config, first = tiny.partly_trained(ROWS, tmp_path, family)
+    weights = first + 0.05 * torch.randn(len(first), generator=torch.Generator().manual_seed(0))
+    evaluator, ours, (page,) = Evaluator(config, CPU), {}, tiny.pages(1)
+    evaluator.load(weights)
+    with evaluator.gradients([n for n in shapes(config) if "lora_rows" in n], ours.__setitem__):
+        evaluator.backward(page)
+    save_model(whole_config(config), merge(config, weights), tmp_path / "whole")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
+    merged(input_ids=page, labels=page).loss.backward()
+    assert evaluator.network.head and len(ours) == (1 if config.tie_word_embeddings else 2)
+    for name, gradient in ours.items():
+        whole = merged.get_parameter(name.replace("lora_rows", "weight")).grad
+        assert tiny.distance(gradient, whole[1::4]) < 1e-4
 
 
 def test_a_model_with_a_nested_config_gets_its_adapters_too(tmp_path):
@@ -93,7 +112,9 @@ def test_only_what_trains_is_held_by_the_optimizer_and_stored(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "experts"])
-@pytest.mark.parametrize("choice", [{"lora": LORA.lora}, {"freeze": ("*.1",)}], ids=str)
+@pytest.mark.parametrize(
+    "choice", [{"lora": ROWS.lora}, {"freeze": ("*.1",)}], ids=["lora", "freeze"]
+)
 def test_a_base_in_bfloat16_trains_alike_where_it_is_held_so(tmp_path, monkeypatch, family, choice):
     config, first = tiny.partly_trained(
         Trainable(**choice, base_dtype="bfloat16"), tmp_path, family
