@@ -121,6 +121,11 @@ def _explain(problem: Mapping[str, Any]) -> str:
 
 def _suggest(keys: list[str]) -> str:
     *section, key = keys
+    if keys == ["lora", "modules_to_save"]:
+        return (
+            "remove it: the rows of special tokens that the base never trained are trained anyway, "
+            "and lora.trainable_token_indices takes other tokens' ids"
+        )
     known = list(_paths(RunSpec, ()))
     siblings = [path[-1] for path in known if list(path[:-1]) == section]
     elsewhere = [".".join(path) for path in known if path[-1] == key]

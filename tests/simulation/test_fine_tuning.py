@@ -21,7 +21,7 @@ from protocol.state.archive import BASE_PATH
 from protocol.state.frozen_base import fetch_base
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes, unflatten
 from protocol.training.model.model_files import load_weights, save_model
 from tests.node.owner.data import chatty
 from tests.simulation.services import SimChain, SimHub
@@ -33,12 +33,17 @@ MODEL |= {"initializer_range": 0.2}
 INNER = {"batch_size": 6, "sequence_length": 64, "optimizer": "adamw", "learning_rate": 0.002}
 NODES = {"validators": 1, "miners": 2, "step_blocks": SCREENED_STEP_BLOCKS}
 LAST = 3
+GENERATION = {"eos_token_id": [0, 4], "do_sample": True, "temperature": 0.4}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder, config = tmp_path_factory.mktemp("fine-tuning"), parse_config(MODEL)
-    save_model(config, fresh_weights(config, 0), folder / "base")
+    for name, matrix in unflatten(weights := fresh_weights(config, 0), shapes(config)).items():
+        if "lm_head" in name or "embed_tokens" in name:
+            matrix[2] = matrix[3]  # The end of a turn is like a token that was never seen.
+    save_model(config, weights, folder / "base")
+    (folder / "base/generation_config.json").write_text(json.dumps(GENERATION))
     (folder / "prose.txt").write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(300)))
     draw = random.Random(0)
     said = ["".join(draw.choices("abcdefghijkl", k=draw.randint(5, 20))) for _ in range(1000)]
@@ -82,8 +87,7 @@ def test_honest_miners_pass_and_one_that_trains_on_other_rows_does_not(world):
     honest = [each.address for each in world.miners]
     checks = [each for report in reports for each in report.receipts]
     assert {each.paid for each in checks if each.hotkey in honest} == {1}
-    # Past the run's first steps, which are not judged, round 1 has too few tokens to be sure.
-    assert [each.outcome for each in checks if each.hotkey not in honest] == ["unproven", "false"]
+    assert [each.outcome for each in checks if each.hotkey not in honest] == ["false"]
     assert world.statuses(LAST)["wrong-data"] == "FAIL"
     audits = [each for report in reports for each in report.audits if each.hotkey in honest]
     assert audits and all(audit.passed and audit.rows for audit in audits)
@@ -132,7 +136,9 @@ async def test_the_download_is_the_model_that_the_validator_measured(world, fold
     base, whole = map(AutoModelForCausalLM.from_pretrained, (folder / "base", tmp_path / "whole"))
     adapted = PeftModel.from_pretrained(base, tmp_path / "adapter")
     torch.testing.assert_close(adapted(**chat).logits, whole(**chat).logits, atol=1e-4, rtol=0)
-    assert whole.generation_config.eos_token_id == [2, 0]
+    assert whole.generation_config.eos_token_id == [0, 4, 2]
+    assert whole.generation_config.temperature == 0.4
+    assert run.spec.lora.trainable_token_indices == (2,)
     assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"] == 4
 
 

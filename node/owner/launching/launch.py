@@ -2,17 +2,22 @@
 
 import asyncio
 import hashlib
+import json
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 from torch import Tensor
 from transformers import PretrainedConfig
 
 from node.owner.data.folder import TOKENIZER_FOLDER
+from node.owner.generation import GENERATION_FILE, tuned_generation
 from node.owner.launching.limits import check_budget, check_limits
 from node.owner.launching.run_repo import ATTEMPTS, check_folder, check_sharing, claim, upload_data
 from node.owner.public import locate_model
+from node.owner.recipes.adapters import settle_targets
+from node.owner.recipes.untrained import settle_rows
 from node.owner.spec_file import validate_spec
 from node.system.backend import PRIVATE_NETWORK
 from protocol.base.errors import InvalidError, OperatorError
@@ -29,7 +34,7 @@ from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
 from protocol.state.frozen_base import BASE_FILE, digest_of_file, model_config
 from protocol.training.data.shards import MANIFEST_FILE
 from protocol.training.model import buffers
-from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes
+from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes, unflatten
 from protocol.training.model.model_files import hub_config, load_checkpoint
 from protocol.training.model.partial_files import ADAPTER_CONFIG_FILE
 from protocol.training.model.whole import split, write_adapter_config
@@ -42,6 +47,7 @@ log = logging.getLogger(__name__)
 Files = Mapping[str, bytes | Path]
 
 _WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
+_SETTINGS_FILES = (CONFIG, GENERATION_FILE)
 
 
 def revise(spec: RunSpec, **changes: object) -> RunSpec:
@@ -63,6 +69,8 @@ async def launch(
         )
     check_limits(spec, rules)
     spec, weights = await asyncio.to_thread(first_model, spec)
+    spec = await asyncio.to_thread(_with_rows, spec, weights, data)
+    tokenizer = await asyncio.to_thread(_tokenizer_files, spec, data)
     config = model_config(spec, base := scratch / "base" / BASE_FILE)
     weights = await asyncio.to_thread(split, config, weights, spec.seed)
     rule = UpdateRule(spec.update, Layout(shapes(config), spec.update.parts))
@@ -89,15 +97,18 @@ async def launch(
     if spec.lora:
         write_adapter_config(config, spec.start_from, scratch / "model")
         files[ADAPTER_CONFIG_FILE] = scratch / "model" / ADAPTER_CONFIG_FILE
-    everything = {**_tokenizer_files(data), **files, **_documents(run, config, rule.layout.size)}
+    everything = {**tokenizer, **files, **_documents(run, config, rule.layout.size)}
     commit = await retry("upload", lambda: hub.commit(repo, everything, "Round 0"), 2.0, ATTEMPTS)
     await retry("tag round 0", lambda: hub.tag(repo, commit, f"{spec.name}.0.0"), 2.0, ATTEMPTS)
     return run
 
 
 def first_model(spec: RunSpec) -> tuple[RunSpec, Tensor]:
-    """Round 0's whole weights, and the spec with the buffers that `start_from` has learned."""
+    """Round 0's whole weights, and the spec with the matrices that get adapters and the buffers
+    that `start_from` has learned."""
     config = parse_config(spec.model)
+    if spec.lora:
+        spec = revise(spec, lora=asdict(settle_targets(config, spec.lora)))
     if spec.start_from is None:
         return spec, fresh_weights(config, spec.seed)
     try:
@@ -114,6 +125,18 @@ def first_model(spec: RunSpec) -> tuple[RunSpec, Tensor]:
             )
         spec = revise(spec, model=spec.model | {buffers.KEY: learned})
     return spec, weights
+
+
+def _with_rows(spec: RunSpec, whole: Tensor, data: Path) -> RunSpec:
+    if not spec.start_from or not spec.trainable.has_base:
+        return spec
+    config = parse_config(spec.model)
+    weights = unflatten(whole, shapes(config))
+    trainable, remark = settle_rows(config, spec.trainable, weights.get, data)
+    if not trainable.lora or trainable == spec.trainable:
+        return spec
+    log.info("%s", remark)
+    return revise(spec, lora=asdict(trainable.lora))
 
 
 def _as_published(spec: RunSpec, data: Path, chunks: str | None, start_block: int) -> RunSpec:
@@ -142,8 +165,14 @@ def _sign(spec: RunSpec, owner: Hotkey, piece: Callable[[int], bytes], parts: in
     return Run(text, sign(seal, owner).blob)
 
 
-def _tokenizer_files(data: Path) -> Files:
-    return {path.name: path for path in sorted((data / TOKENIZER_FOLDER).glob("[!.]*"))}
+def _tokenizer_files(spec: RunSpec, data: Path) -> Files:
+    folder = data / TOKENIZER_FOLDER
+    files: dict[str, bytes | Path] = {path.name: path for path in sorted(folder.glob("[!.]*"))}
+    if spec.start_from and not spec.has_custom_model:
+        base = locate_model(spec.start_from, _SETTINGS_FILES)
+        if settings := tuned_generation(base, folder):
+            files[GENERATION_FILE] = f"{json.dumps(settings, indent=2)}\n".encode()
+    return files
 
 
 def _documents(run: Run, config: PretrainedConfig, parameters: int) -> Files:

@@ -1,6 +1,6 @@
 """What `node inspect` finds in a file: facts for programs, and lines for people."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from node.owner.recipes import hub_config, training_log
@@ -46,6 +46,7 @@ def inspect(source: str) -> Inspection:
 
 def _model(recipe: Recipe, source: str, spec: RunSpec | None = None) -> Inspection:
     # Not before now: a log, or a bad file, should not wait for torch to load.
+    from node.owner.recipes.adapters import settle_targets
     from node.owner.recipes.architecture import build
 
     architecture = build(recipe, source)
@@ -59,7 +60,10 @@ def _model(recipe: Recipe, source: str, spec: RunSpec | None = None) -> Inspecti
     }
     if spec is not None:
         architecture.check_length(spec.inner.sequence_length)
-        size = architecture.size_with(spec.trainable)
+        trainable = spec.trainable
+        if spec.lora and not spec.base.digest:  # A launched run's adapters stay as they are.
+            trainable = replace(trainable, lora=settle_targets(architecture.config, spec.lora))
+        size = architecture.size_with(trainable)
         facts["trainable_parameters"] = size.parameters
         rows |= describe_trainable(spec, size)
         needs, inner = Needs.of(spec, size), spec.inner

@@ -27,7 +27,7 @@ class Conversation:
         except BadRecordError as error:
             raise OperatorError(f"cannot chat with {self._checkpoint.name}: {error}") from None
         self._checkpoint.check_tokens(max(ids))
-        ends = (tokenizer.eos_token_id, example.end_of_turn if example else None)
+        ends = (*self._checkpoint.stop_tokens(), example.end_of_turn if example else None)
         stop = [token for token in ends if token is not None]
         new = self._evaluator.generate(
             ids, new_tokens, temperature=temperature, seed=seed, stop=stop

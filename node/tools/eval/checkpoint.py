@@ -1,11 +1,11 @@
 """A checkpoint in a folder or on the Hub, opened as data: no pickle and no code of its own."""
 
-from itertools import takewhile
 from pathlib import Path
 
 from transformers.utils.logging import disable_progress_bar
 
 from node.owner.data.tokenizer import TOKENIZER_FILES, Passage, TransformersEncoder, load_tokenizer
+from node.owner.generation import GENERATION_FILE, read_generation, stop_tokens
 from node.owner.public import locate_model
 from node.owner.recipes.architecture import build
 from node.owner.recipes.readers import read_mapping, read_recipe
@@ -23,7 +23,8 @@ _PARTS = (ADAPTER_CONFIG_FILE, TRAINED_FILE)
 
 class Checkpoint:
     def __init__(self, name: str) -> None:
-        folder = locate_model(name, [*TOKENIZER_FILES, _WEIGHTS, _SPEC_FILE, ADAPTER_CONFIG_FILE])
+        others = (_WEIGHTS, _SPEC_FILE, ADAPTER_CONFIG_FILE, GENERATION_FILE)
+        folder = locate_model(name, [*TOKENIZER_FILES, *others])
         if not (folder / CONFIG_FILE).is_file():
             raise OperatorError(f"{name} has no {CONFIG_FILE}; name a checkpoint's folder")
         if any((folder / each).is_file() for each in _PARTS) and not any(folder.glob(_WEIGHTS)):
@@ -48,6 +49,13 @@ class Checkpoint:
         evaluator.load(weights)
         return evaluator
 
+    def stop_tokens(self) -> list[int]:
+        """Its tokenizer's end, and those of its generation config."""
+        end = self.tokenizer.eos_token_id
+        has_own = (self.folder / GENERATION_FILE).is_file()  # A config's may be a mere default.
+        listed = stop_tokens(read_generation(self.folder)) if has_own else []
+        return listed if end is None else [end, *listed]
+
     def check_tokens(self, highest: int) -> None:
         if highest >= self.vocab_size:
             raise OperatorError(
@@ -64,9 +72,9 @@ class Checkpoint:
         ids = ids or ([end] if end is not None else tokenizer.encode("\n"))
         self.check_tokens(max(ids))
         evaluator = self.evaluator(LocalConfig(device))
-        new = evaluator.generate(ids, new_tokens, temperature=temperature, seed=seed)
-        written = takewhile(lambda token: token != end, new)
-        return str(tokenizer.decode([*ids, *written], skip_special_tokens=True))
+        stop = self.stop_tokens()
+        new = evaluator.generate(ids, new_tokens, temperature=temperature, seed=seed, stop=stop)
+        return str(tokenizer.decode([*ids, *new], skip_special_tokens=True))
 
 
 def default_checkpoint(home: Path) -> str:

@@ -152,3 +152,12 @@ def test_a_chat_goes_through_the_template_and_remembers_its_turns(chat_model, tm
     options = ["--chat", "--system", "Be", "--tokens", "4", "--temperature", "0"]
     said = CliRunner().invoke(app, ["sample", str(tmp_path / "model"), *options], "Hi\n\nMore\n")
     assert said.stdout == printable(f"{messages[2]['content']}\n{messages[4]['content']}\n")
+
+
+@pytest.mark.parametrize("chat", [[], ["--chat"]])
+def test_a_sample_stops_at_the_generation_configs_ends(chat, chat_model, tmp_path):
+    arguments = ["sample", tmp_path / "model", "--prompt", "Hi", "--temperature", "0", *chat]
+    endless = node(*arguments)
+    ends = {"eos_token_id": list(range(300))}
+    (tmp_path / "model/generation_config.json").write_text(json.dumps(ends))
+    assert endless != node(*arguments) == ("\n" if chat else "Hi\n")
