@@ -58,6 +58,8 @@ def plan(
     *,
     miners: int = MINERS,
     gpu: str | None = None,
+    gpus_per_miner: int = 1,
+    host_memory: float | None = None,
     link: float = LINK,
     tokens: float | None = None,
     pretrained: bool = False,
@@ -67,7 +69,8 @@ def plan(
     """`node plan`. `settings` are its `--set`, as in `{"roster.seats": 32}`."""
     if tokens is not None and not 1 <= tokens < math.inf:
         raise OperatorError(f"tokens is {tokens}; give a positive number, such as 100e9")
-    fleet = Fleet(miners, find_card(gpu) if gpu else None, link)
+    card = find_card(gpu) if gpu else None
+    fleet = Fleet(miners, card, link, gpus_per_miner=gpus_per_miner, host_gib=host_memory)
     folder = Path(data) if data else None
     choices = Choices(dict(settings or {}), pretrained, folder, fleet=fleet, tokens=tokens)
     draft = draft_spec(source, choices, Path())

@@ -59,6 +59,9 @@ def plan_command(
     ] = None,
     validator_link: Annotated[float, typer.Option(help="A coordinator's Mbit/s.")] = VALIDATOR_LINK,
     gpus_per_miner: Annotated[int, typer.Option(help="With several, a miner shards.")] = 1,
+    host_memory: Annotated[
+        float | None, typer.Option(help="GiB in a miner's machine; by default 256 for each GPU.")
+    ] = None,
     tokens_per_second: Annotated[
         str | None, typer.Option(help="One miner's speed, as `node bench` measures it.")
     ] = None,
@@ -97,6 +100,7 @@ def plan_command(
         validator_link=validator_link,
         gpus_per_miner=gpus_per_miner,
         tokens_per_second=count(tokens_per_second, "--tokens-per-second"),
+        host_gib=host_memory,
     )
     choices = Choices(
         values,

@@ -4,9 +4,9 @@ import copy
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -15,10 +15,12 @@ from node.owner.data.examples import chat_lengths
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.tokenizer import ByteEncoder, load_tokenizer
 from node.owner.documents import parse_document
+from node.owner.planning.capacity import plan_that_fits
 from node.owner.planning.fleet import Fleet
 from node.owner.planning.forecast import Corpus
-from node.owner.planning.planner import Chats, Plan, Request, plan_run
+from node.owner.planning.planner import Chats, Plan, Request
 from node.owner.planning.training import length_for
+from node.owner.recipes.hub_config import READABLE_QUANTISATION
 from node.owner.recipes.readers import is_preset, locate_config, read_mapping, read_source
 from node.owner.recipes.recipe import Recipe
 from node.owner.spec_file import validate_spec
@@ -27,6 +29,9 @@ from protocol.spec import LATEST_VERSION, RunSpec
 from protocol.training.data.shards import DEFAULT_SHARD_TOKENS, token_dtype
 from protocol.training.memory import ModelSize
 from protocol.training.trainable import Trainable
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,11 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
         raise OperatorError(
             f"{source} has no weights; with --pretrained, name a Hub model or a checkpoint's folder"
         )
+    if choices.pretrained and recipe.quantisation not in (None, READABLE_QUANTISATION):
+        raise OperatorError(
+            f"{source}: quantization_config says that its weights are in {recipe.quantisation}, "
+            "which we cannot read; start from a copy in bfloat16, or leave out --pretrained"
+        )
     for key, value in choices.values.items():
         if key.startswith("model."):
             _assign({"model": recipe.model}, key, value)
@@ -73,9 +83,14 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
     architecture = build(recipe, source)
     try_a_pass(architecture.config, source)
     stated = _stated(source, recipe, choices, folder) | {"model": architecture.settings}
-    size = architecture.size_with(_trainable(source, stated, choices))
+    trainable = _trainable(source, recipe, stated, choices)
+    trainable, remarks = _settle(architecture.config, trainable, source, choices)
+    if trainable.lora:
+        settled = asdict(trainable.lora).items()
+        stated["lora"] |= {k: list(v) for k, v in settled if isinstance(v, tuple)}
+    size = architecture.size_with(trainable)
     chats, lengths = _chats(choices.data, architecture.context)
-    plan = plan_run(
+    plan = plan_that_fits(
         Request(
             size,
             architecture.context,
@@ -89,7 +104,9 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
         )
     )
     architecture.check_length(plan.spec.inner.sequence_length)
-    notes = [*recipe.notes, *architecture.notes, *_explain(plan)]
+    notes = [*recipe.notes, *architecture.notes, *remarks, *_explain(plan)]
+    if plan.request.fleet != choices.fleet:
+        notes.append("One H100 cannot hold this run, so larger miners are assumed (--gpu).")
     notes += _check_data(choices.data, plan.spec, source if choices.pretrained else None, size)
     if too_long := int((lengths > plan.spec.inner.sequence_length + 1).sum()):
         notes.append(
@@ -101,6 +118,8 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
 
 def _stated(source: str, recipe: Recipe, choices: Choices, folder: Path) -> dict[str, Any]:
     stated = {"name": _name(source)} | copy.deepcopy(recipe.spec)
+    if choices.tokens:
+        stated.pop("rounds", None)
     if choices.pretrained:
         stated["start_from"] = _reference(source, folder)
     if choices.data:
@@ -111,15 +130,36 @@ def _stated(source: str, recipe: Recipe, choices: Choices, folder: Path) -> dict
     return stated
 
 
-def _trainable(source: str, stated: dict[str, Any], choices: Choices) -> Trainable:
+def _trainable(source: str, recipe: Recipe, stated: dict[str, Any], choices: Choices) -> Trainable:
     """A base is held in bfloat16 if it was published so, which then loses nothing."""
     if choices.pretrained and (stated.get("lora") or stated.get("freeze")):
         published = read_mapping(locate_config(source))
-        if "bfloat16" in (published.get("dtype"), published.get("torch_dtype")):
+        dtypes = (published.get("dtype"), published.get("torch_dtype"))
+        if recipe.quantisation or "bfloat16" in dtypes:
             stated.setdefault("base", {"dtype": "bfloat16"})
     keys = ("version", "name", "model", "start_from", "lora", "freeze", "base")
     document = {"version": LATEST_VERSION} | {key: stated[key] for key in keys if key in stated}
     return validate_spec(document, f"the run spec for {source}").trainable
+
+
+def _settle(
+    config: "PretrainedConfig", trainable: Trainable, source: str, choices: Choices
+) -> tuple[Trainable, list[str]]:
+    """As the launch will. Weights that are not on this machine yet are left for it to look at."""
+    if not trainable.has_base:
+        return trainable, []
+    from node.owner.recipes.adapters import settle_targets
+    from node.owner.recipes.untrained import settle_rows, stored_weights
+
+    remarks, data, folder = [], choices.data, Path(source).expanduser()
+    if trainable.lora:
+        trainable = replace(trainable, lora=(lora := settle_targets(config, trainable.lora)))
+        if lora.target_parameters:
+            remarks.append("The stacked experts get adapters too (lora.target_parameters).")
+    if choices.pretrained and folder.is_dir() and data and is_prepared(data):
+        trainable, remark = settle_rows(config, trainable, stored_weights(folder), data)
+        remarks += filter(None, [remark])
+    return trainable, remarks
 
 
 def _chats(data: Path | None, context: int | None) -> tuple[Chats | None, npt.NDArray[np.int64]]:

@@ -29,17 +29,9 @@ def cautions(plan: Plan, corpus: Corpus | None = None) -> list[str]:
 
 
 def _card(plan: Plan) -> Iterator[str]:
-    spec, size, fleet = plan.spec, plan.request.size, plan.request.fleet
-    card = fleet.card_for(size)
-    if card == CPU and size.total >= CPU_PARAMETERS:
+    size = plan.request.size
+    if plan.request.fleet.card_for(size) == CPU and size.total >= CPU_PARAMETERS:
         yield "A CPU is too slow for a model of this size; name a card with --gpu."
-    if card and not fleet.holds(spec, size, checkpointing=True):
-        least = wording.memory(fleet.gpu_bytes(spec, size, checkpointing=True))
-        yield (
-            f"The card will not do: {card.name} has {card.gib} GiB, and a miner needs "
-            f"{least} even with activation checkpointing. Choose a larger one, or raise "
-            "--gpus-per-miner."
-        )
 
 
 def _links(plan: Plan) -> Iterator[str]:
@@ -79,17 +71,20 @@ def _limits(plan: Plan) -> Iterator[str]:
 
 def _miners(plan: Plan) -> Iterator[str]:
     request, miners = plan.request, plan.miners
-    if request.fleet.miners > miners:
-        yield f"Only {miners} of {request.fleet.miners} miners get a seat; raise roster.seats."
     best, tokens = plan, _wanted_tokens(plan)
+    too_large = f"the fleet is too large for a budget of {wording.count(tokens)} tokens"
+    if request.fleet.miners > miners:
+        is_stated = "seats" in request.stated.get("roster", {})
+        cause = "; raise roster.seats" if is_stated else f": {too_large}. Raise that with --tokens"
+        yield f"Only {miners} of {request.fleet.miners} miners get a seat{cause}."
     while best.efficiency < ENOUGH_EFFICIENCY and best.miners > 1 and tokens:
         fleet = replace(request.fleet, miners=best.miners // 2)
         best = _replan(plan, "roster", "rounds", fleet=fleet, tokens=tokens)
     if best.efficiency >= _WORTH_SAYING * plan.efficiency:
         yield (
-            f"Miners are wasted: {miners} spend the budget in {plan.spec.rounds:,} outer steps, "
-            f"and do the work of about {miners * plan.efficiency:.0f}. With --miners "
-            f"{best.miners}: {_outcome(best)}."
+            f"Miners are wasted: {too_large}. {miners} spend it in {plan.spec.rounds:,} outer "
+            f"steps, and do the work of about {max(miners * plan.efficiency, 1):.0f}. With "
+            f"--miners {best.miners}: {_outcome(best)}."
         )
 
 
@@ -113,12 +108,13 @@ def _round(plan: Plan) -> Iterator[str]:
 
 
 def _budget(plan: Plan) -> Iterator[str]:
-    asked, spec = plan.request.tokens, plan.spec
-    if asked and plan.tokens and not 0.9 < plan.tokens / asked < 1.25:
+    budget, spec = plan.budget, plan.spec
+    if budget and plan.tokens and (plan.overruns or plan.tokens < 0.9 * budget):
+        source = "--tokens says" if plan.request.tokens else "the budget is"
         least = f"A plan has at least {FEWEST_ROUNDS} whole rounds. "
         yield (
             f"{'' if 'rounds' in plan.request.stated else least}These {spec.rounds:,} rounds take "
-            f"{wording.count(plan.tokens)} tokens, where --tokens says {wording.count(asked)}."
+            f"{wording.count(plan.tokens)} tokens, where {source} {wording.count(budget)}."
         )
     batch, suited = plan.miners * spec.inner.page_tokens, training.global_batch(plan.tokens)
     fitting = training.batch_size(
@@ -154,11 +150,8 @@ def _data(plan: Plan, corpus: Corpus | None) -> Iterator[str]:
 
 
 def _wanted_tokens(plan: Plan) -> float:
-    """Even the fewest rounds may take far more than a corpus of chats is worth."""
-    request = plan.request
-    if request.chats and "rounds" not in request.stated:
-        return request.tokens or training.EPOCHS * request.chats.tokens
-    return request.tokens or plan.tokens
+    """Even the fewest rounds may take far more than the budget."""
+    return plan.budget or plan.tokens
 
 
 def _has_own_pace(plan: Plan) -> bool:

@@ -2,8 +2,18 @@
 
 from dataclasses import dataclass
 
-from node.owner.planning.hardware import LINK, MINERS, VALIDATOR_LINK, Card, usual_card
+from node.owner.planning.hardware import (
+    CPU,
+    HOST_GIB_A_GPU,
+    LINK,
+    MINERS,
+    MOST_HOST_GIB,
+    VALIDATOR_LINK,
+    Card,
+    usual_card,
+)
 from node.owner.planning.wording import check_range
+from node.owner.recipes import footprint
 from protocol.spec import MAX_SEATS, RunSpec
 from protocol.training.config import LocalConfig
 from protocol.training.memory import ModelSize, estimate
@@ -30,12 +40,16 @@ class Fleet:
     gpus_per_miner: int = 1
     tokens_per_second: float | None = None
     """One miner's, as `node bench` measured it."""
+    host_gib: float | None = None
+    """The memory of a miner's machine."""
 
     def __post_init__(self) -> None:
         check_range("--miners", self.miners, 1, MAX_SEATS)
         check_range("--link", self.link, 0.1, MAX_LINK)
         check_range("--validator-link", self.validator_link, 0.1, MAX_LINK)
         check_range("--gpus-per-miner", self.gpus_per_miner, 1, 64)
+        if self.host_gib is not None:
+            check_range("--host-memory", self.host_gib, 1, 2**20)
 
     def card_for(self, size: ModelSize) -> Card | None:
         """None, if all that we know of it is its speed."""
@@ -44,6 +58,15 @@ class Fleet:
     def gpu_bytes(self, spec: RunSpec, size: ModelSize, *, checkpointing: bool) -> int:
         local = LocalConfig(activation_checkpointing=checkpointing)
         return estimate(size, spec.inner, local, gpus=self.gpus_per_miner).device
+
+    def host_bytes(self, spec: RunSpec, size: ModelSize) -> int:
+        gpus = 0 if self.card_for(size) == CPU else self.gpus_per_miner
+        return footprint.host_bytes(spec, size, gpus=gpus)
+
+    def host_gib_for(self, size: ModelSize) -> float:
+        """If the owner has not said, the most that such a machine is likely to have."""
+        usual = HOST_GIB_A_GPU * self.gpus_per_miner if self.card_for(size) else MOST_HOST_GIB
+        return self.host_gib or min(usual, MOST_HOST_GIB)
 
     def holds(self, spec: RunSpec, size: ModelSize, *, checkpointing: bool) -> bool:
         if (card := self.card_for(size)) is None or card.gib is None:

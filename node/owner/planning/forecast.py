@@ -92,7 +92,7 @@ class Forecast:
             miner_down_bytes=needs.download_bytes,
             miner_up_bytes=needs.upload_bytes + receipts,
             miner_gpu_bytes=fleet.gpu_bytes(spec, size, checkpointing=checkpointing),
-            miner_host_bytes=needs.host_bytes,
+            miner_host_bytes=fleet.host_bytes(spec, size),
             miner_disk_bytes=disk_bytes(spec, size, RoleName.MINER),
             coordinator_down_bytes=needs.coordinator_download_bytes + seats * receipts,
             coordinator_up_bytes=hub.bytes_per_day * blocks // DAY_BLOCKS,

@@ -9,6 +9,9 @@ from protocol.base.errors import OperatorError
 MINERS = 8
 LINK = 100.0
 VALIDATOR_LINK = 1000.0
+HOST_GIB_A_GPU = 256
+MOST_HOST_GIB = 2048
+"""A machine with eight H100s usually has this, and one with fewer its share at most."""
 _SMALLEST_FOR_A_GPU = 10_000_000
 
 
@@ -42,6 +45,7 @@ CARDS = {
         CPU,
     )
 }
+LARGEST_CARD = max(CARDS.values(), key=lambda card: card.gib or 0)
 
 
 def find_card(name: str) -> Card:

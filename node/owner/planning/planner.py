@@ -5,6 +5,7 @@ source or the owner states is kept, and the rest is chosen around it.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from node.owner.planning import pace, training
 from node.owner.planning.efficiency import CODECS, Case, nearest_case
 from node.owner.planning.fleet import Fleet
+from node.owner.planning.hardware import MINERS
 from node.owner.recipes.needs import BLOCK_SECONDS, Needs
 from node.owner.recipes.recipe import StepSchedule
 from node.owner.spec_file import validate_spec
@@ -29,7 +31,9 @@ STEPS_A_ROUND = 15
 FEWEST_ROUNDS = 4
 """Whatever the budget: a warm-up and a decay need that many."""
 USUAL_ROUNDS = 100
-"""With no budget given, a run has at least as many rounds as the quality benchmark."""
+"""A run with no end is judged as if it had as many rounds as the quality benchmark."""
+MOST_OVERRUN = 1.25
+"""Rounds are whole, so a run may take this many times its budget."""
 TOKENS_A_PARAMETER = 20
 """Chinchilla's compute-optimal ratio. Continued training gets one."""
 HUB_BUDGET = {"gb_per_day": 48, "gb_stored": 190}
@@ -91,6 +95,17 @@ class Plan:
         return round(seconds * self.miners * self.tokens_per_second)
 
     @property
+    def budget(self) -> float | None:
+        """The tokens that the rounds were counted for. None, if their number was stated."""
+        request = self.request
+        has_own_end = "rounds" in request.stated or (request.schedule and request.schedule.total)
+        return request.tokens or (None if has_own_end else _usual_tokens(request))
+
+    @property
+    def overruns(self) -> bool:
+        return self.budget is not None and self.tokens > MOST_OVERRUN * self.budget
+
+    @property
     def phases(self) -> pace.Phases:
         return pace.Phases.of(self.spec, self.request.size, self.request.fleet)
 
@@ -109,6 +124,21 @@ class Plan:
 
 
 def plan_run(request: Request) -> Plan:
+    """A fleet that overruns the usual budget even in the fewest rounds gets fewer seats. The usual
+    handful always stays, so that no friend, and no miner of the devnet, is left without one."""
+    plan = _best_plan(request)
+    if not plan.overruns or request.tokens or "seats" in _section(request.stated, "roster"):
+        return plan
+
+    def seating(miners: int) -> Plan:
+        return _best_plan(replace(request, fleet=replace(request.fleet, miners=miners)))
+
+    counts = range(min(MINERS, request.fleet.miners), request.fleet.miners + 1)
+    too_many = bisect_left(counts, True, key=lambda miners: seating(miners).overruns)
+    return replace(seating(counts[max(too_many - 1, 0)]), request=request)
+
+
+def _best_plan(request: Request) -> Plan:
     """With the codec that wastes the least, among those that the links can carry."""
     stated = _section(request.stated, "update").get("codec")
     plans = [_plan_with(codec, request) for codec in ([stated] if stated in CODECS else CODECS)]
@@ -170,8 +200,8 @@ def _batch_size(request: Request, draft: RunSpec) -> int:
     miners, length = _miners(request, draft), draft.inner.sequence_length
     blocks = _stated_blocks(request) or _shortest_round(request, draft, 0)
     a_round = request.fleet.speed(draft, request.size) * blocks * BLOCK_SECONDS
-    usual = max(_usual_tokens(request), 0 if request.chats else USUAL_ROUNDS * miners * a_round)
-    tokens = draft.rounds * miners * a_round if draft.rounds else request.tokens or usual
+    budget = request.tokens or _usual_tokens(request)
+    tokens = draft.rounds * miners * a_round if draft.rounds else budget
     share = training.global_batch(tokens) / miners
     return training.batch_size(request.size, length, share, most=a_round / STEPS_A_ROUND)
 
@@ -215,7 +245,7 @@ def _rounds(request: Request, tokens_a_round: float) -> int:
         raise OperatorError(
             f"these miners would need over {MAX_ROUNDS:,} rounds; lower --tokens, or add miners"
         )
-    return max(rounds, FEWEST_ROUNDS if request.tokens or request.chats else USUAL_ROUNDS)
+    return max(rounds, FEWEST_ROUNDS)
 
 
 def _hub_budget(request: Request, spec: RunSpec) -> Document:

@@ -48,4 +48,4 @@ def duration(seconds: float) -> str:
 
 
 def memory(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**30:,.1f} GiB"

@@ -7,6 +7,7 @@ from node.owner.recipes.recipe import Recipe
 from protocol.base.errors import OperatorError
 
 STATUSES = ("SUCCESS", "FAIL", "NOT_ALIVE", "NON_PARTICIPATING")
+READABLE_QUANTISATION = "mxfp4"
 
 NOT_THE_MODEL = frozenset(
     {
@@ -17,7 +18,7 @@ NOT_THE_MODEL = frozenset(
         *("summary_first_dropout", "classifier_dropout", "output_attentions"),
         *("output_hidden_states", "attention_layers"),
         *("all_reduce_scores", "block_list", "page_counts", "inner_step", "last_allreduce_block"),
-        "swarm_buffers",
+        *("swarm_buffers", "quantization_config"),
     }
 )
 """Keys that describe no architecture, only how a checkpoint was saved or where its run stood."""
@@ -30,14 +31,21 @@ def recognises(document: Mapping[str, Any]) -> bool:
 def read(document: Mapping[str, Any], source: str) -> Recipe:
     if not isinstance(document.get("model_type"), str):
         raise OperatorError(f'{source}: model_type is missing; add it, as in "model_type": "llama"')
-    if document.get("quantization_config"):
-        raise OperatorError(
-            f"{source}: quantization_config is set, but we train full weights; "
-            "start from the model that was quantised"
-        )
     ignored = [key for key in document if key in NOT_THE_MODEL or key.startswith("_")]
     model = {key: value for key, value in document.items() if key not in ignored}
     recipe = Recipe("a transformers config", model, carried=dict(model), ignored=ignored)
+    if quantised := document.get("quantization_config"):
+        method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+        if not isinstance(method, str):
+            raise OperatorError(
+                f"{source}: quantization_config names no quant_method; remove it, or start from "
+                "the model that was quantised"
+            )
+        recipe.quantisation = method[:40]
+        recipe.notes.append(
+            f"Its weights were published in {method[:40]}. A run holds them unquantised, and all "
+            "sizes here are for that."
+        )
     if document.get("auto_map"):
         recipe.own_classes = [str(name) for name in document.get("architectures") or ["AutoModel"]]
     return recipe

@@ -21,6 +21,7 @@ def _demo() -> Recipe:
     spec = demo.model_dump(mode="json", exclude_defaults=True)
     spec["inner"] = dataclasses.asdict(demo.inner)
     del spec["schedule"]  # It suits eight rounds, and the planner fits one to the run.
+    spec["rounds"] = 100  # It is for trying runs out, and its few tokens would end one at once.
     return Recipe("a preset", spec.pop("model"), spec)
 
 

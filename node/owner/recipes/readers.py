@@ -11,8 +11,17 @@ from node.owner.recipes import cerebras, flax, hub_config, scaling, training_log
 from node.owner.recipes.presets import PRESETS
 from node.owner.recipes.recipe import Recipe
 from protocol.base.errors import OperatorError
+from protocol.spec import RunSpec
 
 _READERS = (hub_config, scaling, cerebras, flax)
+_NAMING_A_MODEL = {
+    "_component_": "a torchtune config, which names a Python function that builds the model",
+    "_target_": "a Hydra config, which names a Python class that builds the model",
+    "base_model": "an Axolotl config, which names a model",
+    "model_name_or_path": "a config of TRL or LLaMA-Factory, which names a model",
+    "base_model_name_or_path": "the config of a PEFT adapter, which names a model",
+}
+"""By the key that gives each away, at the top or under `model`."""
 
 
 def is_preset(source: str) -> bool:
@@ -52,6 +61,11 @@ def read_recipe(document: Mapping[str, Any], source: str) -> Recipe:
             f"{source} is a training log, and describes no model; give the config.json that was "
             "saved beside it (`node inspect` sums the log up)"
         )
+    if kind := _naming_a_model(document):
+        raise OperatorError(
+            f"{source} is {kind}, and does not hold its sizes; give that model's Hub name or "
+            "folder, with --pretrained and --lora RANK to fine-tune it"
+        )
     for reader in _READERS:
         if reader.recognises(document):
             recipe: Recipe = reader.read(document, source)
@@ -64,7 +78,20 @@ def read_recipe(document: Mapping[str, Any], source: str) -> Recipe:
 def is_run_spec(document: Mapping[str, Any]) -> bool:
     if any(reader.recognises(document) for reader in (training_log, *_READERS)):
         return False
-    return "model" in document or "name" in document
+    mostly_ours = 2 * len(document.keys() & RunSpec.model_fields) >= len(document)
+    is_named = "model" in document or "name" in document
+    return is_named and mostly_ours and not _naming_a_model(document)
+
+
+def _naming_a_model(document: Mapping[str, Any]) -> str | None:
+    model = document.get("model")
+    section = model if isinstance(model, dict) else {}
+    # Axolotl's `model_type` is a class, such as LlamaForCausalLM.
+    if "model_type" in section or str(document.get("model_type")).islower():
+        return None
+    return next(
+        (kind for key, kind in _NAMING_A_MODEL.items() if key in {*document, *section}), None
+    )
 
 
 def _unknown_kind(source: str) -> OperatorError:

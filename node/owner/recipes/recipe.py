@@ -55,3 +55,5 @@ class Recipe:
     """Parameter shapes that the model must turn out to have."""
     own_classes: list[str] | None = None
     """The classes that a repo brings its own code for."""
+    quantisation: str | None = None
+    """The format that its weights were published in, if they are not plain."""

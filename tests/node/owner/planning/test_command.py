@@ -2,12 +2,14 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
-from node.cli.planning import plan_command
+from node import api
+from node.cli.planning import init_command, plan_command
 from node.owner.data.prepare import prepare
 from node.owner.planning.hardware import find_card
 from node.owner.planning.wording import parse_count
@@ -15,6 +17,7 @@ from node.owner.recipes.inspection import inspect
 from node.owner.spec_file import load_spec
 from protocol.base.errors import OperatorError
 from tests.node.owner.data import chatty
+from tests.node.owner.recipes.families import sample
 
 app = typer.Typer()
 app.command()(plan_command)
@@ -47,6 +50,8 @@ def test_without_out_it_only_reports(tmp_path):
     index = prepare([__file__], tmp_path / "data")
     arguments = "demo --miners 2 --gpu cpu --tokens 1B --data data --price 0.5"
     facts, text = json.loads(plan(f"{arguments} --json")), " ".join(plan(arguments).split())
+    assert facts["tokens"] == pytest.approx(1e9, rel=0.05)
+    assert json.loads(plan("demo --json"))["rounds"] == 100
     assert facts["epochs"] == pytest.approx(facts["tokens"] / index.train[0].tokens)
     assert f"{facts['cost']:,.2f} at your price" in text
     assert "measured nothing on a GPU" in text
@@ -64,6 +69,7 @@ def test_without_out_it_only_reports(tmp_path):
         ("--link 0", "--link"),
         ("--link nan", "--link"),
         ("--validator-link -5", "--validator-link"),
+        ("--host-memory 0", "--host-memory"),
         ("--price nan", "--price"),
         ("--tokens 0", "--tokens"),
         ("--tokens lots", "as in 100e9"),
@@ -127,3 +133,35 @@ def test_a_lora_plan_sends_the_adapters_and_fits_its_rows_to_the_chats(tmp_path)
         plan("./base --lora 4")
     with pytest.raises(OperatorError, match="lora needs `version: 2`"):
         plan("./base --pretrained --lora 4 --set version=1")
+
+
+def llama(width, layers):
+    model = {"model_type": "llama", "hidden_size": width, "intermediate_size": 7 * width // 2}
+    Path("big.json").write_text(json.dumps(model | {"num_hidden_layers": layers}))
+    return "big.json"
+
+
+def test_a_model_that_no_machines_hold_is_refused_wherever_a_spec_is_written():
+    source = llama(8192, 64)
+    with pytest.raises(OperatorError, match=r"rtx4090 has 23 GiB.*host needs.*a model of about"):
+        plan(f"{source} --gpu rtx4090 --out run.yaml")
+    with pytest.raises(OperatorError, match="a validator needs"):
+        init_command(source)
+    with pytest.raises(OperatorError, match="What would fit"):
+        api.plan(source, gpu="b200", gpus_per_miner=8)
+    assert not Path("run.yaml").exists()
+
+
+def test_gpt_oss_is_read_as_published_and_gets_the_cards_that_it_needs(tmp_path):
+    config = sample("gpt-oss-20b.config.json")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert inspect("config.json").facts["parameters"] == 20_914_757_184
+    facts = json.loads(plan("config.json --json"))
+    assert facts["spec"]["sharding"] and facts["miner_gpu_bytes"] < 79 * 2**30
+    spec = json.loads(plan(". --pretrained --lora 8 --json"))["spec"]
+    assert spec["base"]["dtype"] == "bfloat16" and "quantization_config" not in spec["model"]
+
+    config["quantization_config"] = {"quant_method": "awq"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(OperatorError, match="weights are in awq"):
+        plan(". --pretrained")

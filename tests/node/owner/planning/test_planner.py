@@ -1,6 +1,7 @@
 """The planner as a pure function: no model is built."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,7 @@ from node.devnet.owner import fit_to_devnet
 from node.devnet.server import Keys
 from node.owner.launching.launch import revise
 from node.owner.launching.limits import DEFAULT_RULES, check_limits
+from node.owner.planning.capacity import plan_that_fits
 from node.owner.planning.cautions import cautions
 from node.owner.planning.fleet import Fleet
 from node.owner.planning.forecast import Corpus, Forecast
@@ -138,7 +140,6 @@ def test_a_sources_schedule_keeps_its_shape_and_ends_with_the_budget():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"fleet": Fleet(8, CARDS["l4"]), "width": 4096}, "card will not do"),
         ({"fleet": Fleet(8, CARDS["cpu"])}, "CPU is too slow"),
         ({"fleet": Fleet(64, link=0.1)}, "raise --link"),
         ({"fleet": Fleet(64, link=1000, validator_link=1)}, "raise --validator-link"),
@@ -215,3 +216,36 @@ def test_two_miners_that_fine_tune_are_judged_by_that_benchmark_and_not_called_w
     tuning = planned(pair, rounds=4, start_from="a/b", lora={"r": 8})
     assert tuning.efficiency == pytest.approx(0.65) and not warned(tuning, "Miners are wasted")
     assert planned(pair, rounds=4).efficiency < 0.2
+
+
+@pytest.mark.parametrize("miners", [2, 64, 256])
+def test_the_usual_budget_stands_however_large_the_fleet(miners):
+    plan = planned(Fleet(miners, CARDS["h100"], link=20), tokens=None)
+    assert 20 <= plan.tokens / plan.request.size.total <= 25
+    assert (plan.miners == miners) == (miners < 256)
+    assert warned(plan, "the fleet is too large for a budget of 22.5B") == (miners > 2)
+
+
+def test_a_handful_keeps_its_seats_and_is_told_that_it_overruns():
+    plan = planned(Fleet(4), tokens=None, chats=Chats(10**6, 1024), start_from="a/b")
+    assert (plan.spec.roster.seats, plan.spec.rounds) == (4, 4)
+    assert warned(plan, "where the budget is 3M")
+
+
+@pytest.mark.parametrize(
+    ("fleet", "width", "cause", "cure"),
+    [
+        (Fleet(8, CARDS["l4"]), 3072, "l4 has 22 GiB", "--gpus-per-miner 2"),
+        (Fleet(8, CARDS["l4"]), 4096, "l4 has 22 GiB", "--gpu h100"),
+        (Fleet(8, CARDS["h100"], host_gib=16), 2048, "host needs", "--host-memory 30"),
+        (Fleet(8, CARDS["cpu"]), 6144, "assumed to have 256 GiB", "--gpu h200"),
+    ],
+)
+def test_what_memory_cannot_hold_is_refused_with_flags_that_fit(fleet, width, cause, cure):
+    request = planned(fleet, width=width).request
+    with pytest.raises(OperatorError, match=f"{cause}.*What would fit: .*{cure}"):
+        plan_that_fits(request)
+    flag, value = cure.split()
+    key = {"--gpu": "card", "--gpus-per-miner": "gpus_per_miner", "--host-memory": "host_gib"}[flag]
+    cured = replace(fleet, **{key: CARDS.get(value) or int(value)})
+    assert plan_that_fits(replace(request, fleet=cured)).request.fleet == cured

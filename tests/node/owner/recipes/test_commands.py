@@ -128,7 +128,7 @@ def test_a_key_cannot_break_out_of_a_comment(tmp_path):
     (tmp_path / "c.json").write_text(json.dumps(small_llama() | {"x\nrounds: 7\n#": "a\n\nb"}))
     node("init", "c.json")
     spec = load_spec(tmp_path / "run.yaml")
-    assert (spec.rounds, spec.model["x\nrounds: 7\n#"]) == (100, "a\n\nb")
+    assert (spec.rounds, spec.model["x\nrounds: 7\n#"]) == (4, "a\n\nb")
 
 
 def test_inspect_counts_parameters_and_scores():

@@ -168,6 +168,10 @@ def test_a_misspelt_size_is_not_left_to_the_default():
         (sample("trainer_state.json"), "training log, and describes no model"),
         ({"name": "run", "model": {"model_type": "llama"}}, "run spec already"),
         ({"colour": "red"}, "no kind that we know"),
+        ({"model": {"_component_": "torchtune.models.llama3.llama3_8b"}}, "a torchtune config"),
+        ({"base_model": "a/b", "model_type": "LlamaForCausalLM"}, "an Axolotl config"),
+        ({"model_name_or_path": "a/b", "stage": "sft"}, "LLaMA-Factory"),
+        ({"model": {"depth": 2}, "optim": {}, "tokens": {}}, "no kind that we know"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
