@@ -27,6 +27,7 @@ from protocol.state.global_state import GlobalState
 from protocol.state.journal import Journal
 from protocol.state.own_repo import OwnRepo
 from protocol.state.shard_cache import DEFAULT_CACHE_BYTES, ShardCache, open_corpus
+from protocol.state.update_rule import update_rule
 from protocol.swarm.allreduce import AllReduceContext
 from protocol.swarm.catch_up import CatchUp
 from protocol.swarm.committer import Committer
@@ -38,9 +39,6 @@ from protocol.swarm.follower import Follower
 from protocol.swarm.requests import Kind, Request
 from protocol.swarm.rpc import Rpc
 from protocol.swarm.serving import BlobServer
-from protocol.training.model.causal_lm import shapes
-from protocol.update.layout import Layout
-from protocol.update.rule import UpdateRule
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +93,7 @@ class Peer:
         self.signer = signer = Signer(clients.hotkey, run.id)
         self.me = me = signer.address
         self.config = model_config(run.spec, folder / BASE_FILE)
-        self.rule = UpdateRule(run.spec.update, Layout(shapes(self.config), run.spec.update.parts))
+        self.rule = update_rule(run.spec, self.config)
         self.clock = clock = Clock(chain, rules.block_seconds)
         self.journal = Journal(folder / JOURNAL, clock, rounds_in(run.spec, DAY_BLOCKS))
         self.hub_plan = hub_plan(run.spec, self.rule.layout.size)

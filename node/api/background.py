@@ -25,7 +25,13 @@ class Background:
         self._loop = self._runner.get_loop()
         self._main = self._loop.create_task(main)
         self._is_stopping = False
+        self._process = os.getpid()
         threading.Thread(target=self._run, name="swarm-node", daemon=True).start()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that has the thread, and so waits in vain."""
+        return os.getpid() != self._process
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)

@@ -1,8 +1,9 @@
 """Taking part in a private run from one's own training loop."""
 
-import atexit
+import importlib
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
 from typing import Self
@@ -12,19 +13,25 @@ from torch import Tensor, nn
 from node.api.background import Background, StrPath, locate
 from node.app.runtime import run_node
 from node.cli.backends import backend_for
+from node.miner.contributor import Contributor
 from node.miner.loop import contributor_for
-from node.miner.own_model import OwnLoop, OwnMiner, OwnThread, OwnTrainer, check_own_model
+from node.miner.own_model import OwnLoop, OwnMiner, OwnThread, OwnTrainer, check_unaudited
+from node.miner.own_statistics import StatisticsContributor
 from node.system.settings import Listening, NodeSettings, RoleName, Target
 from protocol.base.errors import OperatorError
 from protocol.peer import Peer, Role
+from protocol.state.frozen_base import BASE_FILE
 from protocol.state.shard_cache import ShardCache
 from protocol.training.config import LocalConfig
+from protocol.update.statistics import RuleWithStatistics
 
 log = logging.getLogger(__name__)
 
 LEAVING_ROUNDS = 3
 """One to reach the boundary, one to merge in, and one in case that is skipped."""
 _TURN_SECONDS = 0.02
+
+_joined: set["Member"] = set()
 
 
 def join(
@@ -34,7 +41,7 @@ def join(
     home: StrPath | None = None,
     port: int | None = None,
 ) -> "Member":
-    """Join a private run, and return once `model` holds the run's weights.
+    """Join a private run, and return once `model` holds the run's weights and buffers.
 
     The invitation is by default `SWARM_JOIN`, or else the one that `home` last used.
     """
@@ -56,8 +63,10 @@ class Member:
         self._trainer, self._thread = OwnTrainer(model), OwnThread()
         self._built: tuple[OwnMiner, OwnLoop] | None = None
         self._has_left = False
+        self._in_call = threading.RLock()
+        """For the exit of a program that trains in another thread than its main one."""
         self._node = Background(run_node(settings, backend_for(settings.role), self._build))
-        atexit.register(self._stop)
+        _joined.add(self)
         try:
             self._serve_until(lambda: self._built is not None and self._built[0].has_started)
         except BaseException:
@@ -66,12 +75,25 @@ class Member:
 
     def step(self, loss: Tensor | float | None = None) -> None:
         """Call it after each optimizer step. Twice a round it copies or shifts the weights, and it
-        never waits for the network. The loss is only for `node status` and the log."""
-        if self._has_left:
-            raise OperatorError("this member has left the run; call `join` again")
-        self._trainer.note_step(loss)
-        self._parts[1].count_step()
-        self._take_turn()
+        never waits for the network. The loss is only for `node status` and the log.
+
+        If the model is no longer the run's, or has diverged, it leaves the run and raises.
+        """
+        if self._node.is_inherited:
+            raise OperatorError(
+                "this member is the parent process's; train there, or `join` in this process with "
+                "an invitation and a home of its own"
+            )
+        with self._in_call:
+            if self._has_left:
+                raise OperatorError("this member has left the run; call `join` again")
+            try:
+                self._trainer.note_step(loss)
+            except OperatorError:
+                self._stop()
+                raise
+            self._parts[1].count_step()
+            self._take_turn()
 
     @property
     def round(self) -> int:
@@ -94,13 +116,15 @@ class Member:
         Without `wait`, or if no round takes them in time, the model keeps its own weights, and the
         steps are saved for the next `join`.
         """
-        if self._has_left:
+        if self._node.is_inherited:
             return
-        weights = None
-        try:
-            weights = self._hand_in() if wait else None
-        finally:
-            self._stop()
+        with self._in_call:
+            if self._has_left:
+                return
+            try:
+                weights = self._hand_in() if wait else None
+            finally:
+                self._stop()
         self._node.outcome.result()  # it may have failed while it saved
         if weights is not None:
             self._trainer.write_weights(weights)
@@ -109,7 +133,10 @@ class Member:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self.leave(wait=error_type is None)
+        if error_type is None:
+            self.leave()
+        else:
+            _save_and_leave(self)
 
     @property
     def _parts(self) -> tuple[OwnMiner, OwnLoop]:
@@ -117,9 +144,12 @@ class Member:
         return self._built
 
     async def _build(self, peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
-        check_own_model(peer, self._trainer)
+        check_unaudited(peer)
+        base = peer.settings.folder / BASE_FILE
+        await self._thread.between_steps(lambda: self._trainer.adopt(peer.config, base))
         inner_loop = OwnLoop(self._trainer)
-        miner = OwnMiner(peer, contributor_for(peer, inner_loop, self._thread), shards)
+        kind = StatisticsContributor if isinstance(peer.rule, RuleWithStatistics) else Contributor
+        miner = OwnMiner(peer, contributor_for(peer, inner_loop, self._thread, kind), shards)
         self._built = miner, inner_loop
         return miner
 
@@ -152,7 +182,26 @@ class Member:
 
     def _stop(self) -> None:
         self._has_left = True
-        atexit.unregister(self._stop)
+        _joined.discard(self)
         self._node.stop()
         while not self._node.outcome.done():  # saving needs turns too
             self._thread.take_turn(_TURN_SECONDS)
+
+
+def _save_and_leave(member: Member) -> None:
+    """On the way out, where an error of ours would hide the program's own."""
+    try:
+        member.leave(wait=False)
+    except OperatorError as error:
+        log.error("our last steps are not saved: %s", error)
+
+
+def _save_all() -> None:
+    for member in list(_joined):
+        _save_and_leave(member)
+
+
+# Saving needs worker threads, and `concurrent.futures` ends those in a hook of this kind, before
+# any of `atexit`. Hooks run newest first, so its own must be there already.
+importlib.import_module("concurrent.futures.thread")
+threading._register_atexit(_save_all)  # type: ignore[attr-defined]

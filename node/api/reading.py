@@ -104,8 +104,9 @@ class RunReader:
             return {name: tensor.clone() for file in files for name, tensor in file.items()}
 
     def close(self) -> None:
-        self._background.stop()
-        wait([self._background.outcome])
+        if not self._background.is_inherited:
+            self._background.stop()
+            wait([self._background.outcome])
 
     def __enter__(self) -> Self:
         return self
@@ -135,6 +136,9 @@ class RunReader:
         return Round(number, seal.message.state_digest, loss, tuple(verdicts))
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._background.is_inherited:
+            work.close()
+            raise OperatorError("this reader is the parent process's; call `open_run` in this one")
         if self._background.outcome.done():
             work.close()
             return self._result(Future())

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from node.api.background import StrPath
-from node.miner.own_model import trained_parameters
+from node.miner.own_tensors import Inventory, trained_parameters
 from node.owner import spec_file
 from node.owner.launching.corpus import prepare_data
 from node.owner.launching.launch import first_model
@@ -27,6 +27,10 @@ from protocol.spec import LATEST_VERSION, RunSpec
 from protocol.spec.signed import dump_yaml
 from protocol.training.model import custom
 from protocol.training.model.model_files import WEIGHTS_FILE
+
+PLAIN_MEAN = {"bits": 8, "result_bits": 8, "outer_momentum": 0.0, "result_norm": 0.0}
+"""Members measure running statistics at their own weights, so the mean of those fits only the mean
+of these. Momentum or a coarse codec would move the weights away from it."""
 
 
 @dataclass(frozen=True)
@@ -84,17 +88,21 @@ def write_spec(
     *,
     name: str = "custom",
     rounds: int | None = None,
+    averaged: Collection[str] = (),
     overwrite: bool = False,
 ) -> RunSpec:
     """Write the spec of a private run that trains this model, for `node host --run`.
 
-    The parameters that require a gradient are round 0, and go into a folder beside the file.
+    Its parameters and buffers are round 0, and go into a folder beside the file. `averaged` names
+    large buffers or frozen parameters that the training loop changes, such as a codebook.
     """
     file, trained = Path(path), trained_parameters(model)
     start = file.with_name(f"{file.stem}-weights")
     if not overwrite and (taken := next(filter(Path.exists, (file, start)), None)):
         raise OperatorError(f"{taken} exists; choose another path, or pass overwrite=True")
-    tensors = {key: list(value.shape) for key, value in trained.items()}
+    own = Inventory(model)
+    entries = own.entries(trained, [averaged] if isinstance(averaged, str) else averaged)
+    tensors = {key: entry.in_spec() for key, entry in entries.items()}
     document = {
         "version": LATEST_VERSION,
         "name": name,
@@ -104,11 +112,22 @@ def write_spec(
         "inner": {"batch_size": 1, "sequence_length": 1},
         "incentives": {"audits": 0, "check_rows": 0},
         "publish": {"eval_pages": 0},
-        "model": {"model_type": custom.MODEL_TYPE, "tensors": tensors},
+        **({"update": PLAIN_MEAN} if any(map(_may_normalise, entries.values())) else {}),
+        "model": {"model_type": custom.MODEL_TYPE, "version": custom.VERSION, "tensors": tensors},
     }
     custom.parse_custom(spec_file.validate_spec(document, str(file)).model)
-    weights = {k: v.detach().to("cpu", torch.float32, copy=True) for k, v in trained.items()}
+    weights = {
+        key: own.tensors[key]
+        .detach()
+        .to("cpu", torch.float32 if key in trained else None, copy=True)
+        for key in entries
+    }
     with replacing(start / WEIGHTS_FILE) as draft:
         save_file({key: value.contiguous() for key, value in weights.items()}, draft)
     write_atomically(file, dump_yaml(document).encode())
     return load_spec(file)
+
+
+def _may_normalise(entry: custom.Entry) -> bool:
+    """Running statistics have one value for each feature, unlike masks and tables."""
+    return entry.kind == "averaged" and entry.size == max(entry.shape, default=1)

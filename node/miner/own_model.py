@@ -5,15 +5,26 @@ weights. The round is the same as any miner's.
 """
 
 import asyncio
+import logging
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import LocalWork
 from node.miner.loop import Miner
+from node.miner.own_tensors import (
+    Inventory,
+    check_computed_alike,
+    check_same_model,
+    run_tensors,
+    trained_parameters,
+)
+from node.miner.own_watch import Watch
 from node.miner.training_thread import BackgroundTrainingThread
 from protocol.base.errors import OperatorError
 from protocol.base.tasks import Signal
@@ -21,37 +32,51 @@ from protocol.messages import Manifest, Signed
 from protocol.peer import Peer
 from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
+from protocol.training.model.buffers import persistent
 from protocol.training.model.causal_lm import shapes, unflatten
-from protocol.training.model.custom import first_difference
+from protocol.training.model.custom import STATISTICS, CustomConfig, Shapes
 from protocol.training.steps import NO_STEPS, LocalModel, StepStats
 
-
-def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """In flat order, and named as if the model were not compiled."""
-    named = {name.replace("_orig_mod.", ""): value for name, value in model.named_parameters()}
-    trained = {name: named[name] for name in sorted(named) if named[name].requires_grad}
-    for name, value in trained.items():
-        if nn.parameter.is_lazy(value) or value.is_meta or not value.is_floating_point():
-            raise OperatorError(
-                f"the model's {name!r} holds no real numbers yet, or complex ones; give it its "
-                "first weights, or freeze it"
-            )
-    if not (trained := {name: value for name, value in trained.items() if value.numel()}):
-        raise OperatorError("the model has no parameter that requires a gradient; unfreeze some")
-    return trained
+log = logging.getLogger(__name__)
 
 
 class OwnTrainer(LocalModel):
     """The optimizer stays its owner's, to save and to restore."""
 
     def __init__(self, model: nn.Module) -> None:
+        self._model = model
         self._parameters = trained_parameters(model)
-        self.shapes = {name: tuple(value.shape) for name, value in self._parameters.items()}
+        self._watch = Watch(model, self._parameters)
+        self._shapes: Shapes = {k: tuple(v.shape) for k, v in self._parameters.items()}
+        self._config = CustomConfig()
         self._steps = self._losses = 0
         self._loss: Tensor | float = 0.0
+        self.global_statistics = torch.empty(0)
+        """Whoever applies rounds keeps the run's in it."""
+
+    def adopt(self, config: PretrainedConfig, base: Path) -> None:
+        """Check that the model is the run's, and give it the run's frozen tensors."""
+        entries, values = run_tensors(config, base)
+        trained = {name: tuple(value.shape) for name, value in self._parameters.items()}
+        check_same_model(trained, {k: v for k, v in entries.items() if v.kind == "trained"})
+        self._shapes = shapes(config)
+        self._config = config if isinstance(config, CustomConfig) else CustomConfig()
+        if isinstance(config, CustomConfig) and config.version == 1:
+            self._warn_of_unshared()
+            return
+        check_same_model((own := Inventory(self._model)).shapes, entries)
+        values = {name: value for name, value in values.items() if name in own.tensors}
+        for name, value in values.items():
+            if entries[name].kind == "checked":
+                check_computed_alike(name, own.tensors[name], value)
+        for name, value in values.items():
+            if entries[name].kind == "frozen":
+                _set(own.tensors[name], value)
+        self._watch.follow(self._config.statistics, filter(own.saved_as.get, values))
 
     def note_step(self, loss: Tensor | float | None) -> None:
         """The sum stays on the device, so that no step waits for its own loss."""
+        self._watch.check_step()
         self._steps += 1
         if loss is not None:
             self._losses += 1
@@ -67,22 +92,31 @@ class OwnTrainer(LocalModel):
         return stats
 
     def read_weights(self, out: Tensor) -> None:
-        for name, view in unflatten(out, self.shapes).items():
-            view.copy_(self._parameters[name].detach())
+        self._watch.check_all()
+        own = self._tensors()
+        for name, view in self._by_name(out).items():
+            view.copy_(own[name].detach())
 
     def snapshot_weights(self, out: Tensor) -> Callable[[], None]:
         self.read_weights(out)
         return lambda: None
 
-    @torch.no_grad()
     def write_weights(self, flat: Tensor) -> None:
-        for name, view in unflatten(flat, self.shapes).items():
-            self._parameters[name].copy_(view)
+        own = self._tensors()
+        for name, value in self._by_name(flat).items():
+            _set(own[name], value)
 
     @torch.no_grad()
     def add_to_weights(self, flat_delta: Tensor) -> None:
-        for name, view in unflatten(flat_delta, self.shapes).items():
-            self._parameters[name].add_(view.to(self._parameters[name].device))
+        """A running statistic takes the run's value instead, since a variance that has fallen
+        since the boundary could be shifted below zero."""
+        own, deltas = self._tensors(), self._by_name(flat_delta)
+        for name, parameter in self._parameters.items():
+            parameter.add_(deltas[name].to(parameter.device))
+        merged = self._config.by_name({STATISTICS: self.global_statistics})
+        for name, entry in self._config.statistics.items():
+            is_count = entry.kind == "counted"
+            _set(own[name], own[name].cpu().double() + deltas[name] if is_count else merged[name])
 
     def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
         return {}
@@ -95,6 +129,31 @@ class OwnTrainer(LocalModel):
 
     def close(self) -> None:
         pass
+
+    def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        return self._config.by_name(unflatten(flat, self._shapes))
+
+    def _tensors(self) -> Mapping[str, Tensor]:
+        return Inventory(self._model).tensors if STATISTICS in self._shapes else self._parameters
+
+    def _warn_of_unshared(self) -> None:
+        held = (*self._model.named_parameters(), *persistent(self._model).items())
+        if own := [name for name, value in held if not value.requires_grad]:
+            log.warning(
+                "this run's spec is from a release that shared no frozen parameters or buffers, so "
+                "%r stays each member's own, and the checkpoint lacks it; write the spec again, "
+                "and host a new run",
+                own[0],
+            )
+
+
+@torch.no_grad()
+def _set(tensor: Tensor, value: Tensor) -> None:
+    if value.is_floating_point() and not (tensor.is_floating_point() or tensor.is_complex()):
+        value = value.round()
+    # An expanded buffer cannot be written, and need not be.
+    if tensor.is_contiguous() or not torch.equal(tensor, value.to(tensor)):
+        tensor.copy_(value)
 
 
 class OwnLoop(LocalWork):
@@ -159,12 +218,7 @@ class OwnMiner(Miner):
             return await asyncio.to_thread(state.weights, head)
 
 
-def check_own_model(peer: Peer, trainer: OwnTrainer) -> None:
-    if difference := first_difference(trainer.shapes, shapes(peer.config)):
-        raise OperatorError(
-            f"this model is not the run's: {difference}; build it as the host did, with the same "
-            "parameters frozen"
-        )
+def check_unaudited(peer: Peer) -> None:
     if peer.run.spec.incentives.audits:
         raise OperatorError(
             "this run audits its miners' pages, which a loop with its own data would fail; mine "

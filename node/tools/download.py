@@ -46,7 +46,7 @@ async def save_checkpoint(
             await hub.download(repo, commit, name, draft / name, size)
     if adapter:
         merging.keep_adapter(draft)
-    elif merging.has_base(files):
+    elif merging.has_base(files) or merging.is_custom(draft):
         await merging.make_whole(hub, repo, commit, draft)
     shutil.rmtree(folder, ignore_errors=True)
     draft.rename(folder)

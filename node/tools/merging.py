@@ -13,6 +13,7 @@ from protocol.spec.signed import parse_signed_spec
 from protocol.state import archive
 from protocol.state.checkpoint import CONFIG, OUTER_STATE
 from protocol.state.frozen_base import BASE_FILE, fetch_base, model_config
+from protocol.training.model import custom, custom_files
 from protocol.training.model.model_files import WEIGHTS_FILE, load_weights, save_model
 from protocol.training.model.partial_files import (
     ADAPTER_CONFIG_FILE,
@@ -25,6 +26,13 @@ from protocol.training.model.whole import merge, whole_config
 
 def has_base(files: Container[str]) -> bool:
     return archive.SPEC in files and (ADAPTER_FILE in files or TRAINED_FILE in files)
+
+
+def is_custom(folder: Path) -> bool:
+    """Whether these are the files of a run of its members' own model."""
+    if not ((folder / archive.SPEC).exists() and (folder / CONFIG).exists()):
+        return False
+    return f'"model_type": "{custom.MODEL_TYPE}"'.encode() in (folder / CONFIG).read_bytes()
 
 
 def check_adapter(files: Container[str]) -> None:
@@ -54,4 +62,7 @@ async def make_whole(hub: Hub, repo: str, commit: str, folder: Path) -> None:
 
 
 def _merge(config: PretrainedConfig, folder: Path, out: Path) -> None:
-    save_model(whole_config(config), merge(config, load_weights(config, folder)), out)
+    if isinstance(config, custom.CustomConfig):
+        custom_files.save_whole(config, folder, out / BASE_FILE, out)
+    else:
+        save_model(whole_config(config), merge(config, load_weights(config, folder)), out)

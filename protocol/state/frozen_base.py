@@ -12,6 +12,7 @@ from protocol.base.files import draft_beside
 from protocol.base.interfaces import Hub
 from protocol.spec import RunSpec
 from protocol.state.archive import BASE_PATH
+from protocol.training.model import custom
 from protocol.training.model.causal_lm import parse_config, size_of
 
 log = logging.getLogger(__name__)
@@ -38,16 +39,19 @@ async def fetch_base(
     spec: RunSpec, hub: Hub, repo: str, to: Path, commit: str | None = None
 ) -> None:
     """One attempt, unless the file is there and sound. With no `commit`, from the newest."""
-    if not spec.trainable.has_base:
+    if not (spec.trainable.has_base or (spec.has_custom_model and spec.base.digest)):
         return
     if await asyncio.to_thread(digest_of_file, to) == spec.base.digest is not None:
         return
     draft = draft_beside(to, "unchecked")
-    frozen = (await asyncio.to_thread(size_of, model_config(spec))).frozen
+    if isinstance(config := model_config(spec), custom.CustomConfig):
+        frozen, widest = custom.size_of(config.base), 8
+    else:
+        frozen, widest = (await asyncio.to_thread(size_of, config)).frozen, 4
     log.info("downloading the frozen base, of %s parameters", f"{frozen:,}")
     try:
         commit = commit or await hub.resolve(repo)
-        await hub.download(repo, commit, BASE_PATH, draft, 4 * frozen + _HEADER_SLACK)
+        await hub.download(repo, commit, BASE_PATH, draft, widest * frozen + _HEADER_SLACK)
         if await asyncio.to_thread(digest_of_file, draft) != spec.base.digest:
             raise UnavailableError(f"{BASE_PATH} in {repo} is not the one that the run spec names")
         draft.replace(to)

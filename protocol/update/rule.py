@@ -82,7 +82,7 @@ class UpdateRule:
         mean = self._mean(index, device)
         roster_weight = 0.0
         for share in shares:
-            _check_weights(share)
+            check_weights(share)
             roster_weight += share.weight
             for where, array in self.stretches(index, share.payload):
                 values = torch.from_numpy(array).to(device)
@@ -197,7 +197,7 @@ class UpdateRule:
         return np.frombuffer(piece, "<f4", offset=sizes.HEADER_BYTES).reshape(-1, size)
 
 
-def _check_weights(share: WeightedPayload) -> None:
+def check_weights(share: WeightedPayload) -> None:
     if not (share.weight == 0 or MIN_WEIGHT <= share.weight <= MAX_WEIGHT):
         raise InvalidError(f"merge weight {share.weight} is neither 0 nor within 2^-60 to 2^60")
     if not 0 <= share.clip <= 1:

@@ -77,7 +77,7 @@ def test_leaving_raises_what_kept_the_steps_from_being_saved(tmp_path):
         member = api.join(model, invitation_for("ada"), home=tmp_path / "ada")
         member.step()
         model[2].bias.data = torch.zeros(3)
-        with pytest.raises(RuntimeError, match="size of tensor"):
+        with pytest.raises(api.OperatorError, match=r"'2\.bias' was given another shape"):
             member.leave(wait=False)
 
 

@@ -32,14 +32,15 @@ from protocol.spec.signed import dump_spec
 from protocol.state import archive
 from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
 from protocol.state.frozen_base import BASE_FILE, digest_of_file, model_config
+from protocol.state.update_rule import update_rule
 from protocol.training.data.shards import MANIFEST_FILE
 from protocol.training.model import buffers
 from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes, unflatten
+from protocol.training.model.custom import CustomConfig
+from protocol.training.model.custom_files import save_base
 from protocol.training.model.model_files import hub_config, load_checkpoint
 from protocol.training.model.partial_files import ADAPTER_CONFIG_FILE
 from protocol.training.model.whole import split, write_adapter_config
-from protocol.update.layout import Layout
-from protocol.update.rule import UpdateRule
 from validator.publishing.training_log import TRAINING_LOG, extend_log
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,10 @@ async def launch(
     tokenizer = await asyncio.to_thread(_tokenizer_files, spec, data)
     config = model_config(spec, base := scratch / "base" / BASE_FILE)
     weights = await asyncio.to_thread(split, config, weights, spec.seed)
-    rule = UpdateRule(spec.update, Layout(shapes(config), spec.update.parts))
+    if isinstance(config, CustomConfig):
+        start = locate_model(str(spec.start_from), _WEIGHT_FILES)
+        await asyncio.to_thread(save_base, config, start, base)
+    rule = update_rule(spec, config)
     check_budget(spec, rule.layout.size)
     check_folder(data)
     if spec.network != PRIVATE_NETWORK:  # a host lets every coordinator write
@@ -85,7 +89,7 @@ async def launch(
         return rule.first_piece(index, weights[rule.layout.span(index)])
 
     files = await asyncio.to_thread(write_checkpoint, config, rule, piece, scratch / "model")
-    if spec.trainable.has_base:
+    if base.exists():
         files[archive.BASE_PATH] = base
         digest = await asyncio.to_thread(digest_of_file, base)
         spec = revise(spec, base={"dtype": spec.base.dtype, "digest": digest})

@@ -14,10 +14,8 @@ from protocol.run import Run
 from protocol.spec.hub_plan import hub_plan
 from protocol.state.checkpoint import read_checkpoint
 from protocol.state.frozen_base import model_config
+from protocol.state.update_rule import update_rule
 from protocol.training.config import MAX_RECEIPTS_BYTES
-from protocol.training.model.causal_lm import shapes
-from protocol.update.layout import Layout
-from protocol.update.rule import UpdateRule
 from protocol.validity import check_seal
 
 _HEADERS_SLACK = 2**24
@@ -32,7 +30,7 @@ class Arithmetic:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._config = model_config(run.spec)
-        self.rule = UpdateRule(run.spec.update, Layout(shapes(self._config), run.spec.update.parts))
+        self.rule = update_rule(run.spec, self._config)
         self._parts = range(self.rule.layout.parts)
         self.hub_plan = hub_plan(run.spec, self.rule.layout.size)
 

@@ -60,6 +60,8 @@ def save_model(config: PretrainedConfig, weights: Tensor, folder: Path) -> None:
     else:
         if buffers.persistent(skeleton):
             tensors |= buffers.persistent(blank_model(config))
+        elif isinstance(config, custom.CustomConfig):
+            tensors = config.by_name(tensors)
         stored = revert_weight_conversion(skeleton, tensors)
         with replacing(folder / WEIGHTS_FILE) as draft:
             save_file({k: v.contiguous() for k, v in stored.items()}, draft, {"format": "pt"})
@@ -88,10 +90,9 @@ def _load(config: PretrainedConfig, folder: Path) -> tuple[Tensor, dict[str, Ten
     layout = shapes(config)
     if selection.trainable_of(config).has_base:
         tensors = _read_trained(config, layout, folder)
+    elif isinstance(config, custom.CustomConfig):
+        tensors = config.flat_tensors(_read_files(sorted(folder.glob("model*.safetensors"))))
     elif (tensors := _read_tensors(folder)).keys() != layout.keys():
-        if isinstance(config, custom.CustomConfig):
-            found = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-            raise InvalidError(str(custom.first_difference(found, layout)))
         with BUILDING:
             tensors = _convert(config, tensors)
     for name, shape in layout.items():

@@ -54,6 +54,9 @@ def test_nothing_tries_to_run_a_custom_model(tmp_path):
         ({"bias": [2], "weight": [3, 2]}, "weight is not a float tensor of shape"),
         ({"bias": [-2]}, "names to their shapes"),
         ({"bias": 2}, "names to their shapes"),
+        ({"bias": {"shape": [2], "kind": "other"}}, "names to their shapes"),
+        ({"bias": {"shape": [2], "kind": "frozen"}}, "names to their shapes"),
+        ({"bias": [2], "weight": [2, 3], "x": {"shape": [1], "kind": "averaged"}}, "it lacks 'x'"),
         (None, "names to their shapes"),
     ],
 )
