@@ -51,7 +51,7 @@ def settle_rows(
     lora = trainable.lora
     if lora and lora.trainable_token_indices == ():
         return trainable, ""
-    model = build_skeleton(with_trainable(config, replace(trainable, lora=None)))
+    model = build_skeleton(config if lora else with_trainable(config, trainable))
     names = {id(value): name for name, value in model.named_parameters()}
     edges = (model.get_input_embeddings(), model.get_output_embeddings())
     embedding, head = (names.get(id(getattr(each, "weight", None)), "") for each in edges)

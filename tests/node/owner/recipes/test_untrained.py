@@ -11,6 +11,7 @@ from node.owner.planning.builder import Choices, draft_spec
 from protocol.base.errors import OperatorError
 from protocol.state.frozen_base import model_config
 from protocol.training.config import LocalConfig
+from protocol.training.model.causal_lm import shapes
 from protocol.training.model.model_files import save_model
 from protocol.training.model.whole import merge, split, whole_config
 from protocol.training.trainer import Trainer
@@ -110,3 +111,9 @@ def test_what_would_leave_the_row_untrained_is_refused(tied, values, cause, data
     with pytest.raises(OperatorError, match=cause):
         drafted(tmp_path, data, values)
     assert drafted(tmp_path, data, {"freeze": ["mlp"]}).plan.spec.freeze
+
+
+def test_rows_train_beside_adapters_that_are_partly_frozen(data, tmp_path):
+    save_base(tmp_path, like_the_unused)
+    spec = drafted(tmp_path, data, LORA | {"freeze": ["lora_A", "lm_head"]}).plan.spec
+    assert "lm_head.lora_rows" in shapes(model_config(spec))
