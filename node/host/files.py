@@ -16,6 +16,7 @@ from node.stores.repos import HubStore, Repo, check_path
 from node.system.settings import RoleName
 from protocol.base.errors import ConflictError, NotFoundError, QuotaError, RefusedError
 from protocol.base.files import draft_beside, make_folder, replace_durably
+from protocol.state.archive import FINAL_TAG, ROLLBACK_TAG, SPEC
 
 T = TypeVar("T")
 
@@ -24,7 +25,10 @@ QUOTAS = {RoleName.MINER: 64 * 2**20, RoleName.VALIDATOR: 2**30}
 OWN_HISTORY_BYTES = 4 * 2**20
 UNCOMMITTED_SECONDS = 600
 """How long an upload with no commit counts against a quota. `node doctor` leaves some."""
+FREE_BYTES = 2**30
+"""Of the disk, which the run's history leaves free."""
 _DISK_BLOCK = 4096
+_OWNERS_PATHS = (SPEC, "rounds/0/", "amendments/", "base/", "data/")
 
 
 class HostFiles:
@@ -37,6 +41,7 @@ class HostFiles:
         self._members = members
         self._run_repo = run_repo
         self._history_bytes = history_bytes
+        self._history_taken = history_bytes
         self._store = HubStore(folder, {}, durable=True)
         self._thread = ThreadPoolExecutor(1, "repos")
         self._uploading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -113,13 +118,17 @@ class HostFiles:
             head = repo.refs.main
             if change.parent not in (None, head):
                 raise ConflictError("the repo has moved on since that commit")
+            if change.repo == self._run_repo and member.name != HOST_NAME:
+                _check_not_owners([*change.files, *change.delete])
             old, deleted = repo.read(head).files, set(change.delete)
             files = {name: file for name, file in old.items() if name not in deleted}
             files |= {check_path(name): repo.add_uploaded(to) for name, to in change.files.items()}
             if files != old:
                 repo.commit(head, files, member.name, change.message)
-                is_run = change.repo == self._run_repo
-                repo.trim(history_bytes=self._history_bytes if is_run else OWN_HISTORY_BYTES)
+                if change.repo == self._run_repo:
+                    self._trim_run(repo)
+                else:
+                    repo.trim(history_bytes=OWN_HISTORY_BYTES)
             return repo.refs.main
 
         return await self._in_turn(commit)
@@ -132,15 +141,27 @@ class HostFiles:
         await self._in_turn(move)
 
     async def prune(self, member: Member, prune: wire.Prune) -> None:
-        """Better than the Hub's squash: the newest commits stay, with whoever is reading them."""
-        kept = max(prune.max_commits, 2)
-        await self._in_turn(lambda: self._writable(member, prune.repo).trim(commits=kept))
+        """Better than the Hub's squash: the newest commits stay, with whoever is reading them.
+        A count of commits is the Hub's limit, so the run's repo goes by its bytes alone."""
+
+        def trim() -> None:
+            repo = self._writable(member, prune.repo)
+            if prune.repo != self._run_repo:
+                repo.trim(commits=max(prune.max_commits, 2))
+
+        await self._in_turn(trim)
 
     def close(self) -> None:
         self._thread.shutdown()
 
     async def _in_turn(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _trim_run(self, repo: Repo) -> None:
+        """History gives way before the disk is full, which would stop the run."""
+        room = self._history_taken + shutil.disk_usage(self._folder).free - FREE_BYTES
+        limit = min(self._history_bytes, room)
+        self._history_taken = repo.trim(history_bytes=limit, keep=(ROLLBACK_TAG, FINAL_TAG))
 
     def _check_access(self, member: Member, name: str) -> None:
         coordinates = name == self._run_repo and member.hotkey in self.coordinators()
@@ -166,6 +187,12 @@ class HostFiles:
         for name in self._store.names():
             if name.partition("/")[0] not in {HOST_NAME, *others}:
                 self._store.remove(name)
+
+
+def _check_not_owners(paths: Collection[str]) -> None:
+    """Or a coordinator could delete the amendment that dismisses it."""
+    if any(path.startswith(_OWNERS_PATHS) for path in paths):
+        raise RefusedError("only the host changes the run's spec, amendments, base and data")
 
 
 async def _receive(upload: wire.Upload, body: AsyncIterator[bytes], draft: Path) -> None:

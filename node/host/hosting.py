@@ -186,7 +186,7 @@ async def _coordinate(
     premises: Premises, server: HostServer, node: NodeSettings, mirror: str | None
 ) -> None:
     async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
-        server.files.coordinators = lambda: peer.run.all_coordinators
+        server.follow(peer.run)
         return await build_role(peer, shards, settings)
 
     home = premises.home

@@ -26,6 +26,7 @@ from protocol.base.errors import (
 )
 from protocol.base.schema import first_problem
 from protocol.base.signing import signature_is_valid
+from protocol.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,10 @@ class HostServer:
         self._serve(wire.CHANGE, files.change)
         self._serve(wire.TAG, files.tag)
         self._serve(wire.PRUNE, files.prune)
+
+    def follow(self, run: Run) -> None:
+        """Only the present round's coordinators may write to the run's repo, as it is amended."""
+        self.files.coordinators = lambda: run.spec_for(run.round_at(self.chain.block)).coordinators
 
     def _serve(self, call: Call[Q, A], answer: Callable[[Member, Q], Awaitable[A]]) -> None:
         async def handle(request: web.Request) -> web.Response:

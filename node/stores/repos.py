@@ -2,6 +2,7 @@
 
     OWNER/NAME/refs.json         main, the tags, and who else may write
     OWNER/NAME/commits/ID.json   a parent and a whole tree
+    OWNER/NAME/steps/ID.json     what that commit replaced; made again if it is missing
     OWNER/NAME/blobs/SHA256      file contents
     OWNER/NAME/uploads/SHA256    contents that await their commit
 
@@ -15,8 +16,9 @@ import re
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -29,6 +31,8 @@ MAX_REPOS = 4096
 MAX_FILES = 100_000
 MAX_FOLDER_ENTRIES = 10_000
 MAX_TAGS = 10_000
+MAX_COMMITS = 8192
+"""That `trim` leaves. Each may have a tag, and there must be room for the next."""
 
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _REPO = re.compile(f"{_NAME}/{_NAME}")
@@ -67,6 +71,18 @@ class Commit(BaseModel, frozen=True):
     files: dict[str, File]
 
 
+class _Step(BaseModel, frozen=True):
+    """What it takes to keep a commit's parent too. A tree names two files for each round so far,
+    and a commit changes a few, so `trim` reads these and no old tree."""
+
+    version: Literal[1] = 1
+    parent: str
+    size: int
+    """Of the parent's own file."""
+    replaced: dict[str, int]
+    """The size of each blob that the parent names and the commit does not."""
+
+
 class Refs(BaseModel, frozen=True):
     version: Literal[1] = 1
     main: str = ""
@@ -80,6 +96,7 @@ class Repo:
         self._durable = durable
         self._newest: tuple[str, Commit] | None = None
         """Nearly every request is for the newest commit, whose tree may have thousands of files."""
+        self._steps: dict[str, _Step] = {}
         self._refs_path = folder / "refs.json"
         stored = self._refs_path.exists()
         try:
@@ -98,7 +115,10 @@ class Repo:
     def read(self, commit_id: str) -> Commit:
         if self._newest and self._newest[0] == commit_id:
             return self._newest[1]
-        return Commit.model_validate_json(self._commit_path(commit_id).read_bytes())
+        commit = Commit.model_validate_json(self._commit_path(commit_id).read_bytes())
+        if commit_id == self.refs.main:
+            self._newest = commit_id, commit
+        return commit
 
     def history(self, commit_id: str | None) -> Iterator[tuple[str, Commit]]:
         """Back to the first commit, or to the oldest that `trim` has left."""
@@ -174,27 +194,38 @@ class Repo:
         if all(commit_id != each for each, _ in self.history(self.refs.main)):
             self._collect_garbage()
 
-    def trim(self, *, history_bytes: float = math.inf, commits: float = math.inf) -> None:
+    def trim(
+        self,
+        *,
+        history_bytes: float = math.inf,
+        commits: int = MAX_COMMITS,
+        keep: Collection[str] = (),
+    ) -> int:
         """Forget the oldest commits, with their tags, until at most so many are left, and take at
-        most that much beside the newest. Unlike a squash, this keeps the ids of those that stay."""
-        counted = {file.sha256: file.size for file in self.read(self.refs.main).files.values()}
-        sizes = {path.stem: path.stat().st_size for path in self._folder.glob("commits/*.json")}
-        del sizes[self.refs.main]
-        history = self.stored_bytes() - sum(counted.values()) + sum(sizes.values())
-        if history <= history_bytes and len(sizes) < commits:
-            return
-        older = sorted(((self.read(each), each) for each in sizes), key=lambda pair: -pair[0].time)
-        doomed = []
-        for place, (commit, commit_id) in enumerate(older, 2):
-            added = {f.sha256: f.size for f in commit.files.values() if f.sha256 not in counted}
-            counted |= added
-            history_bytes -= sum(added.values()) + sizes[commit_id]
-            if history_bytes < 0 or place > commits:
-                doomed.append(commit_id)
-        self._update(tags={name: to for name, to in self.refs.tags.items() if to not in doomed})
-        for commit_id in reversed(doomed):
-            self._commit_path(commit_id).unlink()
-        self._collect_garbage()
+        most that much beside the newest. Unlike a squash, this keeps the ids of those that stay.
+        The tags in `keep` stay whatever they take. Returns the bytes of the history that is left.
+        """
+        tags, newest = self.refs.tags, self.refs.main
+        staying, blobs, spent = {newest}, self._blobs_of(newest), 0
+
+        def cost(named: Mapping[str, int]) -> int:
+            return sum(size for sha256, size in named.items() if sha256 not in blobs)
+
+        for commit_id in {tags[name] for name in keep if name in tags} - staying:
+            spent += cost(named := self._blobs_of(commit_id))
+            staying.add(commit_id)
+            blobs |= named
+        for step in islice(self._steps_back(newest), commits - 1):
+            if step.parent not in staying:
+                if spent + (more := step.size + cost(step.replaced)) > history_bytes:
+                    break
+                spent += more
+                staying.add(step.parent)
+                blobs |= step.replaced
+        if any(path.stem not in staying for path in self._folder.glob("commits/*")):
+            self._update(tags={name: to for name, to in tags.items() if to in staying})
+            self._remove_all_but(staying, blobs)
+        return spent
 
     def drop_uploads(self, seconds: float) -> None:
         """Those that have waited so long for their commit."""
@@ -215,13 +246,46 @@ class Repo:
                     break
                 commits.add(commit_id)
                 blobs.update(file.sha256 for file in commit.files.values())
-        for path in self._folder.glob("commits/*"):
+        self._remove_all_but(commits, blobs)
+
+    def _remove_all_but(self, commits: Container[str], blobs: Container[str]) -> None:
+        for path in (*self._folder.glob("commits/*"), *self._folder.glob("steps/*")):
             if path.stem not in commits:
+                self._steps.pop(path.stem, None)
                 path.unlink()
         for path in self._folder.glob("blobs/*"):
             if path.name not in blobs:
                 path.unlink()
         self.drop_uploads(_UPLOAD_SECONDS)
+
+    def _blobs_of(self, commit_id: str) -> dict[str, int]:
+        return {file.sha256: file.size for file in self.read(commit_id).files.values()}
+
+    def _steps_back(self, commit_id: str) -> Iterator[_Step]:
+        """As far as commits are left."""
+        left = {path.stem for path in self._folder.glob("commits/*.json")}
+        while step := self._steps.get(commit_id) or self._find_step(commit_id, left):
+            self._steps[commit_id] = step
+            if (commit_id := step.parent) not in left:
+                return
+            yield step
+
+    def _find_step(self, commit_id: str, left: Container[str]) -> _Step | None:
+        path = self._folder / "steps" / f"{commit_id}.json"
+        with suppress(FileNotFoundError, ValidationError):
+            return _Step.model_validate_json(path.read_bytes())
+        commit = self.read(commit_id)
+        if commit.parent is None or commit.parent not in left:
+            return None
+        ours, theirs = {f.sha256 for f in commit.files.values()}, self._blobs_of(commit.parent)
+        step = _Step(
+            parent=commit.parent,
+            size=self._commit_path(commit.parent).stat().st_size,
+            replaced={sha256: theirs[sha256] for sha256 in theirs.keys() - ours},
+        )
+        with suppress(OSError):  # a full disk is when trimming is needed most
+            write_atomically(path, step.model_dump_json().encode(), durable=self._durable)
+        return step
 
     def _commit_path(self, commit_id: str) -> Path:
         return self._folder / "commits" / f"{commit_id}.json"

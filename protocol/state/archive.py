@@ -27,6 +27,9 @@ CONTRIBUTIONS = "contributions.bin"
 SAMPLE = "sample.bin"
 LAST_AMENDMENTS = "amendments/last.json"
 """A copy for a new owner of the subnet, since a hotkey swap can delete the old one's commitment."""
+FINAL_TAG = "final"
+ROLLBACK_TAG = "rollback"
+"""Marks the checkpoint that the run was last rolled back to, so that a host keeps it."""
 _SPEC_LIMIT = 2**20
 
 

@@ -22,8 +22,10 @@ from protocol.base.errors import (
 )
 from protocol.base.interfaces import Written
 from protocol.clients.hub import HuggingFaceHub
+from protocol.messages import Amendment
 from protocol.state.archive import Archive, Index
 from tests.node.host.hosted import REPO, chain_of, hosted_in, hotkey_of
+from tests.protocol.runs import run_of
 from tests.rig.hub import serve_hub
 
 MB = 10**6
@@ -197,6 +199,46 @@ async def test_the_runs_history_stays_within_its_share_of_the_disk(tmp_path):
         with pytest.raises(NotFoundError):
             await hub.resolve(REPO, "run.4.0")
     assert 3 * MB < sum(path.stat().st_size for path in hosted.home.host.rglob("*")) < 3.5 * MB
+
+
+async def test_a_count_of_commits_does_not_cut_the_runs_history_but_a_full_disk_does(
+    tmp_path, monkeypatch
+):
+    async with hosted_in(tmp_path) as hosted:
+        hub = await run_repo(hosted)
+        commits = [await hub.commit(REPO, {"w": bytes([n])}, "A round") for n in range(6)]
+        await hub.prune(REPO, 2, 1)
+        assert await hub.resolve(REPO, commits[0])
+
+        monkeypatch.setattr(files, "FREE_BYTES", 2**60)
+        await hub.commit(REPO, {"w": b"more"}, "A round")
+        with pytest.raises(NotFoundError):
+            await hub.resolve(REPO, commits[-1])
+
+
+async def test_a_coordinator_writes_only_in_its_own_rounds_and_never_the_owners_files(tmp_path):
+    async with hosted_in(tmp_path) as hosted:
+        await run_repo(hosted)
+        guest = await hosted.guest("val", RoleName.VALIDATOR)
+        hub, hotkey = guest.hub(None), await hotkey_of(guest, RoleName.VALIDATOR)
+        hosted.server.follow(run := run_of(version=2))
+        run.amendments = [
+            Amendment(from_round=2, coordinators=(hotkey,)),
+            Amendment(from_round=4, coordinators=run.spec.coordinators),
+        ]
+
+        async def may_write(number, path="weights"):
+            hosted.server.chain.block = run.boundary(number)
+            try:
+                return bool(await hub.commit(REPO, {}, "Drop", delete=[path]))
+            except RefusedError:
+                return False
+
+        assert [await may_write(number) for number in range(1, 5)] == [False, True, True, False]
+        for attempt in (hub.tag(REPO, "main", "final"), hub.prune(REPO, 2, 1)):
+            with pytest.raises(RefusedError, match="val may write only"):
+                await attempt
+        assert not await may_write(3, "amendments/last.json")
 
 
 async def test_a_stopped_hosts_home_can_read_its_run_but_not_amend_it(tmp_path):
