@@ -171,8 +171,27 @@ class Peer:
         await self.rpc.serve()
         parts = (self.clock, self.view, self.committer, self.discovery)
         tasks = [*(part.run() for part in parts), *role.background_tasks()]
-        await first_of(self._play_rounds(role), self._stay_registered(), *tasks)
+        await first_of(self._play_until_succeeded(role), self._stay_registered(), *tasks)
         return self._successor() or ""
+
+    async def _play_until_succeeded(self, role: Role) -> None:
+        while not await self._play_to_the_end(role):
+            log.info("the owner has reopened the run")
+
+    async def _play_to_the_end(self, role: Role) -> bool:
+        """False if the owner then extends the run, or had just rolled it back."""
+        await self._play_rounds(role)
+        ending = self.run.last_round, self.run.origin
+
+        def goes_on() -> bool:
+            return (self.run.last_round, self.run.origin) != ending
+
+        await self.follower.catch_up()
+        await role.finish()
+        self.journal.show("finished")
+        log.info("the run has ended; idling until its owner extends it or names a successor")
+        await self.view.changed.wait_for(lambda: goes_on() or self._successor())
+        return not goes_on()
 
     async def _play_rounds(self, role: Role) -> None:
         self.journal.show("catching up")
@@ -189,11 +208,6 @@ class Peer:
                 await self.clock.reach(self.run.boundary(number))  # time to publish the last
                 raise OperatorError(complaint)
             await self._play_round(role, self.run.round(number))
-        await self.follower.catch_up()
-        await role.finish()
-        self.journal.show("finished")
-        log.info("the run has ended; idling until its owner names a successor")
-        await self.view.changed.wait_for(self._successor)
 
     def _successor(self) -> str | None:
         return self.run.successor or self.view.next_run

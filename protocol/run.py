@@ -123,9 +123,15 @@ class Run:
         rates = (e.learning_rate for e in self.amendments[::-1] if e.from_round <= number)
         return next(filter(None, rates), self.spec.inner.learning_rate)
 
+    @property
+    def last_round(self) -> int | None:
+        """By the owner's latest word. Rounds that passed before it extended the run are skipped."""
+        ends = (entry.rounds for entry in self.amendments[::-1] if entry.rounds is not None)
+        return next(ends, self.spec.rounds)
+
     def is_over(self, number: int) -> bool:
         """Whether that round lies beyond the last."""
-        last = self.spec_for(number).rounds
+        last = self.last_round
         return last is not None and number > last
 
     def quorum(self, number: int) -> int:
@@ -140,6 +146,10 @@ class Run:
     def is_void(self, number: int) -> bool:
         """Whether the owner has rolled that round back."""
         return any(e.rollback and e.rollback.round < number < e.from_round for e in self.amendments)
+
+    def is_void_or_target(self, number: int) -> bool:
+        """Whether the owner has rolled back that round, or to it."""
+        return self.is_void(number) or self.is_void(number + 1)
 
     def min_version(self, number: int) -> str:
         versions = [entry.min_version for entry in self.amendments if entry.from_round <= number]

@@ -76,6 +76,8 @@ class Validator:
                     else "no manifest reached us"
                 )
                 log.info("round %d was skipped, and changes no score: %s", round.number, cause)
+                if peer.run.is_void(round.number):  # the repo may hold void weights
+                    self._mend_run_repo(round)
                 return
             peer.journal.enter("judge")
             upheld, verdicts = await self._judge(checker, round, seal, base, probes)

@@ -76,6 +76,10 @@ def amend_command(
         Path | None, typer.Option(metavar="FOLDER", help="Prepared shards to train on instead.")
     ] = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="The run's last round.")] = None,
+    extend: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Train N more rounds, even if the run has ended."),
+    ] = None,
     min_version: Annotated[
         str | None, typer.Option(metavar="X.Y.Z", help="Older nodes stop, and say why.")
     ] = None,
@@ -85,6 +89,10 @@ def amend_command(
     roll_back_to: Annotated[
         int | None,
         typer.Option(min=0, metavar="ROUND", help="Go on from that round's checkpoint."),
+    ] = None,
+    withdraw: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="ROUND", help="Take back what was amended from that round."),
     ] = None,
     take_over_from: Annotated[
         str | None,
@@ -109,13 +117,20 @@ def amend_command(
         "seats": seats,
         "data": data,
         "rounds": rounds,
+        "extend": extend,
+        "withdraw": withdraw,
         "min_version": min_version,
         "successor": successor,
         "rollback": roll_back_to,
         "take_over_from": take_over_from and take_over_from.strip(),
     }
-    if all(value is None for value in changes.values()):
+    given = {name for name, value in changes.items() if value is not None}
+    if not given:
         raise OperatorError("nothing to amend; `node amend --help` lists what can change")
+    if rounds and extend:
+        raise OperatorError("--rounds and --extend both set the run's end; give one")
+    if withdraw and (from_round or len(given) > 1):
+        raise OperatorError("--withdraw takes no other change; run it first, on its own")
 
     from node.cli.backends import amend
 

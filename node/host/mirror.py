@@ -8,7 +8,7 @@ from pathlib import Path
 from node.host.files import HostFiles
 from protocol.base.errors import InvalidError, OperatorError, RefusedError, UnavailableError
 from protocol.clients.hub import HuggingFaceHub
-from protocol.state.archive import INDEX, SPEC, Archive
+from protocol.state.archive import FINAL_TAG, INDEX, SPEC, Archive
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +52,8 @@ class Mirror:
     async def copy_if_due(self) -> None:
         commit, now = await self._archive.latest(), asyncio.get_running_loop().time
         index, name = await self._archive.index(commit), self._archive.run.spec.name
-        if (index.checkpoint, index.final) == self._copied or (
-            now() < self._due and not index.final
-        ):
+        is_urgent = index.final or index.checkpoint < self._copied[0]  # as after a rollback
+        if (index.checkpoint, index.final) == self._copied or (now() < self._due and not is_urgent):
             return
         try:
             files = await self._files.link_checkpoint(commit, self._scratch)
@@ -64,7 +63,7 @@ class Mirror:
             copy = await self._hub.commit(self._repo, files, f"Round {index.checkpoint}")
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        tag = "final" if index.final else f"{name}.{index.checkpoint}.0"
+        tag = FINAL_TAG if index.final else f"{name}.{index.checkpoint}.0"
         await self._hub.tag(self._repo, copy, tag)
         self._copied, self._due = (index.checkpoint, index.final), now() + PAUSE_SECONDS
         log.info("mirrored the checkpoint of round %d to %s", index.checkpoint, self._repo)

@@ -19,7 +19,7 @@ class Pin(StrictModel):
     repo: RepoId
     count: Number = 0
     from_round: Number = 0
-    """When the last of the amendments takes effect."""
+    """The first round that the owner's latest change touches."""
     digest: Digest = "0" * 64
 
     def encode(self, run: str) -> bytes:

@@ -11,6 +11,7 @@ from protocol.messages.seal import Anchor
 from protocol.spec import MAX_COORDINATORS, MAX_SEATS
 from protocol.training.config import RateSchedule
 
+MAX_AMENDMENTS = 256
 Version = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,6}\.[0-9]{1,6}\.[0-9]{1,6}$")]
 
 
@@ -23,7 +24,7 @@ class NewData(StrictModel):
 
 
 class Amendment(StrictModel):
-    """Fields left at None stay as they were."""
+    """Fields left at None stay as they were. A withdrawal leaves entries that change nothing."""
 
     from_round: Number
     coordinators: tuple[Ss58, ...] | None = Field(None, min_length=1, max_length=MAX_COORDINATORS)
@@ -52,7 +53,7 @@ class Amendments(Message):
     KIND = "amendments"
     LIMIT = 200_000
 
-    entries: tuple[Amendment, ...] = Field(min_length=1, max_length=256)
+    entries: tuple[Amendment, ...] = Field(min_length=1, max_length=MAX_AMENDMENTS)
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:

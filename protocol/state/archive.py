@@ -26,7 +26,8 @@ REDUCED = "reduced.bin"
 CONTRIBUTIONS = "contributions.bin"
 SAMPLE = "sample.bin"
 LAST_AMENDMENTS = "amendments/last.json"
-"""A copy for a new owner of the subnet, since a hotkey swap can delete the old one's commitment."""
+"""A copy for those who read no chain, and for a new owner of the subnet, since a hotkey swap can
+delete the old one's commitment."""
 FINAL_TAG = "final"
 ROLLBACK_TAG = "rollback"
 """Marks the checkpoint that the run was last rolled back to, so that a host keeps it."""
@@ -57,10 +58,13 @@ def amendments_path(digest: str) -> str:
     return f"amendments/{digest}.json"
 
 
-async def fetch_run(hub: Hub, repo: str) -> Run:
-    commit = await hub.resolve(repo)
+async def read_run(hub: Hub, repo: str, commit: str) -> Run:
     text = await hub.read(repo, commit, SPEC, _SPEC_LIMIT)
-    run = Run(text, await hub.read(repo, commit, round_path(0, SEAL), Seal.LIMIT))
+    return Run(text, await hub.read(repo, commit, round_path(0, SEAL), Seal.LIMIT))
+
+
+async def fetch_run(hub: Hub, repo: str) -> Run:
+    run = await read_run(hub, repo, await hub.resolve(repo))
     if run.repo != repo:
         raise InvalidError(f"this is a copy of the run in {run.repo}")
     return run

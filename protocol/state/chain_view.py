@@ -1,14 +1,14 @@
 """A peer's view of its subnet: who is registered, where they are, and which seal is the head."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from protocol.base.errors import InvalidError, UnavailableError
 from protocol.base.interfaces import CommitmentLog, Membership, Neuron, Written
 from protocol.base.retry import retry
 from protocol.base.tasks import Signal
 from protocol.commitments import Commitment, Pin
-from protocol.messages import Anchor
+from protocol.messages import Amendment, Anchor
 from protocol.run import Round, Run, Slot
 from protocol.state.archive import Archive
 from protocol.state.clock import Clock
@@ -138,6 +138,7 @@ class ChainView:
             return
         if pin.digest == self._pinned:
             return
+        known = run.amendments
         try:
             run.amendments = await self._archive.amendments(pin)
         except (UnavailableError, InvalidError) as error:
@@ -146,11 +147,21 @@ class ChainView:
                 raise UnavailableError(f"the run's amendments cannot be read ({error})") from None
         else:
             self._pinned = pin.digest
-            changes = run.amendments[-1].describe()
-            log.info("the owner has amended the run from round %d: %s", pin.from_round, changes)
-            if rollback := run.amendments[-1].rollback:
+            _log_changes(known, run.amendments)
+
+
+def _log_changes(old: Sequence[Amendment], new: Sequence[Amendment]) -> None:
+    for entry in old:
+        if entry.changes and entry not in new:
+            text = "the owner has withdrawn its amendment from round %d: %s"
+            log.info(text, entry.from_round, entry.describe())
+    for entry in new:
+        if entry.changes and entry not in old:
+            text = "the owner has amended the run from round %d: %s"
+            log.info(text, entry.from_round, entry.describe())
+            if entry.rollback:
                 text = "the owner has rolled the run back to round %d; it goes on with round %d"
-                log.warning(text, rollback.round, pin.from_round)
+                log.warning(text, entry.rollback.round, entry.from_round)
 
 
 def _owner_among(neurons: Mapping[str, Neuron], last: str | None) -> str | None:

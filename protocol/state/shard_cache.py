@@ -18,6 +18,7 @@ from protocol.base.errors import InvalidError, UnavailableError
 from protocol.base.files import draft_beside, write_atomically
 from protocol.base.interfaces import Hub
 from protocol.base.retry import retry
+from protocol.messages.amendments import NewData
 from protocol.run import Run
 from protocol.state.row_reader import RowReader
 from protocol.training.data.pages import Corpus, Place
@@ -61,8 +62,8 @@ class ShardCache:
         self._hub = hub
         self._origins: dict[Shard, _Origin] = {}
         self._add(manifest, _data_repo(run), run.spec.data.chunks, folder)
-        self._followed = 0
-        """How many of the run's amendments we have taken the data of."""
+        self._followed: dict[int, NewData] = {}
+        """The amended data that the corpus knows of, by its first round."""
         self._folder = folder
         self._limit = limit
         self._pace = pace
@@ -74,19 +75,24 @@ class ShardCache:
         self._wanted: frozenset[Shard] = frozenset()
 
     async def follow_amendments(self) -> None:
-        """Learn of any corpus that the owner has since named."""
-        run = self._run
-        for entry in run.amendments[self._followed :]:
-            if data := entry.data:
+        """Learn of any corpus that the owner has since named, or withdrawn."""
+        run, known = self._run, self._followed
+        named = {entry.from_round: entry.data for entry in run.amendments if entry.data}
+        if named == known:
+            return
+        first = min(number for number in named | known if named.get(number) != known.get(number))
+        for number in sorted({first, *(each for each in named if each > first)}):
+            manifest = self.corpus.manifest
+            if data := named.get(max((each for each in named if each <= number), default=0)):
                 folder = self._folder / data.manifest[:16]
                 manifest = await _read_manifest(self._hub, data.repo, data.manifest, folder)
                 self._add(manifest, data.repo, data.chunks, folder)
-                self.corpus.train_on(
-                    manifest,
-                    block=run.boundary(entry.from_round - 1),
-                    validators_block=entry.from_round * run.spec.blocks_per_round,
-                )
-            self._followed += 1
+            self.corpus.train_on(
+                manifest,
+                block=run.boundary(number - 1),
+                validators_block=number * run.spec.blocks_per_round,
+            )
+        self._followed = named
 
     def _add(self, manifest: ShardIndex, repo: str, chunks: str | None, folder: Path) -> None:
         reader = RowReader(self._hub, repo, manifest, chunks) if chunks else None

@@ -64,6 +64,8 @@ class RunPublisher:
         """What the repo held before a commit of ours that is not yet tagged and pruned after."""
         self._committing = asyncio.Lock()
         self._has_ended = asyncio.Event()
+        self._ended_with: int | None = None
+        """The run's last round when it ended. Its owner may since have extended it."""
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         return [self._job.run(), self._uploads.run(), self._sampler.run(), self._stand_by()]
@@ -73,6 +75,9 @@ class RunPublisher:
         self._records.keep_seals(self._state.recent)
         self._job.request()
         if self._plan.uploads_apart:
+            head = self._state.head.message
+            if self._run.is_void(head.round + 1):  # its sealer may be gone, or be the reason
+                self._want_weights(head)
             self._uploads.request()
 
     def note_sealed(self, seal: Seal, base: Seal) -> None:
@@ -93,26 +98,28 @@ class RunPublisher:
 
     async def finish(self) -> None:
         """The run has ended: the last commit has the weights, and the tag `final`."""
+        self._ended_with = self._run.last_round
         self._has_ended.set()
         head = self._state.head.message
         if self._plan.uploads_apart and head.hotkey == self._me:
             self._want_weights(head)
-        if self._me in self._run.spec_for(head.round).coordinators:
+        if self._me in self._run.coordinators_since(head.round):
             self.request()
         await self._job.idle()
         await self._uploads.idle()
 
     async def _stand_by(self) -> None:
         """Upload the last weights if, an hour for each of us, those before us have not."""
-        await self._has_ended.wait()
-        head = self._state.head.message
-        coordinators = self._run.spec_for(head.round).coordinators
-        if self._plan.uploads_apart and self._me in coordinators:
-            hours = 1 + coordinators.index(self._me)
-            await self._clock.reach(self._clock.block + hours * HOUR_BLOCKS)
-            self._want_weights(head)
-            self._uploads.request()
-        await asyncio.Event().wait()
+        while True:
+            await self._has_ended.wait()
+            self._has_ended.clear()
+            coordinators = self._run.spec_for(self._state.head.message.round).coordinators
+            if self._plan.uploads_apart and self._me in coordinators:
+                hours = 1 + coordinators.index(self._me)
+                await self._clock.reach(self._clock.block + hours * HOUR_BLOCKS)
+                if self._is_last((head := self._state.head.message).round):
+                    self._want_weights(head)
+                    self._uploads.request()
 
     def _want_weights(self, seal: Seal) -> None:
         self._records.keep_seals(self._state.recent)
@@ -121,7 +128,9 @@ class RunPublisher:
 
     def _is_last(self, number: int) -> bool:
         is_head = number == self._state.head.message.round
-        return self._run.is_over(number + 1) or (self._has_ended.is_set() and is_head)
+        has_ended = self._ended_with is not None and self._ended_with == self._run.last_round
+        is_last = self._run.is_over(number + 1) or (has_ended and is_head)
+        return is_last and not self._run.is_void(number)
 
     async def _publish(self) -> None:
         async with self._committing:
@@ -142,7 +151,10 @@ class RunPublisher:
 
     def _is_behind(self, old: Index) -> bool:
         new, every = self._repo.next_index(old, LargeFiles()), self._plan.commit_every
-        if self._is_last(new.round):
+        head = self._state.head.message.round
+        if self._run.is_void(old.checkpoint) and not self._run.is_void(head):
+            return True
+        if self._is_last(new.round) or self._is_last(head):
             return new != old or not old.final
         return crosses(old.round, new.round, every) or crosses(old.judged, new.judged, every)
 
@@ -154,8 +166,7 @@ class RunPublisher:
             for seal in seals:
                 await self._rounds.add(seal.round, partial(self._packer.write_round, seal))
             is_due = crosses(old.checkpoint, head.round, self._plan.checkpoint_every)
-            is_due |= self._run.is_void(old.checkpoint) and head.round > old.checkpoint
-            if is_due or self._is_last(head.round):
+            if is_due or self._run.is_void(old.checkpoint) or self._is_last(head.round):
                 await self._weights.add(head.round, partial(self._packer.write_weights, head))
         return self._packed()
 
@@ -169,7 +180,8 @@ class RunPublisher:
             async with self._committing:
                 old = await self._settled_head()
                 head = await self._repo.commit(old, large)
-                if number := large.checkpoint if self._plan.sample_every else max(weights + rounds):
+                number = large.checkpoint if self._plan.sample_every else max(weights + rounds)
+                if number is not None:
                     await self._repo.tag(head, number)
                 self._empty(weights, rounds)
                 await self._repo.prune(old.index, head.index)
@@ -185,7 +197,8 @@ class RunPublisher:
             await self._rounds.add(seal.round, partial(self._packer.write_round, seal))
         if seal := self._next_weights:
             old = (await self._repo.head()).index
-            if seal.round > old.checkpoint or (self._is_last(seal.round) and not old.final):
+            ends = self._is_last(seal.round) and not old.final
+            if ends or self._repo.supersedes(seal.round, old):
                 self._weights.remove(*self._weights.rounds())
                 with self._state.store.holding(seal.pieces):
                     await self._weights.add(seal.round, partial(self._packer.write_weights, seal))
@@ -197,7 +210,8 @@ class RunPublisher:
         files: dict[str, Path] = {}
         for number in self._rounds.rounds():
             files |= self._rounds.files(number)
-        if weights := max(self._weights.rounds(), default=0):
+        whole = [each for each in self._weights.rounds() if not self._run.is_void(each)]
+        if (weights := max(whole, default=None)) is not None:
             return LargeFiles(files | self._weights.files(weights), weights, self._is_last(weights))
         return LargeFiles(files)
 

@@ -11,7 +11,7 @@ from transformers import PretrainedConfig
 from protocol.base.errors import InvalidError, NotFoundError
 from protocol.spec.hub_plan import HOURLY_PRUNE_WRITES, HubPlan, crosses, hub_rounds, sample_rounds
 from protocol.state import archive as paths
-from protocol.state.archive import Archive, Index, round_path
+from protocol.state.archive import FINAL_TAG, Archive, Index, round_path
 from protocol.state.checkpoint import CONFIG, encode_config, is_weights_file
 from protocol.training.model.model_files import hub_config
 from validator.publishing import training_log
@@ -33,7 +33,7 @@ class Head:
 @dataclass(frozen=True)
 class LargeFiles:
     files: Mapping[str, Path] = field(default_factory=dict)
-    checkpoint: int = 0
+    checkpoint: int | None = None
     """The round whose weights are among them, if any."""
     final: bool = False
 
@@ -58,22 +58,31 @@ class RunRepo:
             return Head(commit, await self._archive.index(commit))
         return Head(commit, Index())
 
+    def supersedes(self, number: int, old: Index) -> bool:
+        """Whether that round's weights should replace the repo's. Only a rollback goes back."""
+        is_void = self._run.is_void
+        return not is_void(number) and (number > old.checkpoint or is_void(old.checkpoint))
+
     def next_index(self, old: Index, large: LargeFiles) -> Index:
+        checkpoint, is_void = old.checkpoint, self._run.is_void
+        if large.checkpoint is not None and self.supersedes(large.checkpoint, old):
+            checkpoint = large.checkpoint
+        sealed = (each for each in (checkpoint, *self._records.seals) if not is_void(each))
+        stays_final = old.final and max(sealed, default=None) == old.checkpoint
         return Index(
-            round=max([old.round, large.checkpoint, *self._records.seals]),
-            checkpoint=max(old.checkpoint, large.checkpoint),
+            round=max([old.round, checkpoint, *self._records.seals]),
+            checkpoint=checkpoint,
             judged=max([old.judged, *(each.message.round for each in self._records.reports)]),
-            final=old.final or large.final,
+            final=stays_final or (large.final and large.checkpoint == checkpoint),
         )
 
     async def commit(self, head: Head, large: LargeFiles) -> Head:
         old, new = head.index, self.next_index(head.index, large)
+        has_new_weights = new.checkpoint != old.checkpoint
         files: Files = {
             path: file
             for path, file in large.files.items()
-            if (
-                new.checkpoint > old.checkpoint if is_weights_file(path) else self._keeps(path, new)
-            )
+            if (has_new_weights if is_weights_file(path) else self._keeps(path, new))
         }
         if new == old and not files:
             return head
@@ -86,18 +95,22 @@ class RunRepo:
         commit = await self._hub.commit(
             self._run.repo, files, message, delete=delete, parent=head.commit
         )
+        if has_new_weights and self._run.is_void(old.checkpoint):
+            await self._mend_final(commit)
         return Head(commit, new)
 
     async def tag(self, head: Head, number: int) -> None:
         with suppress(NotFoundError):  # somebody has squashed that commit away
-            await self._hub.tag(self._run.repo, head.commit, f"{self._run.spec.name}.{number}.0")
+            if not self._run.is_void_or_target(number):  # those tags stay with their own rounds
+                name = f"{self._run.spec.name}.{number}.0"
+                await self._hub.tag(self._run.repo, head.commit, name)
             if head.index.final:
-                await self._hub.tag(self._run.repo, head.commit, "final")
+                await self._hub.tag(self._run.repo, head.commit, FINAL_TAG)
 
     async def prune(self, old: Index, new: Index) -> None:
         """After a commit from `old` to `new`: take our turn at removing history, if it is one."""
         plan, repo = self._plan, self._run.repo
-        if new.final or self._run.is_void(new.checkpoint):  # peers need the tag of an older one
+        if new.final or self._run.is_void_or_target(new.checkpoint):  # peers need its tag
             return
         if crosses(old.round, new.round, plan.prune_every):
             is_time = plan.squash_every and crosses(old.round, new.round, plan.squash_every)
@@ -108,7 +121,15 @@ class RunRepo:
 
     async def make_room(self) -> None:
         """When the quota refuses large files. The writes that they would take go to this."""
-        await self._hub.prune(self._run.repo, 1, self._plan.prune_writes + 1)
+        if not self._run.is_void_or_target((await self.head()).index.checkpoint):
+            await self._hub.prune(self._run.repo, 1, self._plan.prune_writes + 1)
+
+    async def _mend_final(self, commit: str) -> None:
+        """A run that was extended has the tag from its first end, which may have become void."""
+        with suppress(NotFoundError):
+            tagged = await self._hub.resolve(self._run.repo, FINAL_TAG)
+            if self._run.is_void((await self._archive.index(tagged)).checkpoint):
+                await self._hub.tag(self._run.repo, commit, FINAL_TAG)
 
     async def _verdict_files(self, head: Head, new: Index) -> Files:
         reports = [

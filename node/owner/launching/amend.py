@@ -1,31 +1,28 @@
-"""Changing a run from a future round, rolling it back, and taking it over."""
+"""Amending a run, withdrawing an amendment, rolling the run back, and taking it over."""
 
 import asyncio
 import math
 from collections.abc import Iterable
 from contextlib import suppress
 
+from node.owner.launching import revising
 from node.owner.launching.launch import revise
 from node.owner.launching.limits import check_limits, check_seats
 from protocol.base.errors import NotFoundError, OperatorError, UnavailableError
-from protocol.base.interfaces import Chain, Hotkey, Hub
+from protocol.base.interfaces import Chain, Hotkey, Hub, SubnetRules
 from protocol.commitments import Pin
 from protocol.messages import Amendment, Amendments, Anchor, anchor_of, open_signed, sign
 from protocol.run import Run
-from protocol.state.archive import LAST_AMENDMENTS, Archive, amendments_path
+from protocol.state.archive import LAST_AMENDMENTS, ROLLBACK_TAG, Archive, amendments_path
 from protocol.state.frozen_base import model_config
 from protocol.training.model.causal_lm import shapes
 
 FINALITY_BLOCKS = 50
-NOTICE_ROUNDS = 2
-"""So that the owner's commitment is finalized, and read, before the round that it changes."""
 _LATER_KEYS = {"learning_rate", "seats", "data"}
 
 
-async def earliest_round(run: Run, chain: Chain, *, with_data: bool = False) -> int:
-    """A round's pages are drawn in the round before it, so new data needs one round more."""
-    notice = run.round_at(await chain.finalized_block()) + NOTICE_ROUNDS + with_data
-    return max([notice, *(each.from_round for each in run.amendments)])
+async def current_round(run: Run, chain: Chain) -> int:
+    return run.round_at(await chain.finalized_block())
 
 
 async def _read_pin(run: Run, chain: Chain, hotkey: str) -> Pin | None:
@@ -67,14 +64,21 @@ async def rollback_to(run: Run, number: int, hub: Hub) -> Anchor:
     if run.is_void(number):
         raise OperatorError(f"round {number} has been rolled back already; choose another")
     archive = Archive(run, hub)
+    return anchor_of(await archive.seal(await _checkpoint_of(archive, number), number))
+
+
+async def _checkpoint_of(archive: Archive, number: int) -> str:
+    """The commit with that round's weights."""
     with suppress(NotFoundError):
         commit = await archive.tagged(number)
         if (await archive.index(commit)).checkpoint == number:
-            return anchor_of(await archive.seal(commit, number))
-    newest = (await archive.index(await archive.latest())).checkpoint
+            return commit
+    commit = await archive.latest()
+    if (newest := (await archive.index(commit)).checkpoint) == number:
+        return commit
     raise OperatorError(
         f"the Hub has no checkpoint of round {number}; choose a round N that has the tag "
-        f"{run.spec.name}.N.0 and was a checkpoint, as round {newest} was"
+        f"{archive.run.spec.name}.N.0 and was a checkpoint, as round {newest} was"
     )
 
 
@@ -87,36 +91,58 @@ def check_version(run: Run, keys: Iterable[str]) -> None:
 
 
 async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: Chain) -> None:
-    """The Hub gets the signed list first, and the chain's commitment then puts it in force."""
     await read_amendments(run, owner.ss58_address, hub, chain)
-    earliest = await earliest_round(run, chain, with_data=amendment.data is not None)
-    if amendment.from_round < earliest:
-        raise OperatorError(f"that leaves peers no time to read it; amend from round {earliest} on")
-    if amendment.rounds is not None and amendment.rounds < amendment.from_round - 1:
-        raise OperatorError(
-            f"the run can end with round {amendment.from_round - 1} at the earliest"
-        )
-    if run.is_over(amendment.from_round - 1) and (amendment.rounds or amendment.coordinators):
-        raise OperatorError(
-            "the run will have ended by then; launch another, and name it successor"
-        )
+    now = await current_round(run, chain)
+    revised = revising.add(run, amendment, now)
+    revising.check_takes_effect(run, amendment, now)
     check_version(run, amendment.changes)
     if amendment.coordinators or amendment.seats:
-        spec = run.spec_for(amendment.from_round)
-        coordinators = list(amendment.coordinators or spec.coordinators)
-        roster = spec.roster.model_dump() | {"seats": amendment.seats or spec.roster.seats}
-        check_limits(revise(spec, coordinators=coordinators, roster=roster), await chain.rules())
+        _check_later_limits(revised, amendment.from_round, await chain.rules())
     if amendment.seats:
         parameters = sum(map(math.prod, shapes(model_config(run.spec)).values()))
         check_seats(run.spec, parameters, amendment.seats, (await chain.rules()).block_seconds)
-    entries = (*run.amendments, amendment)
+    await put_in_force(run, revised, amendment.from_round, owner, hub, chain)
+
+
+async def withdraw(run: Run, number: int, owner: Hotkey, hub: Hub, chain: Chain) -> list[Amendment]:
+    """Take back the amendments that begin in that round, and return them."""
+    await read_amendments(run, owner.ss58_address, hub, chain)
+    revised = revising.withdraw(run, number, await current_round(run, chain))
+    withdrawn = revising.beginning_in(run, number)
+    if any(each.coordinators or each.seats for each in withdrawn):
+        _check_later_limits(revised, number, await chain.rules())
+    await put_in_force(run, revised, number, owner, hub, chain)
+    return withdrawn
+
+
+async def put_in_force(
+    run: Run, revised: Run, number: int, owner: Hotkey, hub: Hub, chain: Chain
+) -> None:
+    """`revised` differs from round `number` on. The Hub gets its signed list first, and the chain's
+    commitment then puts it in force."""
+    if any(each.rollback and each not in run.amendments for each in revised.amendments):
+        # Before our own commit, on which a host may trim its oldest checkpoint.
+        target = revised.origin.round
+        commit = await _checkpoint_of(Archive(run, hub), target)
+        await hub.tag(run.repo, commit, ROLLBACK_TAG)
+        await hub.tag(run.repo, commit, f"{run.spec.name}.{target}.0")
+    if revised.last_round != run.last_round:
+        ends = (each for each in (run.last_round, revised.last_round) if each is not None)
+        number = min(number, min(ends) + 1)
+    entries = tuple(revised.amendments)
     signed = sign(Amendments(run=run.id, hotkey=owner.ss58_address, entries=entries), owner)
     digest = signed.ref.digest
     await hub.commit(run.repo, {amendments_path(digest): signed.blob}, "Amend the run")
-    pin = Pin(repo=run.repo, count=len(entries), from_round=amendment.from_round, digest=digest)
+    pin = Pin(repo=run.repo, count=len(entries), from_round=number, digest=digest)
     await _commit(run, pin, owner.ss58_address, chain)
     run.amendments = entries
     await hub.commit(run.repo, {LAST_AMENDMENTS: signed.blob}, "Note the amendments in force")
+
+
+def _check_later_limits(run: Run, number: int, rules: SubnetRules) -> None:
+    """Coordinators and seats must also fit what amendments for later rounds set."""
+    for each in {entry.from_round for entry in run.amendments if entry.from_round >= number}:
+        check_limits(revise(run.spec_for(each)), rules)
 
 
 async def _check_owns_subnet(run: Run, hotkey: str, chain: Chain) -> None:
@@ -136,8 +162,7 @@ async def _pin_from_hub(run: Run, last_owner: str, hub: Hub) -> Pin:
             f"the run's amendments are signed by {signer}; if that hotkey owned the subnet, name "
             "it with --take-over-from"
         )
-    entries, digest = signed.message.entries, signed.ref.digest
-    return Pin(repo=run.repo, count=len(entries), from_round=entries[-1].from_round, digest=digest)
+    return Pin(repo=run.repo, count=len(signed.message.entries), digest=signed.ref.digest)
 
 
 async def _commit(run: Run, pin: Pin, owner: str, chain: Chain) -> None:

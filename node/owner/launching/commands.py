@@ -11,16 +11,18 @@ from pydantic import ValidationError
 from node.owner.launching.amend import (
     amend,
     check_version,
-    earliest_round,
+    current_round,
     read_amendments,
     rollback_to,
     take_over,
+    withdraw,
 )
 from node.owner.launching.corpus import prepare_data
-from node.owner.launching.edits import changes_from, describe_changes
+from node.owner.launching.edits import changes_from, describe_changes, describe_effects
 from node.owner.launching.launch import launch
 from node.owner.launching.limits import chain_warnings
 from node.owner.launching.new_data import upload_new_data
+from node.owner.launching.revising import earliest_round, stretched_schedule
 from node.owner.launching.run_repo import ATTEMPTS
 from node.system.backend import Backend, find_run
 from node.system.home import Home
@@ -92,6 +94,10 @@ async def amend_run(
         if last_owner := changes.pop("take_over_from", None):
             pin = await take_over(run, str(last_owner), me, hub, chain)
             said.append(f"Took over {run.repo}, with {pin.count} amendment(s).")
+        if "withdraw" in changes:
+            number = int(str(changes.pop("withdraw")))
+            gone = await withdraw(run, number, owner.hotkey, hub, chain)
+            said += [f"Withdrew, from round {number}: {each.describe()}" for each in gone]
         if "data" in changes:
             check_version(run, changes)
             await read_amendments(run, me, hub, chain)  # only the owner should wait for an upload
@@ -107,8 +113,12 @@ async def _amend(
     run: Run, changes: dict[str, Any], from_round: int | None, owner: Hotkey, hub: Hub, chain: Chain
 ) -> str:
     await read_amendments(run, owner.ss58_address, hub, chain)
-    earliest = await earliest_round(run, chain, with_data="data" in changes)
-    notes = []
+    earliest = earliest_round(await current_round(run, chain), with_data="data" in changes)
+    number, notes = from_round or earliest, []
+    if "extend" in changes:
+        if run.last_round is None:
+            raise OperatorError("this run has no last round to move; --rounds N gives it one")
+        changes["rounds"] = max(run.last_round, earliest - 1) + changes.pop("extend")
     if "schedule" in changes:
         edited = changes.pop("schedule")
         from_file, untaken = changes_from(run, edited)
@@ -117,12 +127,15 @@ async def _amend(
         if untaken:
             notes.append(f"NOT changed, though the file differs from the run: {', '.join(untaken)}")
         changes = from_file | changes
+    elif "rounds" in changes:
+        changes["schedule"] = stretched_schedule(run, number, changes["rounds"])
     if "rollback" in changes:
         changes["rollback"] = await rollback_to(run, changes["rollback"], hub)
     try:
-        amendment = Amendment.model_validate({"from_round": from_round or earliest, **changes})
+        amendment = Amendment.model_validate({"from_round": number, **changes})
     except ValidationError as error:
         raise OperatorError(f"{first_problem(error)}; correct that option") from None
     lines = describe_changes(run, amendment)
     await amend(run, amendment, owner, hub, chain)
+    lines += describe_effects(run, amendment)
     return "\n  ".join([f"Amended {run.repo} from round {amendment.from_round}:", *lines, *notes])

@@ -41,7 +41,8 @@ def describe_changes(run: Run, amendment: Amendment) -> list[str]:
     """One line for each value that it changes. Refuses an amendment that changes none."""
     number = amendment.from_round
     spec = run.spec_for(number)
-    now = spec.model_dump(mode="json", include={"coordinators", "schedule", "rounds"}) | {
+    now = spec.model_dump(mode="json", include={"coordinators", "schedule"}) | {
+        "rounds": run.last_round,
         "learning_rate": run.peak_rate(number),
         "seats": spec.roster.seats,
         "min_version": run.min_version(number),
@@ -54,6 +55,24 @@ def describe_changes(run: Run, amendment: Amendment) -> list[str]:
     ]
     if not lines:
         raise OperatorError("that would change nothing: the run has those values already")
+    return lines
+
+
+def describe_effects(run: Run, amendment: Amendment) -> list[str]:
+    """What its values do not show, once the run has the amendment."""
+    number, lines = amendment.from_round, []
+    for later in run.amendments:
+        if later.from_round > number and (keys := later.changes.keys() & amendment.changes):
+            lines.append(
+                f"From round {later.from_round} an earlier amendment sets "
+                f"{', '.join(sorted(keys))}; `node amend --withdraw {later.from_round}` undoes it."
+            )
+    if target := amendment.rollback:
+        lines.append(f"Rounds {target.round + 1} to {number - 1} are void.")
+        if run.is_over(number):
+            lines.append(f"None is left, so the run ends on the weights of round {target.round}.")
+        elif run.last_round:
+            lines.append("They count against the run's rounds; `node amend --extend N` adds some.")
     return lines
 
 

@@ -276,7 +276,9 @@ async def test_the_mirror_gets_a_checkpoint_now_and_then_and_the_last_at_once(tm
         archive = Archive(SimpleNamespace(repo=REPO, spec=SimpleNamespace(name="run")), hub)
         mirror = Mirror(hosted.server.files, archive, real, "ada/copy", tmp_path / "scratch")
 
-        assert [await publish(1), await publish(2), await publish(3, final=True)] == [1, 1, 3]
+        assert [await publish(2), await publish(3)] == [2, 2]
+        assert await publish(1) == 1  # rolled back
+        assert await publish(3, final=True) == 3
         assert await real.resolve("ada/copy", "final") == await real.resolve("ada/copy")
         assert asked and all("private" in (each.get("visibility"), *each) for each in asked)
         assert not await asyncio.to_thread((tmp_path / "scratch").exists)
