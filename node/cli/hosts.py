@@ -1,4 +1,4 @@
-"""The commands of a private run's host: `host`, `invite`, `revoke` and `members`."""
+"""The commands of a private run's host: `host`, `invite`, `revoke`, `members` and `restore`."""
 
 import json
 import math
@@ -41,10 +41,12 @@ def host_command(
         typer.Option(min=10, max=86_400, help="A round's length; by default to suit the model."),
     ] = None,
     history_gb: Annotated[
-        float, typer.Option(min=0, max=1e6, help="Disk for checkpoints before the newest.")
-    ] = 20.0,
+        float | None,
+        typer.Option(min=0, max=1e6, help="Disk for earlier checkpoints; at first 20. Remembered."),
+    ] = None,
     mirror: Annotated[
-        str | None, typer.Option(metavar="REPO", help="Copy checkpoints to this Hub repo.")
+        str | None,
+        typer.Option(metavar="REPO", help="Copy checkpoints to this Hub repo, until given `none`."),
     ] = None,
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
@@ -75,6 +77,7 @@ def host_command(
     with suppress(Stopped), open_premises(opened, address, external_ip) as premises:
         from node.host.hosting import HostSettings, host
 
+        mirror = "" if mirror and mirror.lower() == "none" else mirror
         settings = HostSettings(spec, round_seconds, history_gb, mirror)
         run_until_stopped(host(premises, settings, node))
 
@@ -98,11 +101,37 @@ def revoke_command(name: Name, home: options.HomeOption = DEFAULT_HOME) -> None:
     """In a host's home: end a membership, or withdraw an invitation."""
     from node.host.members import Members, find_host
 
-    find_host(opened := Home.open(home))
+    identity = find_host(opened := Home.open(home))
     member = Members(opened).revoke(name)
     print(
         f"Revoked {'the membership of' if member.hotkey else 'the invitation for'} {member.name}."
     )
+    if identity.repo and member.hotkey and member.role is RoleName.VALIDATOR:
+        from node.host.roll import read_coordinator_warning
+
+        set_up_logging("warning")
+        if warning := run_until_stopped(read_coordinator_warning(opened)):
+            print(warning)
+
+
+def restore_command(
+    keep: Annotated[
+        str | None,
+        typer.Option(metavar="NAME,…", help="The members that stay; others are revoked."),
+    ] = None,
+    moved: Annotated[
+        bool, typer.Option("--moved", help="No host has run since this copy was made: keep all.")
+    ] = False,
+    home: options.HomeOption = DEFAULT_HOME,
+) -> None:
+    """In a host's home that came from a backup: let its run go on from there."""
+    if moved and keep is not None:
+        raise OperatorError("--moved keeps every member; drop --keep, or --moved")
+    from node.host.restoring import note_moved, restore
+
+    set_up_logging("warning")
+    opened, names = Home.open(home), None if keep is None else keep.split(",")
+    print(run_until_stopped(note_moved(opened) if moved else restore(opened, names)))
 
 
 def members_command(

@@ -34,6 +34,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "invite": hosts.invite_command,
     "revoke": hosts.revoke_command,
     "members": hosts.members_command,
+    "restore": hosts.restore_command,
     "dashboard": observers.dashboard_command,
     "explain": observers.explain_command,
     "verify": observers.verify_command,

@@ -16,6 +16,7 @@ from node.host.clients import PrivateChain, PrivateHub
 from node.host.identity import Identity
 from node.host.invitation import Invitation
 from node.host.link import Link, WrongHostError
+from node.host.mark import Mark
 from node.host.members import HOST_NAME, NoMemberError
 from node.host.membership import Membership, make_default
 from node.system.backend import Guard
@@ -92,7 +93,8 @@ async def connect(
             await link.ask(wire.JOIN, request)
         return await link.ask(wire.WELCOME, wire.Message())
 
-    link = Link(membership.addresses, membership.fingerprint, membership.token)
+    mark = Mark(membership.mark_file)
+    link = Link(membership.addresses, membership.fingerprint, membership.token, mark)
     async with aclosing(link), _ended_by_refusal(link):
         try:
             welcome = await retry(

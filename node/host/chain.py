@@ -73,6 +73,10 @@ class HostChain:
         self._ledger.advance(self._unsaved_blocks if self._has_miners() else 0)
         await self._show(must_save=True)
 
+    async def skip_to(self, block: int) -> None:
+        self._ledger.skip(max(block - self._ledger.head, 0))
+        await self._show(must_save=True)
+
     async def run(self) -> None:
         now, seconds = asyncio.get_running_loop().time, self.rules.block_seconds
         due = now()
@@ -94,7 +98,7 @@ class HostChain:
                 await self._show(must_save=has_news)
 
     def admits(self, peer_id: str) -> bool:
-        return any(peer_id in named for named in self._peer_ids.values())
+        return peer_id in self._members_peers()
 
     async def wait_for_seat(self, member: Member) -> None:
         if member.hotkey != self.rules.owner:
@@ -109,8 +113,7 @@ class HostChain:
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECONDS):
                 await self._shown.wait_for(lambda: self.block > poll.after)
-        everyone = frozenset(each for named in self._peer_ids.values() for each in named)
-        return wire.Head(block=self.block, peer_ids=everyone)
+        return wire.Head(block=self.block, peer_ids=self._members_peers())
 
     async def subnet_rules(self, _: Member, __: wire.Message) -> SubnetRules:
         return self.rules
@@ -150,7 +153,6 @@ class HostChain:
             if hotkey not in guests:
                 self._ledger.deregister(hotkey)
                 log.info("UID %d is revoked, from block %d on", uid, self._ledger.head)
-        self._peer_ids = {key: named for key, named in self._peer_ids.items() if key in guests}
         for hotkey, member in guests.items():
             if self._ledger.uid_of(hotkey) is None:
                 validates = member.role is RoleName.VALIDATOR
@@ -168,6 +170,12 @@ class HostChain:
                 await asyncio.sleep(UNSAVED_SECONDS)
         self.block = head
         self._shown.notify()
+
+    def _members_peers(self) -> frozenset[str]:
+        """A revoked member's go at once: with a full disk, no block would come to drop them."""
+        guests = self._members.joined().keys() - {self.rules.owner}
+        self._peer_ids = {key: named for key, named in self._peer_ids.items() if key in guests}
+        return frozenset(each for named in self._peer_ids.values() for each in named)
 
     def _visible(self, at: wire.AtBlock) -> int:
         if at.block > self.block:

@@ -90,6 +90,15 @@ class HostFiles:
 
         return await self._in_turn(link)
 
+    async def last_change(self) -> float:
+        """When the run's repo got its newest commit, by the clock of the wall."""
+
+        def read() -> float:
+            repo = self._store.find(self._run_repo)
+            return repo.read(repo.refs.main).time
+
+        return await self._in_turn(read)
+
     async def lacking(self, member: Member, offer: wire.Offer) -> list[str]:
         def lacking() -> list[str]:
             repo = self._writable(member, offer.repo)

@@ -24,6 +24,7 @@ from node.host.pace import default_round_seconds, fit_to_host
 from node.host.server import HostServer
 from node.host.serving import ledger_path, listening, open_server, own_membership
 from node.host.start import Premises
+from node.host.timeline import timeline_path
 from node.owner.data.prepare import prepare
 from node.owner.launching.corpus import prepare_data
 from node.owner.launching.launch import launch
@@ -49,12 +50,14 @@ class HostSettings:
     spec: RunSpec | None
     """None goes on with the home's run."""
     round_seconds: float | None = None
-    history_gb: float = 20.0
+    history_gb: float | None = None
     mirror: str | None = None
+    """Empty for no mirror. This and `history_gb`, if None, are as they were last time."""
 
 
 async def host(premises: Premises, settings: HostSettings, node: NodeSettings) -> None:
     """`node` are the settings of the host's own validator."""
+    premises.identity.peer_port = node.listening.port or premises.identity.peer_port
     node = _on_premises(premises, node)
     check_early(node)
     if settings.mirror:
@@ -62,7 +65,8 @@ async def host(premises: Premises, settings: HostSettings, node: NodeSettings) -
         await claim_mirror(HuggingFaceHub(None, None), settings.mirror)
     async with serving_run(premises, settings) as server:
         _announce(premises, node)
-        await first_of(server.chain.run(), _coordinate(premises, server, node, settings.mirror))
+        coordinating = _coordinate(premises, server, node)
+        await first_of(server.chain.run(), server.timeline.watch(), coordinating)
 
 
 @asynccontextmanager
@@ -72,16 +76,20 @@ async def serving_run(premises: Premises, settings: HostSettings) -> AsyncIterat
     if identity.repo is None:
         spec = await asyncio.to_thread(_begin, premises, settings)
     repo = str(spec.repo if spec else identity.repo)
-    server = open_server(home, identity, repo, int(settings.history_gb * 10**9))
+    if settings.history_gb is not None:
+        identity.history_gb = settings.history_gb
+    if settings.mirror is not None:
+        identity.mirror = settings.mirror or None
+    server = open_server(home, identity, repo, identity.history_bytes)
     await server.chain.resume()
     make_default(home, HOST_NAME)
     async with listening(home, server, premises.listener):
         if spec and settings.spec:
             await _launch(premises, spec)
             identity.repo, identity.launched_from = repo, _digest(settings.spec)
-            identity.save(home)
         else:
             await _check_unchanged(premises, settings, server.chain)
+        identity.save(home)
         yield server
 
 
@@ -94,6 +102,7 @@ def _begin(premises: Premises, settings: HostSettings) -> RunSpec:
     seconds = settings.round_seconds or default_round_seconds(spec, parameters)
     spec = fit_to_host(spec, str(own_member(identity, "validator").hotkey), seconds)
     shutil.rmtree(home.host / "repos", ignore_errors=True)
+    timeline_path(home).unlink(missing_ok=True)
     owner, block_seconds = own_member(identity, "owner").hotkey, seconds / spec.blocks_per_round
     create_ledger(ledger_path(home), str(owner), block_seconds, identity.derive("blocks"))
     log.info("launching %s: %s parameters, rounds of %g s", spec.name, f"{parameters:,}", seconds)
@@ -151,7 +160,7 @@ def _is_launched_from(spec: RunSpec, digest: str | None) -> bool:
 def _on_premises(premises: Premises, node: NodeSettings) -> NodeSettings:
     """Peers reach the validator at the host's address, by default on the next port."""
     (host, port), listening = premises.bound, node.listening
-    peer_port = listening.port or (None if premises.is_loopback else port + 1)
+    peer_port = premises.identity.peer_port or (None if premises.is_loopback else port + 1)
     listening = replace(
         listening, host=host, port=peer_port, external_host=premises.identity.external_host
     )
@@ -165,6 +174,8 @@ def _announce(premises: Premises, node: NodeSettings) -> None:
         log.info("only this machine can join; for others, add --bind 0.0.0.0:%d", premises.bound[1])
     else:
         log.info("guests need TCP ports %d and %d open", premises.bound[1], node.listening.port)
+    mirror = f"; checkpoints are mirrored to {identity.mirror}" if identity.mirror else ""
+    log.info("earlier checkpoints take up to %g GB%s", identity.history_gb, mirror)
     log.info("`node invite NAME` admits a guest; rounds begin with the first miner")
 
 
@@ -182,9 +193,7 @@ class _OwnGuard:
         await self.guard.vouch_for(peer_id)
 
 
-async def _coordinate(
-    premises: Premises, server: HostServer, node: NodeSettings, mirror: str | None
-) -> None:
+async def _coordinate(premises: Premises, server: HostServer, node: NodeSettings) -> None:
     async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
         server.follow(peer.run)
         return await build_role(peer, shards, settings)
@@ -194,7 +203,7 @@ async def _coordinate(
         backend.is_loopback = premises.is_loopback
         backend.guard = _OwnGuard(server.chain, backend.guard)
         tasks = [run_node(node, lambda home, target: nullcontext(backend), build)]
-        if mirror:
+        if mirror := premises.identity.mirror:
             hub = backend.hub(None)
             archive = Archive(await find_run(home, hub, await backend.repo()), hub)
             scratch, real_hub = home.host / "mirror", HuggingFaceHub(None, None)

@@ -33,6 +33,14 @@ class Identity(BaseModel):
     """Set once the run is launched, like `launched_from`."""
     launched_from: Digest | None = None
     """The digest of the spec as its owner wrote it."""
+    history_gb: float = 20.0
+    """Like the next two, as `node host` was last told."""
+    mirror: str | None = None
+    peer_port: int | None = None
+
+    @property
+    def history_bytes(self) -> int:
+        return int(self.history_gb * 10**9)
 
     @classmethod
     def find(cls, home: Home) -> Self | None:

@@ -1,7 +1,7 @@
 """A member's connection to its host: TLS to one pinned certificate, with our token on it."""
 
 import json
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -9,6 +9,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from node.host import wire
+from node.host.mark import Mark
 from node.host.members import NoMemberError
 from node.host.wire import A, Call, Q
 from protocol.base.errors import (
@@ -44,7 +45,10 @@ class WrongHostError(NotSentError):
 class Link:
     """Each call is one attempt. After a failure to connect, the next tries the next address."""
 
-    def __init__(self, addresses: Sequence[str], fingerprint: str, token: str) -> None:
+    def __init__(
+        self, addresses: Sequence[str], fingerprint: str, token: str, mark: Mark | None = None
+    ) -> None:
+        self._mark = mark or Mark(None)
         self.addresses = list(addresses)
         self.on_refusal: Callable[[NoMemberError], None] = lambda error: None
         self._session = aiohttp.ClientSession(
@@ -54,6 +58,7 @@ class Link:
         )
 
     async def aclose(self) -> None:
+        self._mark.save()
         await self._session.close()
 
     async def ask(self, call: Call[Q, A], question: Q) -> A:
@@ -66,7 +71,13 @@ class Link:
 
     @asynccontextmanager
     async def request(
-        self, method: str, path: str, *, moves: int = 0, **options: Any
+        self,
+        method: str,
+        path: str,
+        *,
+        moves: int = 0,
+        headers: Mapping[str, str] | None = None,
+        **options: Any,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """`moves` is about how many bytes it may carry. The host flushes an upload in silence."""
         address, total = self.addresses[0], _CALL_SECONDS + moves / _SLOWEST_BYTES_PER_SECOND
@@ -76,12 +87,14 @@ class Link:
             async with self._session.request(
                 method,
                 f"https://{address}{path}",
+                headers={wire.MARK: self._mark.text, **(headers or {})},
                 timeout=timeout,
                 allow_redirects=False,
                 **options,
             ) as response:
                 if response.status not in (200, 206):
                     raise await self._failure(response)
+                self._mark.take(response.headers.get(wire.MARK, ""))
                 yield response
         except (aiohttp.ServerFingerprintMismatch, aiohttp.ClientSSLError):
             self._pass_over(address)

@@ -5,14 +5,15 @@ the host reads it again whenever it has changed. So both work while the host is 
 on the network can admit anybody.
 """
 
+import os
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel
 
 from node.host import storage
@@ -64,6 +65,8 @@ class Member(BaseModel):
 class _List(BaseModel):
     version: Literal[1] = 1
     members: list[Member] = []
+    forgotten: int = 0
+    """How many records were dropped."""
 
 
 class Members:
@@ -71,14 +74,16 @@ class Members:
         """`own` are the host's own keys, which are in no file."""
         self._path = home.host / "members.json"
         self._own = own
-        self._read: tuple[object, list[Member]] = (None, [])
+        self._read: tuple[object, _List] = (None, _List())
 
     def all(self) -> list[Member]:
-        status = self._path.stat() if self._path.exists() else None
-        stamp = status and (status.st_ino, status.st_size, status.st_mtime_ns)
-        if stamp != self._read[0]:
-            self._read = stamp, self._load().members
-        return [*self._own, *self._read[1]]
+        return [*self._own, *self._current().members]
+
+    def changes(self) -> int:
+        """A count that never falls: a record is made, and is then at most taken up and revoked."""
+        listed = self._current()
+        steps = (1 + bool(each.hotkey) + each.is_revoked for each in listed.members)
+        return sum(steps) + 3 * listed.forgotten
 
     def joined(self) -> dict[str, Member]:
         return {each.hotkey: each for each in self.all() if each.hotkey and not each.is_revoked}
@@ -113,11 +118,22 @@ class Members:
 
     def revoke(self, name: str) -> Member:
         name = _check_name(name)
-        with self._changing() as members:
-            if (member := _find(members, name)) is None:
+        with self._lock():
+            listed = self._load()
+            if (member := _find(listed.members, name)) is None:
                 raise OperatorError(f"{name} is no member, nor invited; `node members` lists them")
             member.is_revoked = True
+            try:
+                storage.save(listed, self._path)
+            except OSError:
+                self._revoke_in_place(listed.members.index(member))
         return member
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """Revoke all other members, and every invitation."""
+        with self._changing() as members:
+            for each in members:
+                each.is_revoked |= not (each.hotkey and each.name in names)
 
     def check_invitation(self, secret: str, hotkey: str, token: str) -> Member:
         """Its own key may show it again, since our answer may have been lost."""
@@ -147,12 +163,32 @@ class Members:
 
     @contextmanager
     def _changing(self) -> Iterator[list[Member]]:
-        with FileLock(self._path.with_suffix(".lock")):
-            members = self._load().members
-            yield members
+        with self._lock():
+            listed = self._load()
+            yield (members := listed.members)
             for forgotten in [each for each in members if not each.has_place][:-KEPT_RECORDS]:
                 members.remove(forgotten)
-            storage.save(_List(members=members), self._path)
+                listed.forgotten += 1
+            storage.save(listed, self._path)
+
+    def _revoke_in_place(self, place: int) -> None:
+        """A full disk has no room for a new file, but lets five bytes of the old one change."""
+        changed = max(time.time_ns(), self._path.stat().st_mtime_ns + 1)
+        with self._path.open("r+b", buffering=0) as file:
+            file.seek([*re.finditer(rb'"is_revoked":\s*', file.read())][place].end())
+            file.write(b"true ")  # over "false"
+            os.fsync(file.fileno())
+        os.utime(self._path, ns=(changed, changed))  # or the host might not read it again
+
+    def _lock(self) -> BaseFileLock:
+        return FileLock(self._path.with_suffix(".lock"))
+
+    def _current(self) -> _List:
+        status = self._path.stat() if self._path.exists() else None
+        stamp = status and (status.st_ino, status.st_size, status.st_mtime_ns)
+        if stamp != self._read[0]:
+            self._read = stamp, self._load()
+        return self._read[1]
 
     def _load(self) -> _List:
         return storage.load(_List, self._path) or _List()

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from pathlib import Path
 from typing import Literal, Self
 
 from filelock import FileLock
@@ -27,6 +28,8 @@ class Membership(BaseModel):
     fingerprint: Digest
     seed: Digest = Field(repr=False)
     token: Digest = Field(repr=False)
+    mark_file: Path | None = Field(None, exclude=True)
+    """One for each host, whichever of its invitations we use."""
 
     @property
     def wallet(self) -> Wallet:
@@ -39,7 +42,7 @@ class Membership(BaseModel):
                 f"{home.memberships} has lost the key of this home's private run; restore it, or "
                 "ask the host for a new invitation and give it with --join"
             )
-        return membership
+        return membership._in_home(home)
 
     @classmethod
     def for_invitation(cls, home: Home, invitation: Invitation) -> Self:
@@ -55,7 +58,7 @@ class Membership(BaseModel):
                     token=secrets.token_hex(32),
                 )
                 storage.save(membership, path)
-        return membership
+        return membership._in_home(home)
 
     @classmethod
     def of_host(cls, identity: Identity, key: OwnKey, address: str) -> Self:
@@ -65,6 +68,10 @@ class Membership(BaseModel):
             seed=identity.derive(f"{key} seed").hex(),
             token=identity.derive(f"{key} token").hex(),
         )
+
+    def _in_home(self, home: Home) -> Self:
+        self.mark_file = home.memberships / f"{self.fingerprint[:16]}.mark"
+        return self
 
 
 def own_member(identity: Identity, key: OwnKey) -> Member:

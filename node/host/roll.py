@@ -1,14 +1,20 @@
-"""The host's guests by name, beside what the run's last verdicts say of their UIDs."""
+"""The host's guests by name, beside what the run's last verdicts say of their UIDs, and what the
+run loses with a guest that coordinated."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
 from node.host.members import Members, find_host
+from node.host.membership import own_member
 from node.host.serving import open_own_run
+from node.monitor.observer import observe
+from node.owner.launching.revising import earliest_round
 from node.system.backend import find_run
 from node.system.home import Home
 from protocol.base.errors import NotFoundError
 from protocol.messages import Report
+from protocol.run import Run
 from protocol.state.archive import Archive
 
 
@@ -34,6 +40,36 @@ async def read_roll(home: Home) -> list[Row]:
                 row.uid, row.verdict = verdict.uid, verdict.status
                 row.share = report.shares.get(verdict.uid, 0.0)
     return rows
+
+
+async def read_coordinator_warning(home: Home) -> str | None:
+    async with open_own_run(home, "validator") as backend:
+        hub = backend.hub(None)
+        run = await find_run(home, hub, await backend.repo())
+        async with backend.chain(run.network, run.netuid, None) as chain:
+            now = run.round_at((await observe(run, hub, chain)).clock.block)
+    present = {*Members(home).joined(), str(own_member(find_host(home), "validator").hotkey)}
+    return coordinator_warning(run, present, earliest_round(now))
+
+
+def coordinator_warning(run: Run, present: Collection[str], number: int) -> str | None:
+    """If, from that round on, the run counts on coordinators that are no longer members."""
+    later = {each.from_round for each in run.amendments if each.from_round > number}
+    for first in sorted({number, *later}):
+        spec = run.spec_for(first)
+        left = [hotkey for hotkey in spec.coordinators if hotkey in present]
+        if run.is_over(first) or len(left) == len(spec.coordinators):
+            continue
+        count = f"From round {first}, {len(left)} of {len(spec.coordinators)} coordinators are left"
+        effect = "the others' slots go unused"
+        if len(left) < spec.votes_needed:
+            effect = (
+                f"a seal needs {spec.votes_needed}. The quorum is broken, so NO ROUND IS SEALED"
+            )
+        hotkeys = ",".join(left or run.spec.coordinators)
+        when = f" --from-round {first}" if first > number else ""
+        return f"{count}, and {effect} until you run:\n  node amend --coordinators {hotkeys}{when}"
+    return None
 
 
 async def _last_report(home: Home) -> Report | None:

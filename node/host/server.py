@@ -13,6 +13,7 @@ from node.host.chain import HostChain
 from node.host.files import HostFiles
 from node.host.identity import Identity
 from node.host.members import Member, Members, NoMemberError
+from node.host.timeline import Timeline
 from node.host.wire import A, Call, Q
 from node.stores.repos import HubError
 from protocol.base.errors import (
@@ -46,9 +47,15 @@ _STATUSES = (
 
 class HostServer:
     def __init__(
-        self, identity: Identity, members: Members, chain: HostChain, files: HostFiles
+        self,
+        identity: Identity,
+        members: Members,
+        chain: HostChain,
+        files: HostFiles,
+        timeline: Timeline,
     ) -> None:
         self.identity, self.members, self.chain, self.files = identity, members, chain, files
+        self.timeline = timeline
         self.on_member: Callable[[object], None] = lambda address: None
         """Is told the address of each connection that shows a member's token."""
         self.app = web.Application(
@@ -87,11 +94,15 @@ class HostServer:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
+            self.timeline.check(request.headers.get(wire.MARK, ""))
             if (request.method, request.path) != ("POST", wire.JOIN.path):
                 token = request.headers.get("Authorization", "").removeprefix("Bearer ")
                 request[_MEMBER] = self.members.identify(token)
                 self.on_member(request.get_extra_info("peername"))
-            return await handler(request)
+            response = await handler(request)
+            if mark := self.timeline.mark():
+                response.headers[wire.MARK] = mark
+            return response
         except UnavailableError as error:
             return _refusal(next(s for kind, s in _STATUSES if isinstance(error, kind)), error)
         except HubError as error:

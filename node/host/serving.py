@@ -15,6 +15,7 @@ from node.host.members import Members
 from node.host.membership import Membership, OwnKey, own_member
 from node.host.server import HostServer
 from node.host.start import hold_home
+from node.host.timeline import Position, Timeline
 from node.system.home import Home, TakenError
 from node.system.serving import bind, serving
 from protocol.base.errors import OperatorError
@@ -27,11 +28,23 @@ def ledger_path(home: Home) -> Path:
 def open_server(home: Home, identity: Identity, repo: str, history_bytes: int) -> HostServer:
     members = Members(home, (own_member(identity, "owner"), own_member(identity, "validator")))
     files = HostFiles(home.host / "repos", members, repo, history_bytes)
-    return HostServer(identity, members, HostChain(ledger_path(home), members), files)
+    chain = HostChain(ledger_path(home), members)
+    timeline = Timeline(
+        home, identity, lambda: Position(block=chain.block, changes=members.changes())
+    )
+    return HostServer(identity, members, chain, files, timeline)
 
 
 @asynccontextmanager
 async def listening(home: Home, server: HostServer, listener: socket.socket) -> AsyncIterator[None]:
+    """To guests, which a home that is not current refuses."""
+    with server.timeline.serving():
+        async with answering(home, server, listener):
+            yield
+
+
+@asynccontextmanager
+async def answering(home: Home, server: HostServer, listener: socket.socket) -> AsyncIterator[None]:
     with closing(server.files), Doorway(listener.dup()) as doorway:
         server.on_member = doorway.let_in
         async with serving(server.app, doorway, server_context(home)):
@@ -43,21 +56,27 @@ def own_membership(identity: Identity, key: OwnKey, bound: tuple[str, int]) -> M
     return Membership.of_host(identity, key, address_of(host, bound[1]))
 
 
+def find_launched(home: Home) -> Identity:
+    identity = Identity.find(home)
+    if identity is None or identity.repo is None:
+        raise OperatorError(f"{home.root} has launched no private run yet; see `node host`'s log")
+    return identity
+
+
 @asynccontextmanager
 async def open_own_run(home: Home, key: OwnKey) -> AsyncIterator[PrivateBackend]:
     """If the host has stopped, its run can still be read: we serve it to ourselves meanwhile."""
-    identity = Identity.find(home)
-    if identity is None or identity.repo is None or identity.bound is None:
-        raise OperatorError(f"{home.root} has launched no private run yet; see `node host`'s log")
+    identity = find_launched(home)
     async with AsyncExitStack() as stack:
         try:
             stack.enter_context(hold_home(home))
         except TakenError:
-            bound = identity.bound
+            bound = identity.bound or ("127.0.0.1", 0)
         else:
             if key == "owner":
                 raise OperatorError("the host is not running; start it with `node host`")
             listener = stack.enter_context(bind("127.0.0.1", 0, "--home"))
-            server, bound = open_server(home, identity, identity.repo, 0), listener.getsockname()
-            await stack.enter_async_context(listening(home, server, listener))
+            server = open_server(home, identity, str(identity.repo), identity.history_bytes)
+            bound = listener.getsockname()
+            await stack.enter_async_context(answering(home, server, listener))
         yield await stack.enter_async_context(connect(own_membership(identity, key, bound)))

@@ -15,6 +15,8 @@ from protocol.base.schema import Amount, Digest, Number, Reason, RepoId, Ss58
 PREFIX = "/v1/"
 FILE = f"{PREFIX}file"
 """GET reads a `FileAt`, with ranges. PUT sends the content of an `Upload`, ahead of its commit."""
+MARK = "Swarm-Mark"
+"""The header in which answers carry the host's mark, and requests the last that was received."""
 MAX_JOIN_BYTES = 1024
 MAX_MESSAGE_BYTES = 8 << 20
 PEER_IDS_A_MEMBER = 4

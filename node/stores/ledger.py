@@ -134,6 +134,11 @@ class Ledger:
                 else:
                     receipt.block = self.head
 
+    def skip(self, blocks: int) -> None:
+        """Any number of empty blocks, at once."""
+        self._state.head += blocks
+        self._neurons, self._commitments = {}, {}
+
     def block_hash(self, block: int) -> str:
         if not 0 <= block <= self.head:
             raise NotFoundError(f"there is no block {block}; the head is {self.head}")

@@ -1,6 +1,7 @@
 """Who gets in, and what everybody else is told."""
 
 import asyncio
+import errno
 import json
 from dataclasses import replace
 
@@ -206,3 +207,24 @@ async def test_idle_strangers_give_way_to_new_ones_and_never_displace_a_member(
         assert await (await hosted.guest("bob")).repo() == REPO
         for _, writer in strangers:
             writer.close()
+
+
+async def test_a_member_is_revoked_on_a_full_disk_and_its_peer_is_dropped(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async with hosted_in(tmp_path) as hosted:
+        other = await chain_of(await hosted.guest("bob"))
+        async with hosted.joining(invitation := hosted.invite("ada"), "ada") as backend:
+            await (await chain_of(backend)).vouch_for("AdasPeer")
+        await hosted.guest("cy")
+        monkeypatch.setattr("protocol.base.files.replace_durably", full)
+
+        hosted.members.revoke("ada")
+
+        await other.finalized_block()
+        assert not other.admits("AdasPeer")
+        assert [each.state for each in hosted.members.all()] == ["joined", "revoked", "joined"]
+        with pytest.raises(OperatorError, match="membership of ada was revoked"):
+            async with connect(Membership.load(Home(tmp_path / "ada"), invitation.id)):
+                pass

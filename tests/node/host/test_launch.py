@@ -10,7 +10,10 @@ from node import api
 from node.cli.backends import amend
 from node.host.backend import join
 from node.host.hosting import HostSettings, serving_run
-from node.host.members import invite
+from node.host.identity import Identity
+from node.host.members import Members, invite
+from node.host.roll import read_coordinator_warning
+from node.host.serving import open_own_run
 from node.host.start import open_premises
 from node.owner.launching.launch import revise
 from node.system.backend import find_run
@@ -27,7 +30,7 @@ async def hosting(home, spec, address=None, **settings):
         async with serving_run(premises, HostSettings(spec, **settings)) as server:
             blocks = asyncio.create_task(server.chain.run())
             try:
-                yield
+                yield server
             finally:
                 await cancel(blocks)
 
@@ -62,3 +65,50 @@ async def test_a_restart_keeps_the_run_and_the_address_and_refuses_another_spec(
     with pytest.raises(OperatorError, match="has rounds of 20 s"):
         async with hosting(home, spec, round_seconds=10):
             pass
+
+
+async def test_a_restart_keeps_the_mirror_and_the_history_until_it_is_told_otherwise(tmp_path):
+    spec = api.write_spec(nn.Linear(3, 2), tmp_path / "run.yaml", name="ours")
+    home, seen = Home.open(tmp_path / "host"), []
+    for settings in ({"mirror": "ada/copy", "history_gb": 0.0}, {}, {"mirror": ""}, {}):
+        async with hosting(home, spec, ("127.0.0.1", free_port()), **settings) as server:
+            seen.append((Identity.find(home).mirror, server.files._history_bytes))
+    assert seen == [("ada/copy", 0), ("ada/copy", 0), (None, 0), (None, 0)]
+
+
+async def test_a_rollback_keeps_its_target_on_a_host_with_no_room_for_history(tmp_path):
+    spec = api.write_spec(nn.Linear(3, 2), tmp_path / "run.yaml", name="ours")
+    home = Home.open(tmp_path / "host")
+    async with (
+        hosting(home, spec, ("127.0.0.1", free_port()), history_gb=0.0),
+        open_own_run(home, "owner") as backend,
+    ):
+        changes = {"successor": None, "take_over_from": None}
+        await amend(home, changes | {"min_version": "0.0.1"}, 900, Target(), WalletChoice())
+        said = await amend(home, changes | {"rollback": 0}, None, Target(), WalletChoice())
+        hub, repo = backend.hub(None), await backend.repo()
+        await hub.commit(repo, {"model.safetensors": b"void"}, "Round 1")
+
+        assert "from round 2" in said
+        target = await hub.resolve(repo, "ours.0.0")
+        assert await hub.read(repo, target, "model.safetensors", 10**6) != b"void"
+
+
+async def test_revoking_says_when_the_quorum_is_broken_and_how_to_mend_it(tmp_path):
+    spec = api.write_spec(nn.Linear(3, 2), tmp_path / "run.yaml", name="ours")
+    home, members = Home.open(tmp_path / "host"), Members(Home(tmp_path / "host"))
+    async with hosting(home, spec, ("127.0.0.1", free_port())):
+        for name in ("val", "vic"):
+            invitation = invite(home, name, RoleName.VALIDATOR, 1)
+            run = await run_seen_with(invitation, Home.open(tmp_path / name))
+        changes = {"successor": None, "take_over_from": None}
+        changes["coordinators"] = ours, val, _ = [*run.spec.coordinators, *members.joined()]
+        await amend(home, changes, None, Target(), WalletChoice())
+        assert await read_coordinator_warning(home) is None
+        members.revoke("vic")
+        warning = await read_coordinator_warning(home)
+        assert "quorum" not in warning and warning.endswith(f"--coordinators {ours},{val}")
+
+    members.revoke("val")
+    warning = await read_coordinator_warning(home)
+    assert "quorum is broken" in warning and warning.endswith(f"--coordinators {ours}")
