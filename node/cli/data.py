@@ -58,6 +58,10 @@ def prepare(
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Count bad chats and leave them out, and go on.")
     ] = False,
+    ignore_keys: Annotated[
+        str,
+        typer.Option(metavar="KEY,…", help="Keys of chats and their messages to pass over."),
+    ] = "",
     held_out: Annotated[
         float | None,
         typer.Option(help="The share of text to hold out; by default 0.05, up to about 4 MiB."),
@@ -78,9 +82,10 @@ def prepare(
 
     set_up_logging()
     shares = None if weights is None else mixing.parse_weights(weights, len(sources))
+    ignored = tuple(filter(None, map(str.strip, ignore_keys.split(","))))
     settings = Settings(
         tokenizer,
-        Reading(text_field, encoding, as_text, chats),
+        Reading(text_field, encoding, as_text, chats, ignored),
         held_out,
         shard_tokens,
         max_tokens=None if max_tokens is None else round(parse_count(max_tokens, "--max-tokens")),
@@ -105,7 +110,7 @@ def show(
     """Print the first training examples, with the trained tokens marked."""
     from node.owner.data.examples import stretches, training_examples
     from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared
-    from node.owner.data.tokenizer import load_tokenizer
+    from node.owner.data.tokenizer import Decoder, load_tokenizer
 
     if not is_prepared(folder := folder.expanduser()):
         raise OperatorError(f"{folder} is not prepared data; name the --out of `node data prepare`")
@@ -114,11 +119,12 @@ def show(
     if as_json:
         typer.echo(json.dumps([{"ids": ids, "loss_mask": mask} for ids, mask in examples]))
         return
+    decoder = Decoder(tokenizer)
     for number, (ids, mask) in enumerate(examples, 1):
         title = f"Example {number}: {len(ids):,} tokens, with a loss on the {sum(mask):,} in ⟦ ⟧"
         typer.secho(title, bold=True)
         for tokens, is_trained in stretches(ids, mask):
-            text = printable(str(tokenizer.decode(tokens)))
+            text = printable(decoder.decode(tokens))
             typer.secho(
                 f"⟦{text}⟧" if is_trained else text, fg="green" if is_trained else None, nl=False
             )

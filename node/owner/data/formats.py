@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import csv
 import gzip
 import io
 import json
@@ -14,10 +13,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
-from node.owner.data import tables
-from node.owner.data.chats.records import FORMS, OPTIONAL_KEYS, Record, form_of
+from node.owner.data import spreadsheets, tables
+from node.owner.data.chats.keys import matters
+from node.owner.data.chats.records import FORMS, Record, form_of, is_blank
 from node.owner.documents import MAX_BYTES, parse_document
 from protocol.base.errors import OperatorError
 
@@ -40,8 +40,11 @@ _ZSTD_WINDOW_LOG = 31
 """That of `zstd --long=31`, with which large corpora are packed."""
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
-Document = Iterable[str]
-"""A document's text, in blocks."""
+
+class Document(NamedTuple):
+    blocks: Iterable[str]
+    place: str | None = None
+    """That of its record; none if it is the whole file."""
 
 
 class BinaryFileError(OperatorError):
@@ -58,6 +61,8 @@ class Reading:
     """Every file is plain text, whatever it looks like."""
     chats: bool = False
     """A record with the keys of a chat is one, even if it has the text field too."""
+    ignored: tuple[str, ...] = ()
+    """Keys of chats and of their messages to pass over."""
 
     def __post_init__(self) -> None:
         try:
@@ -69,6 +74,7 @@ class Reading:
 
     def form_of(self, keys: Collection[str]) -> str | None:
         """Which form of chat a record with these keys is read as; none for text."""
+        keys = [key for key in keys if key not in self.ignored] if self.ignored else keys
         return form_of(keys) if self.chats or self.field not in keys else None
 
 
@@ -83,26 +89,23 @@ def documents(
         note(f"{kind} ({form})")
     else:
         note(kind + ALSO_CHATS * bool(form_of(keys)))
-    yield from text
+    yield from map(Document, text)
     for place, record in chain(first, records):
         if isinstance(record, dict) and (own := reading.form_of(record) or form):
-            if not all(map(_is_blank, record.values())):  # a spreadsheet's empty row
-                yield Record(place, own, record)
+            # A spreadsheet has empty rows.
+            if not all(each is ... or is_blank(each) for each in record.values()):
+                yield Record(place, own, record, reading.ignored)
         else:
-            yield [_text_of(record, reading.field, place)]
-
-
-def _is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+            yield Document([_text_of(record, reading.field, place)], place)
 
 
 def _open(
     file: io.BufferedReader, name: str, reading: Reading
-) -> tuple[str, Iterator[tuple[str, object]], list[Document]]:
+) -> tuple[str, Iterator[tuple[str, object]], list[Iterable[str]]]:
     """The file's kind, and either its records with their places, or its text."""
     if kind := tables.kind_of(file):
         return kind, tables.records(kind, file, name, partial(_columns, name, reading)), []
-    blocks = _blocks(file, name, reading.encoding)
+    blocks = _blocks(file, name, reading)
     head = next(blocks, "")
     whole = chain([head], blocks)
     if head.startswith(_LFS_POINTER):
@@ -110,53 +113,25 @@ def _open(
     if reading.as_text:
         return "text", iter(()), [whole]
     if _TABLE_NAME.search(name):
-        return "a table", _rows(head, whole, name, reading.field), []
+        lines = (line + "\n" for _, line in _all_lines(whole, name))
+        return "a table", spreadsheets.rows(head, lines, name, reading.field), []
     if re.match(r'\s*\[\s*\{\s*"', head):
         records = enumerate(_json_array(whole, name), 1)
         return "JSON", ((f"{name}, record {n}", each) for n, each in records), []
     if _JSON_LINES_NAME.search(name) or _looks_like_json_lines(head, reading.field):
-        lines = ((f"{name}, line {number}", line) for number, line in _lines(whole, name))
-        return "JSON Lines", ((at, _record(line, at)) for at, line in lines), []
+        placed = ((f"{name}, line {number}", line) for number, line in _lines(whole, name))
+        return "JSON Lines", ((at, _record(line, at)) for at, line in placed), []
     if _JSON_NAME.search(name) and re.match(r"\s*([\[{]|```|//)", head):
         return "JSON", _json_document(whole, name), []
     return "text", iter(()), [whole]
 
 
 def _columns(name: str, reading: Reading, present: list[str]) -> list[str]:
-    if form := reading.form_of(present):
-        return [key for key in (*FORMS[form], *OPTIONAL_KEYS) if key in present]
+    if reading.form_of(present):
+        return [key for key in present if matters(key) and key not in reading.ignored]
     if reading.field not in present:
         raise tables.no_field(name, reading.field, present)
-    # The keys of a chat are read too, so that the summary can mention them.
-    return list(dict.fromkeys([reading.field, *FORMS.get(form_of(present) or "", ())]))
-
-
-def _rows(head: str, blocks: Iterable[str], name: str, field: str) -> Iterator[tuple[str, object]]:
-    """Spreadsheets separate by commas, or by semicolons where the comma is the decimal mark."""
-    delimiter = max(",;\t", key=head.partition("\n")[0].count)
-    if not head.partition("\n")[0].count(delimiter):  # one column
-        delimiter = "\t" if ".tsv" in name.lower() else ","
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    lines: Iterator[str] = (line + "\n" for _, line in _all_lines(blocks, name))
-    if stated := re.match(r"sep=(.)\n", head):  # a line that only Excel reads
-        delimiter, lines = stated[1], chain(["\n"], islice(lines, 1, None))
-    rows = csv.DictReader(lines, delimiter=delimiter, strict=True)
-    try:
-        header = [each.strip() for each in next(filter(any, rows.reader), [])]
-        known = {key.lower(): key for key in (*chain(*FORMS.values()), *OPTIONAL_KEYS, field)}
-        known = {lower: key for lower, key in known.items() if key not in header}
-        rows.fieldnames = [known.get(each.lower(), each) for each in header]
-        if header and field not in rows.fieldnames and not form_of(rows.fieldnames):
-            raise tables.no_field(f"{name}'s first row, which must be its header,", field, header)
-        for row in rows:
-            if None in row:
-                raise csv.Error("it has more cells than the header")
-            yield f"{name}, line {rows.line_num}", row
-    except csv.Error as error:
-        raise OperatorError(
-            f"{name}, line {rows.reader.line_num} is no row of a table ({error}); quote its cells, "
-            "or pass --as-text"
-        ) from None
+    return [reading.field]
 
 
 def _decompressed(file: io.BufferedReader) -> IO[bytes]:
@@ -193,14 +168,19 @@ def _proven_encoding(head: bytes) -> str | None:
     return None
 
 
-def _blocks(file: io.BufferedReader, name: str, fallback: str | None) -> Iterator[str]:
+def _blocks(file: io.BufferedReader, name: str, reading: Reading) -> Iterator[str]:
     """Strictly decoded, with every kind of line end made a line feed."""
     raw = _raw_blocks(file, name)
     head = next(raw, b"")
-    encoding = _proven_encoding(head) or fallback or "utf-8"
-    if "\0" in head.decode(encoding, "replace") or head.startswith(b"%PDF-"):
+    encoding = _proven_encoding(head) or reading.encoding or "utf-8"
+    before, nul, _ = head.decode(encoding, "replace").partition("\0")
+    has_records = not reading.as_text and _has_records(name, before)
+    if (nul and not has_records) or head.startswith(b"%PDF-"):
+        line = before.count("\n") + 1
         raise BinaryFileError(
-            f"{name} is not text, JSON Lines, Parquet or Arrow; unpack or convert it"
+            f"{name} is not text, JSON Lines, Parquet or Arrow"
+            + f" (line {line} has a NUL byte)" * bool(nul)
+            + "; unpack or convert it"
         )
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line = 1
@@ -214,8 +194,22 @@ def _blocks(file: io.BufferedReader, name: str, fallback: str | None) -> Iterato
                 f"{error.encoding.upper()}; save the file as UTF-8, or name its encoding, as in "
                 "`node data prepare --encoding cp1252`"
             ) from None
+        if has_records and "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise OperatorError(
+                f"{name}, line {line} has a NUL byte, as a crash or a bad copy leaves; remove it"
+            )
         line += text.count("\n")
         yield text
+
+
+def _has_records(name: str, start: str) -> bool:
+    """Whether a file that starts so is JSON or a table, even if a NUL byte follows."""
+    if _JSON_LINES_NAME.search(name) or _JSON_NAME.search(name):
+        return name.lower().endswith(("json", "jsonl")) or start.lstrip()[:1] in ("[", "{")
+    if _TABLE_NAME.search(name):
+        return name.lower().endswith("sv") or ("\n" in start and "\ufffd" not in start[:256])
+    return _looks_like_json_lines(start, "text") and "\n" in start
 
 
 def _lines(blocks: Iterable[str], name: str) -> Iterator[tuple[int, str]]:

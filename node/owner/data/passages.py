@@ -1,11 +1,11 @@
 """Documents cut into passages of bounded length, and the choice of which are held out."""
 
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 
 from node.owner.data.chats.records import Record
-from node.owner.data.formats import Document, Reading, documents
+from node.owner.data.formats import Reading, documents
 from node.owner.data.sources import SourceFile
 from node.owner.data.tokenizer import Passage
 from protocol.base.errors import OperatorError
@@ -52,23 +52,34 @@ def read_passages(
             with path.open("rb") as stream:
                 for document in documents(stream, file.name, reading, note):
                     for piece in (
-                        [document] if isinstance(document, Record) else cut(document, length)
+                        [document]
+                        if isinstance(document, Record)
+                        else cut(
+                            document.blocks, length, document.place or file.name, not document.place
+                        )
                     ):
                         yield piece, file.size if stream.closed else stream.tell()
         except OSError as error:
             raise OperatorError(f"cannot read {file.name}: {error.strerror}; mend that") from None
 
 
-def cut(document: Document, length: int) -> Iterator[Passage]:
+def cut(
+    blocks: Iterable[str], length: int, place: str = "", has_lines: bool = False
+) -> Iterator[Passage]:
     """Pieces of up to `length` characters. A blank document has none."""
-    rest, first = "", True
-    for block in document:
+    rest, first, line = "", True, 1
+
+    def here() -> str:
+        return f"{place}, from line {line}" if has_lines else place
+
+    for block in blocks:
         rest, start = rest + block, 0
         while len(rest) - start > length:
             word = _LAST_WORD_END.match(rest, start + length // 2, start + length)
             end = word.end() if word else start + length
-            yield Passage(rest[start:end], first, last=False)
+            yield Passage(rest[start:end], first, False, here())
+            line += rest.count("\n", start, end)
             start, first = end, False
         rest = rest[start:]
     if not first or rest.strip():
-        yield Passage(rest, first, last=True)
+        yield Passage(rest, first, True, here())

@@ -3,10 +3,10 @@
 import json
 import math
 import os
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass, field
-from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -15,12 +15,13 @@ import numpy as np
 import numpy.typing as npt
 from filelock import FileLock, Timeout
 
-from node.owner.data.chats.records import BadRecordError, Record
+from node.owner.data.chats.records import BadRecordError, LeftOut, Record
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.formats import BinaryFileError, Reading
 from node.owner.data.passages import Split, read_passages
 from node.owner.data.resume import SPOOL_FILE, Job, ResumePoint, open_resume_point
 from node.owner.data.sources import list_files
+from node.owner.data.summary import left_out
 from node.owner.data.tokenizer import BYTES, Encoder, Passage, TransformersEncoder, load_encoder
 from protocol.base.errors import OperatorError
 from protocol.base.files import write_atomically
@@ -36,7 +37,7 @@ from protocol.training.data.shards import (
 from protocol.training.data.shards import Split as ShardSplit
 
 if TYPE_CHECKING:
-    from node.owner.data.chats.encoder import ChatEncoder, Example
+    from node.owner.data.chats.encoder import Example, Outcome
 
 MIN_TEXT_BYTES = 1024
 GENERATION_FILE = "generation_config.json"
@@ -44,6 +45,7 @@ GENERATION_FILE = "generation_config.json"
 _BATCH_CHARACTERS = 2**20
 """Tokenizers spread a batch over the cores."""
 _BYTES_A_TOKEN = 4
+_MAX_UNREAD = 20
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Settings:
     def key(self) -> list[object]:
         """What a resumed preparation must share. Defaults add nothing to older resume points'."""
         how, later = astuple(self.reading), astuple(self)[4:]
-        how = how[: 4 if self.reading.chats else 3 if self.reading.as_text else 2]
+        how = how[: max([2, *(n for n, each in enumerate(how, 1) if each)])]
         first: list[object] = [self.tokenizer or BYTES, how, self.held_out_share, self.shard_tokens]
         return [*first, later] if any(later) else first
 
@@ -137,12 +139,11 @@ def prepare_source(
 
 def _check_enough(point: ResumePoint, sources: str) -> None:
     counts = point.counts
-    if counts.examples or counts.too_long or counts.bad:
+    if counts.examples or counts.too_long or counts.bad or counts.unwanted:
         if not point.held_bytes:
             raise OperatorError(
-                f"found {counts.examples} usable example(s) in {sources}, with {counts.too_long:,} "
-                f"too long for --max-length and {counts.bad:,} bad; give at least 2, to train on "
-                "and to hold out, better hundreds"
+                f"found {counts.examples} usable example(s) in {sources}; give at least 2, to "
+                "train on and to hold out, better hundreds. " + " ".join(left_out(counts))
             )
     elif point.seen_bytes < MIN_TEXT_BYTES or not point.held_bytes:
         raise OperatorError(
@@ -204,12 +205,17 @@ class _Preparation:
     def write_held_out(self) -> tuple[Shard, ...]:
         writer = self._writer("held_out", DEFAULT_SHARD_TOKENS, ())
         with writer, (self.out / SPOOL_FILE).open("rb") as spool:
-            for entry in map(json.loads, spool):
-                if self.has_chats:
+            entries = map(json.loads, spool)
+            if self.has_chats:
+                for entry in entries:
                     writer.write(*entry)
-                else:
-                    passage = Passage(*entry)
-                    writer.write(self.encoder.encode([passage])[0], len(passage.text.encode()))
+            else:
+                for batch in _batches(
+                    (_Placed(Passage(*each), 0, 0) for each in entries), _BATCH_CHARACTERS
+                ):
+                    passages = [passage for _, passage in batch]
+                    for passage, ids in zip(passages, self.encoder.encode(passages), strict=True):
+                        writer.write(ids, len(passage.text.encode()))
         return writer.shards
 
     def save_tokenizer(self) -> None:
@@ -237,38 +243,50 @@ class _Preparation:
                 yield placed, ids, len(passage.text.encode())
 
     def _examples(self, pieces: Iterable[_Placed]) -> Iterator[_Encoded]:
-        for placed in pieces:
-            if not isinstance(placed.piece, Record):
-                raise _mixed(f"{self.job.files[placed.file].name} has text, after chats")
-            if example := self._example(placed.piece):
+        waiting = deque[_Placed]()
+        for outcome in self._outcomes(self._records(pieces, waiting)):
+            placed = waiting.popleft()
+            if example := self._example(placed.piece.place, outcome):
                 counts = self.point.counts
                 counts.examples += 1
                 counts.example_tokens += len(example.tokens)
                 counts.trained_tokens += int((example.tokens & UNTRAINED == 0).sum())
                 counts.quoting += example.quotes
-                counts.endless += example.end_of_turn is None
+                counts.endless += example.endless
+                counts.forgetting += example.forgets
+                if not example.unread.issubset(counts.unread):
+                    counts.unread = sorted({*counts.unread, *example.unread})[:_MAX_UNREAD]
                 if self.point.end_of_turn is None:
                     self.point.end_of_turn = example.end_of_turn
                 yield placed, example.tokens, max(example.text_bytes, 1)
 
-    def _example(self, record: Record) -> "Example | None":
-        counts = self.point.counts
-        try:
-            example = self._chat_encoder.encode(record, self.settings.max_length)
-        except BadRecordError as error:
-            if not self.settings.skip_bad:
-                cure = "mend it, or pass --skip-bad"
-                raise OperatorError(f"{record.place}: {error}; {cure}") from None
-            counts.bad += 1
-            counts.first_bad = counts.first_bad or f"{record.place} ({error})"
-            return None
-        if example is None:
-            counts.too_long += 1
-            counts.first_too_long = counts.first_too_long or record.place
-        return example
+    def _records(self, pieces: Iterable[_Placed], waiting: deque[_Placed]) -> Iterator[Record]:
+        for placed in pieces:
+            if not isinstance(placed.piece, Record):
+                raise _mixed(f"{self.job.files[placed.file].name} has text, after chats")
+            waiting.append(placed)
+            yield placed.piece
 
-    @cached_property
-    def _chat_encoder(self) -> "ChatEncoder":
+    def _example(self, place: str, outcome: "Outcome") -> "Example | None":
+        """Counts what is left out."""
+        counts = self.point.counts
+        if isinstance(outcome, BadRecordError):
+            if not self.settings.skip_bad:
+                cure = f"{outcome.cure}, or pass --skip-bad to leave such records out"
+                raise OperatorError(f"{place}: {outcome}; {cure}")
+            counts.bad += 1
+            counts.first_bad = counts.first_bad or f"{place} ({outcome})"
+        elif outcome is LeftOut.TOO_LONG:
+            counts.too_long += 1
+            counts.first_too_long = counts.first_too_long or place
+        elif outcome is LeftOut.UNWANTED:
+            counts.unwanted += 1
+            counts.first_unwanted = counts.first_unwanted or place
+        else:
+            return outcome
+        return None
+
+    def _outcomes(self, records: Iterable[Record]) -> Iterator["Outcome"]:
         if not isinstance(self.encoder, TransformersEncoder):
             raise OperatorError(
                 "these records are chats, which need a model's own tokens; name the model with "
@@ -276,7 +294,8 @@ class _Preparation:
             )
         from node.owner.data.chats.encoder import ChatEncoder  # It loads transformers.
 
-        return ChatEncoder(self.encoder.tokenizer, as_tokens=self.settings.special_tokens)
+        encoder = ChatEncoder(self.encoder.tokenizer, as_tokens=self.settings.special_tokens)
+        return encoder.encode_each(records, self.settings.max_length)
 
     def finish(self, train: tuple[Shard, ...]) -> None:
         with (self.out / SPOOL_FILE).open("ab") as spool:
@@ -325,7 +344,7 @@ def _batches(pieces: Iterable[_Placed], limit: int) -> Iterator[list[tuple[_Plac
 
 
 def _spooled(piece: Passage | Record, ids: _Ids, size: int) -> bytes:
-    entry = astuple(piece) if isinstance(piece, Passage) else (list(map(int, ids)), size)
+    entry = astuple(piece)[:3] if isinstance(piece, Passage) else (list(map(int, ids)), size)
     return json.dumps(entry).encode() + b"\n"
 
 

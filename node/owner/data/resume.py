@@ -48,6 +48,13 @@ class Counts(BaseModel):
     first_too_long: str = ""
     bad: int = 0
     first_bad: str = ""
+    unwanted: int = 0
+    """Records that say that they are not to be trained on."""
+    first_unwanted: str = ""
+    forgetting: int = 0
+    """Examples in which the template left out earlier reasoning."""
+    unread: list[str] = []
+    """Keys that nothing reads."""
 
     def __add__(self, other: Self) -> Self:
         pairs = ((key, ours, getattr(other, key)) for key, ours in self)

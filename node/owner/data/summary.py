@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rich.filesize import decimal
 
+from node.owner.data.chats.records import MAX_CHARACTERS
 from node.owner.data.formats import ALSO_CHATS
 from node.owner.data.resume import Counts
 from protocol.training.data.shards import ShardIndex
@@ -49,15 +50,38 @@ def describe(prepared: Prepared, tokenizer: str) -> dict[str, str]:
     return rows
 
 
-def warnings(counts: Counts, kinds: list[str]) -> list[str]:
+def left_out(counts: Counts) -> list[str]:
     found = []
     if counts.too_long:
         found.append(
             f"{counts.too_long:,} example(s) are too long, and are left out: the first is "
-            f"{counts.first_too_long}. Raise --max-length to keep them."
+            f"{counts.first_too_long}. Raise --max-length to keep them, up to "
+            f"{MAX_CHARACTERS:,} characters each."
         )
     if counts.bad:
         found.append(f"{counts.bad:,} bad record(s) are left out: the first is {counts.first_bad}.")
+    if counts.unwanted:
+        found.append(
+            f"{counts.unwanted:,} record(s) are marked as not to be trained on, as by a label of "
+            f"false or a weight of 0, and are left out: the first is {counts.first_unwanted}. If "
+            "that key means something else, name it with --ignore-keys."
+        )
+    return found
+
+
+def warnings(counts: Counts, kinds: list[str]) -> list[str]:
+    found = left_out(counts)
+    if counts.unread:
+        found.append(
+            f"Not read, and so not trained: {', '.join(map(repr, dict.fromkeys(counts.unread)))}. "
+            "If the model should see that, put it into the messages."
+        )
+    if counts.forgetting:
+        found.append(
+            f"In {counts.forgetting:,} example(s) the chat template leaves out the reasoning of "
+            "earlier answers, as it does when the model is used. To train on that too, give each "
+            "answer a record of its own."
+        )
     read = counts.passages + counts.examples
     if counts.quoting and counts.quoting >= FULL_OF_QUOTES * read:
         found.append(
@@ -67,9 +91,9 @@ def warnings(counts: Counts, kinds: list[str]) -> list[str]:
         )
     if counts.endless:
         found.append(
-            f"In {counts.endless:,} example(s) no special token ends the answer, so the model may "
-            "not learn to stop. Name a --chat-template whose tokens this tokenizer has, such as "
-            "zephyr; `node data show` shows what is trained."
+            f"In {counts.endless:,} example(s) no special token ends the answer in this chat "
+            "template, so the last one is followed by EOS. Better name a --chat-template whose "
+            "tokens this tokenizer has, such as zephyr; `node data show` shows what is trained."
         )
     if any(kind.endswith(ALSO_CHATS) for kind in kinds):
         found.append(

@@ -22,16 +22,16 @@ def kind_of(file: io.BufferedReader) -> str | None:
 def records(
     kind: str, file: io.BufferedReader, name: str, choose: Choose
 ) -> Iterator[tuple[str, object]]:
-    """Each row, with only the chosen columns, and its place."""
+    """Each row and its place. The columns that were not chosen have the value `...`."""
     import pyarrow
 
     try:
-        fields, batches = _batches(kind, file, choose)
+        columns, fields, batches = _batches(kind, file, choose)
         # One at a time: many rows may share a long value.
         rows = (row for each in batches for row in zip(*map(each.column, fields), strict=True))
         for number, row in enumerate(rows, 1):
-            values = {field: value.as_py() for field, value in zip(fields, row, strict=True)}
-            yield f"{name}, row {number}", values
+            values = zip(fields, (_without_nulls(each.as_py()) for each in row), strict=True)
+            yield f"{name}, row {number}", dict.fromkeys(columns, ...) | dict(values)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise OperatorError(f"{name} is damaged or cut short ({error}); fetch it again") from None
 
@@ -44,7 +44,16 @@ def no_field(place: str, field: str, present: Iterable[str]) -> OperatorError:
     )
 
 
-def _batches(kind: str, file: io.BufferedReader, choose: Choose) -> tuple[list[str], Iterable[Any]]:
+def _without_nulls(value: Any) -> Any:
+    """A nested field has the keys of all rows, and nulls for those that this one lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def _batches(
+    kind: str, file: io.BufferedReader, choose: Choose
+) -> tuple[list[str], list[str], Iterable[Any]]:
     from pyarrow import ipc, parquet
 
     table: Any
@@ -55,12 +64,12 @@ def _batches(kind: str, file: io.BufferedReader, choose: Choose) -> tuple[list[s
         columns = table.schema.names
     fields = choose(columns)
     if kind == ARROW_FILE:
-        return fields, map(table.get_batch, range(table.num_record_batches))
+        return columns, fields, map(table.get_batch, range(table.num_record_batches))
     if kind == PARQUET:
         options: dict[str, Any] = {"buffer_size": 2**20, "pre_buffer": False}
         options["read_dictionary"] = [f for f in fields if _is_repetitive(table.metadata, f)]
         table = parquet.ParquetFile(file, **options).iter_batches(_PARQUET_ROWS, columns=fields)
-    return fields, table
+    return columns, fields, table
 
 
 def _is_repetitive(metadata: Any, field: str) -> bool:

@@ -2,13 +2,15 @@
 
 import json
 import re
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from node.owner.data.worker import LimitError, Worker, allow, seconds_for
 from node.owner.public import locate_model
 from protocol.base.errors import OperatorError
 from protocol.base.files import write_atomically
@@ -31,6 +33,7 @@ class Passage:
     text: str
     first: bool = True
     last: bool = True
+    place: str = field(default="", compare=False)
 
 
 class Encoder(Protocol):
@@ -80,24 +83,24 @@ class TransformersEncoder:
         self._quotable = None if as_tokens else special_pattern(tokenizer)
         self._as_tokens = as_tokens
         start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
-        self._start = [start] if tokenizer.encode("a")[:1] == [start] else []
-        self._end = [end] if end is not None else tokenizer.encode("\n", add_special_tokens=False)
+        self._worker = _worker(tokenizer)
+        framed, line_end = self._worker.call(_conventions)
+        self._start = [start] if framed[:1] == [start] else []
+        self._end = [end] if end is not None else line_end
         self.end: int = self._end[-1] if self._end else -1
 
     def encode(self, passages: Sequence[Passage]) -> list[list[int]]:
-        encoded = self.tokenizer(
-            [passage.text for passage in passages],
-            add_special_tokens=False,
-            # A text that quotes "<|endoftext|>" does not end there.
-            split_special_tokens=not self._as_tokens,
-            return_attention_mask=False,
-            verbose=False,
-        )
+        try:
+            encoded = self._worker.call(_ids, [each.text for each in passages], self._as_tokens)
+        except LimitError as error:
+            if len(passages) == 1:
+                raise (error.at(passages[0].place) if passages[0].place else error) from None
+            return self._one_by_one(passages, error)
         return [
             self._start * (passage.first and ids[:1] != self._start)
             + ids
             + self._ending(passage, ids)
-            for passage, ids in zip(passages, encoded["input_ids"], strict=True)
+            for passage, ids in zip(passages, encoded, strict=True)
         ]
 
     def quotes(self, text: str) -> bool:
@@ -106,9 +109,67 @@ class TransformersEncoder:
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
 
+    def _one_by_one(self, passages: Sequence[Passage], error: LimitError) -> list[list[int]]:
+        """To find the passage at which the tokenizer fails, or its time runs out."""
+        deadline = time.monotonic() + seconds_for(sum(len(each.text) for each in passages))
+        encoded = []
+        for passage in passages:
+            encoded += self.encode([passage])
+            if time.monotonic() > deadline:
+                raise error.at(passage.place) from None
+        return encoded
+
     def _ending(self, passage: Passage, ids: list[int]) -> list[int]:
         has_own = self._as_tokens and ids[-1:] == self._end
         return self._end if passage.last and not has_own else []
+
+
+class Decoder:
+    """Tokens to text. A tokenizer's decoder can have patterns too."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._worker = _worker(tokenizer)
+
+    def decode(self, ids: list[int], *, skip_special: bool = False) -> str:
+        return self._worker.call(_text, ids, skip_special)
+
+
+def _worker(tokenizer: "PreTrainedTokenizerBase") -> Worker["PreTrainedTokenizerBase"]:
+    cure = "look for a pattern that backtracks in its tokenizer.json, or name another"
+    return Worker(tokenizer, "the tokenizer", cure)
+
+
+def _conventions(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:
+    return tokenizer.encode("a"), tokenizer.encode("\n", add_special_tokens=False)
+
+
+def _ids(
+    tokenizer: "PreTrainedTokenizerBase", texts: list[str], as_tokens: bool
+) -> list[list[int]]:
+    allow(sum(map(len, texts)))
+    # A text that quotes "<|endoftext|>" does not end there.
+    if not tokenizer.is_fast:
+        options: dict[str, Any] = {
+            "add_special_tokens": False,
+            "split_special_tokens": not as_tokens,
+        }
+        return list(tokenizer(texts, verbose=False, **options)["input_ids"])
+    backend = bare_backend(tokenizer, split_special=not as_tokens)
+    return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def bare_backend(tokenizer: "PreTrainedTokenizerBase", *, split_special: bool) -> Tokenizer:
+    """Set up as transformers would. Going through that doubles the time of a short text."""
+    backend: Tokenizer = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = split_special
+    return backend
+
+
+def _text(tokenizer: "PreTrainedTokenizerBase", ids: list[int], skip_special: bool) -> str:
+    allow(len(ids))
+    return str(tokenizer.decode(ids, skip_special_tokens=skip_special))
 
 
 def special_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:

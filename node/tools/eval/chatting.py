@@ -1,7 +1,8 @@
 """A conversation with a checkpoint, through its tokenizer's chat template."""
 
-from node.owner.data.chats.encoder import ChatEncoder
+from node.owner.data.chats.encoder import ChatEncoder, Example
 from node.owner.data.chats.records import BadRecordError, Chat, Message, Record
+from node.owner.data.tokenizer import Decoder
 from node.tools.eval.checkpoint import Checkpoint
 from protocol.base.errors import OperatorError
 from protocol.training.config import LocalConfig
@@ -15,11 +16,11 @@ class Conversation:
             raise OperatorError(f"{checkpoint.name} has no chat template; leave out --chat")
         self._checkpoint = checkpoint
         self._encoder = ChatEncoder(checkpoint.tokenizer)
+        self._decoder = Decoder(checkpoint.tokenizer)
         self._evaluator = checkpoint.evaluator(LocalConfig(device))
         self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
     def answer(self, text: str, new_tokens: int, *, temperature: float, seed: int) -> str:
-        tokenizer = self._checkpoint.tokenizer
         self._messages.append({"role": "user", "content": text})
         try:
             ids = self._encoder.prompt(Chat(self._messages, []))
@@ -27,11 +28,14 @@ class Conversation:
         except BadRecordError as error:
             raise OperatorError(f"cannot chat with {self._checkpoint.name}: {error}") from None
         self._checkpoint.check_tokens(max(ids))
-        ends = (*self._checkpoint.stop_tokens(), example.end_of_turn if example else None)
+        ends = (
+            *self._checkpoint.stop_tokens(),
+            example.end_of_turn if isinstance(example, Example) else None,
+        )
         stop = [token for token in ends if token is not None]
         new = self._evaluator.generate(
             ids, new_tokens, temperature=temperature, seed=seed, stop=stop
         )
-        answer = str(tokenizer.decode(new, skip_special_tokens=True))
+        answer = self._decoder.decode(new, skip_special=True)
         self._messages.append({"role": "assistant", "content": answer})
         return answer

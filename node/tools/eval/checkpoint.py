@@ -4,7 +4,13 @@ from pathlib import Path
 
 from transformers.utils.logging import disable_progress_bar
 
-from node.owner.data.tokenizer import TOKENIZER_FILES, Passage, TransformersEncoder, load_tokenizer
+from node.owner.data.tokenizer import (
+    TOKENIZER_FILES,
+    Decoder,
+    Passage,
+    TransformersEncoder,
+    load_tokenizer,
+)
 from node.owner.generation import GENERATION_FILE, read_generation, stop_tokens
 from node.owner.public import locate_model
 from node.owner.recipes.architecture import build
@@ -67,14 +73,13 @@ class Checkpoint:
         self, prompt: str, new_tokens: int, *, temperature: float, seed: int, device: str
     ) -> str:
         """The prompt and what follows it, up to the end of the document."""
-        tokenizer, end = self.tokenizer, self.tokenizer.eos_token_id
-        ids = TransformersEncoder(tokenizer).encode([Passage(prompt, last=False)])[0]
-        ids = ids or ([end] if end is not None else tokenizer.encode("\n"))
+        tokenizer, encoder = self.tokenizer, TransformersEncoder(self.tokenizer)
+        ids = encoder.encode([Passage(prompt, last=False)])[0] or encoder.encode([Passage("")])[0]
         self.check_tokens(max(ids))
         evaluator = self.evaluator(LocalConfig(device))
         stop = self.stop_tokens()
         new = evaluator.generate(ids, new_tokens, temperature=temperature, seed=seed, stop=stop)
-        return str(tokenizer.decode([*ids, *new], skip_special_tokens=True))
+        return Decoder(tokenizer).decode([*ids, *new], skip_special=True)
 
 
 def default_checkpoint(home: Path) -> str:

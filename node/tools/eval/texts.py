@@ -10,13 +10,13 @@ import numpy as np
 import numpy.typing as npt
 from transformers import PreTrainedTokenizerBase
 
-from node.owner.data.chats.encoder import ChatEncoder
+from node.owner.data.chats.encoder import ChatEncoder, Example
 from node.owner.data.chats.records import BadRecordError, Record
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
 from node.owner.data.formats import BinaryFileError, Reading
 from node.owner.data.passages import MAX_HELD_OUT, cut, read_passages
 from node.owner.data.sources import list_files
-from node.owner.data.tokenizer import Passage, TransformersEncoder, load_tokenizer
+from node.owner.data.tokenizer import Decoder, Passage, TransformersEncoder, load_tokenizer
 from node.tools.eval.checkpoint import Checkpoint
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.training.data.shards import MANIFEST_FILE
@@ -75,10 +75,9 @@ def _translate(
             f"{tokens.name} is chats in another tokenizer's tokens; give their file with --data"
         )
     ends = np.flatnonzero(tokens.ids == theirs.eos_token_id) + 1
-    texts = (
-        theirs.decode(ids.tolist(), skip_special_tokens=True) for ids in np.split(tokens.ids, ends)
-    )
-    passages = [passage for text in texts for passage in cut([str(text)], _PASSAGE_LENGTH)]
+    decode = Decoder(theirs).decode
+    texts = (decode(ids.tolist(), skip_special=True) for ids in np.split(tokens.ids, ends))
+    passages = [passage for text in texts for passage in cut([text], _PASSAGE_LENGTH)]
     return replace(tokens, ids=_encode(tokens.name, passages, tokenizer).ids)
 
 
@@ -101,7 +100,7 @@ def _read(source: str, reading: Reading) -> tuple[list[Passage], list[Record]]:
             for piece, _ in read_passages(file, reading, _PASSAGE_LENGTH):
                 if isinstance(piece, Record):
                     records.append(piece)
-                    size += len(str(piece.values))
+                    size += min(len(str(piece.values)), 2**20)  # A huge one will be left out.
                 else:
                     passages.append(piece)
                     size += len(piece.text)
@@ -115,12 +114,10 @@ def _read(source: str, reading: Reading) -> tuple[list[Passage], list[Record]]:
 
 def _encode_chats(name: str, records: list[Record], tokenizer: PreTrainedTokenizerBase) -> Tokens:
     encoder, parts, size = ChatEncoder(tokenizer), [np.empty(0, np.int64)], 0
-    for record in records:
-        try:
-            example = encoder.encode(record)
-        except BadRecordError as error:
-            raise OperatorError(f"{record.place}: {error}; mend it") from None
-        if example:
+    for record, example in zip(records, encoder.encode_each(records), strict=True):
+        if isinstance(example, BadRecordError):
+            raise OperatorError(f"{record.place}: {example}; {example.cure}")
+        if isinstance(example, Example):
             parts.append(example.tokens.astype(np.int64))
             size += example.text_bytes
     return Tokens(f"the answers in {name}", np.concatenate(parts), size, examples=True)

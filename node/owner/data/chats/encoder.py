@@ -1,22 +1,40 @@
 """Records as examples: token ids, with flags that keep all but the answers out of the loss."""
 
 import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 from transformers import PreTrainedTokenizerBase
 
+from node.owner.data.chats.fitting import Fitter
 from node.owner.data.chats.named import CHOICES
-from node.owner.data.chats.records import BadRecordError, Chat, Completion, Record, parse
+from node.owner.data.chats.parsing import parse
+from node.owner.data.chats.records import (
+    MAX_CHARACTERS,
+    BadRecordError,
+    Chat,
+    Completion,
+    LeftOut,
+    Record,
+)
 from node.owner.data.chats.template import Span, Template, shared_start
-from node.owner.data.tokenizer import special_pattern, special_tokens
+from node.owner.data.tokenizer import bare_backend, special_pattern, special_tokens
+from node.owner.data.worker import LimitError, Worker, allow
 from protocol.base.errors import OperatorError
 from protocol.training.data.shards import FIRST, UNTRAINED
 
 USUAL_MAX_LENGTH = 4096
 
+_BATCH_CHARACTERS = 2**15
+_CHARACTERS_A_TOKEN = 128
+"""More than any text averages. So a huge chat is known to be too long before it is tokenized."""
+_SECONDS_A_PAIR = 1e-4
+"""Finding each answer takes three renderings, of some 20 µs a message."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -30,6 +48,14 @@ class Example:
     """Whether a special token in its messages was kept as text."""
     end_of_turn: int | None
     """The special token with which its first answer ends."""
+    endless: bool = False
+    """Whether no special token ends one of its answers, but for an EOS that we added."""
+    forgets: bool = False
+    """Whether the template left out the reasoning of an earlier answer."""
+    unread: frozenset[str] = frozenset()
+
+
+Outcome = Example | LeftOut | BadRecordError
 
 
 @dataclass(frozen=True)
@@ -44,39 +70,147 @@ class ChatEncoder:
         """With `as_tokens`, a special token that a message quotes is taken as that token."""
         if not tokenizer.is_fast:
             raise OperatorError("chats need a tokenizer with a tokenizer.json; name one that has")
-        self._tokenizer = tokenizer
-        self._template = Template(tokenizer)
-        self._special = special_tokens(tokenizer)
-        self._quotable = None if as_tokens else special_pattern(tokenizer)
+        self._worker = Worker(
+            _Encoder(tokenizer, as_tokens),
+            "the chat template or the tokenizer",
+            "look for a loop in the template or a pattern that backtracks, or name another",
+        )
 
-    def encode(self, record: Record, max_length: int | None = None) -> Example | None:
-        """None if it has more tokens than that: by default the tokenizer's limit, or the usual."""
-        max_length = max_length or min(int(self._tokenizer.model_max_length), USUAL_MAX_LENGTH)
-        parsed = parse(record)
-        if isinstance(parsed, Completion):
-            return self._completion(parsed, max_length)
-        text, tokens = self._rendered(parsed, prompting=False)
-        if len(tokens.ids) > max_length:
-            return None
-        if parsed.is_completion:
-            asking = replace(parsed, messages=parsed.messages[:-1])
-            prompt_text, prompt = self._rendered(asking, prompting=True)
-            if text.startswith(prompt_text):
-                return self._example(text, tokens, _after(prompt, tokens))
-        elif marks := self._template.marks(parsed):
-            return self._example(text, tokens, _overlapping(tokens, marks))
-        return self._example(text, tokens, self._answers(parsed, text, tokens))
+    def encode(self, record: Record, max_length: int | None = None) -> Example | LeftOut:
+        """`max_length` is by default the tokenizer's limit, or the usual one."""
+        try:
+            return self._worker.call(_Encoder.encode, record, max_length)
+        except RecursionError:
+            raise BadRecordError("it is nested too deep") from None
+        except LimitError as error:
+            raise (error.at(record.place) if record.place else error) from None
+
+    def encode_each(
+        self, records: Iterable[Record], max_length: int | None = None
+    ) -> Iterator[Outcome]:
+        """Many at a time, since a trip to the worker takes as long as a short chat."""
+        for batch in _batches(records):
+            if len(batch) > 1:
+                with suppress(LimitError, RecursionError):  # One by one, we learn which it is.
+                    yield from self._worker.call(_Encoder.encode_all, batch, max_length)
+                    continue
+            yield from (_outcome(self.encode, record, max_length) for record in batch)
 
     def prompt(self, chat: Chat) -> list[int]:
         """The tokens after which the assistant speaks."""
-        return self._rendered(chat, prompting=True)[1].ids
+        return self._worker.call(_Encoder.prompt, chat)
 
-    def _rendered(self, chat: Chat, *, prompting: bool) -> tuple[str, _Tokens]:
+
+class _Encoder:
+    """Runs in the worker."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, as_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._template = Template(tokenizer)
+        self._fitter = Fitter(self._template)
+        self._special = special_tokens(tokenizer)
+        self._quotable = None if as_tokens else special_pattern(tokenizer)
+        self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self._source = str(tokenizer.chat_template)
+        self._usual_length = min(int(tokenizer.model_max_length), USUAL_MAX_LENGTH)
+
+    def encode_all(self, records: list[Record], max_length: int | None) -> list[Outcome]:
+        return [_outcome(self.encode, record, max_length) for record in records]
+
+    def encode(self, record: Record, max_length: int | None) -> Example | LeftOut:
+        max_length = max_length or self._usual_length
+        if (size := record.size) > MAX_CHARACTERS:
+            return LeftOut.TOO_LONG
+        allow(size)
+        if not (parsed := parse(record, self._source)):
+            return LeftOut.UNWANTED
+        if isinstance(parsed.content, Completion):
+            example = self._completion(parsed.content, max_length)
+        else:
+            example = self._chat(parsed.content, max_length)
+        return replace(example, unread=frozenset(parsed.unread)) if example else LeftOut.TOO_LONG
+
+    def prompt(self, chat: Chat) -> list[int]:
+        allow(sum(len(message["content"]) for message in chat.messages))
+        return self._tokens(chat, self._template.render(chat, prompting=True), prompting=True).ids
+
+    def _chat(self, chat: Chat, max_length: int) -> Example | None:
         if not self._tokenizer.chat_template:
             raise OperatorError(
                 f"the tokenizer has no chat template; name one with --chat-template: {CHOICES}"
             )
-        text = blunt = self._template.render(chat, prompting=prompting)
+        fitted = self._fitter.fit(chat)
+        chat, text = fitted.chat, fitted.text
+        if _is_far_too_long(text, max_length):
+            return None
+        tokens = self._tokens(chat, text, prompting=False)
+        if len(tokens.ids) > max_length:
+            return None
+        allow(len(text), _SECONDS_A_PAIR * len(chat.messages) ** 2)
+        trained = self._trained(chat, text, tokens)
+        unended = self._train_endings(text, tokens, trained)
+        endless, last = bool(unended), len(trained) - int(trained[::-1].argmax())
+        if unended and chat.answers[-1] == len(chat.messages) - 1 and unended[-1] == last:
+            opening = self._template.opening(chat)
+            text, tokens, trained = self._closed(text, tokens, trained, opening)
+            endless = len(unended) > 1 or not opening
+        if len(tokens.ids) > max_length:
+            return None
+        example = self._example(text, tokens, trained)
+        return replace(example, endless=endless, forgets=fitted.forgets)
+
+    def _trained(self, chat: Chat, text: str, tokens: _Tokens) -> npt.NDArray[np.bool_]:
+        if chat.is_completion:
+            asking = replace(chat, messages=chat.messages[:-1])
+            prompt = self._template.render(asking, prompting=True)
+            if text.startswith(prompt):
+                return _after(self._tokens(asking, prompt, prompting=True), tokens)
+        elif marks := self._template.marks(chat):
+            return _overlapping(tokens, marks)
+        return _overlapping(tokens, self._template.answers(chat, text))
+
+    def _train_endings(
+        self, text: str, tokens: _Tokens, trained: npt.NDArray[np.bool_]
+    ) -> list[int]:
+        """Trains the special token after each answer that does not end in one: in some families
+        only the next turn's header ends it. Gives where the answers that have neither stop."""
+
+        def solid(indices: range) -> int | None:
+            for index in indices:
+                start, end = tokens.spans[index]
+                if tokens.ids[index] in self._special or text[start:end].strip():
+                    return index if tokens.ids[index] in self._special else None
+            return None
+
+        unended = []
+        for start, stop in _runs(trained):
+            if solid(range(stop - 1, start - 1, -1)) is None:
+                if (following := solid(range(stop, len(trained)))) is None:
+                    unended.append(stop)
+                else:
+                    trained[stop : following + 1] = True
+        return unended
+
+    def _closed(
+        self, text: str, tokens: _Tokens, trained: npt.NDArray[np.bool_], opening: str | None
+    ) -> tuple[str, _Tokens, npt.NDArray[np.bool_]]:
+        """With a trained stop token after the last answer, for which the template wrote none."""
+        if not (ending := opening or self._tokenizer.eos_token):
+            raise BadRecordError(
+                "the chat template ends no answer with a special token, and the tokenizer has no "
+                "EOS token, so the model could not learn to stop",
+                "name another tokenizer or --chat-template",
+            )
+        added = self._pieces(ending, len(text))
+        ids, spans = [token for token, _ in added], [span for _, span in added]
+        longer = _Tokens(tokens.ids + ids, tokens.spans + spans, tokens.quotes)
+        trained = np.append(trained, [True] * len(added))
+        trained[_runs(trained[: len(tokens.ids)])[-1][1] :] = True
+        return text + ending, longer, trained
+
+    def _tokens(self, chat: Chat, text: str, *, prompting: bool) -> _Tokens:
+        """`text` is the chat's."""
+        blunt = text
         messages, variables = self._blunted([chat.messages, chat.variables])
         if (other := replace(chat, messages=messages, variables=variables)) != chat:
             blunt = self._template.render(other, prompting=prompting)
@@ -85,28 +219,24 @@ class ChatEncoder:
                 "the chat template acts on a special token that it quotes, which only "
                 "--special-tokens allows"
             )
-        return text, self._tokenize(text, blunt, framed=False)
+        return self._tokenize(text, blunt, framed=False)
 
     def _completion(self, given: Completion, max_length: int) -> Example | None:
-        end = self._tokenizer.eos_token or ""
+        if not (end := self._tokenizer.eos_token):
+            raise OperatorError(
+                "the tokenizer has no EOS token to end a completion with, so the model could not "
+                "learn to stop; name one that has"
+            )
         text = given.prompt + given.completion.removesuffix(end)
+        if _is_far_too_long(text, max_length):
+            return None
         tokens = self._tokenize(text + end, self._blunted(text) + end, framed=True)
+        if tokens.ids[-2:] == [self._eos, self._eos]:  # The tokenizer adds its own.
+            tokens = _Tokens(tokens.ids[:-1], tokens.spans[:-1], tokens.quotes)
         if len(tokens.ids) > max_length:
             return None
         prompt = self._tokenize(given.prompt, self._blunted(given.prompt), framed=True)
         return self._example(text + end, tokens, _after(prompt, tokens))
-
-    def _answers(self, chat: Chat, text: str, tokens: _Tokens) -> npt.NDArray[np.bool_]:
-        trained = np.zeros(len(tokens.ids), np.bool_)
-        for span in self._template.answers(chat, text):
-            inside = np.flatnonzero(_overlapping(tokens, [span])).tolist()
-            trained[inside] = True
-            # In some families an answer ends only with the token that opens the next turn.
-            if inside and not any(tokens.ids[index] in self._special for index in inside):
-                following = inside[-1] + 1
-                if following < len(trained) and tokens.ids[following] in self._special:
-                    trained[following] = True
-        return trained
 
     def _example(self, text: str, tokens: _Tokens, trained: npt.NDArray[np.bool_]) -> Example:
         trained[:1] = False
@@ -114,12 +244,9 @@ class ChatEncoder:
             raise BadRecordError("none of its tokens is the assistant's")
         flagged = np.array(tokens.ids, np.uint32) | np.where(trained, 0, UNTRAINED).astype("u4")
         flagged[0] |= FIRST
-        starts, stops = np.flatnonzero(np.diff(trained, prepend=0, append=0)).reshape(-1, 2).T
-        answers = (
-            text[tokens.spans[start][0] : tokens.spans[stop - 1][1]]
-            for start, stop in zip(starts, stops, strict=True)
-        )
-        ends = [token for token in tokens.ids[starts[0] : stops[0]] if token in self._special]
+        runs = _runs(trained)
+        answers = (text[tokens.spans[start][0] : tokens.spans[stop - 1][1]] for start, stop in runs)
+        ends = [token for token in tokens.ids[slice(*runs[0])] if token in self._special]
         size = len("".join(answers).encode())
         return Example(flagged, size, tokens.quotes, ends[-1] if ends else None)
 
@@ -137,7 +264,9 @@ class ChatEncoder:
         that quotes one is read as plain text."""
         if not text.isascii() and _SURROGATE.search(text):
             raise BadRecordError("it has half of a surrogate pair, which is not text")
-        whole = self._pieces(text, 0, add_special_tokens=framed)
+        if "\0" in text:
+            raise BadRecordError("it has a NUL character, which is not text")
+        whole = self._pieces(text, 0, framed=framed)
         pieces, stretch = list[tuple[int, Span]](), list[tuple[int, Span]]()
         for token, (start, end) in [*whole, (-1, (0, 0))] if text != blunt else []:
             if token >= 0 and (token not in self._special or text[start:end] != blunt[start:end]):
@@ -146,17 +275,57 @@ class ChatEncoder:
             if any(each in self._special for each, _ in stretch):
                 first = max((span[1] for _, span in pieces[-1:]), default=0)
                 last = start if start >= stretch[-1][1][1] else len(text)
-                stretch = self._pieces(text[first:last], first, split_special_tokens=True)
+                stretch = self._pieces(text[first:last], first, as_text=True)
             pieces += [*stretch, (token, (start, end))]
             stretch = []
         pieces = pieces[:-1] or whole
+        if [token for token, _ in pieces[:2]] == [self._bos, self._bos]:  # The text has its own.
+            del pieces[0]
         return _Tokens([token for token, _ in pieces], [span for _, span in pieces], text != blunt)
 
-    def _pieces(self, text: str, offset: int, **options: Any) -> list[tuple[int, Span]]:
-        options = {"add_special_tokens": False, "split_special_tokens": False} | options
-        found = self._tokenizer(text, return_offsets_mapping=True, verbose=False, **options)
-        spans = ((start + offset, end + offset) for start, end in found["offset_mapping"])
-        return list(zip(found["input_ids"], spans, strict=True))
+    def _pieces(
+        self, text: str, offset: int, *, framed: bool = False, as_text: bool = False
+    ) -> list[tuple[int, Span]]:
+        backend = bare_backend(self._tokenizer, split_special=as_text)
+        found = backend.encode(text, add_special_tokens=framed)
+        spans = [(a + offset, b + offset) for a, b in found.offsets] if offset else found.offsets
+        return list(zip(found.ids, spans, strict=True))
+
+
+def _outcome(
+    encode: Callable[[Record, int | None], Outcome], record: Record, max_length: int | None
+) -> Outcome:
+    try:
+        return encode(record, max_length)
+    except BadRecordError as error:
+        return error
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """The first is of one record, so that a template that always loops is tried only once."""
+    batch, room = [], 0
+    try:
+        for record in records:
+            batch.append(record)
+            if (room := room - max(record.size, 256)) <= 0:
+                yield batch
+                batch, room = [], _BATCH_CHARACTERS
+    except OperatorError:  # What stands before a broken line is dealt with first.
+        yield batch
+        raise
+    yield batch
+
+
+def _is_far_too_long(text: str, max_length: int) -> bool:
+    return len(text) > min(_CHARACTERS_A_TOKEN * max_length, MAX_CHARACTERS)
+
+
+def _runs(trained: npt.NDArray[np.bool_]) -> list[Span]:
+    """Where each run of trained tokens starts and stops."""
+    edges = np.zeros(len(trained) + 2, np.bool_)
+    edges[1:-1] = trained
+    found = np.flatnonzero(edges[1:] != edges[:-1]).tolist()
+    return list(zip(found[::2], found[1::2], strict=True))
 
 
 def _after(prompt: _Tokens, tokens: _Tokens) -> npt.NDArray[np.bool_]:
@@ -165,7 +334,7 @@ def _after(prompt: _Tokens, tokens: _Tokens) -> npt.NDArray[np.bool_]:
 
 
 def _overlapping(tokens: _Tokens, spans: list[Span]) -> npt.NDArray[np.bool_]:
-    starts, ends = np.array(tokens.spans, np.int64).reshape(-1, 2).T
+    starts, ends = np.fromiter(chain.from_iterable(tokens.spans), np.int64).reshape(-1, 2).T
     found: npt.NDArray[np.bool_] = np.logical_or.reduce(
         [(ends > start) & (starts < end) for start, end in spans]
     )

@@ -1,6 +1,6 @@
 """A conversation as its chat template writes it, and where in that text the answers lie.
 
-A template is data from a stranger, so only transformers' sandbox ever runs it.
+A template is data from a stranger, so only transformers' sandbox ever runs it, in a worker.
 """
 
 import re
@@ -14,6 +14,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from node.owner.data.chats.records import BadRecordError, Chat, Message
 from node.owner.data.tokenizer import special_pattern
+from node.owner.data.worker import LimitError
+
+MAX_RENDERED_CHARACTERS = 2**24
 
 Span = tuple[int, int]
 """Where a stretch of the text starts and ends."""
@@ -30,12 +33,27 @@ class Template:
     def render(self, chat: Chat, *, prompting: bool = False) -> str:
         return self._render(chat, chat.messages, add_generation_prompt=prompting)[0]
 
+    def source(self, chat: Chat) -> str:
+        return self.tokenizer.get_chat_template(tools=chat.variables.get("tools"))
+
+    def opening(self, chat: Chat) -> str | None:
+        """The special token that would open the next turn, right after the last message."""
+        answer = {"role": "assistant", "content": _STAND_IN}
+        role = "tool" if "tool_calls" in chat.messages[-1] else "user"
+        messages = [*chat.messages[:-1], answer, {"role": role, "content": "?"}]
+        try:
+            after = self._render(chat, messages)[0].rpartition(_STAND_IN)[2]
+        except BadRecordError:
+            return None
+        found = self._ending and self._ending.match(after)
+        return after[: found.end(1)] if found else None
+
     def marks(self, chat: Chat) -> list[Span]:
         """What the template itself marks as generated, if it does, and all of that is trained."""
         assistant = [n for n, each in enumerate(chat.messages) if each["role"] == "assistant"]
         if assistant != chat.answers:
             return []
-        if not _GENERATION_MARK.search(self._source(chat)):
+        if not _GENERATION_MARK.search(self.source(chat)):
             return []
         return self._render(chat, chat.messages, return_assistant_tokens_mask=True)[1][0]
 
@@ -81,23 +99,30 @@ class Template:
         special = special_pattern(self.tokenizer)
         return special and re.compile(rf"\s*({special.pattern})\s*")
 
-    def _source(self, chat: Chat) -> str:
-        return self.tokenizer.get_chat_template(tools=chat.variables.get("tools"))
+    @cached_property
+    def _tokens(self) -> dict[str, Any]:
+        return dict(self.tokenizer.special_tokens_map)
 
     def _render(
         self, chat: Chat, messages: list[Message], **options: bool
     ) -> tuple[str, list[list[Span]]]:
         render: Any = render_jinja_template
-        variables = self.tokenizer.special_tokens_map | chat.variables | options
+        variables = self._tokens | chat.variables | options
         try:
-            texts, marks = render([messages], chat_template=self._source(chat), **variables)
+            texts, marks = render([messages], chat_template=self.source(chat), **variables)
+        except MemoryError:
+            raise
         except Exception as error:  # A template fails in any way it likes.
             cause = " ".join(str(error).split())[:200] or type(error).__name__
             raise BadRecordError(f"the chat template fails on it ({cause})") from error
+        if len(texts[0]) > MAX_RENDERED_CHARACTERS:
+            raise LimitError(f"wrote over {MAX_RENDERED_CHARACTERS:,} characters for it")
         return texts[0], marks
 
 
 def shared_start(one: Sequence[object], other: Sequence[object]) -> int:
     """The length of their common prefix."""
+    if other[: len(one)] == one:
+        return len(one)
     differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))

@@ -9,10 +9,24 @@ from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 from node.cli import data
+from node.owner.data.chats.encoder import ChatEncoder
 from node.owner.data.chats.named import TEMPLATES
+from node.owner.data.chats.records import Record, form_of
+from node.owner.data.examples import stretches
+from protocol.training.data.shards import TOKEN_ID, UNTRAINED
 
 SPECIAL = ["<|end|>", "<|im_start|>", "<|im_end|>", "<|user|>", "<|assistant|>"]
 VOCAB = 300
+WITH_TOOLS = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.reasoning_content }}{{ m.content }}"
+    "{% for c in m.tool_calls %}CALL {{ c.function.name }} {{ c.function.arguments | tojson }}"
+    "{% endfor %}<|im_end|>{% endfor %}{{ '<|im_start|>assistant ' if add_generation_prompt }}"
+)
+TOOL = {
+    "name": "double",
+    "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}},
+}
 
 
 @cache
@@ -37,9 +51,29 @@ def tokenizer(template=TEMPLATES["chatml"]):
     )
 
 
+def example(values, template=TEMPLATES["chatml"], ignored=(), **options):
+    encoder = ChatEncoder(tokenizer(template), **options)
+    return encoder.encode(Record("here", form_of(values), values, ignored))
+
+
+def encode(*arguments, **options):
+    return example(*arguments, **options).tokens
+
+
+def marked(*arguments, **options):
+    tokens, decode = encode(*arguments, **options), tokenizer().decode
+    runs = stretches((tokens & TOKEN_ID).tolist(), (tokens & UNTRAINED == 0).tolist())
+    return "".join(f"[{decode(ids)}]" if is_trained else decode(ids) for ids, is_trained in runs)
+
+
 def turns(*contents):
     roles = ["user", "assistant"] * len(contents)
     return [{"role": r, "content": text} for r, text in zip(roles, contents, strict=False)]
+
+
+def calling(arguments, name="double"):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
 def squares(count):

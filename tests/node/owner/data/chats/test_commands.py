@@ -1,9 +1,10 @@
 import csv
 import json
+from itertools import compress
 
 import pyarrow
 import pytest
-from pyarrow import parquet
+from pyarrow import feather, parquet
 from transformers import AutoTokenizer, GenerationConfig
 
 from node.owner.data.folder import read_manifest
@@ -104,3 +105,58 @@ def test_chats_resume_to_the_same_shards_and_counts(tmp_path):
     prepare(tmp_path / "again", first, second, "--shard-tokens", 1024)
     assert read_manifest(tmp_path / "out") == read_manifest(tmp_path / "again/out")
     assert read_counts(tmp_path / "out") == read_counts(tmp_path / "again/out")
+
+
+@pytest.mark.parametrize("write_table", [parquet.write_table, feather.write_feather])
+def test_a_table_gives_the_tokens_of_its_records_without_its_padding(tmp_path, write_table):
+    calls = [chatty.calling({"n": 2}), chatty.calling({"word": "oak"}, "spell")] * 3
+    records = [
+        {"messages": [*turns("a"), call], "system": "s", "label": n != 3, "id": n}
+        for n, call in enumerate(calls)
+    ]
+    write_table(pyarrow.Table.from_pylist(records), tmp_path / "table")
+    said = prepare(tmp_path, tmp_path / "table", template=chatty.WITH_TOOLS)
+    assert "1 record(s) are marked as not to be trained on" in said and "table, row 4" in said
+    prepare(tmp_path / "json", write(tmp_path / "a.jsonl", records), template=chatty.WITH_TOOLS)
+    assert shown(tmp_path) == shown(tmp_path / "json")
+
+
+def test_a_key_that_is_not_read_is_named_and_can_be_ignored(tmp_path):
+    path = write(tmp_path / "a.jsonl", [each | {"id": 1, "mood": "glad"} for each in squares(3)])
+    assert "Warning: Not read, and so not trained: 'mood'." in prepare(tmp_path, path)
+    with pytest.raises(OperatorError, match="other settings"):
+        prepare(tmp_path, path, "--ignore-keys", "mood")
+    assert "Warning" not in prepare(tmp_path, path, "--ignore-keys", "a, mood", "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "answer"),
+    [
+        ("prompt, completion", '"a", "Well, b"', "Well, b"),
+        ("prompt,completion", '"a", "Well, b"', "Well, b"),
+        ("Prompt; Completion", "a; b", "b"),
+        ("prompt,completion", "a, b", " b"),
+        ("prompt,completion", '"a, ""x""", b,,', " b"),
+    ],
+)
+def test_a_space_after_a_comma_is_text_only_where_the_table_has_none_itself(
+    tmp_path, header, row, answer
+):
+    (tmp_path / "a.csv").write_text("\n".join([header, row, row, row]))
+    prepare(tmp_path, tmp_path / "a.csv")
+    first = shown(tmp_path)[0]
+    trained = compress(first["ids"], first["loss_mask"])
+    assert chatty.tokenizer().decode(list(trained)) == answer + "<|end|>"
+
+
+@pytest.mark.parametrize("before", [2, 200])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_nul_byte_is_refused_with_its_line_even_in_a_folder(tmp_path, name, before):
+    row = (
+        json.dumps({"prompt": "a" * 400, "completion": "b"}) if "json" in name else "a" * 400 + ",b"
+    )
+    lines = [row if "json" in name else "prompt,completion", *[row] * (before - 1), row + "\0", row]
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / name).write_text("\n".join(lines))
+    with pytest.raises(OperatorError, match=f"{name}, line {before + 1} has a NUL byte"):
+        prepare(tmp_path, tmp_path / "in")

@@ -1,27 +1,15 @@
 import json
 
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from node.owner.data.chats.encoder import ChatEncoder
-from node.owner.data.chats.named import TEMPLATES
 from node.owner.data.chats.records import BadRecordError, Record, form_of
-from node.owner.data.examples import stretches
-from protocol.training.data.shards import TOKEN_ID, UNTRAINED
+from protocol.training.data.shards import TOKEN_ID
 from tests.node.owner.data import chatty
-from tests.node.owner.data.chatty import turns
+from tests.node.owner.data.chatty import encode, marked, turns
 
 TWO_TURNS = {"messages": turns("a", "b", "c", "d")}
-
-
-def encode(values, template=TEMPLATES["chatml"], **options):
-    encoder = ChatEncoder(chatty.tokenizer(template), **options)
-    return encoder.encode(Record("here", form_of(values), values)).tokens
-
-
-def marked(*arguments, **options):
-    tokens, decode = encode(*arguments, **options), chatty.tokenizer().decode
-    runs = stretches((tokens & TOKEN_ID).tolist(), (tokens & UNTRAINED == 0).tolist())
-    return "".join(f"[{decode(ids)}]" if is_trained else decode(ids) for ids, is_trained in runs)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +47,8 @@ def test_a_plain_completion_goes_through_no_template():
             "{% if m.role == 'user' %}Q {{ m.content }} A {% else %}"
             "{% generation %}{{ m.content }}{% endgeneration %}<|end|>{% endif %}",
             "",
-            "Q a A [b]<|end|>Q c A [d]<|end|>",
-            id="its own marks",
+            "Q a A [b<|end|>]Q c A [d<|end|>]",
+            id="its own marks, which leave out the end",
         ),
         pytest.param(
             "<|{{ m.role }}|>{{ m.content }}<|im_end|>",
@@ -86,13 +74,33 @@ def test_a_plain_completion_goes_through_no_template():
         pytest.param(
             "<|{{ m.role }}|>{{ m.content }}",
             "{{ '<|assistant|>' if add_generation_prompt }}",
-            "<|user|>a<|assistant|>[b<|user|>]c<|assistant|>[d]",
+            "<|user|>a<|assistant|>[b<|user|>]c<|assistant|>[d<|user|>]",
             id="ended by the next turn",
+        ),
+        pytest.param(
+            "{{ m.role }}:{{ m.content }};",
+            "{{ 'assistant:' if add_generation_prompt }}",
+            "user:a;assistant:[b;]user:c;assistant:[d;<|end|>]",
+            id="ended by no token",
         ),
     ],
 )
 def test_answers_are_found_under_any_template(turn, ending, expected):
     assert marked(TWO_TURNS, f"{{% for m in messages %}}{turn}{{% endfor %}}{ending}") == expected
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{"prompt": "<|im_start|>a", "completion": "b"}, {"messages": turns("<|im_start|>a", "b")}],
+)
+def test_one_bos_starts_an_example_and_one_eos_ends_it(values):
+    tokenizer = chatty.tokenizer("{{ bos_token }}{{ messages | join('', 'content') }}<|end|>")
+    tokenizer.bos_token = "<|im_start|>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<|im_start|> $A <|end|>", special_tokens=[("<|im_start|>", 1), ("<|end|>", 0)]
+    )
+    example = ChatEncoder(tokenizer, as_tokens=True).encode(Record("", form_of(values), values))
+    assert tokenizer.decode((example.tokens & TOKEN_ID).tolist()) == "<|im_start|>ab<|end|>"
 
 
 def test_an_answer_can_be_kept_out_of_the_loss():
@@ -130,8 +138,9 @@ def test_a_quoted_special_token_stays_text(quote):
         ({"messages": ["hello"]}, "message 1 is not an object"),
         ({"messages": [{"role": "bard", "content": "a"}]}, "role 'bard'"),
         ({"messages": turns("a", 7)}, "message 2 is missing, or is not text"),
-        ({"messages": turns([{"type": "image"}], "b")}, "message 1 is missing, or is not text"),
+        ({"messages": turns([{"type": "image"}], "b")}, "message 1 has an image"),
         ({"messages": turns("a", "\ud83d")}, "surrogate"),
+        ({"messages": turns("a", "b\0")}, "NUL"),
         ({"messages": turns(*"ab" * 513)}, "over 1,024 messages"),
         ({"prompt": "a", "completion": turns("b")}, "both be text"),
         ({"instruction": "a", "output": ""}, "'output' is empty"),
