@@ -3,8 +3,9 @@
 import json
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -187,10 +188,13 @@ def load_tokenizer(name: str) -> "PreTrainedTokenizerBase":
     folder = locate_model(name, TOKENIZER_FILES)
     from transformers import AutoTokenizer
 
+    load = partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=False)
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False
-        )
+        # Loading runs the normalizer over the added tokens. One with a pattern is tried first.
+        source = path.read_bytes() if (path := folder / "tokenizer.json").is_file() else b""
+        if b'"Replace"' in source and b'"Regex"' in source:
+            Worker(load, "it", "look for a pattern that backtracks").call(_try_loading)
+        tokenizer: PreTrainedTokenizerBase = load()
     except Exception as error:  # The tokenizers library raises a bare Exception for a bad file.
         cause = " ".join(str(error).split())[:200]
         raise OperatorError(
@@ -200,6 +204,11 @@ def load_tokenizer(name: str) -> "PreTrainedTokenizerBase":
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise OperatorError(f"{name} has no tokenizer files; name a model that has them")
     return tokenizer
+
+
+def _try_loading(load: Callable[[], object]) -> None:
+    allow(2**20)
+    load()
 
 
 def load_encoder(name: str | None, *, as_tokens: bool = False) -> Encoder:

@@ -1,5 +1,7 @@
 """A template or a tokenizer that runs away is stopped, and the record is named."""
 
+import json
+
 import psutil
 import pytest
 from tokenizers import Regex, decoders, pre_tokenizers
@@ -7,7 +9,7 @@ from tokenizers import Regex, decoders, pre_tokenizers
 from node.owner.data import worker
 from node.owner.data.chats.encoder import ChatEncoder
 from node.owner.data.chats.records import BadRecordError, Chat
-from node.owner.data.tokenizer import Decoder
+from node.owner.data.tokenizer import Decoder, load_tokenizer
 from protocol.base.errors import OperatorError
 from tests.node.owner.data import chatty
 from tests.node.owner.data.chatty import node_data, prepare, squares, turns, write
@@ -65,6 +67,19 @@ def test_a_pattern_that_backtracks_is_stopped_at_its_line(tmp_path, pattern, len
             *("prepare", path, "--tokenizer", tmp_path / "tokenizer", "--out", tmp_path / "out"),
             *("--held-out", 0.5),
         )
+
+
+def test_a_pattern_that_backtracks_on_an_added_token_is_stopped_while_loading(tmp_path):
+    chatty.tokenizer().save_pretrained(tmp_path)
+    saved = json.loads((path := tmp_path / "tokenizer.json").read_text())
+    saved["normalizer"] = {"type": "Replace", "pattern": {"Regex": EXPONENTIAL}, "content": ""}
+    path.write_text(json.dumps(saved))
+    assert load_tokenizer(str(tmp_path)).eos_token == "<|end|>"
+    token = {"id": 300, "content": "z" * 50 + "y", "normalized": True, "special": False}
+    saved["added_tokens"].append(saved["added_tokens"][0] | token)
+    path.write_text(json.dumps(saved))
+    with pytest.raises(OperatorError, match="backtracks"):
+        load_tokenizer(str(tmp_path))
 
 
 @pytest.mark.parametrize("length", [10**6, 30 * 10**6])
