@@ -134,6 +134,10 @@ class Run:
         last = self.last_round
         return last is not None and number > last
 
+    def is_idle(self, number: int) -> bool:
+        """Whether nobody trains for that round: it lies beyond the last, or before an extension."""
+        return self.is_over(number) or number > (self.spec_for(number).rounds or number)
+
     def quorum(self, number: int) -> int:
         return self.spec_for(number).votes_needed
 

@@ -222,7 +222,7 @@ class Contributor:
 
     async def _beginning(self, number: int) -> Callable[[], None]:
         run, block = self._run, self._clock.block
-        if run.is_over(number):
+        if run.is_idle(number):
             return self.inner_loop.pause
         block_hash = await self._clock.hash_of(block)
         rate_factor = run.rate_factor(number)

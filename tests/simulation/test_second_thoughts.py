@@ -79,6 +79,7 @@ def test_a_finished_run_is_extended_and_then_rolled_back_past_its_first_end(any_
         assert "rounds: 3 -> 16" in await command(world, extend=10)
         await world.finish_round(8)
         assert world.statuses(8)["m0"] == "SUCCESS" and not index_at(world).final
+        assert world.seal(7).previous.round == 3
         assert world.run.rate_factor(8) > 0.5 > world.run.rate_factor(16) == 0
         invariants.check_safety(world)
 
@@ -135,3 +136,18 @@ def test_running_nodes_drop_what_is_withdrawn_and_take_what_is_put_before_it(tmp
     seen = simulate(story, validators=1, miners=1)
     assert seen == [["first", "b", "a"], ["first", "first", "a"], ["first"] * 3]
     assert "the owner has withdrawn its amendment from round 4" in caplog.text
+
+
+def test_a_boundary_that_passes_during_the_command_does_not_refuse_it(monkeypatch):
+    async def story(world):
+        owner, hub, chain = as_owner(world)
+        blocks = iter([world.run.boundary(1) - 1, world.run.boundary(1)])
+
+        async def current_round(run, _):
+            return run.round_at(next(blocks))
+
+        for module in ("commands", "amend"):
+            monkeypatch.setattr(f"node.owner.launching.{module}.current_round", current_round)
+        assert "from round 2" in await _amend(world.run, {"seats": 3}, None, owner, hub, chain)
+
+    simulate(story, validators=1, miners=0)

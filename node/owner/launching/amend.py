@@ -90,9 +90,12 @@ def check_version(run: Run, keys: Iterable[str]) -> None:
         )
 
 
-async def amend(run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: Chain) -> None:
+async def amend(
+    run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: Chain, now: int | None = None
+) -> None:
+    """`now` is the current round, if the amendment's own was worked out from it."""
     await read_amendments(run, owner.ss58_address, hub, chain)
-    now = await current_round(run, chain)
+    now = await current_round(run, chain) if now is None else now
     revised = revising.add(run, amendment, now)
     revising.check_takes_effect(run, amendment, now)
     check_version(run, amendment.changes)

@@ -113,7 +113,8 @@ async def _amend(
     run: Run, changes: dict[str, Any], from_round: int | None, owner: Hotkey, hub: Hub, chain: Chain
 ) -> str:
     await read_amendments(run, owner.ss58_address, hub, chain)
-    earliest = earliest_round(await current_round(run, chain), with_data="data" in changes)
+    now = await current_round(run, chain)
+    earliest = earliest_round(now, with_data="data" in changes)
     number, notes = from_round or earliest, []
     if "extend" in changes:
         if run.last_round is None:
@@ -136,6 +137,6 @@ async def _amend(
     except ValidationError as error:
         raise OperatorError(f"{first_problem(error)}; correct that option") from None
     lines = describe_changes(run, amendment)
-    await amend(run, amendment, owner, hub, chain)
+    await amend(run, amendment, owner, hub, chain, now)
     lines += describe_effects(run, amendment)
     return "\n  ".join([f"Amended {run.repo} from round {amendment.from_round}:", *lines, *notes])
