@@ -19,7 +19,10 @@ ACCELERATOR_SECONDS = 1.0
 """Between two looks at a GPU's values. Each makes the loop wait for the work that it has queued."""
 _SAMPLE = 4096
 """Values of each constant that are compared, so that a frozen 7B model takes no time."""
-_CURE = "a run's model is fixed, so finish building it before `write_spec` and `join`"
+_CURE = (
+    "a run's model is fixed, so finish building it before `write_spec` and `join`, with one batch "
+    "if that shapes its tensors"
+)
 
 
 class Watch:
