@@ -56,6 +56,8 @@ async def make_whole(hub: Hub, repo: str, commit: str, folder: Path) -> None:
         raise OperatorError(f"{repo} cannot be merged: {error}; try another --revision") from None
     (scratch / WEIGHTS_FILE).replace(folder / WEIGHTS_FILE)
     shutil.rmtree(scratch)
+    if spec.has_custom_model:
+        return
     # With an adapter's config in the folder, transformers would apply the adapter again.
     for name in (trained_file(config), ADAPTER_CONFIG_FILE, OUTER_STATE):
         (folder / name).unlink(missing_ok=True)

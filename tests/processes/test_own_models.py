@@ -61,6 +61,7 @@ def test_two_members_publish_a_model_as_good_as_their_own_and_a_latecomer_gets_i
         api.join(late, invitations["eve"], home=tmp_path / "eve").leave(wait=False)
 
     model.load_state_dict(load_file(tmp_path / "model/model.safetensors"), strict=True)
+    assert (tmp_path / "model/outer_state.safetensors").exists()
     own = [float(re.search(r"left at round 3 with (\S+)", run.log(name))[1]) for name in members]
     assert accuracy(model) > max(own) - 0.01 > 0.95
     torch.testing.assert_close(late.state_dict(), model.state_dict(), rtol=0, atol=0)
