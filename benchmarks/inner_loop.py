@@ -217,12 +217,12 @@ def rate_device(name: str) -> tuple[str, float]:
     return name, 2 * side**3 / min(seconds)
 
 
-def flops_per_token(case: Case) -> int:
+def flops_per_token(model: dict[str, Any], sequence_length: int) -> int:
     """As PaLM counts them: 6 for each weight in a matmul, and attention over the whole sequence."""
-    layout = shapes(parse_config(case.model))
+    layout = shapes(parse_config(model))
     weights = sum(math.prod(v) for k, v in layout.items() if len(v) == 2 and "embed" not in k)
-    attention = case.model["num_hidden_layers"] * case.model["hidden_size"]
-    return int(6 * weights + 12 * attention * case.inner.sequence_length)
+    attention = model["num_hidden_layers"] * model["hidden_size"]
+    return int(6 * weights + 12 * attention * sequence_length)
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -245,7 +245,7 @@ def compare(
     def column(name: str, key: str) -> list[float]:
         return [run[key] for run in runs[name]]
 
-    rows, flops = [], flops_per_token(case)
+    rows, flops = [], flops_per_token(case.model, case.inner.sequence_length)
     for name in contenders:
         speed = report.Spread.of(column(name, "wall"))
         row = {

@@ -8,9 +8,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from torch import Tensor
+from transformers import AutoConfig
 
 from benchmarks.kernel import KernelTrainer
 from benchmarks.report import RESULTS
@@ -20,6 +23,7 @@ from protocol.training.data.pages import Corpus
 from protocol.training.data.shards import MANIFEST_FILE, ShardIndex
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes
+from protocol.training.model.model_files import load_weights
 from protocol.training.trainer import Trainer
 from protocol.update.config import UpdateConfig
 from protocol.update.feedback import ErrorFeedback
@@ -49,49 +53,59 @@ MODELS = {
 }
 HELD_OUT_ROWS = 1024
 CPU = LocalConfig(device="cpu")
-TEXT = RESULTS / "text"
 
 
 @cache
-def manifest() -> ShardIndex:
-    """The standard library's source as byte shards, prepared on first use."""
-    if not (TEXT / MANIFEST_FILE).exists():
-        prepare_stdlib(TEXT)
-    return ShardIndex.parse((TEXT / MANIFEST_FILE).read_bytes())
+def text(tokenizer: str | None = None) -> tuple[Path, ShardIndex]:
+    """The standard library's source as shards, by default of bytes, prepared on first use."""
+    folder = RESULTS / "text-for" / tokenizer if tokenizer else RESULTS / "text"
+    if not (folder / MANIFEST_FILE).exists():
+        prepare_stdlib(folder, tokenizer=tokenizer)
+    return folder, ShardIndex.parse((folder / MANIFEST_FILE).read_bytes())
 
 
 class Lab:
-    """One seed's model, first weights, text and evaluator."""
+    """One seed's model, first weights and text. A name that is not in `MODELS` is the Hub's."""
 
     def __init__(self, inner: InnerConfig, seed: int, model: str = "146k") -> None:
-        self.inner = inner
-        self.model = parse_config(MODELS[model] | {"vocab_size": manifest().vocab_size})
-        self.first_weights = fresh_weights(self.model, seed)
+        self.inner, self.seed = inner, seed
+        self._tokenizer = None if model in MODELS else model
+        if model in MODELS:
+            self.model = parse_config(MODELS[model] | {"vocab_size": text()[1].vocab_size})
+            self.first_weights = fresh_weights(self.model, seed)
+        else:
+            folder = snapshot_download(model, allow_patterns=["config.json", "model.safetensors"])
+            self.model = parse_config(AutoConfig.from_pretrained(folder).to_dict())
+            self.first_weights = load_weights(self.model, Path(folder))
         self.corpus = self._corpus(seed, inner.batch_size)
-        self.evaluator = Evaluator(self.model, CPU)
 
-    def trainer(self, inner: InnerConfig | None = None) -> Trainer:
-        trainer = Trainer(self.model, inner or self.inner, CPU)
+    def trainer(self, local: LocalConfig = CPU) -> Trainer:
+        trainer = Trainer(self.model, self.inner, local)
         trainer.write_weights(self.first_weights)
         return trainer
 
-    def kernel(self) -> KernelTrainer:
+    def kernel(self, momentum_share: float | None = None) -> KernelTrainer:
         """The same steps as `trainer` takes, several times faster."""
-        return KernelTrainer(self.model, self.inner, self.first_weights)
+        return KernelTrainer(self.model, self.inner, self.first_weights, momentum_share)
 
     def page(self, hotkey: str, counter: int) -> Tensor:
         """With no chain, one block seeds all pages."""
         return self.corpus.page(hotkey, 0, "lab", counter)
 
-    def held_out_loss(self, weights: Tensor) -> float:
-        rows = torch.cat(self._corpus(0, HELD_OUT_ROWS).held_out(1))
-        self.evaluator.load(weights)
-        return self.evaluator.loss([rows])
+    def dealt(self, hand: int, rows: int) -> Tensor:
+        """The first rows of one of two hands, which share none."""
+        return self._corpus(self.seed, max(rows, 1)).dealt(hand, 2, 0)[:rows]
+
+    def held_out_loss(self, weights: Tensor, local: LocalConfig = CPU) -> float:
+        evaluator = Evaluator(self.model, local)
+        evaluator.load(weights)
+        return evaluator.loss([torch.cat(self._corpus(0, HELD_OUT_ROWS).held_out(1))])
 
     def _corpus(self, seed: int, batch_size: int) -> Corpus:
+        folder, manifest = text(self._tokenizer)
         return Corpus(
-            manifest(),
-            lambda shard: TEXT / shard.file,
+            manifest,
+            lambda shard: folder / shard.file,
             seed=seed,
             batch_size=batch_size,
             sequence_length=self.inner.sequence_length,

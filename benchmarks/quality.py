@@ -2,8 +2,10 @@
 tokens that the swarm took. Everything was tuned on seed 0, which is not reported.
 """
 
+import argparse
 import math
 import multiprocessing
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -15,18 +17,20 @@ from typing import Any
 
 import torch
 
-from benchmarks import lab, plot, report, rival, trials
-from benchmarks.trials import TOKENS, Trial
+from benchmarks import lab, linear_cost, plot, report, rival, trials
+from benchmarks.syncs import Plan
+from benchmarks.trials import TOKENS, Figures, Trial
 from protocol.training.config import InnerConfig
-from protocol.update.config import PRESETS, TUNED, UpdateConfig
+from protocol.training.linear_step import peak_rate
+from protocol.update.config import TUNED, UpdateConfig
+from protocol.update.fragments import SyncConfig
 
 SEEDS = (1, 2, 3)
 SMALL, LARGE = lab.MODELS
-LONG_ROUND_STEPS = 375
+LENGTH = 64
 QUICK_SHARE = 0.02
 
-Figures = Mapping[str, float]
-Runner = Callable[[Trial], Figures]
+Runner = Callable[..., Figures]
 Curve = Sequence[tuple[float, float]]
 """Shares of the tokens, ascending, each with the loss that data-parallel training reaches on it."""
 
@@ -35,55 +39,80 @@ Curve = Sequence[tuple[float, float]]
 class Case:
     name: str
     trial: Trial
-    seeds: Sequence[int] = SEEDS[:1]
-    run: Callable[[Trial], dict[str, float]] = trials.run
+    seeds: Sequence[int] = SEEDS
+    run: Runner = trials.in_fragments
 
 
-def _inner(batch_size: int, rate: float, **changes: Any) -> InnerConfig:
-    tuned = {"weight_decay": 0.03, "muon_momentum": 0.95, "betas": (0.9, 0.995)} | changes
-    return InnerConfig(batch_size=batch_size, sequence_length=64, learning_rate=rate, **tuned)
+def linear(peers: int, rows: int, period: int, model: str = SMALL, share: float = 1) -> Trial:
+    """Every setting is the rule's default. `rows` are in a miner's step."""
+    outer_steps = round(share * TOKENS / (LENGTH * rows * peers * period))
+    rate = peak_rate(outer_steps * period, lab.MODELS[model]["hidden_size"])
+    inner = InnerConfig("kron", rate, weight_decay=0.03, batch_size=rows, sequence_length=LENGTH)
+    return Trial(
+        Plan(inner, SyncConfig() if peers > 1 else None, peers, outer_steps, period), model
+    )
 
 
-def _data_parallel(share: float, batch_size: int, rate: float, model: str = SMALL) -> Trial:
-    inner = _inner(batch_size, rate, weight_decay=0.05, muon_momentum=0.9, betas=(0.9, 0.99))
-    return Trial(inner, model=model, budget=round(share * TOKENS))
+def under_muon(plan: Plan, rate: float) -> Plan:
+    """The same work and syncs, with the settings that did best under Muon."""
+    inner = replace(
+        plan.inner, optimizer="muon", learning_rate=rate, muon_momentum=0.965, betas=(0.93, 0.99)
+    )
+    sync = SyncConfig(result_norm=0.4, outer_momentum=0.4, lookahead=0.4)
+    return replace(plan, inner=inner, sync=sync, warmup=0.02, muon_share=0.78)
 
 
-BASELINES = {
-    "tuned batch": ((1 / 8, 4, 0.008), (1 / 4, 8, 0.012), (1 / 2, 16, 0.014), (1, 32, 0.016)),
-    "fixed batch": ((1 / 8, 32, 0.024), (0.4, 32, 0.024), (1, 32, 0.016)),
+ROWS = {
+    linear(8, 2, 4): 0.012,
+    linear(8, 2, 16): 0.012,
+    linear(32, 2, 4): 0.025,
+    linear(64, 1, 2): 0.025,
+    linear(32, 2, 4, LARGE): 0.018,
 }
-"""Each point's share of the tokens, batch and rate. A shorter run does better on a smaller batch,
-so the first is the harder to beat."""
+"""Each with Muon's best rate there."""
+MUON_CURVE = ((1 / 8, 4, 0.008), (1 / 4, 8, 0.012), (1 / 2, 16, 0.014), (1, 32, 0.016))
+LINEAR_CURVE = ((1 / 8, 4, 0.008), (1 / 4, 8, 0.012), (1 / 2, 16, 0.014), (1, 32, 0.016))
+"""Data-parallel training: each point's share of the tokens, and its best batch and rate."""
 
 
-def swarm(codec: str, peers: int, steps: int = 15, model: str = SMALL) -> Trial:
-    """What `node plan` chooses. One set of outer settings serves every roster."""
-    inner = _inner(2, 0.01) if peers <= 8 else _inner(1, 0.008)
-    return Trial(inner, TUNED[codec], peers, steps, model=model)
+def curves(model: str, seed: int) -> dict[str, list[tuple[float, Trial]]]:
+    muon = {"optimizer": "muon", "weight_decay": 0.05, "muon_momentum": 0.9, "betas": (0.9, 0.99)}
+
+    def point(share: float, rows: int, rate: float, **changes: Any) -> tuple[float, Trial]:
+        plan = linear(1, rows, 1, model, share).plan
+        inner = replace(plan.inner, learning_rate=rate, **changes)
+        return share, Trial(replace(plan, inner=inner), model, seed)
+
+    return {
+        "Muon": [point(*each, **muon) for each in MUON_CURVE],
+        "the linear step": [point(*each) for each in LINEAR_CURVE],
+    }
 
 
-def version_1(update: UpdateConfig, peers: int) -> Trial:
-    """A version 1 run's update rule, with the inner settings that were tuned for it."""
-    if update.codec == "sparse":
-        inner = _inner(4, 0.008, weight_decay=0.05, muon_momentum=0.6, betas=(0.9, 0.95))
-        return Trial(inner, update, peers, 15, decay=0.75)
-    return Trial(_inner(4, 0.016, muon_momentum=0.9, betas=(0.9, 0.95)), update, peers, 15)
+def in_rounds(name: str, update: UpdateConfig, peers: int, steps: int = 15) -> Case:
+    """What `node plan` chooses."""
+    rows, rate = (2, 0.01) if peers <= 8 else (1, 0.008)
+    inner = InnerConfig("muon", rate, (0.9, 0.995), weight_decay=0.03, batch_size=rows)
+    plan = Plan(inner, None, peers, round(TOKENS / (inner.page_tokens * peers * steps)), steps)
+    return Case(f"rounds, {name}", Trial(plan, update=update), SEEDS[:1], trials.in_rounds)
 
 
 def cases() -> list[Case]:
-    dense, one_bit = swarm("dense", 8), replace(TUNED["dense"], bits=1, result_bits=1)
+    muon = [replace(trial, plan=under_muon(trial.plan, rate)) for trial, rate in ROWS.items()]
+    thin = SyncConfig(bits=1, result_bits=1)
+    on_sparse_bytes = (linear(2, 8, 12), linear(8, 2, 16), linear(32, 2, 4))
     return [
-        Case("dense", dense, SEEDS),
-        Case("sparse", swarm("sparse", 8), SEEDS),
-        Case("dense, 1 bit", replace(swarm("dense", 32, 21), update=one_bit), SEEDS),
-        Case("torchft", replace(dense, update=PRESETS["dense"], overlap=0), SEEDS, rival.run),
-        Case("dense, no overlap", replace(dense, overlap=0)),
-        *(Case(codec, swarm(codec, peers)) for codec in TUNED for peers in (32, 64)),
-        *(Case(f"{codec}, long rounds", swarm(codec, 8, LONG_ROUND_STEPS)) for codec in TUNED),
-        *(Case(f"{codec}, version 1", version_1(PRESETS[codec], 8)) for codec in TUNED),
-        Case("dense, version 1", version_1(PRESETS["dense"], 32)),
-        *(Case(codec, swarm(codec, 8, model=LARGE)) for codec in TUNED),
+        *(Case("linear", trial) for trial in ROWS),
+        *(Case("Muon", trial) for trial in muon),
+        Case("torchft", replace(muon[0], outer_rate=1.0), run=rival.run),
+        Case("torchft", replace(muon[2], outer_rate=1.0), run=rival.run),
+        *(
+            Case("linear, 1 bit", replace(t, plan=replace(t.plan, sync=thin)), SEEDS[:1])
+            for t in on_sparse_bytes
+        ),
+        *(in_rounds("sparse", TUNED["sparse"], peers) for peers in (2, 8, 32)),
+        *(in_rounds("dense", TUNED["dense"], peers) for peers in (2, 8, 32, 64)),
+        in_rounds("dense", TUNED["dense"], 8, steps=375),
     ]
 
 
@@ -94,84 +123,96 @@ def efficiency(curve: Curve, loss: float) -> float:
     return fewer * math.pow(more / fewer, (higher - loss) / (higher - lower))
 
 
-def _measure(
-    cache: report.Cache, run: Callable[[Trial], dict[str, float]], trial: Trial
-) -> Figures:
-    torch.set_num_threads(1)
-    found: Figures = cache.get([run.__module__, trial], partial(run, trial))
-    print(f"{trial.peers} peer(s), seed {trial.seed}: {found['loss']:.4f}", file=sys.stderr)
+def parser(description: str | None) -> argparse.ArgumentParser:
+    flags = report.parser(description)
+    flags.add_argument("--device", default="auto")
+    flags.add_argument("--workers", type=int, default=2, help="processes")
+    return flags
+
+
+def workers(count: int) -> ProcessPoolExecutor:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__spec__.name])
+    return ProcessPoolExecutor(count, context, torch.set_num_threads, (1,))
+
+
+def _measure(cache: report.Cache, run: Runner, trial: Trial, device: str) -> Figures:
+    on = {"device": device} if run is trials.in_fragments else {}
+    found: Figures = cache.get([run.__name__, trial], partial(run, trial, **on))
+    plan = trial.plan
+    print(
+        f"{plan.inner.optimizer}, {plan.peers} peer(s), seed {trial.seed}: {found['loss']:.4f}",
+        file=sys.stderr,
+    )
     return found
 
 
-def _curve_trials(case: Case, seed: int) -> dict[str, list[tuple[float, Trial]]]:
-    model = case.trial.model
-    return {
-        name: [(point[0], replace(_data_parallel(*point, model), seed=seed)) for point in points]
-        for name, points in BASELINES.items()
-        if model == SMALL or name == "tuned batch"
-    }
-
-
 def _row(case: Case, result: Callable[[Runner, Trial], Figures]) -> dict[str, Any]:
-    trial = case.trial
+    """The factors are charged at the share that they have in the planned run, and then in full."""
+    trial, plan = case.trial, case.trial.plan
     found = [result(case.run, replace(trial, seed=seed)) for seed in case.seeds]
-    shares: dict[str, list[float]] = {name: [] for name in BASELINES}
+    worth: dict[str, list[float]] = {}
     for seed, figures in zip(case.seeds, found, strict=True):
-        for name, points in _curve_trials(case, seed).items():
-            curve = [(share, result(trials.run, point)["loss"]) for share, point in points]
-            shares[name].append(100 * efficiency(curve, figures["loss"]) * TOKENS / trial.tokens)
-    up, down = found[0]["up"], found[0]["down"]
+        for name, points in curves(trial.model, seed).items():
+            curve = [(share, result(trials.in_fragments, each)["loss"]) for share, each in points]
+            worth.setdefault(name, []).append(efficiency(curve, figures["loss"]) * TOKENS / LENGTH)
+
+    def percent(name: str, more_rows: float) -> report.Spread:
+        return report.Spread.of([100 * rows / (plan.rows + more_rows) for rows in worth[name]])
+
+    sampled = len(plan.refreshes) * plan.sample_rows
+    charged = plan.rows * linear_cost.planned()["factors"] if sampled else 0
     return {
         "case": case.name,
         "model": trial.model,
-        "peers": trial.peers,
-        "steps a round": trial.steps,
-        "rounds": trial.rounds,
+        "peers": plan.peers,
+        "outer steps": plan.outer_steps,
         "loss": report.Spread.of([figures["loss"] for figures in found]),
-        **{
-            f"% of {name}": report.Spread.of(each) if each else None
-            for name, each in shares.items()
-        },
-        "contribution, kB": up / trial.rounds / 1e3,
-        "a peer's MB in all": (up + down) / 1e6,
+        **{f"% of {name}": percent(name, charged) for name in worth},
+        "% of Muon, factors in full, once": percent("Muon", sampled).median if sampled else None,
+        "and by every peer": percent("Muon", sampled * plan.peers).median if sampled else None,
+        "a peer's MB": found[0]["bytes"] / 1e6,
     }
 
 
 def main() -> None:
-    flags = report.parser(__doc__)
+    flags = parser(__doc__)
     flags.add_argument("--plot", type=Path, metavar="FILE", help="write the efficiencies as SVG")
-    flags.add_argument("--workers", type=int, default=2, help="processes")
+    flags.add_argument("--cases", default="", metavar="REGEX", help="only those with such a name")
     args = flags.parse_args()
-    cache, chosen = report.Cache("quality", args.fresh), cases()
+    cache = report.Cache("quality", args.fresh)
+    chosen = [case for case in cases() if re.search(args.cases, case.name)]
     if reason := rival.lacking():
         print(f"torchft is left out: that {reason}.", file=sys.stderr)
-        chosen = [case for case in chosen if case.run is trials.run]
+        chosen = [case for case in chosen if case.run is not rival.run]
     if args.quick:
-        chosen = [replace(case, seeds=SEEDS[:1]) for case in chosen[:4]]
+        firsts = {case.name: case for case in reversed(chosen)}.values()
+        chosen = [replace(case, seeds=SEEDS[:1]) for case in reversed(firsts)]
 
     def shortened(trial: Trial) -> Trial:
-        return replace(trial, budget=round(trial.budget * QUICK_SHARE)) if args.quick else trial
+        outer_steps = math.ceil(trial.plan.outer_steps * (QUICK_SHARE if args.quick else 1))
+        return replace(trial, plan=replace(trial.plan, outer_steps=outer_steps))
 
     wanted = []
     for case in chosen:
         for seed in case.seeds:
-            curves = _curve_trials(case, seed).values()
-            wanted += [(trials.run, point) for points in curves for _, point in points]
+            points = (point for curve in curves(case.trial.model, seed).values() for point in curve)
+            wanted += [(trials.in_fragments, trial) for _, trial in points]
             wanted.append((case.run, replace(case.trial, seed=seed)))
-    lab.manifest()  # Prepared once, before the workers would race for it.
-    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("fork")) as workers:
+    lab.text()  # Prepared once, before the workers would race for it.
+    with workers(args.workers) as pool:
         futures = {
-            (run, trial): workers.submit(_measure, cache, run, shortened(trial))
+            (run, trial): pool.submit(_measure, cache, run, shortened(trial), args.device)
             for run, trial in dict.fromkeys(wanted)
         }
         rows = [_row(case, lambda run, trial: futures[run, trial].result()) for case in chosen]
     baselines = [
-        {"model": trial.model, "tokens": trial.tokens, "batch": trial.inner.batch_size}
+        {"model": trial.model, "rule": trial.plan.inner.optimizer, "rows": trial.plan.rows}
         | {"loss": future.result()["loss"]}
         for (_, trial), future in futures.items()
-        if trial.update is None and trial.seed == SEEDS[0]
+        if trial.plan.peers == 1 and trial.seed == SEEDS[0]
     ]
-    tables = {f"Efficiency on {TOKENS:,} tokens": rows, "Data-parallel Muon, seed 1": baselines}
+    tables = {f"Efficiency on {TOKENS:,} tokens": rows, "Data-parallel, seed 1": baselines}
     report.publish("quality", tables, args)
     if args.plot:
         small = (row for row in rows if row["model"] == SMALL)
@@ -179,8 +220,7 @@ def main() -> None:
 
 
 def _point(row: Mapping[str, Any]) -> plot.Point:
-    share = row["% of tuned batch"].median
-    return plot.Point(row["case"], row["peers"], row["a peer's MB in all"], share)
+    return plot.Point(row["case"], row["peers"], row["a peer's MB"], row["% of Muon"].median)
 
 
 if __name__ == "__main__":

@@ -6,30 +6,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import product
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
-from transformers import AutoConfig
 
 from benchmarks.incentives import HONEST, RULES
 from benchmarks.incentives_figures import Outcome
 from benchmarks.incentives_swarm import Setup, Swarm, run
 from benchmarks.lab import CPU, Lab
-from benchmarks.report import RESULTS, Cache, parser, publish, ratio
-from node.owner.data.stdlib import prepare_stdlib
+from benchmarks.report import Cache, parser, publish, ratio
 from node.owner.recipes.presets import PRESETS as RECIPES
 from protocol.spec import SPARSE_AUDIT_ROWS, IncentiveSpec
 from protocol.training import receipts
-from protocol.training.config import InnerConfig
+from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.data.batch import Batch
-from protocol.training.data.pages import Corpus
-from protocol.training.data.shards import MANIFEST_FILE, ShardIndex
 from protocol.training.model.causal_lm import fresh_weights, parameters, parse_config
-from protocol.training.model.model_files import load_weights
 from protocol.training.steps import take_gradients
 from protocol.training.trainer import Trainer
 from protocol.update.config import PRESETS, TUNED
@@ -50,32 +43,16 @@ Row = dict[str, Any]
 
 
 class HalfPrecisionTrainer(Trainer):
-    def _try_passes(self, page: Tensor) -> Tensor | None:
+    def _try_passes(self, some: Tensor, page: Tensor) -> Tensor | None:
         with torch.autocast("cpu", torch.bfloat16):
-            return super()._try_passes(page)
+            return super()._try_passes(some, page)
 
 
 class PretrainedLab(Lab):
     """Its miners compute in bfloat16, and its validator in float32."""
 
-    def __init__(self, inner: InnerConfig, seed: int, name: str) -> None:
-        text = RESULTS / "text-for" / name
-        if not (text / MANIFEST_FILE).exists():
-            prepare_stdlib(text, tokenizer=name)
-        folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
-        self.inner = inner
-        self.model = parse_config(AutoConfig.from_pretrained(folder).to_dict())
-        self.first_weights = load_weights(self.model, Path(folder))
-        self.corpus = Corpus(
-            ShardIndex.parse((text / MANIFEST_FILE).read_bytes()),
-            lambda shard: text / shard.file,
-            seed=seed,
-            batch_size=inner.batch_size,
-            sequence_length=inner.sequence_length,
-        )
-
-    def trainer(self, inner: InnerConfig | None = None) -> Trainer:
-        trainer = HalfPrecisionTrainer(self.model, self.inner, CPU)
+    def trainer(self, local: LocalConfig = CPU) -> Trainer:
+        trainer = HalfPrecisionTrainer(self.model, self.inner, local)
         trainer.write_weights(self.first_weights)
         return trainer
 

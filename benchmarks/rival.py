@@ -1,4 +1,4 @@
-"""torchft's DiLoCo on a swarm trial's work: the same model, pages, inner steps and schedule.
+"""torchft's DiLoCo on a trial's work: the same model, pages, Muon steps, fragments and syncs.
 
 Its lighthouse, managers, Gloo all-reduce and outer step are the real ones, with a thread for each
 replica. It binds every interface, so it runs in a network namespace of its own.
@@ -20,7 +20,10 @@ from torch.distributed import TCPStore
 from benchmarks.kernel import KernelTrainer
 from benchmarks.lab import Lab
 from benchmarks.report import RESULTS
+from benchmarks.syncs import deal
 from benchmarks.trials import Trial
+from protocol.training.model.causal_lm import shapes, unflatten
+from protocol.update.fragments import split
 from tests.rig import netns
 
 HOST = "127.0.0.1"
@@ -34,7 +37,7 @@ def lacking() -> str | None:
 
 
 def run(trial: Trial) -> dict[str, float]:
-    """Of `trial.update` only the outer rate and momentum count. Training stops for each sync."""
+    """torchft sends float32, and stops training for each sync: it has no delay to bear."""
     alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     done = subprocess.run(
         [*alone, sys.executable, "-c", f"import {__name__} as rival; rival.serve()"],
@@ -54,17 +57,21 @@ def serve() -> None:
 
     torch.set_num_threads(1)
     trial: Trial = pickle.load(sys.stdin.buffer)
-    lab = Lab(trial.inner, trial.seed, trial.model)
-    lighthouse = LighthouseServer(bind=f"{HOST}:{LIGHTHOUSE_PORT}", min_replicas=trial.peers)
-    trainers = [lab.kernel() for _ in range(trial.peers)]
-    with ThreadPoolExecutor(trial.peers) as threads:
-        first, *others = threads.map(partial(_replica, lab, trial), range(trial.peers), trainers)
+    plan = trial.plan
+    lab = Lab(plan.inner, trial.seed, trial.model)
+    pages = deal(lab, plan)[0].unbind(1)
+    lighthouse = LighthouseServer(bind=f"{HOST}:{LIGHTHOUSE_PORT}", min_replicas=plan.peers)
+    trainers = [lab.kernel(plan.muon_share) for _ in range(plan.peers)]
+    with ThreadPoolExecutor(plan.peers) as threads:
+        first, *others = threads.map(
+            partial(_replica, lab, trial), range(plan.peers), trainers, pages
+        )
     lighthouse.shutdown()
     if not all(torch.allclose(first, other) for other in others):
         raise RuntimeError("torchft's replicas ended with different weights")
     # One float32 copy each way. A ring all-reduce really moves 1.75 times that among 8 peers.
-    moved = first.nbytes * trial.rounds
-    print(json.dumps({"loss": lab.held_out_loss(first), "up": moved, "down": moved}))
+    moved = first.nbytes * plan.outer_steps
+    print(json.dumps({"loss": lab.held_out_loss(first), "bytes": 2 * moved}))
 
 
 class _InnerSteps(torch.optim.Optimizer):
@@ -78,22 +85,26 @@ class _InnerSteps(torch.optim.Optimizer):
         self._trainer.step(page, rate_factor)
 
 
-def _replica(lab: Lab, trial: Trial, number: int, trainer: KernelTrainer) -> Tensor:
+def _replica(lab: Lab, trial: Trial, number: int, trainer: KernelTrainer, pages: Tensor) -> Tensor:
     from torchft import Manager, ProcessGroupGloo
     from torchft.local_sgd import DiLoCo
 
-    assert trial.update
-    model = nn.ParameterList([nn.Parameter(trainer.weights)])
-    inner = _InnerSteps(model, trainer)
-    outer = torch.optim.SGD(
-        model.parameters(), trial.update.outer_rate, trial.update.outer_momentum, nesterov=True
-    )
+    plan, layout = trial.plan, shapes(lab.model)
+    assert plan.sync
+    named = unflatten(trainer.weights, layout)
+    fragments = [nn.ParameterList(map(named.get, names)) for names in split(layout, plan.fragments)]
+    model = nn.ModuleList(fragments)
+    inner, momentum = _InnerSteps(model, trainer), plan.sync.outer_momentum
+    outer = [
+        torch.optim.SGD(each.parameters(), trial.outer_rate, momentum, nesterov=True)
+        for each in fragments
+    ]
     store = TCPStore(HOST, 0, is_master=True, wait_for_workers=False)
     manager = Manager(
         ProcessGroupGloo(),
         load_state_dict=model.load_state_dict,
         state_dict=model.state_dict,
-        min_replica_size=trial.peers,
+        min_replica_size=plan.peers,
         use_async_quorum=False,
         rank=0,
         world_size=1,
@@ -104,13 +115,13 @@ def _replica(lab: Lab, trial: Trial, number: int, trainer: KernelTrainer) -> Ten
         hostname=HOST,
         init_sync=False,
     )
-    with DiLoCo(manager, [model], inner, outer, sync_every=trial.steps):
-        for step in range(trial.rounds * trial.steps):
-            inner.step(
-                lab.page(f"peer-{number}", step), trial.schedule.share(step // trial.steps + 1)
-            )
-    committed = manager.current_step()
+    diloco = DiLoCo(manager, fragments, inner, outer, plan.period, use_bucketization=True)
+    with diloco:
+        for step, page in enumerate(pages):
+            inner.step(page, plan.rate_factor(step))
+    diloco._restore_parameters()  # The global weights, without the last steps' own progress.
+    committed, syncs = manager.current_step(), plan.outer_steps * plan.fragments
     manager.shutdown(wait=False)
-    if committed != trial.rounds:
-        raise RuntimeError(f"torchft committed {committed} of {trial.rounds} rounds")
+    if committed != syncs:
+        raise RuntimeError(f"torchft committed {committed} of {syncs} syncs")
     return trainer.weights

@@ -1,80 +1,65 @@
-"""One training run of the quality benchmark: a swarm, or data-parallel training."""
+"""One training run of the quality benchmark: of fragments that sync in turn, or of whole rounds."""
 
 import math
 from dataclasses import dataclass
 
 from benchmarks.lab import GlobalState, Lab, Member, Miner
-from protocol.training.config import InnerConfig, RateSchedule
+from benchmarks.stacked import StackedMiners
+from benchmarks.syncs import Plan, Swarm, deal
+from protocol.training.config import LocalConfig
+from protocol.training.devices import choose_device
+from protocol.training.model.causal_lm import shapes, unflatten
 from protocol.update.config import UpdateConfig
 
 TOKENS = 3_072_000
+OVERLAP = 0.1
+"""The share of a round's steps that are taken before the last round's result is applied."""
+
+Figures = dict[str, float]
+"""The held-out `loss` at the end, and the `bytes` of one peer's contributions and the results."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """With no `update` it is data-parallel training: one model, and a page is its whole batch."""
-
-    inner: InnerConfig
-    update: UpdateConfig | None = None
-    peers: int = 1
-    steps: int = 1
-    """Inner steps in a round."""
-    overlap: float = 0.1
-    """The share of a round's steps taken before the last round's result is applied."""
-    decay: float = 1.0
-    """The rate falls in a line to zero over this last share of the run."""
+    plan: Plan
     model: str = "146k"
-    budget: int = TOKENS
     seed: int = 0
-
-    @property
-    def rounds(self) -> int:
-        return max(round(self.budget / (self.peers * self.steps * self.inner.page_tokens)), 1)
-
-    @property
-    def tokens(self) -> int:
-        return self.rounds * self.peers * self.steps * self.inner.page_tokens
-
-    @property
-    def schedule(self) -> RateSchedule:
-        """Zero is reached a round after the last, so that no round's tokens are wasted."""
-        falling = round(self.rounds * self.decay)
-        return RateSchedule(0, "linear", falling, 0.0, self.rounds + 1 - falling)
+    update: UpdateConfig | None = None
+    """For `in_rounds`."""
+    outer_rate: float = 1.0
+    """For torchft, which does not lengthen its mean."""
 
 
-def run(trial: Trial) -> dict[str, float]:
-    """The held-out loss at the end; and the bytes of one peer's contributions, and of results."""
-    lab = Lab(trial.inner, trial.seed, trial.model)
-    return _swarm(lab, trial, trial.update) if trial.update else _data_parallel(lab, trial)
+def in_fragments(trial: Trial, device: str = "cpu") -> Figures:
+    """Also data-parallel training, where the plan has no syncs."""
+    plan, chosen = trial.plan, choose_device(device)
+    lab = Lab(plan.inner, trial.seed, trial.model)
+    start = unflatten(lab.first_weights.to(chosen), shapes(lab.model))
+    swarm = Swarm(plan, StackedMiners(lab.model, plan.inner, start, plan.peers))
+    weights = swarm.train(*deal(lab, plan, chosen))
+    loss = lab.held_out_loss(weights, LocalConfig(device))
+    return {"loss": loss, "bytes": swarm.bytes_moved() if plan.sync else 0}
 
 
-def _swarm(lab: Lab, trial: Trial, update: UpdateConfig) -> dict[str, float]:
-    state = GlobalState(lab, update)
-    miners = [Miner(lab, state.rule, f"peer-{n}") for n in range(trial.peers)]
-    sent = reduced = 0
-    for round in range(1, trial.rounds + 1):
-        share, early, weights = trial.schedule.share(round), _early(trial, round), state.weights()
-        roster = []
-        for miner in miners:
-            miner.train(early, share)
-            miner.apply(weights)
-            miner.train(trial.steps - early, share)
+def in_rounds(trial: Trial) -> Figures:
+    """As a run's rounds go: the whole model at once, with error feedback, and one rate in each."""
+    assert trial.update
+    plan, moved = trial.plan, 0.0
+    lab = Lab(plan.inner, trial.seed, trial.model)
+    state = GlobalState(lab, trial.update)
+    miners = [Miner(lab, state.rule, f"peer-{n}") for n in range(plan.peers)]
+    for round, pages in enumerate(deal(lab, plan)[0].split(plan.period)):
+        share, weights, roster = plan.rate_factor(round * plan.period), state.weights(), []
+        steps = OVERLAP * plan.period  # A tenth of 15 steps is 1 and 2 by turns.
+        early = math.floor((round + 1) * steps) - math.floor(round * steps)
+        for miner, own in zip(miners, pages.unbind(1), strict=True):
+            for step, page in enumerate(own):
+                if step == early:
+                    miner.apply(weights)
+                miner.trainer.step(page, share)
             roster.append(Member(miner.contribute()))
         results = state.reduce(roster)
         state.step(results)
-        sent += sum(len(payload) for member in roster for payload in member.payloads)
-        reduced += sum(map(len, results))
-    return {"loss": lab.held_out_loss(state.weights()), "up": sent / trial.peers, "down": reduced}
-
-
-def _early(trial: Trial, round: int) -> int:
-    """A tenth of 15 steps is 1 and 2 by turns."""
-    steps = trial.overlap * trial.steps
-    return math.floor(round * steps) - math.floor((round - 1) * steps)
-
-
-def _data_parallel(lab: Lab, trial: Trial) -> dict[str, float]:
-    trainer, schedule = lab.kernel(), trial.schedule
-    for step in range(trial.rounds):
-        trainer.step(lab.page("peer-0", step), schedule.share(step + 1))
-    return {"loss": lab.held_out_loss(trainer.weights)}
+        sent = sum(len(payload) for member in roster for payload in member.payloads)
+        moved += sent / plan.peers + sum(map(len, results))
+    return {"loss": lab.held_out_loss(state.weights()), "bytes": moved}

@@ -1,7 +1,7 @@
 """The lab's trainer: the product's inner step for a tiny Llama under Muon, written in C.
 
-At the lab's size torch spends most of a step between its kernels, and batching the peers'
-matrices does not change that. A test holds these steps to the product's `Trainer`.
+At the lab's size torch on a CPU spends most of a step between its kernels.
+A test holds these steps to the product's `Trainer`.
 """
 
 import ctypes
@@ -30,11 +30,18 @@ FLAGS = (
 class KernelTrainer:
     """A part of `Trainer`. Trainers share scratch memory, so a step keeps the GIL."""
 
-    def __init__(self, model: PretrainedConfig, inner: InnerConfig, weights: Tensor) -> None:
+    def __init__(
+        self,
+        model: PretrainedConfig,
+        inner: InnerConfig,
+        weights: Tensor,
+        momentum_share: float | None,
+    ) -> None:
         if inner.optimizer != "muon":
             raise ValueError("the kernel has only Muon; use the product's Trainer for AdamW")
         self.weights = weights.clone()
         self._inner = inner
+        self._momentum_share = momentum_share or inner.muon_momentum
         self._moments = torch.zeros_like(weights), torch.zeros_like(weights)
         self._steps = 0
         self._library = _compiled(
@@ -48,12 +55,13 @@ class KernelTrainer:
 
     def step(self, page: Tensor, rate_factor: float) -> None:
         inner, page = self._inner, page.contiguous()
-        settings = (ctypes.c_float * 7)(
+        settings = (ctypes.c_float * 8)(
             inner.learning_rate * rate_factor,
             inner.weight_decay,
             *inner.betas,
             inner.epsilon,
             inner.muon_momentum,
+            self._momentum_share,
             inner.clip_norm or math.inf,
         )
         arrays = (ctypes.c_void_p(t.data_ptr()) for t in (self.weights, *self._moments, page))

@@ -1,7 +1,7 @@
 // A Llama's loss and gradient on one row of tokens.
 // The compiler is given HIDDEN, INNER, LAYERS, HEADS, VOCABULARY and LENGTH.
 // An activation has a row for each feature and a column for each token, so that norms and
-// softmaxes work on 16 tokens at a time.
+// softmaxes work on a vector of tokens at a time.
 
 #include "matrices.h"
 
@@ -102,7 +102,8 @@ INLINE void linear_backward(int outputs, int inputs, const float *w, const float
 }
 
 static void attend(const Layer *w, Saved *s) {
-    const Integers lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    Integers lane;
+    FOR(i, LANES) lane[i] = i;
     normalise(w->attention_norm, &s->before_attention);
     linear(HIDDEN, HIDDEN, w->query, s->before_attention.out, s->query, SET);
     linear(HIDDEN, HIDDEN, w->key, s->before_attention.out, s->key, SET);

@@ -1,11 +1,24 @@
-// Small row-major float32 matrices, in the compiler's portable vectors of 16 lanes.
+// Small row-major float32 matrices, in the compiler's portable vectors.
 // Sizes are multiples of 16 (rows of a product: of 8), and constants once these are inlined.
 
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 
+// gcc splits a vector that is wider than the CPU's into single floats.
+#ifdef __AVX512F__
 #define LANES 16
+#define HALVINGS 4
+#define TILE_VECTORS 4
+#define LOWER 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define UPPER 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#else
+#define LANES 8
+#define HALVINGS 3
+#define TILE_VECTORS 2
+#define LOWER 0, 8, 1, 9, 2, 10, 3, 11
+#define UPPER 4, 12, 5, 13, 6, 14, 7, 15
+#endif
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
 #define FOR(i, count) for (int i = 0; i < (count); i++)
@@ -46,8 +59,8 @@ INLINE void tile(int rows, int vectors, int inner, const float *a, int a_down, i
 INLINE void strided_product(int rows, int inner, int columns, const float *a, int a_down,
                             int a_across, const float *b, float *out, int width, Mode mode) {
     int n = 0;
-    UNROLLED(narrower, 3) {
-        int vectors = 4 >> narrower, height = narrower ? 8 : 4;
+    UNROLLED(narrower, TILE_VECTORS / 2 + 1) {
+        int vectors = TILE_VECTORS >> narrower, height = narrower ? 8 : 4;
         for (; n + vectors * LANES <= columns; n += vectors * LANES)
             for (int m = 0; m < rows; m += height)
                 tile(height, vectors, inner, a + m * a_down, a_down, a_across, b + n,
@@ -67,16 +80,14 @@ INLINE void transposed_product(int rows, int inner, int columns, const float *a,
     strided_product(rows, inner, columns, a, 1, rows, b, out, columns, mode);
 }
 
-// Interleaving a block's upper and lower half four times transposes it.
+// Interleaving a block's upper and lower half, once for each halving of LANES, transposes it.
 static void transpose_block(const float *in, int in_width, float *out, int out_width) {
     Vector rows[LANES], mixed[LANES];
     UNROLLED(i, LANES) rows[i] = *VECTORS(in + i * in_width);
-    UNROLLED(pass, 4) {
+    UNROLLED(pass, HALVINGS) {
         UNROLLED(i, LANES / 2) {
-            mixed[2 * i] = __builtin_shufflevector(rows[i], rows[i + 8],
-                0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-            mixed[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + 8],
-                8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+            mixed[2 * i] = __builtin_shufflevector(rows[i], rows[i + LANES / 2], LOWER);
+            mixed[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + LANES / 2], UPPER);
         }
         UNROLLED(i, LANES) rows[i] = mixed[i];
     }

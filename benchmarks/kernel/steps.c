@@ -4,7 +4,7 @@
 #include "llama.h"
 
 typedef struct {
-    float rate, weight_decay, beta1, beta2, epsilon, muon_momentum, clip_norm;
+    float rate, weight_decay, beta1, beta2, epsilon, muon_momentum, momentum_share, clip_norm;
 } Settings;
 
 // What every parameter's update shares within a step.
@@ -84,7 +84,7 @@ static void muon(Step step, int rows, int columns, float *restrict w, const floa
     FOR(i, count) {
         float scaled = g[i] * step.gradient_scale;
         momentum[i] += (1 - s.muon_momentum) * (scaled - momentum[i]);
-        direction[i] = scaled + s.muon_momentum * (momentum[i] - scaled);
+        direction[i] = scaled + s.momentum_share * (momentum[i] - scaled);
     }
     float shrink = 1 / fmaxf(sqrtf(dot(count, direction, direction)), 1e-12f);
     FOR(i, count) direction[i] *= shrink;

@@ -201,6 +201,13 @@ class RunSpec(StrictModel):
         majority = count // 2 + 1 if count >= 3 else 1
         return max(majority, min(self.quorum or 1, count))
 
+    @field_validator("inner")
+    @classmethod
+    def _rounds_can_run_the_optimizer(cls, inner: InnerConfig) -> InnerConfig:
+        if inner.optimizer == "kron":
+            raise ValueError("rounds do not refresh the factors of kron; choose muon or adamw")
+        return inner
+
     @field_validator("update", mode="before")
     @classmethod
     def _codec_brings_its_defaults(cls, update: object) -> object:

@@ -21,7 +21,8 @@ MAX_RECEIPTS_BYTES = 2**26
 class InnerConfig:
     """The run's inner optimizer and batch: the same for every miner."""
 
-    optimizer: Literal["muon", "adamw"] = "muon"
+    optimizer: Literal["muon", "adamw", "kron"] = "muon"
+    """`kron` is the linear step. A run spec cannot name it: rounds do not refresh its factors."""
     learning_rate: float = 0.012
     betas: tuple[float, float] = (0.9, 0.95)
     epsilon: float = 1e-8
@@ -34,7 +35,7 @@ class InnerConfig:
     muon_momentum: float = 0.95
 
     def __post_init__(self) -> None:
-        _check_choice("optimizer", self.optimizer, ("muon", "adamw"))
+        _check_choice("optimizer", self.optimizer, ("muon", "adamw", "kron"))
         _check_range("learning_rate", self.learning_rate, 1e-12, 1)
         if len(self.betas) != 2:
             raise ValueError(f"betas is {self.betas}; give two numbers, such as [0.9, 0.95]")
@@ -55,6 +56,11 @@ class InnerConfig:
     def page_tokens(self) -> int:
         """Tokens that one inner step predicts."""
         return self.batch_size * self.sequence_length
+
+    @property
+    def has_dropout(self) -> bool:
+        """The linear step must be repeatable, and masks differ between kinds of device."""
+        return self.optimizer != "kron"
 
     @property
     def receipts_bytes(self) -> int:

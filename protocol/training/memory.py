@@ -4,6 +4,7 @@ The activations' sizes are those of a gated transformer under SDPA. A family wit
 needs more, and the trainer's back-off covers that.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from protocol.training.config import MAX_BATCH_SIZE, InnerConfig, LocalConfig
 CHUNK_LOGITS = 2**26
 """The loss holds this many logits at a time."""
 STACK_VALUES = 2**26
-"""Muon stacks equal matrices up to this many values."""
+"""Muon and the linear step stack equal matrices up to this many values."""
+FACTOR_BLOCK = 512
+"""The linear step's factors are cut into diagonal blocks no wider than this."""
 RUNTIME_BYTES = 2**30
 """The CUDA context and its libraries on a GPU; Python and its imports on the host."""
 CPU_PASS_BYTES = 2**30
@@ -115,6 +118,15 @@ def estimate(
         state=(_FLOAT * (2 * size.parameters + moments) + base) // gpus,
         working=working,
     )
+
+
+def factor_blocks(size: int, other_side: int) -> tuple[int, int]:
+    """How many equal blocks one side of a matrix has in its factor, and their width.
+
+    A factor is never more than four times as large as its matrix, so an adapter's stays small.
+    """
+    count = math.ceil(size / min(FACTOR_BLOCK, 4 * other_side))
+    return count, math.ceil(size / count)
 
 
 def cpu_bytes(size: ModelSize, inner: InnerConfig) -> int:

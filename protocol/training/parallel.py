@@ -93,6 +93,10 @@ class ShardedTrainer(InnerTrainer):
             salt=salt,
         )
 
+    def refresh_factors(self, rows: Tensor) -> None:
+        check_page(rows)
+        self._command("refresh_factors", {"page": rows.contiguous()}, shape=rows.shape)
+
     def take_stats(self) -> StepStats:
         return self._rank.tally.take()
 
@@ -146,9 +150,9 @@ def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor])
     """Every rank's side of a command. Only rank 0 has tensors to give or to fill."""
     match command["do"]:
         case "step":
-            page = tensors["page"] if tensors else torch.empty(command["shape"], dtype=torch.long)
-            distributed.broadcast(page, src=0)
-            return rank.step(page, command["rate_factor"], command["salt"])
+            return rank.step(_page(command, tensors), command["rate_factor"], command["salt"])
+        case "refresh_factors":
+            rank.refresh_factors(_page(command, tensors))
         case "read_weights":
             rank.gather(rank.weights, rank.weight_shapes, tensors)
         case "write_weights":
@@ -165,6 +169,12 @@ def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor])
         case unknown:
             raise ValueError(f"rank 0 sent the unknown command {unknown!r}")
     return None
+
+
+def _page(command: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
+    page = tensors["page"] if tensors else torch.empty(command["shape"], dtype=torch.long)
+    distributed.broadcast(page, src=0)
+    return page
 
 
 def _open_rank(opening: Mapping[str, Any]) -> Rank:

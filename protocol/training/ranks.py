@@ -24,7 +24,8 @@ from protocol.training.memory import unsharded_bytes
 from protocol.training.model.causal_lm import Shapes, blank_model, model_size, parameters
 from protocol.training.model.network import Network
 from protocol.training.model.partial_files import read_base
-from protocol.training.optimizers import InnerOptimizer, describe, orthogonalise
+from protocol.training.optimizers import InnerOptimizer, describe
+from protocol.training.sharding import Sharding
 from protocol.training.step_receipts import StepSketcher
 from protocol.training.steps import Tally, take_gradients
 
@@ -44,7 +45,8 @@ class Rank:
         self._index, self._count = distributed.get_rank(), distributed.get_world_size()
         backend = "nccl" if device.type == "cuda" else "gloo"
         self._group = distributed.new_group(backend=backend, timeout=_COLLECTIVE_TIMEOUT)
-        self._network = Network(blank_model(model_config), compile=local.compile).train()
+        self._network = Network(blank_model(model_config), compile=local.compile)
+        self._network.train(inner.has_dropout)
         self._network.checkpointing = local.activation_checkpointing
         self._sketcher = StepSketcher(self._network, device)
         self._shard()
@@ -53,7 +55,7 @@ class Rank:
             rows.copy_(whole[self._index * self._rows_each(len(whole)) :][: len(rows)])
         self._parameters = parameters(self._network.model)
         described = describe(self._network.model, _local)
-        self._optimizer = InnerOptimizer(described, inner, self._orthogonalise)
+        self._optimizer = InnerOptimizer(described, inner, RowSharding(self._group))
         self._micro_batch = local.micro_batch or self._guess_fit(inner)
         self.tally = Tally(device)
         self.weights = {weight.name: weight.values for weight in described}
@@ -69,8 +71,7 @@ class Rank:
     def step(self, page: Tensor, rate_factor: float, salt: str | None) -> Tensor | None:
         try:
             with receipts.sketching(self._network.model, salt) as sketches:
-                loss = self._passes(page.pin_memory() if self._device.type == "cuda" else page)
-            gradients = {k: _local(v) for k, v in take_gradients(self._parameters).items()}
+                loss, gradients = self._passes(page, page)
             made = self._gather_receipts(len(page), sketches, gradients) if salt else None
             squares = torch.stack(torch._foreach_norm([*gradients.values()])).square().sum()
             sums = torch.stack([loss, squares])
@@ -86,10 +87,14 @@ class Rank:
         self.tally.add(page, loss, norm)
         return made
 
+    def refresh_factors(self, rows: Tensor) -> None:
+        """One rank takes each row's pass while the others idle, so factors are one device's."""
+        self._optimizer.refresh_factors(self._passes(row, rows)[1] for row in rows.split(1))
+
     def gather(self, live: Mapping[str, Tensor], shapes: Shapes, out: Mapping[str, Tensor]) -> None:
         for key, rows in live.items():
             if rows.ndim:
-                padded = self._padded(rows[None], shapes[key][0], length=1)[0]
+                padded = _padded(rows[None], 1, self._rows_each(shapes[key][0]))[0]
                 whole = padded.new_empty(self._count, *padded.shape)
                 distributed.all_gather(list(whole), padded, group=self._group)
                 rows = whole.flatten(0, 1)[: shapes[key][0]]
@@ -132,17 +137,18 @@ class Rank:
         distributed.all_reduce(least, distributed.ReduceOp.MIN)
         return int(least)
 
-    def _passes(self, page: Tensor) -> Tensor:
-        """Accumulate the page's gradient, and return this rank's share of its loss."""
+    def _passes(self, some: Tensor, page: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """This rank's share of the loss and of the gradient that some of the page's rows give."""
         loss = torch.zeros((), device=self._device)
-        for span in self._own_rows(len(page)):
-            rows = page[span]
+        some = some.pin_memory() if self._device.type == "cuda" else some
+        for span in self._own_rows(len(some)):
+            rows = some[span]
             # A rank with no rows still has to take part in the pass, with a weight of nothing.
-            given = Batch.of(rows if len(rows) else page[:1], self._device)
+            given = Batch.of(rows if len(rows) else some[:1], self._device)
             share = self._network(given) * loss_share(rows, page)
             (share * self._count).backward()  # FSDP averages over the ranks; we want the sum.
             loss += share.detach()
-        return loss
+        return loss, {k: _local(v) for k, v in take_gradients(self._parameters).items()}
 
     def _own_rows(self, count: int) -> list[slice]:
         """For each pass over a page of so many rows, those that this rank takes."""
@@ -167,28 +173,40 @@ class Rank:
             distributed.all_reduce(shares, group=self._group)
         return receipts.pack(rows, self._sketcher.finish(counts))
 
-    def _orthogonalise(self, stack: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """Trade rows for whole matrices, so that each is orthogonalised once, and trade back."""
-        each = math.ceil(len(stack) / self._count)
-        padded = self._padded(stack, shape[0], each * self._count)
-        theirs = self._trade(padded).unflatten(0, (self._count, each))
-        whole = theirs.transpose(0, 1).flatten(1, 2)
-        whole[:, : shape[0]] = orthogonalise(whole[:, : shape[0]], shape)
-        done = whole.unflatten(1, (self._count, -1)).transpose(0, 1).flatten(0, 1)
-        return self._trade(done)[: len(stack), : stack.shape[1]]
+    def _rows_each(self, whole_rows: int) -> int:
+        return math.ceil(whole_rows / self._count)
+
+
+class RowSharding(Sharding):
+    """Ranks trade their rows of all tensors for some whole tensors, so each is worked on once."""
+
+    def __init__(self, group: distributed.ProcessGroup) -> None:
+        self._group, self._count = group, distributed.get_world_size()
+
+    def share(self, count: int) -> int:
+        return math.ceil(count / self._count)
+
+    def gather(self, stack: Tensor, shape: tuple[int, ...]) -> Tensor:
+        each = self.share(len(stack))
+        padded = _padded(stack, each * self._count, self.share(shape[0]))
+        theirs = torch.unflatten(self._trade(padded), 0, (self._count, each))
+        return theirs.transpose(0, 1).flatten(1, 2)[:, : shape[0]].contiguous()
+
+    def scatter(self, whole: Tensor, like: Tensor) -> Tensor:
+        padded = _padded(whole, len(whole), self.share(whole.shape[1]) * self._count)
+        done = padded.unflatten(1, (self._count, -1)).transpose(0, 1).flatten(0, 1)
+        return self._trade(done)[: len(like), : like.shape[1]]
 
     def _trade(self, sent: Tensor) -> Tensor:
         received = sent.new_empty(sent.shape)
         distributed.all_to_all_single(received, sent.contiguous(), group=self._group)
         return received
 
-    def _padded(self, stack: Tensor, whole_rows: int, length: int) -> Tensor:
-        """The last ranks hold fewer rows than the first, but collectives need equal sizes."""
-        rows = self._rows_each(whole_rows) - stack.shape[1]
-        return functional.pad(stack, (*(0, 0) * (stack.ndim - 2), 0, rows, 0, length - len(stack)))
 
-    def _rows_each(self, whole_rows: int) -> int:
-        return math.ceil(whole_rows / self._count)
+def _padded(stack: Tensor, length: int, rows: int) -> Tensor:
+    """The last ranks hold fewer rows than the first, but collectives need equal sizes."""
+    spare = (0, rows - stack.shape[1], 0, length - len(stack))
+    return functional.pad(stack, (*(0, 0) * (stack.ndim - 2), *spare))
 
 
 def _local(tensor: Tensor) -> Tensor:

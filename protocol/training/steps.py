@@ -78,6 +78,12 @@ class InnerTrainer(LocalModel, Protocol):
         With a salt, it returns the page's receipts, as bytes on the device.
         """
 
+    def refresh_factors(self, rows: Tensor) -> None:
+        """Measure the linear step's factors on these public rows, a pass for each.
+
+        The weights must be the public ones for the time. They and the momentum do not change.
+        """
+
 
 class Tally:
     """Sums up steps on the device, so that no step has to wait for its own loss."""

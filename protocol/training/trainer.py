@@ -50,10 +50,12 @@ class Trainer(InnerTrainer):
         self._flat = place_flat(model, self.device)
         self._parameters = parameters(model)
         try:
-            self.network = Network(model, compile=local.compile).train()
-            self._optimizer = InnerOptimizer(describe(model), inner)
+            self.network = Network(model, compile=local.compile).train(inner.has_dropout)
+            self.optimizer = InnerOptimizer(described := describe(model), inner)
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
+        self.weights = {weight.name: weight.values for weight in described}
+        """The live tensors, on the device."""
         self.network.checkpointing = local.activation_checkpointing
         fit = local.micro_batch or devices.guess_micro_batch(
             self.device,
@@ -71,7 +73,7 @@ class Trainer(InnerTrainer):
     def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> Tensor | None:
         check_page(page)
         with receipts.sketching(self.network.model, salt) as sketches:
-            while (loss := self._try_passes(page)) is None:
+            while (loss := self._try_passes(page, page)) is None:
                 self._back_off()
                 sketches.clear()
         gradients = take_gradients(self._parameters)
@@ -79,11 +81,24 @@ class Trainer(InnerTrainer):
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*gradients.values()])))
         self._await_snapshot()
         try:
-            self._optimizer.step(gradients, norm, rate_factor)
+            self.optimizer.step(gradients, norm, rate_factor)
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
         self._tally.add(page, loss, norm)
         return made
+
+    def refresh_factors(self, rows: Tensor) -> None:
+        check_page(rows)
+
+        def gradients(row: Tensor) -> dict[str, Tensor]:
+            while self._try_passes(row, rows) is None:
+                self._back_off()
+            return take_gradients(self._parameters)
+
+        try:
+            self.optimizer.refresh_factors(map(gradients, rows.split(1)))
+        except torch.OutOfMemoryError as error:
+            raise devices.out_of_memory(self.device) from error
 
     def take_stats(self) -> StepStats:
         return self._tally.take()
@@ -116,29 +131,29 @@ class Trainer(InnerTrainer):
             self._flat[piece].add_(flat_delta[piece].to(self.device))
 
     def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        live = self._optimizer.state()
+        live = self.optimizer.state()
         if spare:
             return {key: spare[key].copy_(value) for key, value in live.items()}
         return {key: value.to("cpu", copy=True) for key, value in live.items()}
 
     def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
-        live = self._optimizer.state()
+        live = self.optimizer.state()
         check_optimizer_state(state, {key: tuple(value.shape) for key, value in live.items()})
         for key, value in live.items():
             value.copy_(state[key])
 
     def reset_optimizer(self) -> None:
-        for value in self._optimizer.state().values():
+        for value in self.optimizer.state().values():
             value.zero_()
 
     def close(self) -> None:
         self._copier.shutdown()
 
-    def _try_passes(self, page: Tensor) -> Tensor | None:
-        """Accumulate the page's gradient and return its loss; none if memory ran out."""
+    def _try_passes(self, some: Tensor, page: Tensor) -> Tensor | None:
+        """Accumulate some rows' share of the page's gradient and loss; none if memory ran out."""
         loss = torch.zeros((), device=self.device)
         try:
-            for rows in page.tensor_split(math.ceil(len(page) / self.micro_batch)):
+            for rows in some.tensor_split(math.ceil(len(some) / self.micro_batch)):
                 share = self.network(Batch.of(rows, self.device)) * loss_share(rows, page)
                 share.backward()
                 loss += share.detach()

@@ -34,6 +34,7 @@ class Kind(IntEnum):
     DENSE = 1
     SPARSE = 2
     PIECE = 3
+    ROWS = 4
 
 
 def header(kind: Kind, bits: int, count: int) -> bytes:

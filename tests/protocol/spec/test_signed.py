@@ -26,6 +26,7 @@ def test_what_a_launch_signs_reads_back(update):
     [
         ("seed: 0", "seed: 0\nseed: 1", "twice"),
         ("seed: 0", "seed: 010", "spelled"),
+        ("optimizer: muon", "optimizer: kron", "choose muon or adamw"),
         ("1.0e-08", "1e-08", "spelled"),
         ("sharding: false", "sharding: no", "spelled"),
         ("seed: 0", "<<: {seed: 1}", "spelled"),

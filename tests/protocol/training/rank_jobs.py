@@ -25,6 +25,7 @@ def exercise(trainer, family):
     seen = {"snapshot": start * 0}
     trainer.write_weights(start)
     seen["written"] = tiny.read(trainer, family)
+    trainer.refresh_factors(pages[3])
     seen["receipts"] = trainer.step(pages[0], 1.0, "salt")
     wait = trainer.snapshot_weights(seen["snapshot"])
     trainer.step(pages[1], 0.5)

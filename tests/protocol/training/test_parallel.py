@@ -65,6 +65,8 @@ def assert_like_one_process(file, family, optimizer):
         (2, "llama", "adamw", {}),
         (2, "llama-tied", "muon", {"micro_batch": 2, "activation_checkpointing": True}),
         (3, "gpt-neo", "muon", {"micro_batch": 1}),
+        (2, "llama-tied", "kron", {"micro_batch": 2}),
+        (2, "experts", "kron", {}),
     ],
 )
 def test_ranks_over_gloo_train_like_one_process(tmp_path, ranks, family, optimizer, local):

@@ -1,0 +1,92 @@
+"""Repeating a stretch of a miner's work from public things, and scoring what it sent.
+
+Under the linear step a contribution depends only on the rows, the rates, the factors, the public
+weights after each sync, and the steps at which the miner sent and applied each fragment. A replay
+lacks the miner's momentum and its progress since each fragment's last sync, so it starts early with
+neither. The progress is replaced within one outer step, and the momentum is forgotten within
+`BURN_IN` steps.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from protocol.training.linear_step import MOMENTUM
+from protocol.training.trainer import Trainer
+from protocol.update.fragments import Progress, Tensors
+from protocol.update.rounding import Bits, rounded
+
+BURN_IN = math.ceil(math.log(0.01) / math.log(MOMENTUM))
+"""Steps after which a hundredth of the momentum that the replay lacked is left."""
+
+
+@dataclass(frozen=True)
+class Step:
+    page: Tensor
+    rate_factor: float
+
+
+@dataclass(frozen=True)
+class Refresh:
+    """The factors' roots from here on, as `InnerOptimizer.roots` lists them; ours will do."""
+
+    roots: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class Send:
+    """The miner sends its progress on one fragment's tensors."""
+
+    names: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Apply:
+    """The miner moves one fragment to the public weights that a sync gave."""
+
+    weights: Tensors
+
+
+Event = Step | Refresh | Send | Apply
+
+
+def replay(
+    trainer: Trainer, start: Tensors, events: Iterable[Event]
+) -> Iterator[dict[str, Tensor]]:
+    """For each `Send`, the unrounded contribution. Those of the first `BURN_IN` steps are off,
+    unless the run itself began there.
+
+    `start` is the public weights before the first event, which is a `Refresh`. The trainer is only
+    room to work in: nothing that it held before has any effect.
+    """
+    for name, values in trainer.weights.items():
+        values.copy_(start[name])
+    trainer.reset_optimizer()
+    progress = Progress(trainer.weights)
+    for event in events:
+        match event:
+            case Step(page, rate_factor):
+                trainer.step(page, rate_factor)
+            case Refresh(roots):
+                for ours, given in zip(trainer.optimizer.roots(), roots, strict=True):
+                    ours.copy_(given)
+            case Send(names):
+                yield progress.send(names)
+            case Apply(weights):
+                progress.apply(weights)
+
+
+def score(received: Tensors, replayed: Tensors, bits: Bits) -> float:
+    """1 less half the squared distance from the replay, rounded alike, in its own lengths.
+
+    For equal lengths that is their cosine, but a wrong length counts too. Nothing scores above the
+    honest contribution itself, however it is rounded. `received` may be a sample of the tensors.
+    """
+    distance = length = 0.0
+    for name, values in received.items():
+        due = rounded(replayed[name], tuple(values.shape), bits)
+        distance += float((values - due).square().sum())
+        length += float(due.square().sum())
+    return 1 - distance / (2 * length) if length else float(distance == 0)
