@@ -10,6 +10,7 @@ from statistics import median
 
 from protocol.base.errors import InvalidError
 from protocol.base.reasons import Code
+from protocol.dealing import is_dealt, next_table, rows_read
 from protocol.messages import Manifest, Member, Seal
 from protocol.messages.reduction import check_parts, open_manifest
 from protocol.run import Round, Run
@@ -47,6 +48,21 @@ def check_manifest(
     ):
         raise InvalidError("inner_step and tokens do not add up to its page_counts")
     _check_receipts(run, manifest)
+    _check_rows(run, base, manifest)
+
+
+def _check_rows(run: Run, base: Seal, manifest: Manifest) -> None:
+    blocks, uid, rows = manifest.block_list, manifest.uid, manifest.rows
+    if not run.spec.data.rows:
+        if manifest.model_fields_set & {"uid", "rows"}:
+            raise InvalidError("the manifest names rows, and this run deals none")
+        return
+    if uid is None or rows is None or len(rows) != len(blocks):
+        raise InvalidError("the manifest must name its UID, and the rows of each block")
+    read = (pages * run.spec.inner.batch_size for pages in manifest.page_counts)
+    claims = dict(zip(blocks, zip(read, rows, strict=True), strict=True))
+    if not is_dealt(run, base, manifest.round, uid, claims):
+        raise InvalidError(f"the manifest's rows are not the next ones of UID {uid}'s hand")
 
 
 def _check_receipts(run: Run, manifest: Manifest) -> None:
@@ -83,6 +99,20 @@ def check_seal(
                 f"{member.hotkey} has a merge weight of {member.weight:.4g}, and its claim calls "
                 f"for {due:.4g}"
             )
+    _check_table(run, base, seal)
+
+
+def _check_table(run: Run, base: Seal | None, seal: Seal) -> None:
+    uids = {member.uid for member in seal.roster} - {None}
+    if len(uids) != (len(seal.roster) if run.spec.data.rows else 0):
+        raise InvalidError("its members' UIDs do not fit the way in which the run deals rows")
+    if base is None:
+        return
+    if (seal.last_table, seal.table) != (
+        base.table,
+        next_table(run, base, seal.round, seal.roster),
+    ):
+        raise InvalidError("its table of hands does not follow from the last seal and its roster")
 
 
 def _check_slot(run: Run, seal: Seal) -> None:
@@ -129,3 +159,5 @@ def _check_member(
             f"{member.hotkey} claimed {manifest.tokens:,} tokens, and the seal says "
             f"{member.tokens:,}"
         )
+    if (manifest.uid, rows_read(manifest)) != (member.uid, member.rows):
+        raise InvalidError(f"the seal gives {member.hotkey} other rows than its manifest does")

@@ -16,10 +16,12 @@ from torch import Tensor
 from node.miner import state_file
 from node.miner.inner_loop import Claims, LocalWork
 from node.miner.migration import migrate
+from node.miner.own_hand import OwnHand, rows_by_block
 from node.miner.receipt_book import ReceiptBook
 from node.miner.saver import Saver
 from node.miner.training_thread import TrainingThread
 from protocol.base.errors import InvalidError, NotFoundError
+from protocol.dealing import next_rows
 from protocol.messages import Anchor, BlobRef, Manifest, Seal, Signed, Signer, open_signed
 from protocol.messages.parts import wrap_part
 from protocol.messages.reduction import payload_of
@@ -28,11 +30,14 @@ from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.state.journal import Journal
+from protocol.training.data.stretches import Stretches
 from protocol.training.steps import StepStats
 from protocol.training.trainer import Trainer
 from protocol.update.feedback import ErrorFeedback
 
 log = logging.getLogger(__name__)
+
+RowsRead = dict[int, Stretches]
 
 
 class Contributor:
@@ -58,6 +63,7 @@ class Contributor:
         self._rule, self._store = state.rule, state.store
         self.inner_loop = inner_loop
         inner_loop.book = ReceiptBook.of(run.spec, self._me)
+        self.hand = OwnHand(run, self._me, view, state, inner_loop)
         self.thread = thread
         self.feedback = ErrorFeedback(self._rule, _gpu_of(inner_loop))
         self.pending: Signed[Manifest] | None = None
@@ -97,7 +103,9 @@ class Contributor:
 
     async def begin(self, number: int) -> None:
         """Train for that round from now on."""
-        await self.thread.between_steps(await self._beginning(number))
+        begin = await self._beginning(number)
+        announced = rows_by_block(self.pending.message) if self.pending else {}
+        await self.thread.between_steps(lambda: begin(announced))
 
     async def contribute(self, round: Round) -> Signed[Manifest] | None:
         """Cut off the progress so far and train on. None if there is nothing to announce."""
@@ -106,15 +114,16 @@ class Contributor:
         inner_loop, local = self.inner_loop, self._scratch
         begin = await self._beginning(round.number + 1)
 
-        def cut() -> tuple[Claims, bytes, StepStats, Callable[[], None]]:
+        def cut() -> tuple[Claims, RowsRead, bytes, StepStats, Callable[[], None]]:
             (claims, receipts), trainer = inner_loop.take_claims(), inner_loop.trainer
             self._digests = dict(inner_loop.digests)
-            begin()
+            rows = self.hand.read(claims)
+            begin(rows)
             copied = trainer.snapshot_weights(local)
-            return claims, receipts, inner_loop.take_stats(), copied
+            return claims, rows, receipts, inner_loop.take_stats(), copied
 
         with self._change():
-            claims, receipts, stats, copied = await self.thread.between_steps(cut)
+            claims, rows, receipts, stats, copied = await self.thread.between_steps(cut)
             await asyncio.to_thread(copied)
             if not claims:
                 return None
@@ -128,7 +137,7 @@ class Contributor:
                 await asyncio.to_thread(self._give_back_payloads, payloads)
                 await self.thread.between_steps(lambda: inner_loop.return_claims(claims, receipts))
                 raise
-            manifest = self.describe(round, claims, parts, receipts, stats)
+            manifest = self.describe(round, claims, rows, parts, receipts, stats)
             self._set_pending(self._signer.sign(manifest))
         self._journal.note_training(
             manifest.tokens, stats.loss if stats.steps > stats.skipped else None
@@ -144,11 +153,12 @@ class Contributor:
         self,
         round: Round,
         claims: Claims,
+        rows: RowsRead,
         parts: Sequence[BlobRef],
         receipts: bytes,
         stats: StepStats,
     ) -> Manifest:
-        run, steps = self._run, sum(claims.values())
+        run, steps, uid = self._run, sum(claims.values()), self.hand.uid
         return Manifest(
             run=run.id,
             hotkey=self._me,
@@ -161,6 +171,8 @@ class Contributor:
             parts=tuple(parts),
             grad_norm=stats.grad_norm if stats.steps and math.isfinite(stats.grad_norm) else None,
             receipts=BlobRef.of(receipts) if receipts else None,
+            uid=uid,
+            rows=None if uid is None else tuple(rows.values()),
         )
 
     async def apply(self) -> None:
@@ -178,6 +190,7 @@ class Contributor:
                     await self.begin(self._run.round_at(self._clock.block) + 1)
                 await self._rebase(self._state.head.message)
                 self.base = self._state.applied
+                await self._keep_to_our_hand()
 
     async def save(self) -> None:
         """What matters most comes first, in case we are not given the time for all of it."""
@@ -194,7 +207,12 @@ class Contributor:
 
         claims, receipts, digests = await self.thread.between_steps(copy)
         notes = state_file.Notes(
-            cut=self._saver.cut, base=self.base, claims=claims, receipts=receipts, digests=digests
+            cut=self._saver.cut,
+            base=self.base,
+            claims=claims,
+            receipts=receipts,
+            digests=digests,
+            dealt=self.inner_loop.dealt,
         )
         await self._saver.save_progress(notes, self._scratch, self.feedback.ref)
         self._optimizer_copy = await self.thread.between_steps(
@@ -220,13 +238,34 @@ class Contributor:
             raise
         self._changing = False
 
-    async def _beginning(self, number: int) -> Callable[[], None]:
-        run, block = self._run, self._clock.block
+    async def _beginning(self, number: int) -> Callable[[RowsRead], None]:
+        """For the training thread, which gives it the rows of our unsealed manifest."""
+        run, block, inner_loop = self._run, self._clock.block, self.inner_loop
         if run.is_idle(number):
-            return self.inner_loop.pause
+            return lambda _: inner_loop.pause()
         block_hash = await self._clock.hash_of(block)
-        rate_factor = run.rate_factor(number)
-        return lambda: self.inner_loop.begin(block, block_hash, rate_factor)
+        rate_factor, hand = run.rate_factor(number), self.hand.at(block)
+
+        def begin(announced: RowsRead) -> None:
+            spent = (*announced.values(), *self.hand.read(inner_loop.claims).values())
+            inner_loop.begin(block, block_hash, rate_factor, next_rows(hand, sum(spent, ())))
+
+        return begin
+
+    async def _keep_to_our_hand(self) -> None:
+        """We may have begun by a table that is rounds old, or have lost our last manifest."""
+        if self.hand.is_followed():
+            return
+        inner_loop, was_training = self.inner_loop, self.inner_loop.is_training
+        log.info("our steps since the boundary were not on our next rows, so we claim none")
+
+        def stop() -> None:
+            inner_loop.pause()
+            inner_loop.disclaim()
+
+        await self.thread.between_steps(stop)
+        if was_training:
+            await self.begin(self._run.round_at(self._clock.block) + 1)
 
     async def _drop_void_work(self) -> None:
         """After a rollback, nothing that was made on the void rounds may reach the run."""
@@ -249,6 +288,7 @@ class Contributor:
         if state.was_skipped(manifest.round):
             await asyncio.to_thread(self._give_back, manifest)
             claims = dict(zip(manifest.block_list, manifest.page_counts, strict=True))
+            self.inner_loop.dealt = rows_by_block(manifest) | self.inner_loop.dealt
             with suppress(NotFoundError):  # without their receipts, they would count as false
                 ref, inner_loop = manifest.receipts, self.inner_loop
                 receipts = await self._store.read(ref.digest) if ref else b""
@@ -312,7 +352,7 @@ class Contributor:
 
     def _count(self, notes: state_file.Notes) -> None:
         self.inner_loop.return_claims(notes.claims, notes.receipts)
-        self.inner_loop.digests = dict(notes.digests)
+        self.inner_loop.digests, self.inner_loop.dealt = dict(notes.digests), dict(notes.dealt)
 
     def _set_pending(self, manifest: Signed[Manifest]) -> None:
         self.pending = manifest

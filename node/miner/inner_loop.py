@@ -10,6 +10,7 @@ from protocol.base.errors import UnavailableError
 from protocol.base.signing import digest_of
 from protocol.messages import MAX_BLOCK_LIST
 from protocol.training.data.pages import PageStream
+from protocol.training.data.stretches import Stretches
 from protocol.training.steps import NO_STEPS, InnerTrainer, LocalModel, StepStats
 
 log = logging.getLogger(__name__)
@@ -28,14 +29,18 @@ class LocalWork:
         self.claims: Claims = {}
         self.digests: dict[int, str] = {}
         """For each block, the `chain_pages` of its pages, against which a rebuild is checked."""
+        self.dealt: dict[int, Stretches] = {}
+        """For each block, the rows that its pages take in turn."""
         self.book: ReceiptBook | None = None
         """Set where the run has receipts."""
         self.steps = 0
         self._block: int | None = None
         self._round_stats = self._recent_stats = NO_STEPS
 
-    def begin(self, block: int, block_hash: str, rate_factor: float) -> None:
+    def begin(self, block: int, block_hash: str, rate_factor: float, rows: Stretches = ()) -> None:
         self._block = block
+        if block not in self.claims:
+            self.dealt[block] = rows
 
     def step(self) -> bool:
         """Whether there was a step for us to take."""
@@ -51,6 +56,11 @@ class LocalWork:
     @property
     def is_training(self) -> bool:
         return self._block is not None
+
+    @property
+    def block(self) -> int | None:
+        """The one whose pages it is training on."""
+        return self._block
 
     def is_seeded_before(self, block: int) -> bool:
         return self._block is not None and self._block < block
@@ -101,6 +111,7 @@ class LocalWork:
     def drop_claims_before(self, block: int) -> None:
         self.claims = {seed: pages for seed, pages in self.claims.items() if seed >= block}
         self.digests = {seed: digest for seed, digest in self.digests.items() if seed >= block}
+        self.dealt = {seed: rows for seed, rows in self.dealt.items() if seed >= block}
 
     def close(self) -> None:
         self.trainer.close()
@@ -118,16 +129,16 @@ class InnerLoop(LocalWork):
         self._salt: str | None = None
         self._rate_factor = 0.0
 
-    def begin(self, block: int, block_hash: str, rate_factor: float) -> None:
-        super().begin(block, block_hash, rate_factor)
+    def begin(self, block: int, block_hash: str, rate_factor: float, rows: Stretches = ()) -> None:
+        super().begin(block, block_hash, rate_factor, rows)
         self._block_hash, self._rate_factor = block_hash, rate_factor
         self._salt = self.book.salt(block_hash) if self.book else None
-        self.pages.reseed(block, block_hash, self.claims.get(block, 0))
+        self._reseed(block)
 
     def disclaim(self) -> None:
         super().disclaim()
         if self._block is not None:
-            self.pages.reseed(self._block, self._block_hash)
+            self._reseed(self._block)
 
     def step(self) -> bool:
         if self._block is None:
@@ -152,6 +163,10 @@ class InnerLoop(LocalWork):
     def close(self) -> None:
         self.pages.close()
         super().close()
+
+    def _reseed(self, block: int) -> None:
+        start, rows = self.claims.get(block, 0), self.dealt.get(block, ())
+        self.pages.reseed(block, self._block_hash, start, rows)
 
     def _train(self, page: Tensor) -> Tensor | None:
         return self.trainer.step(page, self._rate_factor, self._salt)

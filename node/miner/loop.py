@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import LocalWork
+from node.miner.own_hand import rows_by_block
 from node.miner.progress import ProgressLog
 from node.miner.publishing import MinerPublisher
 from node.miner.training_thread import TrainingThread
@@ -139,8 +140,7 @@ class Miner:
 
     async def _publish_claims(self, manifest: Signed[Manifest] | None) -> None:
         if manifest:
-            message = manifest.message
-            await self._publish(dict(zip(message.block_list, message.page_counts, strict=True)))
+            await self._publish(manifest.message)
 
     async def _put_in_dht(self, round: Round, manifest: Signed[Manifest]) -> None:
         peer = self.peer
@@ -176,25 +176,30 @@ class Miner:
         await self.contributor.save()
         self._save_blocks = self.peer.clock.block - began
 
-    async def _publish(self, claims: Mapping[int, int] | None) -> None:
+    async def _publish(self, manifest: Manifest | None) -> None:
         """With the claims of the manifest just announced, or else of the steps since."""
         inner_loop = self.contributor.inner_loop
         weights = torch.empty(self.peer.rule.layout.size) if self._publish_weights else None
 
         def look() -> tuple[dict[int, int], dict[int, str]]:
-            if claims is None and weights is not None:
+            if manifest is None and weights is not None:
                 inner_loop.trainer.read_weights(weights)
-            return dict(claims or inner_loop.claims), dict(inner_loop.digests)
+            return dict(inner_loop.claims), dict(inner_loop.digests)
 
-        seen, digests = await self.contributor.thread.between_steps(look)
-        if claims is not None and weights is not None:
+        claims, digests = await self.contributor.thread.between_steps(look)
+        rows = self.contributor.hand.read(claims)
+        if manifest:
+            claims = dict(zip(manifest.block_list, manifest.page_counts, strict=True))
+            rows = rows_by_block(manifest)
+        if manifest and weights is not None:
             await asyncio.to_thread(weights.copy_, self.contributor.feedback.ref)
-        self.publisher.publish(self.peer.state.head.message.round, seen, digests, weights)
+        self.publisher.publish(self.peer.state.head.message.round, claims, digests, rows, weights)
 
     async def _fetch_shards(self) -> None:
         peer, corpus = self.peer, self._shards.corpus
         blocks = (peer.clock.block + ahead * peer.run.spec.blocks_per_round for ahead in range(3))
-        needed = (shard for block in blocks for shard in corpus.shards_for(peer.me, block))
+        coming = self.contributor.hand.coming
+        needed = (each for at in blocks for each in corpus.shards_for(peer.me, at, coming(at)))
         await self._shards.keep_ready(dict.fromkeys(needed))
 
     def _log(

@@ -22,6 +22,7 @@ from protocol.state.chain_view import REFRESH_BLOCKS, ChainView
 from protocol.state.checkpoint import CONFIG, encode_config, write_weights
 from protocol.state.clock import Clock
 from protocol.state.own_repo import OwnRepo
+from protocol.training.data.stretches import Stretches
 from protocol.training.model.model_files import hub_config
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class _Progress:
     """The last that we applied."""
     claims: Mapping[int, int]
     digests: Mapping[int, str]
+    rows: Mapping[int, Stretches]
     weights: Tensor | None
 
 
@@ -73,9 +75,10 @@ class MinerPublisher:
         round: int,
         claims: Mapping[int, int],
         digests: Mapping[int, str],
+        rows: Mapping[int, Stretches],
         weights: Tensor | None,
     ) -> None:
-        self._progress = _Progress(round, claims, digests, weights)
+        self._progress = _Progress(round, claims, digests, rows, weights)
         self._job.request()
 
     async def _publish(self) -> None:
@@ -99,6 +102,7 @@ class MinerPublisher:
                     "hotkey": self._me,
                     "run": self._run.repo,
                     "page_digests": [progress.digests.get(block) for block in claims],
+                    "rows": [progress.rows.get(block, ()) for block in claims],
                 },
             )
         }

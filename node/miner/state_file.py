@@ -19,6 +19,7 @@ from torch import Tensor
 
 from node.miner import tensor_files
 from protocol.messages import Anchor
+from protocol.training.data.stretches import Stretches
 
 CUT = "miner.safetensors"
 PROGRESS = "progress-miner.safetensors"
@@ -37,6 +38,8 @@ class Notes(BaseModel):
     receipts: bytes = b""
     """Those of `claims`."""
     digests: dict[int, str]
+    dealt: dict[int, Stretches] = {}
+    """For each block of `claims`, its rows."""
     pending: str | None = None
     """The signed manifest of a contribution whose round had not been applied."""
 

@@ -17,7 +17,7 @@ from protocol.base.errors import NotFoundError, OperatorError
 from protocol.base.files import replacing
 from protocol.base.interfaces import Hub
 from protocol.base.schema import Number, RepoId, Ss58, first_problem
-from protocol.messages import MAX_BLOCK_LIST
+from protocol.messages import MAX_BLOCK_LIST, Rows
 from protocol.state.checkpoint import CONFIG
 from protocol.state.shard_cache import open_corpus
 from protocol.training.data.pages import Corpus
@@ -30,6 +30,7 @@ class _Author(BaseModel):
     hotkey: Ss58
     run: RepoId
     page_digests: list[str | None]
+    rows: list[Rows] = []
 
 
 class _Config(BaseModel):
@@ -77,8 +78,10 @@ async def _read_config(hub: Hub, source: str) -> _Config:
         config = _Config.model_validate_json(data)
     except ValidationError as error:
         raise OperatorError(f"{source} is not a miner's config ({first_problem(error)})") from None
-    digests = config.swarm_miner.page_digests
-    if not len(config.block_list) == len(config.page_counts) == len(digests):
+    miner = config.swarm_miner
+    miner.rows = miner.rows or [() for _ in config.block_list]
+    blocks = len(config.block_list)
+    if not blocks == len(config.page_counts) == len(miner.page_digests) == len(miner.rows):
         raise OperatorError(f"{source} is not a miner's config (its lists differ in length)")
     return config
 
@@ -88,11 +91,13 @@ def _rebuild(
 ) -> dict[str, Tensor]:
     """By block: [pages, batch_size, sequence_length + 1]."""
     miner, batches = config.swarm_miner, {}
-    claims = zip(config.block_list, hashes, config.page_counts, miner.page_digests, strict=True)
-    for block, block_hash, count, published in claims:
+    claims = zip(
+        config.block_list, hashes, config.page_counts, miner.page_digests, miner.rows, strict=True
+    )
+    for block, block_hash, count, published, rows in claims:
         digest, pages = "", []
         for counter in range(count):
-            page = corpus.page(miner.hotkey, block, block_hash, counter)
+            page = corpus.page(miner.hotkey, block, block_hash, counter, rows)
             digest = chain_pages(digest, page)
             pages += [page] if keep else []
         if digest != published:

@@ -21,6 +21,7 @@ class StrictModel(BaseModel):
 
 
 Number = Annotated[int, Field(ge=0, lt=2**32)]
+DeckRows = Annotated[int, Field(ge=1, le=2**46)]
 Amount = Annotated[float, Field(ge=0)]
 
 

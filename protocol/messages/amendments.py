@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from protocol.base.schema import Digest, Number, RepoId, Ss58, StrictModel, later_key
+from protocol.base.schema import DeckRows, Digest, Number, RepoId, Ss58, StrictModel, later_key
 from protocol.messages.envelope import Message
 from protocol.messages.seal import Anchor
 from protocol.spec import MAX_COORDINATORS, MAX_SEATS
@@ -21,6 +21,7 @@ class NewData(StrictModel):
     repo: RepoId
     manifest: Digest
     chunks: Digest
+    rows: DeckRows | None = later_key()
 
 
 class Amendment(StrictModel):

@@ -1,9 +1,9 @@
 """A round's two signed messages: each miner's manifest, and the coordinator's seal."""
 
 from functools import cached_property
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from protocol.base.schema import (
     Amount,
@@ -24,10 +24,25 @@ from protocol.messages.envelope import (
     derived_code,
 )
 from protocol.spec import MAX_SEATS
+from protocol.training.data.stretches import Stretch
 
 MAX_PARTS = 1024
 MAX_BLOCK_LIST = 64
 MAX_UIDS = 4096
+MAX_STRETCHES = 32
+"""Of one claim or hand. With `MAX_FREE`, it keeps a seal of 256 members within its limit."""
+MAX_FREE = 1024
+
+
+def _rising(stretch: Stretch) -> Stretch:
+    if not 0 <= stretch[0] < stretch[1] < 2**60:
+        raise ValueError("a stretch of rows is empty or out of range")
+    return stretch
+
+
+_Stretch = Annotated[Stretch, AfterValidator(_rising)]
+Rows = Annotated[tuple[_Stretch, ...], Field(max_length=MAX_STRETCHES)]
+Uid = Annotated[int, Field(ge=0, lt=2**16)]
 
 
 class Anchor(StrictModel):
@@ -53,6 +68,9 @@ class Manifest(Message):
     """For the training log only; nothing is decided by it."""
     receipts: BlobRef | None = later_key()
     """Where the run has them: each claimed row's receipt, in the order of `block_list`."""
+    uid: Uid | None = later_key()
+    rows: Annotated[tuple[Rows, ...], Field(max_length=MAX_BLOCK_LIST)] | None = later_key()
+    """Where the run deals its rows: for each block, those of that UID's hand that were read."""
 
     @property
     def blobs(self) -> tuple[BlobRef, ...]:
@@ -66,6 +84,25 @@ class Member(StrictModel):
     tokens: int = Field(ge=1, lt=2**53)
     weight: float = Field(gt=0)
     clip: float = Field(ge=0, le=1)
+    uid: Uid | None = later_key()
+    rows: Rows | None = later_key()
+    """Both are its manifest's, so that a peer with no manifests can check the table."""
+
+
+class Hand(StrictModel):
+    uid: Uid
+    rows: Rows
+
+
+class Table(StrictModel):
+    """The rows that have not been trained on: see `protocol.dealing`."""
+
+    origin: int = Field(ge=0, lt=2**60)
+    """The first position of the corpus that it deals."""
+    uids: int = Field(ge=1, le=2**16)
+    """One more than the highest UID that has been merged."""
+    free: tuple[_Stretch, ...] = Field(max_length=MAX_FREE)
+    hands: tuple[Hand, ...] = Field(max_length=MAX_SEATS)
 
 
 class Rejection(StrictModel):
@@ -99,6 +136,9 @@ class Seal(ExplainedMessage):
     reduced: tuple[BlobRef, ...] = Field((), max_length=MAX_PARTS)
     pieces: tuple[Digest, ...] = Field(min_length=1, max_length=MAX_PARTS)
     """For each part, the digest of its weights and outer momentum after this round."""
+    table: Table | None = later_key()
+    last_table: Table | None = later_key()
+    """The previous seal's, by which miners began the next round."""
 
     @model_validator(mode="after")
     def _hangs_together(self) -> Self:

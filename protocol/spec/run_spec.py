@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from protocol.base.schema import Digest, RepoId, Ss58, StrictModel
+from protocol.base.schema import DeckRows, Digest, RepoId, Ss58, StrictModel, later_key
 from protocol.spec.deadlines import Deadlines
 from protocol.training.config import InnerConfig, RateSchedule
 from protocol.training.trainable import MAX_PATTERNS, BaseDtype, LoraConfig, Trainable
@@ -60,6 +60,7 @@ SINCE_VERSION_2: tuple[str, ...] = (
     "freeze",
     "base",
     "data.chunks",
+    "data.rows",
     "incentives.receipt_rows",
     "incentives.receipt_cosine",
     "incentives.false_receipt_cost",
@@ -86,6 +87,9 @@ class DataSpec(StrictModel):
     """SHA-256 of `data/manifest.json`, which the launch fills in."""
     chunks: Digest | None = None
     """Names `data/chunks.bin`, against which single rows are checked. The launch fills it in."""
+    rows: DeckRows | None = later_key()
+    """The train rows of one epoch, which the launch fills in. With none, pages are drawn with
+    replacement and not dealt."""
 
 
 class BaseSpec(StrictModel):

@@ -91,10 +91,9 @@ def test_a_miners_published_config_names_the_very_batches_that_it_trained_on():
         )
         assert list(repo.tags) == [f"sim.0.{count}"]
         corpus, digest = open_folder(world.run.spec, world.data), ""
+        block_hash, [rows] = world.ledger.block_hash(block), config["swarm_miner"]["rows"]
         for counter, page in enumerate(trained[:count]):
-            assert torch.equal(
-                corpus.page(miner.address, block, world.ledger.block_hash(block), counter), page
-            )
+            assert torch.equal(corpus.page(miner.address, block, block_hash, counter, rows), page)
             digest = chain_pages(digest, page)
         assert count > 1
         assert config["swarm_miner"]["page_digests"] == [digest]

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from protocol.base.schema import as_reason
 from protocol.messages import Audit
 from protocol.spec import RunSpec
 from protocol.training.data.pages import VALIDATORS, Corpus, Place
+from protocol.training.data.stretches import taken
 from protocol.training.evaluator import Evaluator
 from protocol.update.rule import UpdateRule
 from validator.history import History, Record
@@ -145,18 +146,19 @@ class Auditor:
     def places(self, round: int, hotkey: str, claims: Sequence[Claim], entropy: str) -> list[Place]:
         """Distinct rows of the claimed pages, and then control rows from the very same shards."""
         entropy = f"{entropy}/{round}"
-        batch, wanted = self._corpus.batch_size, self._config.audit_rows
+        corpus, batch, wanted = self._corpus, self._corpus.batch_size, self._config.audit_rows
         ends = list(accumulate(claim.pages * batch for claim in claims))
         own, sources = [], []
         for pick in distinct_draws(wanted, ends[-1], "row", entropy, hotkey):
             place = bisect_right(ends, pick)
             claim = claims[place]
             page, row = divmod(pick - ends[place] + claim.pages * batch, batch)
-            own.append(self._corpus.places(hotkey, claim.block, claim.block_hash, page)[row])
-            sources.append(claim.block)
+            own.append(corpus.places(hotkey, claim.block, claim.block_hash, page, claim.rows)[row])
+            dealt = taken(claim.rows, 1, after=page * batch + row)
+            sources.append((corpus.shards_for(hotkey, claim.block, dealt), claim.block))
         control = [
-            self._corpus.places(hotkey, sources[n % len(own)], f"control/{entropy}", n)[0]
-            for n in range(wanted)
+            corpus.drawn(shards, hotkey, block, f"control/{entropy}", n)[0]
+            for n, (shards, block) in zip(range(wanted), cycle(sources))
         ]
         return own + control
 

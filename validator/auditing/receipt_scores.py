@@ -66,7 +66,7 @@ def questions(
             Question(
                 ClaimedRow(block=claim.block, page=page, row=row),
                 step,
-                corpus.places(hotkey, claim.block, claim.block_hash, page)[row],
+                corpus.places(hotkey, claim.block, claim.block_hash, page, claim.rows)[row],
                 receipts.salt_of(hotkey, claim.block_hash),
                 of_page[row * RECEIPT_BYTES :][:RECEIPT_BYTES] + of_page[-STEP_RECEIPT_BITS // 8 :],
             )

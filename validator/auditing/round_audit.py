@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.schema import as_reason
@@ -211,10 +212,10 @@ async def audit_entropy(seal: Seal, block: int, clock: Clock) -> str:
 
 
 async def claims_of(manifest: Manifest, clock: Clock) -> list[Claim]:
-    return [
-        Claim(block, await clock.hash_of(block), pages)
-        for block, pages in zip(manifest.block_list, manifest.page_counts, strict=False)
-    ]
+    claims = zip(
+        manifest.block_list, manifest.page_counts, manifest.rows or repeat(()), strict=False
+    )
+    return [Claim(block, await clock.hash_of(block), pages, rows) for block, pages, rows in claims]
 
 
 def _log_missed(round: int, checks: Checks) -> None:

@@ -8,6 +8,7 @@ from typing import Self
 from protocol.messages import Manifest, Seal
 from protocol.messages.reduction import payload_of
 from protocol.state.blobs import BlobStore
+from protocol.training.data.stretches import Stretches
 from protocol.update.rule import UpdateRule
 
 
@@ -31,6 +32,8 @@ class Claim:
     block: int
     block_hash: str
     pages: int
+    rows: Stretches = ()
+    """Those that it was dealt for them."""
 
 
 @dataclass(frozen=True)

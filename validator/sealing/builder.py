@@ -11,6 +11,7 @@ from protocol.base.interfaces import Neuron
 from protocol.base.reasons import Cause, Code, code_of
 from protocol.base.schema import as_reason
 from protocol.base.tasks import both
+from protocol.dealing import next_table, rows_read
 from protocol.messages import BlobRef, Manifest, Member, Rejection, Seal, Signed, Signer, anchor_of
 from protocol.run import Round, Run
 from protocol.state.clock import Clock
@@ -82,7 +83,7 @@ class SealBuilder:
     ) -> Seal | None:
         """The round's seal on top of the head, or None if nothing is fit to be merged."""
         head = self._state.head
-        admitted, rejections = self._admit(round, head.message, announcements)
+        admitted, rejections = self._admit(round, head.message, announcements, neurons)
         # A miner may see a block before it is finalized, so its hash alone would be no surprise.
         entropy = self._signer.secret(f"seal {await self._clock.hash_of(round.start)}")
         registered = [neurons[hotkey] for hotkey in admitted if hotkey in neurons]
@@ -121,6 +122,8 @@ class SealBuilder:
             reducers=self._reducers(round, [seated[e.hotkey] for e in roster], reduced, neurons),
             reduced=reduced,
             pieces=pieces,
+            table=next_table(self._run, head.message, round.number, roster),
+            last_table=head.message.table,
         )
         return seal if self._is_valid(head.message, seal) else None
 
@@ -190,7 +193,11 @@ class SealBuilder:
         return {"screened_out": True, "manifest": named}
 
     def _admit(
-        self, round: Round, base: Seal, announcements: Mapping[str, Announcement]
+        self,
+        round: Round,
+        base: Seal,
+        announcements: Mapping[str, Announcement],
+        neurons: Mapping[str, Neuron],
     ) -> tuple[Manifests, list[Rejection]]:
         admitted, rejections = {}, []
         for hotkey, announced in sorted(announcements.items()):
@@ -199,6 +206,7 @@ class SealBuilder:
                 continue
             try:
                 check_manifest(self._run, self._state.rule, round, base, hotkey, announced.message)
+                _check_uid(announced.message, neurons.get(hotkey))
                 admitted[hotkey] = announced
             except InvalidError as error:
                 rejections.append(_rejection(hotkey, error.cause))
@@ -226,6 +234,11 @@ class SealBuilder:
         return collected, rejections
 
 
+def _check_uid(manifest: Manifest, neuron: Neuron | None) -> None:
+    if neuron and manifest.uid not in (None, neuron.uid):
+        raise InvalidError(f"the manifest has the rows of UID {manifest.uid}, not of {neuron.uid}")
+
+
 def _roster(screening: Screening, manifests: Manifests) -> tuple[Member, ...]:
     return tuple(
         Member(
@@ -234,6 +247,8 @@ def _roster(screening: Screening, manifests: Manifests) -> tuple[Member, ...]:
             tokens=manifests[hotkey].message.tokens,
             weight=weight,
             clip=clip,
+            uid=manifests[hotkey].message.uid,
+            rows=rows_read(manifests[hotkey].message),
         )
         for hotkey, weight, clip in screening.accepted
     )

@@ -80,6 +80,12 @@ class Shirker(InnerLoop):
     def return_claims(self, claims: Mapping[int, int], receipts: bytes) -> None:
         """Drops them: they are inflated already, and `take_claims` would inflate them again."""
 
+    def _reseed(self, block: int) -> None:
+        if self.cheat.wrong_pages:
+            self.pages.reseed(block, self._block_hash, self.claims.get(block, 0))
+        else:
+            super()._reseed(block)
+
     def _train(self, page: Tensor) -> Tensor | None:
         assert isinstance(self.trainer, Trainer)
         return self.cheat.step(self.trainer, self.steps, page, self._rate_factor, self._salt)

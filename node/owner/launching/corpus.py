@@ -11,6 +11,7 @@ from node.owner.data.stdlib import prepare_stdlib
 from node.owner.data.summary import warnings
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.spec import RunSpec
+from protocol.training.data.deck import count_rows
 from protocol.training.data.pages import Corpus
 from protocol.training.model.causal_lm import check_fits, parse_config
 from protocol.training.model.probes import keeps_examples_apart
@@ -61,6 +62,10 @@ def open_folder(spec: RunSpec, folder: Path) -> Corpus:
         batch_size=spec.inner.batch_size,
         sequence_length=spec.inner.sequence_length,
     )
+
+
+def train_rows(spec: RunSpec, folder: Path) -> int:
+    return count_rows(read_manifest(folder).train, spec.inner.sequence_length + 1)
 
 
 def weak_audits(spec: RunSpec, corpus_tokens: int) -> str:

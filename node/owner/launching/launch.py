@@ -13,6 +13,7 @@ from transformers import PretrainedConfig
 
 from node.owner.data.folder import TOKENIZER_FOLDER
 from node.owner.generation import GENERATION_FILE, tuned_generation
+from node.owner.launching.corpus import train_rows
 from node.owner.launching.limits import check_budget, check_limits
 from node.owner.launching.run_repo import ATTEMPTS, check_folder, check_sharing, claim, upload_data
 from node.owner.public import locate_model
@@ -146,12 +147,13 @@ def _with_rows(spec: RunSpec, whole: Tensor, data: Path) -> RunSpec:
 def _as_published(spec: RunSpec, data: Path, chunks: str | None, start_block: int) -> RunSpec:
     """Without the owner's own paths, which mean nothing to anyone else."""
     manifest = hashlib.sha256((data / MANIFEST_FILE).read_bytes()).hexdigest()
+    rows = train_rows(spec, data) if spec.version >= 2 and not spec.has_custom_model else None
     local = spec.start_from is not None and Path(spec.start_from).is_absolute()
     return revise(
         spec,
         start_block=start_block,
         start_from=Path(spec.start_from).name if local and spec.start_from else spec.start_from,
-        data={"repo": spec.data.repo, "manifest": manifest, "chunks": chunks},
+        data={"repo": spec.data.repo, "manifest": manifest, "chunks": chunks, "rows": rows},
     )
 
 

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
-from node.owner.launching.corpus import prepare_data
+from node.owner.launching.corpus import prepare_data, train_rows
 from node.owner.launching.launch import revise
 from node.owner.launching.run_repo import check_folder, upload_data
 from protocol.base.errors import OperatorError
@@ -41,7 +41,8 @@ async def upload_new_data(run: Run, folder: Path, hub: Hub, scratch: Path) -> Ne
     owner, name = run.repo.split("/")
     repo = f"{owner}/{name[:80]}-data-{digest[:8]}"
     chunks = await upload_data(hub, revise(spec, data={"repo": repo}), folder, scratch)
-    return NewData(repo=repo, manifest=digest, chunks=str(chunks))
+    rows = train_rows(spec, folder) if run.spec.data.rows else None
+    return NewData(repo=repo, manifest=digest, chunks=str(chunks), rows=rows)
 
 
 async def _check_tokenizer(run: Run, folder: Path, hub: Hub) -> None:

@@ -5,7 +5,7 @@ shards are shuffled and split into groups of at most eight, and the rows are shu
 group. A small corpus is thus shuffled whole, while a stretch of a large one needs only eight
 shards. A mixture stays mixed, since each of its shards has every source's share.
 
-A hand is one stretch of each epoch, so hands share no row. No table of rows is kept, and the order
+Hands are stretches of that order, and so share no row. No table of rows is kept, and the order
 rests on SHAKE-256 alone, not on a library's generator.
 """
 
@@ -14,7 +14,7 @@ import json
 import math
 import struct
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -41,7 +41,7 @@ class Deck:
     """Rows of `width` tokens, epoch after epoch: position `p` is in epoch `p // rows`."""
 
     def __init__(self, shards: Sequence[Shard], width: int, seed: int) -> None:
-        self.rows = sum(shard.tokens // width for shard in shards)
+        self.rows = count_rows(shards, width)
         self._shards = shards
         self._width = width
         self._seed = seed
@@ -61,9 +61,12 @@ class Deck:
         shard, row = stretch_at(group.ends, _permute(index, group.ends[-1], group.key))
         return group.shards[shard], row * self._width
 
-    def shards_at(self, position: int) -> list[Shard]:
-        """The shards of that row, and of those around it."""
-        return self._group_at(position)[0].shards
+    def shards_between(self, start: int, end: int) -> Iterator[Shard]:
+        """The shards that those positions are shuffled from, in the order of need."""
+        while start < end:
+            group, index = self._group_at(start)
+            yield from group.shards
+            start += group.ends[-1] - index
 
     def _group_at(self, position: int) -> tuple[_Group, int]:
         groups, ends = self._epoch(position // self.rows)
@@ -74,13 +77,17 @@ class Deck:
         total = len(self._shards)
         lots = draw(total, "order", self._seed, epoch)
         order = [self._shards[index] for index in sorted(range(total), key=lots.__getitem__)]
-        count, groups = math.ceil(total / GROUP_SHARDS), []
+        count, groups = math.ceil(total / GROUP_SHARDS), list[_Group]()
         for start, end in pairwise(number * total // count for number in range(count + 1)):
             shards = order[start:end]
             ends = list(accumulate(shard.tokens // self._width for shard in shards))
             key = struct.pack("<2Q", *draw(2, "rows", self._seed, epoch, len(groups)))
             groups.append(_Group(shards, ends, key))
         return groups, list(accumulate(group.ends[-1] for group in groups))
+
+
+def count_rows(shards: Sequence[Shard], width: int) -> int:
+    return sum(shard.tokens // width for shard in shards)
 
 
 def _permute(index: int, size: int, key: bytes) -> int:

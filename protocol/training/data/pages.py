@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from protocol.base.errors import InvalidError, OperatorError, UnavailableError
-from protocol.training.data.deck import Deck, draw, stretch_at
+from protocol.training.data.deck import GROUP_SHARDS, Deck, draw, stretch_at
 from protocol.training.data.deck import Place as Place
 from protocol.training.data.shards import Shard, ShardIndex, Source, without_flags
+from protocol.training.data.stretches import Stretches, taken
 
 WINDOW_BLOCKS = 2048
 """A hotkey's pages come from the same few shards for this many blocks: seven hours at 12 s."""
@@ -40,8 +41,10 @@ class Corpus:
     """Pages of `batch_size` rows, each `sequence_length` inputs and one more token to predict.
 
     `locate` gives a shard's verified file, and may block unless `has` says that it is on disk.
-    A row of text starts anywhere, and one of examples where it was packed. Its tokens keep their
-    flags: see `batch`. Shards shorter than a row are left out. Safe to share between threads.
+    A block's pages have the rows of the `deck` that their miner was `dealt`. Where those end, or
+    the run deals none, rows are drawn with replacement: one of text starts anywhere, and one of
+    examples where it was packed. Tokens keep their flags: see `batch`. Shards shorter than a row
+    are left out. Safe to share between threads.
     """
 
     manifest: ShardIndex
@@ -87,26 +90,40 @@ class Corpus:
             if block >= (pool.validators_block if hotkey == VALIDATORS else pool.block)
         )
 
-    def shards_for(self, hotkey: str, block: int) -> list[Shard]:
-        """The shards that this hotkey's pages come from, throughout the block's window."""
+    def shards_for(self, hotkey: str, block: int, dealt: Stretches = ()) -> list[Shard]:
+        """The first shards that the dealt rows come from. With none, those that this hotkey's
+        pages are drawn from, throughout the block's window."""
         pool = self._pool(hotkey, block)
         if len(pool.shards) <= WINDOW_SHARDS:
             return list(pool.shards)
+        if dealt:
+            needed = (shard for each in dealt for shard in pool.deck.shards_between(*each))
+            return list(dict.fromkeys(islice(needed, 3 * GROUP_SHARDS)))
         draws = draw(WINDOW_SHARDS, "shards", self.seed, hotkey, block // WINDOW_BLOCKS)
         picked = {stretch_at(pool.ends, each % pool.ends[-1])[0] for each in draws}
         return [pool.shards[index] for index in sorted(picked)]
 
-    def open(self, hotkey: str, block: int) -> None:
-        """Locate those shards now, so that none of the block's pages has to wait."""
-        for shard in self.shards_for(hotkey, block):
+    def open(self, hotkey: str, block: int, dealt: Stretches = ()) -> None:
+        """Locate the first page's shards now, which those that follow it share."""
+        for shard in self.shards_for(hotkey, block, taken(dealt, 1)):
             self._checked(shard)
 
-    def page(self, hotkey: str, block: int, block_hash: str, counter: int) -> Tensor:
-        return self.read(self.places(hotkey, block, block_hash, counter))
+    def page(
+        self, hotkey: str, block: int, block_hash: str, counter: int, dealt: Stretches = ()
+    ) -> Tensor:
+        return self.read(self.places(hotkey, block, block_hash, counter, dealt))
 
-    def places(self, hotkey: str, block: int, block_hash: str, counter: int) -> list[Place]:
+    def places(
+        self, hotkey: str, block: int, block_hash: str, counter: int, dealt: Stretches = ()
+    ) -> list[Place]:
         """Where that page's rows lie."""
-        return self._places(self.shards_for(hotkey, block), hotkey, block, block_hash, counter)
+        deck, size = self._pool(hotkey, block).deck, self.batch_size
+        stretches = taken(dealt, size, after=counter * size)
+        places = [deck.place(position) for each in stretches for position in range(*each)]
+        if len(places) < size:
+            drawn = self.drawn(self.shards_for(hotkey, block), hotkey, block, block_hash, counter)
+            places += drawn[len(places) :]
+        return places
 
     def dealt(self, hand: int, hands: int, number: int) -> Tensor:
         """Page `number` of one hand out of `hands`. Within an epoch no two pages share a row."""
@@ -125,9 +142,10 @@ class Corpus:
         shards = shards or list(islice(filter(self.has, others), WINDOW_SHARDS))
         if not shards:
             raise UnavailableError("no shard of the corpus has been fetched yet")
-        return self.read(self._places(shards, purpose, block, entropy, counter))
+        return self.read(self.drawn(shards, purpose, block, entropy, counter))
 
-    def _places(self, shards: Sequence[Shard], *key: str | int) -> list[Place]:
+    def drawn(self, shards: Sequence[Shard], *key: str | int) -> list[Place]:
+        """A page's places in these shards, at random and with replacement."""
         stride = self.manifest.row_tokens or 1
         starts = (len(range(0, shard.tokens - self.sequence_length, stride)) for shard in shards)
         ends = list(accumulate(starts))
@@ -191,6 +209,7 @@ class _Seed:
     block: int
     block_hash: str
     counter: int
+    dealt: Stretches
 
 
 class PageStream:
@@ -216,9 +235,9 @@ class PageStream:
             for job in ((self._hungry, self._refill), (lambda: self._coming, self._switch)):
                 threading.Thread(target=self._work, args=job, name="pages", daemon=True).start()
 
-    def reseed(self, block: int, block_hash: str, start: int = 0) -> None:
+    def reseed(self, block: int, block_hash: str, start: int = 0, dealt: Stretches = ()) -> None:
         with self._changed:
-            self._coming = _Seed(block, block_hash, start)
+            self._coming = _Seed(block, block_hash, start, dealt)
             if self._current and self._current.block == block:
                 # The caller counts this block's pages from `start`, so no older one may follow.
                 self._current = None
@@ -266,7 +285,7 @@ class PageStream:
                     self._changed.notify_all()
 
     def _switch(self, seed: _Seed) -> None:
-        self._corpus.open(self._hotkey, seed.block)
+        self._corpus.open(self._hotkey, seed.block, seed.dealt)
         page = self._read(seed)
         with self._changed:
             if self._coming is seed:
@@ -284,7 +303,9 @@ class PageStream:
                 self._accept(seed, page)
 
     def _read(self, seed: _Seed) -> Tensor:
-        page = self._corpus.page(self._hotkey, seed.block, seed.block_hash, seed.counter)
+        page = self._corpus.page(
+            self._hotkey, seed.block, seed.block_hash, seed.counter, seed.dealt
+        )
         return page.pin_memory() if self._pin else page
 
     def _accept(self, seed: _Seed, page: Tensor) -> None:

@@ -184,7 +184,7 @@ async def test_a_published_check_of_receipts_is_repeated(played, tmp_path):
 
 @pytest.mark.parametrize(
     ("lie", "words"),
-    [({"cosine": 0.0}, "published 0.00"), ({"paid": 0.0}, "they hold"), ({"rows": 1}, "drew")],
+    [({"cosine": 0.0}, "published 0.00"), ({"rows": 1}, "drew")],
 )
 async def test_a_validator_that_lies_about_receipts_is_found_out(played, tmp_path, lie, words):
     report = played.world.report(4)
@@ -194,3 +194,15 @@ async def test_a_validator_that_lies_about_receipts_is_found_out(played, tmp_pat
     last = (await verify(await played.observer(), 4, tmp_path)).checks[-1]
     assert (last.name, last.outcome) == ("receipts", "differs")
     assert words in last.text
+
+
+async def test_a_validator_that_cuts_the_pay_for_flawless_receipts_is_found_out(played, tmp_path):
+    """An honest miner may have a weak row, for which another member's bar could cost it pay."""
+    report = played.world.report(LAST)
+    best, *others = sorted(report.receipts, key=lambda each: -each.cosine)
+    receipts = (best.model_copy(update={"paid": 0.0}), *others)
+    checks = report.checks.model_copy(update={"receipts": receipts})
+    played.republish(report, played.world.by_address[report.hotkey].name, checks=checks)
+    last = (await verify(await played.observer(), LAST, tmp_path)).checks[-1]
+    assert (last.name, last.outcome) == ("receipts", "differs")
+    assert "they hold" in last.text

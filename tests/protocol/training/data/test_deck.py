@@ -1,3 +1,6 @@
+import hashlib
+import json
+import struct
 from collections import Counter
 
 import numpy as np
@@ -48,7 +51,7 @@ def test_a_hand_of_a_large_corpus_reads_a_few_shards_evenly_and_knows_them_ahead
     deck = deck_of(*[32_000] * 320)
     positions = [deck.position(9, 64, index) for index in range(4000)]
     used = Counter(deck.place(position)[0] for position in positions)
-    assert set(used) == set(deck.shards_at(positions[0]))
+    assert set(used) == set(deck.shards_between(positions[0], positions[-1] + 1))
     assert len(used) == GROUP_SHARDS
     assert min(used.values()) > 400
 
@@ -69,3 +72,32 @@ def test_a_corpus_smaller_than_a_page_fills_it_from_several_epochs(tmp_path):
     corpus = corpus_of(tmp_path, counting_manifest(tmp_path, [10]))
     assert sorted(corpus.dealt(0, 1, 0)[:2, 0].tolist()) == [0, 5]
     assert corpus.dealt(63, 64, 9).shape == (3, 5)
+
+
+def test_the_order_follows_the_documented_formula():
+    """Validators rebuild miners' pages, so a change here is a change of protocol."""
+
+    def draw(size, *key):
+        text = json.dumps(["swarm-node/pages/1", *key], separators=(",", ":"))
+        return hashlib.shake_256(text.encode()).digest(8 * size)
+
+    lots = struct.unpack("<9Q", draw(9, "order", 7, 1))
+    second_group = sorted(range(9), key=lots.__getitem__)[4:]
+    index = 50
+    left, right = divmod(3, 8)
+    while index >= 50:
+        for number in range(6):
+            text = draw(2, "rows", 7, 1, 1) + struct.pack("<BQ", number, right)
+            left, right = right, (left + hashlib.shake_256(text).digest(8)[0]) % 8
+        index = 8 * left + right
+    shard, start = deck_of(*[10] * 9).place(90 + 40 + 3)
+    assert (shard.file, start) == (f"train-{second_group[index // 10]}.bin", index % 10 * WIDTH)
+
+
+def test_a_claims_pages_take_its_rows_in_turn_and_are_drawn_beyond_them(tmp_path):
+    manifest = counting_manifest(tmp_path, [500])
+    corpus, deck = corpus_of(tmp_path, manifest), Deck(manifest.train, WIDTH, 7)
+    dealt = [deck.place(position) for position in (40, 41, 7, 8)]
+    pages = [corpus.places("a", 1, "x", counter, ((40, 42), (7, 9))) for counter in range(3)]
+    drawn = [corpus.places("a", 1, "x", counter) for counter in range(3)]
+    assert pages == [dealt[:3], dealt[3:] + drawn[1][1:], drawn[2]]
