@@ -21,8 +21,9 @@ OWN_LIMIT = 0.98
 CLOSING = 0.5
 """A copy has closed this share of the gap between the others' likeness and 1. With few others
 their likeness is a rough guess, and the share is that much larger."""
-LEAST_AMONG_FEW = 0.85
-"""Two others say little of how alike an honest pair may be."""
+LEAST_AMONG_FEW = 0.92
+"""Two others say little of how alike an honest pair may be. Among four miners of a small model,
+pairs that share no row reach 0.9."""
 ALL_ALIKE, NEARLY_IDENTICAL = 0.6, 0.99
 """Where honest miners are that alike, they scatter over most of the gap that is left."""
 

@@ -112,6 +112,15 @@ def test_twins_are_both_refused(bench):
     assert refused(bench.screen([*updates, updates[1] + 0.5 * bench.noise()])) == [1, 5]
 
 
+def test_among_four_miners_a_close_pair_is_honest_and_a_copy_is_not(bench):
+    pair, others = alike(bench, 2, cosine=0.96), alike(bench, 2)  # 0.89, once they are rounded
+    assert refused(bench.screen([*pair, *others])) == []
+    assert refused(bench.screen([pair[0], 2 * pair[0], *others], skipped=1)) == [
+        0,
+        1,
+    ]
+
+
 def test_an_echo_of_the_global_update_is_refused_even_after_a_restart(bench):
     bench.screener = Screener(*bench.parts)
     echo = 2 * torch.stack(bench.last).mean(0) + 0.2 * bench.noise()
