@@ -1,17 +1,17 @@
 """LoRA on chats: two miners against TRL's `SFTTrainer` on one machine, at equal tokens.
 
 The miners are the product's trainer with its receipts, codec and outer step, with the settings that
-`node init` writes, in one process and with no overlap.
+`node init` writes, in one process and with no overlap. Two more take the linear rule's steps.
 It downloads SmolLM2-135M-Instruct.
 """
 
 import json
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import lab, report
+from benchmarks.syncs import Plan, Swarm, Trainers
 from examples.pirate_chats import chats
 from node.owner.data.examples import training_examples
 from node.owner.data.prepare import prepare
@@ -29,17 +30,22 @@ from node.owner.planning.fleet import Fleet
 from node.owner.planning.planner import FEWEST_ROUNDS, STEPS_A_ROUND
 from protocol.state.frozen_base import model_config
 from protocol.training.data.shards import UNTRAINED
+from protocol.training.devices import holds_bfloat16
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import shapes, unflatten
 from protocol.training.model.model_files import load_weights
 from protocol.training.model.selection import base_file, with_trainable
 from protocol.training.model.whole import split
 from protocol.training.trainer import Trainer
+from protocol.update.fragments import SyncConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINERS, RANK, ROWS, LENGTH = 2, 8, 2, 128
-RATES = (1.5e-3, 3e-3, 6e-3)
+RATES = (3e-3, 6e-3)
+LINEAR_RATES = (6e-3, 12e-3)
 """Each side gets its best."""
+PERIOD, SAMPLE_ROWS = 4, 8
+"""The usual sample for the factors would be five times these miners' whole work."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +58,8 @@ class Case:
     """All that there are."""
 
 
-CASES = [
-    *(Case(rate, FEWEST_ROUNDS, 6) for rate in RATES),
-    # The shortest run that `node plan` writes.
-    *(Case(rate, FEWEST_ROUNDS, STEPS_A_ROUND) for rate in RATES),
-]
+CASES = [Case(rate, FEWEST_ROUNDS, STEPS_A_ROUND) for rate in RATES]
+"""The shortest run that `node plan` writes."""
 
 
 @dataclass
@@ -91,8 +94,8 @@ class Setup:
         trainer.write_weights(self.first_weights)
         return trainer
 
-    def page(self, hotkey: str, counter: int) -> Tensor:
-        return self.corpus.page(hotkey, 0, "benchmark", counter)
+    def pages(self, step: int) -> list[Tensor]:
+        return [self.corpus.dealt(hand, MINERS, step) for hand in range(MINERS)]
 
     def loss(self, weights: Tensor, model: Any = None) -> float:
         evaluator = Evaluator(model or self.model, lab.CPU)
@@ -106,11 +109,10 @@ def swarm(setup: Any, case: Case, outcome: Outcome) -> Iterator[None]:
     miners = [lab.Miner(setup, state.rule, f"miner-{number}") for number in range(MINERS)]
     for round in range(1, case.rounds + 1):
         for _ in range(case.steps):
-            pages = [setup.page(miner.hotkey, miner.pages_drawn) for miner in miners]
+            pages = setup.pages(len(outcome.seconds))
             began = time.process_time()
             for miner, page in zip(miners, pages, strict=True):
                 miner.trainer.step(page, setup.spec.schedule.share(round), salt=miner.hotkey)
-                miner.pages_drawn += 1
             outcome.seconds.append(time.process_time() - began)
             outcome.tokens.append(int((torch.cat(pages) != UNTRAINED).sum()))
             yield
@@ -120,6 +122,22 @@ def swarm(setup: Any, case: Case, outcome: Outcome) -> Iterator[None]:
         for miner in miners:
             miner.apply(state.weights())
     outcome.loss = setup.loss(state.weights())
+
+
+def linear(case: Case) -> Outcome:
+    """Fragments sync in turn, a step late. The factors' rows are not among its tokens."""
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(case, Path(scratch))
+        setup.inner = replace(setup.inner, optimizer="kron")
+        plan = Plan(
+            setup.inner, SyncConfig(), MINERS, math.ceil(case.rounds * case.steps / PERIOD), PERIOD
+        )
+        pages = torch.stack([torch.stack(setup.pages(step)) for step in range(plan.steps)])
+        count = len(plan.refreshes) * SAMPLE_ROWS // ROWS
+        public = torch.cat([setup.corpus.fresh_page("factors", 0, "", n) for n in range(count)])
+        miners = Swarm(plan, Trainers([setup.trainer() for _ in range(MINERS)]))
+        loss = setup.loss(miners.train(pages, public.unflatten(0, (-1, SAMPLE_ROWS))))
+    return Outcome(loss, [int((each != UNTRAINED).sum()) for each in pages])
 
 
 def averaging(setup: Setup, miners: list[lab.Miner], start: Tensor) -> dict[str, float]:
@@ -152,7 +170,7 @@ def averaging(setup: Setup, miners: list[lab.Miner], start: Tensor) -> dict[str,
 
 
 def trl(setup: Setup, case: Case, folder: Path, between: Callable[[], object]) -> Outcome:
-    """With the batch of both miners, packing, a base in bfloat16, and no checkpointing."""
+    """With the batch of both miners, packing, the miners' precision, and no checkpointing."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoTokenizer, TrainerCallback
@@ -178,6 +196,7 @@ def trl(setup: Setup, case: Case, folder: Path, between: Callable[[], object]) -
         outcome.tokens.append(sum(len(row["input_ids"]) for row in rows))
         return collate(rows)
 
+    is_half = holds_bfloat16(torch.device("cpu"))
     settings = SFTConfig(
         str(folder / "trl"),
         max_steps=case.rounds * case.steps,
@@ -187,9 +206,9 @@ def trl(setup: Setup, case: Case, folder: Path, between: Callable[[], object]) -
         assistant_only_loss=True,
         learning_rate=case.rate,
         gradient_checkpointing=False,
-        model_init_kwargs={"dtype": "bfloat16"},
+        model_init_kwargs={"dtype": "bfloat16" if is_half else "float32"},
         use_cpu=True,
-        bf16=True,
+        bf16=is_half,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
@@ -220,7 +239,6 @@ def measure(case: Case) -> dict[str, Outcome]:
 
 
 def summarise(results: list[tuple[Case, Any]]) -> dict[str, Any]:
-    """Of the cases of one length."""
     best, speeds = {}, {}
     for who in ("swarm", "TRL"):
         outcomes = [found[who] for _, found in results]
@@ -231,7 +249,6 @@ def summarise(results: list[tuple[Case, Any]]) -> dict[str, Any]:
             for tokens, seconds in zip(outcome["tokens"], outcome["seconds"], strict=True)
         ]
     return {
-        "steps a round": results[0][0].steps,
         "loss over TRL's": best["swarm"] / best["TRL"],
         "a miner's tokens a second": report.Spread.of(speeds["swarm"]),
         "TRL's": report.Spread.of(speeds["TRL"]),
@@ -245,26 +262,24 @@ def main() -> None:
     cache = report.Cache("fine_tuning", args.fresh)
     cases = [Case(RATES[0], 1, 3, 1)] if args.quick else CASES
     results = [(case, cache.get(case, partial(measure, case))) for case in cases]
+    rates = [replace(cases[0], rate=rate) for rate in LINEAR_RATES[: len(cases)]]
+    others = [
+        (case, {"linear": cache.get(["linear", case], partial(linear, case))}) for case in rates
+    ]
     losses = [
         {
-            "steps a round": case.steps,
             "rate": case.rate,
             "who": who,
             "tokens": sum(outcome["tokens"]),
             "held-out loss": outcome["loss"],
         }
-        for case, found in results
+        for case, found in results + others
         for who, outcome in found.items()
     ]
-    lengths = groupby(results, lambda result: result[0].steps)
     tables = {
         "At equal tokens": losses,
-        "Each at its best rate, on one core": [summarise(list(each)) for _, each in lengths],
-        "Averaging the factors": [
-            {"steps a round": case.steps} | row
-            for case, found in results
-            for row in found["swarm"]["averaging"]
-        ],
+        "Each at its best rate, on one core": [summarise(results)],
+        "Averaging the factors": results[0][1]["swarm"]["averaging"],
     }
     report.publish("fine_tuning", tables, args)
 

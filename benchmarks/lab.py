@@ -6,6 +6,7 @@ merged.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -84,6 +85,12 @@ class Lab:
         trainer.write_weights(self.first_weights)
         return trainer
 
+    def trainer_in(self, device: str, *, half: bool) -> Trainer:
+        """One that computes in bfloat16, or in float32, whatever the device."""
+        trainer = self.trainer(LocalConfig(device))
+        trainer.network.autocast = lambda on: torch.autocast(on.type, torch.bfloat16, half, False)
+        return trainer
+
     def kernel(self, momentum_share: float | None = None) -> KernelTrainer:
         """The same steps as `trainer` takes, several times faster."""
         return KernelTrainer(self.model, self.inner, self.first_weights, momentum_share)
@@ -96,8 +103,10 @@ class Lab:
         """The first rows of one of two hands, which share none."""
         return self._corpus(self.seed, max(rows, 1)).dealt(hand, 2, 0)[:rows]
 
-    def held_out_loss(self, weights: Tensor, local: LocalConfig = CPU) -> float:
-        evaluator = Evaluator(self.model, local)
+    def held_out_loss(self, weights: Tensor, device: str = "cpu") -> float:
+        """In float32."""
+        evaluator = Evaluator(self.model, LocalConfig(device))
+        evaluator.network.autocast = lambda on: nullcontext()
         evaluator.load(weights)
         return evaluator.loss([torch.cat(self._corpus(0, HELD_OUT_ROWS).held_out(1))])
 

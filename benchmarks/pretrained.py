@@ -1,6 +1,7 @@
 """The linear rule beside Muon on a pretrained model, each miner on the product's `Trainer`.
 
 Eight miners go on training pythia-14m on the standard library's source. It downloads the model.
+They compute in float32, since this model's gradients in bfloat16 are mostly noise.
 """
 
 from functools import partial
@@ -9,13 +10,13 @@ from typing import Any
 from benchmarks import quality, report
 from benchmarks.lab import Lab, text
 from benchmarks.syncs import Plan, Swarm, Trainers, deal
-from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training.config import InnerConfig
 from protocol.update.fragments import SyncConfig
 
 MODEL = "EleutherAI/pythia-14m"
 PEERS, ROWS, LENGTH, PERIOD, OUTER_STEPS = 8, 2, 128, 4, 64
 SEED = 1
-RATES = (5e-4, 1e-3, 2e-3, 4e-3)
+RATES = (2.5e-4, 5e-4, 1e-3, 2e-3)
 """Each rule gets its best."""
 
 
@@ -34,15 +35,15 @@ def plans(outer_steps: int) -> list[Plan]:
 
 
 def measure(device: str, plan: Plan) -> dict[str, Any]:
-    lab, local = Lab(plan.inner, SEED, MODEL), LocalConfig(device)
-    swarm = Swarm(plan, Trainers([lab.trainer(local) for _ in range(plan.peers)]))
+    lab = Lab(plan.inner, SEED, MODEL)
+    swarm = Swarm(plan, Trainers([lab.trainer_in(device, half=False) for _ in range(plan.peers)]))
     return {
         "rule": plan.inner.optimizer,
         "rate": plan.inner.learning_rate,
         "tokens": plan.rows * LENGTH,
         "rows for the factors": len(plan.refreshes) * plan.sample_rows,
-        "first loss": lab.held_out_loss(lab.first_weights, local),
-        "last loss": lab.held_out_loss(swarm.train(*deal(lab, plan)), local),
+        "first loss": lab.held_out_loss(lab.first_weights, device),
+        "last loss": lab.held_out_loss(swarm.train(*deal(lab, plan)), device),
     }
 
 

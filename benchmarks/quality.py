@@ -59,15 +59,15 @@ def under_muon(plan: Plan, rate: float) -> Plan:
         plan.inner, optimizer="muon", learning_rate=rate, muon_momentum=0.965, betas=(0.93, 0.99)
     )
     sync = SyncConfig(result_norm=0.4, outer_momentum=0.4, lookahead=0.4)
-    return replace(plan, inner=inner, sync=sync, warmup=0.02, muon_share=0.78)
+    return replace(plan, inner=inner, sync=sync, warmup=0.02, muon_share=0.8)
 
 
 ROWS = {
-    linear(8, 2, 4): 0.012,
-    linear(8, 2, 16): 0.012,
+    linear(8, 2, 4): 0.016,
+    linear(8, 2, 16): 0.013,
     linear(32, 2, 4): 0.025,
-    linear(64, 1, 2): 0.025,
-    linear(32, 2, 4, LARGE): 0.018,
+    linear(64, 1, 2): 0.023,
+    linear(32, 2, 4, LARGE): 0.013,
 }
 """Each with Muon's best rate there."""
 MUON_CURVE = ((1 / 8, 4, 0.008), (1 / 4, 8, 0.012), (1 / 2, 16, 0.014), (1, 32, 0.016))

@@ -1,42 +1,47 @@
 """How well a replay parts honest work from shortcuts, early and late in a run.
 
-Four miners train in bfloat16 through the product's `Trainer`. Beside the first, one miner for each
+Miners train in bfloat16 through the product's `Trainer`. Beside the first, one miner for each
 shortcut follows the same syncs on the same pages, and is never merged. The validator works in
-float32, with factors that it measures itself. It downloads pythia-14m.
+float32, with factors that it measures itself. It downloads pythia-14m and SmolLM2-135M-Instruct.
 """
 
+import re
 import tempfile
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import lab, pretrained, quality, report
 from benchmarks.syncs import Plan, Swarm, Trainers, deal, measure_factors
 from protocol.replay import BURN_IN, Apply, Event, Refresh, Send, Step, replay, score
-from protocol.training.config import InnerConfig, LocalConfig
+from protocol.training.config import InnerConfig
+from protocol.training.devices import choose_device, holds_bfloat16
 from protocol.training.linear_step import peak_rate
 from protocol.training.model.causal_lm import fresh_weights, parse_config
 from protocol.training.model.selection import with_trainable
 from protocol.training.model.whole import split
-from protocol.training.trainable import LoraConfig, Trainable
+from protocol.training.trainable import EVERYTHING, LoraConfig, Trainable
 from protocol.training.trainer import Trainer
 from protocol.update.fragments import Progress, SyncConfig, Tensors
 from protocol.update.rounding import rounded
 
-PEERS, ROWS, PERIOD, OUTER_STEPS = 4, 10, 4, 80
+ROWS, PERIOD = 10, 4
 STRETCH = 4
 """Outer steps that one replay scores, each on its own."""
 BITS = SyncConfig().bits
 HONEST, ADDED, DROPOUT = "honest", "adds 0.3", "leaves dropout on"
 SHORTCUTS = ("skips a tenth", "ungated", "thinned", "other rows")
+
+Log = list[tuple[int, Event]]
+"""Each event, after how many steps."""
 
 
 @dataclass(frozen=True)
@@ -44,19 +49,54 @@ class Case:
     name: str
     model: str = "146k"
     changes: tuple[tuple[str, Any], ...] = ()
-    """To the model's config."""
-    rate: float | None = None
-    lora: bool = False
-    outer_steps: int = OUTER_STEPS
+    """To the toy's config."""
+    rate: float = peak_rate(750, lab.MODEL["hidden_size"])
+    trainable: Trainable = EVERYTHING
+    half: bool = True
+    """Whether the miners work in bfloat16."""
+    peers: int = 4
+    length: int = 64
+    sample_rows: int = 32
+    outer_steps: int = 80
+    firsts: tuple[int, ...] = (0, 26, 70)
+    """The first outer step of each stretch."""
 
 
+_SMOL = Case(
+    "",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    peers=2,
+    length=12,
+    sample_rows=8,
+    outer_steps=30,
+    firsts=(0, 26),
+)
+"""Small enough for a CPU."""
+_FROZEN = ("embed_tokens", *(f"layers.{n}" for n in range(30) if n not in (1, 15, 28)))
 CASES = (
     Case("toy"),
-    Case("experts", changes=(("model_type", "mixtral"), ("num_local_experts", 4))),
-    Case("pythia-14m", pretrained.MODEL, rate=1e-3),
-    Case("LoRA", pretrained.MODEL, rate=3e-3, lora=True),
-    Case("dropout", pretrained.MODEL, (("hidden_dropout", 0.1), ("attention_dropout", 0.1)), 1e-3),
+    Case("toy, experts", changes=(("model_type", "mixtral"), ("num_local_experts", 4))),
+    Case("toy, dropout", changes=(("attention_dropout", 0.1),)),
+    Case("pythia-14m", pretrained.MODEL, rate=5e-4),
+    Case("pythia-14m, float32", pretrained.MODEL, rate=5e-4, half=False),
+    replace(_SMOL, name="SmolLM2, LoRA", rate=1e-3, trainable=Trainable(LoraConfig(8, 16))),
+    replace(_SMOL, name="SmolLM2, 3 layers", rate=5e-4, trainable=Trainable(freeze=_FROZEN)),
 )
+
+
+class _QuickBfloat16(TorchDispatchMode):
+    """A product of bfloat16 matrices as cards take it, summed in float32 and then rounded. A CPU
+    without bfloat16 is ten times slower at torch's own."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        products = (
+            torch.ops.aten.mm.default,
+            torch.ops.aten.addmm.default,
+            torch.ops.aten.bmm.default,
+        )
+        if func in products and args[0].dtype == torch.bfloat16:
+            return func(*(each.float() for each in args), **(kwargs or {})).bfloat16()
+        return func(*args, **(kwargs or {}))
 
 
 @contextmanager
@@ -122,58 +162,47 @@ def _lab(case: Case, inner: InnerConfig, folder: Path) -> lab.Lab:
             lab.MODELS[case.model] | {"num_key_value_heads": 4} | dict(case.changes)
         )
         world.first_weights = fresh_weights(world.model, world.seed)
-    else:
-        world.model.update(dict(case.changes))
-    if case.lora:
-        world.model = with_trainable(
-            world.model, Trainable(LoraConfig(8, 16, 0.05)), folder / "base"
-        )
+    if case.trainable.has_base:
+        world.model = with_trainable(world.model, case.trainable, folder / "base")
         world.first_weights = split(world.model, world.first_weights, world.seed)
     return world
 
 
-def _trainer(world: lab.Lab, device: str, *, half: bool) -> Trainer:
-    trainer = world.trainer(LocalConfig(device))
-    trainer.network.autocast = lambda on: torch.autocast(on.type, torch.bfloat16, half, False)
-    return trainer
-
-
-def _record(
-    plan: Plan, world: lab.Lab, device: str, kinds: Sequence[str], scored: Container[int]
-) -> tuple[list[tuple[int, Event]], dict[int, dict[str, dict[str, Tensor]]]]:
-    """Each event after how many steps, with the validator's factors; and for each scored outer
-    step, what each kind of miner would send."""
-    swarm = Swarm(plan, Trainers([_trainer(world, device, half=True) for _ in range(PEERS)]))
-    followers = [Follower(kind, _trainer(world, device, half=True)) for kind in kinds]
-    validator, (pages, samples) = _trainer(world, device, half=False), deal(world, plan)
+def _record(case: Case, world: lab.Lab, device: str) -> tuple[Log, dict[int, dict[str, Tensors]]]:
+    """The events, with the validator's factors; and for each outer step that is scored, what each
+    kind of miner sends."""
+    plan = Plan(world.inner, SyncConfig(), case.peers, case.outer_steps, PERIOD)
+    miner = partial(world.trainer_in, device, half=case.half)
+    swarm = Swarm(plan, Trainers([miner() for _ in range(case.peers)]))
+    kinds = [*SHORTCUTS, *[DROPOUT] * ("dropout" in case.name)]
+    followers = [Follower(kind, miner()) for kind in kinds]
+    validator, (pages, samples) = world.trainer_in(device, half=False), deal(world, plan)
+    samples = samples[:, : case.sample_rows]
     rows, steps = iter(samples), 0
-    log: list[tuple[int, Event]] = [(0, Apply(_copy(swarm.public())))]
-    sent = {
-        outer: {kind: dict[str, Tensor]() for kind in kinds}
-        for outer in range(plan.outer_steps)
-        if outer in scored
-    }
+    log: Log = [(0, Apply(_copy(swarm.public())))]
+    sent = {first + n: defaultdict[str, Any](dict) for first in case.firsts for n in range(STRETCH)}
     for event in swarm.play(pages, samples):
-        if isinstance(event, Refresh):
-            roots = measure_factors(validator, swarm.public(), next(rows))
-            log.append((steps, Refresh([root.clone() for root in roots])))
-        else:
-            steps += isinstance(event, Step)
-            log.append((steps, Apply(_copy(event.weights)) if isinstance(event, Apply) else event))
-        for follower in followers:
-            progress = follower.play(event, pages[steps - 1, 1])
-            if (outer := (steps - 1) // PERIOD) in sent:
-                sent[outer][follower.kind] |= progress
-    return log, sent
+        steps += isinstance(event, Step)
+        made = {each.kind: each.play(event, pages[steps - 1, 1]) for each in followers}
+        match event:
+            case Refresh():
+                roots = measure_factors(validator, swarm.public(), next(rows))
+                event = Refresh([root.clone() for root in roots])
+            case Apply(weights):
+                event = Apply(_copy(weights))
+            case Send(names) if (outer := (steps - 1) // PERIOD) in sent:
+                made[HONEST] = {name: swarm.first_progress[name].clone() for name in names}
+                for kind, progress in made.items():
+                    sent[outer][kind] |= progress
+        log.append((steps, event))
+    return log, dict(sent)
 
 
 def _copy(tensors: Tensors) -> Tensors:
     return {name: values.clone() for name, values in tensors.items()}
 
 
-def _replayed(
-    trainer: Trainer, log: list[tuple[int, Event]], first: int, end: int
-) -> list[Tensors]:
+def _replayed(trainer: Trainer, log: Log, first: int, end: int) -> list[Tensors]:
     """The contributions of the outer steps from `first` to before `end`."""
     begin = max(first * PERIOD - BURN_IN, 0)
     before = [event for steps, event in log if steps <= begin]
@@ -184,42 +213,45 @@ def _replayed(
     return [dict(ChainMap(*sends[at : at + PERIOD])) for at in range(0, len(sends), PERIOD)]
 
 
-def measure(device: str, case: Case) -> dict[str, dict[str, list[float]]]:
+def measure(device: str, case: Case) -> list[dict[str, list[float]]]:
     """For each stretch and each kind of miner, the scores of its outer steps."""
-    rate = case.rate or peak_rate(case.outer_steps * PERIOD, lab.MODEL["hidden_size"])
-    inner = InnerConfig("kron", rate, weight_decay=0.03, batch_size=ROWS, sequence_length=64)
-    plan = Plan(inner, SyncConfig(), PEERS, case.outer_steps, PERIOD)
-    firsts = {"first steps": 0, "early": case.outer_steps // 3, "late": case.outer_steps * 7 // 8}
-    spans = {name: range(at, min(at + STRETCH, case.outer_steps)) for name, at in firsts.items()}
-    kinds = [HONEST, *SHORTCUTS, *[DROPOUT] * (case.name == "dropout")]
+    inner = InnerConfig(
+        "kron", case.rate, weight_decay=0.03, batch_size=ROWS, sequence_length=case.length
+    )
+    on = choose_device(device)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         world = _lab(case, inner, Path(folder))
-        log, sent = _record(plan, world, device, kinds, set(chain(*spans.values())))
-        validator = _trainer(world, device, half=False)
-    found = {stretch: defaultdict[str, list[float]](list) for stretch in spans}
-    for stretch, span in spans.items():
-        for outer, due in zip(span, _replayed(validator, log, span.start, span.stop), strict=True):
+        with nullcontext() if holds_bfloat16(on) else _QuickBfloat16():
+            log, sent = _record(case, world, device)
+        validator = world.trainer_in(device, half=False)
+    found = [defaultdict[str, list[float]](list) for _ in case.firsts]
+    for first, scores in zip(case.firsts, found, strict=True):
+        for outer, due in enumerate(_replayed(validator, log, first, first + STRETCH), first):
             added = {name: _with_direction(each) for name, each in sent[outer][HONEST].items()}
             for kind, progress in (sent[outer] | {ADDED: added}).items():
                 received = {k: rounded(v, tuple(v.shape), BITS) for k, v in progress.items()}
-                found[stretch][kind].append(score(received, due, BITS))
-    return {stretch: dict(scores) for stretch, scores in found.items()}
+                scores[kind].append(score(received, due, BITS))
+    return [dict(scores) for scores in found]
 
 
 def main() -> None:
-    args = quality.parser(__doc__).parse_args()
+    flags = quality.parser(__doc__)
+    flags.add_argument("--cases", default="", metavar="REGEX", help="only those with such a name")
+    args = flags.parse_args()
     cache = report.Cache("replay", args.fresh)
-    chosen = [replace(CASES[0], outer_steps=3)] if args.quick else CASES
+    chosen = [case for case in CASES if re.search(args.cases, case.name)]
+    if args.quick:
+        chosen = [replace(chosen[0], outer_steps=STRETCH, firsts=(0,))]
     for case in chosen:  # Prepared once, before the workers would race for it.
         lab.text(None if case.model in lab.MODELS else case.model)
     with quality.workers(args.workers) as pool:
         found = pool.map(cache.get, chosen, [partial(measure, args.device, c) for c in chosen])
         rows = [
-            {"case": case.name, "stretch": stretch, "worst honest": min(scores[HONEST])}
+            {"case": case.name, "from step": first * PERIOD, "worst honest": min(scores[HONEST])}
             | {kind: max(scores.get(kind, [None])) for kind in (ADDED, *SHORTCUTS, DROPOUT)}
             for case, stretches in zip(chosen, found, strict=True)
-            for stretch, scores in stretches.items()
+            for first, scores in zip(case.firsts, stretches, strict=True)
         ]
     report.publish("replay", {"Scores: an honest miner's worst, and each other's best": rows}, args)
 

@@ -121,6 +121,8 @@ class Swarm:
         self._public = {k: v for outer in self._outer for k, v in outer.public().items()}
         self._progress = [Progress(weights) for weights in miners.weights]
         self._results = {name: torch.zeros_like(values) for name, values in self._first.items()}
+        self.first_progress = {name: values.clone() for name, values in self._results.items()}
+        """What the first miner last sent of each tensor, before rounding."""
         self._errors = {
             name: values.new_zeros(plan.peers, *values.shape)
             for name, values in self._first.items()
@@ -176,6 +178,7 @@ class Swarm:
         config, made = self._sync, [each.send(self._names[number]) for each in self._progress]
         for name in self._names[number]:
             progress, shape = torch.cat([each[name] for each in made]), self._shapes[name]
+            self.first_progress[name].copy_(progress[0])
             if name in self._errors:
                 sent = rounded(
                     self._errors[name].add_(progress), shape, config.bits, unbiased=False

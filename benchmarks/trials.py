@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from benchmarks.lab import GlobalState, Lab, Member, Miner
 from benchmarks.stacked import StackedMiners
 from benchmarks.syncs import Plan, Swarm, deal
-from protocol.training.config import LocalConfig
 from protocol.training.devices import choose_device
 from protocol.training.model.causal_lm import shapes, unflatten
 from protocol.update.config import UpdateConfig
@@ -37,7 +36,7 @@ def in_fragments(trial: Trial, device: str = "cpu") -> Figures:
     start = unflatten(lab.first_weights.to(chosen), shapes(lab.model))
     swarm = Swarm(plan, StackedMiners(lab.model, plan.inner, start, plan.peers))
     weights = swarm.train(*deal(lab, plan, chosen))
-    loss = lab.held_out_loss(weights, LocalConfig(device))
+    loss = lab.held_out_loss(weights, device)
     return {"loss": loss, "bytes": swarm.bytes_moved() if plan.sync else 0}
 
 

@@ -25,15 +25,7 @@ def history():
     swarm = Swarm(plan, Trainers([tiny.trainer(FAMILY, INNER) for _ in range(2)]))
     pages = torch.stack(tiny.pages(2 * plan.steps, rows=2)).unflatten(0, (-1, 2))
     samples = torch.stack(tiny.pages(len(plan.refreshes), rows=1))
-    events, starts, last_sent, progress = [], [], {}, swarm._progress[0]
-    send = progress.send
-
-    def watched(names):
-        made = send(names)
-        latest.update({name: values[0] for name, values in made.items()})
-        return made
-
-    latest, progress.send = {}, watched
+    events, starts = [], []
     for event in swarm.play(pages, samples):
         match event:
             case Step():
@@ -43,7 +35,7 @@ def history():
             case Apply(weights):
                 event = Apply(copy(weights))
         events.append(event)
-        last_sent = dict(latest)
+        last_sent = copy(swarm.first_progress)
     return events, starts, last_sent
 
 
