@@ -29,6 +29,7 @@ from node.system.home import Home
 from node.system.settings import Listening, NodeSettings, RoleName, WalletChoice
 from protocol.base.tasks import all_of, both
 from protocol.clients.p2p.transport import open_transport
+from protocol.dealing import hand_at
 from protocol.messages import BlobRef, Manifest, Seal
 from protocol.messages.parts import wrap_part
 from protocol.peer import Clients, Peer, PeerSettings, Role
@@ -39,6 +40,7 @@ from protocol.state.shard_cache import ShardCache
 from protocol.swarm.follower import HELD
 from protocol.swarm.requests import Kind, Request
 from protocol.training.config import LocalConfig
+from protocol.training.data.stretches import taken
 from protocol.update.config import UpdateConfig
 
 DEADLINES = Deadlines(announce=8, collect=200, reduce=32, anchor=4, slot=260)
@@ -47,8 +49,9 @@ _OFFSETS = 2**20
 
 
 class _StandIn:
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Peer, uid: int) -> None:
         self.peer = peer
+        self._uid = uid
         self.head: Seal = peer.run.genesis.message
         self._coordinator = peer.run.spec.coordinators[0]
         self._manifest = ""
@@ -68,6 +71,8 @@ class _StandIn:
             payload = rule.encode(index, ours.add(common, alpha=SHARED))
             refs.append(BlobRef.of(part := wrap_part(run.id, number, peer.me, index, payload)))
             peer.store.put(part)
+        block = run.boundary(number - 1)
+        hand = hand_at(run, self.head.table, self._uid, block, CROWD)
         manifest = Manifest(
             run=run.id,
             hotkey=peer.me,
@@ -75,9 +80,11 @@ class _StandIn:
             base=self.head.state_digest,
             tokens=SLICES * run.spec.inner.page_tokens,
             inner_step=SLICES,
-            block_list=(run.boundary(number - 1),),
+            block_list=(block,),
             page_counts=(SLICES,),
             parts=tuple(refs),
+            uid=self._uid,
+            rows=(taken(hand, SLICES * run.spec.inner.batch_size),),
         )
         self._manifest = peer.store.put(peer.signer.sign(manifest).blob)
 
@@ -120,8 +127,8 @@ class _Crowd:
             devnet = await stack.enter_async_context(
                 hosting(home, (here.address, 0), BLOCK_SECONDS)
             )
-            for key in keys:
-                devnet.chain.ledger.register(key.ss58_address, stake=0.0, permit=False)
+            ledger = devnet.chain.ledger
+            uids = [ledger.register(key.ss58_address, stake=0.0, permit=False) for key in keys]
             spec = spec_for(self._setup, self._update, devnet.keys, DEADLINES)
             data = prepare_data(spec, self._folder)
             run = await launch_on_devnet(home, devnet.info, spec, data, lead=_LEAD_BLOCKS)
@@ -130,7 +137,7 @@ class _Crowd:
             backend = DevnetBackend(home, devnet.info)
             chain = await stack.enter_async_context(backend.chain(run.network, run.netuid, None))
             miners = []
-            for key in keys:
+            for key, uid in zip(keys, uids, strict=True):
                 folder = self._folder / key.ss58_address
                 folder.mkdir()
                 opening = open_transport(key, folder / "identity.key", host=here.address)
@@ -138,7 +145,7 @@ class _Crowd:
                     key, chain, backend.hub(None), await stack.enter_async_context(opening)
                 )
                 settings = PeerSettings(folder, None, bandwidth=0)
-                miners.append(_StandIn(Peer(run, devnet.chain.ledger.rules, clients, settings)))
+                miners.append(_StandIn(Peer(run, ledger.rules, clients, settings), uid))
                 await miners[-1].peer.rpc.serve()
             await self._play(devnet, run, miners, coordinator)
             tell(None)
