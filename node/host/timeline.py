@@ -4,11 +4,11 @@ Such a host would admit those who have since been revoked, take used invitations
 rounds that its members hold other seals of. So it serves nobody until `node restore` has run. It
 has two ways to tell.
 
-A copy of a file has another change time, which no tool can set. The host notes that of an empty
-stamp file, and so knows a copy of its folder before anybody has called.
+The host notes the times of an empty `stamp` file, and so knows a copy of its folder before anybody
+has called.
 
-A snapshot of the disk keeps even that. So every answer carries a mark, which says how far the host
-had come, and which a member shows with its next request. Only the host can sign a mark, so no
+A snapshot of the disk keeps those times. So every answer carries a mark, which says how far the
+host had come, and which a member shows with its next request. Only the host can sign a mark, so no
 member can stop a host that is current.
 """
 
@@ -25,6 +25,7 @@ from pydantic import BaseModel
 
 from node.host import storage
 from node.host.identity import Identity
+from node.host.stamp import Stamp
 from node.system.home import Home
 from protocol.base.errors import OperatorError, UnavailableError, disk_trouble
 from protocol.base.files import write_atomically
@@ -50,8 +51,7 @@ class _Record(BaseModel):
     """Where each start of the host began, by a random name. The oldest is first."""
     last: Position = Position(block=0, changes=0)
     """At the last start or stop."""
-    stamp: tuple[str, int] | None = None
-    """The stamp file's name and change time."""
+    stamp: Stamp | None = None
     behind: int | None = None
     """Once we know that the run went on without this home: a block that it reached."""
 
@@ -64,6 +64,7 @@ class Timeline:
     def __init__(self, home: Home, identity: Identity, position: Callable[[], Position]) -> None:
         self._home = home
         self._path = timeline_path(home)
+        self._identity = identity
         self._key = identity.derive("marks")
         self._position = position
         self._record = storage.load(_Record, self._path) or _Record()
@@ -82,7 +83,7 @@ class Timeline:
         if self._is_copy():
             raise OperatorError(
                 f"{self._home.host} is a copy, and the run may have gone on since it was made; "
-                f"{_RESTORE}. If no host has run since, as after a move or a chown, run "
+                f"{_RESTORE}. If no host has run since, as after a move, run "
                 "`node restore --moved`"
             )
         self._start = self._note_start()
@@ -94,7 +95,8 @@ class Timeline:
                 self._save()
 
     def mark(self) -> str | None:
-        if self._start is None:
+        """None until the run is launched, since a launch that fails begins anew."""
+        if self._start is None or self._identity.repo is None:
             return None
         now = self._position()
         text = f"{self._start}.{now.block}.{now.changes}"
@@ -134,7 +136,8 @@ class Timeline:
     def _is_news(self, start: str, shown: Position) -> bool:
         names, positions = [*self._record.starts], [*self._record.starts.values()]
         if start not in names:
-            return shown.block >= positions[0].block
+            is_forgotten = len(names) == KEPT_STARTS and not shown.is_beyond(positions[0])
+            return shown.block >= positions[0].block and not is_forgotten
         ends = [*positions[1:], self._position()]
         return shown.is_beyond(ends[names.index(start)])
 
@@ -149,11 +152,7 @@ class Timeline:
         )
 
     def _is_copy(self) -> bool:
-        if self._record.stamp is None:
-            return False
-        name, changed = self._record.stamp
-        path = self._home.host / name
-        return not path.exists() or path.stat().st_ctime_ns != changed
+        return self._record.stamp is not None and not self._record.stamp.is_in(self._home.host)
 
     def _note_start(self) -> str:
         name = secrets.token_hex(8)
@@ -166,7 +165,7 @@ class Timeline:
         """With a new stamp, since a restore may pass over the files that have not changed."""
         write_atomically(stamp := self._home.host / f"{secrets.token_hex(8)}.stamp", b"")
         self._record.last = self._position()
-        self._record.stamp = stamp.name, stamp.stat().st_ctime_ns
+        self._record.stamp = Stamp.of(stamp)
         storage.save(self._record, self._path)
         for old in {*self._home.host.glob("*.stamp")} - {stamp}:
             old.unlink()

@@ -1,12 +1,16 @@
 """A host whose files came from a backup serves nobody, until `node restore` has run."""
 
 import json
+import os
 import shutil
+import subprocess
 
 import pytest
 from torch import nn
 
 from node import api
+from node.host import hosting as launching
+from node.host import timeline
 from node.host.backend import join
 from node.host.members import Members, invite
 from node.host.restoring import note_moved, restore
@@ -117,6 +121,56 @@ async def test_a_mark_that_the_host_did_not_sign_stops_nothing(tmp_path):
         for mark in (f"{start}.99999.{changes}.{signature}", "a.b", "é\n", 7):
             path.write_text(json.dumps({"version": 1, "mark": mark}))
             assert await visit(hosted, invitation, "ada") == REPO
+
+
+@pytest.mark.parametrize("chore", ["chmod", "chown", "link"])
+async def test_a_change_of_owner_or_mode_makes_no_copy(tmp_path, chore):
+    """Container runtimes make one whenever they mount a volume, and some backups link files."""
+    async with hosted_in(tmp_path) as hosted:
+        await visit(hosted, invitation := hosted.invite("ada"), "ada", blocks=1)
+        await hosted.stop()
+        (stamp,) = hosted.home.host.glob("*.stamp")
+        if subprocess.check_output(["stat", "-c", "%W", stamp]).strip() == b"0":
+            pytest.skip("this file system keeps no birth times")
+        before = stamp.stat().st_ctime_ns
+        while stamp.stat().st_ctime_ns == before:
+            if chore == "link":
+                os.link(stamp, tmp_path / "link")
+                (tmp_path / "link").unlink()
+            elif chore == "chmod":
+                stamp.chmod(0o660)
+            else:
+                os.chown(stamp, os.getuid(), -1)
+        await hosted.start()
+        assert await visit(hosted, invitation, "ada") == REPO
+
+
+async def test_a_member_that_missed_more_starts_than_are_kept_stops_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(timeline, "KEPT_STARTS", 2)
+    async with hosted_in(tmp_path) as hosted:
+        await visit(hosted, invitation := hosted.invite("ada"), "ada")
+        for _ in range(3):
+            await hosted.stop()
+            await hosted.start()
+        assert await visit(hosted, invitation, "ada") == REPO
+
+
+async def test_a_guest_that_came_during_a_launch_that_failed_does_not_stop_the_next(
+    tmp_path, monkeypatch
+):
+    spec = api.write_spec(nn.Linear(3, 2), tmp_path / "run.yaml", name="ours")
+    home, guest, invited = Home.open(tmp_path / "host"), Home.open(tmp_path / "ada"), []
+
+    async def fail(*_):
+        invited.append(invite(home, "ada", RoleName.MINER, 1))
+        await run_seen_with(invited[0], guest)
+
+    with monkeypatch.context() as patch, pytest.raises(UnavailableError, match="still preparing"):
+        patch.setattr(launching, "_launch", fail)
+        async with hosting(home, spec, ("127.0.0.1", free_port())):
+            pass
+    async with hosting(home, spec):
+        assert (await run_seen_with(invited[0], guest)).repo == "host/ours"
 
 
 async def test_a_restore_keeps_who_is_named_and_voids_all_that_members_can_have_seen(tmp_path):
