@@ -116,7 +116,7 @@ async def launch(home: Home, spec: RunSpec, target: Target, choice: WalletChoice
         if (spec.network, spec.netuid, spec.repo) != (None, None, None):
             return await launch_in_public(PublicBackend(home, Target()), spec, choice, scratch)
         data = prepare_data(spec, scratch)
-        home.devnet.mkdir(exist_ok=True)
+        home.devnet.mkdir(exist_ok=True, mode=0o700)
         async with reach_devnet(home, None, IfAbsent.OPEN) as info:
             run = await launch_on_devnet(home, info, fit_to_devnet(spec, Keys(home)), data)
             await offer_run(home, info, run.repo)

@@ -16,12 +16,11 @@ from pydantic import BaseModel, Field, ValidationError
 from node.devnet.chain.server import ChainServer, Hold
 from node.devnet.hub.server import HubServer
 from node.stores.ledger import Ledger
-from node.system.home import Home, exclusive
+from node.system.home import Home, exclusive, write_secret
 from node.system.host_names import own_names_only
 from node.system.serving import bind, is_free, serving, url_of
 from protocol.base import stored
 from protocol.base.errors import InvalidError, OperatorError
-from protocol.base.files import write_atomically
 from protocol.base.interfaces import SubnetRules
 from protocol.base.schema import RepoId
 from protocol.base.signing import digest_of
@@ -135,7 +134,7 @@ class Devnet:
         """`devnet.json` appears only when there is a run to join."""
         if self.keys.state.global_repo:
             content = json.dumps({"version": FORMAT, **self.info.model_dump()}, indent=2)
-            write_atomically(self._home.devnet_file, f"{content}\n".encode())
+            write_secret(self._home.devnet_file, f"{content}\n".encode())
 
     def take_seat(self, name: str) -> bytes | None:
         seats = self.keys.state.seats
@@ -206,6 +205,7 @@ async def hosting(
     async with AsyncExitStack() as stack:
         taken = f"a devnet is already running in {home.root}; use it, or choose another --home"
         stack.enter_context(exclusive(home.root / "devnet.lock", taken))
+        home.devnet.mkdir(exist_ok=True, mode=0o700)
         home.devnet_file.unlink(missing_ok=True)
         home.private_file.unlink(missing_ok=True)
         devnet = Devnet(home, block_seconds)

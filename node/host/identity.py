@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from pydantic import BaseModel, Field
 
 from node.host import storage
-from node.system.home import Home
+from node.system.home import Home, write_secret
 from protocol.base.errors import OperatorError
 from protocol.base.schema import Digest, RepoId
 
@@ -58,7 +58,7 @@ class Identity(BaseModel):
         private = key.private_bytes(
             pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
-        storage.write_secret(home.host / _CERTIFICATE, private + certificate.public_bytes(pem))
+        write_secret(home.host / _CERTIFICATE, private + certificate.public_bytes(pem))
         fingerprint = certificate.fingerprint(hashes.SHA256()).hex()
         return cls(secret=secrets.token_hex(32), fingerprint=fingerprint)
 

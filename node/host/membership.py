@@ -12,10 +12,10 @@ from node.host import storage
 from node.host.identity import Identity
 from node.host.invitation import Invitation, hash_secret
 from node.host.members import HOST_NAME, Member
-from node.system.home import Home
+from node.system.home import Home, write_secret
 from node.system.settings import RoleName
 from protocol.base.errors import OperatorError
-from protocol.base.files import make_folder, write_atomically
+from protocol.base.files import make_folder
 from protocol.base.schema import Digest
 from protocol.clients.wallet import Wallet, wallet_from_seed
 
@@ -82,4 +82,4 @@ def own_member(identity: Identity, key: OwnKey) -> Member:
 
 def make_default(home: Home, name: str) -> None:
     """From now on, commands in this home that name no run mean this one."""
-    write_atomically(home.private_file, json.dumps({"version": 1, "membership": name}).encode())
+    write_secret(home.private_file, json.dumps({"version": 1, "membership": name}).encode())

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from node.system.home import write_secret
 from protocol.base.errors import OperatorError
-from protocol.base.files import replacing
 from protocol.base.schema import first_problem
 
 M = TypeVar("M", bound=BaseModel)
@@ -28,9 +28,3 @@ def load(kind: type[M], path: Path) -> M | None:
 
 def save(value: BaseModel, path: Path) -> None:
     write_secret(path, value.model_dump_json(indent=2).encode())
-
-
-def write_secret(path: Path, data: bytes) -> None:
-    with replacing(path) as draft:
-        draft.touch(mode=0o600)
-        draft.write_bytes(data)

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from protocol.base.errors import OperatorError
+from protocol.base.files import replacing
 
 log = logging.getLogger(__name__)
 
 _PRIVATE = ("host", "memberships", "nodes", "throwaway-wallets", "running", "cache")
 """The folders with keys, or with a private run's data and weights."""
 _FOLDERS = (*_PRIVATE, "devnet", "logs", "model", "lost+found")
+_FILES = ("private.json", "devnet.json", "host.lock", "devnet.lock")
 
 
 class TakenError(OperatorError):
@@ -82,7 +84,7 @@ class Home:
 
 def _keep_private(root: Path) -> None:
     """A folder that has other uses, such as /tmp or /workspace, is not ours to close. There we
-    close our own folders, before anything is in them."""
+    close our own files and folders, these before anything is in them."""
     mode = root.stat().st_mode
     if not mode & 0o077:
         return
@@ -93,12 +95,19 @@ def _keep_private(root: Path) -> None:
             return
     for name in _PRIVATE:
         (root / name).mkdir(exist_ok=True, mode=0o700)
-    for name in folders.intersection([*_PRIVATE, "devnet"]):
-        _close(root / name)
+    for name in (*_PRIVATE, "devnet", *_FILES):
+        with suppress(FileNotFoundError):
+            _close(root / name)
 
 
-def _close(folder: Path) -> None:
-    folder.chmod(stat.S_IMODE(folder.stat().st_mode) & ~0o077)
+def _close(path: Path) -> None:
+    path.chmod(stat.S_IMODE(path.stat().st_mode) & ~0o077)
+
+
+def write_secret(path: Path, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.touch(mode=0o600)
+        draft.write_bytes(data)
 
 
 @contextmanager
@@ -107,7 +116,7 @@ def exclusive(path: Path, if_taken: str) -> Iterator[None]:
     from filelock import FileLock, Timeout  # too slow to import for `--help`
 
     try:
-        held = FileLock(path, blocking=False).acquire()
+        held = FileLock(path, blocking=False, mode=0o600).acquire()
     except Timeout:
         raise TakenError(if_taken) from None
     with held:

@@ -2,6 +2,9 @@ import stat
 
 import pytest
 
+from node.devnet.server import hosting
+from node.host.membership import make_default
+from node.host.start import hold_home
 from node.system.home import Home
 from protocol.base.files import write_atomically
 
@@ -37,3 +40,20 @@ def test_a_folder_with_other_uses_stays_open_and_our_files_do_not(tmp_path, mode
     files = fill(Home.open(tmp_path))
     assert stat.S_IMODE(tmp_path.stat().st_mode) == mode
     assert [file for file in files if others_can_reach(file, tmp_path)] == []
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+async def test_in_a_folder_with_other_uses_nothing_at_the_top_is_open(tmp_path, is_old):
+    tmp_path.chmod(0o1777)
+    async with hosting(home := Home.open(tmp_path)) as devnet:
+        devnet.keys.state.global_repo = "ada/run"
+        devnet.advertise()
+        with hold_home(home):
+            make_default(home, "host")
+            if is_old:
+                for path in tmp_path.iterdir():
+                    path.chmod(0o755)
+                Home.open(tmp_path)
+            modes = {path.name: path.stat().st_mode & 0o077 for path in tmp_path.iterdir()}
+    assert {"private.json", "devnet.json", "devnet", "host.lock"} <= modes.keys()
+    assert [name for name, mode in modes.items() if mode] == []
