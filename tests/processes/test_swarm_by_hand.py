@@ -7,6 +7,7 @@ from signal import SIGKILL, SIGSTOP, SIGTERM
 import pytest
 from safetensors import safe_open
 
+from protocol.spec import LATEST_VERSION
 from tests.rig.faults import Fault, play
 from tests.rig.forks import run_program
 from tests.rig.runs import Plan
@@ -20,7 +21,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def swarm(tmp_path_factory):
-    with Swarm(tmp_path_factory.mktemp("swarm"), Plan()) as swarm:
+    with Swarm(tmp_path_factory.mktemp("swarm"), Plan(version=None)) as swarm:
         miners = [swarm.add("a"), swarm.add("b"), swarm.add("closed", "miner", "--no-inbound")]
         swarm.start(*miners)
         swarm.wait(lambda: all("waiting for a devnet" in each.log for each in miners), "the miners")
@@ -38,6 +39,7 @@ def status_of(swarm, name):
 def test_miners_that_were_started_first_join_and_all_succeed(swarm):
     outcome = play(swarm)
 
+    assert swarm.run.spec.version == LATEST_VERSION
     assert outcome.sealer == "first"
     assert outcome.statuses == dict.fromkeys(swarm.nodes, "SUCCESS")
     status = status_of(swarm, "a")

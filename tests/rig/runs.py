@@ -38,12 +38,14 @@ class Plan:
     statistics mean little for a tiny model, and have their own tests."""
     hurry: bool = True
     """Skip the blocks in which miners would only train."""
+    version: int | None = 1
+    """None leaves it out, as most owners do."""
     changes: dict = field(default_factory=dict)
 
     def spec(self, text) -> dict:
         deadlines = ("announce", "collect", "reduce", "anchor", "slot")
         return {
-            "version": 1,
+            **({"version": self.version} if self.version else {}),
             "name": "rig",
             "model": MODEL,
             "data": {"path": str(text)},
