@@ -28,6 +28,8 @@ SAMPLE = "sample.bin"
 LAST_AMENDMENTS = "amendments/last.json"
 """A copy for those who read no chain, and for a new owner of the subnet, since a hotkey swap can
 delete the old one's commitment."""
+NEXT_AMENDMENTS = "amendments/next.json"
+"""The list that the owner last proposed. It is here before the chain names it."""
 FINAL_TAG = "final"
 ROLLBACK_TAG = "rollback"
 """Marks the checkpoint that the run was last rolled back to, so that a host keeps it."""

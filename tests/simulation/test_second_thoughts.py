@@ -14,6 +14,7 @@ from protocol.state.archive import INDEX, Index
 from tests.simulation import invariants
 from tests.simulation.services import SimChain, SimHub
 from tests.simulation.world import simulate
+from validator.publishing import run_repo
 
 WEIGHTS = "model.safetensors"
 SPEC = {"blocks_per_round": 60}
@@ -151,3 +152,34 @@ def test_a_boundary_that_passes_during_the_command_does_not_refuse_it(monkeypatc
         assert "from round 2" in await _amend(world.run, {"seats": 3}, None, owner, hub, chain)
 
     simulate(story, validators=1, miners=0)
+
+
+def test_a_coordinator_that_has_not_yet_read_a_rollback_does_not_prune_its_target(monkeypatch):
+    async def story(world):
+        world.start_all()
+        await world.finish_round(2)
+        owner, hub, chain = as_owner(world)
+        repo, commit = world.repos[world.run.repo], chain.commit
+
+        async def commit_late(data):
+            monkeypatch.undo()
+            monkeypatch.setattr(run_repo, "crosses", lambda old, new, _: new > old)
+            await world.finish_round(3)
+            assert "sim.1.0" in repo.tags
+            await commit(data)
+
+        monkeypatch.setattr(chain, "commit", commit_late)
+        await _amend(world.run, {"rollback": 1}, 5, owner, hub, chain)
+        assert index_at(world, "sim.1.0").checkpoint == 1
+        await world.finish_round(9)
+        assert world.seal(5).previous.round == 1
+        assert "sim.1.0" not in repo.tags
+
+    simulate(story, validators=1, miners=1, spec=SPEC | {"publish": {"max_commits": 2}})
+
+
+def test_an_extension_from_a_later_round_still_has_all_its_rounds():
+    async def story(world):
+        assert "rounds: 3 -> 12" in await command(world, 8, extend=5)
+
+    simulate(story, validators=1, miners=0, spec={"rounds": 3})

@@ -9,6 +9,7 @@ from pathlib import Path
 from transformers import PretrainedConfig
 
 from protocol.base.errors import InvalidError, NotFoundError
+from protocol.messages import Amendments, open_signed
 from protocol.spec.hub_plan import HOURLY_PRUNE_WRITES, HubPlan, crosses, hub_rounds, sample_rounds
 from protocol.state import archive as paths
 from protocol.state.archive import FINAL_TAG, Archive, Index, round_path
@@ -110,19 +111,32 @@ class RunRepo:
     async def prune(self, old: Index, new: Index) -> None:
         """After a commit from `old` to `new`: take our turn at removing history, if it is one."""
         plan, repo = self._plan, self._run.repo
-        if new.final or self._run.is_void_or_target(new.checkpoint):  # peers need its tag
+        is_hourly = crosses(old.round, new.round, plan.prune_every)
+        is_due = is_hourly or crosses(old.round, new.round, plan.tag_every)
+        if new.final or not is_due or await self._is_rolling_back(new):
             return
-        if crosses(old.round, new.round, plan.prune_every):
+        if is_hourly:
             is_time = plan.squash_every and crosses(old.round, new.round, plan.squash_every)
             max_commits = 1 if is_time else self._run.spec.publish.max_commits
             await self._hub.prune(repo, max_commits, plan.prune_writes + HOURLY_PRUNE_WRITES)
-        elif crosses(old.round, new.round, plan.tag_every):
+        else:
             await self._hub.prune(repo, None, plan.prune_writes)
 
     async def make_room(self) -> None:
         """When the quota refuses large files. The writes that they would take go to this."""
-        if not self._run.is_void_or_target((await self.head()).index.checkpoint):
+        if not await self._is_rolling_back((await self.head()).index):
             await self._hub.prune(self._run.repo, 1, self._plan.prune_writes + 1)
+
+    async def _is_rolling_back(self, index: Index) -> bool:
+        """Then peers need the target's tag. The repo tells of a rollback before the chain does."""
+        if self._run.is_void_or_target(index.checkpoint):
+            return True
+        with suppress(NotFoundError, InvalidError):
+            latest = await self._archive.latest()
+            blob = await self._archive.read(latest, paths.NEXT_AMENDMENTS, Amendments.LIMIT)
+            proposed = open_signed(Amendments, blob, self._run.id).message.entries
+            return any(each.rollback and each.from_round > index.round for each in proposed)
+        return False
 
     async def _mend_final(self, commit: str) -> None:
         """A run that was extended has the tag from its first end, which may have become void."""

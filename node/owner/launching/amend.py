@@ -13,7 +13,13 @@ from protocol.base.interfaces import Chain, Hotkey, Hub, SubnetRules
 from protocol.commitments import Pin
 from protocol.messages import Amendment, Amendments, Anchor, anchor_of, open_signed, sign
 from protocol.run import Run
-from protocol.state.archive import LAST_AMENDMENTS, ROLLBACK_TAG, Archive, amendments_path
+from protocol.state.archive import (
+    LAST_AMENDMENTS,
+    NEXT_AMENDMENTS,
+    ROLLBACK_TAG,
+    Archive,
+    amendments_path,
+)
 from protocol.state.frozen_base import model_config
 from protocol.training.model.causal_lm import shapes
 
@@ -123,23 +129,26 @@ async def put_in_force(
 ) -> None:
     """`revised` differs from round `number` on. The Hub gets its signed list first, and the chain's
     commitment then puts it in force."""
+    target, target_tag = None, f"{run.spec.name}.{revised.origin.round}.0"
     if any(each.rollback and each not in run.amendments for each in revised.amendments):
         # Before our own commit, on which a host may trim its oldest checkpoint.
-        target = revised.origin.round
-        commit = await _checkpoint_of(Archive(run, hub), target)
-        await hub.tag(run.repo, commit, ROLLBACK_TAG)
-        await hub.tag(run.repo, commit, f"{run.spec.name}.{target}.0")
+        target = await _checkpoint_of(Archive(run, hub), revised.origin.round)
+        await hub.tag(run.repo, target, ROLLBACK_TAG)
+        await hub.tag(run.repo, target, target_tag)
     if revised.last_round != run.last_round:
         ends = (each for each in (run.last_round, revised.last_round) if each is not None)
         number = min(number, min(ends) + 1)
     entries = tuple(revised.amendments)
     signed = sign(Amendments(run=run.id, hotkey=owner.ss58_address, entries=entries), owner)
     digest = signed.ref.digest
-    await hub.commit(run.repo, {amendments_path(digest): signed.blob}, "Amend the run")
+    files = dict.fromkeys((amendments_path(digest), NEXT_AMENDMENTS), signed.blob)
+    await hub.commit(run.repo, files, "Amend the run")
     pin = Pin(repo=run.repo, count=len(entries), from_round=number, digest=digest)
     await _commit(run, pin, owner.ss58_address, chain)
     run.amendments = entries
     await hub.commit(run.repo, {LAST_AMENDMENTS: signed.blob}, "Note the amendments in force")
+    if target:  # a prune that was under way may have taken the tag
+        await hub.tag(run.repo, target, target_tag)
 
 
 def _check_later_limits(run: Run, number: int, rules: SubnetRules) -> None:

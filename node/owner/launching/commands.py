@@ -119,7 +119,7 @@ async def _amend(
     if "extend" in changes:
         if run.last_round is None:
             raise OperatorError("this run has no last round to move; --rounds N gives it one")
-        changes["rounds"] = max(run.last_round, earliest - 1) + changes.pop("extend")
+        changes["rounds"] = max(run.last_round, number - 1) + changes.pop("extend")
     if "schedule" in changes:
         edited = changes.pop("schedule")
         from_file, untaken = changes_from(run, edited)
