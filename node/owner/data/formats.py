@@ -92,9 +92,9 @@ def documents(
     yield from map(Document, text)
     for place, record in chain(first, records):
         if isinstance(record, dict) and (own := reading.form_of(record) or form):
-            # A spreadsheet has empty rows.
-            if not all(each is ... or is_blank(each) for each in record.values()):
-                yield Record(place, own, record, reading.ignored)
+            # A spreadsheet has empty rows, and a table of several forms has the keys of them all.
+            if filled := [k for k, each in record.items() if not (each is ... or is_blank(each))]:
+                yield Record(place, reading.form_of(filled) or own, record, reading.ignored)
         else:
             yield Document([_text_of(record, reading.field, place)], place)
 

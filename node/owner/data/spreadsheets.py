@@ -21,8 +21,8 @@ def rows(head: str, lines: Iterator[str], name: str, field: str) -> Iterator[tup
     else:
         delimiter = _delimiter(head.lstrip("\n").partition("\n")[0], name)
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    is_spaced = _is_spaced(head.lstrip("\n"), delimiter)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
+    lines = _unpadded(lines, delimiter, trims=_is_padded(head.lstrip("\n"), delimiter, field))
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
     try:
         header = _header(next(filter(any, reader), []), name, field)
         start = reader.line_num + 1
@@ -48,14 +48,38 @@ def _delimiter(header: str, name: str) -> str:
     return found if found in header else "\t" if ".tsv" in name.lower() else ","
 
 
-def _is_spaced(head: str, delimiter: str) -> bool:
-    """Whether a space follows each delimiter. Otherwise a cell's first space is its text, as in a
-    completion. The header shows it, or a quote after a space, which no program writes."""
-    if f"{delimiter} " in head.partition("\n")[0]:
+def _cell_pattern(delimiter: str) -> re.Pattern[str]:
+    """One cell with the spaces around it. A quoted one may go on in the next line."""
+    edge, quoted = re.escape(delimiter), r'"(?:[^"]++|"")*+(?:"|(?P<open>\Z))'
+    return re.compile(rf"(?<![^{edge}\n]) *+(?:(?P<quoted>{quoted}) *|(?P<bare>[^{edge}\n]*))")
+
+
+def _is_padded(head: str, delimiter: str, field: str) -> bool:
+    """Whether the spaces around a cell without quotes are only for the eye. In a text or a
+    completion they count, unless the header or a quoted cell has some too."""
+    header = head.partition("\n")[0]
+    names = {each.strip(' "').lower() for each in header.split(delimiter)}
+    if f"{delimiter} " in header or not names & {field.lower(), "completion"}:
         return True
-    edge = re.escape(delimiter)
-    cells = re.finditer(rf'(?:^|{edge})"(?:[^"]|"")*+(?:"|\Z)|({edge} +")', head, re.MULTILINE)
-    return any(cell[1] for cell in cells)
+    cells = _cell_pattern(delimiter).finditer(head)
+    return any(cell["quoted"] not in (None, cell[0]) for cell in cells)
+
+
+def _unpadded(lines: Iterator[str], delimiter: str, *, trims: bool) -> Iterator[str]:
+    """`csv` reads no space after a quote, and does not tell which cells had quotes."""
+    pattern, opening = _cell_pattern(delimiter), ""
+
+    def unpad(cell: re.Match[str]) -> str:
+        nonlocal opening
+        opening = '"' if cell["open"] is not None else ""
+        return cell["quoted"] or (cell["bare"].rstrip(" ") if trims else cell[0])
+
+    for line in lines:
+        if opening and '"' not in line:
+            yield line
+        else:
+            added = len(opening)
+            yield pattern.sub(unpad, opening + line[:-1])[added:] + "\n"
 
 
 def _header(cells: list[str], name: str, field: str) -> list[str]:

@@ -1,7 +1,8 @@
 """Some columns of a Parquet file, or of the Arrow files that `datasets` saves."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from protocol.base.errors import OperatorError
@@ -10,6 +11,7 @@ PARQUET, ARROW_FILE, ARROW_STREAM = "Parquet", "an Arrow file", "Arrow"
 _MAGIC = {b"PAR1\x15": PARQUET, b"ARROW1\0": ARROW_FILE, b"\xff\xff\xff\xff": ARROW_STREAM}
 _PARQUET_ROWS = 256
 _DICTIONARY_BYTES = 2**27
+_OF_PAIRS = re.compile("rejected|(non_|dis)preferred|better_response|^response_k$", re.IGNORECASE)
 
 Choose = Callable[[list[str]], list[str]]
 """From a table's columns, those to read."""
@@ -36,7 +38,12 @@ def records(
         raise OperatorError(f"{name} is damaged or cut short ({error}); fetch it again") from None
 
 
-def no_field(place: str, field: str, present: Iterable[str]) -> OperatorError:
+def no_field(place: str, field: str, present: Collection[str]) -> OperatorError:
+    if key := next(filter(_OF_PAIRS.search, present), None):
+        return OperatorError(
+            f"{place} has {key[:40]!r}: these are preference pairs, for DPO, which we do not do; "
+            "to fine-tune on the better answers, write them as messages, as in docs/chats.md"
+        )
     return OperatorError(
         f"{place} has no field {field!r}; name one of {str(list(present))[:200]} with "
         "--text-field, or pass --as-text. Chats have messages, conversations, prompt and "

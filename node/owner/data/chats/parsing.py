@@ -194,9 +194,10 @@ def _variables(rest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(rest: dict[str, Any], key: str) -> str:
-    if not isinstance(text := rest.pop(key, ""), str):
+    """A table's writer makes a number of an answer such as 4."""
+    if type(text := rest.pop(key, "")) not in (str, int):
         raise BadRecordError(f"{key!r} is not text")
-    return text
+    return str(text)
 
 
 def _text_or_messages(rest: dict[str, Any], key: str) -> str | list[Any]:

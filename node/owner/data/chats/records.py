@@ -91,12 +91,14 @@ def is_blank(value: object) -> bool:
 
 
 def decoded(value: object, name: str, kind: Any) -> Any:
-    """A list or an object, which a table's cell, and many a file, holds as JSON."""
-    if isinstance(value, str):
+    """A list or an object, which a table's cell, and many a file, holds as JSON, even twice."""
+    while isinstance(value, str):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
             raise BadRecordError(f"{name} is text that is not JSON") from None
+    if value is None and isinstance([], kind):
+        return []
     if not isinstance(value, kind):
         raise BadRecordError(f"{name} is not {'a list' if kind is list else 'an object'}")
     return value

@@ -45,7 +45,9 @@ def test_an_answer_that_is_switched_off_stays_as_context(switch):
     assert written({"messages": messages}) == "user a;assistant b;user c;assistant [d;]"
 
 
-@pytest.mark.parametrize("switch", [{"label": False}, {"kto_tag": "FALSE"}, {"weight": 0}])
+@pytest.mark.parametrize(
+    "switch", [{"label": False}, {"kto_tag": "FALSE"}, {"weight": 0}, {"is_correct": False}]
+)
 def test_a_record_that_is_switched_off_is_left_out(switch):
     assert example(answer() | switch) is LeftOut.UNWANTED
     assert written(answer() | switch, ignored=tuple(switch)) == "user a;assistant [b;]"
@@ -87,6 +89,13 @@ def test_reasoning_is_trained_under_any_key(keys):
     "values",
     [
         {"messages": [ASKED, calling('{"n":2}'), *RESULT]},
+        {"messages": [ASKED, calling(json.dumps('{"n":2}')), *RESULT]},
+        {"messages": [ASKED, calling({"n": 2}), RESULT[0] | {"content": 4}, ANSWERED]},
+        {"messages": [ASKED, calling({"n": 2}), RESULT[0], ANSWERED | {"tool_calls": "null"}]},
+        sharegpt(
+            *(("human", "a"), ("function_call", [{"type": "text", "value": CALL}])),
+            *(("observation", [{"type": "text", "value": "4"}]), ("gpt", "b")),
+        ),
         {"messages": [ASKED, calling({"n": 2, "word": None}), *RESULT]},
         {"messages": [ASKED, {"role": "assistant", "function_call": json.loads(CALL)}, *RESULT]},
         {"messages": [ASKED, {"role": "assistant", "tool_calls": f"[{CALL}]"}, *RESULT]},
@@ -135,6 +144,17 @@ def test_preference_pairs_are_refused_with_a_way_to_train_on_the_chosen(values):
         (answer(content=[{"type": "video_url", "video_url": {"url": "a"}}]), "a video"),
         (answer(content=[{"type": "file", "file": "a"}]), "type 'file'"),
         (answer(content=[{"type": "text", "text": "b", "train": False}]), "only some of its parts"),
+        (answer(content=[{"type": "text", "text": "b", "mask": True}]), "'mask'"),
+        (answer(content=[{"text": "b", "inline_data": {"data": "a"}}]), "an image or a file"),
+        (answer() | {"image_1": "a.png"}, "an image"),
+        (answer(metadata={"loss": False}), "'metadata'"),
+        (answer() | {"meta": {"weight": 0}}, "'meta'"),
+        (answer(channel="analysis"), "'channel'"),
+        (answer(skip_turn=True), "'skip_turn'"),
+        (answer(label="negative"), "'label': negative"),
+        ({"messages": [calling({}) | ASKED, ANSWERED]}, "tool calls or reasoning, but is the user"),
+        ({"messages": [ASKED | {"reasoning": "t"}, ANSWERED]}, "or reasoning, but is the user"),
+        ({"conversation": [{"human": "a", "assistant": "b"}]}, "no 'role'"),
         (answer(weight=0.5), "'weight': 0.5"),
         (answer(train_detail=[{"begin_offset": 0, "train": False}]), "'train_detail'"),
         (answer(learnFromThis=False), "'learnFromThis'"),
@@ -160,7 +180,19 @@ def test_what_changes_the_meaning_and_cannot_be_trained_is_named(values, cause):
 
 def test_metadata_is_passed_over_and_other_keys_are_named():
     plain = {"id": 1, "source": "x", "category": "y", "prompt_id": "z", "loss": 0.8, "rating": 0}
+    plain |= {"metadata": {"label": 0, "weight": 1}, "turn": 1}
     assert not example(answer(toxic=False, timestamp=0, weight=None) | plain).unread
     odd = {"skip_prompt_formatting": False, "label": "math", "reasoning": "on", "solution": "c d"}
+    odd |= {"task_description": "Do that."}
     assert example(answer(mood="glad") | odd).unread == {*odd, "mood"}
     assert written(answer(mood="glad") | odd | plain) == "user a;assistant [b;]"
+
+
+@pytest.mark.parametrize("result", [{"n": 4}, [{"type": "row", "n": 4}], [4, "é"]])
+def test_the_result_of_a_tool_that_is_not_text_is_json(result):
+    values = {"messages": [ASKED, calling({}), {"role": "tool", "content": result}, ANSWERED]}
+    assert f"tool {json.dumps(result, ensure_ascii=False)};" in written(values)
+
+
+def test_a_whole_number_is_its_digits():
+    assert written({"instruction": "a", "input": 2, "output": 0}) == "user a\n\n2;assistant [0;]"
