@@ -31,13 +31,14 @@ _ONE_EXPERTS = {
 def settle_targets(config: PretrainedConfig, lora: LoraConfig) -> LoraConfig:
     """With the experts that its targets mean, and without layers that can take no adapter."""
     model, targets = build_skeleton(config), lora.target_modules
+    _check_experts(model, lora)
     if lora.target_parameters is None:
         stacks = list(_expert_stacks(model))
         meant = [name for name in stacks if _takes(targets, _spellings(name))]
         lora = replace(lora, target_parameters=_briefly(meant, stacks) or None)
     if lora.exclude_modules is None:
         modules = dict(model.named_modules())
-        odd = [name for name in modules if _is_odd(modules[name]) and _takes(targets, [name])]
+        odd = [name for name in modules if _takes(targets, [name]) and _is_odd(modules, name)]
         lora = replace(lora, exclude_modules=_briefly(odd, modules) or None)
     _check_targets(lora, model, build_skeleton(with_trainable(config, Trainable(lora))))
     return lora
@@ -50,8 +51,25 @@ def _expert_stacks(model: nn.Module) -> Iterator[str]:
             yield from (key for key, value in own if value.ndim == 3)
 
 
-def _is_odd(module: nn.Module) -> bool:
-    """An adapter adds to a linear layer's output. Llama 4's router is one, but returns a tuple."""
+def _check_experts(model: nn.Module, lora: LoraConfig) -> None:
+    """PEFT adapts a parameter only while its own module runs, and DBRX's is read from outside."""
+    targets = lora.target_modules if lora.target_parameters is None else lora.target_parameters
+    for name, module in model.named_modules():
+        if type(module).__name__ == "DbrxExpertGLU" and _takes(
+            targets, [f"{name}.w1", f"{name}.w2"]
+        ):
+            raise OperatorError(
+                "DBRX's experts, which are most of the model, can take no adapters; to adapt the "
+                "rest alone, set `lora.target_parameters` to []"
+            )
+
+
+def _is_odd(modules: dict[str, nn.Module], name: str) -> bool:
+    """An adapter adds to a linear layer's output. Llama 4's router is one, but returns a tuple,
+    and Mamba's kernels take the weight of `out_proj` without calling it."""
+    module, (parent, _, last) = modules[name], name.rpartition(".")
+    if last == "out_proj" and re.search("Mamba|Mixer", type(modules[parent]).__name__):
+        return True
     if not isinstance(module, nn.Linear) or type(module) is nn.Linear:
         return False
     try:

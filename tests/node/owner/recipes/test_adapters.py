@@ -89,3 +89,16 @@ def test_a_spec_that_was_signed_without_the_later_keys_keeps_its_adapters():
     assert b"task_type: CAUSAL_LM\nfreeze:" in text
     names = shapes(model_config(parse_signed_spec(text)))
     assert len(names) == 4 and all(".q_proj.lora_" in name for name in names)
+
+
+def test_experts_that_can_take_no_adapter_are_refused_unless_left_out():
+    with pytest.raises(OperatorError, match="DBRX's experts"):
+        settled("dbrx")
+    for keys in ({"target_parameters": ()}, {"target_modules": ("Wqkv",)}):
+        assert adapted_stacks("dbrx", settled("dbrx", **keys)) == 0
+
+
+@pytest.mark.parametrize("family", ["mamba2", "falcon_h1"])
+def test_all_linear_passes_over_what_the_kernels_of_mamba_do_not_call(family):
+    names = " ".join(shapes(parse_config(shrunken(family), Trainable(settled(family)))))
+    assert "in_proj.lora_A" in names and "out_proj" not in names
