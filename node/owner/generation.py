@@ -1,10 +1,12 @@
 """A model's `generation_config.json`: how it samples, and at which tokens it stops."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from node.owner.documents import read_document
 from protocol.base.errors import OperatorError
+from protocol.base.files import write_atomically
 
 GENERATION_FILE = "generation_config.json"
 _ENDS = "eos_token_id"
@@ -30,6 +32,16 @@ def read_generation(folder: Path) -> dict[str, Any]:
 def stop_tokens(settings: dict[str, Any]) -> list[int]:
     ends = settings.get(_ENDS)
     return ends if isinstance(ends, list) else [] if ends is None else [ends]
+
+
+def write_stop_tokens(folder: Path, tokens: list[int]) -> None:
+    if tokens:
+        settings = {_ENDS: list(dict.fromkeys(tokens))}
+        write_atomically(folder / GENERATION_FILE, json.dumps(settings).encode())
+
+
+def encode_generation(settings: dict[str, Any]) -> bytes:
+    return f"{json.dumps(settings, indent=2)}\n".encode()
 
 
 def tuned_generation(base: Path, tokenizer: Path) -> dict[str, Any]:

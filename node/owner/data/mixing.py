@@ -22,6 +22,7 @@ from node.owner.data.resume import Counts, Job, open_resume_point, read_counts
 from node.owner.data.sources import list_files
 from node.owner.data.summary import Prepared
 from node.owner.data.tokenizer import load_encoder
+from node.owner.generation import write_stop_tokens
 from protocol.base.errors import OperatorError
 from protocol.base.files import write_atomically
 from protocol.base.progress import Progress
@@ -119,6 +120,7 @@ def _prepare_mixture(
             )
         point.file, point.train = len(job.files), manifest.train
         point.counts = sum((read_counts(part.folder) for part in parts), Counts())
+        write_stop_tokens(out / TOKENIZER_FOLDER, point.counts.stops)
         point.save(out, job)
         write_atomically(out / MANIFEST_FILE, manifest.encode())
         shutil.rmtree(out / _SOURCES_FOLDER)

@@ -23,6 +23,7 @@ from node.owner.data.resume import SPOOL_FILE, Job, ResumePoint, open_resume_poi
 from node.owner.data.sources import list_files
 from node.owner.data.summary import left_out
 from node.owner.data.tokenizer import BYTES, Encoder, Passage, TransformersEncoder, load_encoder
+from node.owner.generation import write_stop_tokens
 from protocol.base.errors import OperatorError
 from protocol.base.files import write_atomically
 from protocol.base.progress import Progress
@@ -40,7 +41,6 @@ if TYPE_CHECKING:
     from node.owner.data.chats.encoder import Example, Outcome
 
 MIN_TEXT_BYTES = 1024
-GENERATION_FILE = "generation_config.json"
 
 _BATCH_CHARACTERS = 2**20
 """Tokenizers spread a batch over the cores."""
@@ -130,7 +130,8 @@ def prepare_source(
         _check_enough(point, ", ".join(sources))
         held_out = preparation.write_held_out()
         manifest = ShardIndex(encoder.vocab_size, train, held_out, preparation.has_chats)
-        preparation.save_tokenizer()
+        encoder.save(out / TOKENIZER_FOLDER)
+        write_stop_tokens(out / TOKENIZER_FOLDER, point.counts.stops)
         preparation.finish(train)
         write_atomically(out / MANIFEST_FILE, manifest.encode())
         (out / SPOOL_FILE).unlink()
@@ -218,14 +219,6 @@ class _Preparation:
                         writer.write(ids, len(passage.text.encode()))
         return writer.shards
 
-    def save_tokenizer(self) -> None:
-        """With the tokens at which `generate` should stop."""
-        folder = self.out / TOKENIZER_FOLDER
-        self.encoder.save(folder)
-        if self.point.end_of_turn is not None:
-            ends = list(dict.fromkeys([self.point.end_of_turn, self.encoder.end]))
-            write_atomically(folder / GENERATION_FILE, json.dumps({"eos_token_id": ends}).encode())
-
     def _writer(self, split: ShardSplit, size: int, done: Sequence[Shard]) -> ShardWriter:
         vocab_size, flags = self.encoder.vocab_size, self.has_chats
         return ShardWriter(
@@ -256,8 +249,7 @@ class _Preparation:
                 counts.forgetting += example.forgets
                 if not example.unread.issubset(counts.unread):
                     counts.unread = sorted({*counts.unread, *example.unread})[:_MAX_UNREAD]
-                if self.point.end_of_turn is None:
-                    self.point.end_of_turn = example.end_of_turn
+                counts.stops += [each for each in example.stops if each not in counts.stops]
                 yield placed, example.tokens, max(example.text_bytes, 1)
 
     def _records(self, pieces: Iterable[_Placed], waiting: deque[_Placed]) -> Iterator[Record]:

@@ -55,6 +55,8 @@ class Counts(BaseModel):
     """Examples in which the template left out earlier reasoning."""
     unread: list[str] = []
     """Keys that nothing reads."""
+    stops: list[int] = []
+    """The tokens that end the examples' answers."""
 
     def __add__(self, other: Self) -> Self:
         pairs = ((key, ours, getattr(other, key)) for key, ours in self)
@@ -75,7 +77,6 @@ class ResumePoint(BaseModel):
     spool_bytes: int = 0
     train: tuple[Shard, ...] = ()
     counts: Counts = Field(default_factory=Counts, exclude_if=lambda counts: counts == Counts())
-    end_of_turn: int | None = Field(None, exclude_if=lambda token: token is None)
 
     def save(self, out: Path, job: Job) -> None:
         self.digest = job.digest(self.file)

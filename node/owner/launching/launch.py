@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -12,7 +11,7 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from node.owner.data.folder import TOKENIZER_FOLDER
-from node.owner.generation import GENERATION_FILE, tuned_generation
+from node.owner.generation import GENERATION_FILE, encode_generation, tuned_generation
 from node.owner.launching.corpus import train_rows
 from node.owner.launching.limits import check_budget, check_limits
 from node.owner.launching.run_repo import ATTEMPTS, check_folder, check_sharing, claim, upload_data
@@ -177,7 +176,7 @@ def _tokenizer_files(spec: RunSpec, data: Path) -> Files:
     if spec.start_from and not spec.has_custom_model:
         base = locate_model(spec.start_from, _SETTINGS_FILES)
         if settings := tuned_generation(base, folder):
-            files[GENERATION_FILE] = f"{json.dumps(settings, indent=2)}\n".encode()
+            files[GENERATION_FILE] = encode_generation(settings)
     return files
 
 

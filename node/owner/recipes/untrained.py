@@ -51,16 +51,10 @@ def settle_rows(
     lora = trainable.lora
     if lora and lora.trainable_token_indices == ():
         return trainable, ""
-    model = build_skeleton(config if lora else with_trainable(config, trainable))
-    names = {id(value): name for name, value in model.named_parameters()}
-    edges = (model.get_input_embeddings(), model.get_output_embeddings())
-    embedding, head = (names.get(id(getattr(each, "weight", None)), "") for each in edges)
-    if not lora and head not in frozen_names(model):
-        return trainable, ""
-    found = _find(weights(embedding), weights(head), data)
+    found = find_untrained(config, trainable, weights, data)
     if not lora and found.written:
         raise OperatorError(
-            f"the data trains {_listed(found.written)}, whose row in {head} the base never "
+            f"the data trains {listed(found.written)}, whose row in the head the base never "
             "trained, so with that frozen the model could not learn to write it; leave it out of "
             "freeze, or use lora, which trains such rows"
         )
@@ -74,7 +68,7 @@ def settle_rows(
         )
     return (
         replace(trainable, lora=replace(lora, trainable_token_indices=indices)),
-        f"The base never trained {_listed(tokens)}, so those rows of its embeddings and head train "
+        f"The base never trained {listed(tokens)}, so those rows of its embeddings and head train "
         "beside the adapters (lora.trainable_token_indices).",
     )
 
@@ -96,17 +90,24 @@ def stored_weights(folder: Path) -> Weights:
     return read
 
 
-def _find(embedding: Tensor | None, head: Tensor | None, data: Path) -> Untrained:
+def find_untrained(
+    config: PretrainedConfig, trainable: Trainable, weights: Weights, data: Path
+) -> Untrained:
+    """None, if the whole head trains."""
+    model = build_skeleton(config if trainable.lora else with_trainable(config, trainable))
+    names = {id(value): name for name, value in model.named_parameters()}
+    edges = (model.get_input_embeddings(), model.get_output_embeddings())
+    embedding, head = (names.get(id(getattr(each, "weight", None)), "") for each in edges)
     added = load_tokenizer(str(data / TOKENIZER_FOLDER)).added_tokens_decoder
-    if embedding is None or head is None or not added:
+    if not added or not (trainable.lora or head in frozen_names(model)):
         return Untrained({}, {})
     used, trained = _occurring(data)
     read, written = (
         {
             token: added[token].content
-            for token in _like_another(matrix, sorted(tokens & added.keys()))
+            for token in _like_another(weights(name), sorted(tokens & added.keys()))
         }
-        for matrix, tokens in ((embedding, used), (head, trained))
+        for name, tokens in ((embedding, used), (head, trained))
     )
     return Untrained(read, written)
 
@@ -124,9 +125,9 @@ def _occurring(data: Path) -> tuple[set[int], set[int]]:
     return set(np.flatnonzero(used).tolist()), set(np.flatnonzero(trained).tolist())
 
 
-def _like_another(matrix: Tensor, tokens: list[int]) -> list[int]:
+def _like_another(matrix: Tensor | None, tokens: list[int]) -> list[int]:
     """Those whose row is nearly another row, or zero, or the mean, as a resized model's are."""
-    if not (tokens := [token for token in tokens if token < len(matrix)]):
+    if matrix is None or not (tokens := [token for token in tokens if token < len(matrix)]):
         return []
     mean = matrix.mean(0, dtype=torch.float32)
     rows = matrix - mean
@@ -140,6 +141,6 @@ def _like_another(matrix: Tensor, tokens: list[int]) -> list[int]:
     return found
 
 
-def _listed(tokens: dict[int, str]) -> str:
+def listed(tokens: dict[int, str]) -> str:
     named = [f"{spelling[:40]!r} ({token})" for token, spelling in sorted(tokens.items())]
     return ", ".join(named[:8]) + (f" and {len(named) - 8:,} more" if named[8:] else "")

@@ -30,7 +30,7 @@ class Conversation:
         self._checkpoint.check_tokens(max(ids))
         ends = (
             *self._checkpoint.stop_tokens(),
-            example.end_of_turn if isinstance(example, Example) else None,
+            *(example.stops if isinstance(example, Example) else ()),
         )
         stop = [token for token in ends if token is not None]
         new = self._evaluator.generate(

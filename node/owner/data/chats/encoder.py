@@ -46,8 +46,8 @@ class Example:
     """Of the trained text."""
     quotes: bool
     """Whether a special token in its messages was kept as text."""
-    end_of_turn: int | None
-    """The special token with which its first answer ends."""
+    stops: tuple[int, ...] = ()
+    """The tokens at which a model that learned from it should stop."""
     endless: bool = False
     """Whether no special token ends one of its answers, but for an EOS that we added."""
     forgets: bool = False
@@ -109,6 +109,7 @@ class _Encoder:
         self._template = Template(tokenizer)
         self._fitter = Fitter(self._template)
         self._special = special_tokens(tokenizer)
+        self._special_ids = {spelling: token for token, spelling in self._special.items()}
         self._quotable = None if as_tokens else special_pattern(tokenizer)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._source = str(tokenizer.chat_template)
@@ -156,8 +157,19 @@ class _Encoder:
             endless = len(unended) > 1 or not opening
         if len(tokens.ids) > max_length:
             return None
-        example = self._example(text, tokens, trained)
-        return replace(example, endless=endless, forgets=fitted.forgets)
+        example, stops = self._example(text, tokens, trained), self._stops(chat, tokens, trained)
+        return replace(example, stops=stops, endless=endless, forgets=fitted.forgets)
+
+    def _stops(
+        self, chat: Chat, tokens: _Tokens, trained: npt.NDArray[np.bool_]
+    ) -> tuple[int, ...]:
+        """The end of a turn, EOS, and the ends of calls, which in some families are others."""
+        found = [self._special_ids.get(self._template.end_of_turn or ""), self._eos]
+        if len(runs := _runs(trained)) == len(chat.answers):
+            for index, (_, stop) in zip(chat.answers, runs, strict=True):
+                if "tool_calls" in chat.messages[index] and tokens.ids[stop - 1] in self._special:
+                    found.append(tokens.ids[stop - 1])
+        return tuple(token for token in dict.fromkeys(found) if token is not None)
 
     def _trained(self, chat: Chat, text: str, tokens: _Tokens) -> npt.NDArray[np.bool_]:
         if chat.is_completion:
@@ -236,7 +248,8 @@ class _Encoder:
         if len(tokens.ids) > max_length:
             return None
         prompt = self._tokenize(given.prompt, self._blunted(given.prompt), framed=True)
-        return self._example(text + end, tokens, _after(prompt, tokens))
+        example = self._example(text + end, tokens, _after(prompt, tokens))
+        return replace(example, stops=(self._eos,))
 
     def _example(self, text: str, tokens: _Tokens, trained: npt.NDArray[np.bool_]) -> Example:
         trained[:1] = False
@@ -246,9 +259,7 @@ class _Encoder:
         flagged[0] |= FIRST
         runs = _runs(trained)
         answers = (text[tokens.spans[start][0] : tokens.spans[stop - 1][1]] for start, stop in runs)
-        ends = [token for token in tokens.ids[slice(*runs[0])] if token in self._special]
-        size = len("".join(answers).encode())
-        return Example(flagged, size, tokens.quotes, ends[-1] if ends else None)
+        return Example(flagged, len("".join(answers).encode()), tokens.quotes)
 
     def _blunted(self, value: Any) -> Any:
         """With the first letter of each quoted special token changed. The two renderings then

@@ -135,6 +135,9 @@ def test_a_key_that_is_not_read_is_named_and_can_be_ignored(tmp_path):
         ("prompt, completion", '"a", "Well, b"', "Well, b"),
         ("prompt,completion", '"a", "Well, b"', "Well, b"),
         ("Prompt; Completion", "a; b", "b"),
+        ("prompt , completion", "a , b ", "b"),
+        ("prompt,completion", '"a" , " b, ""c"" , \n d " ', ' b, "c" , \n d '),
+        ("prompt,completion", '5" a,"b \n\n , c" ', "b \n\n , c"),
         ("prompt,completion", "a, b", " b"),
         ("prompt,completion", '"a, ""x""", b,,', " b"),
     ],
@@ -160,3 +163,50 @@ def test_a_nul_byte_is_refused_with_its_line_even_in_a_folder(tmp_path, name, be
     (tmp_path / "in" / name).write_text("\n".join(lines))
     with pytest.raises(OperatorError, match=f"{name}, line {before + 1} has a NUL byte"):
         prepare(tmp_path, tmp_path / "in")
+
+
+def test_spaces_around_the_cells_of_a_chat_are_not_trained(tmp_path):
+    (tmp_path / "a.csv").write_text('instruction,output\na,b\n a , b \n"a" , "b"\na, b\na,b\n')
+    prepare(tmp_path, tmp_path / "a.csv")
+    first, *others = shown(tmp_path)
+    assert others == [first] * 3
+
+
+def test_a_table_of_two_forms_is_read_by_the_columns_that_a_row_fills(tmp_path):
+    blank = dict.fromkeys(("messages", "instruction", "output"))
+    rows = [{"messages": chatty.turns("a", "b")}, {"instruction": "a", "output": "b"}] * 2
+    prepare(tmp_path, write(tmp_path / "a.jsonl", [blank | row for row in rows]))
+    first, *others = shown(tmp_path)
+    assert others == [first] * 2
+
+
+@pytest.mark.parametrize("key", ["rejected_response", "non_preferred_output"])
+def test_preference_pairs_in_a_form_that_we_do_not_read_are_named(tmp_path, key):
+    with pytest.raises(OperatorError, match=f"line 1 has '{key}': these are preference pairs"):
+        prepare(tmp_path, write(tmp_path / "a.jsonl", [{"prompt": "a", key: "b"}]))
+
+
+def stops_of(folder):
+    settings = GenerationConfig.from_pretrained(folder / "out/tokenizer")
+    return set(chatty.tokenizer().convert_ids_to_tokens(settings.eos_token_id))
+
+
+@pytest.mark.parametrize("weights", [(), ("--weights", "1,1")])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_end_of_a_turn_is_a_stop_wherever_the_chats_stand(tmp_path, order, weights):
+    plain = write(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}] * 3)
+    prepare(tmp_path, *[plain, write(tmp_path / "b.jsonl", squares(3))][::order], *weights)
+    assert stops_of(tmp_path) == {"<|im_end|>", "<|end|>"}
+
+
+def test_the_stops_are_those_of_a_last_answer_and_of_a_call(tmp_path):
+    """As in gpt-oss, where the token after earlier answers also ends the reasoning."""
+    template = chatty.WITH_TOOLS.replace(
+        "<|im_end|>",
+        "{{ '<|user|>' if m.tool_calls else '<|assistant|>' if loop.last and m.role == 'assistant' "
+        "else '<|im_end|>' }}",
+    )
+    messages = [*chatty.turns(*"abc"), chatty.calling({}), {"role": "tool", "content": "4"}]
+    path = write(tmp_path / "a.jsonl", [{"messages": messages}] * 3)
+    prepare(tmp_path, path, template=template)
+    assert stops_of(tmp_path) == {"<|assistant|>", "<|user|>", "<|end|>"}
