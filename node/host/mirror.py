@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from node.host.files import HostFiles
+from node.tools import merging
 from protocol.base.errors import InvalidError, OperatorError, RefusedError, UnavailableError
 from protocol.clients.hub import HuggingFaceHub
 from protocol.state.archive import FINAL_TAG, INDEX, SPEC, Archive
@@ -44,7 +45,7 @@ class Mirror:
         while True:
             try:
                 await self.copy_if_due()
-            except (UnavailableError, InvalidError, OSError) as error:
+            except (UnavailableError, InvalidError, OperatorError, OSError) as error:
                 log.error("could not mirror to %s: %s; will try again", self._repo, error)
                 await asyncio.sleep(max(getattr(error, "retry_after", 0) or 0, RETRY_SECONDS))
             await asyncio.sleep(LOOK_SECONDS)
@@ -57,6 +58,9 @@ class Mirror:
             return
         try:
             files = await self._files.link_checkpoint(commit, self._scratch)
+            if merging.is_custom(self._scratch):  # its frozen tensors are nowhere else
+                source = self._archive
+                await merging.make_whole(source.hub, source.run.repo, commit, self._scratch)
             # With these two, the repo would pass for a run that can be joined.
             files = {path: file for path, file in files.items() if path not in (SPEC, INDEX)}
             await self._hub.create(self._repo, private=True)

@@ -4,6 +4,8 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
+import torch
+from safetensors.torch import load
 from torch import nn
 
 from node import api
@@ -12,6 +14,7 @@ from node.host.backend import join
 from node.host.hosting import HostSettings, serving_run
 from node.host.identity import Identity
 from node.host.members import Members, invite
+from node.host.mirror import Mirror
 from node.host.roll import read_coordinator_warning
 from node.host.serving import open_own_run
 from node.host.start import open_premises
@@ -21,7 +24,10 @@ from node.system.home import Home
 from node.system.settings import RoleName, Target, WalletChoice
 from protocol.base.errors import OperatorError
 from protocol.base.tasks import cancel
+from protocol.clients.hub import HuggingFaceHub
+from protocol.state.archive import INDEX, Archive, Index
 from tests.protocol.clients.p2p.peers import free_port
+from tests.rig.hub import serve_hub
 
 
 @asynccontextmanager
@@ -74,6 +80,27 @@ async def test_a_restart_keeps_the_mirror_and_the_history_until_it_is_told_other
         async with hosting(home, spec, ("127.0.0.1", free_port()), **settings) as server:
             seen.append((Identity.find(home).mirror, server.files._history_bytes))
     assert seen == [("ada/copy", 0), ("ada/copy", 0), (None, 0), (None, 0)]
+
+
+async def test_the_mirror_of_a_custom_model_has_its_frozen_and_tied_tensors(tmp_path):
+    model = nn.Sequential(nn.Linear(3, 3).requires_grad_(False), tied := nn.Linear(3, 3), tied)
+    spec, home = api.write_spec(model, tmp_path / "run.yaml"), Home.open(tmp_path / "host")
+    async with (
+        hosting(home, spec, ("127.0.0.1", free_port())) as server,
+        open_own_run(home, "owner") as backend,
+        serve_hub(tmp_path / "hub") as (_, url),
+    ):
+        run = await find_run(home, hub := backend.hub(None), await backend.repo())
+        await hub.commit(run.repo, {INDEX: Index(final=True).model_dump_json().encode()}, "End")
+        real, archive = HuggingFaceHub(url, "devnet-ada"), Archive(run, hub)
+        ours = await archive.read(await archive.latest(), "model.safetensors", 10**6)
+
+        await Mirror(server.files, archive, real, "ada/copy", tmp_path / "scratch").copy_if_due()
+
+        final = await real.resolve("ada/copy", "final")
+        copied = load(await real.read("ada/copy", final, "model.safetensors", 10**6))
+        assert await archive.read(await archive.latest(), "model.safetensors", 10**6) == ours
+    torch.testing.assert_close(copied, dict(model.state_dict()))
 
 
 async def test_a_rollback_keeps_its_target_on_a_host_with_no_room_for_history(tmp_path):
