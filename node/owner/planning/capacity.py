@@ -1,4 +1,4 @@
-"""Whether a plan's model fits into its machines' memory, and what would if it does not."""
+"""Whether a plan fits its machines' memory and its budget, and what would if it does not."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -18,11 +18,28 @@ _SCALES = 1000
 
 
 def plan_that_fits(request: Request) -> Plan:
+    """An overrun is refused if it follows from what the owner stated, and not from a guess."""
+    plan = _plan_in_memory(request)
+    is_owners = request.tokens or (request.has_own_seats and request.fleet.has_known_speed)
+    if plan.overruns and is_owners and "rounds" not in request.stated:
+        fewer = "lower roster.seats" if request.has_own_seats else "take fewer or slower miners"
+        enough = plan
+        while enough.overruns:  # A larger budget has a larger batch, which is faster.
+            enough = plan_run(replace(enough.request, tokens=enough.tokens))
+        raise OperatorError(
+            f"the fleet is too large for a budget of {count(plan.budget or 0)} tokens: in the "
+            f"shortest run, of {plan.spec.rounds} rounds, {plan.miners} miner(s) take "
+            f"{count(plan.tokens)}; give --tokens {count(enough.tokens)} or more, or {fewer}"
+        )
+    return plan
+
+
+def _plan_in_memory(request: Request) -> Plan:
     """Where the owner has named no cards, the miners are assumed to have what the model needs."""
     plan, fleet, size = plan_run(request), request.fleet, request.size
     if not (lacking := list(_shortages(plan.spec, size, fleet))):
         return plan
-    if not (fleet.card or fleet.tokens_per_second or fleet.gpus_per_miner > 1):
+    if not (fleet.has_known_speed or fleet.gpus_per_miner > 1):
         for card in (usual_card(size.total), LARGEST_CARD):
             if larger := _with_enough_gpus(plan.spec, size, replace(fleet, card=card)):
                 return plan_run(replace(request, fleet=larger))

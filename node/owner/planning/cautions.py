@@ -10,7 +10,7 @@ from node.owner.planning import training, wording
 from node.owner.planning.fleet import MAX_LINK, transfer_seconds
 from node.owner.planning.forecast import Corpus
 from node.owner.planning.hardware import CPU
-from node.owner.planning.planner import FEWEST_ROUNDS, HUB_BUDGET, Plan, plan_run
+from node.owner.planning.planner import FEWEST_ROUNDS, HUB_BUDGET, Plan, plan_for_all
 from node.owner.recipes.needs import BLOCK_SECONDS, CPU_PARAMETERS
 from protocol.base.errors import OperatorError
 from protocol.spec.hub_plan import hub_plan
@@ -74,8 +74,8 @@ def _miners(plan: Plan) -> Iterator[str]:
     best, tokens = plan, _wanted_tokens(plan)
     too_large = f"the fleet is too large for a budget of {wording.count(tokens)} tokens"
     if request.fleet.miners > miners:
-        is_stated = "seats" in request.stated.get("roster", {})
-        cause = "; raise roster.seats" if is_stated else f": {too_large}. Raise that with --tokens"
+        cause = f": {too_large}. Raise that with --tokens"
+        cause = "; raise roster.seats" if request.has_own_seats else cause
         yield f"Only {miners} of {request.fleet.miners} miners get a seat{cause}."
     while best.efficiency < ENOUGH_EFFICIENCY and best.miners > 1 and tokens:
         fleet = replace(request.fleet, miners=best.miners // 2)
@@ -89,12 +89,12 @@ def _miners(plan: Plan) -> Iterator[str]:
 
 
 def _round(plan: Plan) -> Iterator[str]:
-    fleet, blocks = plan.request.fleet, plan.spec.blocks_per_round
+    fleet, blocks = replace(plan.request.fleet, miners=plan.miners), plan.spec.blocks_per_round
     if not (tokens := _wanted_tokens(plan)):
         return
     dropped = ("blocks_per_round", "deadlines", "rounds")
     if _has_own_pace(plan):
-        other, cure = _replan(plan, *dropped, tokens=tokens), "Left to the plan"
+        other, cure = _replan(plan, *dropped, fleet=fleet, tokens=tokens), "Left to the plan"
     else:
         link, theirs = (min(5 * each, MAX_LINK) for each in (fleet.link, fleet.validator_link))
         faster = replace(fleet, link=link, validator_link=theirs)
@@ -111,7 +111,7 @@ def _budget(plan: Plan) -> Iterator[str]:
     budget, spec = plan.budget, plan.spec
     if budget and plan.tokens and (plan.overruns or plan.tokens < 0.9 * budget):
         source = "--tokens says" if plan.request.tokens else "the budget is"
-        least = f"A plan has at least {FEWEST_ROUNDS} whole rounds. "
+        least = f"The fleet is too large: a plan has at least {FEWEST_ROUNDS} whole rounds. "
         yield (
             f"{'' if 'rounds' in plan.request.stated else least}These {spec.rounds:,} rounds take "
             f"{wording.count(plan.tokens)} tokens, where {source} {wording.count(budget)}."
@@ -160,7 +160,7 @@ def _has_own_pace(plan: Plan) -> bool:
 
 def _replan(plan: Plan, *without: str, **changes: Any) -> Plan:
     stated = {key: value for key, value in plan.request.stated.items() if key not in without}
-    return plan_run(replace(plan.request, stated=stated, **changes))
+    return plan_for_all(replace(plan.request, stated=stated, **changes))
 
 
 def _outcome(plan: Plan) -> str:

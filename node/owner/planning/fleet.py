@@ -51,6 +51,10 @@ class Fleet:
         if self.host_gib is not None:
             check_range("--host-memory", self.host_gib, 1, 2**20)
 
+    @property
+    def has_known_speed(self) -> bool:
+        return bool(self.card or self.tokens_per_second)
+
     def card_for(self, size: ModelSize) -> Card | None:
         """None, if all that we know of it is its speed."""
         return self.card or (None if self.tokens_per_second else usual_card(size.total))

@@ -64,6 +64,10 @@ class Request:
     """Named in errors."""
     chats: Chats | None = None
 
+    @property
+    def has_own_seats(self) -> bool:
+        return "seats" in _section(self.stated, "roster")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -124,21 +128,26 @@ class Plan:
 
 
 def plan_run(request: Request) -> Plan:
-    """A fleet that overruns the usual budget even in the fewest rounds gets fewer seats. The usual
-    handful always stays, so that no friend, and no miner of the devnet, is left without one."""
-    plan = _best_plan(request)
-    if not plan.overruns or request.tokens or "seats" in _section(request.stated, "roster"):
+    """A fleet that overruns the budget even in the fewest rounds gets fewer seats.
+
+    Under the default budget the usual handful keeps its seats, so that no friend is left out on a
+    guess at the cards, or where even a pair would overrun.
+    """
+    plan, miners = plan_for_all(request), request.fleet.miners
+    if not plan.overruns or "rounds" in request.stated or request.has_own_seats:
         return plan
 
     def seating(miners: int) -> Plan:
-        return _best_plan(replace(request, fleet=replace(request.fleet, miners=miners)))
+        return plan_for_all(replace(request, fleet=replace(request.fleet, miners=miners)))
 
-    counts = range(min(MINERS, request.fleet.miners), request.fleet.miners + 1)
+    a_pair_would_do = request.fleet.has_known_speed and not seating(min(2, miners)).overruns
+    fewest = 2 if request.tokens or a_pair_would_do else MINERS
+    counts = range(min(fewest, miners), miners + 1)
     too_many = bisect_left(counts, True, key=lambda miners: seating(miners).overruns)
     return replace(seating(counts[max(too_many - 1, 0)]), request=request)
 
 
-def _best_plan(request: Request) -> Plan:
+def plan_for_all(request: Request) -> Plan:
     """With the codec that wastes the least, among those that the links can carry."""
     stated = _section(request.stated, "update").get("codec")
     plans = [_plan_with(codec, request) for codec in ([stated] if stated in CODECS else CODECS)]

@@ -1,6 +1,7 @@
 """The planner as a pure function: no model is built."""
 
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from node.owner.planning.fleet import Fleet
 from node.owner.planning.forecast import Corpus, Forecast
 from node.owner.planning.hardware import CARDS
 from node.owner.planning.planner import Chats, Request, plan_run
+from node.owner.planning.wording import parse_count
 from node.owner.recipes.recipe import StepSchedule
 from node.system.home import Home
 from protocol.base.errors import OperatorError
@@ -51,7 +53,7 @@ def assert_transfers_fit_twice(plan):
     result = spec.update.result_bytes(count, spec.roster.seats)
     collect, reduce = (12e6 / 8 * each for each in (spec.deadlines.collect, spec.deadlines.reduce))
     assert 2 * contribution <= collect * fleet.link
-    assert 2 * contribution * fleet.miners <= collect * fleet.validator_link
+    assert 2 * contribution * plan.miners <= collect * fleet.validator_link
     assert 2 * (contribution + result) <= reduce * fleet.link
 
 
@@ -224,6 +226,27 @@ def test_the_usual_budget_stands_however_large_the_fleet(miners):
     assert 20 <= plan.tokens / plan.request.size.total <= 25
     assert (plan.miners == miners) == (miners < 256)
     assert warned(plan, "the fleet is too large for a budget of 22.5B") == (miners > 2)
+
+
+@pytest.mark.parametrize(
+    ("fleet", "tokens"),
+    [(CROWD, 2e9), (Fleet(8), 2e9), (Fleet(8, CARDS["b200"]), None)],
+)
+def test_a_stated_budget_or_known_cards_leave_only_the_seats_that_keep_it(fleet, tokens):
+    plan = plan_that_fits(planned(fleet, tokens, width=768, layers=12).request)
+    assert 2 <= plan.miners < 8 and 1 <= plan.tokens / plan.budget <= 1.25
+    assert warned(plan, f"Only {plan.miners} of {fleet.miners} miners get a seat: the fleet is too")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "seats"), [(1e6, {}), (1e9, {"seats": 64}), (None, {"seats": 64})]
+)
+def test_an_overrun_that_the_owner_has_fixed_is_refused_with_a_budget_that_does(tokens, seats):
+    request = planned(tokens=tokens, width=768, layers=12, roster=seats).request
+    with pytest.raises(OperatorError, match="fleet is too large for a budget") as refusal:
+        plan_that_fits(request)
+    enough = parse_count(re.search(r"--tokens (\S+)", str(refusal.value))[1], "--tokens")
+    assert not plan_that_fits(replace(request, tokens=enough)).overruns
 
 
 def test_a_handful_keeps_its_seats_and_is_told_that_it_overruns():
