@@ -66,9 +66,9 @@ def _check_experts(model: nn.Module, lora: LoraConfig) -> None:
 
 def _is_odd(modules: dict[str, nn.Module], name: str) -> bool:
     """An adapter adds to a linear layer's output. Llama 4's router is one, but returns a tuple,
-    and Mamba's kernels take the weight of `out_proj` without calling it."""
+    and Mamba's kernels take two layers' weights without calling them."""
     module, (parent, _, last) = modules[name], name.rpartition(".")
-    if last == "out_proj" and re.search("Mamba|Mixer", type(modules[parent]).__name__):
+    if last in ("out_proj", "dt_proj") and re.search("Mamba|Mixer", type(modules[parent]).__name__):
         return True
     if not isinstance(module, nn.Linear) or type(module) is nn.Linear:
         return False

@@ -98,7 +98,7 @@ def test_experts_that_can_take_no_adapter_are_refused_unless_left_out():
         assert adapted_stacks("dbrx", settled("dbrx", **keys)) == 0
 
 
-@pytest.mark.parametrize("family", ["mamba2", "falcon_h1"])
+@pytest.mark.parametrize("family", ["mamba", "falcon_h1"])
 def test_all_linear_passes_over_what_the_kernels_of_mamba_do_not_call(family):
     names = " ".join(shapes(parse_config(shrunken(family), Trainable(settled(family)))))
-    assert "in_proj.lora_A" in names and "out_proj" not in names
+    assert "in_proj.lora_A" in names and "out_proj" not in names and "dt_proj" not in names
