@@ -23,6 +23,7 @@ def rows(head: str, lines: Iterator[str], name: str, field: str) -> Iterator[tup
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     lines = _unpadded(lines, delimiter, trims=_is_padded(head.lstrip("\n"), delimiter, field))
     reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    start = 1
     try:
         header = _header(next(filter(any, reader), []), name, field)
         start = reader.line_num + 1
@@ -37,7 +38,7 @@ def rows(head: str, lines: Iterator[str], name: str, field: str) -> Iterator[tup
             start = reader.line_num + 1
     except csv.Error as error:
         raise OperatorError(
-            f"{name}, line {reader.line_num} is no row of a table ({error}); quote its cells, "
+            f"{name}, line {start} is no row of a table ({error}); quote its cells, "
             "or pass --as-text"
         ) from None
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import cached_property
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from node.owner.data.chats.template import Span, Template, shared_start
 from node.owner.data.tokenizer import bare_backend, special_pattern, special_tokens
 from node.owner.data.worker import LimitError, Worker, allow
 from protocol.base.errors import OperatorError
-from protocol.training.data.shards import FIRST, UNTRAINED
+from protocol.training.data.shards import FIRST, TOKEN_ID, UNTRAINED
 
 USUAL_MAX_LENGTH = 4096
 
@@ -109,7 +110,6 @@ class _Encoder:
         self._template = Template(tokenizer)
         self._fitter = Fitter(self._template)
         self._special = special_tokens(tokenizer)
-        self._special_ids = {spelling: token for token, spelling in self._special.items()}
         self._quotable = None if as_tokens else special_pattern(tokenizer)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._source = str(tokenizer.chat_template)
@@ -129,7 +129,10 @@ class _Encoder:
             example = self._completion(parsed.content, max_length)
         else:
             example = self._chat(parsed.content, max_length)
-        return replace(example, unread=frozenset(parsed.unread)) if example else LeftOut.TOO_LONG
+        if not example:
+            return LeftOut.TOO_LONG
+        stops = self._stops(parsed.content, example)
+        return replace(example, stops=stops, unread=frozenset(parsed.unread))
 
     def prompt(self, chat: Chat) -> list[int]:
         allow(sum(len(message["content"]) for message in chat.messages))
@@ -157,19 +160,33 @@ class _Encoder:
             endless = len(unended) > 1 or not opening
         if len(tokens.ids) > max_length:
             return None
-        example, stops = self._example(text, tokens, trained), self._stops(chat, tokens, trained)
-        return replace(example, stops=stops, endless=endless, forgets=fitted.forgets)
+        example = self._example(text, tokens, trained)
+        return replace(example, endless=endless, forgets=fitted.forgets)
 
-    def _stops(
-        self, chat: Chat, tokens: _Tokens, trained: npt.NDArray[np.bool_]
-    ) -> tuple[int, ...]:
+    def _stops(self, content: Chat | Completion, example: Example) -> tuple[int, ...]:
         """The end of a turn, EOS, and the ends of calls, which in some families are others."""
-        found = [self._special_ids.get(self._template.end_of_turn or ""), self._eos]
-        if len(runs := _runs(trained)) == len(chat.answers):
-            for index, (_, stop) in zip(chat.answers, runs, strict=True):
-                if "tool_calls" in chat.messages[index] and tokens.ids[stop - 1] in self._special:
-                    found.append(tokens.ids[stop - 1])
-        return tuple(token for token in dict.fromkeys(found) if token is not None)
+        found = [self._eos]
+        if isinstance(content, Chat):
+            found.insert(0, self._end_of_turn)
+            are_calls = ["tool_calls" in content.messages[index] for index in content.answers]
+            if any(are_calls) and len(answers := _answers(example)) == len(are_calls):
+                found += [answer[-1] for answer in compress(answers, are_calls)]
+        return tuple(token for token in dict.fromkeys(found) if token in self._special)
+
+    @cached_property
+    def _end_of_turn(self) -> int | None:
+        """An earlier answer's last special token, since Phi-3 adds EOS only to the last. But in
+        gpt-oss the last answer lacks that token, which also ends the reasoning."""
+        said = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 2]
+        try:
+            example = self._chat(Chat(said, [1, 3]), MAX_CHARACTERS)
+        except BadRecordError:
+            example = None
+        if not example:
+            return None
+        ends = [[each for each in ids if each in self._special] for ids in _answers(example)]
+        shared = [token for token in ends[0][-1:] if token in ends[-1]]
+        return next(iter(shared + ends[-1][-1:]), None)
 
     def _trained(self, chat: Chat, text: str, tokens: _Tokens) -> npt.NDArray[np.bool_]:
         if chat.is_completion:
@@ -248,8 +265,7 @@ class _Encoder:
         if len(tokens.ids) > max_length:
             return None
         prompt = self._tokenize(given.prompt, self._blunted(given.prompt), framed=True)
-        example = self._example(text + end, tokens, _after(prompt, tokens))
-        return replace(example, stops=(self._eos,))
+        return self._example(text + end, tokens, _after(prompt, tokens))
 
     def _example(self, text: str, tokens: _Tokens, trained: npt.NDArray[np.bool_]) -> Example:
         trained[:1] = False
@@ -337,6 +353,11 @@ def _runs(trained: npt.NDArray[np.bool_]) -> list[Span]:
     edges[1:-1] = trained
     found = np.flatnonzero(edges[1:] != edges[:-1]).tolist()
     return list(zip(found[::2], found[1::2], strict=True))
+
+
+def _answers(example: Example) -> list[list[int]]:
+    ids = example.tokens & TOKEN_ID
+    return [ids[start:stop].tolist() for start, stop in _runs(example.tokens & UNTRAINED == 0)]
 
 
 def _after(prompt: _Tokens, tokens: _Tokens) -> npt.NDArray[np.bool_]:

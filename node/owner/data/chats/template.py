@@ -48,18 +48,6 @@ class Template:
         found = self._ending and self._ending.match(after)
         return after[: found.end(1)] if found else None
 
-    @cached_property
-    def end_of_turn(self) -> str | None:
-        """The special token with which a model ends its answer. An earlier answer may have another:
-        in gpt-oss, the one that also ends the reasoning."""
-        said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
-        try:
-            after = self.render(chat := Chat(said, [1])).rpartition(_STAND_IN)[2]
-        except BadRecordError:
-            return None
-        found = self._ending and self._ending.search(after + (self.opening(chat) or ""))
-        return found[1] if found else None
-
     def marks(self, chat: Chat) -> list[Span]:
         """What the template itself marks as generated, if it does, and all of that is trained."""
         assistant = [n for n, each in enumerate(chat.messages) if each["role"] == "assistant"]

@@ -210,3 +210,22 @@ def test_the_stops_are_those_of_a_last_answer_and_of_a_call(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"messages": messages}] * 3)
     prepare(tmp_path, path, template=template)
     assert stops_of(tmp_path) == {"<|assistant|>", "<|user|>", "<|end|>"}
+
+
+def test_a_quote_that_is_never_closed_is_refused_where_it_opens(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,completion\na,b\na,"b\na,b\na,b\n')
+    with pytest.raises(OperatorError, match="line 3 is no row"):
+        prepare(tmp_path, tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("ending", "stop"),
+    [
+        ("<|im_end|>{{ '<|end|>' if loop.last and m.role == 'assistant' }}", "<|im_end|>"),
+        ("<|im_end|><|user|>", "<|user|>"),
+    ],
+)
+def test_of_two_tokens_after_an_answer_the_stop_is_the_last_that_all_have(tmp_path, ending, stop):
+    template = chatty.WITH_TOOLS.replace("<|im_end|>", ending)
+    prepare(tmp_path, write(tmp_path / "a.jsonl", squares(3)), template=template)
+    assert stops_of(tmp_path) == {stop, "<|end|>"}
