@@ -109,7 +109,7 @@ def revoke_command(name: Name, home: options.HomeOption = DEFAULT_HOME) -> None:
     if identity.repo and member.hotkey and member.role is RoleName.VALIDATOR:
         from node.host.roll import read_coordinator_warning
 
-        set_up_logging("warning")
+        set_up_logging("error")  # or each rollback of the past would be warned of
         if warning := run_until_stopped(read_coordinator_warning(opened)):
             print(warning)
 

@@ -106,7 +106,10 @@ def stretched_schedule(run: Run, number: int, rounds: int) -> RateSchedule | Non
     idle = max(number - 1 - last, 0)  # rounds that went by after the run had ended
     held = more if schedule.hold_rounds and number - 1 <= start else min(idle, more)
     hold, decay = schedule.hold_rounds + held, schedule.decay_rounds + more - held
-    return replace(schedule, hold_rounds=hold, decay_rounds=decay)
+    try:
+        return replace(schedule, hold_rounds=hold, decay_rounds=decay)
+    except ValueError as error:
+        raise OperatorError(f"no schedule is that long ({error}); add fewer rounds") from None
 
 
 def _with(run: Run, entries: list[Amendment]) -> Run:

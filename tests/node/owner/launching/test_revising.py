@@ -115,3 +115,9 @@ def test_a_decay_that_ended_with_the_budget_ends_with_the_new_one(schedule, numb
 def test_any_other_decay_stays(decay_rounds, rounds):
     run = run_of(version=2, rounds=10, schedule={"decay": "linear", "decay_rounds": decay_rounds})
     assert revising.stretched_schedule(run, 5, rounds) is None
+
+
+def test_more_rounds_than_a_schedule_can_have_are_refused():
+    run = run_of(rounds=3, schedule={"decay": "linear", "decay_rounds": 3})
+    with pytest.raises(OperatorError, match="add fewer rounds"):
+        revising.stretched_schedule(run, 2, 10**12)
