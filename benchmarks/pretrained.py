@@ -16,7 +16,7 @@ from protocol.update.fragments import SyncConfig
 MODEL = "EleutherAI/pythia-14m"
 PEERS, ROWS, LENGTH, PERIOD, OUTER_STEPS = 8, 2, 128, 4, 64
 SEED = 1
-RATES = (2.5e-4, 5e-4, 1e-3, 2e-3)
+RATES = (6e-5, 1.25e-4, 2.5e-4, 5e-4, 1e-3)
 """Each rule gets its best."""
 
 

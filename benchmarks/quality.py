@@ -3,6 +3,7 @@ tokens that the swarm took. Everything was tuned on seed 0, which is not reporte
 """
 
 import argparse
+import gc
 import math
 import multiprocessing
 import re
@@ -13,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -71,17 +73,17 @@ ROWS = {
 }
 """Each with Muon's best rate there."""
 MUON_CURVE = ((1 / 8, 4, 0.008), (1 / 4, 8, 0.012), (1 / 2, 16, 0.014), (1, 32, 0.016))
-LINEAR_CURVE = ((1 / 8, 4, 0.008), (1 / 4, 8, 0.012), (1 / 2, 16, 0.014), (1, 32, 0.016))
+LINEAR_CURVE = ((1 / 8, 4, 0.009), (1 / 4, 8, 0.009), (1 / 2, 16, 0.013), (1, 16, 0.01))
 """Data-parallel training: each point's share of the tokens, and its best batch and rate."""
 
 
-def curves(model: str, seed: int) -> dict[str, list[tuple[float, Trial]]]:
+def curves(model: str) -> dict[str, list[tuple[float, Trial]]]:
     muon = {"optimizer": "muon", "weight_decay": 0.05, "muon_momentum": 0.9, "betas": (0.9, 0.99)}
 
     def point(share: float, rows: int, rate: float, **changes: Any) -> tuple[float, Trial]:
         plan = linear(1, rows, 1, model, share).plan
         inner = replace(plan.inner, learning_rate=rate, **changes)
-        return share, Trial(replace(plan, inner=inner), model, seed)
+        return share, Trial(replace(plan, inner=inner), model)
 
     return {
         "Muon": [point(*each, **muon) for each in MUON_CURVE],
@@ -137,6 +139,7 @@ def workers(count: int) -> ProcessPoolExecutor:
 
 
 def _measure(cache: report.Cache, run: Runner, trial: Trial, device: str) -> Figures:
+    gc.collect()  # The last trial's CUDA graphs must not be freed while this one captures.
     on = {"device": device} if run is trials.in_fragments else {}
     found: Figures = cache.get([run.__name__, trial], partial(run, trial, **on))
     plan = trial.plan
@@ -147,15 +150,23 @@ def _measure(cache: report.Cache, run: Runner, trial: Trial, device: str) -> Fig
     return found
 
 
-def _row(case: Case, result: Callable[[Runner, Trial], Figures]) -> dict[str, Any]:
-    """The factors are charged at the share that they have in the planned run, and then in full."""
+def _row(
+    case: Case, seeds: Sequence[int], result: Callable[[Runner, Trial], Figures]
+) -> dict[str, Any]:
+    """Against each curve's median over those seeds. The factors are charged at the share that they
+    have in the planned run, and then in full."""
     trial, plan = case.trial, case.trial.plan
     found = [result(case.run, replace(trial, seed=seed)) for seed in case.seeds]
-    worth: dict[str, list[float]] = {}
-    for seed, figures in zip(case.seeds, found, strict=True):
-        for name, points in curves(trial.model, seed).items():
-            curve = [(share, result(trials.in_fragments, each)["loss"]) for share, each in points]
-            worth.setdefault(name, []).append(efficiency(curve, figures["loss"]) * TOKENS / LENGTH)
+    worth = {}
+    for name, points in curves(trial.model).items():
+        curve = [
+            (
+                share,
+                median(result(trials.in_fragments, replace(each, seed=s))["loss"] for s in seeds),
+            )
+            for share, each in points
+        ]
+        worth[name] = [efficiency(curve, each["loss"]) * TOKENS / LENGTH for each in found]
 
     def percent(name: str, more_rows: float) -> report.Spread:
         return report.Spread.of([100 * rows / (plan.rows + more_rows) for rows in worth[name]])
@@ -193,19 +204,20 @@ def main() -> None:
         outer_steps = math.ceil(trial.plan.outer_steps * (QUICK_SHARE if args.quick else 1))
         return replace(trial, plan=replace(trial.plan, outer_steps=outer_steps))
 
-    wanted = []
-    for case in chosen:
-        for seed in case.seeds:
-            points = (point for curve in curves(case.trial.model, seed).values() for point in curve)
-            wanted += [(trials.in_fragments, trial) for _, trial in points]
-            wanted.append((case.run, replace(case.trial, seed=seed)))
+    seeds = SEEDS[:1] if args.quick else SEEDS
+    wanted = [(case.run, replace(case.trial, seed=seed)) for case in chosen for seed in case.seeds]
+    for model in dict.fromkeys(case.trial.model for case in chosen):
+        points = [trial for curve in curves(model).values() for _, trial in curve]
+        wanted += [(trials.in_fragments, replace(trial, seed=s)) for trial in points for s in seeds]
     lab.text()  # Prepared once, before the workers would race for it.
     with workers(args.workers) as pool:
         futures = {
             (run, trial): pool.submit(_measure, cache, run, shortened(trial), args.device)
-            for run, trial in dict.fromkeys(wanted)
+            for run, trial in wanted
         }
-        rows = [_row(case, lambda run, trial: futures[run, trial].result()) for case in chosen]
+        rows = [
+            _row(case, seeds, lambda run, trial: futures[run, trial].result()) for case in chosen
+        ]
     baselines = [
         {"model": trial.model, "rule": trial.plan.inner.optimizer, "rows": trial.plan.rows}
         | {"loss": future.result()["loss"]}

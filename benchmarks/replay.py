@@ -77,8 +77,8 @@ CASES = (
     Case("toy"),
     Case("toy, experts", changes=(("model_type", "mixtral"), ("num_local_experts", 4))),
     Case("toy, dropout", changes=(("attention_dropout", 0.1),)),
-    Case("pythia-14m", pretrained.MODEL, rate=5e-4),
-    Case("pythia-14m, float32", pretrained.MODEL, rate=5e-4, half=False),
+    Case("pythia-14m", pretrained.MODEL, rate=2e-4),
+    Case("pythia-14m, float32", pretrained.MODEL, rate=2e-4, half=False),
     replace(_SMOL, name="SmolLM2, LoRA", rate=1e-3, trainable=Trainable(LoraConfig(8, 16))),
     replace(_SMOL, name="SmolLM2, 3 layers", rate=5e-4, trainable=Trainable(freeze=_FROZEN)),
 )

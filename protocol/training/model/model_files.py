@@ -159,6 +159,7 @@ def _convert(config: PretrainedConfig, tensors: dict[str, Tensor]) -> dict[str, 
             state_dict=tensors,
             dtype=torch.float32,
             output_loading_info=True,
+            use_kernels=False,  # By default it may fetch code from the Hub.
         )
     except (RuntimeError, ValueError) as error:
         raise InvalidError("the checkpoint's tensors do not have this model's shapes") from error

@@ -183,7 +183,7 @@ def test_a_gpu_trains_nearly_like_a_cpu(optimizer):
 
 
 @needs_cuda
-@both_optimizers
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "kron"])
 def test_a_gpu_step_never_synchronises(optimizer):
     trainer = tiny.trainer(inner_config=tiny.inner(optimizer=optimizer), device="cuda")
     first, second = (page.pin_memory() for page in tiny.pages(2))
