@@ -99,6 +99,6 @@ def basis(plan: Plan) -> dict[str, str]:
     return {
         "measured": measured,
         "assumed": assumed,
-        "arithmetic": "all the rest. We have measured nothing on a GPU, nor tuned the rates at "
+        "arithmetic": "all the rest. We have trained no model of real size, nor tuned the rates at "
         "this size",
     }

@@ -54,7 +54,7 @@ def test_without_out_it_only_reports(tmp_path):
     assert json.loads(plan("demo --json"))["rounds"] == 100
     assert facts["epochs"] == pytest.approx(facts["tokens"] / index.train[0].tokens)
     assert f"{facts['cost']:,.2f} at your price" in text
-    assert "measured nothing on a GPU" in text
+    assert "trained no model of real size" in text
     assert "Warning: The run reads its data" in text
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
 
