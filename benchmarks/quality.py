@@ -106,8 +106,9 @@ def cases() -> list[Case]:
     return [
         *(Case("linear", trial) for trial in ROWS),
         *(Case("Muon", trial) for trial in muon),
-        Case("torchft", replace(muon[0], outer_rate=1.0), run=rival.run),
-        Case("torchft", replace(muon[2], outer_rate=1.0), run=rival.run),
+        # Its outer rates are about what lengthening gives our mean.
+        Case("torchft", replace(muon[0], outer_rate=1.15), SEEDS[:1], rival.run),
+        Case("torchft", replace(muon[2], outer_rate=2.0), SEEDS[:1], rival.run),
         *(
             Case("linear, 1 bit", replace(t, plan=replace(t.plan, sync=thin)), SEEDS[:1])
             for t in on_sparse_bytes

@@ -62,25 +62,15 @@ class Case:
     """The first outer step of each stretch."""
 
 
-_SMOL = Case(
-    "",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    peers=2,
-    length=12,
-    sample_rows=8,
-    outer_steps=30,
-    firsts=(0, 26),
-)
-"""Small enough for a CPU."""
-_FROZEN = ("embed_tokens", *(f"layers.{n}" for n in range(30) if n not in (1, 15, 28)))
+_SMALL = Case("", peers=2, length=12, sample_rows=8, outer_steps=30, firsts=(0, 26))
+"""Enough for a pretrained model on a CPU."""
+_SMOL = replace(_SMALL, model="HuggingFaceTB/SmolLM2-135M-Instruct")
 CASES = (
     Case("toy"),
     Case("toy, experts", changes=(("model_type", "mixtral"), ("num_local_experts", 4))),
     Case("toy, dropout", changes=(("attention_dropout", 0.1),)),
-    Case("pythia-14m", pretrained.MODEL, rate=2e-4),
-    Case("pythia-14m, float32", pretrained.MODEL, rate=2e-4, half=False),
     replace(_SMOL, name="SmolLM2, LoRA", rate=1e-3, trainable=Trainable(LoraConfig(8, 16))),
-    replace(_SMOL, name="SmolLM2, 3 layers", rate=5e-4, trainable=Trainable(freeze=_FROZEN)),
+    replace(_SMALL, name="pythia-14m", model=pretrained.MODEL, rate=2e-4),
 )
 
 
