@@ -18,7 +18,7 @@ groups:
           summary: "{{ $labels.instance }} is not following the run. /readyz says why."
 
       - alert: MinerNotTraining
-        expr: swarm_tokens_per_second == 0 and on (instance) swarm_next_round
+        expr: swarm_tokens_per_second == 0 and on (instance) swarm_next_round unless swarm_resting == 1
         for: 15m
         labels: {severity: critical}
         annotations:

@@ -47,6 +47,13 @@ def check_manifest(
         sum(counts) * run.spec.inner.page_tokens,
     ):
         raise InvalidError("inner_step and tokens do not add up to its page_counts")
+    # The work of a round that was skipped goes into the next.
+    limit, rounds = run.spec.max_steps_per_round, round.number - base.round
+    if limit and manifest.inner_step > limit * rounds:
+        raise InvalidError(
+            f"the manifest claims {manifest.inner_step:,} steps, and max_steps_per_round allows "
+            f"{limit * rounds:,} since round {base.round}"
+        )
     _check_receipts(run, manifest)
     _check_rows(run, base, manifest)
 

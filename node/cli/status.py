@@ -112,7 +112,8 @@ def _title(status: Status) -> Text:
 
 
 def _rows(status: Status) -> Iterator[tuple[str, str | Text]]:
-    yield "phase", status["phase"]
+    rest = "; it has taken this round's steps, and rests" if status.get("resting") else ""
+    yield "phase", status["phase"] + rest
     if trouble := status.get("trouble"):
         yield "not ready", Text(printable(trouble), "yellow")
     if (state := status.get("run_state")) and state["text"]:

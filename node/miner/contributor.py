@@ -63,6 +63,7 @@ class Contributor:
         self._rule, self._store = state.rule, state.store
         self.inner_loop = inner_loop
         inner_loop.book = ReceiptBook.of(run.spec, self._me)
+        inner_loop.max_steps = run.spec.max_steps_per_round
         self.hand = OwnHand(run, self._me, view, state, inner_loop)
         self.thread = thread
         self.feedback = ErrorFeedback(self._rule, _gpu_of(inner_loop))
@@ -289,6 +290,7 @@ class Contributor:
             await asyncio.to_thread(self._give_back, manifest)
             claims = dict(zip(manifest.block_list, manifest.page_counts, strict=True))
             self.inner_loop.dealt = rows_by_block(manifest) | self.inner_loop.dealt
+            self.inner_loop.carried_until = self._run.boundary(manifest.round)
             with suppress(NotFoundError):  # without their receipts, they would count as false
                 ref, inner_loop = manifest.receipts, self.inner_loop
                 receipts = await self._store.read(ref.digest) if ref else b""

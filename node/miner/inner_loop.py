@@ -33,6 +33,11 @@ class LocalWork:
         """For each block, the rows that its pages take in turn."""
         self.book: ReceiptBook | None = None
         """Set where the run has receipts."""
+        self.max_steps: int | None = None
+        """The run's `max_steps_per_round`."""
+        self.carried_until = 0
+        """Claims on earlier blocks came back from a skipped round, and count against its limit."""
+        self.is_resting = False
         self.steps = 0
         self._block: int | None = None
         self._round_stats = self._recent_stats = NO_STEPS
@@ -61,6 +66,11 @@ class LocalWork:
     def block(self) -> int | None:
         """The one whose pages it is training on."""
         return self._block
+
+    def is_at_limit(self) -> bool:
+        """Counted from the claims, which a boundary empties and a restart brings back."""
+        steps = sum(pages for block, pages in self.claims.items() if block >= self.carried_until)
+        return self.max_steps is not None and steps >= self.max_steps
 
     def is_seeded_before(self, block: int) -> bool:
         return self._block is not None and self._block < block
@@ -141,7 +151,10 @@ class InnerLoop(LocalWork):
             self._reseed(self._block)
 
     def step(self) -> bool:
-        if self._block is None:
+        was_resting, self.is_resting = self.is_resting, self.is_training and self.is_at_limit()
+        if self.is_resting and not was_resting:
+            log.info("we have taken a round's %d step(s), and rest until the next", self.max_steps)
+        if self._block is None or self.is_resting:
             return False
         try:
             ready = self.pages.next(_PAGE_WAIT_SECONDS)

@@ -157,11 +157,13 @@ def _set(tensor: Tensor, value: Tensor) -> None:
 
 
 class OwnLoop(LocalWork):
-    """It claims steps as any miner claims pages, though nobody can rebuild them."""
+    """It claims steps as any miner claims pages, though nobody can rebuild them. We cannot make it
+    rest, so steps beyond the run's limit are only left unclaimed."""
 
     def count_step(self) -> None:
         if self._block is not None:
-            self.claims[self._block] = self.claims.get(self._block, 0) + 1
+            if not self.is_at_limit():
+                self.claims[self._block] = self.claims.get(self._block, 0) + 1
             self.steps += 1
 
 

@@ -34,7 +34,7 @@ class ProgressLog:
             stats = await self._thread.between_steps(self._inner_loop.take_recent_stats)
             if stats.steps:
                 self._tell(stats, now() - since)
-            if stats.steps or not self._inner_loop.is_training:
+            if stats.steps or self._inner_loop.is_resting or not self._inner_loop.is_training:
                 since = now()
 
     def _tell(self, stats: StepStats, seconds: float) -> None:

@@ -21,6 +21,7 @@ GAUGES = {
     "members": "Contributions merged in the last round applied.",
     "share": "This UID's share of the weights, from 0 to 1.",
     "tokens_per_second": "Tokens that this miner trained a second, over the last minute.",
+    "resting": "1 while this miner has taken all the steps that the run allows in a round.",
     "swarm_tokens_per_second": "Tokens merged in the last round applied, a second.",
     "loss": "The mean training loss of this miner's last contribution.",
     "held_out_loss": "The global model's held-out loss.",

@@ -53,6 +53,8 @@ class NodeStatus(BaseModel):
     members: int | None = None
     steps: int | None = None
     """A miner's inner steps since this process started."""
+    resting: bool | None = None
+    """Whether a miner has taken all the steps that the run allows in this round."""
     tokens_per_second: float | None = None
     swarm_tokens_per_second: float | None = None
     loss: float | None = None

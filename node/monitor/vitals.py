@@ -77,6 +77,8 @@ class Vitals:
         status.share = self._verdicts[-1].share if self._verdicts else None
         status.steps = self._steps[-1][1] if self._steps else None
         status.tokens_per_second = self._rate()
+        if isinstance(self._role, Miner):
+            status.resting = self._role.contributor.inner_loop.is_resting
         losses = (entry.loss for entry in (journal.current, *reversed(journal.entries)))
         status.loss = next((loss for loss in losses if loss is not None), None)
         status.held_out_loss = report.held_out.loss if report and report.held_out else None

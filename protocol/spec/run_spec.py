@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict
 from operator import attrgetter
-from typing import Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
     Field,
@@ -56,6 +56,7 @@ PERIOD_BLOCKS = 100
 LATEST_VERSION: Final = 2
 SINCE_VERSION_2: tuple[str, ...] = (
     "quorum",
+    "max_steps_per_round",
     "lora",
     "freeze",
     "base",
@@ -149,6 +150,8 @@ class RunSpec(StrictModel):
     blocks_per_round: int = Field(500, ge=4)
     rounds: int | None = Field(None, ge=1)
     """The last round; with none, the run does not end."""
+    max_steps_per_round: Annotated[int, Field(ge=1)] | None = later_key()
+    """A miner rests once it has taken this many inner steps. With none, it trains by the clock."""
 
     model: dict[str, Any]
     """A transformers config."""
@@ -245,6 +248,8 @@ class RunSpec(StrictModel):
             raise ValueError(
                 "a custom model's own code freezes its parameters; drop lora and freeze"
             )
+        if self.has_custom_model and self.max_steps_per_round:
+            raise ValueError("a custom model's own loop takes its steps; drop max_steps_per_round")
         return self
 
     @model_serializer(mode="wrap")

@@ -21,7 +21,9 @@ def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, Any], list[str]]:
     theirs = as_launched(edited, run.spec.version).model_dump(exclude_unset=True)
     rate = theirs.get("inner", {}).pop("learning_rate", None)
     seats = theirs.get("roster", {}).pop("seats", None)
-    if fixed := _differing(ours, theirs, _FIXED):
+    if "max_steps_per_round" in edited.model_fields_set:  # A null is not dumped.
+        theirs["max_steps_per_round"] = edited.max_steps_per_round
+    if fixed := _differing(ours, theirs, (*_FIXED, "max_steps_per_round")):
         raise OperatorError(
             f"{', '.join(fixed)} cannot be amended; undo that edit, or launch another run and "
             "name it as --successor"

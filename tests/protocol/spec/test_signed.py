@@ -59,3 +59,11 @@ def test_what_was_signed_without_a_version_stays_at_version_1():
 def test_what_has_no_keys_is_refused(text):
     with pytest.raises(InvalidError):
         parse_signed_spec(text)
+
+
+def test_a_limit_on_steps_is_written_only_where_there_is_one():
+    assert "max_steps" not in TEXT + dump_spec(spec_of(version=2)).decode()
+    limited = dump_spec(spec_of(version=2, max_steps_per_round=7))
+    assert parse_signed_spec(limited).max_steps_per_round == 7
+    with pytest.raises(InvalidError, match="needs `version: 2`"):
+        parse_signed_spec(TEXT.encode() + b"max_steps_per_round: 7\n")

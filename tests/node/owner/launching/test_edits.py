@@ -33,6 +33,12 @@ def test_an_edit_of_what_is_fixed_is_refused(edit, key):
         amendment_from(run_of(version=2), **edit)
 
 
+@pytest.mark.parametrize("limit", [9, None])
+def test_the_limit_on_steps_is_fixed(limit):
+    with pytest.raises(OperatorError, match=r"^max_steps_per_round cannot be amended"):
+        amendment_from(run_of(version=2, max_steps_per_round=5), max_steps_per_round=limit)
+
+
 def test_a_difference_that_a_launch_may_have_made_is_named():
     edited = spec_of(version=2, publish={"eval_pages": 3})
     assert changes_from(run_of(version=2), edited)[1] == ["publish.eval_pages"]
