@@ -175,6 +175,11 @@ def _explain(plan: Plan) -> Iterator[str]:
     if ours := [key for key in inner if key not in request.stated.get("inner", {})]:
         listed = ", ".join(f"{key} {inner[key]}" for key in ours)
         yield f"Our starting values, not tuned for this model: {listed}."
+    if limit := plan.spec.max_steps_per_round:
+        yield (
+            f"A miner rests after {limit:,} step(s) in a round (max_steps_per_round), so faster "
+            f"cards add no tokens, and fewer than {plan.miners} miner(s) train on less."
+        )
     if schedule := request.schedule:
         steps = f"{request.steps_per_round or plan.steps_per_round} inner steps a round"
         flag = " (--steps-per-round)" if request.steps_per_round else ""

@@ -18,18 +18,17 @@ _SCALES = 1000
 
 
 def plan_that_fits(request: Request) -> Plan:
-    """An overrun is refused if it follows from what the owner stated, and not from a guess."""
+    """A stated budget is refused if no limit on the steps keeps it: it is smaller than a step of
+    each miner in each round, or the spec cannot have a limit."""
     plan = _plan_in_memory(request)
-    is_owners = request.tokens or (request.has_own_seats and request.fleet.has_known_speed)
-    if plan.overruns and is_owners and "rounds" not in request.stated:
-        fewer = "lower roster.seats" if request.has_own_seats else "take fewer or slower miners"
+    if plan.overruns and request.tokens and "rounds" not in request.stated:
         enough = plan
         while enough.overruns:  # A larger budget has a larger batch, which is faster.
             enough = plan_run(replace(enough.request, tokens=enough.tokens))
         raise OperatorError(
             f"the fleet is too large for a budget of {count(plan.budget or 0)} tokens: in the "
             f"shortest run, of {plan.spec.rounds} rounds, {plan.miners} miner(s) take "
-            f"{count(plan.tokens)}; give --tokens {count(enough.tokens)} or more, or {fewer}"
+            f"{count(plan.tokens)}; give --tokens {count(enough.tokens)} or more, or seat fewer"
         )
     return plan
 

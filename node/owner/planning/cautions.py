@@ -10,7 +10,7 @@ from node.owner.planning import training, wording
 from node.owner.planning.fleet import MAX_LINK, transfer_seconds
 from node.owner.planning.forecast import Corpus
 from node.owner.planning.hardware import CPU
-from node.owner.planning.planner import FEWEST_ROUNDS, HUB_BUDGET, Plan, plan_for_all
+from node.owner.planning.planner import HUB_BUDGET, Plan, plan_for_all
 from node.owner.recipes.needs import BLOCK_SECONDS, CPU_PARAMETERS
 from protocol.base.errors import OperatorError
 from protocol.spec.hub_plan import hub_plan
@@ -111,10 +111,9 @@ def _budget(plan: Plan) -> Iterator[str]:
     budget, spec = plan.budget, plan.spec
     if budget and plan.tokens and (plan.overruns or plan.tokens < 0.9 * budget):
         source = "--tokens says" if plan.request.tokens else "the budget is"
-        least = f"The fleet is too large: a plan has at least {FEWEST_ROUNDS} whole rounds. "
         yield (
-            f"{'' if 'rounds' in plan.request.stated else least}These {spec.rounds:,} rounds take "
-            f"{wording.count(plan.tokens)} tokens, where {source} {wording.count(budget)}."
+            f"These {spec.rounds:,} rounds take {wording.count(plan.tokens)} tokens, where "
+            f"{source} {wording.count(budget)}."
         )
     batch, suited = plan.miners * spec.inner.page_tokens, training.global_batch(plan.tokens)
     fitting = training.batch_size(
@@ -131,12 +130,10 @@ def _data(plan: Plan, corpus: Corpus | None) -> Iterator[str]:
     if corpus is None:
         return
     if plan.tokens > MOST_EPOCHS * corpus.tokens:
-        is_shortest = (plan.spec.rounds or 0) <= FEWEST_ROUNDS
-        cure = "lower rounds" if "rounds" in plan.request.stated else "lower --tokens"
+        cure = "lower rounds" if plan.budget is None else "lower --tokens"
         yield (
             f"The run reads its data {plan.tokens / corpus.tokens:,.0f} times, and beyond about "
-            f"{MOST_EPOCHS} little is gained; add data, or "
-            f"{'take fewer or slower miners' if is_shortest else cure}."
+            f"{MOST_EPOCHS} little is gained; add data, or {cure}."
         )
     read = min(plan.tokens_per_second * WINDOW_BLOCKS * BLOCK_SECONDS, plan.tokens / plan.miners)
     held = WINDOW_SHARDS * corpus.shard_tokens
@@ -150,7 +147,6 @@ def _data(plan: Plan, corpus: Corpus | None) -> Iterator[str]:
 
 
 def _wanted_tokens(plan: Plan) -> float:
-    """Even the fewest rounds may take far more than the budget."""
     return plan.budget or plan.tokens
 
 

@@ -1,7 +1,8 @@
 """The planner: a pure function from a model, a fleet and a budget to a run spec.
 
 What counts is the number of outer steps, so a round is as short as the links allow. Whatever the
-source or the owner states is kept, and the rest is chosen around it.
+source or the owner states is kept, and the rest is chosen around it. Rounds pass by the clock, so
+what holds fast miners to a budget is the spec's limit on their steps in a round.
 """
 
 import math
@@ -36,6 +37,7 @@ MOST_OVERRUN = 1.25
 """Rounds are whole, so a run may take this many times its budget."""
 TOKENS_A_PARAMETER = 20
 """Chinchilla's compute-optimal ratio. Continued training gets one."""
+STEP_LIMIT = "max_steps_per_round"
 HUB_BUDGET = {"gb_per_day": 48, "gb_stored": 190}
 
 
@@ -68,6 +70,14 @@ class Request:
     def has_own_seats(self) -> bool:
         return "seats" in _section(self.stated, "roster")
 
+    @property
+    def budget(self) -> float | None:
+        """In tokens. None, if the run's length was stated in another way; but however many rounds
+        fine-tuning is given, it does not read its chats more often."""
+        has_own_rounds = "rounds" in self.stated and not (self.chats and _is_pretrained(self))
+        has_own_end = has_own_rounds or (self.schedule and self.schedule.total)
+        return self.tokens or (None if has_own_end else _usual_tokens(self))
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -95,19 +105,23 @@ class Plan:
 
     @property
     def tokens(self) -> int:
-        seconds = (self.spec.rounds or 0) * self.spec.blocks_per_round * BLOCK_SECONDS
-        return round(seconds * self.miners * self.tokens_per_second)
+        a_round = _round_tokens(self.request, self.spec, self.spec.blocks_per_round)
+        return round((self.spec.rounds or 0) * self.miners * a_round)
 
     @property
     def budget(self) -> float | None:
-        """The tokens that the rounds were counted for. None, if their number was stated."""
-        request = self.request
-        has_own_end = "rounds" in request.stated or (request.schedule and request.schedule.total)
-        return request.tokens or (None if has_own_end else _usual_tokens(request))
+        return self.request.budget
 
     @property
     def overruns(self) -> bool:
         return self.budget is not None and self.tokens > MOST_OVERRUN * self.budget
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the miners would overrun the budget if they never rested."""
+        seconds = (self.spec.rounds or 0) * self.spec.blocks_per_round * BLOCK_SECONDS
+        tokens = seconds * self.miners * self.tokens_per_second
+        return self.budget is not None and tokens > MOST_OVERRUN * self.budget
 
     @property
     def phases(self) -> pace.Phases:
@@ -128,22 +142,21 @@ class Plan:
 
 
 def plan_run(request: Request) -> Plan:
-    """A fleet that overruns the budget even in the fewest rounds gets fewer seats.
-
-    Under the default budget the usual handful keeps its seats, so that no friend is left out on a
-    guess at the cards, or where even a pair would overrun.
-    """
+    """A large fleet gets only the seats that the budget keeps busy. A handful keeps its own, and
+    rests, so that no friend is left out."""
     plan, miners = plan_for_all(request), request.fleet.miners
-    if not plan.overruns or "rounds" in request.stated or request.has_own_seats:
+    if (
+        not plan.is_crowded
+        or request.has_own_seats
+        or request.stated.keys() & {"rounds", STEP_LIMIT}
+    ):
         return plan
 
     def seating(miners: int) -> Plan:
         return plan_for_all(replace(request, fleet=replace(request.fleet, miners=miners)))
 
-    a_pair_would_do = request.fleet.has_known_speed and not seating(min(2, miners)).overruns
-    fewest = 2 if request.tokens or a_pair_would_do else MINERS
-    counts = range(min(fewest, miners), miners + 1)
-    too_many = bisect_left(counts, True, key=lambda miners: seating(miners).overruns)
+    counts = range(min(MINERS, miners), miners + 1)
+    too_many = bisect_left(counts, True, key=lambda miners: seating(miners).is_crowded)
     return replace(seating(counts[max(too_many - 1, 0)]), request=request)
 
 
@@ -209,10 +222,13 @@ def _batch_size(request: Request, draft: RunSpec) -> int:
     miners, length = _miners(request, draft), draft.inner.sequence_length
     blocks = _stated_blocks(request) or _shortest_round(request, draft, 0)
     a_round = request.fleet.speed(draft, request.size) * blocks * BLOCK_SECONDS
-    budget = request.tokens or _usual_tokens(request)
-    tokens = draft.rounds * miners * a_round if draft.rounds else budget
-    share = training.global_batch(tokens) / miners
-    return training.batch_size(request.size, length, share, most=a_round / STEPS_A_ROUND)
+    budget, most = request.budget or math.inf, a_round / STEPS_A_ROUND
+    usual = request.tokens or _usual_tokens(request)
+    tokens = min(draft.rounds * miners * a_round, budget) if draft.rounds else usual
+    if tokens < (draft.rounds or FEWEST_ROUNDS) * miners * a_round:
+        # Miners that would only rest have the time for small steps, and the run needs many.
+        most = min(most, tokens / miners / training.FEWEST_STEPS)
+    return training.batch_size(request.size, length, training.global_batch(tokens) / miners, most)
 
 
 def _pace(request: Request, draft: RunSpec) -> Document:
@@ -233,19 +249,32 @@ def _shortest_round(request: Request, draft: RunSpec, least: float) -> int:
 
 
 def _end_and_schedule(request: Request, draft: RunSpec, blocks: int) -> Document:
-    steps, theirs = _steps(request, draft, blocks), request.schedule
-    per_round = request.steps_per_round or steps
+    theirs = request.schedule
     if theirs and theirs.total and not request.tokens:
-        return theirs.in_rounds(per_round)
-    speed = _miners(request, draft) * request.fleet.speed(draft, request.size)
-    rounds = draft.rounds or _rounds(request, speed * blocks * BLOCK_SECONDS)
+        return theirs.in_rounds(request.steps_per_round or _steps(request, draft, blocks))
+    a_round = _miners(request, draft) * _round_tokens(request, draft, blocks)
+    rounds = draft.rounds or _rounds(request, a_round)
+    limit = _step_limit(request, draft, rounds, rounds * a_round)
+    steps, end = _steps(request, draft.model_copy(update=limit), blocks), {"rounds": rounds} | limit
     if theirs:
-        fitted = training.stretched(theirs, rounds * per_round)
-        return fitted.in_rounds(per_round) | {"rounds": rounds}
+        per_round = request.steps_per_round or steps
+        return training.stretched(theirs, rounds * per_round).in_rounds(per_round) | end
     schedule = training.own_schedule(rounds, steps, _is_pretrained(request))
     stated = _counts(schedule | _section(request.stated, "schedule"))
     left = rounds - stated.get("warmup_rounds", 0) - stated.get("hold_rounds", 0)
-    return {"rounds": rounds, "schedule": schedule | {"decay_rounds": max(left, 1)}}
+    return end | {"schedule": schedule | {"decay_rounds": max(left, 1)}}
+
+
+def _step_limit(request: Request, draft: RunSpec, rounds: int, unlimited: float) -> dict[str, int]:
+    """Each miner's share of the budget. A stated budget, and that of chats, must hold on cards
+    that are faster than we assume; the usual one of text only needs a limit if ours overrun it."""
+    budget = request.budget
+    if not budget or draft.version == 1 or STEP_LIMIT in request.stated:
+        return {}
+    if not (request.tokens or request.chats or unlimited > MOST_OVERRUN * budget):
+        return {}
+    a_step = _miners(request, draft) * draft.inner.page_tokens
+    return {STEP_LIMIT: math.ceil(budget / (rounds * a_step))}
 
 
 def _rounds(request: Request, tokens_a_round: float) -> int:
@@ -272,9 +301,14 @@ def _miners(request: Request, spec: RunSpec) -> int:
     return min(request.fleet.miners, spec.roster.seats)
 
 
-def _steps(request: Request, spec: RunSpec, blocks: int) -> int:
+def _round_tokens(request: Request, spec: RunSpec, blocks: int) -> float:
+    """One miner's."""
     tokens = request.fleet.speed(spec, request.size) * blocks * BLOCK_SECONDS
-    return max(round(tokens / spec.inner.page_tokens), 1)
+    return min(tokens, (spec.max_steps_per_round or math.inf) * spec.inner.page_tokens)
+
+
+def _steps(request: Request, spec: RunSpec, blocks: int) -> int:
+    return max(round(_round_tokens(request, spec, blocks) / spec.inner.page_tokens), 1)
 
 
 def _usual_tokens(request: Request) -> int:

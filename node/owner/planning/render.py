@@ -22,6 +22,7 @@ _NO_DATA = "# data:\n#   path: ./data  # Text or prepared shards; without it, Py
 _REMARKS = {
     "blocks_per_round": "A block is 12 s on the real chain.",
     "rounds": "The last round.",
+    "max_steps_per_round": "A miner then rests, so that the run keeps to its budget.",
     "sharding": "The model is meant for several GPUs: a miner that leaves some unused is warned.",
     "start_from": "Round 0 has these weights.",
     "lora": "PEFT's keys. Only the adapters train, and only they are sent.",

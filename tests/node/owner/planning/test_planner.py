@@ -69,8 +69,10 @@ def test_a_planned_spec_launches_fits_its_links_and_spends_its_budget(seed, tmp_
     check_limits(spec, DEFAULT_RULES)
     assert hub_plan(spec, plan.request.size.parameters).fits(spec)
     assert_transfers_fit_twice(plan)
-    assert plan.steps_per_round >= 15
+    assert plan.tokens_per_second * spec.blocks_per_round * 12 >= 15 * spec.inner.page_tokens
     assert plan.tokens >= tokens
+    a_step = spec.rounds * plan.miners * spec.inner.page_tokens
+    assert (spec.max_steps_per_round - 1) * a_step < tokens
     assert plan.tokens * (spec.rounds - 1) / spec.rounds < tokens or spec.rounds == 4
     shares = [spec.schedule.share(each) for each in (spec.schedule.warmup_rounds, spec.rounds)]
     assert shares == pytest.approx([1, spec.schedule.final_share])
@@ -150,8 +152,8 @@ def test_a_sources_schedule_keeps_its_shape_and_ends_with_the_budget():
         ({"blocks_per_round": 2000}, "will refuse"),
         ({"roster": {"seats": 8}}, "Only 8 of 64"),
         ({"inner": {"batch_size": 1024}}, "inner.batch_size=32"),
-        ({"tokens": 1e6}, "where --tokens says 1M"),
-        ({"rounds": 500}, "where --tokens says 100B"),
+        ({"tokens": 1e4}, "where --tokens says 10,000"),
+        ({"rounds": 5}, "where --tokens says 100B"),
     ],
 )
 def test_what_will_not_do_is_said(changes, words):
@@ -176,6 +178,8 @@ def test_too_little_data_and_too_small_shards_are_said():
         ({"schedule": 3}, "schedule"),
         ({"update": {"codec": "zip"}}, "codec"),
         ({"rounds": 0}, "rounds"),
+        ({"max_steps_per_round": 0}, "max_steps_per_round"),
+        ({"max_steps_per_round": 5, "version": 1}, "max_steps_per_round needs `version: 2`"),
     ],
 )
 def test_a_bad_stated_value_is_named(stated, cause):
@@ -206,9 +210,9 @@ def test_only_fine_tuning_goes_without_outer_momentum(given, momentum):
     assert planned(**given | {"update": update}).spec.update.outer_momentum == momentum
 
 
-def test_miners_that_outrun_their_chats_are_told_to_be_fewer_and_not_to_run_longer():
+def test_a_crowd_that_outruns_its_chats_is_told_to_be_smaller_and_not_to_run_longer():
     plan = planned(tokens=None, chats=Chats(10**7, 1024), start_from="a/b", lora={"r": 8})
-    assert warned(plan, "take fewer or slower miners", Corpus(1e7, 1, 2**29))
+    assert not warned(plan, "reads its data", Corpus(1e7, 1, 2**29))
     wasted = next(text for text in cautions(plan) if "Miners are wasted" in text)
     assert ": 4 rounds in" in wasted
 
@@ -228,31 +232,62 @@ def test_the_usual_budget_stands_however_large_the_fleet(miners):
     assert warned(plan, "the fleet is too large for a budget of 22.5B") == (miners > 2)
 
 
-@pytest.mark.parametrize(
-    ("fleet", "tokens"),
-    [(CROWD, 2e9), (Fleet(8), 2e9), (Fleet(8, CARDS["b200"]), None)],
-)
-def test_a_stated_budget_or_known_cards_leave_only_the_seats_that_keep_it(fleet, tokens):
-    plan = plan_that_fits(planned(fleet, tokens, width=768, layers=12).request)
-    assert 2 <= plan.miners < 8 and 1 <= plan.tokens / plan.budget <= 1.25
-    assert warned(plan, f"Only {plan.miners} of {fleet.miners} miners get a seat: the fleet is too")
+@pytest.mark.parametrize("tokens", [1e6, 2e9, 8e9, None])
+def test_a_large_fleet_on_a_small_budget_gets_fewer_seats_and_is_told(tokens):
+    plan = plan_that_fits(planned(CROWD, tokens, width=768, layers=12).request)
+    assert 8 <= plan.miners < 64 and 1 <= plan.tokens / plan.budget <= 1.25
+    assert warned(plan, f"Only {plan.miners} of 64 miners get a seat: the fleet is too large")
 
 
 @pytest.mark.parametrize(
-    ("tokens", "seats"), [(1e6, {}), (1e9, {"seats": 64}), (None, {"seats": 64})]
+    ("tokens", "stated"),
+    [(1e4, {}), (1e9, {"version": 1}), (1e9, {"max_steps_per_round": None})],
 )
-def test_an_overrun_that_the_owner_has_fixed_is_refused_with_a_budget_that_does(tokens, seats):
-    request = planned(tokens=tokens, width=768, layers=12, roster=seats).request
+def test_a_budget_that_no_limit_keeps_is_refused_with_one_that_does(tokens, stated):
+    request = planned(tokens=tokens, width=768, layers=12, **stated).request
     with pytest.raises(OperatorError, match="fleet is too large for a budget") as refusal:
         plan_that_fits(request)
     enough = parse_count(re.search(r"--tokens (\S+)", str(refusal.value))[1], "--tokens")
     assert not plan_that_fits(replace(request, tokens=enough)).overruns
 
 
-def test_a_handful_keeps_its_seats_and_is_told_that_it_overruns():
-    plan = planned(Fleet(4), tokens=None, chats=Chats(10**6, 1024), start_from="a/b")
-    assert (plan.spec.roster.seats, plan.spec.rounds) == (4, 4)
-    assert warned(plan, "where the budget is 3M")
+@pytest.mark.parametrize(
+    ("fleet", "stated"),
+    [
+        (Fleet(2, CARDS["rtx4090"]), {}),
+        (Fleet(2, CARDS["cpu"]), {}),
+        (Fleet(8), {}),
+        (Fleet(2), {"rounds": 3, "inner": {"batch_size": 2}}),
+        (Fleet(16), {"roster": {"seats": 16}}),
+    ],
+)
+def test_friends_read_their_chats_three_times_however_fast_their_cards(fleet, stated):
+    tuning = {"chats": Chats(84_288, 128), "start_from": "a/b", "lora": {"r": 8}}
+    plan = plan_that_fits(planned(fleet, None, 576, 30, **tuning, **stated).request)
+    spec, corpus = plan.spec, Corpus(84_288, 1, 2**29)
+    steps, forecast = spec.rounds * spec.max_steps_per_round, Forecast.of(plan, corpus)
+    assert steps >= 100
+    assert steps * fleet.miners * spec.inner.page_tokens / 84_288 == pytest.approx(3, rel=0.05)
+    assert forecast.epochs == pytest.approx(3, rel=0.05)
+    assert (forecast.miners, forecast.steps_per_round) == (fleet.miners, spec.max_steps_per_round)
+    assert not warned(plan, "rounds take") and not warned(plan, "reads its data", corpus)
+
+
+def test_the_usual_budget_of_text_has_a_limit_only_where_the_fleet_would_overrun_it():
+    assert planned(Fleet(8, CARDS["h100"]), None).spec.max_steps_per_round is None
+    assert planned(tokens=None, rounds=1000).spec.max_steps_per_round is None
+    plan = planned(Fleet(8, CARDS["b200"]), None, width=256, layers=4)
+    assert plan.miners == 8 and plan.spec.max_steps_per_round == plan.steps_per_round
+    assert plan.tokens == pytest.approx(20 * plan.request.size.total, rel=0.01)
+
+
+def test_the_rounds_and_the_schedule_follow_the_limit():
+    fleet, theirs = Fleet(8, CARDS["h100"], 1000), StepSchedule(20, total=1000)
+    plan = planned(fleet, 1e9, max_steps_per_round=5)
+    assert (plan.steps_per_round, plan.tokens) == (5, pytest.approx(1e9, rel=0.01))
+    plan = planned(fleet, 1e8, theirs=theirs, rounds=500)
+    assert plan.steps_per_round == plan.spec.max_steps_per_round < 10
+    assert plan.spec.schedule.warmup_rounds == round(20 / plan.steps_per_round)
 
 
 @pytest.mark.parametrize(
