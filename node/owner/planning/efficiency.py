@@ -1,7 +1,8 @@
 """What the benchmarks say of a run: how much of its GPUs' work reaches the model.
 
 Efficiency is the tokens that tuned data-parallel training needs to reach the swarm's loss, over the
-tokens that the swarm took. All come from small models; docs/performance.md has the method.
+tokens that the swarm took. All come from small models, in whole rounds as a run plays them;
+docs/performance.md has the method.
 """
 
 import math
@@ -22,17 +23,16 @@ class Case:
 
 
 MEASURED = (
-    Case("dense", 8, 200, 0.73),
-    Case("dense", 32, 100, 0.31),
-    Case("dense", 64, 50, 0.09),
-    Case("dense", 8, 8, 0.11),
-    Case("sparse", 8, 200, 0.49),
+    Case("dense", 8, 200, 0.68),
+    Case("dense", 32, 100, 0.26),
+    Case("dense", 64, 50, 0.10),
+    Case("dense", 8, 8, 0.10),
+    Case("sparse", 8, 200, 0.44),
     Case("sparse", 32, 100, 0.18),
     Case("sparse", 64, 50, 0.04),
     Case("sparse", 8, 8, 0.0),
 )
 FINE_TUNING = Case("dense", 2, 4, 0.65)
-CODECS = ("dense", "sparse")
 
 
 def nearest_case(codec: str, miners: int, rounds: int, *, fine_tuning: bool) -> Case:

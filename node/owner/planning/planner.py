@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from node.owner.planning import pace, training
-from node.owner.planning.efficiency import CODECS, Case, nearest_case
+from node.owner.planning.efficiency import Case, nearest_case
 from node.owner.planning.fleet import Fleet
 from node.owner.planning.hardware import MINERS
 from node.owner.recipes.needs import BLOCK_SECONDS, Needs
@@ -161,15 +161,8 @@ def plan_run(request: Request) -> Plan:
 
 
 def plan_for_all(request: Request) -> Plan:
-    """With the codec that wastes the least, among those that the links can carry."""
-    stated = _section(request.stated, "update").get("codec")
-    plans = [_plan_with(codec, request) for codec in ([stated] if stated in CODECS else CODECS)]
-    if fitting := [plan for plan in plans if plan.has_headroom]:
-        return max(fitting, key=lambda plan: plan.efficiency)
-    return min(plans, key=lambda plan: plan.phases.until_applied)
-
-
-def _plan_with(codec: str, request: Request) -> Plan:
+    """With the dense codec, unless the sparse one is stated: that does worse on equal bytes."""
+    codec = "sparse" if _section(request.stated, "update").get("codec") == "sparse" else "dense"
     chosen = _first_choices(codec, request)
     chosen["inner"]["batch_size"] = _batch_size(request, _draft(chosen, request))
     draft = _draft(chosen, request)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from node import api
 from node.devnet.owner import fit_to_devnet
 from node.devnet.server import Keys
 from node.owner.launching.launch import revise
@@ -307,3 +308,7 @@ def test_what_memory_cannot_hold_is_refused_with_flags_that_fit(fleet, width, ca
     key = {"--gpu": "card", "--gpus-per-miner": "gpus_per_miner", "--host-memory": "host_gib"}[flag]
     cured = replace(fleet, **{key: CARDS.get(value) or int(value)})
     assert plan_that_fits(replace(request, fleet=cured)).request.fleet == cured
+
+
+def test_the_sparse_codec_is_never_chosen():
+    assert api.plan("llama-1b", miners=64, gpu="rtx4090", link=100).spec.update.codec == "dense"
