@@ -13,7 +13,7 @@ from functools import partial
 
 from benchmarks.incentives_figures import Outcome, tables
 from benchmarks.incentives_swarm import SIBLING, Setup, run
-from benchmarks.lab import manifest
+from benchmarks.lab import text
 from benchmarks.report import Cache, parser, publish
 from protocol.spec import SPARSE_AUDIT_ROWS, IncentiveSpec
 from protocol.training.config import InnerConfig
@@ -94,7 +94,7 @@ def main() -> None:
     flags.add_argument("--seconds", type=float, default=math.inf, help="then start no new swarm")
     args = flags.parse_args()
     Cache(NAME, args.fresh)
-    manifest()
+    text()
     seeds, rounds = (args.seeds[:1], 6) if args.quick else (args.seeds, ROUNDS)
     wanted = list(setups(args.rules, seeds, rounds))
     with ProcessPoolExecutor(args.workers) as pool:
