@@ -41,7 +41,7 @@ from protocol.update.fragments import SyncConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINERS, RANK, ROWS, LENGTH = 2, 8, 2, 128
-RATES = (3e-3, 6e-3)
+RATES = (3e-3, 6e-3, 12e-3)
 LINEAR_RATES = (6e-3, 12e-3)
 """Each side gets its best."""
 PERIOD, SAMPLE_ROWS = 4, 8

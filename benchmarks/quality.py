@@ -8,18 +8,17 @@ import math
 import multiprocessing
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
-from benchmarks import lab, linear_cost, plot, report, rival, trials
+from benchmarks import lab, linear_cost, report, rival, trials
 from benchmarks.syncs import Plan
 from benchmarks.trials import TOKENS, Figures, Trial
 from protocol.training.config import InnerConfig
@@ -189,7 +188,6 @@ def _row(
 
 def main() -> None:
     flags = parser(__doc__)
-    flags.add_argument("--plot", type=Path, metavar="FILE", help="write the efficiencies as SVG")
     flags.add_argument("--cases", default="", metavar="REGEX", help="only those with such a name")
     args = flags.parse_args()
     cache = report.Cache("quality", args.fresh)
@@ -227,13 +225,6 @@ def main() -> None:
     ]
     tables = {f"Efficiency on {TOKENS:,} tokens": rows, "Data-parallel, seed 1": baselines}
     report.publish("quality", tables, args)
-    if args.plot:
-        small = (row for row in rows if row["model"] == SMALL)
-        args.plot.write_text(plot.efficiency([_point(row) for row in small]))
-
-
-def _point(row: Mapping[str, Any]) -> plot.Point:
-    return plot.Point(row["case"], row["peers"], row["a peer's MB"], row["% of Muon"].median)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ MEASURED = (
     Case("sparse", 64, 50, 0.04),
     Case("sparse", 8, 8, 0.0),
 )
-FINE_TUNING = Case("dense", 2, 4, 0.65)
+FINE_TUNING = Case("dense", 2, 4, 0.77)
 
 
 def nearest_case(codec: str, miners: int, rounds: int, *, fine_tuning: bool) -> Case:

@@ -221,7 +221,7 @@ def test_a_crowd_that_outruns_its_chats_is_told_to_be_smaller_and_not_to_run_lon
 def test_two_miners_that_fine_tune_are_judged_by_that_benchmark_and_not_called_wasted():
     pair = Fleet(2, CARDS["h100"])
     tuning = planned(pair, rounds=4, start_from="a/b", lora={"r": 8})
-    assert tuning.efficiency == pytest.approx(0.65) and not warned(tuning, "Miners are wasted")
+    assert tuning.efficiency == pytest.approx(0.77) and not warned(tuning, "Miners are wasted")
     assert planned(pair, rounds=4).efficiency < 0.2
 
 
