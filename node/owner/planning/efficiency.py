@@ -19,7 +19,8 @@ class Case:
     def scaled_to(self, miners: int, rounds: int) -> float:
         """By the trends among all cases."""
         scaled = self.efficiency * math.sqrt(rounds / self.rounds * self.miners / miners)
-        return min(scaled, max(each.efficiency for each in MEASURED if each.codec == self.codec))
+        alike = (each for each in (*MEASURED, self) if each.codec == self.codec)
+        return min(scaled, max(each.efficiency for each in alike))
 
 
 MEASURED = (
