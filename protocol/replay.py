@@ -15,8 +15,9 @@ from torch import Tensor
 
 from protocol.training.linear_step import MOMENTUM
 from protocol.training.trainer import Trainer
+from protocol.update.config import Bits
 from protocol.update.fragments import Progress, Tensors
-from protocol.update.rounding import Bits, rounded
+from protocol.update.rounding import rounded
 
 BURN_IN = math.ceil(math.log(0.01) / math.log(MOMENTUM))
 """Steps after which a hundredth of the momentum that the replay lacked is left."""

@@ -1,113 +1,76 @@
-"""The codec's and the outer step's settings. Importing this does not import torch."""
+"""The settings of a sync. Importing this does not import torch."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal
 
 from protocol.update import sizes
-from protocol.update.codec import CODECS, Codec
 
-MAX_K = 1024
+Bits = Literal[1, 2, 4, 8, 16]
 
 
 @dataclass(frozen=True)
 class UpdateConfig:
-    codec: Literal["dense", "sparse"] = "dense"
-    bits: Literal[1, 2, 4, 8, 16] = 2
+    bits: Bits = 2
     """Bits for each value of a contribution."""
-    k: int = 64
-    """How many of every 4,096 values the sparse codec sends."""
-    result_bits: Literal[1, 2, 4, 8, 16] = 4
-    """Bits for each value of a reduced part."""
-    feedback_decay: float = 0.95
+    result_bits: Bits = 2
+    """Bits for each value of a result."""
+    fragments: int = 4
+    """The model syncs in this many fragments, one after the other."""
+    steps_per_sync: int = 1
+    """The fewest inner steps between two syncs. More saves traffic, and costs efficiency."""
+    result_norm: float = 0.5
+    """A result is lengthened to at least this share of a member's norm."""
     outer_rate: float = 1.0
-    outer_momentum: float = 0.6
+    outer_momentum: float = 0.3
+    lookahead: float = 0.3
+    """Miners train this many momenta ahead of the global weights, to make up for the delay."""
     parts: int | None = None
-    """About how many parts a contribution has, at most 1,024. By default the size decides."""
-    mean: Literal["senders", "roster"] = "senders"
-    """Whom a sparse coordinate is averaged over. Under the dense codec they are the same."""
-    unsent: Literal["buffer", "weights"] = "buffer"
-    """Where a miner keeps the progress that it has not sent. In its weights, it trains on it."""
-    result_norm: float = 0.0
-    """Each matrix of a result is scaled up to at least this share of a contribution's norm."""
-    orthogonalise: bool = False
-    """Whether the outer step evens out the singular values of each matrix's update."""
+    """About how many pieces the stored state has, at most 1,024. By default the size decides."""
 
     def __post_init__(self) -> None:
         widths = "1, 2, 4, 8 or 16"
         rules = {
-            "codec": (self.codec in CODECS, " or ".join(CODECS)),
             "bits": (self.bits in sizes.BITS, widths),
-            "k": (1 <= self.k <= MAX_K, f"1 to {MAX_K}; beyond that the dense codec is smaller"),
             "result_bits": (self.result_bits in sizes.BITS, widths),
-            "feedback_decay": (0 <= self.feedback_decay <= 1, "a share from 0 to 1"),
+            "fragments": (
+                1 <= self.fragments <= sizes.MAX_FRAGMENTS,
+                f"1 to {sizes.MAX_FRAGMENTS}",
+            ),
+            "steps_per_sync": (1 <= self.steps_per_sync <= 2**20, "1 to 1,048,576"),
+            "result_norm": (0 <= self.result_norm <= 2, "a share from 0 to 2"),
             "outer_rate": (0 < self.outer_rate <= 4, "a rate above 0 and at most 4"),
             "outer_momentum": (0 <= self.outer_momentum < 1, "0, or a share below 1"),
+            "lookahead": (0 <= self.lookahead <= 4, "0 to 4"),
             "parts": (
-                self.parts is None or 1 <= self.parts <= sizes.MAX_PARTS,
-                f"1 to {sizes.MAX_PARTS}, or leave it out",
+                self.parts is None or 1 <= self.parts <= sizes.MAX_PIECES,
+                f"1 to {sizes.MAX_PIECES}, or leave it out",
             ),
-            "mean": (self.mean in ("senders", "roster"), "senders or roster"),
-            "unsent": (self.unsent in ("buffer", "weights"), "buffer or weights"),
-            "result_norm": (0 <= self.result_norm <= 2, "a share from 0 to 2"),
         }
         for name, (holds, cure) in rules.items():
             if not holds:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; use {cure}")
 
-    def make_codec(self) -> Codec:
-        return CODECS[self.codec](self.bits, self.result_bits, self.k)
-
-    def max_payload(self, size: int) -> int:
-        """The most bytes that one part of a contribution takes, given its number of values."""
-        return self.make_codec().max_payload(size)
-
-    def max_result(self, size: int, members: int | None = None) -> int:
-        """The most bytes that one reduced part takes; with no `members`, for any roster."""
-        return self.make_codec().max_result(size, members)
-
     def piece_length(self, size: int) -> int:
-        """The bytes of one part's weights and outer momentum."""
+        """The bytes of so many weights and their outer momentum."""
         return sizes.HEADER_BYTES + size * (8 if self.outer_momentum else 4)
 
     def contribution_bytes(self, parameters: int) -> int:
-        """The most that all payloads of one contribution take."""
-        return sum(self.max_payload(size) for size in self._part_sizes(parameters))
+        """About what a member sends in one outer step, if the model's rows are wide."""
+        return _rounded_bytes(parameters, self.bits)
 
-    def result_bytes(self, parameters: int, members: int | None = None) -> int:
-        """The most that all reduced parts of one round take."""
-        return sum(self.max_result(size, members) for size in self._part_sizes(parameters))
+    def result_bytes(self, parameters: int) -> int:
+        """Likewise, what the results of one outer step take."""
+        return _rounded_bytes(parameters, self.result_bits)
 
     def state_bytes(self, parameters: int) -> int:
         """What all pieces of the global state take."""
-        return sum(self.piece_length(size) for size in self._part_sizes(parameters))
-
-    def _part_sizes(self, parameters: int) -> list[int]:
-        return [stop - start for start, stop in pairwise(sizes.part_bounds(parameters, self.parts))]
+        pieces = len(sizes.piece_bounds(parameters, self.parts)) - 1
+        return self.piece_length(parameters) + (pieces - 1) * sizes.HEADER_BYTES
 
 
-PRESETS = {
-    "dense": UpdateConfig(),
-    "dense-1bit": UpdateConfig(bits=1),
-    "sparse-256": UpdateConfig("sparse", k=256, outer_momentum=0.0),
-    "sparse": UpdateConfig("sparse", outer_momentum=0.0),
-}
-"""Settings that a version 1 run can have, from the most bytes to the fewest."""
+def _rounded_bytes(values: int, bits: int) -> int:
+    return sizes.ceil_div(values, sizes.BLOCK) * (2 + sizes.BLOCK * bits // 8)
 
-TUNED = {
-    "dense": UpdateConfig(result_norm=0.4),
-    "sparse": UpdateConfig(
-        "sparse",
-        bits=1,
-        k=160,
-        feedback_decay=1.0,
-        mean="roster",
-        unsent="weights",
-        result_norm=0.7,
-        orthogonalise=True,
-    ),
-}
-"""What did best in `benchmarks.quality`, and `node plan` chooses. They need version 2."""
 
-MUON_MOMENTUM = {"dense": 0.9, "sparse": 0.6}
-"""The inner momentum that suits `PRESETS`. Error feedback is a momentum of its own."""
+PRESETS = {"dense": UpdateConfig(), "dense-1bit": UpdateConfig(bits=1, result_bits=1)}
+"""From the most bytes to the fewest."""

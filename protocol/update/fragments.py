@@ -18,8 +18,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from protocol.update.config import Bits
 from protocol.update.packing import MIN_SCALE
-from protocol.update.rounding import Bits, Shape
+from protocol.update.rounding import Shape
 
 Tensors = Mapping[str, Tensor]
 

@@ -1,90 +1,100 @@
-"""How a model's tensors lie in the flat weights, and where these are cut into parts."""
+"""How a model's tensors lie in the flat weights, and how those are cut up.
+
+They are cut in two ways. For storing and hashing, into pieces. For syncing, into fragments, and a
+fragment anew for each sync into one part for each reducer. Those cuts fall between the codec's
+blocks, so that a row is rounded alike whichever part it lies in.
+"""
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from protocol.update.sizes import BAND_ROWS, MAX_BAND_WIDTH, ceil_div, part_bounds
+from protocol.update.rounding import Shape, block_width
+from protocol.update.sizes import MAX_PIECES, piece_bounds
+
+
+class Span(NamedTuple):
+    """A stretch of the flat weights."""
+
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def slice(self) -> slice:
+        return slice(self.start, self.stop)
+
+    def overlap(self, other: "Span") -> "Span | None":
+        start, stop = max(self.start, other.start), min(self.stop, other.stop)
+        return Span(start, stop) if start < stop else None
+
+    def within(self, outer: "Span") -> "Span":
+        """Counted from the start of `outer`."""
+        return Span(self.start - outer.start, self.stop - outer.start)
 
 
 class Segment(NamedTuple):
-    """The stretch of one tensor that lies in one part."""
+    """What one tensor has of a span."""
 
-    tensor: int
-    """The tensor's place in `Layout.names`."""
-    span: slice
-    """Where it lies, counted from the start of the part."""
-
-
-class Band(NamedTuple):
-    """Whole rows of one matrix; or, with no `width`, values that make up no such rows."""
-
-    span: slice
-    """Where it lies, counted from the start of the part."""
-    width: int | None
+    span: Span
+    shape: Shape
+    """As the codec takes it."""
+    is_statistics: bool
 
 
 class Layout:
-    """Flat weights are all tensors, sorted by name, as one float32 vector."""
+    """Flat weights are all tensors, sorted by name, as one float32 vector.
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], parts: int | None = None) -> None:
+    With `has_statistics`, the last tensor holds running statistics, and has a piece of its own.
+    """
+
+    def __init__(
+        self,
+        shapes: Mapping[str, Shape],
+        pieces: int | None = None,
+        fragments: int = 1,
+        *,
+        has_statistics: bool = False,
+    ) -> None:
         self.names = tuple(sorted(shapes))
-        self.widths = tuple(_width(shapes[name]) for name in self.names)
-        """The length of each tensor's rows, if it is a matrix."""
         self._offsets = [0, *accumulate(math.prod(shapes[name]) for name in self.names)]
+        self._widths = [block_width(shapes[name]) or 1 for name in self.names]
         self.size = self._offsets[-1]
         if not self.size:
             raise ValueError("the model has no parameters; check its config")
-        self._bounds = part_bounds(self.size, parts)
-        self.parts = len(self._bounds) - 1
+        self.trained = self._offsets[-2] if has_statistics else self.size
+        """The values from here on are statistics."""
+        bounds = piece_bounds(self.size, pieces)
+        if has_statistics:
+            bounds = [*piece_bounds(self.trained, min(len(bounds), MAX_PIECES) - 1), self.size]
+        self.pieces = tuple(Span(*ends) for ends in pairwise(bounds))
+        self.whole = Span(0, self.size)
+        self.fragments = tuple(filter(lambda e: e.size, self.cut(self.whole, [1] * fragments)))
 
-    def span(self, index: int) -> slice:
-        """Where a part lies in the flat weights."""
-        if not 0 <= index < self.parts:
-            raise IndexError(f"there is no part {index} among {self.parts}")
-        return slice(self._bounds[index], self._bounds[index + 1])
+    def cut(self, span: Span, shares: Sequence[int]) -> list[Span]:
+        """One span for each share, in proportion. Some may be empty."""
+        ends = list(accumulate(shares))
+        inner = (self._block_at(span.start + span.size * end // ends[-1]) for end in ends[:-1])
+        return [Span(*each) for each in pairwise([span.start, *inner, span.stop])]
 
-    def length(self, index: int) -> int:
-        """How many values a part has."""
-        span: slice[int, int, None] = self.span(index)
-        return span.stop - span.start
-
-    def segments(self, index: int) -> list[Segment]:
-        """The tensors within a part, in order. Together they cover it."""
-        part = self.span(index)
+    def segments(self, span: Span) -> list[Segment]:
+        """In order. Together they cover the span."""
         found = []
-        for tensor in range(bisect_right(self._offsets, part.start) - 1, len(self.names)):
-            start = max(self._offsets[tensor], part.start)
-            stop = min(self._offsets[tensor + 1], part.stop)
-            if start >= part.stop:
+        for tensor in range(bisect_right(self._offsets, span.start) - 1, len(self.names)):
+            if self._offsets[tensor] >= span.stop:
                 break
-            if stop > start:
-                found.append(Segment(tensor, slice(start - part.start, stop - part.start)))
+            if inside := span.overlap(Span(*self._offsets[tensor : tensor + 2])):
+                rows, rest = divmod(inside.size, width := self._widths[tensor])
+                shape = (inside.size,) if rest else (rows, width)
+                found.append(Segment(inside, shape, inside.start >= self.trained))
         return found
 
-    def bands(self, index: int) -> list[Band]:
-        """A part cut into even bands of at most `BAND_ROWS` rows, and what lies between them."""
-        found, part_start = [], self.span(index).start
-        for tensor, span in self.segments(index):
-            start = stop = span.stop
-            cuts = []
-            if width := self.widths[tensor]:
-                start = min(
-                    span.start + (self._offsets[tensor] - part_start - span.start) % width, stop
-                )
-                rows = (stop - start) // width
-                count = ceil_div(rows, BAND_ROWS)
-                cuts = [start + rows * n // max(count, 1) * width for n in range(count + 1)]
-                stop = cuts[-1]
-            found += [
-                Band(slice(span.start, start), None),
-                *(Band(slice(*ends), width) for ends in pairwise(cuts)),
-                Band(slice(stop, span.stop), None),
-            ]
-        return [band for band in found if band.span.stop > band.span.start]
-
-
-def _width(shape: tuple[int, ...]) -> int | None:
-    return shape[-1] if len(shape) > 1 and 1 < shape[-1] <= MAX_BAND_WIDTH else None
+    def _block_at(self, position: int) -> int:
+        """The start of the block that holds that value."""
+        tensor = bisect_right(self._offsets, position) - 1
+        return position - (position - self._offsets[tensor]) % self._widths[tensor]

@@ -13,7 +13,6 @@ all else is one IEEE operation at a time.
 
 import math
 from functools import cache
-from typing import Literal
 
 import numpy as np
 import torch
@@ -22,10 +21,10 @@ from torch.nn import functional
 
 from protocol.base.errors import InvalidError
 from protocol.update import packing
+from protocol.update.config import Bits
 from protocol.update.packing import MIN_SCALE, Bytes, Kind
 from protocol.update.sizes import BLOCK, HEADER_BYTES, ceil_div
 
-Bits = Literal[1, 2, 4]
 Shape = tuple[int, ...]
 
 _NARROWEST = 32
@@ -53,17 +52,22 @@ def encode(values: Tensor, bits: Bits) -> bytes:
     return head + packing.pack_scales(scales.flatten().cpu().numpy()) + body
 
 
-def decode(payload: Bytes, shape: Shape, bits: Bits, device: torch.device | str = "cpu") -> Tensor:
-    """Bad bytes raise `InvalidError`."""
+def read_scales(payload: Bytes, shape: Shape, bits: Bits) -> Tensor:
+    """Bad bytes raise `InvalidError`. If these pass, so does the whole payload."""
     count, length = packing.read_header(payload, Kind.ROWS, bits), payload_bytes(shape, bits)
     if (count, len(payload)) != (math.prod(shape), length):
         raise InvalidError(
             f"wrong length: {len(payload)} bytes for {count} values, but a tensor of shape "
             f"{shape} takes {length}"
         )
-    blocks, width = _blocks(shape)
+    stop = HEADER_BYTES + 2 * _blocks(shape)[0]
+    return torch.from_numpy(packing.unpack_scales(payload[HEADER_BYTES:stop]))
+
+
+def decode(payload: Bytes, shape: Shape, bits: Bits, device: torch.device | str = "cpu") -> Tensor:
+    """Bad bytes raise `InvalidError`."""
+    scales, (blocks, width) = read_scales(payload, shape, bits).to(device), _blocks(shape)
     codes_at = HEADER_BYTES + 2 * blocks
-    scales = torch.from_numpy(packing.unpack_scales(payload[HEADER_BYTES:codes_at])).to(device)
     octets = torch.tensor(np.frombuffer(payload, np.uint8, offset=codes_at), device=device)
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
     codes = (octets[:, None] >> shifts).flatten()[: blocks * width] & (2**bits - 1)
@@ -74,6 +78,10 @@ def decode(payload: Bytes, shape: Shape, bits: Bits, device: torch.device | str 
 def payload_bytes(shape: Shape, bits: Bits) -> int:
     blocks, width = _blocks(shape)
     return HEADER_BYTES + 2 * blocks + ceil_div(blocks * width, 8) * bits
+
+
+def block_width(shape: Shape) -> int:
+    return _blocks(shape)[1] if math.prod(shape) else 0
 
 
 @cache

@@ -1,14 +1,19 @@
-"""A run's update rule: encode, reduce and the outer step, one part at a time.
+"""The arithmetic of a sync, on spans of the flat weights.
 
-`reduce` and `step` are pure functions of bytes, and give the same bytes on every machine and
-device. So each multiplication and addition below is an operation of its own, which nothing can
-fuse, and nothing is divided by a scalar, which CUDA turns into a multiplication.
+1. A member `encode`s its progress, and keeps no rounding error.
+2. A reducer `reduce`s what the members sent of its part: it clips, averages and rounds again.
+3. Every peer takes the outer `step` with the results.
+
+Steps 2 and 3 give the same bits on every machine. So sums are of whole numbers or run in a fixed
+order, and each multiplication and addition is an operation of its own, which nothing can fuse.
+
+Running statistics, such as BatchNorm's, are measurements and no steps. A variance of a million may
+lie beside one of a thousandth, and momentum would carry it below zero. So members send their values
+in float32, and the weighted mean replaces the old ones.
 """
 
-import io
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,27 +21,19 @@ import torch
 from torch import Tensor
 
 from protocol.base.errors import InvalidError
-from protocol.update import exact, packing, sizes
-from protocol.update.codec import Stretch
-from protocol.update.config import UpdateConfig
-from protocol.update.layout import Layout
-from protocol.update.means import Device, LengthenedMean, RosterMean, SendersMean
-from protocol.update.packing import MAX_VALUE, Bytes, Floats, Indices, Kind
-
-__all__ = ["Device", "Stretch", "UpdateRule", "WeightedPayload", "tensor_spans"]
-
-MAX_WEIGHT = 2.0**60
-MIN_WEIGHT = 2.0**-60
+from protocol.base.reasons import Code
+from protocol.update import packing, rounding, sizes
+from protocol.update.config import Bits, UpdateConfig
+from protocol.update.layout import Layout, Segment, Span
+from protocol.update.mean import clipped_mean, shares_of
+from protocol.update.packing import Bytes, Kind
 
 
-class WeightedPayload(NamedTuple):
-    """One member's payload for one part, and what the seal says of that member."""
+class Sent(NamedTuple):
+    """One member's payload for one part, and the inner steps that it holds."""
 
     payload: Bytes
-    weight: float
-    """Its weight in the mean. Only the ratios matter."""
-    clip: float
-    """The factor, from 0 to 1, that its values are multiplied by."""
+    steps: int
 
 
 class UpdateRule:
@@ -45,173 +42,144 @@ class UpdateRule:
     def __init__(self, config: UpdateConfig, layout: Layout) -> None:
         self.config = config
         self.layout = layout
-        self.codec = config.make_codec()
 
-    def max_payload(self, index: int) -> int:
-        return self.config.max_payload(self.layout.length(index))
+    def payload_length(self, span: Span) -> int:
+        return sum(_length(each, self.config.bits) for each in self.layout.segments(span))
 
-    def max_result(self, index: int) -> int:
-        return self.config.max_result(self.layout.length(index))
+    def result_length(self, span: Span) -> int:
+        return sum(_length(each, self.config.result_bits) for each in self.layout.segments(span))
 
     def piece_length(self, index: int) -> int:
-        return self.config.piece_length(self.layout.length(index))
+        return self.config.piece_length(self.layout.pieces[index].size)
 
-    def encode(self, index: int, values: Tensor) -> bytes:
-        """Non-finite values give a payload that `decode` refuses as non-finite."""
-        return self.codec.encode(self._array(index, values))
+    def encode(self, span: Span, values: Tensor) -> bytes:
+        """Non-finite values give a payload that `check` refuses as non-finite."""
+        return b"".join(
+            _encode(each, values[each.span.within(span).slice], self.config.bits)
+            for each in self.layout.segments(span)
+        )
 
-    def decode(self, index: int, payload: Bytes) -> Tensor:
-        return self._gather(index, self.stretches(index, payload))
+    def check(self, span: Span, payload: Bytes) -> None:
+        """Raises unless `reduce` can take it. This reads only the scales."""
+        peak = 0.0
+        for each, data in self._split(span, payload, self.config.bits):
+            if each.is_statistics:
+                peak += float(_decode(each, data, self.config.bits).abs().max())
+            else:
+                peak += float(rounding.read_scales(data, each.shape, self.config.bits).max())
+        if not peak:
+            raise InvalidError("all of its values are zero; send what training gave", Code.ALL_ZERO)
 
-    def stretches(self, index: int, payload: Bytes) -> Iterable[Stretch]:
-        """What a payload sends, without the cost of spreading it over a whole part."""
-        return self.codec.decode(payload, self.layout.length(index))
+    def decode(self, span: Span, payload: Bytes) -> Tensor:
+        return self._decode(span, payload, self.config.bits)
 
-    def reduce(
-        self,
-        index: int,
-        shares: Iterable[WeightedPayload],
-        caps: Sequence[float],
-        device: Device = "cpu",
-    ) -> bytes:
-        """The weighted mean of each coordinate's clipped and capped values.
+    def decode_result(self, span: Span, result: Bytes) -> Tensor:
+        return self._decode(span, result, self.config.result_bits)
 
-        `shares` come in roster order. `caps` has one entry for each of the layout's tensors.
-        """
-        ends, limits = self._caps(index, caps)
-        mean = self._mean(index, device)
-        roster_weight = 0.0
-        for share in shares:
-            check_weights(share)
-            roster_weight += share.weight
-            for where, array in self.stretches(index, share.payload):
-                values = torch.from_numpy(array).to(device)
-                if share.clip != 1:
-                    values.mul_(share.clip)
-                for place, span in tensor_spans(where, len(values), ends):
-                    values[span].clamp_(-limits[place], limits[place])
-                mean.add(where, values, share.weight)
-        return self.codec.encode_result(mean.finish(roster_weight))
+    def reduce(self, span: Span, sent: Sequence[Sent], max_rms: float = math.inf) -> bytes:
+        """`sent` comes in roster order. The result is shortened to `max_rms`, if it is longer."""
+        config, steps = self.config, [each.steps for each in sent]
+        splits = (self._split(span, each.payload, config.bits) for each in sent)
+        means = []
+        for column in zip(*splits, strict=True):
+            segment = column[0][0]
+            values = [_decode(segment, data, config.bits) for _, data in column]
+            if segment.is_statistics:
+                means.append((segment, _mean_of_statistics(values, steps), 0.0))
+            else:
+                means.append((segment, *clipped_mean(values, steps, config.result_norm)))
+        rms = math.sqrt(math.fsum(norm * norm for *_, norm in means) / span.size)
+        for segment, mean, _ in means if rms > max_rms else ():
+            mean.mul_(1 if segment.is_statistics else max_rms / rms)
+        return b"".join(_encode(each, mean, config.result_bits) for each, mean, _ in means)
 
-    def decode_result(self, index: int, result: Bytes) -> Tensor:
-        return self._gather(index, self.result_stretches(index, result))
+    def step(self, span: Span, weights: Tensor, momentum: Tensor | None, result: Tensor) -> None:
+        """Nesterov's method in place, with the result as the gradient. All three are the span's."""
+        beta, trained = self.config.outer_momentum, self._trained(span)
+        weights[trained:] = result[trained:]
+        for chunk in packing.chunks(trained):
+            update = result[chunk]
+            if momentum is not None:
+                update = (momentum[chunk].mul_(beta).add_(update) * beta).add_(update)
+            if self.config.outer_rate != 1:
+                update = update * self.config.outer_rate
+            weights[chunk].sub_(update)
 
-    def result_stretches(self, index: int, result: Bytes) -> Iterable[Stretch]:
-        return self._result_chunks(index, result)
+    def public(self, weights: Tensor, momentum: Tensor | None) -> Tensor:
+        """The weights that miners train from, and at which the factors are measured."""
+        if momentum is None:
+            return weights.clone()
+        return (momentum * -self.config.lookahead).add_(weights)
 
-    def first_piece(self, index: int, weights: Tensor) -> bytes:
-        return self.piece(index, weights, None)
-
-    def piece(self, index: int, weights: Tensor, momentum: Tensor | None) -> bytes:
-        """One part of the global state, from that part's values. No momentum means zeros."""
-        arrays = [self._array(index, weights)]
+    def piece(self, weights: Tensor, momentum: Tensor | None = None) -> bytes:
+        """One piece of the global state. No momentum means zeros."""
+        rows = [weights]
         if self.config.outer_momentum:
-            momentum = torch.zeros(len(weights)) if momentum is None else momentum
-            arrays.append(self._array(index, momentum))
-        head = packing.header(Kind.PIECE, 32 * len(arrays), len(weights))
+            rows.append(torch.zeros(len(weights)) if momentum is None else momentum)
+        arrays = (row.detach().to("cpu", torch.float32).contiguous().numpy() for row in rows)
+        head = packing.header(Kind.PIECE, 32 * len(rows), len(weights))
         return b"".join([head, *(array.data for array in arrays)])
 
     def open_piece(self, index: int, piece: Bytes) -> tuple[Tensor, Tensor | None]:
         """Copies of the weights and, if the run has any, of the outer momentum."""
-        weights, *momentum = (torch.from_numpy(row.copy()) for row in self._rows(index, piece))
-        return weights, momentum[0] if momentum else None
-
-    def step(self, index: int, piece: Bytes, result: Bytes, device: Device = "cpu") -> bytes:
-        """The piece after one step of Nesterov's method, with the result as the gradient."""
-        old = self._rows(index, piece)
-        # A BytesIO hands over its bytes without a copy, which a bytearray cannot.
-        new = io.BytesIO(bytes(len(piece)))
-        new.write(piece[: sizes.HEADER_BYTES])
-        for chunk, width, gradient in self._gradients(index, result, device):
-            state = torch.from_numpy(old[:, chunk].copy()).to(device)
-            if self.config.outer_momentum:
-                momentum = state[1].mul_(self.config.outer_momentum).add_(gradient)
-                gradient.add_(momentum * self.config.outer_momentum)
-            if width:
-                gradient = exact.orthogonalise(gradient.view(-1, width)).reshape(-1)
-            state[0].sub_(gradient.mul_(self.config.outer_rate))
-            for row, values in enumerate(state.cpu().numpy()):
-                new.seek(sizes.HEADER_BYTES + 4 * (row * old.shape[1] + chunk.start))
-                new.write(values)
-        return new.getvalue()
-
-    def _array(self, index: int, values: Tensor) -> Floats:
-        if values.shape != (self.layout.length(index),):
-            raise ValueError(
-                f"part {index} has {self.layout.length(index)} values, not {tuple(values.shape)}"
-            )
-        return values.detach().to("cpu", torch.float32).contiguous().numpy()
-
-    def _gather(self, index: int, stretches: Iterable[Stretch]) -> Tensor:
-        values = np.zeros(self.layout.length(index), np.float32)
-        for where, array in stretches:
-            values[where] = array
-        return torch.from_numpy(values)
-
-    def _caps(self, index: int, caps: Sequence[float]) -> tuple[list[int], list[float]]:
-        """Where each of the part's tensors ends, and its cap."""
-        if len(caps) != len(self.layout.names):
-            raise InvalidError(f"{len(caps)} caps for {len(self.layout.names)} tensors")
-        segments = self.layout.segments(index)
-        limits = [min(caps[segment.tensor], MAX_VALUE) for segment in segments]
-        if any(math.isnan(limit) or limit < 0 for limit in limits):
-            raise InvalidError("a cap is negative or not a number")
-        return [segment.span.stop for segment in segments], limits
-
-    def _mean(self, index: int, device: Device) -> RosterMean | LengthenedMean:
-        size, config = self.layout.length(index), self.config
-        over_senders = config.mean == "senders" and not self.codec.sends_every_value
-        mean = (SendersMean if over_senders else RosterMean)(size, device)
-        if not config.result_norm:
-            return mean
-        matrices = [
-            span for tensor, span in self.layout.segments(index) if self.layout.widths[tensor]
-        ]
-        return LengthenedMean(mean, RosterMean(size, device), matrices, config.result_norm)
-
-    def _gradients(
-        self, index: int, result: Bytes, device: Device
-    ) -> Iterator[tuple[slice, int | None, Tensor]]:
-        """A result in spans. A span with a width is a band of rows to orthogonalise."""
-        if self.config.orthogonalise:
-            values = self.decode_result(index, result).to(device)
-            yield from ((span, width, values[span]) for span, width in self.layout.bands(index))
-        else:
-            for chunk, array in self._result_chunks(index, result):
-                yield chunk, None, torch.from_numpy(array).to(device)
-
-    def _result_chunks(self, index: int, result: Bytes) -> Iterator[tuple[slice, Floats]]:
-        if len(result) > self.max_result(index):
-            raise InvalidError(f"wrong length: {len(result)} bytes, over {self.max_result(index)}")
-        return self.codec.decode_result(result, self.layout.length(index))
-
-    def _rows(self, index: int, piece: Bytes) -> Floats:
-        """A read-only view of a piece: a row of weights, then perhaps one of momentum."""
-        size = self.layout.length(index)
+        size = self.layout.pieces[index].size
         count = packing.read_header(piece, Kind.PIECE, 64 if self.config.outer_momentum else 32)
         if count != size or len(piece) != self.piece_length(index):
             raise InvalidError(
                 f"wrong length: {len(piece)} bytes for {count} weights, "
                 f"but this piece takes {self.piece_length(index)} bytes for {size}"
             )
-        return np.frombuffer(piece, "<f4", offset=sizes.HEADER_BYTES).reshape(-1, size)
+        rows = np.frombuffer(piece, "<f4", offset=sizes.HEADER_BYTES).reshape(-1, size)
+        weights, *momentum = (torch.from_numpy(row.copy()) for row in rows)
+        return weights, momentum[0] if momentum else None
+
+    def rms(self, span: Span, values: Tensor) -> float:
+        """Of a span's trained values. Its last digits differ between machines."""
+        return float(torch.linalg.vector_norm(values[: self._trained(span)])) / math.sqrt(span.size)
+
+    def _trained(self, span: Span) -> int:
+        return min(max(self.layout.trained - span.start, 0), span.size)
+
+    def _decode(self, span: Span, payload: Bytes, bits: Bits) -> Tensor:
+        values = torch.empty(span.size)
+        for each, data in self._split(span, payload, bits):
+            values[each.span.within(span).slice] = _decode(each, data, bits)
+        return values
+
+    def _split(self, span: Span, payload: Bytes, bits: Bits) -> Iterator[tuple[Segment, Bytes]]:
+        segments, view = self.layout.segments(span), memoryview(payload)
+        lengths = [_length(each, bits) for each in segments]
+        if len(view) != sum(lengths):
+            raise InvalidError(f"wrong length: {len(view)} bytes, but the part has {sum(lengths)}")
+        for segment, length in zip(segments, lengths, strict=True):
+            yield segment, view[:length]
+            view = view[length:]
 
 
-def check_weights(share: WeightedPayload) -> None:
-    if not (share.weight == 0 or MIN_WEIGHT <= share.weight <= MAX_WEIGHT):
-        raise InvalidError(f"merge weight {share.weight} is neither 0 nor within 2^-60 to 2^60")
-    if not 0 <= share.clip <= 1:
-        raise InvalidError(f"clip factor {share.clip} is not between 0 and 1")
+def _length(segment: Segment, bits: Bits) -> int:
+    if segment.is_statistics:
+        return 4 * segment.span.size
+    return rounding.payload_bytes(segment.shape, bits)
 
 
-def tensor_spans(
-    where: slice | Indices, count: int, ends: Sequence[int]
-) -> Iterator[tuple[int, slice]]:
-    """Which of a stretch's `count` values lie in each of the tensors that have these ends."""
-    if isinstance(where, slice):
-        stops = [min(max(end - where.start, 0), count) for end in ends]
-    else:
-        stops = where.searchsorted(ends).tolist()
-    for place, (start, stop) in enumerate(pairwise([0, *stops])):
-        if stop > start:
-            yield place, slice(start, stop)
+def _encode(segment: Segment, values: Tensor, bits: Bits) -> bytes:
+    if segment.is_statistics:
+        return values.cpu().numpy().astype("<f4").tobytes()
+    return rounding.encode(values.view(segment.shape), bits)
+
+
+def _decode(segment: Segment, data: Bytes, bits: Bits) -> Tensor:
+    if not segment.is_statistics:
+        return rounding.decode(data, segment.shape, bits).view(-1)
+    values = torch.from_numpy(np.frombuffer(data, "<f4").copy())
+    if not values.isfinite().all():
+        raise InvalidError("non-finite values: a statistic is NaN or infinite", Code.DIVERGED)
+    return values
+
+
+def _mean_of_statistics(values: Sequence[Tensor], steps: Sequence[int]) -> Tensor:
+    """In float64, so that a value on which all members agree stays exactly what it is."""
+    total, shares = torch.zeros(len(values[0]), dtype=torch.float64), shares_of(steps)
+    for each, share in zip(values, shares, strict=True):
+        total.add_(each.double().mul_(share))
+    return total.mul_(1 / math.fsum(shares)).float()
