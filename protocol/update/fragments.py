@@ -20,7 +20,7 @@ from torch import Tensor
 
 from protocol.update.config import Bits
 from protocol.update.packing import MIN_SCALE
-from protocol.update.rounding import Shape
+from protocol.update.sizes import Shape
 
 Tensors = Mapping[str, Tensor]
 

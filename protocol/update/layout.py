@@ -11,8 +11,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from protocol.update.rounding import Shape, block_width
-from protocol.update.sizes import MAX_PIECES, piece_bounds
+from protocol.update.sizes import MAX_PIECES, Shape, block_width, piece_bounds
 
 
 class Span(NamedTuple):
@@ -43,7 +42,7 @@ class Segment(NamedTuple):
 
     span: Span
     shape: Shape
-    """As the codec takes it."""
+    """A shape that the codec cuts into the same blocks as it does the whole tensor."""
     is_statistics: bool
 
 
@@ -63,7 +62,7 @@ class Layout:
     ) -> None:
         self.names = tuple(sorted(shapes))
         self._offsets = [0, *accumulate(math.prod(shapes[name]) for name in self.names)]
-        self._widths = [block_width(shapes[name]) or 1 for name in self.names]
+        self._widths = [block_width(tuple(shapes[name])) for name in self.names]
         self.size = self._offsets[-1]
         if not self.size:
             raise ValueError("the model has no parameters; check its config")
@@ -90,11 +89,13 @@ class Layout:
                 break
             if inside := span.overlap(Span(*self._offsets[tensor : tensor + 2])):
                 rows, rest = divmod(inside.size, width := self._widths[tensor])
-                shape = (inside.size,) if rest else (rows, width)
+                shape = (inside.size, 1) if rest else (rows, width)
                 found.append(Segment(inside, shape, inside.start >= self.trained))
         return found
 
     def _block_at(self, position: int) -> int:
         """The start of the block that holds that value."""
+        if position == self.size:
+            return position
         tensor = bisect_right(self._offsets, position) - 1
         return position - (position - self._offsets[tensor]) % self._widths[tensor]

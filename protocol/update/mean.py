@@ -14,17 +14,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 from statistics import median, median_high
 
-import torch
-from torch import Tensor
-
-from protocol.update.packing import MAX_VALUE, MIN_SCALE
+from protocol.update.packing import MIN_SCALE
 
 LEAD = 1.5
 """How far beyond the median a norm may go."""
 MOST_STEPS = 4
 """Times the median. Steps are only claimed, and a larger claim gets no larger say."""
-_NORM_GRID = 2**14
-"""The squares of 2^35 such whole numbers add up within 64 bits."""
 
 
 def usual_steps(steps: Sequence[int]) -> int:
@@ -40,30 +35,32 @@ def shares_of(steps: Sequence[int]) -> list[float]:
     return [each / usual for each in _believed(steps)]
 
 
-def clipped_mean(
-    values: Sequence[Tensor], steps: Sequence[int], result_norm: float
-) -> tuple[Tensor, float]:
-    """The mean and its norm. `values` are overwritten."""
-    shares, norms = shares_of(steps), [norm(each) for each in values]
+def clipped(norms: Sequence[Sequence[float]], shares: Sequence[float]) -> list[list[float]]:
+    """The members' norms of each tensor of a part, after clipping: one row for each member.
+
+    Where most left a tensor alone, as they may a rare expert, the usual norm of the part holds.
+    """
     # A norm grows with the steps, as their root at least and in proportion at most.
-    usual = median(n / math.sqrt(share) for n, share in zip(norms, shares, strict=True))
-    total, squares = torch.zeros_like(values[0]), 0.0
-    for each, share, length in zip(values, shares, norms, strict=True):
-        limit = LEAD * usual * math.sqrt(share)
-        total.add_(each.mul_(limit / length) if length > limit > 0 else each)
-        squares += (min(length, limit) if limit else length) ** 2
-    members, length = math.fsum(shares), norm(total)
-    wanted = max(length / members, result_norm * math.sqrt(squares / members))
-    if length < MIN_SCALE:
-        return total, length
-    return total.mul_(wanted / length).clamp_(-MAX_VALUE, MAX_VALUE), wanted
+    roots = [math.sqrt(share) for share in shares]
+    usual = [
+        median(norm / root for norm, root in zip(column, roots, strict=True))
+        for column in zip(*norms, strict=True)
+    ]
+    of_part = math.sqrt(math.fsum(each * each for each in usual))
+    return [
+        [min(norm, LEAD * (each or of_part) * root) for norm, each in zip(row, usual, strict=True)]
+        for row, root in zip(norms, roots, strict=True)
+    ]
 
 
-def norm(values: Tensor) -> float:
-    """To about four digits, and the same on every machine."""
-    unit = max(float(values.abs().max()), MIN_SCALE) / _NORM_GRID
-    whole = (values * (1 / unit)).round_().long()
-    return math.sqrt(int(whole.square_().sum())) * unit
+def wanted_norm(
+    of_sum: float, added: Sequence[float], shares: Sequence[float], result_norm: float
+) -> float:
+    """How long a tensor's result should be, from the norms of the sum and of what was added."""
+    if of_sum < MIN_SCALE:
+        return 0.0
+    members, squares = math.fsum(shares), math.fsum(each * each for each in added)
+    return max(of_sum / members, result_norm * math.sqrt(squares / members))
 
 
 def _believed(steps: Sequence[int]) -> list[int]:

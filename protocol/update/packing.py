@@ -1,11 +1,11 @@
-"""What the byte formats share: the header, bfloat16 scales and packed codes.
+"""What the byte formats are made of: the header, bfloat16 scales and packed codes.
 
 Bits are handled in numpy, which reads a payload in place and costs little on small arrays.
 """
 
 import struct
-from collections.abc import Iterator
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,23 +16,20 @@ from protocol.base.reasons import Code
 
 Bytes = bytes | memoryview
 Floats = NDArray[np.float32]
-Indices = NDArray[np.int64]
 
 VERSION = 1
 HEADER = struct.Struct("<BBHI")
 """Version, kind, bits for each value, count."""
 
 MAX_VALUE = 2.0**16
-"""No decoded value is larger, so that float32 sums of squares cannot overflow."""
+"""No scale is larger, so that float32 sums of squares cannot overflow."""
 MIN_SCALE = 2.0**-60
 """Anything smaller is sent as zero, so that decoded values are never subnormal."""
-CHUNK = 2**16
-"""Values worked on at a time: a few such arrays fit in a core's cache."""
 
 
 class Kind(IntEnum):
-    DENSE = 1
-    SPARSE = 2
+    """1 and 2 were the codecs of earlier protocols."""
+
     PIECE = 3
     ROWS = 4
 
@@ -53,30 +50,6 @@ def read_header(data: Bytes, kind: Kind, bits: int) -> int:
     return int(count)
 
 
-def chunks(size: int) -> Iterator[slice]:
-    return (slice(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK))
-
-
-def rows(values: Floats, width: int) -> Floats:
-    """`values` as rows of `width`, the last one filled up with zeros."""
-    if missing := -len(values) % width:
-        values = np.concatenate([values, np.zeros(missing, np.float32)])
-    return values.reshape(-1, width)
-
-
-def inverse(scales: Floats, numerator: float) -> Floats:
-    """`numerator / scales` as a column, kept finite where a scale is zero."""
-    column: Floats = np.divide(numerator, np.maximum(scales, MIN_SCALE)[:, None], dtype=np.float32)
-    return column
-
-
-def round_scales(scales: Floats) -> Floats:
-    """Round up to bfloat16. A non-finite scale becomes infinity, which no decoder accepts."""
-    scales = np.where(scales < MIN_SCALE, np.float32(0), np.fmin(scales, np.float32(np.inf)))
-    rounded: Floats = ((scales.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
-    return rounded
-
-
 def pack_scales(scales: Floats) -> bytes:
     return (scales.view(np.uint32) >> 16).astype("<u2").tobytes()
 
@@ -93,10 +66,10 @@ def unpack_scales(data: Bytes) -> Floats:
 
 
 def pack_codes(codes: NDArray[Any], bits: int) -> bytes:
-    """Whole numbers below `2**bits`, the first in the lowest bits of a byte."""
+    """The low `bits` of each code, the first lowest in its byte. They must fill whole bytes."""
     if bits == 16:
         return codes.astype("<u2").tobytes()
-    octets = codes.astype(np.uint8).reshape(-1)
+    octets = codes.astype(np.uint8, copy=False)
     if bits == 1:
         return np.packbits(octets, bitorder="little").tobytes()
     while bits < 8:
@@ -106,9 +79,20 @@ def pack_codes(codes: NDArray[Any], bits: int) -> bytes:
     return octets.tobytes()
 
 
-def unpack_codes(data: Bytes, bits: int) -> NDArray[np.uint16]:
-    if bits == 16:
-        return np.frombuffer(data, "<u2")
-    shifts = np.arange(0, 8, bits, dtype=np.uint16)
-    codes: NDArray[np.uint16] = (np.frombuffer(data, np.uint8)[:, None] >> shifts) & (2**bits - 1)
-    return codes.reshape(-1)
+def unpack_levels(data: Bytes, bits: int, start: int, stop: int) -> Floats:
+    """What the codes from `start` to `stop` stand for, in a new array."""
+    table, words = _levels(bits), np.frombuffer(data, "<u2" if bits == 16 else np.uint8)
+    first, skipped = divmod(start, per_word := table.shape[1])
+    levels = table.take(words[first : -(-stop // per_word)], axis=0, mode="wrap")
+    return levels.reshape(-1)[skipped : skipped + stop - start]
+
+
+@cache
+def _levels(bits: int) -> Floats:
+    """For each byte, or word of 16 bits, the levels of the codes in it.
+
+    A code's highest bit is its sign, and the others count the odd numbers from 1.
+    """
+    word, half = max(bits, 8), 2 ** (bits - 1)
+    codes = (np.arange(2**word)[:, None] >> np.arange(0, word, bits)) % 2**bits
+    return np.where(codes < half, 2 * codes + 1, 2 * (half - codes) - 1).astype(np.float32)

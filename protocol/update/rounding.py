@@ -1,122 +1,205 @@
-"""The linear rule's codec: a few bits for each value of a tensor, with no bias in length.
+"""The codec: a few bits for each value, with no bias in length.
 
-The least-error rounding shortens what it rounds, and needs an error buffer to make up for that.
-Here each block's scale is chosen so that the rounded block, projected on the true one, has its full
-length. What is left is noise at right angles, which cancels over miners and syncs.
+Values are rounded in blocks. Each becomes an odd level, from 1 - 2^bits to 2^bits - 1, times its
+block's scale. The least-error rounding shortens what it rounds, and needs an error buffer to make
+up for that. Here the scale is chosen so that the rounded block, projected on the true one, has its
+full length. What is left is noise at right angles, which cancels over miners and syncs.
 
 A block lies within one row wherever rows are wide enough. No code stands for zero, so the row of a
 token that nobody saw would otherwise move with its neighbours.
 
-The same values give the same bytes on any device: every sum is of whole numbers below 2^24, and
-all else is one IEEE operation at a time.
+The same values give the same bytes on any device: every sum is of whole numbers that its type
+holds exactly, and all else is one IEEE operation at a time. Rounding runs on the values' device.
+Decoding is a table look-up on the host, where the bytes are.
 """
 
 import math
-from functools import cache
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from protocol.base.errors import InvalidError
 from protocol.update import packing
 from protocol.update.config import Bits
-from protocol.update.packing import MIN_SCALE, Bytes, Kind
-from protocol.update.sizes import BLOCK, HEADER_BYTES, ceil_div
+from protocol.update.packing import MIN_SCALE, Bytes, Floats
+from protocol.update.sizes import Shape, block_width, ceil_div
 
-Shape = tuple[int, ...]
+Doubles = NDArray[np.float64]
 
-_NARROWEST = 32
+_HOST = torch.device("cpu")
 _GRID = 255
-_STEP_IN_RMS = {1: 1.0, 2: 1.0, 4: 0.335}
+"""The squares of 256 whole numbers up to this stay below 2^24, so float32 adds them exactly."""
+_STEP_IN_RMS = {2: 1.0, 4: 0.335}
 """The distance between even levels that loses least on normally distributed values."""
 
 
-def rounded(values: Tensor, shape: Shape, bits: Bits, *, unbiased: bool = True) -> Tensor:
-    """What a receiver decodes. `values` is one tensor of that shape, or a stack of them.
+def chunk_values(device: torch.device) -> int:
+    """How many values to work on at a time: what a core's cache holds, or keeps a GPU busy."""
+    return 2**17 if device.type == "cpu" else 2**24
 
-    For a sender that does keep its error, `unbiased=False` gives the scales with the least.
+
+class Chunk(NamedTuple):
+    """Neighbouring blocks of one width, which are worked on as the rows of a matrix."""
+
+    values: slice
+    blocks: slice
+    width: int
+
+
+class Blocks:
+    """The blocks of some tensors that lie end to end. A tensor's last block may be narrower."""
+
+    def __init__(self, shapes: Iterable[Shape]) -> None:
+        self.counts: list[int] = []
+        """How many blocks each tensor has."""
+        self._runs: list[tuple[int, int]] = []
+        for shape in shapes:
+            whole, rest = divmod(math.prod(shape), width := block_width(shape))
+            self.counts.append(whole + bool(rest))
+            self._append(whole, width)
+            self._append(bool(rest), rest)
+        self.count = sum(self.counts)
+        self.size = sum(count * width for count, width in self._runs)
+
+    def payload_bytes(self, bits: Bits) -> int:
+        return 2 * self.count + ceil_div(self.size * bits, 8)
+
+    def chunks(self, device: torch.device = _HOST) -> Iterator[Chunk]:
+        value = block = 0
+        for count, width in self._runs:
+            most = chunk_values(device) // width
+            for done in range(0, count, most):
+                rows = min(most, count - done)
+                yield Chunk(slice(value, value + rows * width), slice(block, block + rows), width)
+                value, block = value + rows * width, block + rows
+
+    def norms(self, squares: Doubles) -> list[float]:
+        """Each tensor's, from each block's sum of squares. `bincount` adds them in their order."""
+        tensors = np.repeat(np.arange(len(self.counts)), self.counts)
+        return [math.sqrt(each) for each in np.bincount(tensors, squares, len(self.counts))]
+
+    def spread(self, factors: Iterable[float]) -> Floats:
+        """For each block, its tensor's factor."""
+        return np.repeat(np.fromiter(factors, np.float32), self.counts)
+
+    def _append(self, count: int, width: int) -> None:
+        if count and self._runs and self._runs[-1][1] == width:
+            count += self._runs.pop()[0]
+        if count:
+            self._runs.append((count, width))
+
+
+class Rounded:
+    """A payload of the right length: a scale for each block, and then a code for each value.
+
+    Bad scales raise `InvalidError`. There are no bad codes.
     """
-    levels, scales = _quantise(values, shape, bits, unbiased)
-    return _values(levels, scales, shape).view(values.shape)
+
+    def __init__(self, payload: Bytes, blocks: Blocks, bits: Bits) -> None:
+        self.scales = packing.unpack_scales(payload[: 2 * blocks.count])
+        self._codes, self._blocks, self._bits = payload[2 * blocks.count :], blocks, bits
+
+    def decode(self, out: Floats) -> None:
+        for chunk in self._blocks.chunks():
+            rows = out[chunk.values].reshape(-1, chunk.width)
+            np.multiply(self._levels(chunk), self.scales[chunk.blocks, None], out=rows)
+
+    def add_to(self, total: Floats, factors: Iterable[float]) -> None:
+        """Adds the values, those of each tensor times its factor."""
+        scales = self.scales * self._blocks.spread(factors)
+        for chunk in self._blocks.chunks():
+            rows = self._levels(chunk)
+            rows *= scales[chunk.blocks, None]
+            total[chunk.values] += rows.reshape(-1)
+
+    def norms(self) -> list[float]:
+        """Each tensor's, and the same on every machine."""
+        squares = np.square(self.scales, dtype=np.float64)
+        for chunk in self._blocks.chunks():
+            if self._bits == 1:
+                squares[chunk.blocks] *= chunk.width
+            else:
+                rows = self._levels(chunk).astype("f8" if self._bits == 16 else "f4", copy=False)
+                squares[chunk.blocks] *= np.vecdot(rows, rows)
+        return self._blocks.norms(squares)
+
+    def _levels(self, chunk: Chunk) -> Floats:
+        start, stop = chunk.values.start, chunk.values.stop
+        return packing.unpack_levels(self._codes, self._bits, start, stop).reshape(-1, chunk.width)
 
 
-def encode(values: Tensor, bits: Bits) -> bytes:
-    """Non-finite values give a payload that `decode` refuses as non-finite."""
-    levels, scales = _quantise(values, tuple(values.shape), bits, unbiased=True)
-    codes = levels.add_(2**bits - 1).mul_(0.5).nan_to_num_().to(torch.uint8).flatten()
-    codes = functional.pad(codes, (0, -len(codes) % 8))
-    head = packing.header(Kind.ROWS, bits, values.numel())
-    body = packing.pack_codes(codes.cpu().numpy(), bits)
-    return head + packing.pack_scales(scales.flatten().cpu().numpy()) + body
+def encode(values: Tensor, blocks: Blocks, bits: Bits) -> bytes:
+    """Of flat values. Non-finite ones give a payload that `Rounded` refuses as non-finite."""
+    scales, packed = np.empty(blocks.count, np.float32), []
+    room = _room(values, blocks)
+    waiting = np.empty(0, np.uint8)
+    for chunk in blocks.chunks(values.device):
+        floats, scale = _quantise(values[chunk.values].view(-1, chunk.width), bits, room)
+        scales[chunk.blocks] = scale.cpu().numpy()[:, 0]
+        codes = floats.to(torch.int8 if bits < 8 else torch.int32).cpu().numpy().reshape(-1)
+        codes = codes.view(np.uint8) if bits < 8 else codes
+        codes = np.concatenate([waiting, codes]) if len(waiting) else codes
+        whole = len(codes) // 8 * 8
+        packed.append(packing.pack_codes(codes[:whole], bits))
+        waiting = codes[whole:]
+    if len(waiting):
+        last = packing.pack_codes(np.concatenate([waiting, np.zeros(8, np.uint8)])[:8], bits)
+        packed.append(last[: ceil_div(len(waiting) * bits, 8)])
+    return b"".join([packing.pack_scales(scales), *packed])
 
 
-def read_scales(payload: Bytes, shape: Shape, bits: Bits) -> Tensor:
-    """Bad bytes raise `InvalidError`. If these pass, so does the whole payload."""
-    count, length = packing.read_header(payload, Kind.ROWS, bits), payload_bytes(shape, bits)
-    if (count, len(payload)) != (math.prod(shape), length):
-        raise InvalidError(
-            f"wrong length: {len(payload)} bytes for {count} values, but a tensor of shape "
-            f"{shape} takes {length}"
-        )
-    stop = HEADER_BYTES + 2 * _blocks(shape)[0]
-    return torch.from_numpy(packing.unpack_scales(payload[HEADER_BYTES:stop]))
+def rounded(values: Tensor, shape: Shape, bits: Bits) -> Tensor:
+    """What a receiver decodes of a tensor of that shape. Non-finite values raise `InvalidError`."""
+    blocks, out = Blocks([shape]), np.empty(values.shape, np.float32)
+    payload = encode(values.detach().reshape(-1).float(), blocks, bits)
+    Rounded(payload, blocks, bits).decode(out.reshape(-1))
+    return torch.from_numpy(out).to(values.device)
 
 
-def decode(payload: Bytes, shape: Shape, bits: Bits, device: torch.device | str = "cpu") -> Tensor:
-    """Bad bytes raise `InvalidError`."""
-    scales, (blocks, width) = read_scales(payload, shape, bits).to(device), _blocks(shape)
-    codes_at = HEADER_BYTES + 2 * blocks
-    octets = torch.tensor(np.frombuffer(payload, np.uint8, offset=codes_at), device=device)
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
-    codes = (octets[:, None] >> shifts).flatten()[: blocks * width] & (2**bits - 1)
-    levels = codes.float().mul_(2).sub_(2**bits - 1).view(1, blocks, width)
-    return _values(levels, scales[:, None], shape).view(shape)
+def norms(values: Tensor, blocks: Blocks) -> list[float]:
+    """Of each tensor in flat values: to three digits or so, and the same on every machine."""
+    squares, room = np.empty(blocks.count), _room(values, blocks)
+    for chunk in blocks.chunks(values.device):
+        rows = values[chunk.values].view(-1, chunk.width)
+        whole, unit = _on_grid(rows, room[0, : rows.numel()].view_as(rows))
+        sums = whole.square_().sum(1, keepdim=True)
+        squares[chunk.blocks] = unit.double().square_().mul_(sums).cpu().numpy()[:, 0]
+    return blocks.norms(squares)
 
 
-def payload_bytes(shape: Shape, bits: Bits) -> int:
-    blocks, width = _blocks(shape)
-    return HEADER_BYTES + 2 * blocks + ceil_div(blocks * width, 8) * bits
+def _room(values: Tensor, blocks: Blocks) -> Tensor:
+    """Three chunks to work in. Memory that is used again stays in the cache."""
+    return values.new_empty(3, min(blocks.size, chunk_values(values.device)))
 
 
-def block_width(shape: Shape) -> int:
-    return _blocks(shape)[1] if math.prod(shape) else 0
+def _on_grid(rows: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+    """The magnitudes as whole multiples of a unit for each row, and those units."""
+    unit = torch.abs(rows, out=out).amax(1, keepdim=True).mul_(1 / _GRID).clamp_min_(MIN_SCALE)
+    return out.div_(unit).round_(), unit
 
 
-@cache
-def _blocks(shape: Shape) -> tuple[int, int]:
-    """How many blocks a tensor has, and their width. Only the last can be padded."""
-    size, row = math.prod(shape), math.prod(shape[-1:])
-    fitting = (width for width in range(BLOCK, _NARROWEST - 1, -1) if row % width == 0)
-    width = next(fitting, min(BLOCK, size))
-    return ceil_div(size, width), width
-
-
-def _quantise(values: Tensor, shape: Shape, bits: Bits, unbiased: bool) -> tuple[Tensor, Tensor]:
-    """For each value an odd level, from 1 - 2^bits to 2^bits - 1; and for each block a scale."""
-    (blocks, width), size = _blocks(shape), math.prod(shape)
-    x = values.reshape(-1, size)
-    if spare := blocks * width - size:
-        x = functional.pad(x, (0, spare))
-    x = x.view(-1, blocks, width)
-    magnitudes = x.abs()
-    unit = magnitudes.amax(2, keepdim=True).mul_(1 / _GRID)
-    whole = magnitudes.div_(unit.clamp_min(MIN_SCALE)).round_()
-    squares = whole.square().sum(2, keepdim=True)
-    mean_square = squares * (1 / width)
-    if spare:
-        mean_square[:, -1] *= width / (width - spare)
-    # torch's root may be off in its last bit, which rounding from float64 hides.
-    step = mean_square.double().sqrt_().float().mul_(_STEP_IN_RMS[bits]).clamp_min_(1)
-    levels = (whole / step).floor_().mul_(2).add_(1).clamp_max_(2**bits - 1)
-    along = (whole * levels).sum(2, keepdim=True)
-    fit = squares / along.clamp_min(1) if unbiased else along / levels.square().sum(2, keepdim=True)
-    scales = fit.mul_(unit).bfloat16().float()
+def _quantise(rows: Tensor, bits: Bits, room: Tensor) -> tuple[Tensor, Tensor]:
+    """For each value its code, as a float in `room`; and for each row its scale."""
+    whole, codes, spare = room[:, : rows.numel()].view(3, *rows.shape).unbind()
+    half, unit = 2 ** (bits - 1), _on_grid(rows, whole)[1]
+    squares = torch.mul(whole, whole, out=spare).sum(1, keepdim=True)
+    if bits >= 8:
+        # So many levels reach the row's peak, and shorten nothing. A hundredth is for bfloat16.
+        scales = unit.mul_(1.01 * _GRID / 2**bits).mul_(squares.sign()).bfloat16().float()
+        torch.abs(rows, out=codes).div_(scales.clamp_min(MIN_SCALE).mul_(2)).floor_()
+        codes.clamp_max_(half - 1)
+    else:
+        along = whole.sum(1, keepdim=True)
+        if bits > 1:
+            # torch's root may be off in its last bit, which rounding from float64 hides.
+            step = squares.double().mul_(_STEP_IN_RMS[bits] ** 2 / rows.shape[1]).sqrt_().float()
+            torch.div(whole, step.clamp_min_(1), out=codes).floor_().clamp_max_(half - 1)
+            along.add_(whole.mul_(codes).sum(1, keepdim=True), alpha=2)
+        scales = (squares / along.clamp_min_(1)).mul_(unit).bfloat16().float()
     # A zero's sign follows its block's parity, or a weight with no gradient would drift one way.
-    is_negative = torch.where(x == 0, squares % 2 == 1, x < 0)
-    return levels.where(~is_negative, -levels), scales.masked_fill_(scales < MIN_SCALE, 0)
-
-
-def _values(levels: Tensor, scales: Tensor, shape: Shape) -> Tensor:
-    return levels.mul_(scales).flatten(1)[:, : math.prod(shape)].contiguous()
+    signs = torch.lt(rows, squares.remainder_(2).mul_(MIN_SCALE**2), out=spare)
+    codes = signs if bits == 1 else codes.add_(signs, alpha=half)
+    return codes, scales.masked_fill_(scales < MIN_SCALE, 0)

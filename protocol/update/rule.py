@@ -13,7 +13,8 @@ in float32, and the weighted mean replaces the old ones.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +23,11 @@ from torch import Tensor
 
 from protocol.base.errors import InvalidError
 from protocol.base.reasons import Code
-from protocol.update import packing, rounding, sizes
+from protocol.update import mean, packing, rounding, sizes
 from protocol.update.config import Bits, UpdateConfig
-from protocol.update.layout import Layout, Segment, Span
-from protocol.update.mean import clipped_mean, shares_of
-from protocol.update.packing import Bytes, Kind
+from protocol.update.layout import Layout, Span
+from protocol.update.packing import MAX_VALUE, Bytes, Floats, Kind
+from protocol.update.rounding import Blocks, Rounded
 
 
 class Sent(NamedTuple):
@@ -44,30 +45,22 @@ class UpdateRule:
         self.layout = layout
 
     def payload_length(self, span: Span) -> int:
-        return sum(_length(each, self.config.bits) for each in self.layout.segments(span))
+        return self._length(span, self.config.bits)
 
     def result_length(self, span: Span) -> int:
-        return sum(_length(each, self.config.result_bits) for each in self.layout.segments(span))
+        return self._length(span, self.config.result_bits)
 
     def piece_length(self, index: int) -> int:
         return self.config.piece_length(self.layout.pieces[index].size)
 
     def encode(self, span: Span, values: Tensor) -> bytes:
         """Non-finite values give a payload that `check` refuses as non-finite."""
-        return b"".join(
-            _encode(each, values[each.span.within(span).slice], self.config.bits)
-            for each in self.layout.segments(span)
-        )
+        return self._encode(span, values.detach().float(), self.config.bits)
 
     def check(self, span: Span, payload: Bytes) -> None:
         """Raises unless `reduce` can take it. This reads only the scales."""
-        peak = 0.0
-        for each, data in self._split(span, payload, self.config.bits):
-            if each.is_statistics:
-                peak += float(_decode(each, data, self.config.bits).abs().max())
-            else:
-                peak += float(rounding.read_scales(data, each.shape, self.config.bits).max())
-        if not peak:
+        trained, statistics = self._open(span, payload, self.config.bits)
+        if not (trained.scales.any() or statistics.any()):
             raise InvalidError("all of its values are zero; send what training gave", Code.ALL_ZERO)
 
     def decode(self, span: Span, payload: Bytes) -> Tensor:
@@ -77,39 +70,50 @@ class UpdateRule:
         return self._decode(span, result, self.config.result_bits)
 
     def reduce(self, span: Span, sent: Sequence[Sent], max_rms: float = math.inf) -> bytes:
-        """`sent` comes in roster order. The result is shortened to `max_rms`, if it is longer."""
-        config, steps = self.config, [each.steps for each in sent]
-        splits = (self._split(span, each.payload, config.bits) for each in sent)
-        means = []
-        for column in zip(*splits, strict=True):
-            segment = column[0][0]
-            values = [_decode(segment, data, config.bits) for _, data in column]
-            if segment.is_statistics:
-                means.append((segment, _mean_of_statistics(values, steps), 0.0))
-            else:
-                means.append((segment, *clipped_mean(values, steps, config.result_norm)))
-        rms = math.sqrt(math.fsum(norm * norm for *_, norm in means) / span.size)
-        for segment, mean, _ in means if rms > max_rms else ():
-            mean.mul_(1 if segment.is_statistics else max_rms / rms)
-        return b"".join(_encode(each, mean, config.result_bits) for each, mean, _ in means)
+        """`sent` comes in roster order. The decoded result is no longer than `max_rms`."""
+        blocks, shares = _blocks(self.layout, span), mean.shares_of([each.steps for each in sent])
+        opened = [self._open(span, each.payload, self.config.bits) for each in sent]
+        result = np.zeros(span.size, np.float32)
+        self._merge([each for each, _ in opened], shares, blocks, result[: blocks.size])
+        result[blocks.size :] = _mean_of_statistics([each for _, each in opened], shares)
+        bits, most = self.config.result_bits, max_rms * math.sqrt(span.size)
+        while True:
+            encoded = self._encode(span, torch.from_numpy(result), bits)
+            # Rounding adds noise, and so length: the limit is for what peers will decode.
+            norm = _total(self._open(span, encoded, bits)[0].norms()) if most < math.inf else 0
+            if norm <= most or not norm:
+                return encoded
+            result[: blocks.size] *= 0.99 * most / norm
 
     def step(self, span: Span, weights: Tensor, momentum: Tensor | None, result: Tensor) -> None:
         """Nesterov's method in place, with the result as the gradient. All three are the span's."""
-        beta, trained = self.config.outer_momentum, self._trained(span)
-        weights[trained:] = result[trained:]
-        for chunk in packing.chunks(trained):
-            update = result[chunk]
+        beta, rate, trained = (
+            self.config.outer_momentum,
+            self.config.outer_rate,
+            self._trained(span),
+        )
+        if trained < span.size:
+            weights[trained:] = result[trained:]
+        room = weights.new_empty(min(trained, most := rounding.chunk_values(weights.device)))
+        for start in range(0, trained, most):
+            chunk = slice(start, min(start + most, trained))
+            update, spare = result[chunk].to(weights.device), room[: chunk.stop - start]
             if momentum is not None:
-                update = (momentum[chunk].mul_(beta).add_(update) * beta).add_(update)
-            if self.config.outer_rate != 1:
-                update = update * self.config.outer_rate
-            weights[chunk].sub_(update)
+                moved = momentum[chunk].mul_(beta).add_(update)
+                update = torch.mul(moved, beta, out=spare).add_(update)
+            weights[chunk].sub_(update if rate == 1 else torch.mul(update, rate, out=spare))
 
     def public(self, weights: Tensor, momentum: Tensor | None) -> Tensor:
         """The weights that miners train from, and at which the factors are measured."""
+        public = _empty(len(weights)) if weights.is_cpu else torch.empty_like(weights)
         if momentum is None:
-            return weights.clone()
-        return (momentum * -self.config.lookahead).add_(weights)
+            return public.copy_(weights)
+        for start in range(0, len(weights), most := rounding.chunk_values(weights.device)):
+            chunk = slice(start, start + most)
+            torch.mul(momentum[chunk], -self.config.lookahead, out=public[chunk]).add_(
+                weights[chunk]
+            )
+        return public
 
     def piece(self, weights: Tensor, momentum: Tensor | None = None) -> bytes:
         """One piece of the global state. No momentum means zeros."""
@@ -135,51 +139,86 @@ class UpdateRule:
 
     def rms(self, span: Span, values: Tensor) -> float:
         """Of a span's trained values. Its last digits differ between machines."""
-        return float(torch.linalg.vector_norm(values[: self._trained(span)])) / math.sqrt(span.size)
+        norm = float(torch.linalg.vector_norm(values[: self._trained(span)]))
+        return norm / math.sqrt(max(span.size, 1))
 
     def _trained(self, span: Span) -> int:
         return min(max(self.layout.trained - span.start, 0), span.size)
 
+    def _merge(
+        self, members: Sequence[Rounded], shares: Sequence[float], blocks: Blocks, total: Floats
+    ) -> None:
+        """Makes `total`, which comes as zeros, the clipped and lengthened mean of each tensor."""
+        norms = [member.norms() for member in members]
+        clipped = mean.clipped(norms, shares)
+        for member, before, after in zip(members, norms, clipped, strict=True):
+            member.add_to(total, _ratios(after, before))
+        of_sum = rounding.norms(torch.from_numpy(total), blocks)
+        wanted = [
+            mean.wanted_norm(norm, added, shares, self.config.result_norm)
+            for norm, *added in zip(of_sum, *clipped, strict=True)
+        ]
+        factors = blocks.spread(_ratios(wanted, of_sum))
+        for chunk in blocks.chunks():
+            rows = total[chunk.values].reshape(-1, chunk.width)
+            rows *= factors[chunk.blocks, None]
+            rows.clip(-MAX_VALUE, MAX_VALUE, out=rows)
+
+    def _length(self, span: Span, bits: Bits) -> int:
+        blocks = _blocks(self.layout, span)
+        return sizes.HEADER_BYTES + blocks.payload_bytes(bits) + 4 * (span.size - blocks.size)
+
+    def _encode(self, span: Span, values: Tensor, bits: Bits) -> bytes:
+        blocks, head = _blocks(self.layout, span), packing.header(Kind.ROWS, bits, span.size)
+        statistics = values[blocks.size : span.size].cpu().numpy().astype("<f4").tobytes()
+        return b"".join([head, rounding.encode(values, blocks, bits), statistics])
+
+    def _open(self, span: Span, payload: Bytes, bits: Bits) -> tuple[Rounded, Floats]:
+        """The trained values and the statistics, once all is checked."""
+        blocks, view, length = (
+            _blocks(self.layout, span),
+            memoryview(payload),
+            self._length(span, bits),
+        )
+        if len(view) != length:
+            raise InvalidError(f"wrong length: {len(view)} bytes, but the part has {length}")
+        if (count := packing.read_header(view, Kind.ROWS, bits)) != span.size:
+            raise InvalidError(f"wrong length: {count} values, but the part has {span.size}")
+        stop = sizes.HEADER_BYTES + blocks.payload_bytes(bits)
+        statistics = np.frombuffer(view[stop:], "<f4")
+        if not np.isfinite(statistics).all():
+            raise InvalidError("non-finite values: a statistic is NaN or infinite", Code.DIVERGED)
+        return Rounded(view[sizes.HEADER_BYTES : stop], blocks, bits), statistics
+
     def _decode(self, span: Span, payload: Bytes, bits: Bits) -> Tensor:
-        values = torch.empty(span.size)
-        for each, data in self._split(span, payload, bits):
-            values[each.span.within(span).slice] = _decode(each, data, bits)
+        (trained, statistics), values = self._open(span, payload, bits), _empty(span.size)
+        trained.decode(array := values.numpy())
+        array[self._trained(span) :] = statistics
         return values
 
-    def _split(self, span: Span, payload: Bytes, bits: Bits) -> Iterator[tuple[Segment, Bytes]]:
-        segments, view = self.layout.segments(span), memoryview(payload)
-        lengths = [_length(each, bits) for each in segments]
-        if len(view) != sum(lengths):
-            raise InvalidError(f"wrong length: {len(view)} bytes, but the part has {sum(lengths)}")
-        for segment, length in zip(segments, lengths, strict=True):
-            yield segment, view[:length]
-            view = view[length:]
+
+@lru_cache(4096)
+def _blocks(layout: Layout, span: Span) -> Blocks:
+    """Those of the span's trained values."""
+    return Blocks(each.shape for each in layout.segments(span) if not each.is_statistics)
 
 
-def _length(segment: Segment, bits: Bits) -> int:
-    if segment.is_statistics:
-        return 4 * segment.span.size
-    return rounding.payload_bytes(segment.shape, bits)
+def _empty(size: int) -> Tensor:
+    """numpy asks the kernel for huge pages, which are much quicker to fill for the first time."""
+    return torch.from_numpy(np.empty(size, np.float32))
 
 
-def _encode(segment: Segment, values: Tensor, bits: Bits) -> bytes:
-    if segment.is_statistics:
-        return values.cpu().numpy().astype("<f4").tobytes()
-    return rounding.encode(values.view(segment.shape), bits)
+def _total(norms: Sequence[float]) -> float:
+    return math.sqrt(math.fsum(each * each for each in norms))
 
 
-def _decode(segment: Segment, data: Bytes, bits: Bits) -> Tensor:
-    if not segment.is_statistics:
-        return rounding.decode(data, segment.shape, bits).view(-1)
-    values = torch.from_numpy(np.frombuffer(data, "<f4").copy())
-    if not values.isfinite().all():
-        raise InvalidError("non-finite values: a statistic is NaN or infinite", Code.DIVERGED)
-    return values
+def _ratios(wanted: Sequence[float], norms: Sequence[float]) -> list[float]:
+    return [each / norm if norm else 0.0 for each, norm in zip(wanted, norms, strict=True)]
 
 
-def _mean_of_statistics(values: Sequence[Tensor], steps: Sequence[int]) -> Tensor:
+def _mean_of_statistics(values: Sequence[Floats], shares: Sequence[float]) -> Floats:
     """In float64, so that a value on which all members agree stays exactly what it is."""
-    total, shares = torch.zeros(len(values[0]), dtype=torch.float64), shares_of(steps)
+    total = np.zeros(len(values[0]))
     for each, share in zip(values, shares, strict=True):
-        total.add_(each.double().mul_(share))
-    return total.mul_(1 / math.fsum(shares)).float()
+        total += each.astype(np.float64) * share
+    return (total / math.fsum(shares)).astype(np.float32)

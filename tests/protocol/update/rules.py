@@ -1,20 +1,31 @@
 """Rules and values for the tests of this package."""
 
 import hashlib
-import math
 
 import numpy as np
 import torch
+from hypothesis import strategies as st
 
 from protocol.update.config import UpdateConfig
 from protocol.update.layout import Layout
-from protocol.update.rule import UpdateRule
+from protocol.update.rule import Sent, UpdateRule
 
-NO_CAPS = [math.inf]
+ODD = [(), (0,), (4, 0), (1,), (7,), (300,), (5, 96), (3, 576), (70, 8), (2, 257), (2, 3, 33)]
+MODELS = st.dictionaries(st.text("abc", min_size=1, max_size=3), st.sampled_from(ODD)).map(
+    lambda shapes: shapes | {"b.bias": (3,)}
+)
 
 
-def one_part(size, **settings):
-    return UpdateRule(UpdateConfig(**settings), Layout({"w": (size,)}, 1))
+def rule_of(shapes, fragments=1, **settings):
+    layout = Layout(shapes, 1, fragments, has_statistics="~statistics" in shapes)
+    return UpdateRule(UpdateConfig(**settings), layout)
+
+
+def merged(rule, members, steps=None, **limits):
+    """The decoded result of one sync of the whole model."""
+    span, steps = rule.layout.whole, steps or [1] * len(members)
+    sent = [Sent(rule.encode(span, each), n) for each, n in zip(members, steps, strict=True)]
+    return rule.decode_result(span, rule.reduce(span, sent, **limits))
 
 
 def noise(size, seed=0):

@@ -2,44 +2,36 @@ import pytest
 import torch
 
 from protocol.base.errors import InvalidError
-from protocol.update.config import PRESETS, TUNED
-from protocol.update.rule import WeightedPayload
-from protocol.update.statistics import RuleWithStatistics
+from tests.protocol.update.rules import merged, noise, rule_of
 
-SHAPES = {"weight": (100, 100), "~statistics": (4,)}
+SHAPES = {"weight": (10, 100), "~statistics": (4,)}
 
 
-@pytest.mark.parametrize("config", [*PRESETS.values(), *TUNED.values()])
-def test_statistics_become_the_weighted_mean_under_any_codec_and_outer_step(config):
-    rule = RuleWithStatistics(config, SHAPES)
-    last = rule.layout.parts - 1
+@pytest.mark.parametrize("bits", [1, 16])
+def test_statistics_become_the_weighted_mean_under_any_codec_and_outer_step(bits):
+    rule = rule_of(SHAPES, bits=bits, result_bits=bits, outer_rate=0.7)
     sent = torch.tensor([[1e12, 1e-9, -4, 0.1], [5e12, 5e-9, 4, 0.1]])
-    shares = [
-        WeightedPayload(rule.encode(last, values), weight, clip=0.5)
-        for values, weight in zip(sent, (0.9, 0.3), strict=True)
-    ]
-    result, piece = rule.reduce(last, shares, [0, 0]), rule.first_piece(last, torch.ones(4))
+    members = [torch.cat([noise(1000, seed), each]) for seed, each in enumerate(sent)]
+    result = merged(rule, members, [3, 1], max_rms=0.01)
+    weights, momentum = torch.ones(1004), torch.zeros(1004)
 
     for _ in range(2):
-        piece = rule.step(last, piece, result)
-        merged = rule.open_piece(last, piece)[0]
-        assert merged.tolist() == pytest.approx([2e12, 2e-9, -2, 0.1], rel=1e-6, abs=0)
-    assert merged[3] == sent[0, 3]
-    assert rule.layout.span(last) == slice(10_000, 10_004)
-    assert len(result) == rule.max_result(last) == rule.max_payload(last)
-    assert not rule.decode(last, shares[0].payload).any(), "the screening would measure them"
+        rule.step(rule.layout.whole, weights, momentum, result)
+        public = rule.public(weights, momentum)[1000:]
+        assert public.tolist() == pytest.approx([2e12, 2e-9, -2, 0.1], rel=1e-6, abs=0)
+    assert public[3] == sent[0, 3]
+    assert rule.rms(rule.layout.whole, result) <= 0.01
 
 
-@pytest.mark.parametrize(
-    ("spoil", "cause"),
-    [
-        (lambda payload: payload[:-1], "wrong length"),
-        (lambda payload: payload[:3], "wrong length"),
-        (lambda payload: payload[:-4] + b"\xff" * 4, "non-finite"),
-    ],
-)
-def test_bad_statistics_are_invalid(spoil, cause):
-    rule = RuleWithStatistics(PRESETS["dense"], SHAPES)
-    last = rule.layout.parts - 1
-    with pytest.raises(InvalidError, match=cause):
-        rule.stretches(last, spoil(rule.encode(last, torch.ones(4))))
+def test_a_part_may_hold_nothing_but_statistics():
+    rule = rule_of({"~statistics": (4,), "weight": (1,)})
+    span = rule.layout.pieces[-1]
+    rule.check(span, payload := rule.encode(span, noise(4)))
+    assert rule.decode(span, payload).equal(noise(4))
+
+
+def test_a_statistic_that_is_not_finite_is_refused():
+    rule = rule_of(SHAPES)
+    payload = rule.encode(rule.layout.whole, torch.ones(1004))
+    with pytest.raises(InvalidError, match="non-finite"):
+        rule.check(rule.layout.whole, payload[:-4] + b"\xff" * 4)
