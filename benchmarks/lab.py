@@ -1,13 +1,6 @@
-"""A swarm in one process, made of the product's trainer, pages, codecs and error feedback.
+"""The models and the text on which the benchmarks of learning train."""
 
-There is no network, chain or validator: the caller plays the rounds, and may change what is
-merged.
-"""
-
-import math
-from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -23,13 +16,9 @@ from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.data.pages import Corpus
 from protocol.training.data.shards import MANIFEST_FILE, ShardIndex
 from protocol.training.evaluator import Evaluator
-from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes
+from protocol.training.model.causal_lm import fresh_weights, parse_config
 from protocol.training.model.model_files import load_weights
 from protocol.training.trainer import Trainer
-from protocol.update.config import UpdateConfig
-from protocol.update.feedback import ErrorFeedback
-from protocol.update.layout import Layout
-from protocol.update.rule import UpdateRule, WeightedPayload
 
 MODEL = {
     "model_type": "llama",
@@ -119,65 +108,3 @@ class Lab:
             batch_size=batch_size,
             sequence_length=self.inner.sequence_length,
         )
-
-
-class Miner:
-    def __init__(
-        self, lab: Lab, rule: UpdateRule, hotkey: str, trainer: Trainer | None = None
-    ) -> None:
-        self.lab = lab
-        self.hotkey = hotkey
-        self.trainer = trainer or (lab.kernel() if lab.inner.optimizer == "muon" else lab.trainer())
-        self.feedback = ErrorFeedback(rule)
-        self.feedback.reset(lab.first_weights)
-        self.pages_drawn = 0
-        self._scratch = torch.empty(rule.layout.size)
-
-    def train(self, steps: int, rate_factor: float) -> None:
-        for _ in range(steps):
-            self.trainer.step(self.lab.page(self.hotkey, self.pages_drawn), rate_factor)
-            self.pages_drawn += 1
-
-    def contribute(self) -> list[bytes]:
-        self.trainer.read_weights(self._scratch)
-        return self.feedback.contribute(self._scratch)
-
-    def apply(self, global_weights: Tensor) -> None:
-        layout = self.feedback.rule.layout
-        for index in range(layout.parts):
-            self.feedback.rebase(index, global_weights[layout.span(index)], self._scratch)
-        self.trainer.add_to_weights(self._scratch)
-
-
-@dataclass(frozen=True)
-class Member:
-    """A contribution on the roster."""
-
-    payloads: Sequence[bytes]
-    weight: float = 1.0
-    clip: float = 1.0
-
-
-class GlobalState:
-    def __init__(self, lab: Lab, update: UpdateConfig) -> None:
-        self.rule = UpdateRule(update, Layout(shapes(lab.model), update.parts))
-        self._parts = range(self.rule.layout.parts)
-        self.pieces = [
-            self.rule.first_piece(index, lab.first_weights[self.rule.layout.span(index)])
-            for index in self._parts
-        ]
-
-    def reduce(self, roster: Sequence[Member], caps: Sequence[float] | None = None) -> list[bytes]:
-        caps = caps or [math.inf] * len(self.rule.layout.names)
-        return [
-            self.rule.reduce(
-                i, (WeightedPayload(m.payloads[i], m.weight, m.clip) for m in roster), caps
-            )
-            for i in self._parts
-        ]
-
-    def step(self, results: Sequence[bytes]) -> None:
-        self.pieces = [self.rule.step(i, self.pieces[i], results[i]) for i in self._parts]
-
-    def weights(self) -> Tensor:
-        return torch.cat([self.rule.open_piece(i, self.pieces[i])[0] for i in self._parts])

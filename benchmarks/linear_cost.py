@@ -60,7 +60,7 @@ def planned() -> dict[str, float]:
         "preconditioning": step,
         "factors": refreshes * (1 + ROWS * row + roots),
         "memory": sum(map(torch.numel, held)) / size,
-        "Muon's memory, with its error buffer": sum(map(torch.numel, muon)) / size + 1,
+        "Muon's memory": sum(map(torch.numel, muon)) / size,
     }
 
 

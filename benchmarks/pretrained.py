@@ -11,7 +11,7 @@ from benchmarks import quality, report
 from benchmarks.lab import Lab, text
 from benchmarks.syncs import Plan, Swarm, Trainers, deal
 from protocol.training.config import InnerConfig
-from protocol.update.fragments import SyncConfig
+from protocol.update.config import UpdateConfig
 
 MODEL = "EleutherAI/pythia-14m"
 PEERS, ROWS, LENGTH, PERIOD, OUTER_STEPS = 8, 2, 128, 4, 64
@@ -24,7 +24,7 @@ def plans(outer_steps: int) -> list[Plan]:
     linear = [
         Plan(
             InnerConfig("kron", rate, batch_size=ROWS, sequence_length=LENGTH),
-            SyncConfig(),
+            UpdateConfig(),
             PEERS,
             outer_steps,
             PERIOD,

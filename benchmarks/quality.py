@@ -23,8 +23,7 @@ from benchmarks.syncs import Plan
 from benchmarks.trials import TOKENS, Figures, Trial
 from protocol.training.config import InnerConfig
 from protocol.training.linear_step import peak_rate
-from protocol.update.config import TUNED, UpdateConfig
-from protocol.update.fragments import SyncConfig
+from protocol.update.config import UpdateConfig
 
 SEEDS = (1, 2, 3)
 SMALL, LARGE = lab.MODELS
@@ -50,7 +49,7 @@ def linear(peers: int, rows: int, period: int, model: str = SMALL, share: float 
     rate = peak_rate(outer_steps * period, lab.MODELS[model]["hidden_size"])
     inner = InnerConfig("kron", rate, weight_decay=0.03, batch_size=rows, sequence_length=LENGTH)
     return Trial(
-        Plan(inner, SyncConfig() if peers > 1 else None, peers, outer_steps, period), model
+        Plan(inner, UpdateConfig() if peers > 1 else None, peers, outer_steps, period), model
     )
 
 
@@ -59,7 +58,7 @@ def under_muon(plan: Plan, rate: float) -> Plan:
     inner = replace(
         plan.inner, optimizer="muon", learning_rate=rate, muon_momentum=0.965, betas=(0.93, 0.99)
     )
-    sync = SyncConfig(result_norm=0.4, outer_momentum=0.4, lookahead=0.4)
+    sync = UpdateConfig(result_norm=0.4, outer_momentum=0.4, lookahead=0.4)
     return replace(plan, inner=inner, sync=sync, warmup=0.02, muon_share=0.8)
 
 
@@ -90,31 +89,19 @@ def curves(model: str) -> dict[str, list[tuple[float, Trial]]]:
     }
 
 
-def in_rounds(name: str, update: UpdateConfig, peers: int, steps: int = 15) -> Case:
-    """What `node plan` chooses."""
-    rows, rate = (2, 0.01) if peers <= 8 else (1, 0.008)
-    inner = InnerConfig("muon", rate, (0.9, 0.995), weight_decay=0.03, batch_size=rows)
-    plan = Plan(inner, None, peers, round(TOKENS / (inner.page_tokens * peers * steps)), steps)
-    return Case(f"rounds, {name}", Trial(plan, update=update), SEEDS[:1], trials.in_rounds)
+def with_sync(trial: Trial, **changes: Any) -> Trial:
+    sync = replace(trial.plan.sync or UpdateConfig(), **changes)
+    return replace(trial, plan=replace(trial.plan, sync=sync))
 
 
 def cases() -> list[Case]:
     muon = [replace(trial, plan=under_muon(trial.plan, rate)) for trial, rate in ROWS.items()]
-    thin = SyncConfig(bits=1, result_bits=1)
-    on_sparse_bytes = (linear(2, 8, 12), linear(8, 2, 16), linear(32, 2, 4))
     return [
         *(Case("linear", trial) for trial in ROWS),
         *(Case("Muon", trial) for trial in muon),
-        # Its outer rates are about what lengthening gives our mean.
-        Case("torchft", replace(muon[0], outer_rate=1.15), SEEDS[:1], rival.run),
-        Case("torchft", replace(muon[2], outer_rate=2.0), SEEDS[:1], rival.run),
-        *(
-            Case("linear, 1 bit", replace(t, plan=replace(t.plan, sync=thin)), SEEDS[:1])
-            for t in on_sparse_bytes
-        ),
-        *(in_rounds("sparse", TUNED["sparse"], peers) for peers in (2, 8, 32)),
-        *(in_rounds("dense", TUNED["dense"], peers) for peers in (2, 8, 32, 64)),
-        in_rounds("dense", TUNED["dense"], 8, steps=375),
+        # torchft does not lengthen its mean. These outer rates are about what that gives ours.
+        Case("torchft", with_sync(muon[0], outer_rate=1.15), SEEDS[:1], rival.run),
+        Case("torchft", with_sync(muon[2], outer_rate=2.0), SEEDS[:1], rival.run),
     ]
 
 

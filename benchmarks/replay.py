@@ -7,7 +7,7 @@ float32, with factors that it measures itself. It downloads pythia-14m and SmolL
 
 import re
 import tempfile
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -21,22 +21,34 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import lab, pretrained, quality, report
 from benchmarks.syncs import Plan, Swarm, Trainers, deal, measure_factors
-from protocol.replay import BURN_IN, Apply, Event, Refresh, Send, Step, replay, score
+from protocol.replay import (
+    BURN_IN,
+    Apply,
+    Event,
+    Progress,
+    Refresh,
+    Send,
+    Step,
+    Tensors,
+    replay,
+    score,
+)
 from protocol.training.config import InnerConfig
 from protocol.training.devices import choose_device, holds_bfloat16
 from protocol.training.linear_step import peak_rate
-from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes, unflatten
 from protocol.training.model.selection import with_trainable
 from protocol.training.model.whole import split
 from protocol.training.trainable import EVERYTHING, LoraConfig, Trainable
 from protocol.training.trainer import Trainer
-from protocol.update.fragments import Progress, SyncConfig, Tensors
+from protocol.update.config import UpdateConfig
+from protocol.update.layout import Span
 from protocol.update.rounding import rounded
 
 ROWS, PERIOD = 10, 4
 STRETCH = 4
 """Outer steps that one replay scores, each on its own."""
-BITS = SyncConfig().bits
+BITS = UpdateConfig().bits
 HONEST, ADDED, DROPOUT = "honest", "adds 0.3", "leaves dropout on"
 SHORTCUTS = ("skips a tenth", "ungated", "thinned", "other rows")
 
@@ -124,7 +136,7 @@ class Follower:
         if kind == DROPOUT:
             trainer.network.train()
 
-    def play(self, event: Event, other_page: Tensor) -> Tensors:
+    def play(self, event: Event, other_page: Tensor) -> Tensor:
         """What it sends, if anything."""
         match event:
             case Step(page, rate_factor):
@@ -134,11 +146,11 @@ class Follower:
                     self._trainer.step(page, rate_factor)
             case Refresh(roots):
                 torch._foreach_copy_(self._trainer.optimizer.roots(), roots)
-            case Send(names):
-                return self._progress.send(names)
-            case Apply(weights):
-                self._progress.apply(weights)
-        return {}
+            case Send(span):
+                return self._progress.send(span)
+            case Apply(span, weights):
+                self._progress.apply(span, weights)
+        return torch.empty(0)
 
 
 def _with_direction(progress: Tensor) -> Tensor:
@@ -158,10 +170,12 @@ def _lab(case: Case, inner: InnerConfig, folder: Path) -> lab.Lab:
     return world
 
 
-def _record(case: Case, world: lab.Lab, device: str) -> tuple[Log, dict[int, dict[str, Tensors]]]:
+def _record(
+    case: Case, world: lab.Lab, device: str
+) -> tuple[Log, dict[int, dict[str, list[Tensor]]]]:
     """The events, with the validator's factors; and for each outer step that is scored, what each
-    kind of miner sends."""
-    plan = Plan(world.inner, SyncConfig(), case.peers, case.outer_steps, PERIOD)
+    kind of miner sends of each fragment."""
+    plan = Plan(world.inner, UpdateConfig(), case.peers, case.outer_steps, PERIOD)
     miner = partial(world.trainer_in, device, half=case.half)
     swarm = Swarm(plan, Trainers([miner() for _ in range(case.peers)]))
     kinds = [*SHORTCUTS, *[DROPOUT] * ("dropout" in case.name)]
@@ -169,8 +183,8 @@ def _record(case: Case, world: lab.Lab, device: str) -> tuple[Log, dict[int, dic
     validator, (pages, samples) = world.trainer_in(device, half=False), deal(world, plan)
     samples = samples[:, : case.sample_rows]
     rows, steps = iter(samples), 0
-    log: Log = [(0, Apply(_copy(swarm.public())))]
-    sent = {first + n: defaultdict[str, Any](dict) for first in case.firsts for n in range(STRETCH)}
+    log: Log = [(0, Apply(Span(0, len(swarm.exchange.public)), swarm.exchange.public.clone()))]
+    sent = {first + n: defaultdict[str, Any](list) for first in case.firsts for n in range(STRETCH)}
     for event in swarm.play(pages, samples):
         steps += isinstance(event, Step)
         made = {each.kind: each.play(event, pages[steps - 1, 1]) for each in followers}
@@ -178,29 +192,28 @@ def _record(case: Case, world: lab.Lab, device: str) -> tuple[Log, dict[int, dic
             case Refresh():
                 roots = measure_factors(validator, swarm.public(), next(rows))
                 event = Refresh([root.clone() for root in roots])
-            case Apply(weights):
-                event = Apply(_copy(weights))
-            case Send(names) if (outer := (steps - 1) // PERIOD) in sent:
-                made[HONEST] = {name: swarm.first_progress[name].clone() for name in names}
+            case Apply(span, weights):
+                event = Apply(span, weights.clone())
+            case Send(span) if (outer := (steps - 1) // PERIOD) in sent:
+                made[HONEST] = swarm.exchange.first_progress[span.slice].clone()
                 for kind, progress in made.items():
-                    sent[outer][kind] |= progress
+                    sent[outer][kind].append(progress)
         log.append((steps, event))
     return log, dict(sent)
 
 
-def _copy(tensors: Tensors) -> Tensors:
-    return {name: values.clone() for name, values in tensors.items()}
-
-
-def _replayed(trainer: Trainer, log: Log, first: int, end: int) -> list[Tensors]:
+def _replayed(trainer: Trainer, log: Log, first: int, end: int) -> list[Tensor]:
     """The contributions of the outer steps from `first` to before `end`."""
     begin = max(first * PERIOD - BURN_IN, 0)
     before = [event for steps, event in log if steps <= begin]
-    start = {k: v for event in before if isinstance(event, Apply) for k, v in event.weights.items()}
+    applies = [event for event in before if isinstance(event, Apply)]
+    start = applies[0].weights.clone()
+    for event in applies:
+        start[event.span.slice] = event.weights
     factors = [event for event in before if isinstance(event, Refresh)][-1]
     events = [event for steps, event in log if begin < steps <= end * PERIOD]
     sends = list(replay(trainer, start, [factors, *events]))[(first - end) * PERIOD :]
-    return [dict(ChainMap(*sends[at : at + PERIOD])) for at in range(0, len(sends), PERIOD)]
+    return [torch.cat(sends[at : at + PERIOD]) for at in range(0, len(sends), PERIOD)]
 
 
 def measure(device: str, case: Case) -> list[dict[str, list[float]]]:
@@ -215,13 +228,15 @@ def measure(device: str, case: Case) -> list[dict[str, list[float]]]:
         with nullcontext() if holds_bfloat16(on) else _QuickBfloat16():
             log, sent = _record(case, world, device)
         validator = world.trainer_in(device, half=False)
+    layout = shapes(world.model)
     found = [defaultdict[str, list[float]](list) for _ in case.firsts]
     for first, scores in zip(case.firsts, found, strict=True):
         for outer, due in enumerate(_replayed(validator, log, first, first + STRETCH), first):
-            added = {name: _with_direction(each) for name, each in sent[outer][HONEST].items()}
-            for kind, progress in (sent[outer] | {ADDED: added}).items():
+            made = {kind: unflatten(torch.cat(each), layout) for kind, each in sent[outer].items()}
+            added: Tensors = {name: _with_direction(each) for name, each in made[HONEST].items()}
+            for kind, progress in {**made, ADDED: added}.items():
                 received = {k: rounded(v, tuple(v.shape), BITS) for k, v in progress.items()}
-                scores[kind].append(score(received, due, BITS))
+                scores[kind].append(score(received, unflatten(due, layout), BITS))
     return [dict(scores) for scores in found]
 
 

@@ -22,8 +22,8 @@ from benchmarks.lab import Lab
 from benchmarks.report import RESULTS
 from benchmarks.syncs import deal
 from benchmarks.trials import Trial
-from protocol.training.model.causal_lm import shapes, unflatten
-from protocol.update.fragments import split
+from protocol.training.model.causal_lm import shapes
+from protocol.update.layout import Layout
 from tests.rig import netns
 
 HOST = "127.0.0.1"
@@ -89,14 +89,14 @@ def _replica(lab: Lab, trial: Trial, number: int, trainer: KernelTrainer, pages:
     from torchft import Manager, ProcessGroupGloo
     from torchft.local_sgd import DiLoCo
 
-    plan, layout = trial.plan, shapes(lab.model)
+    plan = trial.plan
     assert plan.sync
-    named = unflatten(trainer.weights, layout)
-    fragments = [nn.ParameterList(map(named.get, names)) for names in split(layout, plan.fragments)]
+    spans = Layout(shapes(lab.model), fragments=plan.fragments).fragments
+    fragments = [nn.ParameterList([trainer.weights[span.slice]]) for span in spans]
     model = nn.ModuleList(fragments)
     inner, momentum = _InnerSteps(model, trainer), plan.sync.outer_momentum
     outer = [
-        torch.optim.SGD(each.parameters(), trial.outer_rate, momentum, nesterov=True)
+        torch.optim.SGD(each.parameters(), plan.sync.outer_rate, momentum, nesterov=True)
         for each in fragments
     ]
     store = TCPStore(HOST, 0, is_master=True, wait_for_workers=False)

@@ -5,21 +5,24 @@ There is no network. A result is applied some steps after its send, while the mi
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from benchmarks.exchange import Exchange
 from benchmarks.lab import Lab
-from benchmarks.stacked import Graphed, StackedMiners
-from protocol.replay import Apply, Event, Refresh, Send, Step
+from benchmarks.stacked import StackedMiners
+from protocol.replay import Apply, Event, Refresh, Send, Step, Tensors
 from protocol.training import factors
 from protocol.training.config import InnerConfig
+from protocol.training.model.causal_lm import unflatten
 from protocol.training.optimizers import Muon
 from protocol.training.trainer import Trainer
-from protocol.update.fragments import OuterStep, Progress, SyncConfig, Tensors, mean, split
-from protocol.update.rounding import payload_bytes, rounded
+from protocol.update.config import UpdateConfig
+
+SLOWDOWN = 4
+"""A slow member takes one step while the others take this many."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Plan:
     """With no `sync` it is data-parallel training: one model, and a page is its whole batch."""
 
     inner: InnerConfig
-    sync: SyncConfig | None
+    sync: UpdateConfig | None
     peers: int
     outer_steps: int
     period: int = 1
@@ -36,6 +39,8 @@ class Plan:
     """A share of the run. The rate also falls in a line to zero, over the whole run."""
     muon_share: float | None = None
     """In place of Nesterov's share of momentum in Muon's direction."""
+    slow: int = 0
+    """Slow members beside the `peers`. Steps, and so time, are counted by the fast ones."""
 
     @property
     def steps(self) -> int:
@@ -43,11 +48,13 @@ class Plan:
 
     @property
     def rows(self) -> int:
-        return self.steps * self.peers * self.inner.batch_size
+        return (
+            self.steps * self.peers + self.steps // SLOWDOWN * self.slow
+        ) * self.inner.batch_size
 
     @property
     def fragments(self) -> int:
-        return math.gcd(self.period, 4)
+        return math.gcd(self.period, self.sync.fragments if self.sync else 1)
 
     @property
     def delay(self) -> int:
@@ -67,10 +74,19 @@ class Plan:
 
 
 def deal(lab: Lab, plan: Plan, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
-    """The pages by step and miner, and the public rows by refresh. No row comes twice."""
-    pages = lab.dealt(0, plan.rows).unflatten(0, (plan.steps, plan.peers, -1))
+    """The pages by step and miner, and the public rows by refresh. No row comes twice.
+
+    The fast members get the same pages whoever is added. A slow one keeps a page while it works.
+    """
+    rows = lab.dealt(0, plan.steps * plan.peers * plan.inner.batch_size)
+    pages = rows.unflatten(0, (plan.steps, plan.peers, -1))
     count = len(plan.refreshes)
-    samples = lab.dealt(1, count * plan.sample_rows).unflatten(0, (count, plan.sample_rows))
+    sampled, slow_rows = count * plan.sample_rows, plan.rows - len(rows)
+    samples, slow = lab.dealt(1, sampled + slow_rows).split([sampled, slow_rows])
+    if plan.slow:
+        slow = slow.unflatten(0, (-1, plan.slow, plan.inner.batch_size))
+        pages = torch.cat([pages, slow.repeat_interleave(SLOWDOWN, 0)], 1)
+    samples = samples.unflatten(0, (count, plan.sample_rows))
     return pages.to(device), samples.to(device)
 
 
@@ -102,98 +118,67 @@ def measure_factors(trainer: Trainer, public: Tensors, rows: Tensor) -> list[Ten
     return trainer.optimizer.roots()
 
 
-class Swarm:
-    """Muon's and AdamW's miners keep what rounding loses, in an error buffer."""
+Miners = StackedMiners | Trainers
 
-    def __init__(self, plan: Plan, miners: StackedMiners | Trainers) -> None:
-        self.plan, self._miners = plan, miners
-        for group in (group for each in miners.optimizers for group in each.groups):
-            if isinstance(group, Muon) and plan.muon_share:
-                group.momentum_share = plan.muon_share
-        self._first = {name: stack[0] for name, stack in miners.weights[0].items()}
-        self._shapes = {name: tuple(values.shape) for name, values in self._first.items()}
-        self._sync = plan.sync or SyncConfig()
-        self._names = split(self._shapes, plan.fragments) if plan.sync else []
-        self._outer = [
-            OuterStep({name: self._first[name] for name in names}, self._sync)
-            for names in self._names
+
+class Swarm:
+    def __init__(self, plan: Plan, miners: Miners, slow: Miners | None = None) -> None:
+        self.plan, self._miners, self._slow = plan, miners, slow
+        everybody = [miners, slow] if slow else [miners]
+        for optimizer in (optimizer for each in everybody for optimizer in each.optimizers):
+            for group in optimizer.groups:
+                if isinstance(group, Muon) and plan.muon_share:
+                    group.momentum_share = plan.muon_share
+        members: list[Tensors] = [
+            dict(zip(stacks, values, strict=True))
+            for each in everybody
+            for stacks in each.weights
+            for values in zip(*stacks.values(), strict=True)
         ]
-        self._public = {k: v for outer in self._outer for k, v in outer.public().items()}
-        self._progress = [Progress(weights) for weights in miners.weights]
-        self._results = {name: torch.zeros_like(values) for name, values in self._first.items()}
-        self.first_progress = {name: values.clone() for name, values in self._results.items()}
-        """What the first miner last sent of each tensor, before rounding."""
-        self._errors = {
-            name: values.new_zeros(plan.peers, *values.shape)
-            for name, values in self._first.items()
-            if plan.inner.optimizer != "kron"
-        }
+        self._first = members[0]
+        config = replace(plan.sync or UpdateConfig(), fragments=plan.fragments)
+        self.exchange = Exchange(config, members)
 
     def play(self, pages: Tensor, samples: Tensor) -> Iterator[Event]:
         """Yields the first miner's events, each once it has happened, with live tensors.
 
         `pages` and `samples` are from `deal`.
         """
-        plan, device = self.plan, next(iter(self._first.values())).device
-        fragments = range(len(self._names))
-        sends = [Graphed(partial(self._send, number), device) for number in fragments]
-        applies = [Graphed(partial(self._apply, number), device) for number in fragments]
+        plan, exchange, flying = self.plan, self.exchange, None
         refreshes = dict(zip(plan.refreshes, samples, strict=True))
-        flying: int | None = None
         for step in range(plan.steps):
             if step in refreshes:
-                self._miners.refresh_factors(self.public(), refreshes[step])
-                yield Refresh(self._miners.optimizers[0].roots())
-            self._miners.step(pages[step], plan.rate_factor(step))
+                yield self._refresh(refreshes[step])
+            self._miners.step(pages[step, : plan.peers], plan.rate_factor(step))
+            if self._slow and (step + 1) % SLOWDOWN == 0:
+                self._slow.step(pages[step, plan.peers :], plan.rate_factor(step))
             yield Step(pages[step, 0], plan.rate_factor(step))
-            if flying is not None and (step + 1) % plan.delay == 0:
-                applies[flying]()
-                yield Apply({name: self._public[name] for name in self._names[flying]})
-            if self._names and (step + 1) % plan.delay == 0:
-                flying = step // plan.delay % len(self._names)
-                sends[flying]()
-                yield Send(self._names[flying])
-        for number in fragments:  # What is still in the miners' weights.
-            if number != flying:
-                sends[number]()
-            applies[number]()
+            if plan.sync and (step + 1) % plan.delay == 0:
+                if flying:
+                    exchange.apply(flying)
+                    yield Apply(flying, exchange.public[flying.slice])
+                flying = exchange.fragments[step // plan.delay % len(exchange.fragments)]
+                exchange.send(flying, self._steps(step + 1))
+                yield Send(flying)
 
     def train(self, pages: Tensor, samples: Tensor) -> Tensor:
         """The global weights at the end, as flat weights."""
         for _ in self.play(pages, samples):
             pass
-        named = self._first | {k: v for outer in self._outer for k, v in outer.weights.items()}
-        return torch.cat([values.flatten() for values in named.values()]).cpu()
+        if self.plan.sync:
+            return self.exchange.finish(self._steps(self.plan.steps)).cpu()
+        return torch.cat([values.flatten() for values in self._first.values()]).cpu()
 
     def public(self) -> Tensors:
-        return self._public or self._first
+        shapes = {name: tuple(values.shape) for name, values in self._first.items()}
+        return unflatten(self.exchange.public, shapes) if self.plan.sync else self._first
 
-    def bytes_moved(self) -> int:
-        """By one peer in the whole run: its contributions, and the results."""
-        widths = (self._sync.bits, self._sync.result_bits)
-        each = sum(payload_bytes(shape, bits) for shape in self._shapes.values() for bits in widths)
-        return each * self.plan.outer_steps
+    def _steps(self, of_fast: int) -> list[int]:
+        return [of_fast] * self.plan.peers + [of_fast // SLOWDOWN] * self.plan.slow
 
-    def _send(self, number: int) -> None:
-        config, made = self._sync, [each.send(self._names[number]) for each in self._progress]
-        for name in self._names[number]:
-            progress, shape = torch.cat([each[name] for each in made]), self._shapes[name]
-            self.first_progress[name].copy_(progress[0])
-            if name in self._errors:
-                sent = rounded(
-                    self._errors[name].add_(progress), shape, config.bits, unbiased=False
-                )
-                self._errors[name].sub_(sent)
-            else:
-                sent = rounded(progress, shape, config.bits)
-            self._results[name].copy_(
-                rounded(mean(sent, config.result_norm), shape, config.result_bits)
-            )
-
-    def _apply(self, number: int) -> None:
-        self._outer[number].step(self._results)
-        public = self._outer[number].public()
-        for name, values in public.items():
-            self._public[name].copy_(values)
-        for progress in self._progress:
-            progress.apply(public)
+    def _refresh(self, rows: Tensor) -> Refresh:
+        self._miners.refresh_factors(self.public(), rows)
+        roots = self._miners.optimizers[0].roots()
+        for optimizer in self._slow.optimizers if self._slow else ():
+            torch._foreach_copy_(optimizer.roots(), roots)
+        return Refresh(roots)

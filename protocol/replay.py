@@ -8,19 +8,55 @@ neither. The progress is replaced within one outer step, and the momentum is for
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from protocol.training.linear_step import MOMENTUM
 from protocol.training.trainer import Trainer
 from protocol.update.config import Bits
-from protocol.update.fragments import Progress, Tensors
+from protocol.update.layout import Span
 from protocol.update.rounding import rounded
+
+Tensors = Mapping[str, Tensor]
 
 BURN_IN = math.ceil(math.log(0.01) / math.log(MOMENTUM))
 """Steps after which a hundredth of the momentum that the replay lacked is left."""
+
+
+class Progress:
+    """A miner's live weights, and as flat weights the reference from which its progress counts."""
+
+    def __init__(self, weights: Tensors) -> None:
+        self._live: list[tuple[Span, Tensor]] = []
+        start = 0
+        for name in sorted(weights):
+            values = weights[name].view(-1)
+            self._live.append((Span(start, start := start + len(values)), values))
+        self.reference = torch.cat([values for _, values in self._live])
+
+    def send(self, span: Span) -> Tensor:
+        """The progress since that span's last send, unrounded, with a gradient's sign."""
+        live, reference = torch.cat(self._views(span)), self.reference[span.slice]
+        progress = reference - live
+        reference.copy_(live)
+        return progress
+
+    def apply(self, span: Span, public: Tensor) -> None:
+        """Moves to the span's new public weights, and keeps the progress that is not yet sent."""
+        views, reference = self._views(span), self.reference[span.slice]
+        moved = torch.cat(views).sub_(reference).add_(public)
+        torch._foreach_copy_(views, moved.split([len(view) for view in views]))
+        reference.copy_(public)
+
+    def _views(self, span: Span) -> list[Tensor]:
+        return [
+            values[inside.within(own).slice]
+            for own, values in self._live
+            if (inside := own.overlap(span))
+        ]
 
 
 @dataclass(frozen=True)
@@ -38,32 +74,30 @@ class Refresh:
 
 @dataclass(frozen=True)
 class Send:
-    """The miner sends its progress on one fragment's tensors."""
+    """The miner sends its progress on one fragment."""
 
-    names: Sequence[str]
+    span: Span
 
 
 @dataclass(frozen=True)
 class Apply:
     """The miner moves one fragment to the public weights that a sync gave."""
 
-    weights: Tensors
+    span: Span
+    weights: Tensor
 
 
 Event = Step | Refresh | Send | Apply
 
 
-def replay(
-    trainer: Trainer, start: Tensors, events: Iterable[Event]
-) -> Iterator[dict[str, Tensor]]:
+def replay(trainer: Trainer, start: Tensor, events: Iterable[Event]) -> Iterator[Tensor]:
     """For each `Send`, the unrounded contribution. Those of the first `BURN_IN` steps are off,
     unless the run itself began there.
 
     `start` is the public weights before the first event, which is a `Refresh`. The trainer is only
     room to work in: nothing that it held before has any effect.
     """
-    for name, values in trainer.weights.items():
-        values.copy_(start[name])
+    trainer.write_weights(start)
     trainer.reset_optimizer()
     progress = Progress(trainer.weights)
     for event in events:
@@ -73,10 +107,10 @@ def replay(
             case Refresh(roots):
                 for ours, given in zip(trainer.optimizer.roots(), roots, strict=True):
                     ours.copy_(given)
-            case Send(names):
-                yield progress.send(names)
-            case Apply(weights):
-                progress.apply(weights)
+            case Send(span):
+                yield progress.send(span)
+            case Apply(span, weights):
+                progress.apply(span, weights)
 
 
 def score(received: Tensors, replayed: Tensors, bits: Bits) -> float:

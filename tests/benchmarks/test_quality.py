@@ -10,7 +10,8 @@ from benchmarks.syncs import Plan, Swarm, Trainers, deal
 from protocol.replay import Apply, Send, Step
 from protocol.training.config import InnerConfig
 from protocol.training.model.causal_lm import shapes, unflatten
-from protocol.update.fragments import SyncConfig
+from protocol.update.config import UpdateConfig
+from protocol.update.layout import Layout
 
 INNER = InnerConfig(batch_size=2, weight_decay=0.5, betas=(0.8, 0.99), muon_momentum=0.7)
 
@@ -53,32 +54,32 @@ def test_stacked_miners_take_the_products_steps(optimizer):
 
 def test_fragments_take_turns_and_a_result_comes_a_quarter_of_a_period_late():
     lab = Lab(INNER, 5)
-    plan = Plan(INNER, SyncConfig(), 2, outer_steps=2, period=8)
+    plan = Plan(INNER, UpdateConfig(), 2, outer_steps=2, period=8)
     step, sends, applies = 0, [], []
     for event in Swarm(plan, stacked(lab, 2)).play(*deal(lab, plan)):
         step += isinstance(event, Step)
-        sends += [(step, list(event.names))] if isinstance(event, Send) else []
-        applies += [(step - 2, list(event.weights))] if isinstance(event, Apply) else []
+        sends += [(step, event.span)] if isinstance(event, Send) else []
+        applies += [(step - 2, event.span)] if isinstance(event, Apply) else []
     assert [step for step, _ in sends] == list(range(2, 17, 2))
     assert applies == sends[:-1]
-    assert sorted(name for _, names in sends[4:] for name in names) == list(shapes(lab.model))
+    assert [span for _, span in sends] == 2 * list(Layout(shapes(lab.model), 1, 4).fragments)
 
 
-def test_at_the_planned_size_the_rule_adds_under_a_twentieth_and_holds_no_more_than_muon():
+def test_at_the_planned_size_the_rule_adds_under_a_twentieth_and_holds_under_two_copies():
     cost = linear_cost.planned()
     assert 0.01 < cost["preconditioning"] + cost["factors"] < 0.05
-    assert 1 < cost["memory"] < cost["Muon's memory, with its error buffer"]
+    assert 1 < cost["memory"] < 2
 
 
 @pytest.mark.soak
 def test_torchft_trains_on_the_same_work_as_a_swarm_does():
     if reason := rival.lacking():
         pytest.skip(reason)
-    sync = SyncConfig(4, 4, result_norm=0, lookahead=0)
+    sync = UpdateConfig(4, 4, result_norm=0, lookahead=0)
     trial = trials.Trial(Plan(INNER, sync, peers=3, outer_steps=6, period=4))
     loss = rival.run(trial)["loss"]
     assert loss == pytest.approx(trials.in_fragments(trial)["loss"], abs=0.05)
-    assert abs(loss - rival.run(replace(trial, outer_rate=0.3))["loss"]) > 0.1
+    assert abs(loss - rival.run(quality.with_sync(trial, outer_rate=0.3))["loss"]) > 0.1
 
 
 @pytest.mark.parametrize(("loss", "share"), [(1.0, 1), (1.5, 0.5), (2.5, 0.125), (5.0, 1 / 256)])

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from benchmarks.syncs import Plan, Swarm, Trainers
-from protocol.replay import BURN_IN, Apply, Refresh, Step, replay, score
-from protocol.update.fragments import SyncConfig
+from protocol.replay import BURN_IN, Apply, Progress, Refresh, Step, replay, score
+from protocol.training.model.causal_lm import unflatten
+from protocol.update.config import UpdateConfig
+from protocol.update.layout import Span
 from protocol.update.rounding import rounded
 from tests.protocol.training import tiny
 
@@ -14,14 +16,15 @@ FAMILY = "gpt2"
 BEFORE = 12
 
 
-def copy(tensors):
-    return {name: values.clone() for name, values in tensors.items()}
+@cache
+def shapes():
+    return {name: values.shape for name, values in tiny.trainer(FAMILY, INNER).weights.items()}
 
 
 @cache
 def history():
     """A miner's events from the start of a run, with the public weights before each step."""
-    plan = Plan(INNER, SyncConfig(), 2, (BEFORE + BURN_IN) // 2 + 1, 2)
+    plan = Plan(INNER, UpdateConfig(), 2, (BEFORE + BURN_IN) // 2 + 1, 2)
     swarm = Swarm(plan, Trainers([tiny.trainer(FAMILY, INNER) for _ in range(2)]))
     pages = torch.stack(tiny.pages(2 * plan.steps, rows=2)).unflatten(0, (-1, 2))
     samples = torch.stack(tiny.pages(len(plan.refreshes), rows=1))
@@ -29,14 +32,14 @@ def history():
     for event in swarm.play(pages, samples):
         match event:
             case Step():
-                starts.append((len(events), copy(swarm.public())))
+                starts.append((len(events), swarm.exchange.public.clone()))
             case Refresh(roots):
                 event = Refresh([root.clone() for root in roots])
-            case Apply(weights):
-                event = Apply(copy(weights))
+            case Apply(span, weights):
+                event = Apply(span, weights.clone())
         events.append(event)
-        last_sent = copy(swarm.first_progress)
-    return events, starts, last_sent
+        last_sent = swarm.exchange.first_progress.clone()
+    return events, starts, unflatten(last_sent, shapes())
 
 
 def replayed(step, change=lambda event: event):
@@ -46,11 +49,23 @@ def replayed(step, change=lambda event: event):
     trainer = tiny.trainer(FAMILY, INNER)
     tiny.change(trainer, FAMILY)  # What it held before must not matter.
     *_, one, other = replay(trainer, start, [factors, *map(change, events[at:])])
-    return one | other
+    return unflatten(torch.cat([one, other]), shapes())
 
 
 def sent(progress):
     return {name: rounded(values, values.shape, 2) for name, values in progress.items()}
+
+
+def test_progress_made_during_a_sync_is_kept_and_sent_once():
+    weights = {"b": torch.tensor([0.0]), "a": torch.tensor([10.0])}
+    progress = Progress(weights)
+    weights["a"] -= 1
+    weights["b"] -= 4
+    assert progress.send(Span(0, 1)).tolist() == [1]
+    weights["a"] -= 2
+    progress.apply(Span(0, 1), torch.tensor([7.0]))
+    assert weights == {"a": 5, "b": -4}
+    assert progress.send(Span(0, 2)).tolist() == [2, 4]
 
 
 def test_a_replay_from_the_start_gives_exactly_what_the_miner_sent():
