@@ -22,23 +22,23 @@ from protocol.state.archive import Archive
 from protocol.state.blobs import BlobStore
 from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
-from protocol.state.frozen_base import BASE_FILE, fetch_base, model_config
+from protocol.state.frozen_base import BASE_FILE, fetch_base, model_config, update_rule
 from protocol.state.global_state import GlobalState
 from protocol.state.journal import Journal
 from protocol.state.own_repo import OwnRepo
 from protocol.state.shard_cache import DEFAULT_CACHE_BYTES, ShardCache, open_corpus
-from protocol.state.update_rule import update_rule
-from protocol.swarm.allreduce import AllReduceContext
-from protocol.swarm.catch_up import CatchUp
 from protocol.swarm.committer import Committer
 from protocol.swarm.directory import Directory
 from protocol.swarm.discovery import Discovery
-from protocol.swarm.exchange import is_frugal
 from protocol.swarm.fetching import Fetcher
-from protocol.swarm.follower import Follower
 from protocol.swarm.requests import Kind, Request
 from protocol.swarm.rpc import Rpc
 from protocol.swarm.serving import BlobServer
+from protocol.sync.catch_up import CatchUp
+from protocol.sync.follower import Follower
+from protocol.sync.log import Log
+from protocol.sync.seals import Seals
+from protocol.sync.sync import Context
 
 log = logging.getLogger(__name__)
 
@@ -117,18 +117,23 @@ class Peer:
             repo=repo,
             bandwidth=settings.bandwidth,
         )
-        self.server = BlobServer(me, run, self.rule, store, clock, view)
-        context = AllReduceContext(run, me, clock, state, self.fetcher, directory)
+        self.log = Log(run, me, state)
+        context = Context(run, self.rule, signer, clock, rpc, self.fetcher)
+        self.follower = follower = Follower(context, view, self.log)
+        state_bytes = run.spec.update.state_bytes(self.rule.layout.size)
+        self.server = BlobServer(me, run, state_bytes, store, clock, view, follower.is_seated)
         catch_up = CatchUp(
             me, self.config, clock, state, view, self.fetcher, self.archive, folder / "downloads"
         )
-        self.follower = Follower(run, view, context, self.server, catch_up, self.journal)
+        self.seals = Seals(run, clock, view, state, self.log, self.fetcher, catch_up)
         self.dropped_out: str | None = None
         """Why we could not play the last round to its end, if we could not."""
         self.rpc.on(Kind.BLOB, self.server.answer)
-        if is_frugal(run.spec.version, self.rule):
-            self.rpc.on(Kind.PARTS, self.server.answer_parts)
-        self.rpc.on(Kind.OFFER, self.follower.answer_offer)
+        self.rpc.on(Kind.CONTRIBUTION, follower.answer_contribution)
+        self.rpc.on(Kind.RESULT, follower.answer_result)
+        self.rpc.on(Kind.INPUTS, follower.answer_inputs)
+        self.rpc.on(Kind.TIP, follower.answer_tip)
+        self.rpc.on(Kind.OFFER, self.seals.answer_offer)
         self.rpc.on(Kind.PROBE, self._answer_probe)
 
     @property
@@ -169,7 +174,7 @@ class Peer:
         """Play until the owner names a successor to a finished run; returns that run's repo."""
         self.discovery.sign_record()
         await self.rpc.serve()
-        parts = (self.clock, self.view, self.committer, self.discovery)
+        parts = (self.clock, self.view, self.committer, self.discovery, self.follower)
         tasks = [*(part.run() for part in parts), *role.background_tasks()]
         await first_of(self._play_until_succeeded(role), self._stay_registered(), *tasks)
         return self._successor() or ""
@@ -186,7 +191,7 @@ class Peer:
         def goes_on() -> bool:
             return (self.run.last_round, self.run.origin) != ending
 
-        await self.follower.catch_up()
+        await self.seals.catch_up()
         await role.finish()
         self.journal.show("finished")
         log.info("the run has ended; idling until its owner extends it or names a successor")
@@ -201,6 +206,10 @@ class Peer:
             number = max(number + 1, self.run.round_at(self.clock.block))
             if self.view.has_settled(self.run.round(number)):
                 continue
+            # The clock may be ahead of our view of the chain, and a round builds on the true head.
+            await self.view.settle(self.run.round(number - 1))
+            await self.seals.catch_up()
+            self.run.note_head(self.state.head.message, number - 1)
             if self.run.is_over(number):
                 break
             if complaint := self._version_complaint(number):
@@ -213,8 +222,9 @@ class Peer:
         return self.run.successor or self.view.next_run
 
     async def _start(self, role: Role) -> None:
-        await self.follower.catch_up()
+        await self.seals.catch_up()
         head = self.state.head.message
+        self.run.note_head(head, self.run.round_at(self.clock.block) - 1)
         log.info("at round %d, state %s", head.round, head.state_digest[:12])
         if head.round and self.clock.block < (boundary := self.run.boundary(head.round)):
             # Pages seeded by earlier blocks could never be claimed.
@@ -225,8 +235,6 @@ class Peer:
         await role.start()
 
     async def _play_round(self, role: Role, round: Round) -> None:
-        # The clock may be ahead of our view of the chain, and the round builds on the true head.
-        await self.view.settle(self.run.round(round.number - 1))
         self.journal.open(round.number)
         try:
             await role.play_round(round)
@@ -238,10 +246,10 @@ class Peer:
             self.dropped_out = None
         await self.view.settle(round)
         seal = self.state.seal_of(round.number)
+        self.journal.current.outer_steps = seal.message.outer_steps if seal else 0.0
         self.journal.close(seal.message.state_digest if seal else None)
-        self.follower.forget(round)
-        if self.state.is_at(self.view.head) and not self.follower.all_reduces:
-            self.store.sweep()
+        if self.seals.is_at(self.view.head):
+            await self.log.sweep()
 
     async def _stay_registered(self) -> None:
         await self.view.changed.wait_for(lambda: self.neuron is None)

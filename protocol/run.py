@@ -1,5 +1,6 @@
 """A launched run, and its schedule in blocks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,10 @@ from protocol.base.signing import digest_of
 from protocol.messages import Amendment, Anchor, Seal, Signed, anchor_of, open_signed, version_key
 from protocol.spec import RunSpec
 from protocol.spec.signed import parse_signed_spec
+
+LONGEST_STEP = 0.8
+"""The RMS of a part's result for each step and unit of the learning rate. The linear step has 0.2
+over a whole tensor. The rest is room for a part that holds a tensor's busiest rows."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Round:
 
     @property
     def start(self) -> int:
-        """No seal is signed before this block: the boundary, or the close under version 1."""
+        """No seal is signed before this block, which is the boundary."""
         return self.slots[0].start
 
     @property
@@ -52,8 +57,10 @@ class Run:
         self.genesis: Signed[Seal] = open_signed(Seal, first_seal, self.id)
         self.spec: RunSpec = parse_signed_spec(text)
         self.amendments: Sequence[Amendment] = ()
+        self._sealed = self.genesis.message.round, self.genesis.message.turn
+        self._settled = self.genesis.message.round
         spec, seal = self.spec, self.genesis.message
-        if seal.round != 0 or seal.hotkey != spec.owner:
+        if seal.previous is not None or seal.hotkey != spec.owner:
             raise InvalidError("run.yaml is not signed by the owner that it names")
         if (
             spec.network is None
@@ -85,16 +92,15 @@ class Run:
             Slot(hotkey, close + rank * deadlines.slot, close + (rank + 1) * deadlines.slot)
             for rank, hotkey in enumerate(self._turn(number))
         )
-        if self.spec.version >= 2:  # the first coordinator may seal once everybody has announced
-            slots = (replace(slots[0], start=boundary), *slots[1:])
-        return Round(number, boundary, close, slots)
+        # The first coordinator may seal as soon as everybody has announced.
+        return Round(number, boundary, close, (replace(slots[0], start=boundary), *slots[1:]))
 
     def _turn(self, number: int) -> tuple[str, ...]:
         """Who has a slot, in order. If the round has no room for all, the first moves on by one
         each round, so that a coordinator that is down cannot stop the run."""
         coordinators = self.spec_for(number).coordinators
         room = self.spec.deadlines.slots_in(self.spec.blocks_per_round)
-        if room >= len(coordinators) or self.spec.version == 1:
+        if room >= len(coordinators):
             return coordinators
         first = (number - 1) % len(coordinators)
         return (coordinators * 2)[first : first + room]
@@ -117,17 +123,37 @@ class Run:
     def rate_factor(self, number: int) -> float:
         """That round's learning rate, as a share of the one that the run was launched with."""
         peak, launched = self.peak_rate(number), self.spec.inner.learning_rate
-        return self.spec_for(number).schedule.share(number) * (peak / launched)
+        return self.spec_for(number).schedule.share(number - self.skipped) * (peak / launched)
 
     def peak_rate(self, number: int) -> float:
         rates = (e.learning_rate for e in self.amendments[::-1] if e.from_round <= number)
         return next(filter(None, rates), self.spec.inner.learning_rate)
 
+    def max_rms(self, steps: int) -> float:
+        """The public bound on a result. A run that trusts its members knows nothing of their steps."""
+        rates = (self.spec.inner.learning_rate, *(e.learning_rate or 0 for e in self.amendments))
+        return LONGEST_STEP * max(rates) * steps if self.spec.is_replayed else math.inf
+
+    def note_head(self, head: Seal, settled: int | None = None) -> None:
+        """The head, and the last round that is known to have passed with no later seal."""
+        self._sealed, self._settled = (head.round, head.turn), max(head.round, settled or 0)
+
     @property
-    def last_round(self) -> int | None:
-        """By the owner's latest word. Rounds that passed before it extended the run are skipped."""
+    def budget(self) -> int | None:
+        """How many rounds are to be sealed, by the owner's latest word."""
         ends = (entry.rounds for entry in self.amendments[::-1] if entry.rounds is not None)
         return next(ends, self.spec.rounds)
+
+    @property
+    def skipped(self) -> int:
+        """The rounds so far with no seal, as of `note_head`. They spend no budget or schedule."""
+        (round, turn), budget = self._sealed, self.budget
+        return (round if budget is not None and turn >= budget else self._settled) - turn
+
+    @property
+    def last_round(self) -> int | None:
+        """If no further round is skipped."""
+        return None if self.budget is None else max(self.budget, self._sealed[1]) + self.skipped
 
     def is_over(self, number: int) -> bool:
         """Whether that round lies beyond the last."""
@@ -136,7 +162,8 @@ class Run:
 
     def is_idle(self, number: int) -> bool:
         """Whether nobody trains for that round: it lies beyond the last, or before an extension."""
-        return self.is_over(number) or number > (self.spec_for(number).rounds or number)
+        turn = number - self.skipped
+        return self.is_over(number) or turn > (self.spec_for(number).rounds or turn)
 
     def quorum(self, number: int) -> int:
         return self.spec_for(number).votes_needed
@@ -146,6 +173,11 @@ class Run:
         """The seal that all later ones descend from: round 0's, or the one rolled back to."""
         rollbacks = (entry.rollback for entry in self.amendments[::-1] if entry.rollback)
         return next(rollbacks, anchor_of(self.genesis))
+
+    @property
+    def era(self) -> int:
+        """How often the owner has rolled the run back."""
+        return sum(entry.rollback is not None for entry in self.amendments)
 
     def is_void(self, number: int) -> bool:
         """Whether the owner has rolled that round back."""

@@ -1,32 +1,20 @@
 """Whether a manifest is in order, and whether a seal is valid: pure functions of signed messages.
 
-Miners, validators and `node verify` all decide by these. A seal's sums need the contributions too,
-and are checked by `protocol.messages.reduction`.
+Miners, validators and `node verify` all decide by these. What a seal says of its records needs
+those too, and is checked in `protocol.sync.seals`.
 """
 
-import math
 from collections.abc import Mapping
-from statistics import median
 
 from protocol.base.errors import InvalidError
 from protocol.base.reasons import Code
 from protocol.dealing import is_dealt, next_table, rows_read
-from protocol.messages import Manifest, Member, Seal
-from protocol.messages.reduction import check_parts, open_manifest
+from protocol.messages import Manifest, Member, Seal, open_signed
+from protocol.messages.trace import TRACE_LIMIT
 from protocol.run import Round, Run
-from protocol.training.config import MAX_RECEIPTS_BYTES
-from protocol.update.rule import UpdateRule
-
-MAX_MERGE_WEIGHT = 1.5
 
 
-def merge_weight(claim: float, median_claim: float) -> float:
-    return min(claim / median_claim, MAX_MERGE_WEIGHT)
-
-
-def check_manifest(
-    run: Run, rule: UpdateRule, round: Round, base: Seal, hotkey: str, manifest: Manifest
-) -> None:
+def check_manifest(run: Run, round: Round, base: Seal, hotkey: str, manifest: Manifest) -> None:
     if (manifest.hotkey, manifest.round) != (hotkey, round.number):
         raise InvalidError("the manifest is another hotkey's, or another round's")
     if manifest.base != base.state_digest:
@@ -35,7 +23,6 @@ def check_manifest(
             f"{base.state_digest[:12]}",
             Code.STALE_BASE,
         )
-    check_parts(rule, manifest)
     blocks, counts = manifest.block_list, manifest.page_counts
     if len(blocks) != len(counts) or len(set(blocks)) != len(blocks) or 0 in counts:
         raise InvalidError("block_list and page_counts must pair distinct blocks with their pages")
@@ -54,7 +41,10 @@ def check_manifest(
             f"the manifest claims {manifest.inner_step:,} steps, and max_steps_per_round allows "
             f"{limit * rounds:,} since round {base.round}"
         )
-    _check_receipts(run, manifest)
+    if (manifest.trace is not None) != run.spec.is_replayed:
+        raise InvalidError("the manifest must name a trace exactly if the run replays its miners")
+    if manifest.trace and manifest.trace.length > TRACE_LIMIT:
+        raise InvalidError(f"the manifest names a trace of over {TRACE_LIMIT:,} bytes")
     _check_rows(run, base, manifest)
 
 
@@ -72,40 +62,19 @@ def _check_rows(run: Run, base: Seal, manifest: Manifest) -> None:
         raise InvalidError(f"the manifest's rows are not the next ones of UID {uid}'s hand")
 
 
-def _check_receipts(run: Run, manifest: Manifest) -> None:
-    steps, each = manifest.inner_step * run.spec.has_receipts, run.spec.inner.receipts_bytes
-    if steps > (most := MAX_RECEIPTS_BYTES // each):
-        raise InvalidError(f"it claims {steps:,} steps, and a claim may have {most:,}")
-    if run.spec.version == 1 and "receipts" in manifest.model_fields_set:
-        raise InvalidError("version 1 has no receipts")
-    length = manifest.receipts.length if manifest.receipts else None
-    if length != (steps * each or None):
-        raise InvalidError(
-            f"it names {length or 0:,} bytes of receipts, and its claim calls for {steps * each:,}"
-        )
-
-
-def check_seal(
-    run: Run, rule: UpdateRule, base: Seal | None, seal: Seal, manifests: Mapping[str, bytes]
-) -> None:
+def check_seal(run: Run, base: Seal | None, seal: Seal, manifests: Mapping[str, bytes]) -> None:
     """Raises `InvalidError` unless `seal` may follow `base`.
 
     `manifests` are by hotkey. A member whose manifest is not among them is taken on trust,
     as all are if the base could not be had.
     """
     _check_slot(run, seal)
-    _check_shape(rule, seal)
-    _check_lists(run, seal)
+    _check_lists(seal)
     for member in seal.roster:
         if base and (blob := manifests.get(member.hotkey)):
-            _check_member(run, rule, base, seal, member, blob)
-    usual = median(member.tokens for member in seal.roster)
-    for member in seal.roster:
-        if not math.isclose(member.weight, due := merge_weight(member.tokens, usual)):
-            raise InvalidError(
-                f"{member.hotkey} has a merge weight of {member.weight:.4g}, and its claim calls "
-                f"for {due:.4g}"
-            )
+            _check_member(run, base, seal, member, blob)
+    if base and seal.turn != base.turn + 1:
+        raise InvalidError(f"it counts {seal.turn} sealed rounds, after {base.turn}")
     _check_table(run, base, seal)
 
 
@@ -132,33 +101,16 @@ def _check_slot(run: Run, seal: Seal) -> None:
         )
 
 
-def _check_shape(rule: UpdateRule, seal: Seal) -> None:
-    if (len(seal.reduced), len(seal.caps)) != (rule.layout.parts, len(rule.layout.names)):
-        raise InvalidError("it has the wrong number of parts, or of caps")
-    if any(ref.length > rule.max_result(index) for index, ref in enumerate(seal.reduced)):
-        raise InvalidError("a reduced part is longer than the run's codec allows")
-
-
-def _check_lists(run: Run, seal: Seal) -> None:
+def _check_lists(seal: Seal) -> None:
     named = [*seal.members, *(each.hotkey for each in seal.rejections), *seal.unseated]
     if len(set(named)) != len(named):
         raise InvalidError("it gives a miner two outcomes")
-    seats = run.spec_for(seal.round).roster.seats
-    if len(seal.roster) > seats:
-        raise InvalidError(f"it seats {len(seal.roster)} miners, and the run has {seats} seats")
-    if seal.unseated and len(seal.roster) + len(seal.rejections) < seats:
-        raise InvalidError("it turns miners away although seats are free")
-    for each in seal.rejections:
-        if (each.manifest is not None) != (each.screened_out and seal.version >= 2):
-            raise InvalidError(f"it does not name exactly what it screened out of {each.hotkey}")
 
 
-def _check_member(
-    run: Run, rule: UpdateRule, base: Seal, seal: Seal, member: Member, blob: bytes
-) -> None:
+def _check_member(run: Run, base: Seal, seal: Seal, member: Member, blob: bytes) -> None:
     try:
-        manifest = open_manifest(rule, seal, member, blob)
-        check_manifest(run, rule, run.round(seal.round), base, member.hotkey, manifest)
+        manifest = open_signed(Manifest, blob, run.id).message
+        check_manifest(run, run.round(seal.round), base, member.hotkey, manifest)
     except InvalidError as error:
         raise InvalidError(f"{member.hotkey} is on the roster, but {error}") from None
     if manifest.tokens != member.tokens:

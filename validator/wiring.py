@@ -1,4 +1,4 @@
-"""Building the steps of a validator's round, each from the few parts of the peer that it uses."""
+"""Building the steps of a validator's round."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,24 +8,21 @@ from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind
 from protocol.training.evaluator import Evaluator
 from validator.admission.inbox import Inbox
-from validator.auditing.mark_test import Auditor
-from validator.auditing.round_audit import RoundAudit
-from validator.judging.appeals import Appeals
+from validator.auditing.sums import SumChecker
 from validator.judging.dial_back import DialBack
 from validator.judging.peer_checker import PeerChecker
 from validator.measuring.pinning import ShardPins
 from validator.measuring.worker import ModelWorker
 from validator.publishing.own_verdicts import OwnPublisher
-from validator.publishing.packing import Packer
-from validator.publishing.pending import PendingResults
 from validator.publishing.publisher import RunPublisher
 from validator.publishing.records import Records
 from validator.publishing.run_repo import RunRepo
-from validator.screening.review import Reviewer
-from validator.screening.screener import Screener
 from validator.sealing.builder import SealBuilder
 from validator.sealing.coordinator import Coordinator
+from validator.sealing.harm import HarmCheck
 from validator.sealing.voter import Voter
+from validator.sequencing.planning import Planner
+from validator.sequencing.sequencer import Sequencer
 from validator.weights.setter import WeightSetter
 
 
@@ -36,70 +33,45 @@ class Steps:
         evaluator: Evaluator,
         shards: ShardCache,
         coordinator: Callable[..., Coordinator],
+        sequencer: Callable[..., Sequencer],
     ) -> None:
-        run, signer, folder = peer.run, peer.signer, peer.settings.folder
-        clock, view, state, rpc, fetcher = peer.clock, peer.view, peer.state, peer.rpc, peer.fetcher
-        transport, pace = peer.clients.transport, clock.block_seconds
-        corpus, self.pins = shards.corpus, ShardPins(run, clock, shards)
+        run, me, folder, clock, view = (
+            peer.run,
+            peer.me,
+            peer.settings.folder,
+            peer.clock,
+            peer.view,
+        )
+        self.pins = ShardPins(run, clock, shards)
         self.records = records = Records(folder, run)
-        self.inbox = Inbox(run, peer.me, clock, view, peer.directory, transport, fetcher)
-        self.worker = worker = ModelWorker(state, evaluator, corpus)
-        self.screener = Screener(
-            run.spec, peer.rule, evaluator, corpus, secret=signer.secret("sketch")
+        history = partial(getattr, records, "history")
+        self.inbox = Inbox(
+            run, me, clock, view, peer.directory, peer.clients.transport, peer.fetcher
         )
-        with_contributions = run.spec.publish.keep_contributions > 0
-        packer = Packer(peer.config, state, with_contributions=with_contributions)
-        self.publisher = _run_publisher(peer, records, packer)
-        self.builder = _seal_builder(peer, worker, self.screener)
-        self.coordinator = _coordinator(coordinator, peer, self.builder, packer)
-        reviewer = Reviewer(run, signer, clock, state, fetcher, worker, self.screener)
-        self.voter = Voter(
-            *(run, signer, clock, view, state, fetcher, peer.follower),
-            *(worker, self.screener, reviewer, lambda: records.history),
+        self.worker = ModelWorker(peer.state, evaluator, shards.corpus)
+        self.sums = SumChecker(peer)
+        self.planner = Planner(
+            run, me, peer.rule.layout, view, peer.directory.bandwidth, history, self.sums.distrusted
         )
-        self.appeals = Appeals(run, peer.me, clock, peer.store, reviewer)
-        self.checker_for = partial(
-            PeerChecker, run, signer, clock, view, rpc, fetcher, peer.follower
-        )
-        auditor = Auditor(run.spec, peer.rule, evaluator, corpus)
-        self.audit_of = partial(
-            RoundAudit, run, signer, state, clock, view, fetcher, worker, auditor, shards
-        )
+        self.sequencer = sequencer(peer, self.planner)
+        harm = HarmCheck(run.spec, peer.state, self.worker, shards.corpus)
+        self.builder = SealBuilder(peer, self.sequencer, harm)
+        self.coordinator = coordinator(peer, self.sequencer, self.builder)
+        self.voter = Voter(peer, harm)
+        self.checker = PeerChecker(run, peer.signer, clock, view, peer.rpc)
         self.weight_setter = WeightSetter(
-            run, peer.me, clock, view, peer.clients.chain, peer.rules, lambda: records.history
+            run, me, clock, view, peer.clients.chain, peer.rules, history
         )
+        repo = RunRepo(peer.hub_plan, peer.config, peer.archive, records)
+        self.publisher = RunPublisher(peer, records, repo)
         self.own_publisher = OwnPublisher(
-            run, peer.config, peer.store, peer.own_repo, pace, records
+            run, peer.config, peer.store, peer.own_repo, clock.block_seconds, records
         )
 
     def answer_requests(self, peer: Peer) -> None:
         peer.rpc.on(Kind.HELLO, self.inbox.answer_greeting)
         peer.rpc.on(Kind.ANNOUNCE, self.inbox.answer)
+        peer.rpc.on(Kind.RECORD, self.sequencer.answer_record)
+        peer.rpc.on(Kind.TIP, self.sequencer.answer_tip)
         peer.rpc.on(Kind.VOTE, self.voter.answer)
         peer.rpc.on(Kind.DIAL_BACK, DialBack(peer.clients.transport).answer)
-
-
-def _run_publisher(peer: Peer, records: Records, packer: Packer) -> RunPublisher:
-    plan, archive, folder = peer.hub_plan, peer.archive, peer.settings.folder
-    repo = RunRepo(plan, peer.config, archive, records)
-    return RunPublisher(
-        peer.me, plan, peer.clock, peer.state, archive, records, repo, packer, folder
-    )
-
-
-def _seal_builder(peer: Peer, worker: ModelWorker, screener: Screener) -> SealBuilder:
-    return SealBuilder(
-        *(peer.run, peer.signer, peer.state, peer.clock, peer.journal, peer.fetcher),
-        *(worker, screener, peer.directory.bandwidth),
-    )
-
-
-def _coordinator(
-    kind: Callable[..., Coordinator], peer: Peer, builder: SealBuilder, packer: Packer
-) -> Coordinator:
-    folder = peer.settings.folder
-    pending = PendingResults(peer.hub_plan, peer.archive, packer, folder, peer.clock.block_seconds)
-    return kind(
-        *(peer.run, peer.signer, peer.clock, peer.view, peer.state, peer.rpc),
-        *(peer.follower, peer.committer, builder, pending.leave, folder),
-    )

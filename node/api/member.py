@@ -14,16 +14,13 @@ from node.api.background import Background, StrPath, locate
 from node.app.runtime import run_node
 from node.cli.backends import backend_for
 from node.miner.contributor import Contributor
-from node.miner.loop import contributor_for
 from node.miner.own_model import OwnLoop, OwnMiner, OwnThread, OwnTrainer, check_unaudited
-from node.miner.own_statistics import StatisticsContributor
 from node.system.settings import Listening, NodeSettings, RoleName, Target
 from protocol.base.errors import OperatorError
 from protocol.peer import Peer, Role
 from protocol.state.frozen_base import BASE_FILE
 from protocol.state.shard_cache import ShardCache
 from protocol.training.config import LocalConfig
-from protocol.update.statistics import RuleWithStatistics
 
 log = logging.getLogger(__name__)
 
@@ -148,8 +145,9 @@ class Member:
         base = peer.settings.folder / BASE_FILE
         await self._thread.between_steps(lambda: self._trainer.adopt(peer.config, base))
         inner_loop = OwnLoop(self._trainer)
-        kind = StatisticsContributor if isinstance(peer.rule, RuleWithStatistics) else Contributor
-        miner = OwnMiner(peer, contributor_for(peer, inner_loop, self._thread, kind), shards)
+        contributor = Contributor(peer, inner_loop, self._thread)
+        self._trainer.reference = contributor.weights.reference
+        miner = OwnMiner(peer, contributor, shards)
         self._built = miner, inner_loop
         return miner
 

@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable
 
 import torch
 
+from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
-from node.miner.loop import Miner, contributor_for
+from node.miner.loop import Miner
 from node.miner.training_thread import BackgroundTrainingThread
 from node.system.settings import NodeSettings, RoleName
 from protocol.peer import Peer, Role
@@ -30,7 +31,7 @@ async def build_role(peer: Peer, shards: ShardCache, settings: NodeSettings) -> 
         evaluator = await asyncio.to_thread(Evaluator, peer.config, settings.local)
         return Validator(peer, evaluator, shards)
     inner_loop, thread = await build_inner_loop(peer, shards, settings)
-    contributor = contributor_for(peer, inner_loop, thread)
+    contributor = Contributor(peer, inner_loop, thread)
     return Miner(peer, contributor, shards, publish_weights=settings.publish_weights)
 
 

@@ -39,15 +39,14 @@ def fit_to_devnet(
     scale = math.ceil(max(parameters / QUICK_PARAMETERS, 1) ** 0.6)
     default = Deadlines(), RunSpec.model_fields["blocks_per_round"].default
     too_quick = scale > 1 and deadlines.slot * block_seconds < scale * QUICK.slot * BLOCK_SECONDS
-    if (deadlines, blocks) == default or (too_quick and spec.version >= 2):
+    if (deadlines, blocks) == default or too_quick:
         deadlines = Deadlines(**{name: scale * value for name, value in QUICK})
         blocks = deadlines.announce + seats * deadlines.slot + 1
     else:
         seats = min(seats, deadlines.slots_in(blocks))
-    publish, incentives = {"keep_contributions": spec.publish.keep_rounds}, {}
+    publish, incentives = dict[str, int](), {}
     if parameters > QUICK_PARAMETERS:  # the default budgets are those of a validator with a GPU
-        publish["eval_pages"], incentives = 2, {"audits": 1, "audit_rows": 8, "check_rows": 8}
-        incentives |= {"receipt_rows": 8} if spec.has_receipts else {}
+        publish["eval_pages"], incentives = 2, {"audits": 1, "check_rows": 8}
     return revise(
         spec,
         network=DEVNET_NETWORK,

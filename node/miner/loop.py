@@ -4,37 +4,27 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from node.miner.contributor import Contributor
-from node.miner.inner_loop import LocalWork
 from node.miner.own_hand import rows_by_block
 from node.miner.progress import ProgressLog
 from node.miner.publishing import MinerPublisher
-from node.miner.training_thread import TrainingThread
 from protocol.base.errors import InvalidError, UnavailableError
-from protocol.base.retry import BackgroundJob
+from protocol.base.retry import BackgroundJob, retry
 from protocol.base.tasks import all_of, both
 from protocol.messages import Manifest, Seal, Signed
 from protocol.peer import Peer
 from protocol.run import Round
+from protocol.state.factor_rows import factor_rows
 from protocol.state.shard_cache import ShardCache
 from protocol.swarm.discovery import manifest_topic
 from protocol.swarm.requests import Kind, Request
 
 log = logging.getLogger(__name__)
-
-SAVE_BLOCKS = 50
-"""A pre-empted miner loses at most this many blocks of its own steps."""
-
-
-def contributor_for(
-    peer: Peer, inner_loop: LocalWork, thread: TrainingThread, kind: type[Contributor] = Contributor
-) -> Contributor:
-    parts = (peer.run, peer.signer, peer.clock, peer.view, peer.state, peer.journal)
-    return kind(*parts, peer.settings.folder, inner_loop, thread)
 
 
 class Miner:
@@ -65,20 +55,23 @@ class Miner:
         self._shards = shards
         self._publish_weights = publish_weights
         self._prefetch = BackgroundJob("fetch data", self._fetch_shards, peer.rules.block_seconds)
-        self._save_blocks = 0
-        """How long the last save took."""
         peer.state.save_disk()
-        contributor.thread.start(contributor.inner_loop.step)
+        contributor.thread.start(contributor.weights.tend, contributor.inner_loop.step)
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         jobs = [self._prefetch.run(), self.progress.run(), *self.publisher.background_tasks()]
-        return [self.contributor.thread.failure(), *jobs]
+        return [self.contributor.thread.failure(), self._fetch_factor_rows(), *jobs]
 
     async def start(self) -> None:
         peer = self.peer
         self._prefetch.request()
-        if self.contributor.base is None:
-            await self.contributor.restore()
+        weights = self.contributor.weights
+        if weights.is_detached:  # the owner has reopened the run
+            weights.restart()
+            weights.is_detached = False
+        await self.contributor.thread.between_steps(weights.tend)
+        async with peer.clock.until(peer.clock.block + peer.run.spec.deadlines.collect):
+            await weights.changed.wait_for(lambda: weights.measurement is None)
         await self.contributor.apply()
         peer.journal.show("waiting for the run to start")
         if peer.clock.block < peer.run.start_block:
@@ -88,9 +81,9 @@ class Miner:
 
     async def play_round(self, round: Round) -> None:
         peer = self.peer
-        await self._train_until(round.boundary)
+        await self._train_until(round)
         peer.journal.enter("contribute")
-        await peer.follower.catch_up()
+        await peer.seals.catch_up()
         await self.contributor.apply()
         manifest = await self.contribute(round)
         peer.journal.enter("seal")
@@ -98,14 +91,19 @@ class Miner:
         await both(self.announce(round, manifest), self._follow(round, manifest))
 
     async def finish(self) -> None:
-        await self.contributor.thread.between_steps(self.contributor.inner_loop.pause)
-        await self.contributor.apply()
+        contributor = self.contributor
+        await contributor.apply()
+        with contributor.inner_loop.lock:
+            contributor.inner_loop.pause()
+        contributor.weights.is_detached = True
 
     async def close(self) -> None:
+        """Our work is with the swarm, sync by sync, so there is nothing to save."""
         contributor = self.contributor
+        contributor.weights.is_detached = True
+        with contributor.inner_loop.lock:
+            contributor.inner_loop.pause()
         try:
-            await contributor.thread.between_steps(contributor.inner_loop.pause)
-            await contributor.save()
             await contributor.thread.between_steps(contributor.inner_loop.close)
         finally:
             contributor.thread.stop()
@@ -114,10 +112,7 @@ class Miner:
         if self.peer.clock.block >= round.close or self.peer.view.has_settled(round):
             await self.contributor.begin(round.number + 1)
             return None
-        manifest = await self.contributor.contribute(round)
-        if manifest:
-            await self.peer.store.add(manifest.blob)
-        return manifest
+        return await self.contributor.contribute(round)
 
     async def announce(self, round: Round, manifest: Signed[Manifest] | None) -> None:
         """In the DHT, and to each validator: either is enough."""
@@ -131,7 +126,7 @@ class Miner:
 
     async def _follow(self, round: Round, manifest: Signed[Manifest] | None) -> None:
         peer = self.peer
-        _, seal = await both(self._publish_claims(manifest), peer.follower.follow(round))
+        _, seal = await both(self._publish_claims(manifest), peer.seals.follow(round))
         peer.journal.enter("apply")
         await self.contributor.apply()
         peer.journal.enter("train")
@@ -159,40 +154,38 @@ class Miner:
             else:
                 return
 
-    async def _train_until(self, boundary: int) -> None:
-        clock = self.peer.clock
-        self.peer.journal.show("train")
+    async def _train_until(self, round: Round) -> None:
+        peer = self.peer
+        peer.journal.show("train")
         self._prefetch.request()
-        # Not at the boundary: by now the last round's old state has left the disk.
-        if self.contributor.inner_loop.steps and clock.block + self._save_blocks + 1 < boundary:
-            await self._save()
-        while clock.block + 3 * SAVE_BLOCKS // 2 <= boundary:
-            await clock.reach(clock.block + SAVE_BLOCKS)
-            await self._save()
-        await clock.reach(boundary)
+        if not self.contributor.inner_loop.is_training and peer.clock.block < round.boundary:
+            await self.contributor.begin(round.number)  # what was to be the last round was skipped
+        await peer.clock.reach(round.boundary)
 
-    async def _save(self) -> None:
-        began = self.peer.clock.block
-        await self.contributor.save()
-        self._save_blocks = self.peer.clock.block - began
+    async def _fetch_factor_rows(self) -> None:
+        """Training goes on under the old factors until the rows for the new ones are here."""
+        peer, weights = self.peer, self.contributor.weights
+        while True:
+            await weights.changed.wait_for(lambda: (e := weights.measurement) and e.rows is None)
+            if due := weights.measurement:
+                block = peer.run.round_at(peer.clock.block) * peer.run.spec.blocks_per_round
+                fetch = partial(factor_rows, self._shards, block, due.record, fresh=due.fresh)
+                rows = await retry("fetch the factors' rows", fetch, peer.rules.block_seconds, None)
+                weights.give_rows(due, block, rows)
 
     async def _publish(self, manifest: Manifest | None) -> None:
         """With the claims of the manifest just announced, or else of the steps since."""
-        inner_loop = self.contributor.inner_loop
-        weights = torch.empty(self.peer.rule.layout.size) if self._publish_weights else None
-
-        def look() -> tuple[dict[int, int], dict[int, str]]:
-            if manifest is None and weights is not None:
-                inner_loop.trainer.read_weights(weights)
-            return dict(inner_loop.claims), dict(inner_loop.digests)
-
-        claims, digests = await self.contributor.thread.between_steps(look)
-        rows = self.contributor.hand.read(claims)
+        inner_loop, weights = self.contributor.inner_loop, None
+        with inner_loop.lock:
+            claims, digests = dict(inner_loop.claims), dict(inner_loop.digests)
+            rows = self.contributor.hand.read(claims)
         if manifest:
             claims = dict(zip(manifest.block_list, manifest.page_counts, strict=True))
             rows = rows_by_block(manifest)
-        if manifest and weights is not None:
-            await asyncio.to_thread(weights.copy_, self.contributor.feedback.ref)
+        if self._publish_weights:
+            weights = torch.empty(self.peer.rule.layout.size)
+            read = partial(inner_loop.trainer.read_weights, weights)
+            await self.contributor.thread.between_steps(read)
         self.publisher.publish(self.peer.state.head.message.round, claims, digests, rows, weights)
 
     async def _fetch_shards(self) -> None:
@@ -211,5 +204,6 @@ class Miner:
         message = seal.message
         merged = manifest is not None and self.peer.me in message.members
         ours = f"our {manifest.message.tokens:,} tokens" if manifest and merged else "none of ours"
-        text = "round %d applied: %d members, %s, state %s"
-        log.info(text, round.number, len(message.roster), ours, message.state_digest[:12])
+        text = "round %d applied: %d members, %s, %g outer steps, state %s"
+        steps, state = message.outer_steps, message.state_digest[:12]
+        log.info(text, round.number, len(message.roster), ours, steps, state)

@@ -7,7 +7,7 @@ weights. The round is the same as any miner's.
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -33,9 +33,9 @@ from protocol.peer import Peer
 from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
 from protocol.training.model.buffers import persistent
-from protocol.training.model.causal_lm import shapes, unflatten
+from protocol.training.model.causal_lm import shapes
 from protocol.training.model.custom import STATISTICS, CustomConfig, Shapes
-from protocol.training.steps import NO_STEPS, LocalModel, StepStats
+from protocol.training.steps import NO_STEPS, LocalModel, StepStats, overlaps
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ class OwnTrainer(LocalModel):
         self._config = CustomConfig()
         self._steps = self._losses = 0
         self._loss: Tensor | float = 0.0
-        self.global_statistics = torch.empty(0)
-        """Whoever applies rounds keeps the run's in it."""
+        self.reference = torch.empty(0)
+        """The run's public weights, which whoever applies the syncs keeps up to date."""
 
     def adopt(self, config: PretrainedConfig, base: Path) -> None:
         """Check that the model is the run's, and give it the run's frozen tensors."""
@@ -91,32 +91,26 @@ class OwnTrainer(LocalModel):
         self._loss = 0.0
         return stats
 
-    def read_weights(self, out: Tensor) -> None:
+    def read_weights(self, out: Tensor, start: int = 0) -> None:
         self._watch.check_all()
-        own = self._tensors()
-        for name, view in self._by_name(out).items():
-            view.copy_(own[name].detach())
+        for own, _, inside, part in self._within(start, len(out)):
+            out[inside] = own.detach().flatten()[part]
 
-    def snapshot_weights(self, out: Tensor) -> Callable[[], None]:
-        self.read_weights(out)
-        return lambda: None
-
-    def write_weights(self, flat: Tensor) -> None:
-        own = self._tensors()
-        for name, value in self._by_name(flat).items():
-            _set(own[name], value)
+    def write_weights(self, flat: Tensor, start: int = 0) -> None:
+        for own, _, inside, part in self._within(start, len(flat)):
+            _set_part(own, part, flat[inside])
 
     @torch.no_grad()
-    def add_to_weights(self, flat_delta: Tensor) -> None:
+    def add_to_weights(self, flat_delta: Tensor, start: int = 0) -> None:
         """A running statistic takes the run's value instead, since a variance that has fallen
-        since the boundary could be shifted below zero."""
-        own, deltas = self._tensors(), self._by_name(flat_delta)
-        for name, parameter in self._parameters.items():
-            parameter.add_(deltas[name].to(parameter.device))
-        merged = self._config.by_name({STATISTICS: self.global_statistics})
-        for name, entry in self._config.statistics.items():
-            is_count = entry.kind == "counted"
-            _set(own[name], own[name].cpu().double() + deltas[name] if is_count else merged[name])
+        since it was sent could be shifted below zero."""
+        for own, kind, inside, part in self._within(start, len(flat_delta)):
+            if kind == "averaged":
+                _set_part(own, part, self.reference[start:][inside])
+            elif kind == "trained" and own.is_contiguous():
+                own.view(-1)[part].add_(flat_delta[inside].to(own.device))
+            else:
+                _set_part(own, part, own.flatten()[part].cpu().double() + flat_delta[inside])
 
     def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
         return {}
@@ -130,8 +124,17 @@ class OwnTrainer(LocalModel):
     def close(self) -> None:
         pass
 
-    def _by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        return self._config.by_name(unflatten(flat, self._shapes))
+    def _within(self, start: int, length: int) -> Iterator[tuple[Tensor, str, slice, slice]]:
+        """The model's tensors in a stretch of the flat weights, with their kinds: see `overlaps`."""
+        own, statistics = self._tensors(), self._config.statistics
+        for name, inside, part in overlaps(self._shapes, start, length):
+            if name != STATISTICS:
+                yield own[name], "trained", inside, part
+                continue
+            sizes = {key: (entry.size,) for key, entry in statistics.items()}
+            for key, at, its in overlaps(sizes, part.start, part.stop - part.start):
+                shifted = slice(inside.start + at.start, inside.start + at.stop)
+                yield own[key], statistics[key].kind, shifted, its
 
     def _tensors(self) -> Mapping[str, Tensor]:
         return Inventory(self._model).tensors if STATISTICS in self._shapes else self._parameters
@@ -156,13 +159,21 @@ def _set(tensor: Tensor, value: Tensor) -> None:
         tensor.copy_(value)
 
 
+def _set_part(tensor: Tensor, part: slice, values: Tensor) -> None:
+    if len(values) < tensor.numel():
+        whole = tensor.detach().to("cpu", torch.float64, copy=True).flatten()
+        whole[part] = values
+        values = whole
+    _set(tensor, values.view(tensor.shape))
+
+
 class OwnLoop(LocalWork):
     """It claims steps as any miner claims pages, though nobody can rebuild them. We cannot make it
     rest, so steps beyond the run's limit are only left unclaimed."""
 
     def count_step(self) -> None:
-        if self._block is not None:
-            if not self.is_at_limit():
+        with self.lock:
+            if self._block is not None and not self.is_at_limit():
                 self.claims[self._block] = self.claims.get(self._block, 0) + 1
             self.steps += 1
 
@@ -170,12 +181,16 @@ class OwnLoop(LocalWork):
 class OwnThread(BackgroundTrainingThread):
     """Work waits until the training loop calls `take_turn`."""
 
-    def start(self, step: Callable[[], bool]) -> None:
-        pass
+    _tend: Callable[[], None] | None = None
+
+    def start(self, tend: Callable[[], None], step: Callable[[], bool]) -> None:
+        self._tend = tend
 
     def take_turn(self, wait_seconds: float = 0.0) -> None:
         while self._do_work(wait_seconds):
             wait_seconds = 0.0
+        if self._tend:
+            self._tend()
 
 
 class OwnMiner(Miner):
@@ -210,6 +225,7 @@ class OwnMiner(Miner):
     async def hand_in(self) -> None:
         """With no more steps coming, wait until those that were taken have had their round."""
         inner_loop = self.contributor.inner_loop
+        inner_loop.is_resting = True
         await self._changed.wait_for(
             lambda: self.has_finished or not (self._is_merging or inner_loop.claims)
         )
@@ -221,7 +237,7 @@ class OwnMiner(Miner):
 
 
 def check_unaudited(peer: Peer) -> None:
-    if peer.run.spec.incentives.audits:
+    if peer.run.spec.is_replayed:
         raise OperatorError(
             "this run audits its miners' pages, which a loop with its own data would fail; mine "
             "with `node run`, or host a run with `incentives.audits: 0`"

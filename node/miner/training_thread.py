@@ -9,12 +9,12 @@ from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
-_IDLE_SECONDS = 0.05
+_IDLE_SECONDS = 0.02
 
 
 class TrainingThread(Protocol):
-    def start(self, step: Callable[[], bool]) -> None:
-        """Call `step` again and again. It returns False when it had nothing to do."""
+    def start(self, tend: Callable[[], None], step: Callable[[], bool]) -> None:
+        """Call both in turn, again and again. `step` returns False when it had nothing to do."""
 
     async def between_steps(self, work: Callable[[], T]) -> T: ...
 
@@ -31,8 +31,12 @@ class BackgroundTrainingThread:
         self._failure.set_running_or_notify_cancel()
         self._stopped = False
 
-    def start(self, step: Callable[[], bool]) -> None:
-        threading.Thread(target=self._run, args=(step,), name="training", daemon=True).start()
+    def start(self, tend: Callable[[], None], step: Callable[[], bool]) -> None:
+        def turn() -> bool:
+            tend()
+            return step()
+
+        threading.Thread(target=self._run, args=(turn,), name="training", daemon=True).start()
 
     async def between_steps(self, work: Callable[[], T]) -> T:
         future: Future[T] = Future()

@@ -107,7 +107,7 @@ class Feed:
         with suppress(NotFoundError, InvalidError):
             seal = await self.observer.archive.seal(commit, number)
             if seal.ref.digest == report.seal:
-                size = sum(ref.length for ref in seal.message.reduced)
+                size = None
         self.rounds[number] = JudgedRound(report, size)
         if report.held_out:
             self.losses[number] = report.held_out.loss

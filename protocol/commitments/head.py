@@ -29,13 +29,13 @@ def find_head(run: Run, written: Mapping[str, Written]) -> Anchor:
 
 
 def coordinators_head(run: Run, written: Mapping[str, Written], *, repeats: bool) -> Head:
-    """With `repeats`, a coordinator's word counts too. Since version 2 an anchor outranks it."""
+    """With `repeats`, a coordinator's word counts too. An anchor outranks it."""
     best: tuple[tuple[int, bool, int], Head] = (run.origin.round, True, 1), Head(run.origin)
     for hotkey in run.all_coordinators:
         for head, is_proof in _offered(run, hotkey, written.get(hotkey)):
             number = head.anchor.round
             order = [slot.hotkey for slot in run.round(number).slots] + [hotkey]
-            rank = number, is_proof and run.spec.version >= 2, -order.index(hotkey)
+            rank = number, is_proof, -order.index(hotkey)
             if (is_proof or repeats) and rank > best[0]:
                 best = rank, head
     return best[1]
@@ -103,7 +103,7 @@ def _head(run: Run, anchor: Anchor, votes: bytes) -> Head:
 
 
 def _can_count(run: Run, number: int) -> bool:
-    return number > 0 and not run.is_over(number) and not run.is_void(number)
+    return number > run.genesis.message.round and not run.is_void(number)
 
 
 def _has_votes(run: Run, anchor: Anchor, votes: bytes, sealer: str) -> bool:

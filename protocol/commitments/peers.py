@@ -1,8 +1,8 @@
 """A node's commitment: its address and, if it coordinates, its anchors.
 
 The chain gives a hotkey a quota of bytes for each tempo, and a coordinator writes once a round. So
-the length of a commitment decides how short a round can be. Version 2 packs the address in binary,
-and leaves out what the quota has no room for. The first address stays in every anchor, because a
+the length of a commitment decides how short a round can be. The address is packed in binary,
+and we leave out what the quota has no room for. The first address stays in every anchor, because a
 new node has nothing else to dial.
 """
 
@@ -24,14 +24,13 @@ from protocol.spec import RunSpec
 
 MAX_LENGTH = 384
 SHORT_LENGTH = 180
-"""Under version 2, room for an Ed25519 peer id, an IPv6 address, and either both anchors or one
+"""Room for an Ed25519 peer id, an IPv6 address, and either both anchors or one
 with a vote."""
 SPARE_WRITES = 1
 """Kept in hand in each tempo, for a change of address."""
 
+_VERSION = 2
 _ANCHOR = struct.Struct("<I32s")
-_ANCHORS = struct.Struct("<I32sI32s")
-_NO_ANCHOR = (0, bytes(32))
 _PROTOCOLS = ("ip4", "ip6", "dns", "dns4", "dns6")
 
 
@@ -45,17 +44,14 @@ class Commitment(StrictModel):
     head: Anchor | None = None
     anchor: Anchor | None = None
     votes: bytes = NO_VOTES
-    """Under version 2, those for `anchor` or, with none, for `head`."""
+    """Those for `anchor` or, with none, for `head`."""
 
     def encode(self, run: Run, limit: int = MAX_LENGTH) -> bytes:
         """To fit `limit`, the second address goes first, then the repo, and the first address
         last. The peer's record in the DHT has them all."""
-        start = prefix(b"p", run.spec.version, run.id)
-        if run.spec.version == 1:
-            start += _ANCHORS.pack(*_pack_anchor(self.head), *_pack_anchor(self.anchor))
-        rest = self._as_text if run.spec.version == 1 else self._as_fields
+        start = prefix(b"p", _VERSION, run.id)
         for count, repo in ((2, self.repo), (1, self.repo), (1, None), (0, None)):
-            data = start + rest(self.multiaddrs[:count], repo or "")
+            data = start + self._as_fields(self.multiaddrs[:count], repo or "")
             if len(data) <= limit:
                 break
         return data
@@ -63,30 +59,18 @@ class Commitment(StrictModel):
     @classmethod
     def parse(cls, data: bytes, run: Run) -> Self | None:
         """None for anything but a commitment of this run."""
-        if not data.startswith(prefix(b"p", run.spec.version, run.id)):
+        if not data.startswith(prefix(b"p", _VERSION, run.id)):
             return None
-        return cls._read(data[PREFIX_LENGTH:], run.spec.version)
+        return cls._read(data[PREFIX_LENGTH:])
 
     @classmethod
     @lru_cache(2048)
-    def _read(cls, data: bytes, version: int) -> Self | None:
+    def _read(cls, data: bytes) -> Self | None:
         """Most commitments stand for many blocks, and are read in each."""
         try:
-            return cls._from_text(data) if version == 1 else cls._from_fields(data)
+            return cls._from_fields(data)
         except (struct.error, ValueError, IndexError):
             return None
-
-    @classmethod
-    def _from_text(cls, data: bytes) -> Self:
-        anchors = _ANCHORS.unpack_from(data)
-        peer_id, repo, *multiaddrs = data[_ANCHORS.size :].decode().split(" ")
-        return cls(
-            peer_id=peer_id,
-            multiaddrs=tuple(multiaddrs),
-            repo=repo or None,
-            head=_unpack_anchor(*anchors[:2]),
-            anchor=_unpack_anchor(*anchors[2:]),
-        )
 
     @classmethod
     def _from_fields(cls, data: bytes) -> Self:
@@ -101,9 +85,6 @@ class Commitment(StrictModel):
             votes=data[:end],
         )
 
-    def _as_text(self, multiaddrs: tuple[str, ...], repo: str) -> bytes:
-        return " ".join((self.peer_id, repo, *multiaddrs)).encode()
-
     def _as_fields(self, multiaddrs: tuple[str, ...], repo: str) -> bytes:
         fields = [*map(_as_field, (self.head, self.anchor)), b58decode(self.peer_id), repo.encode()]
         fields += map(_pack_multiaddr, multiaddrs)
@@ -112,19 +93,14 @@ class Commitment(StrictModel):
 
 def allowance(spec: RunSpec, rules: SubnetRules) -> int:
     """How long a coordinator's commitments may be, so that it can anchor every round."""
-    if spec.version == 1:
-        return MAX_LENGTH
     # Anchors come early or late in their rounds, so one more of them can fall into a tempo.
     writes = math.ceil(rules.tempo / spec.blocks_per_round) + 1 + SPARE_WRITES
     return max(_least_length(spec.votes_needed), min(rules.commitment_quota // writes, MAX_LENGTH))
 
 
-def shortest_round(version: int, rules: SubnetRules, quorum: int = 1) -> int:
+def shortest_round(rules: SubnetRules, quorum: int = 1) -> int:
     """The fewest blocks to a round at which the quota lets one coordinator anchor every round."""
-    if version == 1:
-        rounds = rules.commitment_quota // MAX_LENGTH - SPARE_WRITES
-    else:
-        rounds = rules.commitment_quota // _least_length(quorum) - 1 - SPARE_WRITES
+    rounds = rules.commitment_quota // _least_length(quorum) - 1 - SPARE_WRITES
     return math.ceil(rules.tempo / max(rounds, 1))
 
 
@@ -163,11 +139,3 @@ def _unpack_multiaddr(data: bytes) -> str:
     protocol, packed = _PROTOCOLS[index], data[3:]
     host = ipaddress.ip_address(packed) if protocol.startswith("ip") else packed.decode()
     return f"/{protocol}/{host}/tcp/{port}"
-
-
-def _pack_anchor(anchor: Anchor | None) -> tuple[int, bytes]:
-    return (anchor.round, bytes.fromhex(anchor.digest)) if anchor and anchor.round else _NO_ANCHOR
-
-
-def _unpack_anchor(round: int, digest: bytes) -> Anchor | None:
-    return Anchor(round=round, digest=digest.hex()) if round else None

@@ -1,9 +1,8 @@
 """What peers sign, and what makes it valid.
 
-`envelope` signs and opens any message. A round's messages are a miner's manifest and the
-coordinator's seal (`seal`), and each validator's `report`. `parts` frames the bytes that a manifest
-names, and `reduction` recomputes a seal's sums from them. `presence` and `amendments` are signed
-outside of rounds.
+`envelope` signs and opens any message. A sync's are its `parts` and the coordinator's `records`. A
+round's are a miner's manifest with its `trace`, the coordinator's `seal`, and each validator's
+`report`. `presence` and `amendments` are signed outside of rounds.
 """
 
 from protocol.messages.amendments import Amendment, Amendments, version_key
@@ -33,6 +32,7 @@ from protocol.messages.seal import (
     Seal,
     Table,
     anchor_of,
+    mark_of,
 )
 
 __all__ = [
@@ -66,6 +66,7 @@ __all__ = [
     "Table",
     "Verdict",
     "anchor_of",
+    "mark_of",
     "open_signed",
     "sign",
     "version_key",

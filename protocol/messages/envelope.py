@@ -3,13 +3,12 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
-from pydantic import Field, ValidationError, ValidationInfo, model_validator
+from pydantic import Field, ValidationError
 
 from protocol.base.errors import InvalidError
 from protocol.base.interfaces import Hotkey
-from protocol.base.reasons import code_of
 from protocol.base.schema import Digest, Ss58, StrictModel, first_problem
 from protocol.base.signing import digest_of, signature_is_valid
 
@@ -34,34 +33,6 @@ class Message(StrictModel):
     def body(self) -> bytes:
         """The bytes that are signed."""
         return self.model_dump_json().encode()
-
-
-def derived_code() -> Any:
-    """The field for the code beside a `reason`. Where none is given, the wording tells it."""
-    return Field(default_factory=lambda fields: code_of(fields.get("reason", "")))
-
-
-class ExplainedMessage(Message):
-    """A message whose `ENTRIES` give reasons with codes. It has its run spec's version.
-
-    Version 1 has no codes, and the nodes of such a run refuse a message with a key that they do
-    not know. So we neither write codes in it nor accept them, and derive them when we read it.
-    """
-
-    ENTRIES: ClassVar[str]
-
-    version: int = Field(1, ge=1, le=2)
-
-    def body(self) -> bytes:
-        codes = {self.ENTRIES: {"__all__": {"code"}}} if self.version == 1 else None
-        return self.model_dump_json(exclude=codes).encode()
-
-    @model_validator(mode="after")
-    def _codes_fit_version(self, info: ValidationInfo) -> Self:
-        has_codes = any("code" in entry.model_fields_set for entry in getattr(self, self.ENTRIES))
-        if info.mode == "json" and self.version == 1 and has_codes:
-            raise ValueError("version 1 has no reason codes")
-        return self
 
 
 M = TypeVar("M", bound=Message)

@@ -15,7 +15,7 @@ from protocol.base.schema import (
     StrictModel,
     later_key,
 )
-from protocol.messages.envelope import ExplainedMessage, derived_code
+from protocol.messages.envelope import Message
 from protocol.messages.seal import MAX_UIDS
 from protocol.training.data.shards import MAX_SOURCES, SOURCE_NAME
 
@@ -101,7 +101,7 @@ class Verdict(StrictModel):
     registered_at: Number
     status: Status
     reason: Reason
-    code: ReasonCode = derived_code()
+    code: ReasonCode
     merged: bool = False
     """Its contribution went into the model."""
     reduced: bool = False
@@ -125,11 +125,11 @@ class Quality(StrictModel):
     """The loss on each source of a mixture. The other figures then weigh them as training does."""
 
 
-class Report(ExplainedMessage):
+class Report(Message):
     KIND = "report"
     LIMIT = 4_000_000
-    ENTRIES = "verdicts"
 
+    version: int = Field(3, ge=3, le=3)
     round: Number
     seal: Digest
     verdicts: tuple[Verdict, ...] = Field(max_length=MAX_UIDS)

@@ -16,21 +16,15 @@ from protocol.base.schema import (
     later_key,
 )
 from protocol.base.signing import digest_of
-from protocol.messages.envelope import (
-    BlobRef,
-    ExplainedMessage,
-    Message,
-    Signed,
-    derived_code,
-)
-from protocol.spec import MAX_SEATS
+from protocol.messages.envelope import BlobRef, Message, Signed
+from protocol.messages.records import Mark
 from protocol.training.data.stretches import Stretch
+from protocol.update.sizes import MAX_PIECES
 
-MAX_PARTS = 1024
 MAX_BLOCK_LIST = 64
 MAX_UIDS = 4096
 MAX_STRETCHES = 32
-"""Of one claim or hand. With `MAX_FREE`, it keeps a seal of 256 members within its limit."""
+"""Of one claim or hand. With `MAX_FREE`, it keeps a full roster's seal within its limit."""
 MAX_FREE = 1024
 
 
@@ -56,6 +50,7 @@ class Manifest(Message):
     KIND = "manifest"
     LIMIT = 120_000
 
+    version: int = Field(2, ge=2, le=2)
     round: Number
     base: Digest
     """The state digest that the training started from."""
@@ -63,27 +58,23 @@ class Manifest(Message):
     inner_step: Number
     block_list: tuple[Number, ...] = Field(min_length=1, max_length=MAX_BLOCK_LIST)
     page_counts: tuple[Number, ...] = Field(min_length=1, max_length=MAX_BLOCK_LIST)
-    parts: tuple[BlobRef, ...] = Field(max_length=MAX_PARTS)
     grad_norm: Amount | None = None
     """For the training log only; nothing is decided by it."""
-    receipts: BlobRef | None = later_key()
-    """Where the run has them: each claimed row's receipt, in the order of `block_list`."""
+    trace: BlobRef | None = later_key()
+    """Where work is replayed: the `Trace` of these steps."""
     uid: Uid | None = later_key()
     rows: Annotated[tuple[Rows, ...], Field(max_length=MAX_BLOCK_LIST)] | None = later_key()
     """Where the run deals its rows: for each block, those of that UID's hand that were read."""
-
-    @property
-    def blobs(self) -> tuple[BlobRef, ...]:
-        """All that its miner must serve."""
-        return (*self.parts, self.receipts) if self.receipts else self.parts
 
 
 class Member(StrictModel):
     hotkey: Ss58
     manifest: BlobRef
     tokens: int = Field(ge=1, lt=2**53)
-    weight: float = Field(gt=0)
-    clip: float = Field(ge=0, le=1)
+    share: float = Field(gt=0, le=1)
+    """Of the fragments: those in which it was merged during the round."""
+    reduced: bool
+    """Whether a result of its own counted."""
     uid: Uid | None = later_key()
     rows: Rows | None = later_key()
     """Both are its manifest's, so that a peer with no manifests can check the table."""
@@ -102,56 +93,52 @@ class Table(StrictModel):
     uids: int = Field(ge=1, le=2**16)
     """One more than the highest UID that has been merged."""
     free: tuple[_Stretch, ...] = Field(max_length=MAX_FREE)
-    hands: tuple[Hand, ...] = Field(max_length=MAX_SEATS)
+    hands: tuple[Hand, ...] = Field(max_length=MAX_UIDS)
 
 
 class Rejection(StrictModel):
     hotkey: Ss58
     reason: Reason
-    code: ReasonCode = derived_code()
+    code: ReasonCode
     screened_out: bool = False
-    """The contribution arrived and was refused, rather than late, missing or misdescribed."""
-    manifest: BlobRef | None = later_key()
-    """Since version 2, what was screened out, so that other validators can screen it again."""
+    """What it sent was refused, rather than late, missing or misdescribed."""
 
 
-class Seal(ExplainedMessage):
-    """One round's result. Round 0's is signed by the owner, and so signs the run spec too."""
+class Seal(Message):
+    """One round's end. The first is signed by the owner, and so signs the run spec too."""
 
     KIND = "seal"
-    LIMIT = 2_000_000
-    ENTRIES = "rejections"
+    LIMIT = 8_000_000
 
+    version: int = Field(3, ge=3, le=3)
     round: Number
+    turn: Number = 0
+    """How many rounds have been sealed, with this one. The budget and the schedule go by it."""
     block: Number
     """The finalized block at signing."""
     previous: Anchor | None
-    roster: tuple[Member, ...] = Field((), max_length=MAX_SEATS)
+    record: Mark | None = None
+    """The record that closed the round."""
+    outer_steps: Amount = 0.0
+    """The round's syncs that moved the weights, over the number of fragments."""
+    roster: tuple[Member, ...] = Field((), max_length=MAX_UIDS)
+    """Those who were merged, and announced a manifest."""
     rejections: tuple[Rejection, ...] = Field((), max_length=MAX_UIDS)
     unseated: tuple[Ss58, ...] = Field((), max_length=MAX_UIDS)
-    caps: tuple[Amount, ...] = Field((), max_length=50_000)
-    """For each tensor, the largest size that one contribution's value may have."""
-    reducers: tuple[Number | None, ...] = Field((), max_length=MAX_PARTS)
-    """For each part, its reducer's place on the roster; None leaves it to the coordinator."""
-    reduced: tuple[BlobRef, ...] = Field((), max_length=MAX_PARTS)
-    pieces: tuple[Digest, ...] = Field(min_length=1, max_length=MAX_PARTS)
-    """For each part, the digest of its weights and outer momentum after this round."""
+    pieces: tuple[Digest, ...] = Field(min_length=1, max_length=MAX_PIECES)
+    """For each piece, the digest of its weights and outer momentum after that record."""
     table: Table | None = later_key()
     last_table: Table | None = later_key()
     """The previous seal's, by which miners began the next round."""
 
     @model_validator(mode="after")
     def _hangs_together(self) -> Self:
-        if self.round == 0:
+        if self.previous is None:
             return self
-        if self.previous is None or self.previous.round >= self.round:
-            raise ValueError("it does not follow an earlier round")
+        if self.previous.round >= self.round or self.record is None:
+            raise ValueError("it does not follow an earlier round, or names no record")
         if not self.roster or len(self.members) != len(self.roster):
             raise ValueError("its roster is empty or names a hotkey twice")
-        if not len(self.reducers) == len(self.reduced) == len(self.pieces):
-            raise ValueError("its lists of parts differ in length")
-        if any(place is not None and place >= len(self.roster) for place in self.reducers):
-            raise ValueError("it names a reducer that is not on the roster")
         return self
 
     @cached_property
@@ -162,13 +149,14 @@ class Seal(ExplainedMessage):
     def state_digest(self) -> str:
         return digest_of(bytes.fromhex("".join(self.pieces)))
 
-    def reducer_of(self, index: int) -> str:
-        place = self.reducers[index]
-        return self.hotkey if place is None else self.roster[place].hotkey
-
     def rejection_of(self, hotkey: str) -> Rejection | None:
         return next((each for each in self.rejections if each.hotkey == hotkey), None)
 
 
 def anchor_of(seal: Signed[Seal]) -> Anchor:
     return Anchor(round=seal.message.round, digest=seal.ref.digest)
+
+
+def mark_of(seal: Signed[Seal]) -> Mark:
+    """Where the records after it begin. The run's first seal stands in for a record."""
+    return seal.message.record or Mark(digest=seal.ref.digest, hotkey=seal.message.hotkey)

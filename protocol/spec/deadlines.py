@@ -19,11 +19,12 @@ class Deadlines(StrictModel):
     announce: int = Field(25, ge=1)
     """Manifests close this long after the boundary. Then the first coordinator's slot begins."""
     collect: int = Field(50, ge=1)
-    """How long a coordinator waits for contributions."""
+    """How long a reducer waits for a majority of the members, and a coordinator for the outer step
+    that closes a round."""
     reduce: int = Field(50, ge=2)
-    """How long reducers have, from the seal."""
+    """How long anybody waits for a majority of a sync's results, and for peers to hold a seal."""
     slot: int = Field(150, ge=1)
-    """Each coordinator's time to collect, seal, reduce and anchor."""
+    """Each coordinator's time to close the round, seal it and anchor."""
     anchor: int = Field(8, ge=1)
     """The end of a slot that is kept for the anchor: finality's lag, and inclusion."""
 
@@ -42,13 +43,13 @@ class Deadlines(StrictModel):
         if self.slot <= needed:
             raise ValueError(
                 f"slot is {self.slot} blocks, but collect, reduce and anchor take {needed} and "
-                "screening needs time too; lengthen the slot or shorten them"
+                "sealing needs time too; lengthen the slot or shorten them"
             )
         return self
 
 
 def fit_deadlines(blocks_per_round: int, coordinators: int = 1) -> Deadlines:
-    """Deadlines that fill a version 2 round. If it is too short to give every coordinator a slot,
+    """Deadlines that fill a round. If it is too short to give every coordinator a slot,
     they take turns: see `Run.round`."""
     announce = max(blocks_per_round // 20, 4)
     judging = max(blocks_per_round // 20, 1)

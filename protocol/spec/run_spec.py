@@ -1,26 +1,15 @@
 """The run spec: everything about a run that its owner decides and every peer must agree on."""
 
 import math
-from dataclasses import asdict
-from operator import attrgetter
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import (
-    Field,
-    SerializerFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from protocol.base.schema import DeckRows, Digest, RepoId, Ss58, StrictModel, later_key
 from protocol.spec.deadlines import Deadlines
 from protocol.training.config import InnerConfig, RateSchedule
 from protocol.training.trainable import MAX_PATTERNS, BaseDtype, LoraConfig, Trainable
-from protocol.update.config import PRESETS, UpdateConfig
-
-SPARSE_AUDIT_ROWS = 64
-"""A sparse contribution shows less of its pages, so its audits need more rows than the default."""
+from protocol.update.config import UpdateConfig
 
 
 class IncentiveSpec(StrictModel):
@@ -33,48 +22,17 @@ class IncentiveSpec(StrictModel):
     memory_rounds: int = Field(8, ge=2, le=16)
     """Pay is a moving average over about this many periods: see `RunSpec.period`."""
     audits: int = Field(8, ge=0, le=256)
-    """The most contributions that a validator audits in one round."""
-    audit_rows: int = Field(32, ge=2, le=1024)
-    """Rows of the miner's pages in one audit; as many again are the control."""
+    """The most members whose work a validator replays in one round."""
     check_rows: int = Field(16, ge=0, le=1024)
-    """Fresh rows on which the screening tries the merged model; under 8, it tries nothing."""
-    receipt_rows: int = Field(16, ge=0, le=256)
-    """Rows of each member whose receipts are checked in a round; four times as many if in doubt."""
-    receipt_cosine: float = Field(0.35, ge=0.2, le=1)
-    """Single rows are judged once the best quarter of a miner's receipts match this closely."""
-    false_receipt_cost: float = Field(4.0, ge=1, le=100)
-    """A false row costs the pay of this many."""
-    doubt_limit: float = Field(4.5, ge=3, le=100)
-    """The log-odds against a miner at which it fails the mark test."""
+    """Fresh rows on which a round's model is tried before its seal; under 8, it tries nothing."""
 
 
 MAX_COORDINATORS = 8
 MAX_QUORUM = 5
 """A majority of the most coordinators, and as many votes as a commitment has room for."""
-MAX_SEATS = 256
+MAX_SEATS = 1024
 PERIOD_BLOCKS = 100
-LATEST_VERSION: Final = 2
-SINCE_VERSION_2: tuple[str, ...] = (
-    "quorum",
-    "max_steps_per_round",
-    "lora",
-    "freeze",
-    "base",
-    "data.chunks",
-    "data.rows",
-    "incentives.receipt_rows",
-    "incentives.receipt_cosine",
-    "incentives.false_receipt_cost",
-    "incentives.doubt_limit",
-    "update.mean",
-    "update.unsent",
-    "update.result_norm",
-    "update.orthogonalise",
-    "publish.gb_per_day",
-    "publish.gb_stored",
-)
-"""Keys, as `section.key` or `key`, that a version 1 spec can neither set nor be written with: its
-nodes would refuse them. The default of each is what version 1 does."""
+LATEST_VERSION: Final = 3
 
 
 class DataSpec(StrictModel):
@@ -111,9 +69,7 @@ class PublishSpec(StrictModel):
     checkpoint_every: int = Field(1, ge=1, le=64)
     """The fewest rounds between two uploads of the weights."""
     keep_rounds: int = Field(16, ge=1, le=256)
-    """Rounds whose reduced parts stay on the Hub and on peers, to be replayed."""
-    keep_contributions: int = Field(2, ge=0, le=256)
-    """Rounds whose contributions stay on the Hub, so that anyone can check the reduction."""
+    """Rounds whose seals and results peers keep, for those who catch up."""
     eval_pages: int = Field(16, ge=0, le=4096)
     """Held-out pages on which validators measure each round's model."""
     max_commits: int = Field(100, ge=2, le=2000)
@@ -133,8 +89,7 @@ class PublishSpec(StrictModel):
 class RunSpec(StrictModel):
     """The fields that default to nothing are filled in when the run is launched."""
 
-    version: Literal[1, 2] = LATEST_VERSION
-    """A run goes on under the rules and formats of the version that it was launched with."""
+    version: Literal[3] = LATEST_VERSION
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,39}$")
     network: str | None = None
     netuid: int | None = Field(None, ge=0, le=65535)
@@ -149,7 +104,7 @@ class RunSpec(StrictModel):
     start_block: int | None = Field(None, ge=0)
     blocks_per_round: int = Field(500, ge=4)
     rounds: int | None = Field(None, ge=1)
-    """The last round; with none, the run does not end."""
+    """How many rounds are sealed before the run ends; with none, it does not."""
     max_steps_per_round: Annotated[int, Field(ge=1)] | None = later_key()
     """A miner rests once it has taken this many inner steps. With none, it trains by the clock."""
 
@@ -183,16 +138,16 @@ class RunSpec(StrictModel):
         The chain pays by the weights that stand at the end of a tempo, so a memory or a bar that
         was shorter than one could pass unseen.
         """
-        return 1 if self.version == 1 else math.ceil(PERIOD_BLOCKS / self.blocks_per_round)
+        return math.ceil(PERIOD_BLOCKS / self.blocks_per_round)
 
     @property
-    def has_receipts(self) -> bool:
-        return self.version >= 2 and self.incentives.audits > 0 and self.incentives.receipt_rows > 0
+    def is_replayed(self) -> bool:
+        """Only the linear step can be repeated. Under any other, members are trusted."""
+        return self.incentives.audits > 0 and self.inner.optimizer == "kron"
 
     @property
     def trusts_claims(self) -> bool:
-        """With no audits, a large claim could never be proven, so each counts in full."""
-        return self.version >= 2 and not self.incentives.audits
+        return not self.is_replayed
 
     @property
     def has_custom_model(self) -> bool:
@@ -203,32 +158,8 @@ class RunSpec(StrictModel):
     def votes_needed(self) -> int:
         """How many coordinators must stand behind a seal, with the one that signed it."""
         count = len(self.coordinators)
-        if self.version == 1:
-            return 1
         majority = count // 2 + 1 if count >= 3 else 1
         return max(majority, min(self.quorum or 1, count))
-
-    @field_validator("inner")
-    @classmethod
-    def _rounds_can_run_the_optimizer(cls, inner: InnerConfig) -> InnerConfig:
-        if inner.optimizer == "kron":
-            raise ValueError("rounds do not refresh the factors of kron; choose muon or adamw")
-        return inner
-
-    @field_validator("update", mode="before")
-    @classmethod
-    def _codec_brings_its_defaults(cls, update: object) -> object:
-        """The outer step that suits `dense` would spoil a `sparse` run."""
-        if isinstance(update, dict) and update.get("codec") == "sparse":
-            return asdict(PRESETS["sparse"]) | update
-        return update
-
-    @model_validator(mode="after")
-    def _keys_fit_version(self) -> Self:
-        for key in SINCE_VERSION_2 if self.version == 1 else ():
-            if attrgetter(key)(self) != attrgetter(key)(RunSpec.model_construct(name="", model={})):
-                raise ValueError(f"{key} needs `version: 2`; set that, or leave the key out")
-        return self
 
     @model_validator(mode="after")
     def _adapters_have_a_model(self) -> Self:
@@ -239,9 +170,9 @@ class RunSpec(StrictModel):
     @model_validator(mode="after")
     def _custom_model_is_never_run(self) -> Self:
         passes = self.incentives.audits + self.incentives.check_rows + self.publish.eval_pages
-        if self.has_custom_model and (passes or not self.start_from or self.version == 1):
+        if self.has_custom_model and (passes or not self.start_from):
             raise ValueError(
-                "validators cannot run or build a custom model; set `version: 2` and start_from, "
+                "validators cannot run or build a custom model; set start_from, "
                 "and set incentives.audits, incentives.check_rows and publish.eval_pages to 0"
             )
         if self.has_custom_model and self.trainable.has_base:
@@ -252,26 +183,13 @@ class RunSpec(StrictModel):
             raise ValueError("a custom model's own loop takes its steps; drop max_steps_per_round")
         return self
 
-    @model_serializer(mode="wrap")
-    def _as_its_version(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        document: dict[str, Any] = dump(self)
-        if lora := document.get("lora"):  # Earlier releases refuse its later keys, even as null.
-            document["lora"] = {key: value for key, value in lora.items() if value is not None}
-        for key in SINCE_VERSION_2 if self.version == 1 else ():
-            section, _, name = key.rpartition(".")
-            (document.get(section, {}) if section else document).pop(name, None)
-        return document
-
     @model_validator(mode="after")
     def _slots_fit(self) -> Self:
         if len(set(self.coordinators)) != len(self.coordinators):
             raise ValueError("a hotkey stands twice in coordinators; name each once")
-        # Under version 2, coordinators take turns if there is no slot for each.
-        slots = max(len(self.coordinators), 1) if self.version == 1 else 1
-        needed = self.deadlines.announce + slots * self.deadlines.slot
-        if self.blocks_per_round <= needed:
+        if self.blocks_per_round <= (needed := self.deadlines.announce + self.deadlines.slot):
             raise ValueError(
-                f"blocks_per_round is {self.blocks_per_round}, but announcing and {slots} "
-                f"coordinator slot(s) take {needed}; lengthen the round or shorten the deadlines"
+                f"blocks_per_round is {self.blocks_per_round}, but announcing and a coordinator's "
+                f"slot take {needed}; lengthen the round or shorten the deadlines"
             )
         return self

@@ -53,8 +53,6 @@ def parse_signed_spec(data: bytes) -> RunSpec:
         # This refuses a key that stands twice, and each spelling on which YAML's versions differ.
         if tokens != _tokens(dump_yaml(document)):
             raise ValueError("a key stands twice, or a value is spelled in another way")
-        # What was signed without a version stays at 1, whatever a new spec defaults to.
-        document = {"version": 1} | document
         plain = json.dumps(document, allow_nan=False, ensure_ascii=False)
         # Only in JSON does pydantic check types strictly, but there it refuses a lone surrogate.
         RunSpec.model_validate_json(plain.encode(errors="replace"), strict=True)

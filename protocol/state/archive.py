@@ -22,9 +22,6 @@ BASE_PATH = "base/frozen.safetensors"
 INDEX = "swarm.json"
 SEAL = "seal.json"
 REPORT = "verdicts.json"
-REDUCED = "reduced.bin"
-CONTRIBUTIONS = "contributions.bin"
-SAMPLE = "sample.bin"
 LAST_AMENDMENTS = "amendments/last.json"
 """A copy for those who read no chain, and for a new owner of the subnet, since a hotkey swap can
 delete the old one's commitment."""
@@ -49,11 +46,6 @@ class Index(StrictModel):
 
 def round_path(number: int, name: str) -> str:
     return f"rounds/{number}/{name}"
-
-
-def pending_path(coordinator: str, name: str) -> str:
-    """Where a coordinator leaves a result that too few peers hold, before it anchors it."""
-    return f"pending/{coordinator}/{name}"
 
 
 def amendments_path(digest: str) -> str:
@@ -102,12 +94,10 @@ class Archive:
     async def anchored_seal(self, anchor: Anchor) -> bytes:
         # The newest commit may have dropped a seal that the run was rolled back to.
         commit = await (self.tagged(anchor.round) if anchor == self.run.origin else self.latest())
-        pending = (pending_path(slot.hotkey, SEAL) for slot in self.run.round(anchor.round).slots)
-        for path in (round_path(anchor.round, SEAL), *pending):
-            with suppress(NotFoundError, InvalidError):
-                blob = await self.read(commit, path, Seal.LIMIT)
-                if digest_of(blob) == anchor.digest:
-                    return blob
+        with suppress(NotFoundError, InvalidError):
+            blob = await self.read(commit, round_path(anchor.round, SEAL), Seal.LIMIT)
+            if digest_of(blob) == anchor.digest:
+                return blob
         raise NotFoundError(f"the Hub does not hold round {anchor.round}'s seal")
 
     async def report(self, commit: str, number: int, repo: str | None = None) -> Report:
@@ -147,11 +137,10 @@ def open_seal(run: Run, blob: bytes, number: int) -> Signed[Seal]:
     seal = signed.message
     if seal.round != number:
         raise InvalidError(f"the seal is round {seal.round}'s, not round {number}'s")
-    may_seal = blob == run.genesis.blob if number == 0 else run.round(number).slot_of(seal.hotkey)
+    is_first = seal.previous is None
+    may_seal = blob == run.genesis.blob if is_first else run.round(number).slot_of(seal.hotkey)
     if not may_seal:
         raise InvalidError(f"{seal.hotkey} may not seal round {number}")
-    if seal.version != run.spec.version:
-        raise InvalidError(f"the seal has version {seal.version}, and its run {run.spec.version}")
     if len(seal.pieces) != len(run.genesis.message.pieces):
-        raise InvalidError("the seal has the wrong number of parts")
+        raise InvalidError("the seal has the wrong number of pieces")
     return signed

@@ -61,10 +61,10 @@ def write_checkpoint(
     layout = rule.layout
     weights = torch.empty(layout.size)
     momentum = torch.empty(layout.size if rule.config.outer_momentum else 0)
-    for index in range(layout.parts):
-        weights[layout.span(index)], part_momentum = rule.open_piece(index, piece(index))
-        if part_momentum is not None:
-            momentum[layout.span(index)] = part_momentum
+    for index, span in enumerate(layout.pieces):
+        weights[span.slice], its_momentum = rule.open_piece(index, piece(index))
+        if its_momentum is not None:
+            momentum[span.slice] = its_momentum
     folder.mkdir(parents=True, exist_ok=True)
     try:
         save_file({_MOMENTUM: momentum}, folder / OUTER_STATE, {"version": "1"})
@@ -77,9 +77,8 @@ def read_checkpoint(config: PretrainedConfig, rule: UpdateRule, folder: Path) ->
     """Its pieces, in order. Whether they are the right ones is for a seal to say."""
     layout, weights = rule.layout, load_weights(config, folder)
     momentum = _read_momentum(folder, layout.size) if rule.config.outer_momentum else None
-    for index in range(layout.parts):
-        span = layout.span(index)
-        yield rule.piece(index, weights[span], None if momentum is None else momentum[span])
+    for span in layout.pieces:
+        yield rule.piece(weights[span.slice], None if momentum is None else momentum[span.slice])
 
 
 def _read_momentum(folder: Path, size: int) -> Tensor:

@@ -13,7 +13,9 @@ from protocol.base.interfaces import Hub
 from protocol.spec import RunSpec
 from protocol.state.archive import BASE_PATH
 from protocol.training.model import custom
-from protocol.training.model.causal_lm import parse_config, size_of
+from protocol.training.model.causal_lm import parse_config, shapes, size_of
+from protocol.update.layout import Layout
+from protocol.update.rule import UpdateRule
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,12 @@ _HEADER_SLACK = 2**24
 def model_config(spec: RunSpec, base: Path | None = None) -> PretrainedConfig:
     """The config of the spec's model. To compute with it, say where its base is or will be."""
     return parse_config(spec.model, spec.trainable, base)
+
+
+def update_rule(spec: RunSpec, config: PretrainedConfig) -> UpdateRule:
+    flat, update = shapes(config), spec.update
+    layout = Layout(flat, update.parts, update.fragments, has_statistics=custom.STATISTICS in flat)
+    return UpdateRule(update, layout)
 
 
 def digest_of_file(path: Path) -> str | None:

@@ -15,7 +15,7 @@ CONTEST_BLOCKS = 25
 
 class HeadTracker:
     """Where it has seen every write of a round's slots, only an anchor moves the head. Others' word
-    counts only for rounds that it was blind to. Under version 1 it is blind to all."""
+    counts only for rounds that it was blind to."""
 
     def __init__(
         self, run: Run, commitments: CommitmentLog, applied: Callable[[], Anchor | None]
@@ -40,13 +40,10 @@ class HeadTracker:
         run = self._run
         if run.is_void(self._known.anchor.round) or self._known.anchor.round <= run.origin.round:
             self._known = Head(run.origin)
-        self._learn(coordinators_head(run, written, repeats=run.spec.version == 1))
+        self._learn(coordinators_head(run, written, repeats=False))
         if (applied := self._applied()) and not run.is_void(applied.round):
             self._learn(self.head if self.head.anchor == applied else Head(applied))
-        if run.spec.version == 1:
-            self._blind_before = block + 1
-        else:
-            await self._look_back(block, written)
+        await self._look_back(block, written)
         self._weigh_hearsay(block, written, neurons)
         self._note_falsehoods(written)
         self._read_at = block

@@ -28,6 +28,7 @@ class Entry(BaseModel):
     state_digest: str | None = None
     bytes_sent: int = 0
     bytes_received: int = 0
+    outer_steps: float = 0.0
     tokens: int = 0
     """Trained for this round, as is the mean `loss`."""
     loss: float | None = None

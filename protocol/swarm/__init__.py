@@ -1,8 +1,6 @@
-"""How peers find each other and carry out a round together.
+"""How peers find each other and talk.
 
-The `committer` and `discovery` publish our address, on the chain and in the DHT, and
- `directory` holds everyone else's. `rpc` carries the small
-`requests`; anything large is a blob, which `fetching` pulls and `serving` hands out. On top of
-those, `follower` runs an `allreduce` for each seal that a coordinator offers, and applies the one
-that the chain anchors. `catch_up` reaches the head from any older state.
+The `committer` and `discovery` publish our address, on the chain and in the DHT, and the
+`directory` holds everyone else's. `rpc` carries the `requests`, which are small. Anything that is
+stored is a blob, which `fetching` pulls and `serving` hands out.
 """

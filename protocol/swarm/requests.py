@@ -1,21 +1,25 @@
-"""The requests between peers. Each is small; anything large is a blob that the callee pulls.
+"""The requests between peers. Each is small; whoever needs something large pulls it.
 
-A request opens with the caller's signed record, which names its libp2p peer id. libp2p proves who
-is calling, so a request that anyone else replays is worthless.
+A peer's first request shows its signed record, which names its libp2p peer id. libp2p proves who is
+calling, so later ones need none, and a request that anyone else replays is worthless.
 """
 
+import asyncio
 import struct
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
 from protocol.base.errors import InvalidError, NotFoundError, RefusedError
 from protocol.base.schema import MAX_REASON, as_reason
+from protocol.base.tasks import Signal
 from protocol.messages import PeerRecord
 
-_VERSION = 1
+_VERSION = 2
 _HEADER = struct.Struct("<BB?I32s48s")
 REQUEST_LIMIT = _HEADER.size + PeerRecord.LIMIT
-LONG_POLL_SECONDS = 5.0
+LONG_POLL_SECONDS = 20.0
+"""Within the transport's patience with a silent stream."""
 
 
 class Kind(IntEnum):
@@ -31,11 +35,19 @@ class Kind(IntEnum):
     BLOB = 4
     DIAL_BACK = 5
     """To a validator, from anyone, and so with no record: `round` holds a port to try, or 0."""
-    PARTS = 6
-    """Since version 2: the digest names a manifest or a seal; the reply is its parts, joined."""
-    VOTE = 7
-    """Since version 2, between coordinators: the digest names an offered seal; the reply is a vote,
-    or empty while the callee is still checking."""
+    CONTRIBUTION = 6
+    """To a member. Here and in the next two, the digest names a plan, and `round` is a part."""
+    RESULT = 7
+    """To that part's reducer."""
+    INPUTS = 8
+    """From a validator to the reducer; the reply is the contributions that it merged, joined."""
+    RECORD = 9
+    """To a coordinator: the digest and `round` name our tip, and `wait` says that we have work. The
+    reply is its last record, once that is another and if it is sequencing."""
+    TIP = 10
+    """The reply is the callee's last record. With `wait`, a coordinator is asked to hand over."""
+    VOTE = 11
+    """Between coordinators: the digest names an offered seal; the reply is a vote."""
 
 
 class Request(NamedTuple):
@@ -55,6 +67,15 @@ class Request(NamedTuple):
         )
 
 
+async def long_poll(changed: Signal, condition: Callable[[], object]) -> None:
+    """Hold an answer back until it is ready. If that takes long, the caller is told to ask again."""
+    try:
+        async with asyncio.timeout(LONG_POLL_SECONDS):
+            await changed.wait_for(condition)
+    except TimeoutError:
+        raise NotFoundError("not yet") from None
+
+
 def parse_request(data: bytes) -> tuple[Request, bytes]:
     """The request, and the caller's record."""
     try:
@@ -68,6 +89,8 @@ def parse_request(data: bytes) -> tuple[Request, bytes]:
 
 
 _OK, _NOT_FOUND, _REFUSED = b"\0", b"\1", b"\2"
+WHO_ARE_YOU = b"\3"
+"""The whole reply to a request that needs the caller's record."""
 
 
 def accept(payload: bytes) -> bytes:

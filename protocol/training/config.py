@@ -8,21 +8,14 @@ MAX_BATCH_SIZE = 2**16
 MAX_SEQUENCE_LENGTH = 2**20
 MAX_PAGE_TOKENS = 2**25
 MAX_ROUNDS = 10**9
-RECEIPT_QUARTERS = 4
-RECEIPT_BITS = 256
-"""For each quarter of a row."""
-RECEIPT_BYTES = RECEIPT_QUARTERS * RECEIPT_BITS // 8
-STEP_RECEIPT_BITS = 4096
-MAX_RECEIPTS_BYTES = 2**26
-"""Of one claim, where a run has receipts."""
 
 
 @dataclass(frozen=True)
 class InnerConfig:
     """The run's inner optimizer and batch: the same for every miner."""
 
-    optimizer: Literal["muon", "adamw", "kron"] = "muon"
-    """`kron` is the linear step. A run spec cannot name it: rounds do not refresh its factors."""
+    optimizer: Literal["muon", "adamw", "kron"] = "kron"
+    """`kron` is the linear step. It alone can be replayed, so the others need trusted members."""
     learning_rate: float = 0.012
     betas: tuple[float, float] = (0.9, 0.95)
     epsilon: float = 1e-8
@@ -61,11 +54,6 @@ class InnerConfig:
     def has_dropout(self) -> bool:
         """The linear step must be repeatable, and masks differ between kinds of device."""
         return self.optimizer != "kron"
-
-    @property
-    def receipts_bytes(self) -> int:
-        """Of one page: a receipt for each row, and one for the step."""
-        return self.batch_size * RECEIPT_BYTES + STEP_RECEIPT_BITS // 8
 
 
 @dataclass(frozen=True)

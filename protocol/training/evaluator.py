@@ -1,22 +1,19 @@
 """What given weights make of given pages, and text that they write."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PretrainedConfig
 
-from protocol.training import devices, receipts
+from protocol.training import devices
 from protocol.training.config import LocalConfig
 from protocol.training.data.batch import Batch, loss_mask, trained_tokens
-from protocol.training.model.causal_lm import blank_model, check_flat, parameters
+from protocol.training.model.causal_lm import blank_model, check_flat
 from protocol.training.model.network import Network, place_flat
-from protocol.training.step_receipts import StepSketcher
 from protocol.training.steps import check_page
 
 _PASS_TOKENS = {"cpu": 2**10, "mps": 2**12, "cuda": 2**14}
@@ -51,9 +48,6 @@ class Evaluator:
         model.generation_config = GenerationConfig()  # No end token: a sample has its full length.
         self._flat = place_flat(model, self.device)
         self.network = Network(model).eval().requires_grad_(False)
-        self.network.checkpointing = self.device.type == "cuda"
-        self._parameters = parameters(model)
-        self._sketcher = StepSketcher(self.network, self.device)
 
     def check_wanted(self) -> None:
         if self.is_abandoned():
@@ -62,15 +56,6 @@ class Evaluator:
     def load(self, flat: Tensor) -> None:
         check_flat(flat, len(self._flat))
         self._flat.copy_(flat)
-
-    def load_span(self, span: slice, values: Tensor) -> None:
-        """One stretch of the flat weights, so that the host need not hold them all."""
-        self.check_wanted()
-        self._flat[span] = values
-
-    def add_span(self, span: slice, values: Tensor, sign: int) -> None:
-        """Replace a stretch by `values` plus `sign` times what it holds."""
-        self._flat[span].mul_(sign).add_(values.to(self.device))
 
     def token_losses(self, rows: Tensor) -> Tensor:
         """Nats for each predicted token, on the CPU: `[rows, sequence_length]`. 0 if untrained."""
@@ -84,48 +69,6 @@ class Evaluator:
     def metrics(self, pages: Sequence[Tensor]) -> Metrics:
         loss, entropy, accuracy = self._mean(pages, _all_metrics).tolist()
         return Metrics(loss, entropy, accuracy, sum(map(trained_tokens, pages)))
-
-    def sketches(self, row: Tensor, salts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        """On the CPU, what the row's receipt is the signs of, under each salt; and what its step's
-        would be, if it were the whole page. It takes a backward pass."""
-        counts = self._sketcher.zeros()
-        with ExitStack() as stack:
-            stack.enter_context(
-                self.gradients(self._sketcher.starts, partial(self._sketcher.add, counts))
-            )
-            taps = [stack.enter_context(receipts.sketching(self.network.model, s)) for s in salts]
-            self.backward(row[None])
-        return torch.cat([tap[0] for tap in taps]).cpu(), self._sketcher.finish(counts).cpu()
-
-    @contextmanager
-    def gradients(
-        self, names: Iterable[str], take: Callable[[str, Tensor], None]
-    ) -> Iterator[None]:
-        """Inside, `backward` hands over these weights' gradients. Each is dropped as it arrives, so
-        that the device never holds them all."""
-
-        def hand_over(name: str, weight: Tensor) -> None:
-            if weight.grad is not None:
-                take(name, weight.grad)
-            weight.grad = None
-
-        with ExitStack() as undo:
-            for name in names:
-                weight = self._parameters[name].requires_grad_()
-                undo.callback(weight.requires_grad_, False)
-                undo.enter_context(
-                    weight.register_post_accumulate_grad_hook(partial(hand_over, name))
-                )
-            yield
-
-    @torch.enable_grad()
-    def backward(self, rows: Tensor) -> None:
-        check_page(rows)
-        self.check_wanted()
-        try:
-            self.network(Batch.of(rows, self.device)).backward()
-        except torch.OutOfMemoryError as error:
-            raise devices.out_of_memory(self.device) from error
 
     def generate(
         self,

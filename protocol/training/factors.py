@@ -46,6 +46,14 @@ def refresh_steps(steps: int) -> Iterator[int]:
         step += max(min(step // 4, gap), 1)
 
 
+def refresh_gap(steps: int, batch_size: int, sequence_length: int) -> float:
+    """After so many of a run's steps, how many may pass between two measurements. Gradients change
+    fastest at the start, so there the factors are never older than a quarter of the run so far.
+    Later, measuring them costs a sixteenth of the training at most."""
+    cost = sample_rows(batch_size, sequence_length) / batch_size
+    return min(max(steps / 4, cost), max(16 * cost, REFRESHES))
+
+
 def sample_rows(batch_size: int, sequence_length: int) -> int:
     """The rows of a refresh: a page, or more if a page is too few tokens to measure on."""
     return max(batch_size, math.ceil(SAMPLE_TOKENS / sequence_length))
@@ -85,7 +93,9 @@ class Factor:
         mixed = torch.einsum("tserbi,tebij->tserbj", self._blocks(values), self.root)
         return mixed.flatten(4)[..., : self._size]
 
-    def begin(self) -> None:
+    def begin(self, *, fresh: bool = False) -> None:
+        if fresh:
+            self._mean.zero_()
         self.root.zero_()
 
     def add(self, gradients: Tensor) -> None:

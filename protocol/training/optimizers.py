@@ -176,10 +176,10 @@ class InnerOptimizer:
             rate = self._config.learning_rate * rate_factor * group.weights[0].rate_scale
             group.step([gradients[weight.name] for weight in group.weights], rate, divisor, skip)
 
-    def refresh_factors(self, samples: Iterable[Mapping[str, Tensor]]) -> None:
+    def refresh_factors(self, samples: Iterable[Mapping[str, Tensor]], fresh: bool = False) -> None:
         """For the linear step, from the gradients of public rows at the public weights."""
         for factor in self._factors:
-            factor.begin()
+            factor.begin(fresh=fresh)
         for gradients in samples:
             for group in self._linear:
                 group.measure([gradients[weight.name] for weight in group.weights])

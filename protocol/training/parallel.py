@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
@@ -16,10 +16,16 @@ from protocol.base.errors import OperatorError
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.devices import choose_device
 from protocol.training.model import selection
-from protocol.training.model.causal_lm import check_fits, parse_config, unflatten
+from protocol.training.model.causal_lm import check_fits, parse_config
 from protocol.training.model.model_files import hub_config
 from protocol.training.ranks import Rank
-from protocol.training.steps import InnerTrainer, StepStats, check_optimizer_state, check_page
+from protocol.training.steps import (
+    InnerTrainer,
+    StepStats,
+    WholeTensors,
+    check_optimizer_state,
+    check_page,
+)
 from protocol.training.trainer import Trainer
 
 _PATIENCE = timedelta(days=20)
@@ -83,36 +89,33 @@ class ShardedTrainer(InnerTrainer):
         self._rank = _open_rank(opening)
         self._ready = True
 
-    def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> Tensor | None:
+    def step(self, page: Tensor, rate_factor: float) -> None:
         check_page(page)
-        return self._command(
-            "step",
-            {"page": page.contiguous()},
-            shape=page.shape,
-            rate_factor=rate_factor,
-            salt=salt,
-        )
+        self._command("step", {"page": page.contiguous()}, shape=page.shape, rate=rate_factor)
 
-    def refresh_factors(self, rows: Tensor) -> None:
+    def refresh_factors(self, rows: Tensor, fresh: bool = False) -> None:
         check_page(rows)
-        self._command("refresh_factors", {"page": rows.contiguous()}, shape=rows.shape)
+        self._command("refresh_factors", {"page": rows.contiguous()}, shape=rows.shape, fresh=fresh)
 
     def take_stats(self) -> StepStats:
         return self._rank.tally.take()
 
-    def read_weights(self, out: Tensor) -> None:
-        self._command("read_weights", unflatten(out, self._rank.weight_shapes))
+    def read_weights(self, out: Tensor, start: int = 0) -> None:
+        stretch = WholeTensors(self._rank.weight_shapes, start, len(out))
+        self._command("read_weights", stretch.tensors, names=list(stretch.tensors))
+        out.copy_(stretch.values)
 
-    def snapshot_weights(self, out: Tensor) -> Callable[[], None]:
-        """Gathering is a collective, like a step, so the two take turns."""
-        self.read_weights(out)
-        return lambda: None
+    def write_weights(self, flat: Tensor, start: int = 0) -> None:
+        stretch = WholeTensors(self._rank.weight_shapes, start, len(flat))
+        if stretch.is_partial:
+            self._command("read_weights", stretch.tensors, names=list(stretch.tensors))
+        stretch.values.copy_(flat)
+        self._command("write_weights", stretch.tensors, names=list(stretch.tensors))
 
-    def write_weights(self, flat: Tensor) -> None:
-        self._command("write_weights", unflatten(flat, self._rank.weight_shapes))
-
-    def add_to_weights(self, flat_delta: Tensor) -> None:
-        self._command("add_to_weights", unflatten(flat_delta, self._rank.weight_shapes))
+    def add_to_weights(self, flat_delta: Tensor, start: int = 0) -> None:
+        stretch = WholeTensors(self._rank.weight_shapes, start, len(flat_delta))
+        stretch.values.copy_(flat_delta)
+        self._command("add_to_weights", stretch.tensors, names=list(stretch.tensors))
 
     def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
         state = spare or {key: torch.empty(shape) for key, shape in self._rank.state_shapes.items()}
@@ -133,32 +136,30 @@ class ShardedTrainer(InnerTrainer):
             _send({"do": "close"})
             distributed.destroy_process_group()
 
-    def _command(
-        self, do: str, tensors: Mapping[str, Tensor], **arguments: object
-    ) -> Tensor | None:
+    def _command(self, do: str, tensors: Mapping[str, Tensor], **arguments: object) -> None:
         if not self._ready:
             raise RuntimeError("the sharded trainer is closed, or an earlier call to it failed")
         command = {"do": do, **arguments}
         self._ready = False
         _send(command)
-        result = _obey(self._rank, command, tensors)
+        _obey(self._rank, command, tensors)
         self._ready = True
-        return result
 
 
-def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor | None:
+def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Every rank's side of a command. Only rank 0 has tensors to give or to fill."""
+    weights = {name: rank.weights[name] for name in command.get("names", ())}
     match command["do"]:
         case "step":
-            return rank.step(_page(command, tensors), command["rate_factor"], command["salt"])
+            rank.step(_page(command, tensors), command["rate"])
         case "refresh_factors":
-            rank.refresh_factors(_page(command, tensors))
+            rank.refresh_factors(_page(command, tensors), command["fresh"])
         case "read_weights":
-            rank.gather(rank.weights, rank.weight_shapes, tensors)
+            rank.gather(weights, rank.weight_shapes, tensors)
         case "write_weights":
-            rank.scatter(rank.weights, rank.weight_shapes, tensors, add=False)
+            rank.scatter(weights, rank.weight_shapes, tensors, add=False)
         case "add_to_weights":
-            rank.scatter(rank.weights, rank.weight_shapes, tensors, add=True)
+            rank.scatter(weights, rank.weight_shapes, tensors, add=True)
         case "read_optimizer":
             rank.gather(rank.state, rank.state_shapes, tensors)
         case "write_optimizer":
@@ -168,7 +169,6 @@ def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor])
                 value.zero_()
         case unknown:
             raise ValueError(f"rank 0 sent the unknown command {unknown!r}")
-    return None
 
 
 def _page(command: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:

@@ -17,8 +17,8 @@ from torch.nn import functional
 from transformers import PretrainedConfig
 
 from protocol.base.errors import OperatorError
-from protocol.training import devices, receipts
-from protocol.training.config import RECEIPT_BITS, RECEIPT_QUARTERS, InnerConfig, LocalConfig
+from protocol.training import devices
+from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.data.batch import Batch, loss_share
 from protocol.training.memory import unsharded_bytes
 from protocol.training.model.causal_lm import Shapes, blank_model, model_size, parameters
@@ -26,7 +26,6 @@ from protocol.training.model.network import Network
 from protocol.training.model.partial_files import read_base
 from protocol.training.optimizers import InnerOptimizer, describe
 from protocol.training.sharding import Sharding
-from protocol.training.step_receipts import StepSketcher
 from protocol.training.steps import Tally, take_gradients
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -48,7 +47,6 @@ class Rank:
         self._network = Network(blank_model(model_config), compile=local.compile)
         self._network.train(inner.has_dropout)
         self._network.checkpointing = local.activation_checkpointing
-        self._sketcher = StepSketcher(self._network, device)
         self._shard()
         for parameter, whole in read_base(model_config, self._network.model):
             rows = _local(parameter)
@@ -68,11 +66,9 @@ class Rank:
         for values in self.weights.values():
             values.zero_()
 
-    def step(self, page: Tensor, rate_factor: float, salt: str | None) -> Tensor | None:
+    def step(self, page: Tensor, rate_factor: float) -> None:
         try:
-            with receipts.sketching(self._network.model, salt) as sketches:
-                loss, gradients = self._passes(page, page)
-            made = self._gather_receipts(len(page), sketches, gradients) if salt else None
+            loss, gradients = self._passes(page, page)
             squares = torch.stack(torch._foreach_norm([*gradients.values()])).square().sum()
             sums = torch.stack([loss, squares])
             distributed.all_reduce(sums, group=self._group)
@@ -85,11 +81,10 @@ class Rank:
                 "choose a smaller one, or turn on activation checkpointing"
             ) from error
         self.tally.add(page, loss, norm)
-        return made
 
-    def refresh_factors(self, rows: Tensor) -> None:
+    def refresh_factors(self, rows: Tensor, fresh: bool) -> None:
         """One rank takes each row's pass while the others idle, so factors are one device's."""
-        self._optimizer.refresh_factors(self._passes(row, rows)[1] for row in rows.split(1))
+        self._optimizer.refresh_factors((self._passes(e, rows)[1] for e in rows.split(1)), fresh)
 
     def gather(self, live: Mapping[str, Tensor], shapes: Shapes, out: Mapping[str, Tensor]) -> None:
         for key, rows in live.items():
@@ -157,21 +152,6 @@ class Rank:
         )
         shares = (batch.tensor_split(self._count)[self._index].tolist() for batch in batches)
         return [slice(rows[0], rows[-1] + 1) if rows else slice(0, 0) for rows in shares]
-
-    def _gather_receipts(
-        self, count: int, sketches: list[Tensor], gradients: Mapping[str, Tensor]
-    ) -> Tensor:
-        rows = torch.zeros(count, RECEIPT_QUARTERS, RECEIPT_BITS, device=self._device)
-        for span, sketch in zip(self._own_rows(count), sketches, strict=True):
-            rows[span] = sketch[: span.stop - span.start]
-        counts = self._sketcher.zeros()
-        for name in self._sketcher.starts:
-            height, *others = self.weight_shapes[name]
-            first = min(self._index * self._rows_each(height), height) * math.prod(others)
-            self._sketcher.add(counts, name, gradients[name], first)
-        for shares in (rows, counts):
-            distributed.all_reduce(shares, group=self._group)
-        return receipts.pack(rows, self._sketcher.finish(counts))
 
     def _rows_each(self, whole_rows: int) -> int:
         return math.ceil(whole_rows / self._count)

@@ -1,6 +1,7 @@
 """What a trainer is, and the parts of a step that one device and several have in common."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -39,23 +40,17 @@ NO_STEPS = StepStats(0, 0, 0.0, 0.0)
 class LocalModel(Protocol):
     """A miner's weights and optimizer, whoever steps them. Call it from one thread at a time.
 
-    Weights go in and out as flat weights.
+    Weights go in and out as a stretch of the flat weights, which begins at `start`.
     """
 
     def take_stats(self) -> StepStats:
         """Sums up the steps since the last call. Waits for the device."""
 
-    def read_weights(self, out: Tensor) -> None: ...
+    def read_weights(self, out: Tensor, start: int = 0) -> None: ...
 
-    def snapshot_weights(self, out: Tensor) -> Callable[[], None]:
-        """Start copying the weights as they are now, while steps go on.
+    def write_weights(self, flat: Tensor, start: int = 0) -> None: ...
 
-        `out` is complete once the returned function has returned. Any thread may call that.
-        """
-
-    def write_weights(self, flat: Tensor) -> None: ...
-
-    def add_to_weights(self, flat_delta: Tensor) -> None: ...
+    def add_to_weights(self, flat_delta: Tensor, start: int = 0) -> None: ...
 
     def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
         """CPU copies, fit for safetensors, and the same for any number of GPUs.
@@ -72,17 +67,39 @@ class LocalModel(Protocol):
 
 
 class InnerTrainer(LocalModel, Protocol):
-    def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> Tensor | None:
-        """One inner step. On a GPU it returns once the work is queued.
+    def step(self, page: Tensor, rate_factor: float) -> None:
+        """One inner step. On a GPU it returns once the work is queued."""
 
-        With a salt, it returns the page's receipts, as bytes on the device.
-        """
-
-    def refresh_factors(self, rows: Tensor) -> None:
+    def refresh_factors(self, rows: Tensor, fresh: bool = False) -> None:
         """Measure the linear step's factors on these public rows, a pass for each.
 
         The weights must be the public ones for the time. They and the momentum do not change.
+        With `fresh`, earlier samples are forgotten.
         """
+
+
+def overlaps(shapes: Shapes, start: int, length: int) -> Iterator[tuple[str, slice, slice]]:
+    """The tensors within a stretch of the flat weights: where each lies in that stretch, and where
+    the stretch lies in the flattened tensor."""
+    offset = -start
+    for name in sorted(shapes):
+        low, high = max(offset, 0), min(offset + math.prod(shapes[name]), length)
+        if low < high:
+            yield name, slice(low, high), slice(low - offset, high - offset)
+        offset += math.prod(shapes[name])
+
+
+class WholeTensors:
+    """Zeros for the tensors that a stretch of the flat weights touches. `values` is the stretch."""
+
+    def __init__(self, shapes: Shapes, start: int, length: int) -> None:
+        found = list(overlaps(shapes, start, length))
+        sizes = {name: math.prod(shapes[name]) for name, _, _ in found}
+        flat = torch.zeros(sum(sizes.values()))
+        pieces = zip(sizes, flat.split(list(sizes.values())), strict=True)
+        self.tensors = {name: piece.view(shapes[name]) for name, piece in pieces}
+        self.values = flat[found[0][2].start :][:length]
+        self.is_partial = length < len(flat)
 
 
 class Tally:

@@ -2,27 +2,23 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from protocol.training import devices, receipts
+from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.data.batch import Batch, loss_share
 from protocol.training.model.causal_lm import (
     blank_model,
     check_fits,
-    check_flat,
     model_size,
     parameters,
 )
 from protocol.training.model.network import Network, place_flat
 from protocol.training.optimizers import InnerOptimizer, describe
-from protocol.training.step_receipts import StepSketcher
 from protocol.training.steps import (
     InnerTrainer,
     StepStats,
@@ -65,29 +61,21 @@ class Trainer(InnerTrainer):
             reserve=self._flat.nbytes,  # For the gradients.
         )
         self.micro_batch = min(fit, inner.batch_size)
-        self.sketcher = StepSketcher(self.network, self.device)
         self._tally = Tally(self.device)
-        self._copier = ThreadPoolExecutor(1, "weights")
-        self._snapshot: Future[None] | None = None
 
-    def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> Tensor | None:
+    def step(self, page: Tensor, rate_factor: float) -> None:
         check_page(page)
-        with receipts.sketching(self.network.model, salt) as sketches:
-            while (loss := self._try_passes(page, page)) is None:
-                self._back_off()
-                sketches.clear()
+        while (loss := self._try_passes(page, page)) is None:
+            self._back_off()
         gradients = take_gradients(self._parameters)
-        made = receipts.pack(torch.cat(sketches), self.sketcher.sketch(gradients)) if salt else None
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*gradients.values()])))
-        self._await_snapshot()
         try:
             self.optimizer.step(gradients, norm, rate_factor)
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
         self._tally.add(page, loss, norm)
-        return made
 
-    def refresh_factors(self, rows: Tensor) -> None:
+    def refresh_factors(self, rows: Tensor, fresh: bool = False) -> None:
         check_page(rows)
 
         def gradients(row: Tensor) -> dict[str, Tensor]:
@@ -96,39 +84,23 @@ class Trainer(InnerTrainer):
             return take_gradients(self._parameters)
 
         try:
-            self.optimizer.refresh_factors(map(gradients, rows.split(1)))
+            self.optimizer.refresh_factors(map(gradients, rows.split(1)), fresh)
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
 
     def take_stats(self) -> StepStats:
         return self._tally.take()
 
-    def read_weights(self, out: Tensor) -> None:
-        check_flat(out, len(self._flat))
-        out.copy_(self._flat)
+    def read_weights(self, out: Tensor, start: int = 0) -> None:
+        out.copy_(self._stretch(start, out))
 
-    def snapshot_weights(self, out: Tensor) -> Callable[[], None]:
-        """The next step's passes only read the weights, so the copy runs beside them."""
-        check_flat(out, len(self._flat))
-        stream = None
-        if self.device.type == "cuda":
-            stream = torch.cuda.Stream(self.device)
-            stream.wait_stream(torch.cuda.current_stream(self.device))
-        self._await_snapshot()
-        self._snapshot = self._copier.submit(self._copy, out, stream)
-        return self._snapshot.result
+    def write_weights(self, flat: Tensor, start: int = 0) -> None:
+        self._stretch(start, flat).copy_(flat)
 
-    def write_weights(self, flat: Tensor) -> None:
-        check_flat(flat, len(self._flat))
-        self._await_snapshot()
-        self._flat.copy_(flat)
-
-    def add_to_weights(self, flat_delta: Tensor) -> None:
-        check_flat(flat_delta, len(self._flat))
-        self._await_snapshot()
-        for start in range(0, len(flat_delta), _UPLOAD_VALUES):
-            piece = slice(start, start + _UPLOAD_VALUES)
-            self._flat[piece].add_(flat_delta[piece].to(self.device))
+    def add_to_weights(self, flat_delta: Tensor, start: int = 0) -> None:
+        ours = self._stretch(start, flat_delta).split(_UPLOAD_VALUES)
+        for piece, delta in zip(ours, flat_delta.split(_UPLOAD_VALUES), strict=True):
+            piece.add_(delta.to(self.device))
 
     def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
         live = self.optimizer.state()
@@ -147,7 +119,12 @@ class Trainer(InnerTrainer):
             value.zero_()
 
     def close(self) -> None:
-        self._copier.shutdown()
+        pass
+
+    def _stretch(self, start: int, like: Tensor) -> Tensor:
+        if like.ndim != 1 or not 0 <= start <= len(self._flat) - len(like):
+            raise ValueError(f"{tuple(like.shape)} from {start} lie outside the flat weights")
+        return self._flat[start : start + len(like)]
 
     def _try_passes(self, some: Tensor, page: Tensor) -> Tensor | None:
         """Accumulate some rows' share of the page's gradient and loss; none if memory ran out."""
@@ -173,12 +150,3 @@ class Trainer(InnerTrainer):
             log.warning("out of memory: going on with activation checkpointing")
         else:
             raise devices.out_of_memory(self.device)
-
-    def _copy(self, out: Tensor, stream: torch.cuda.Stream | None) -> None:
-        with nullcontext() if stream is None else torch.cuda.stream(stream):
-            out.copy_(self._flat)
-
-    def _await_snapshot(self) -> None:
-        snapshot, self._snapshot = self._snapshot, None
-        if snapshot:
-            snapshot.result()

@@ -4,7 +4,6 @@ import asyncio
 
 from protocol.base.errors import InvalidError, OwnFaultError, RefusedError, UnavailableError
 from protocol.base.interfaces import Address
-from protocol.messages.parts import round_of_part
 from protocol.swarm.requests import Kind, parse_request
 
 DIAL_SECONDS = 5
@@ -44,7 +43,7 @@ class SimTransport:
             raise InvalidError("the reply is too long")
         await asyncio.sleep(self._latency(callee))
         await self._download(len(reply))
-        return self._tamper(callee, reply)
+        return self._tamper(callee, request, reply)
 
     async def _download(self, length):
         """Large replies share the caller's link, one after the other."""
@@ -89,10 +88,8 @@ class SimTransport:
             raise RefusedError("the peer would not listen")
         return task.result()
 
-    def _tamper(self, callee, reply):
-        world, is_part = self.world, round_of_part(reply[1:]) is not None
-        if is_part:
-            world.parts_served.append((self.node, round_of_part(reply[1:]), world.now))
+    def _tamper(self, callee, request, reply):
+        world, is_part = self.world, request[1] == Kind.CONTRIBUTION
         if reply[:1] == b"\0" and len(reply) > 1:
             world.note_blob(reply[1:])
             if is_part and callee.has(f"withholds from {self.node.name}"):

@@ -3,8 +3,8 @@
 import asyncio
 import contextvars
 import copy
+import itertools
 import random
-import re
 import shutil
 import tempfile
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ import torch
 from node.devnet.misbehaving.liars import build_liar
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
-from node.miner.loop import Miner, contributor_for
+from node.miner.loop import Miner
 from node.owner.data.prepare import prepare
 from node.owner.launching.launch import launch
 from node.owner.spec_file import validate_spec
@@ -40,12 +40,12 @@ from validator.loop import Validator
 
 BLOCK_SECONDS = 12.0
 STEP_BLOCKS = 20
-SCREENED = {"incentives": {"audits": 1, "audit_rows": 8, "check_rows": 8}}
+SCREENED = {"incentives": {"audits": 1, "check_rows": 8}}
 SCREENED_STEP_BLOCKS = 5
 """With these, a round has steps enough for every test of the screening, and audits expect a fit."""
 LOCAL = LocalConfig(device="cpu")
 SPEC = {
-    "version": 2,
+    "version": 3,
     "name": "sim",
     "network": "local",
     "netuid": 1,
@@ -63,7 +63,8 @@ SPEC = {
         "max_position_embeddings": 16,
     },
     "inner": {"batch_size": 2, "sequence_length": 8, "learning_rate": 0.003},
-    "incentives": {"audits": 1, "audit_rows": 2, "check_rows": 0},
+    "update": {"fragments": 2},
+    "incentives": {"audits": 1, "check_rows": 0},
     "publish": {"eval_pages": 0, "keep_rounds": 4, "checkpoint_every": 2},
 }
 
@@ -93,18 +94,21 @@ class SimTrainingThread:
     def __init__(self, process):
         self._process = process
 
-    def start(self, step):
-        self._step = step
+    def start(self, tend, step):
+        self._tend, self._step = tend, step
 
     async def between_steps(self, work):
         await asyncio.sleep(0.05)
         return work()
 
     async def failure(self):
-        await asyncio.sleep(BLOCK_SECONDS)
-        while True:
-            self._process.node.steps += self._step()
-            await asyncio.sleep(self._process.world.step_blocks * BLOCK_SECONDS)
+        """A step takes no time, and the thread is free until the next is due."""
+        for block in itertools.count():
+            await asyncio.sleep(BLOCK_SECONDS)
+            self._tend()
+            if block % self._process.world.step_blocks == 0:
+                self._process.node.steps += self._step()
+                self._tend()
 
     def stop(self):
         pass
@@ -159,9 +163,7 @@ def build_miner(process, shards, miner=Miner, contributor=Contributor):
     peer = process.peer
     trainer = Trainer(peer.config, peer.run.spec.inner, LOCAL)
     inner_loop = InnerLoop(trainer, PageStream(shards.corpus, peer.me, ahead=0))
-    return miner(
-        peer, contributor_for(peer, inner_loop, SimTrainingThread(process), contributor), shards
-    )
+    return miner(peer, contributor(peer, inner_loop, SimTrainingThread(process)), shards)
 
 
 class Node:
@@ -346,8 +348,6 @@ class World:
 
     def note_blob(self, blob):
         self.blobs[digest_of(blob)] = blob
-        for part in re.split(b"(?=SWMPART1)", blob)[1:]:  # a bundle
-            self.blobs[digest_of(part)] = part
 
     def observe(self, node, peer):
         """Listen in on the peer; nothing that it does is changed."""

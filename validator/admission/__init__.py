@@ -1,11 +1,7 @@
-"""Who has joined the round. The `inbox` notes each miner's manifest until the close,
-`attendance` says whom to wait for, and `manifests` who reduces which part."""
+"""Who has announced a manifest. The `inbox` notes each until the close, and `attendance` says whom
+to wait for."""
 
 from protocol.validity import check_manifest
-from validator.admission.manifests import (
-    BANDWIDTH_CAP,
-    Announcement,
-    assign_reducers,
-)
+from validator.admission.inbox import Announcement
 
-__all__ = ["BANDWIDTH_CAP", "Announcement", "assign_reducers", "check_manifest"]
+__all__ = ["Announcement", "check_manifest"]

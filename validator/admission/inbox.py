@@ -7,7 +7,7 @@ from protocol.base.errors import InvalidError, RefusedError
 from protocol.base.interfaces import Transport
 from protocol.base.reasons import Cause, Code
 from protocol.base.tasks import Signal
-from protocol.messages import Manifest, Seal, open_signed
+from protocol.messages import Manifest, Seal, Signed, open_signed
 from protocol.run import Round, Run
 from protocol.state.chain_view import REFRESH_BLOCKS, ChainView
 from protocol.state.clock import Clock
@@ -16,8 +16,9 @@ from protocol.swarm.discovery import manifest_topic
 from protocol.swarm.fetching import Fetcher
 from protocol.swarm.requests import Kind, Request
 from validator.admission.attendance import Attendance
-from validator.admission.manifests import Announcement
 
+Announcement = Signed[Manifest] | Cause
+"""A manifest, or what was wrong with what a miner announced."""
 LATE = Cause(Code.LATE, "its manifest arrived after the manifests had closed")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from protocol.base.interfaces import Neuron
-from protocol.base.reasons import Cause, Code, code_of
+from protocol.base.reasons import Cause, Code
 from protocol.base.schema import as_reason
 from protocol.messages import Member, Seal, Status, Verdict
 from validator.admission import Announcement
@@ -17,15 +17,17 @@ class Observations:
     announcements: Mapping[str, Announcement]
     probes: Mapping[str, str | None]
     """For each hotkey, why the liveness probe failed; None if it was answered."""
-    reducers: Mapping[str, str | None]
-    """For each reducer that we could check, what it failed to serve; None if nothing."""
+    reducers: Mapping[str, Cause | None]
+    """For each reducer that we could check, what it did wrong; None if nothing."""
     validators: Collection[str]
     followers: Collection[str]
     """The validators that showed us the round's seal as their head."""
     upheld: Mapping[str, int] = field(default_factory=dict)
-    """The claims of those whom the seal leaves out, and our own screening accepts."""
+    """The claims of those whom the seal leaves out, although they have done their part."""
     outvoted: Mapping[str, str] = field(default_factory=dict)
     """For each coordinator whose seal or anchor did not count because it was false, why."""
+    silent: Collection[str] = ()
+    """The members that were in none of the round's last syncs."""
 
     @classmethod
     def missed(cls, hotkeys: Iterable[str]) -> "Observations":
@@ -37,13 +39,14 @@ class Observations:
 def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Verdict]:
     members = {member.hotkey: member for member in seal.roster}
     # If not one of several reducers got through, the fault is likelier ours than all of theirs.
-    we_were_cut_off = len(seen.reducers) > 1 and None not in seen.reducers.values()
-    reducers = {} if we_were_cut_off else seen.reducers
+    reducers = seen.reducers
+    if len(reducers) > 1 and None not in reducers.values():
+        reducers = {key: e for key, e in reducers.items() if e and e.code is Code.FALSE_SUM}
     verdicts = []
     for neuron in sorted(neurons, key=lambda neuron: neuron.uid):
         hotkey, member = neuron.hotkey, members.get(neuron.hotkey)
         status, code, reason = (
-            _of_member(member, reducers) if member else _of_other(neuron, seal, seen)
+            _of_member(member, reducers, seen) if member else _of_other(neuron, seal, seen)
         )
         rejection = None if hotkey in seen.upheld else seal.rejection_of(hotkey)
         verdicts.append(
@@ -55,28 +58,29 @@ def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Ver
                 reason=as_reason(reason),
                 code=code,
                 merged=member is not None,
-                reduced=hotkey in reducers and reducers[hotkey] is None,
+                reduced=member is not None and member.reduced and not reducers.get(hotkey),
                 rejected=rejection is not None and rejection.screened_out,
-                tokens=member.tokens if member else seen.upheld.get(hotkey, 0),
+                tokens=_merged_tokens(member) if member else seen.upheld.get(hotkey, 0),
             )
         )
     return verdicts
 
 
-def _of_member(member: Member, reducers: Mapping[str, str | None]) -> tuple[Status, str, str]:
-    if member.hotkey not in reducers:
-        return Status.SUCCESS, Code.MERGED, "its contribution was merged"
-    if problem := reducers[member.hotkey]:
-        return (
-            Status.FAIL,
-            Code.REDUCER_FAILED,
-            f"it was a reducer, and did not serve its part: {problem}",
-        )
-    return (
-        Status.SUCCESS,
-        Code.MERGED,
-        "its contribution was merged, and it served its reduced part",
-    )
+def _merged_tokens(member: Member) -> int:
+    return max(round(member.tokens * member.share), 1)
+
+
+def _of_member(
+    member: Member, reducers: Mapping[str, Cause | None], seen: Observations
+) -> tuple[Status, str, str]:
+    if problem := reducers.get(member.hotkey):
+        return Status.FAIL, problem.code, problem
+    probe = seen.probes.get(member.hotkey)
+    is_ours = isinstance(probe, Cause) and probe.code is Code.NOT_CHECKED
+    if member.hotkey in seen.silent and probe and not is_ours:
+        return Status.FAIL, Code.NOT_SERVED, f"it announced, and then fell silent: {probe}"
+    reduced = ", and it served as a reducer" if member.reduced else ""
+    return Status.SUCCESS, Code.MERGED, f"its contributions were merged{reduced}"
 
 
 def _of_other(neuron: Neuron, seal: Seal, seen: Observations) -> tuple[Status, str, str]:
@@ -86,7 +90,7 @@ def _of_other(neuron: Neuron, seal: Seal, seen: Observations) -> tuple[Status, s
         return (
             Status.SUCCESS,
             Code.LEFT_OUT,
-            "the coordinator left it out, but it passed this validator's screening, and is paid",
+            "the coordinator left it out, but this validator saw it do its part, and pays it",
         )
     if lie := seen.outvoted.get(hotkey):
         return Status.FAIL, Code.OUTVOTED, f"a validator that was outvoted: {lie}"
@@ -98,8 +102,8 @@ def _of_other(neuron: Neuron, seal: Seal, seen: Observations) -> tuple[Status, s
             Code.NO_SEAT,
             "it announced, but more joined than the roster seats",
         )
-    if isinstance(announcement, str):
-        return Status.FAIL, code_of(announcement), announcement
+    if isinstance(announcement, Cause):
+        return Status.FAIL, announcement.code, announcement
     if announcement:
         return (
             Status.NON_PARTICIPATING,

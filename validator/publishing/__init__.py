@@ -2,6 +2,5 @@
 
 `records` keeps signed reports until they are published, and every validator publishes its
 `own_verdicts`. A coordinator's `publisher` decides when to write to the `run_repo`, which makes
-the commits and extends the `training_log`. Large files are made by `packing` and the `sampler`,
-and wait in the `outbox`. `pending` is for a result that too few peers hold.
+the commits and extends the `training_log`. Checkpoints wait in the `outbox`.
 """

@@ -1,8 +1,8 @@
 """When a coordinator writes to the run's repo, and what.
 
 Seals and verdicts are small. Any coordinator commits them when it finds a period's missing, and a
-toy model's other files go with them. A real model's take minutes to upload, so they go in a second
-job, and only the coordinator that sealed a round uploads its files.
+toy model's checkpoint goes with them. A real model's takes minutes to upload, so it goes in a second
+job, and only the coordinator that sealed its round uploads it.
 """
 
 import asyncio
@@ -15,51 +15,28 @@ from typing import Any
 from protocol.base.errors import ConflictError, QuotaError, RefusedError
 from protocol.base.retry import BackgroundJob
 from protocol.messages import Seal
-from protocol.spec.hub_plan import HOUR_BLOCKS, HubPlan, crosses
-from protocol.state.archive import Archive, Index
-from protocol.state.clock import Clock
-from protocol.state.global_state import GlobalState
-from protocol.state.samples import SampleDraw
+from protocol.peer import Peer
+from protocol.spec.hub_plan import HOUR_BLOCKS, crosses
+from protocol.state.archive import Index
+from protocol.state.checkpoint import write_checkpoint
 from validator.publishing.outbox import Outbox
-from validator.publishing.packing import Packer
 from validator.publishing.records import Records
 from validator.publishing.run_repo import Head, LargeFiles, RunRepo
-from validator.publishing.sampler import Sampler
 
 log = logging.getLogger(__name__)
 
 
 class RunPublisher:
-    def __init__(
-        self,
-        me: str,
-        plan: HubPlan,
-        clock: Clock,
-        state: GlobalState,
-        archive: Archive,
-        records: Records,
-        repo: RunRepo,
-        packer: Packer,
-        folder: Path,
-    ) -> None:
-        self._me = me
-        self._run = run = archive.run
-        self._plan = plan
-        self._clock = clock
-        self._state = state
-        self._hub = archive.hub
+    def __init__(self, peer: Peer, records: Records, repo: RunRepo) -> None:
+        self._me, self._run, self._plan = peer.me, peer.run, peer.hub_plan
+        self._config, self._state, self._hub = peer.config, peer.state, peer.archive.hub
+        self._clock = clock = peer.clock
         self._records = records
         self._repo = repo
-        self._packer = packer
         self._job = BackgroundJob("publish the run", self._publish, clock.block_seconds)
         self._uploads = BackgroundJob("upload to the run's repo", self._upload, clock.block_seconds)
-        self._weights, self._rounds, cut = (
-            Outbox(folder / "outbox" / name) for name in ("weights", "rounds", "cut")
-        )
-        draw = SampleDraw(run, plan, clock)
-        self._sampler = Sampler(draw, state.store, packer, cut, self._rounds, self._uploads.request)
+        self._weights = Outbox(peer.settings.folder / "outbox" / "weights")
         self._next_weights: Seal | None = None
-        self._next_round: Seal | None = None
         self._attempted: Index | None = None
         """What the repo held before a commit of ours that is not yet tagged and pruned after."""
         self._committing = asyncio.Lock()
@@ -68,7 +45,7 @@ class RunPublisher:
         """The run's last round when it ended. Its owner may since have extended it."""
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._job.run(), self._uploads.run(), self._sampler.run(), self._stand_by()]
+        return [self._job.run(), self._uploads.run(), self._stand_by()]
 
     def request(self) -> None:
         """Publish whatever is due."""
@@ -82,16 +59,9 @@ class RunPublisher:
 
     def note_sealed(self, seal: Seal, base: Seal) -> None:
         """We sealed this round. Call it before the store is swept."""
-        plan, store = self._plan, self._state.store
-        # Until we seal again, for other validators' audits, or else until the Hub has them.
-        turn = 0 if plan.uploads_apart else seal.round % plan.commit_every
-        store.hold(("contributions", turn), self._packer.contributions(seal))
+        plan = self._plan
         if not plan.uploads_apart:
             return
-        if plan.sample_parts:
-            self._sampler.add(seal, base)
-        elif not plan.sample_every and crosses(base.round, seal.round, plan.commit_every):
-            self._next_round = seal
         is_due = crosses(base.round, seal.round, plan.checkpoint_every)
         if is_due or self._run.is_void(seal.round - 1) or self._is_last(seal.round):
             self._want_weights(seal)
@@ -147,7 +117,7 @@ class RunPublisher:
                 await self._commit(await self._repo.head(), LargeFiles())
             finally:
                 if not self._plan.uploads_apart:
-                    self._empty(self._weights.rounds(), self._rounds.rounds())
+                    self._weights.remove(*self._weights.rounds())
 
     def _is_behind(self, old: Index) -> bool:
         new, every = self._repo.next_index(old, LargeFiles()), self._plan.commit_every
@@ -160,19 +130,16 @@ class RunPublisher:
 
     async def _pack_all(self, old: Index) -> LargeFiles:
         self._records.keep_seals(self._state.recent)
-        seals = [each.message for each in self._state.recent if each.message.round > old.round]
         head = self._state.head.message
         with self._state.store.holding(head.pieces):
-            for seal in seals:
-                await self._rounds.add(seal.round, partial(self._packer.write_round, seal))
             is_due = crosses(old.checkpoint, head.round, self._plan.checkpoint_every)
             if is_due or self._run.is_void(old.checkpoint) or self._is_last(head.round):
-                await self._weights.add(head.round, partial(self._packer.write_weights, head))
+                await self._weights.add(head.round, partial(self._write_weights, head))
         return self._packed()
 
     async def _upload(self) -> None:
         await self._pack_newest()
-        weights, rounds, large = self._weights.rounds(), self._rounds.rounds(), self._packed()
+        weights, large = self._weights.rounds(), self._packed()
         if not large.files:
             return
         try:
@@ -180,44 +147,39 @@ class RunPublisher:
             async with self._committing:
                 old = await self._settled_head()
                 head = await self._repo.commit(old, large)
-                number = large.checkpoint if self._plan.sample_every else max(weights + rounds)
-                if number is not None:
-                    await self._repo.tag(head, number)
-                self._empty(weights, rounds)
+                if large.checkpoint is not None:
+                    await self._repo.tag(head, large.checkpoint)
+                self._weights.remove(*weights)
                 await self._repo.prune(old.index, head.index)
         except QuotaError as error:
             await self._make_room(error)
-            self._empty(weights, rounds)
+            self._weights.remove(*weights)
 
     async def _pack_newest(self) -> None:
         """On a link too slow for every round, the newest takes the place of those that waited."""
-        if seal := self._next_round:
-            self._next_round = None
-            self._rounds.remove(*self._rounds.rounds())
-            await self._rounds.add(seal.round, partial(self._packer.write_round, seal))
         if seal := self._next_weights:
             old = (await self._repo.head()).index
             ends = self._is_last(seal.round) and not old.final
             if ends or self._repo.supersedes(seal.round, old):
                 self._weights.remove(*self._weights.rounds())
                 with self._state.store.holding(seal.pieces):
-                    await self._weights.add(seal.round, partial(self._packer.write_weights, seal))
+                    await self._weights.add(seal.round, partial(self._write_weights, seal))
             if self._next_weights is seal:
                 self._next_weights = None
                 self._state.store.release("weights")
 
     def _packed(self) -> LargeFiles:
-        files: dict[str, Path] = {}
-        for number in self._rounds.rounds():
-            files |= self._rounds.files(number)
         whole = [each for each in self._weights.rounds() if not self._run.is_void(each)]
         if (weights := max(whole, default=None)) is not None:
-            return LargeFiles(files | self._weights.files(weights), weights, self._is_last(weights))
-        return LargeFiles(files)
+            return LargeFiles(self._weights.files(weights), weights, self._is_last(weights))
+        return LargeFiles()
 
-    def _empty(self, weights: list[int], rounds: list[int]) -> None:
-        self._weights.remove(*weights)
-        self._rounds.remove(*rounds)
+    def _write_weights(self, seal: Seal, folder: Path) -> None:
+        store, rule = self._state.store, self._state.rule
+        files = write_checkpoint(self._config, rule, lambda i: store.get(seal.pieces[i]), folder)
+        for path in folder.iterdir():
+            if path.is_file() and path.name not in files:
+                path.unlink()
 
     async def _commit(self, head: Head, large: LargeFiles) -> None:
         self._attempted = head.index

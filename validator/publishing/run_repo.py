@@ -10,10 +10,10 @@ from transformers import PretrainedConfig
 
 from protocol.base.errors import InvalidError, NotFoundError
 from protocol.messages import Amendments, open_signed
-from protocol.spec.hub_plan import HOURLY_PRUNE_WRITES, HubPlan, crosses, hub_rounds, sample_rounds
+from protocol.spec.hub_plan import HOURLY_PRUNE_WRITES, HubPlan, crosses, hub_rounds
 from protocol.state import archive as paths
 from protocol.state.archive import FINAL_TAG, Archive, Index, round_path
-from protocol.state.checkpoint import CONFIG, encode_config, is_weights_file
+from protocol.state.checkpoint import CONFIG, encode_config
 from protocol.training.model.model_files import hub_config
 from validator.publishing import training_log
 from validator.publishing.records import Records
@@ -80,11 +80,7 @@ class RunRepo:
     async def commit(self, head: Head, large: LargeFiles) -> Head:
         old, new = head.index, self.next_index(head.index, large)
         has_new_weights = new.checkpoint != old.checkpoint
-        files: Files = {
-            path: file
-            for path, file in large.files.items()
-            if (has_new_weights if is_weights_file(path) else self._keeps(path, new))
-        }
+        files: Files = dict(large.files) if has_new_weights else {}
         if new == old and not files:
             return head
         files[paths.INDEX] = new.model_dump_json().encode()
@@ -169,27 +165,7 @@ class RunRepo:
             )
         return files
 
-    def _lifetimes(self) -> dict[str, int]:
-        """For how many rounds each of a round's files stays."""
-        spec, plan = self._run.spec, self._plan
-        lifetimes = dict.fromkeys((paths.SEAL, paths.REPORT), hub_rounds(spec))
-        if plan.sample_every:
-            return lifetimes | {paths.SAMPLE: sample_rounds(spec, plan.sample_every)}
-        return lifetimes | {
-            paths.REDUCED: spec.publish.keep_rounds,
-            paths.CONTRIBUTIONS: spec.publish.keep_contributions,
-        }
-
-    def _keeps(self, path: str, new: Index) -> bool:
-        """A file that comes after its time would never be deleted."""
-        _, number, name = path.split("/")
-        return int(number) > new.round - self._lifetimes()[name]
-
     def _expired(self, old: Index, new: Index) -> list[str]:
-        return [
-            round_path(number, name)
-            for name, rounds in self._lifetimes().items()
-            for number in range(
-                max(old.round - rounds, 0) + 1, min(new.round - rounds, old.round) + 1
-            )
-        ]
+        kept = hub_rounds(self._run.spec)
+        numbers = range(max(old.round - kept, 0) + 1, min(new.round - kept, old.round) + 1)
+        return [round_path(each, name) for name in (paths.SEAL, paths.REPORT) for each in numbers]

@@ -4,27 +4,22 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping
 from itertools import islice
-from pathlib import Path
 from typing import Any, Literal
 
 from protocol.base import stored
 from protocol.base.errors import InvalidError, UnavailableError
 from protocol.base.schema import Number, StrictModel
 from protocol.base.signing import signature_is_valid
-from protocol.base.tasks import Signal, all_of, first_of
+from protocol.base.tasks import Signal, all_of, both, first_of
 from protocol.commitments.votes import VOTE_LENGTH, pack_votes, statement
-from protocol.messages import Seal, Signed, Signer, anchor_of
-from protocol.run import Round, Run
-from protocol.state.chain_view import ChainView
-from protocol.state.clock import Clock
-from protocol.state.global_state import GlobalState
-from protocol.swarm.committer import Committer
-from protocol.swarm.follower import HELD, Follower
+from protocol.messages import Seal, Signed, anchor_of
+from protocol.peer import Peer
+from protocol.run import Round
 from protocol.swarm.requests import Kind, Request
-from protocol.swarm.rpc import Rpc
+from protocol.sync.seals import HELD
 from validator.admission import Announcement
-from validator.history import History
 from validator.sealing.builder import SealBuilder
+from validator.sequencing.sequencer import Sequencer
 
 log = logging.getLogger(__name__)
 
@@ -35,34 +30,14 @@ class _LastSigned(StrictModel):
 
 
 class Coordinator:
-    """`leave_on_hub` uploads a seal and its result, for when too few peers have fetched it."""
-
-    def __init__(
-        self,
-        run: Run,
-        signer: Signer,
-        clock: Clock,
-        view: ChainView,
-        state: GlobalState,
-        rpc: Rpc,
-        follower: Follower,
-        committer: Committer,
-        builder: SealBuilder,
-        leave_on_hub: Callable[[Signed[Seal]], Coroutine[Any, Any, None]],
-        folder: Path,
-    ) -> None:
-        self._run = run
-        self._deadlines = run.spec.deadlines
-        self._signer = signer
-        self._clock = clock
-        self._view = view
-        self._state = state
-        self._rpc = rpc
-        self._follower = follower
-        self._committer = committer
+    def __init__(self, peer: Peer, sequencer: Sequencer, builder: SealBuilder) -> None:
+        run, clock, committer = peer.run, peer.clock, peer.committer
+        self._peer, self._run, self._clock, self._committer = peer, run, clock, committer
+        self._deadlines, self._signer = run.spec.deadlines, peer.signer
+        self._view, self._state, self._rpc = peer.view, peer.state, peer.rpc
+        self._sequencer = sequencer
         self._builder = builder
-        self._leave_on_hub = leave_on_hub
-        self._path = folder / "signed.json"
+        self._path = peer.settings.folder / "signed.json"
         self._holders: set[str] = set()
         self._votes: dict[str, bytes] = {}
         self._held = Signal()
@@ -73,11 +48,11 @@ class Coordinator:
         committer.reserve_for(self._signed_round)
 
     async def take_turn(
-        self, round: Round, announcements: Mapping[str, Announcement], history: History
+        self, round: Round, gather: Callable[[], Coroutine[Any, Any, Mapping[str, Announcement]]]
     ) -> None:
         """Does nothing unless we have a slot, and the coordinators before us leave it to us."""
         view, slot = self._view, round.slot_of(self._signer.address)
-        if slot is None or not announcements or self._signed_round >= round.number:
+        if slot is None or self._signed_round >= round.number:
             return
         # Only when the slots before ours are finalized do we know that they hold no anchor.
         await view.changed.wait_for(lambda: view.block >= slot.start or view.has_settled(round))
@@ -85,25 +60,23 @@ class Coordinator:
 
         def has_chance() -> bool:
             in_time = self._clock.block < last_chance and view.is_open_to(slot, round)
-            return in_time and self._state.is_at(view.head)
+            return in_time and self._peer.seals.is_at(view.head)
 
         if not has_chance():
             return
-        unsigned = await self._build(round, announcements, history)
+        _, announcements = await both(self._sequencer.take_over(slot), gather())
+        unsigned = await self._build(round, announcements) if announcements else None
         if unsigned is None:
             return
         seal = await self._sign(unsigned) if has_chance() else None
         if seal is None or not has_chance():
             log.error("round %d: our slot ended before we had a seal", round.number)
             return
-        self._follower.join(seal)
         self._holders, self._votes = set(), {}
         await first_of(self._offer(seal), self._anchor(round, seal, last_chance))
 
-    async def _build(
-        self, round: Round, announcements: Mapping[str, Announcement], history: History
-    ) -> Seal | None:
-        return await self._builder.build(round, announcements, self._view.neurons, history)
+    async def _build(self, round: Round, announcements: Mapping[str, Announcement]) -> Seal | None:
+        return await self._builder.build(round, announcements)
 
     async def _sign(self, unsigned: Seal) -> Signed[Seal]:
         # Written first, so that no restart makes us sign a second seal or erase our own anchor.
@@ -112,10 +85,12 @@ class Coordinator:
         self._committer.reserve_for(unsigned.round)
         seal = self._signer.sign(unsigned)
         await self._state.store.add(seal.blob)
+        manifests = (member.manifest.digest for member in unsigned.roster)
+        self._state.store.hold("manifests", manifests)  # for the other validators
         return seal
 
     async def _offer(self, seal: Signed[Seal]) -> None:
-        """Start the all-reduce. Never returns: slow peers are asked until the round settles."""
+        """Never returns: slow peers are asked until the round settles."""
         hotkeys = (seal.message.members | set(self._view.validators)) - {self._signer.address}
         spec = self._run.spec_for(seal.message.round)
         voters = hotkeys.intersection(spec.coordinators if spec.votes_needed > 1 else ())
@@ -158,7 +133,7 @@ class Coordinator:
             log.error("round %d: we were away when our anchor was due", round.number)
             return
         if self._clock.block >= last_chance:
-            lack = "voted for our seal" if self._run.quorum(round.number) > 1 else "hold our result"
+            lack = "voted for our seal" if self._run.quorum(round.number) > 1 else "hold our state"
             log.error("round %d: too few %s, so we do not anchor it", round.number, lack)
             return
         try:
@@ -168,24 +143,19 @@ class Coordinator:
         await self._view.settle(round)
 
     async def _backing(self, seal: Signed[Seal], last_chance: int) -> bytes:
-        """Wait until the result would outlive us. Returns the votes for the anchor."""
+        """Wait until the state would outlive us. Returns the votes for the anchor."""
         number = seal.message.round
         if needed := self._run.quorum(number) - 1:
             await self._held.wait_for(lambda: len(self._votes) >= needed)
         else:
-            await first_of(
-                self._held.wait_for(lambda: self._peers_hold(seal.message)),
-                self._upload_late(seal, last_chance),
-            )
+            # With no other coordinator, nobody could go on without us anyway.
+            is_alone = len(self._run.spec_for(number).coordinators) == 1
+            late = min(self._clock.block + self._deadlines.reduce, last_chance - 2)
+            async with self._clock.until(late if is_alone else last_chance + 1):
+                await self._held.wait_for(lambda: self._peers_hold(seal.message))
         votes = dict(islice(self._votes.items(), needed))
         return pack_votes(self._run, number, self._signer.address, votes)
 
     def _peers_hold(self, seal: Seal) -> bool:
         most = 2 * len(self._holders & seal.members) > len(seal.roster)
         return most or any(map(self._view.is_validator, self._holders))
-
-    async def _upload_late(self, seal: Signed[Seal], last_chance: int) -> None:
-        """The Hub will do in the peers' place, if they take too long."""
-        late = seal.message.block + 3 * self._deadlines.reduce // 4
-        await self._clock.reach(min(late, last_chance - self._deadlines.stride))
-        await self._leave_on_hub(seal)

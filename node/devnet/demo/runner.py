@@ -76,8 +76,6 @@ async def run_demo(
 def _fitted(spec: RunSpec, devnet: Devnet, players: Sequence[Player], seconds: float) -> RunSpec:
     """With every validator as a coordinator, and the liars in the first slots."""
     validators = [player for player in players if player.validates]
-    if spec.version == 1 and len(validators) > 2:
-        raise OperatorError("coordinators vote only in a version 2 run; set `version: 2`")
     spec = spec.model_copy(update={"coordinators": ()})
     fitted = fit_to_devnet(spec, devnet.keys, seats=len(validators), block_seconds=seconds)
     seats = zip(devnet.keys.coordinators(len(validators)), validators, strict=True)

@@ -3,7 +3,6 @@ with one thing changed in its slot, and votes for whatever it is offered."""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from protocol.base.errors import UnavailableError
@@ -11,16 +10,13 @@ from protocol.base.reasons import Code
 from protocol.base.signing import digest_of
 from protocol.commitments import Commitment
 from protocol.commitments.votes import NO_VOTES, statement
-from protocol.messages import Anchor, BlobRef, Rejection, Seal, Signed, anchor_of
-from protocol.messages.reduction import open_manifest, payload_of
+from protocol.messages import Anchor, Rejection, Seal, Signed, anchor_of
 from protocol.peer import Peer
 from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind, Request
 from protocol.training.evaluator import Evaluator
-from protocol.update.rule import WeightedPayload
 from validator.admission import Announcement
-from validator.history import History
 from validator.loop import Validator
 from validator.sealing.coordinator import Coordinator
 
@@ -28,21 +24,17 @@ Announcements = Mapping[str, Announcement]
 
 
 class Liar(Coordinator):
-    def __init__(self, peer: Peer, *parts: Any) -> None:
-        super().__init__(*parts)
-        self.peer = peer
-
     def falsify(self, seal: Seal) -> Seal:
         return seal
 
     async def _build(
-        self, round: Round, announcements: Announcements, history: History
+        self, round: Round, announcements: Announcements
     ) -> Seal | None:
-        seal = await super()._build(round, announcements, history)
+        seal = await super()._build(round, announcements)
         return seal and self.falsify(seal)
 
     async def _write(self, **claims: Any) -> None:
-        peer, address = self.peer, self.peer.clients.transport.address
+        peer, address = self._peer, self._peer.clients.transport.address
         where = {"peer_id": address.peer_id, "multiaddrs": address.multiaddrs[:1], "repo": None}
         with suppress(UnavailableError):
             await peer.clients.chain.commit(Commitment(**where, **claims).encode(peer.run))
@@ -56,20 +48,13 @@ class FalsePay(Liar):
 
 
 class FalseSum(Liar):
-    """Halves one part's sum, and steps the state to match."""
+    """Names a state in which one piece is not what its records give."""
 
     def falsify(self, seal: Seal) -> Seal:
-        state, index = self._state, seal.round % len(seal.reduced)
-        rule, read, shares = state.rule, state.store.get, []
-        for member in seal.roster:
-            manifest = open_manifest(rule, seal, member, read(member.manifest.digest))
-            payload = payload_of(manifest, index, read)
-            shares.append(WeightedPayload(payload, member.weight, member.clip / 2))
-        result = rule.reduce(index, shares, seal.caps)
-        reduced, pieces = list(seal.reduced), list(seal.pieces)
-        reduced[index] = BlobRef.of(result)
-        pieces[index] = state.step(index, state.head.message, state.store.put(result))
-        return seal.model_copy(update={"reduced": tuple(reduced), "pieces": tuple(pieces)})
+        state, index, pieces = self._state, seal.round % len(seal.pieces), list(seal.pieces)
+        weights, momentum = state.rule.open_piece(index, state.store.get(pieces[index]))
+        pieces[index] = state.store.put(state.rule.piece(weights * 0.999, momentum))
+        return seal.model_copy(update={"pieces": tuple(pieces)})
 
 
 class FalseState(Liar):
@@ -85,8 +70,8 @@ class FalseBlock(Liar):
 
 
 class GhostAnchor(Liar):
-    async def take_turn(self, round: Round, announcements: Announcements, history: History) -> None:
-        if slot := round.slot_of(self.peer.me):
+    async def take_turn(self, round: Round, gather: object) -> None:
+        if slot := round.slot_of(self._peer.me):
             await self._clock.reach(slot.start)
             digest = digest_of(f"no seal of round {round.number}".encode())
             await self._write(anchor=Anchor(round=round.number, digest=digest), votes=NO_VOTES)
@@ -116,28 +101,26 @@ class Omit(Liar):
     """Says that one miner, always the same, never announced."""
 
     async def _build(
-        self, round: Round, announcements: Announcements, history: History
+        self, round: Round, announcements: Announcements
     ) -> Seal | None:
         others = dict(sorted(announcements.items())[1:])
-        return await super()._build(round, others, history)
+        return await super()._build(round, others)
 
 
 class Censor(Omit):
-    """Says that the screening refused that miner."""
+    """Says that the reducers refused that miner."""
 
     async def _build(
-        self, round: Round, announcements: Announcements, history: History
+        self, round: Round, announcements: Announcements
     ) -> Seal | None:
-        seal, victim = await super()._build(round, announcements, history), min(announcements)
-        if seal is None or isinstance(manifest := announcements[victim], str):
+        seal, victim = await super()._build(round, announcements), min(announcements)
+        if seal is None or isinstance(announcements[victim], str):
             return seal
-        await self._state.store.add(manifest.blob)
         rejection = Rejection(
             hotkey=victim,
-            reason="its norm is 100 times the median",
-            code=Code.NORM_OUTLIER,
+            reason="non-finite values: a scale is NaN or infinite",
+            code=Code.DIVERGED,
             screened_out=True,
-            manifest=manifest.ref,
         )
         return seal.model_copy(update={"rejections": (*seal.rejections, rejection)})
 
@@ -160,6 +143,6 @@ def build_liar(kind: str, peer: Peer, evaluator: Evaluator, shards: ShardCache) 
         anchor = Anchor(round=request.round, digest=request.digest)
         return peer.signer.endorse(statement(peer.run.id, anchor, caller))
 
-    validator = Validator(peer, evaluator, shards, partial(LIARS[kind], peer))
+    validator = Validator(peer, evaluator, shards, LIARS[kind])
     peer.rpc.on(Kind.VOTE, vote_blindly)
     return validator

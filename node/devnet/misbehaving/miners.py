@@ -5,18 +5,17 @@ import asyncio
 import os
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-
-from torch import Tensor
 
 from node.app.roles import build_inner_loop, set_threads
 from node.app.runtime import run_node
 from node.devnet.access import open_devnet
-from node.devnet.misbehaving import cheats
-from node.devnet.misbehaving.cheating import build_cheater
 from node.devnet.misbehaving.liars import LIARS, build_liar
 from node.miner.contributor import Contributor
-from node.miner.loop import Miner, contributor_for
+from node.miner.local_weights import LocalWeights
+from node.miner.loop import Miner
 from node.system.logs import set_up_logging
 from node.system.settings import NodeSettings, RoleName, WalletChoice
 from node.system.signals import run_program, run_until_stopped
@@ -25,6 +24,7 @@ from protocol.peer import Peer, Role
 from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind, Request
+from protocol.sync.sync import Progress, Source
 from protocol.training.evaluator import Evaluator
 
 
@@ -32,21 +32,30 @@ async def _never(caller: str, request: Request) -> bytes:
     return await asyncio.Future[bytes]()
 
 
+class _Mute:
+    """Says that it has work, and never sends any."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @property
+    def has_work(self) -> bool:
+        return self._source.has_work
+
+    async def progress(self, fragment: int) -> Progress:
+        return await asyncio.Future[Progress]()
+
+
 class Stalling(Miner):
     async def start(self) -> None:
-        self.peer.rpc.on(Kind.BLOB, self._withhold)
-        self.peer.rpc.on(Kind.PARTS, _never)
+        self.peer.rpc.on(Kind.CONTRIBUTION, _never)
+        self.peer.rpc.on(Kind.RESULT, _never)
+        self.peer.follower.source = _Mute(self.contributor.weights)
         await super().start()
-
-    async def _withhold(self, caller: str, request: Request) -> bytes:
-        pending = self.contributor.pending
-        if pending and any(ref.digest == request.digest for ref in pending.message.parts):
-            await asyncio.Event().wait()
-        return await self.peer.server.answer(caller, request)
 
 
 class Crashing(Stalling):
-    """Dies once it has announced. A coordinator may be quicker, so it serves no part before."""
+    """Dies once it has announced. A coordinator may be quicker, so it sends nothing before."""
 
     async def announce(self, round: Round, manifest: Signed[Manifest] | None) -> None:
         if manifest is None:
@@ -64,18 +73,19 @@ class Idle(Contributor):
         return None
 
 
-class NotANumber(Contributor):
-    def encode(self, round: Round, local: Tensor) -> list[bytes]:
-        super().encode(round, local)
-        local[::97] = float("nan")
-        return cheats.encode(self._rule, local)
+class _NotANumber(LocalWeights):
+    async def progress(self, fragment: int) -> Progress:
+        progress = await super().progress(fragment)
+        if progress.values is None:
+            return progress
+        return progress._replace(values=progress.values * float("nan"))
 
 
-KINDS: dict[str, tuple[type[Miner], type[Contributor]]] = {
+KINDS: dict[str, tuple[type[Miner], Callable[..., Contributor]]] = {
     "crash": (Crashing, Contributor),
     "stall": (Stalling, Contributor),
     "idle": (Miner, Idle),
-    "nan": (Miner, NotANumber),
+    "nan": (Miner, partial(Contributor, weights=_NotANumber)),
 }
 
 
@@ -84,11 +94,9 @@ def main(kind: str, home: str, name: str) -> None:
         if kind in LIARS:
             set_threads(peer.rule.layout.size, settings)
             return build_liar(kind, peer, Evaluator(peer.config, settings.local), shards)
-        if kind not in KINDS:
-            return await build_cheater(kind, peer, shards, settings)
         miner, contributor = KINDS[kind]
         inner_loop, thread = await build_inner_loop(peer, shards, settings)
-        return miner(peer, contributor_for(peer, inner_loop, thread, contributor), shards)
+        return miner(peer, contributor(peer, inner_loop, thread), shards)
 
     set_up_logging()
     wallet = WalletChoice(hotkey=name)

@@ -31,8 +31,7 @@ from protocol.spec.hub_plan import hub_plan
 from protocol.spec.signed import dump_spec
 from protocol.state import archive
 from protocol.state.checkpoint import CONFIG, encode_config, write_checkpoint
-from protocol.state.frozen_base import BASE_FILE, digest_of_file, model_config
-from protocol.state.update_rule import update_rule
+from protocol.state.frozen_base import BASE_FILE, digest_of_file, model_config, update_rule
 from protocol.training.data.shards import MANIFEST_FILE
 from protocol.training.model import buffers
 from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes, unflatten
@@ -86,7 +85,7 @@ async def launch(
     chunks = await upload_data(hub, spec, data, scratch)
 
     def piece(index: int) -> bytes:
-        return rule.first_piece(index, weights[rule.layout.span(index)])
+        return rule.piece(weights[rule.layout.pieces[index].slice])
 
     files = await asyncio.to_thread(write_checkpoint, config, rule, piece, scratch / "model")
     if base.exists():
@@ -97,7 +96,7 @@ async def launch(
     now = await retry("read the chain", chain.finalized_block, 2.0, ATTEMPTS)
     start_block = now + lead if spec.start_block is None else spec.start_block
     spec = _as_published(spec, data, chunks, start_block)
-    run = await asyncio.to_thread(_sign, spec, owner, piece, rule.layout.parts)
+    run = await asyncio.to_thread(_sign, spec, owner, piece, len(rule.layout.pieces))
     if spec.lora:
         write_adapter_config(config, spec.start_from, scratch / "model")
         files[ADAPTER_CONFIG_FILE] = scratch / "model" / ADAPTER_CONFIG_FILE
@@ -122,11 +121,6 @@ def first_model(spec: RunSpec) -> tuple[RunSpec, Tensor]:
             f"cannot start from {spec.start_from}: {error}; correct start_from or the model"
         ) from None
     if learned := getattr(config, buffers.KEY, None):
-        if spec.version == 1:
-            raise OperatorError(
-                f"{spec.start_from} has learned buffers, such as a routing bias, which a version 1 "
-                "run would drop; set `version: 2`"
-            )
         spec = revise(spec, model=spec.model | {buffers.KEY: learned})
     return spec, weights
 
@@ -146,7 +140,7 @@ def _with_rows(spec: RunSpec, whole: Tensor, data: Path) -> RunSpec:
 def _as_published(spec: RunSpec, data: Path, chunks: str | None, start_block: int) -> RunSpec:
     """Without the owner's own paths, which mean nothing to anyone else."""
     manifest = hashlib.sha256((data / MANIFEST_FILE).read_bytes()).hexdigest()
-    rows = train_rows(spec, data) if spec.version >= 2 and not spec.has_custom_model else None
+    rows = train_rows(spec, data) if not spec.has_custom_model else None
     local = spec.start_from is not None and Path(spec.start_from).is_absolute()
     return revise(
         spec,
@@ -159,7 +153,6 @@ def _as_published(spec: RunSpec, data: Path, chunks: str | None, start_block: in
 def _sign(spec: RunSpec, owner: Hotkey, piece: Callable[[int], bytes], parts: int) -> Run:
     text = dump_spec(spec)
     seal = Seal(
-        version=spec.version,
         run=digest_of(text),
         hotkey=owner.ss58_address,
         round=0,

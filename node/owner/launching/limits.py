@@ -28,12 +28,11 @@ def _pay_delay(rules: SubnetRules) -> int:
 
 def check_limits(spec: RunSpec, rules: SubnetRules) -> None:
     blocks, problems = spec.blocks_per_round, []
-    if blocks < (shortest := shortest_round(spec.version, rules, spec.votes_needed)):
-        shorter = ", or set `version: 2`, whose anchors are shorter" if spec.version == 1 else ""
+    if blocks < (shortest := shortest_round(rules, spec.votes_needed)):
         problems.append(
             f"a coordinator anchors once a round, and would use up its commitment quota of "
             f"{rules.commitment_quota} bytes in {rules.tempo} blocks; raise blocks_per_round to "
-            f"{shortest}{shorter}"
+            f"{shortest}"
         )
     if (needed := NEWCOMER_ROUNDS * blocks + _pay_delay(rules)) > rules.immunity_period:
         problems.append(

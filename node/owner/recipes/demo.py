@@ -2,6 +2,7 @@
 
 from protocol.spec import LATEST_VERSION, IncentiveSpec, RunSpec
 from protocol.training.config import InnerConfig, RateSchedule
+from protocol.update.config import UpdateConfig
 
 DEMO_ROUNDS = 8
 
@@ -26,12 +27,13 @@ def demo_spec(rounds: int = DEMO_ROUNDS) -> RunSpec:
             "eos_token_id": None,
         },
         inner=InnerConfig(
-            optimizer="muon",
-            learning_rate=0.008,
-            weight_decay=0.1,
+            optimizer="kron",
+            learning_rate=0.014,
+            weight_decay=0.0,
             batch_size=16,
             sequence_length=64,
         ),
-        incentives=IncentiveSpec(audits=2, audit_rows=24),
+        incentives=IncentiveSpec(audits=2),
+        update=UpdateConfig(steps_per_sync=2),
         schedule=RateSchedule(decay="linear", decay_rounds=rounds, final_share=0.15),
     )

@@ -2,7 +2,6 @@
 
 from protocol.spec import RunSpec
 from protocol.training.memory import RUNTIME_BYTES, ModelSize, cpu_bytes
-from protocol.update.sizes import MINER_RESULT_BYTES
 
 _FLOAT = 4
 _REDUCER_SHARES = 8
@@ -30,9 +29,9 @@ def miner_disk_bytes(spec: RunSpec, size: ModelSize) -> int:
     new state, and the results since that checkpoint. While it keeps up it needs far less."""
     update, count, seats = spec.update, size.parameters, spec.roster.seats
     model, moments = _FLOAT * count, _FLOAT * size.moments(spec.inner.optimizer)
-    state, result = update.state_bytes(count), update.result_bytes(count, seats)
+    state, result = update.state_bytes(count), update.result_bytes(count)
     own = 2 * model + moments // 2
-    results = max(MINER_RESULT_BYTES * count, result) + result
+    results = max(state // 4, result) + result
     contributions = (2 + min(seats, _REDUCER_SHARES)) * update.contribution_bytes(count)
     missed = min(spec.publish.keep_rounds * result, state)
     # Or it saves while a round is applied, and the file that it replaces lies there twice.
@@ -44,7 +43,7 @@ def validator_disk_bytes(spec: RunSpec, size: ModelSize) -> int:
     """Three states, one of them held for an upload, and the checkpoint that is made of it. It
     holds the contributions of the round and of the last, and packs one round's for the Hub."""
     update, count, seats = spec.update, size.parameters, spec.roster.seats
-    results = (spec.publish.keep_rounds + 3) * update.result_bytes(count, seats)
+    results = (spec.publish.keep_rounds + 3) * update.result_bytes(count)
     contributions = 3 * seats * update.contribution_bytes(count)
     return (
         4 * update.state_bytes(count) + results + contributions + size.base_bytes + _RECORDS_BYTES

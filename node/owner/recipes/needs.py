@@ -8,7 +8,7 @@ from node.owner.recipes import footprint
 from node.system.settings import RoleName
 from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
-from protocol.training.memory import RUNTIME_BYTES, ModelSize, estimate, pass_bytes
+from protocol.training.memory import ModelSize, estimate
 
 BLOCK_SECONDS = 12
 SHARDED_GPUS = 8
@@ -42,7 +42,7 @@ class Needs:
         thrifty = estimate(size, spec.inner, replace(local, activation_checkpointing=True))
         contribution = update.contribution_bytes(size.parameters)
         # A reducer pulls its share of every contribution, which adds up to one; then the result.
-        all_reduce = contribution + update.result_bytes(size.parameters, seats)
+        all_reduce = contribution + update.result_bytes(size.parameters)
         collect, reduce = spec.deadlines.collect, spec.deadlines.reduce
         return cls(
             gpu_bytes=plain.device,
@@ -88,11 +88,8 @@ def describe_trainable(spec: RunSpec, size: ModelSize) -> dict[str, str]:
 
 
 def validator_gpu_bytes(spec: RunSpec, size: ModelSize) -> int:
-    from validator.measuring import whitening  # Not before now: it loads torch.
-
-    one_row = pass_bytes(size, spec.inner.sequence_length, checkpointing=True)
-    covariances = 2 * size.parameters * min(whitening.BLOCK, size.width) // size.width
-    return 4 * (size.parameters + covariances) + size.base_bytes + one_row + RUNTIME_BYTES
+    """It replays miners, and so needs what they do."""
+    return estimate(size, spec.inner, LocalConfig(activation_checkpointing=True)).device
 
 
 def disk_bytes(spec: RunSpec, size: ModelSize, role: RoleName) -> int:

@@ -1,8 +1,8 @@
 """Reaching the head from wherever we are: nothing, an old state, or one with rotten pieces.
 
-The outer step treats each part on its own, so each part catches up on its own: from the newest
-piece of it that we hold, by replaying reduced parts, or else by fetching the piece. That makes a
-download resumable, and lets it take many rounds, since what has arrived is replayed forward.
+The outer step treats each value on its own, so each piece catches up on its own: from the newest
+version of it that we hold, by taking the steps since, or else by fetching it. That makes a download
+resumable, and lets it take many rounds, since what has arrived is stepped forward.
 """
 
 import asyncio
@@ -21,14 +21,16 @@ from protocol.base.progress import Progress
 from protocol.base.signing import digest_of
 from protocol.base.tasks import all_of
 from protocol.commitments.votes import NO_VOTES, elected
-from protocol.messages import Anchor, BlobRef, Seal, Signed
-from protocol.state import archive as paths
+from protocol.messages import Anchor, BlobRef, Seal, Signed, mark_of, open_signed
+from protocol.messages.parts import MAX_RESULT_HEADER, read_result
+from protocol.messages.records import LIST_LIMIT, Listed, Listing, Record, open_list
 from protocol.state.archive import Archive, open_seal
 from protocol.state.chain_view import ChainView
 from protocol.state.checkpoint import is_weights_file, read_checkpoint
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.swarm.fetching import Fetcher
+from protocol.update.layout import Span
 from protocol.validity import check_seal
 
 log = logging.getLogger(__name__)
@@ -69,12 +71,16 @@ class CatchUp:
         self._failures = 0
         self._invalid: dict[str, str] = {}
         """By digest, what is wrong with a seal: the evidence may not be ours for long."""
-        self._parts = range(state.rule.layout.parts)
+        self._parts = range(len(state.rule.layout.pieces))
 
-    async def reach(self, head: Anchor) -> None:
-        """One attempt. If it raises `UnavailableError`, the next goes on from what this one got."""
+    async def seals(self, head: Anchor) -> Seals:
+        """The chain of seals back from the head. Raises `InvalidError` if one may not count."""
         seals = await self._seals(head)
         await self._check(seals)
+        return seals
+
+    async def reach(self, seals: Seals) -> None:
+        """One attempt. If it raises `UnavailableError`, the next goes on from what this one got."""
         await self._replay(seals)
         lacking = self._lacking(seals)
         # Miners' uplinks are precious, so the bulk comes from the Hub if it can.
@@ -120,7 +126,8 @@ class CatchUp:
             and elected(run, self._view.head, votes) != head.hotkey
         ):
             raise InvalidError("the votes are for another coordinator's seal")
-        if run.quorum(head.round) == 1 and head.round == run.round_at(self._clock.block):
+        is_recent = head.round == run.round_at(self._clock.block)
+        if run.quorum(head.round) == 1 and is_recent and self._view.is_validator(self._me):
             async with self._clock.until(self._clock.block + self._fetcher.stride):
                 find = self._fetcher.find
                 await all_of(*(find(e.manifest, [head.hotkey, e.hotkey], 1) for e in head.roster))
@@ -142,7 +149,7 @@ class CatchUp:
 
     def _check_seal(self, seal: Seal, base: Seal | None) -> None:
         run, applied, previous = self._run, self._state.applied, seal.previous
-        check_seal(run, self._state.rule, base, seal, self._state.manifests(seal))
+        check_seal(run, base, seal, self._state.manifests(seal))
         # Voters have checked this, and a newcomer whom witnesses misled must be able to come back.
         if applied and previous and run.quorum(seal.round) == 1 and not run.is_void(applied.round):
             passes_over = run.origin.round <= applied.round and previous.round <= applied.round
@@ -165,82 +172,96 @@ class CatchUp:
         return open_seal(self._run, await self._store.read(anchor.digest), anchor.round)
 
     async def _replay(self, seals: Seals) -> None:
-        """Bring forward every part for which that is cheaper than fetching its piece."""
+        """Bring forward every piece for which that is cheaper than fetching it."""
         depths = {index: self._depth(seals, index) for index in self._parts}
-        progress = Progress("replaying missed rounds", sum(depths.values()), "parts")
+        progress = Progress("replaying missed rounds", sum(depths.values()), "pieces")
         for depth in range(max(depths.values()), 0, -1):
             seal, base = seals[depth - 1].message, seals[depth].message
-            indices = [index for index in self._parts if depths[index] == depth]
-            await self._gather_reduced(seals, seal, indices)
-            for index in indices:
-                try:
-                    await asyncio.to_thread(self._state.replay, index, base, seal)
-                except NotFoundError:
-                    continue
-                except InvalidError as error:
-                    if self._run.quorum(seal.round) == 1:
-                        raise
-                    # A majority has computed the sealed state, so the fault is ours.
-                    log.error("round %d: %s; fetching the piece instead", seal.round, error)
-                    continue
-                depths[index] -= 1
-                progress.add(1)
-                self._drop_step_stone(base.pieces[index], seal.pieces[index])
+            try:
+                listed = await self._listed(seals, depth)
+            except UnavailableError:
+                continue
+            for index in (index for index in self._parts if depths[index] == depth):
+                if await self._replay_piece(seals, depth, index, listed):
+                    depths[index] -= 1
+                    progress.add(1)
+                    self._drop_step_stone(base.pieces[index], seal.pieces[index])
 
     def _depth(self, seals: Seals, index: int) -> int:
-        """How many rounds this part should replay; 0 if none will do."""
-        cost = 0
+        """How many rounds this piece should replay; 0 if none will do."""
+        rule, cost = self._state.rule, 0.0
         for depth, seal in enumerate(seals):
-            if self._store.has(seal.message.pieces[index]) and not self._is_unproven(
-                seals[depth : depth + 2], index
-            ):
+            if self._store.has(seal.message.pieces[index]):
                 return depth
-            if seal.message.round:
-                ref = seal.message.reduced[index]
-                cost += 0 if self._store.has(ref.digest) else ref.length
-            if cost > self._state.rule.piece_length(index):
+            cost += seal.message.outer_steps * rule.result_length(rule.layout.pieces[index])
+            if cost > rule.piece_length(index):
                 break
         return 0
 
-    def _is_unproven(self, pair: Seals, index: int) -> bool:
-        """Whether nobody has voted for that seal's outer step, and we can take it but have not."""
-        if len(pair) < 2 or not self._is_new(pair[0]):
+    async def _listed(self, seals: Seals, depth: int) -> list[Listed]:
+        """The results between the seal at that depth and the next, in order."""
+        digest, first = mark_of(seals[depth - 1]).digest, mark_of(seals[depth])
+        listings = []
+        while digest != first.digest:
+            blob = await self._find(seals, BlobRef(digest=digest, length=Record.LIMIT))
+            record = open_signed(Record, blob, self._run.id).message
+            if record.number <= first.number:
+                raise InvalidError("its records do not lead back to the seal before it")
+            if record.listing:
+                listings.append(BlobRef(digest=record.listing, length=LIST_LIMIT))
+            digest = record.previous
+        blobs = await all_of(*(self._find(seals, ref) for ref in listings[::-1]))
+        return [each for blob in blobs for each in open_list(Listing, blob).results]
+
+    async def _replay_piece(
+        self, seals: Seals, depth: int, index: int, listed: Sequence[Listed]
+    ) -> bool:
+        seal, base, rule = seals[depth - 1].message, seals[depth].message, self._state.rule
+        piece = rule.layout.pieces[index]
+        wanted = [
+            (Span(e.start, e.stop), e) for e in listed if piece.overlap(Span(e.start, e.stop))
+        ]
+
+        def replay(blobs: Sequence[bytes]) -> None:
+            weights, momentum = rule.open_piece(index, self._store.get(base.pieces[index]))
+            for (span, _), result in zip(wanted, map(read_result, blobs), strict=True):
+                if result.members and (both := span.overlap(piece)):
+                    values = rule.decode_result(span, result.payload)[both.within(span).slice]
+                    ours = both.within(piece).slice
+                    rule.step(
+                        both, weights[ours], None if momentum is None else momentum[ours], values
+                    )
+            if digest_of(stepped := rule.piece(weights, momentum)) != seal.pieces[index]:
+                raise InvalidError(f"its records give another piece {index} than it names")
+            self._store.put(stepped, seal.pieces[index])
+
+        try:
+            for span, ref in wanted:
+                if span.stop > rule.layout.size or (
+                    ref.length > MAX_RESULT_HEADER + rule.result_length(span)
+                ):
+                    raise InvalidError("its records name a result that does not fit the model")
+            await asyncio.to_thread(
+                replay, await all_of(*(self._find(seals, e) for _, e in wanted))
+            )
+        except NotFoundError:
             return False
-        seal, base = (each.message for each in pair)
-        is_ours_to_check = self._run.quorum(seal.round) == 1 and self._store.has(base.pieces[index])
-        return is_ours_to_check and not self._state.has_replayed(index, base, seal)
+        except InvalidError as error:
+            if self._run.quorum(seal.round) == 1:
+                raise
+            # A majority has computed the sealed state, so the fault is ours.
+            log.error("round %d: %s; fetching the piece instead", seal.round, error)
+            return False
+        return True
+
+    async def _find(self, seals: Seals, ref: BlobRef) -> bytes:
+        await self._fetcher.find(ref, self._holders(seals, ref.digest), 1)
+        return await self._store.read(ref.digest)
 
     def _drop_step_stone(self, piece: str, successor: str) -> None:
         """A replay of many rounds must not need the disk of many states."""
         if piece != successor and not self._store.is_held(piece, but_for="catch-up"):
             self._store.remove(piece)
-
-    async def _gather_reduced(self, seals: Seals, seal: Seal, indices: Sequence[int]) -> None:
-        refs = [seal.reduced[index] for index in indices]
-        found = await all_of(
-            *(self._fetcher.find(ref, self._holders(seals, ref.digest), 1) for ref in refs)
-        )
-        if all(found):
-            return
-        file = self._scratch / paths.REDUCED
-        limit = sum(ref.length for ref in seal.reduced)
-        for path in (
-            paths.round_path(seal.round, paths.REDUCED),
-            paths.pending_path(seal.hotkey, paths.REDUCED),
-        ):
-            with suppress(UnavailableError, InvalidError):
-                commit = await self._archive.latest()
-                await self._archive.hub.download(self._run.repo, commit, path, file, limit)
-                await asyncio.to_thread(self._import_reduced, file, seal)
-                return
-
-    def _import_reduced(self, file: Path, seal: Seal) -> None:
-        with file.open("rb") as stream:
-            file.unlink()
-            for ref in seal.reduced:
-                if digest_of(blob := stream.read(ref.length)) != ref.digest:
-                    raise InvalidError("the reduced parts on the Hub are not the sealed ones")
-                self._store.put(blob, ref.digest)
 
     async def _from_peers(self, seals: Seals) -> None:
         rule, pieces = self._state.rule, seals[0].message.pieces
@@ -269,7 +290,8 @@ class CatchUp:
             if seal is None or all(map(self._store.has, seal.pieces)):
                 return
             later = (each.message for each in seals if each.message.round > round)
-            if sum(ref.length for each in later for ref in each.reduced) > self._state_bytes:
+            outer_steps, update = sum(each.outer_steps for each in later), self._run.spec.update
+            if outer_steps * update.result_bytes(self._size) > self._state_bytes:
                 return  # it is so old that the head's pieces are the smaller download
             files = await archive.hub.files(self._run.repo, commit)
             names = [name for name in files if is_weights_file(name)]
@@ -304,7 +326,6 @@ class CatchUp:
             [
                 *(seal.ref.digest for seal in seals),
                 *(digest for seal in messages for digest in seal.pieces),
-                *(ref.digest for seal in messages for ref in seal.reduced),
             ],
         )
 

@@ -1,0 +1,258 @@
+"""A miner's side of a sync: cutting its progress, and moving its weights by the results.
+
+The `reference` is the public weights as we last applied them. A fragment's progress is the
+reference less our own weights. When a sync moves the public weights, ours move by as much, and
+whatever of our progress was merged leaves them. So they always differ from the public ones by
+exactly the work that nobody else has yet.
+
+Three threads meet here. The event loop asks for progress, the log's worker brings results, and only
+the training thread touches the trainer, in `tend`, between two steps. None waits for another's
+step or transfer.
+"""
+
+import asyncio
+import logging
+import math
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from node.miner.inner_loop import InnerLoop, LocalWork
+from protocol.base.tasks import Signal
+from protocol.messages import trace
+from protocol.messages.records import Mark
+from protocol.spec import RunSpec
+from protocol.sync.log import Entry, Log
+from protocol.sync.sync import Progress
+from protocol.update.layout import Layout, Span
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Fragment:
+    span: Span
+    merged_at: int = 0
+    """Our count of steps at its last cut that was merged."""
+    ready: Progress | None = None
+    """A cut stays good however the public weights move, until some of it is merged."""
+    lent: Progress | None = None
+    """The cut that an open sync has."""
+    is_wanted: bool = False
+    shift: Tensor | None = None
+    """How far our weights have yet to move."""
+    causes: list[tuple[int, int | None]] = field(default_factory=list)
+    """The records in that shift, each with the cut that it merged."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A refresh of the linear step's factors that is due."""
+
+    record: int
+    weights: Tensor
+    fresh: bool
+    block: int = 0
+    rows: Tensor | None = None
+
+
+class LocalWeights:
+    def __init__(
+        self, spec: RunSpec, layout: Layout, log: Log, work: LocalWork, block_seconds: float
+    ) -> None:
+        self.reference = torch.zeros(layout.size)
+        self.is_detached = False
+        """While set, the trainer is left alone."""
+        self.measurement: Measurement | None = None
+        self.changed = Signal()
+        self._layout = layout
+        self._log = log
+        self._work = work
+        self._steps_per_sync = spec.update.steps_per_sync
+        self._has_factors = spec.inner.optimizer == "kron" and isinstance(work, InnerLoop)
+        self._patience = spec.deadlines.collect * block_seconds / 2
+        self._fragments = [_Fragment(span) for span in layout.fragments]
+        self._record: int | None = None
+        self._must_reset = self._must_hurry = self._has_closed = False
+        self._cut_at = 0
+        self._lock = threading.Lock()
+        self._loop = asyncio.get_running_loop()
+
+    # On the event loop
+
+    @property
+    def has_work(self) -> bool:
+        return not self.is_detached and (self._work.is_stepping or self._has_unsent())
+
+    async def progress(self, fragment: int) -> Progress:
+        """If our steps are so slow that reducers would give up on us, the next turn cuts every
+        fragment, and each then goes out at once in its next sync."""
+        ours = self._fragments[fragment]
+        ours.is_wanted, hurry = True, self._loop.call_later(self._patience, self._hurry)
+        try:
+            while (ready := ours.ready) is None:
+                await self.changed.wait_for(lambda: ours.ready)
+        finally:
+            ours.is_wanted = False
+            hurry.cancel()
+        ours.lent = ready
+        return ready
+
+    def restart(self) -> None:
+        """Give up the work that has not been merged, and go on from the public weights."""
+        self._must_reset = True
+
+    def give_rows(self, measurement: Measurement, block: int, rows: Tensor) -> None:
+        if self.measurement is measurement:
+            self.measurement = replace(measurement, block=block, rows=rows)
+
+    def _hurry(self) -> None:
+        self._must_hurry = True
+
+    # On the log's worker
+
+    def on_load(self, mark: Mark) -> None:
+        with self._lock:
+            for fragment in self._fragments:
+                self.reference[fragment.span.slice] = self._log.public(fragment.span)
+                fragment.ready = fragment.lent = None
+            self._record, self._must_reset, self._has_closed = mark.number, True, True
+            self._ask_for_factors()
+
+    def on_entry(self, entry: Entry, sent: Progress | None, merged: list[Span]) -> None:
+        fragment, record = self._fragments[entry.fragment], entry.record.message
+        has_moved = any(each.members for each in entry.outcomes)
+        public = self._log.public(fragment.span) if has_moved else None
+        with self._lock:
+            self._record = record.number
+            if record.done:
+                sent = sent if sent is fragment.lent else None
+                if public is not None:
+                    self._shift(fragment, public, sent, merged if sent else [])
+                self._take_back(fragment, sent, bool(merged))
+            self._has_closed |= record.closes is not None
+            if record.refresh:
+                self._ask_for_factors()
+
+    def _shift(
+        self, fragment: _Fragment, public: Tensor, sent: Progress | None, merged: list[Span]
+    ) -> None:
+        reference, trained = self.reference[fragment.span.slice], self._trained(fragment)
+        shift = public - reference
+        reference.copy_(public)
+        if sent and sent.values is not None:
+            for start, stop in (span.within(fragment.span) for span in merged):
+                middle = min(max(trained, start), stop)
+                shift[start:middle] += sent.values[start:middle]
+                shift[middle:stop] = public[middle:stop] - sent.values[middle:stop]
+        fragment.shift = shift if fragment.shift is None else fragment.shift.add_(shift)
+        fragment.causes.append((self._record or 0, sent.at if sent and merged else None))
+
+    def _take_back(self, fragment: _Fragment, sent: Progress | None, was_merged: bool) -> None:
+        fragment.lent = None
+        if sent is None:
+            return
+        if sent.values is None:
+            fragment.ready = None
+        elif was_merged or not sent.values.any():
+            fragment.ready, fragment.merged_at = None, sent.at
+        elif not math.isfinite(sent.values.sum()):
+            log.warning("our weights have diverged; we go on from the run's")
+            self._must_reset = True
+
+    def _ask_for_factors(self) -> None:
+        if self._has_factors:
+            fresh = self._has_closed or bool(self.measurement and self.measurement.fresh)
+            self.measurement = Measurement(self._record or 0, self.reference.clone(), fresh)
+            self._has_closed = False
+            self._wake()
+
+    # On the training thread
+
+    def tend(self) -> None:
+        """Call it between any two steps. It returns at once when nothing is due."""
+        if self._record is None or self.is_detached:
+            return
+        with self._lock:
+            if self._must_reset:
+                self._reset()
+            for number, fragment in enumerate(self._fragments):
+                self._move(number, fragment)
+            self._cut_what_is_due()
+        if (due := self.measurement) and due.rows is not None:
+            self._measure(due, due.rows)
+
+    def _reset(self) -> None:
+        work, self._must_reset = self._work, False
+        work.trainer.write_weights(self.reference)
+        work.trainer.reset_optimizer()
+        for fragment in self._fragments:
+            fragment.ready = fragment.lent = fragment.shift = None
+            fragment.merged_at, fragment.causes = work.steps, []
+        work.note(trace.Reset(at=work.steps, record=self._record or 0))
+
+    def _move(self, number: int, fragment: _Fragment) -> None:
+        if fragment.shift is not None:
+            self._work.trainer.add_to_weights(fragment.shift, fragment.span.start)
+            for record, merged in fragment.causes:
+                at = self._work.steps
+                self._work.note(trace.Shift(at=at, fragment=number, record=record, merged=merged))
+            fragment.shift, fragment.causes = None, []
+
+    def _cut_what_is_due(self) -> None:
+        steps, is_idle = self._work.steps, not self._work.is_stepping
+        hurries = self._must_hurry and self._has_unsent()
+        self._must_hurry &= not hurries
+        # The fragment that has waited longest is that of the earliest open sync.
+        for number, fragment in sorted(enumerate(self._fragments), key=lambda e: e[1].merged_at):
+            ready = fragment.ready
+            if steps == fragment.merged_at:
+                if fragment.is_wanted and not ready and is_idle and self._has_unsent():
+                    fragment.ready = Progress(None, 0, steps)
+                    self._wake()
+            elif ready:
+                if ready.at < steps and fragment.lent is None:
+                    self._cut(number, fragment)
+            elif hurries or (
+                fragment.is_wanted and (is_idle or steps - self._cut_at >= self._steps_per_sync)
+            ):
+                self._cut(number, fragment)
+                self._cut_at = steps
+
+    def _cut(self, number: int, fragment: _Fragment) -> None:
+        work, span, trained = self._work, fragment.span, self._trained(fragment)
+        work.trainer.read_weights(values := torch.empty(span.size), span.start)
+        torch.sub(self.reference[span.slice][:trained], values[:trained], out=values[:trained])
+        fragment.ready = Progress(values, work.steps - fragment.merged_at, work.steps)
+        work.note(trace.Cut(at=work.steps, fragment=number))
+        work.gather_stats()
+        self._wake()
+
+    def _measure(self, due: Measurement, rows: Tensor) -> None:
+        work = self._work
+        assert isinstance(work, InnerLoop)
+        work.trainer.read_weights(own := torch.empty(self._layout.size))
+        work.trainer.write_weights(due.weights)
+        work.trainer.refresh_factors(rows, due.fresh)
+        work.trainer.write_weights(own)
+        work.note(trace.Refresh(at=work.steps, record=due.record, block=due.block, fresh=due.fresh))
+        with self._lock:
+            if self.measurement is due:
+                self.measurement = None
+        self._wake()
+
+    def _has_unsent(self) -> bool:
+        return any(fragment.merged_at < self._work.steps for fragment in self._fragments)
+
+    def _trained(self, fragment: _Fragment) -> int:
+        """How many of its values are no statistics."""
+        return min(max(self._layout.trained - fragment.span.start, 0), fragment.span.size)
+
+    def _wake(self) -> None:
+        notify: Callable[[], None] = self.changed.notify
+        with suppress(RuntimeError):  # the node has stopped
+            self._loop.call_soon_threadsafe(notify)

@@ -1,0 +1,291 @@
+"""Following the records: running the syncs that they open, and applying those that they end.
+
+We ask every coordinator for news, each on its own, so none can keep us from hearing another. Only
+the one that is sequencing answers. Its record names the one before it, and we walk back to one that
+we have. Usually that is our tip.
+
+Who may write a record follows from the chain, with no election. The coordinator that wrote the last
+record may write the next. And the owner of a slot may take over once that slot has come with no
+seal anchored, which starts a later term. If it goes on from an earlier record than our tip, we go
+back. The next seal settles any doubt, since it names a record.
+"""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from protocol.base.errors import InvalidError, NotFoundError, RefusedError, UnavailableError
+from protocol.base.tasks import Signal, all_of, cancel, first_of, in_background
+from protocol.messages import BlobRef, Signed, open_signed
+from protocol.messages.records import LIST_LIMIT, Mark, Plan, Record, Roster, open_list
+from protocol.run import Run
+from protocol.state.chain_view import ChainView
+from protocol.swarm.requests import Kind, Request, long_poll
+from protocol.sync.log import Log, usual_steps_of
+from protocol.sync.sync import Context, Reduced, Source, Sync
+
+log = logging.getLogger(__name__)
+
+MAX_BACKLOG = 2**16
+"""Records between our tip and the coordinator's."""
+KEPT_OUTER_STEPS = 2
+"""For how long, at least, we serve an ended sync's results, and its inputs to validators."""
+RMS_SLACK = 2
+"""A coordinator drops a result that is this many times too long, by the steps that most reducers
+name. Followers allow as much again, so that rounding never sets them against an honest one."""
+
+
+def may_go_on(run: Run, hotkey: str, mark: Mark, number: int) -> bool:
+    """Whether that hotkey may write the record after `mark` with no slot, in that round."""
+    coordinators = run.spec_for(number).coordinators
+    return hotkey == (mark.hotkey if mark.hotkey in coordinators else coordinators[0])
+
+
+def within_bounds(run: Run, results: Mapping[int, Reduced], slack: float) -> dict[int, Reduced]:
+    limit = slack * run.max_rms(usual_steps_of(results.values()) or 1)
+    return {index: each for index, each in results.items() if each.rms <= limit}
+
+
+class Follower:
+    def __init__(self, context: Context, view: ChainView, log: Log) -> None:
+        self.source: Source | None = None
+        self.make_sync: Callable[[Plan, Roster, Context], Sync] = Sync
+        self.on_applied: Callable[[Sync, Sequence[int]], None] = lambda sync, named: None
+        """With the parts that have results."""
+        self.syncs: OrderedDict[str, Sync] = OrderedDict()
+        """By plan: the open ones, and the last that have ended."""
+        self.forks: dict[str, tuple[Signed[Record], Signed[Record]]] = {}
+        """By coordinator: two records that it signed with one term and number."""
+        self.opened = Signal()
+        self._context, self._run, self._clock = context, context.run, context.clock
+        self._view = view
+        self._log = log
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._settling: list[str] = []
+        self._over: set[str] = set()
+        """The plans that the last records which we have heard of end."""
+        self._rosters: OrderedDict[str, Roster] = OrderedDict()
+
+    async def run(self) -> None:
+        try:
+            await all_of(self._keep_syncs_open(), self._follow_coordinators())
+        finally:
+            await cancel(*self._tasks.values())
+
+    async def adopt(self, offered: Signed[Record], holder: str) -> bool:
+        """Go to that record, if it is ahead of our tip. `holder` has it and all before it."""
+        rank, ours = Mark.of(offered), self._log
+        self._note_fork(offered)
+        if rank.rank <= ours.tip.rank:
+            return False
+        chain = await self._back_to_ours(offered, holder)
+        self._over = {each.message.done.id for each in chain if each.message.done}
+        for record in chain:
+            if ours.base is None or (previous := ours.mark(record.message.previous)) is None:
+                return False
+            if not ours.entry(record.ref.digest):
+                await self._check(record.message, previous)
+                await self._apply(record, holder, rank)
+        return True
+
+    async def append(
+        self, record: Signed[Record], sync: Sync | None, results: Mapping[int, Reduced], rank: Mark
+    ) -> None:
+        """See `Log.append`."""
+        is_new = not self._log.entry(record.ref.digest)
+        await self._log.append(record, sync, results, rank)
+        if sync and is_new and self._log.entry(record.ref.digest):
+            self.on_applied(sync, list(results))
+
+    def know(self, roster: Roster) -> str:
+        """Returns its digest."""
+        digest = BlobRef.of(roster.blob).digest
+        self._rosters[digest] = roster
+        self._rosters.move_to_end(digest)
+        while len(self._rosters) > 8:
+            self._rosters.popitem(last=False)
+        with suppress(OSError):
+            self._context.fetcher.store.put(roster.blob, digest)
+        self._context.fetcher.store.hold("rosters", self._rosters)
+        return digest
+
+    def is_seated(self, hotkey: str) -> bool:
+        return any(hotkey in self.syncs[plan].roster.places for plan in self._tasks)
+
+    async def answer_contribution(self, caller: str, request: Request) -> bytes:
+        """Each part goes to its reducer, and to validators."""
+        sync = await self._sync_for(request)
+        if caller != sync.parts[request.round].reducer and not self._view.is_validator(caller):
+            raise RefusedError("that part is another reducer's")
+        await long_poll(sync.changed, lambda: sync.contributions or sync.kept_until)
+        if not sync.contributions:
+            raise RefusedError("that sync ended before we had sent anything")
+        return sync.contributions[request.round].blob
+
+    async def answer_result(self, caller: str, request: Request) -> bytes:
+        sync = await self._sync_for(request)
+        part = request.round
+        await long_poll(
+            sync.changed, lambda: part in sync.results or part in sync.failed or sync.kept_until
+        )
+        if part not in sync.results:
+            raise RefusedError("we have no result for that part")
+        return sync.results[part].result.blob
+
+    async def answer_inputs(self, caller: str, request: Request) -> bytes:
+        sync = self.syncs.get(request.digest)
+        if not self._view.is_validator(caller) or not sync or request.round not in sync.inputs:
+            raise RefusedError("a reducer shows validators the inputs of its latest results only")
+        return b"".join(each.blob for each in sync.inputs[request.round])
+
+    async def answer_tip(self, caller: str, request: Request) -> bytes:
+        return self._log.entries[-1].record.blob if self._log.entries else b""
+
+    async def _sync_for(self, request: Request) -> Sync:
+        """The caller may have had the record a moment before us."""
+        await long_poll(self.opened, lambda: request.digest in self.syncs)
+        sync = self.syncs.get(request.digest)
+        if sync is None or request.round >= len(sync.parts):
+            raise RefusedError("that sync has no such part")
+        return sync
+
+    async def _follow_coordinators(self) -> None:
+        def others() -> set[str]:
+            current = self._run.coordinators_since(self._run.round_at(self._clock.block))
+            return set(current) - {self._context.signer.address}
+
+        async def follow(coordinators: set[str]) -> None:
+            await all_of(*map(self._follow, sorted(coordinators)))
+            await asyncio.Event().wait()
+
+        while True:
+            known = others()
+            await first_of(follow(known), self._view.changed.wait_for(lambda: others() != known))  # noqa: B023
+
+    async def _follow(self, coordinator: str) -> None:
+        complaint = ""
+        while True:
+            await self._log.changed.wait_for(lambda: self._log.base)
+            try:
+                blob = await self._news_from(coordinator)
+                if not blob or self._log.base is None:
+                    continue
+                if await self.adopt(open_signed(Record, blob, self._run.id), coordinator):
+                    continue
+            except InvalidError as error:
+                if complaint != (complaint := str(error)):
+                    log.warning("we do not follow coordinator %s: %s", coordinator, error)
+            except (UnavailableError, OSError) as error:
+                log.debug("could not follow %s: %s", coordinator, error)
+            await asyncio.sleep(self._clock.block_seconds)
+
+    async def _news_from(self, coordinator: str) -> bytes:
+        """The question also tells it where we are, and whether we want a seat. So we ask again
+        whenever that changes, and then this returns nothing."""
+
+        def standing() -> tuple[str, bool]:
+            tip = self._log.tip.digest if self._log.base else ""
+            return tip, self.source is not None and self.source.has_work
+
+        async def watch() -> bytes:
+            while standing() == asked:
+                await asyncio.sleep(self._clock.block_seconds)
+            return b""
+
+        asked = standing()
+        request = Request(Kind.RECORD, asked[0], self._log.tip.number % 2**32, wait=asked[1])
+        return await first_of(self._context.rpc.poll(coordinator, request, Record.LIMIT), watch())
+
+    async def _back_to_ours(self, offered: Signed[Record], holder: str) -> list[Signed[Record]]:
+        """Oldest first."""
+        chain = [offered]
+        while self._log.base and not self._log.mark((last := chain[-1].message).previous):
+            if last.number <= self._log.start.number + 1 or len(chain) > MAX_BACKLOG:
+                raise NotFoundError("its records do not lead back to our seal")
+            blob = await self._blob(last.previous, Record.LIMIT, holder)
+            chain.append(open_signed(Record, blob, self._run.id))
+            self._note_fork(chain[-1])
+        return chain[::-1]
+
+    def _note_fork(self, theirs: Signed[Record]) -> None:
+        place = theirs.message.number - self._log.start.number - 1 if self._log.base else -1
+        if 0 <= place < len(self._log.entries):
+            ours = self._log.entries[place].record
+            one, other = ((e.message.hotkey, e.message.era, e.message.term) for e in (ours, theirs))
+            if one == other and ours.message != theirs.message:
+                self.forks[theirs.message.hotkey] = ours, theirs
+
+    async def _check(self, record: Record, previous: Mark) -> None:
+        run, (start, _) = self._run, record.term
+        if record.era != self._log.era:
+            raise NotFoundError("one of us has not heard of the owner's rollback yet")
+        counts = previous.number + 1, previous.syncs + (record.done is not None)
+        if (record.number, record.syncs) != counts or record.term < previous.term:
+            raise InvalidError(f"record {record.number} does not follow the one that it names")
+        if start == previous.term[0]:
+            number = run.round_at(self._clock.block)
+            if record.hotkey != previous.hotkey and not may_go_on(
+                run, record.hotkey, previous, number
+            ):
+                raise InvalidError("it writes records, and has not taken over in a slot")
+            return
+        round = run.round(run.round_at(start))
+        slot = round.slot_of(record.hotkey)
+        if not slot or slot.start != start or self._clock.block + run.spec.deadlines.slot < start:
+            raise InvalidError(f"it takes over at block {start}, where it has no slot")
+        await self._view.head_at(start)
+        is_at_head = self._log.base and self._log.base.ref.digest == self._view.head.digest
+        if is_at_head and self._view.head.round >= round.number:
+            raise InvalidError(f"it takes over round {round.number}, which is sealed")
+
+    async def _apply(self, signed: Signed[Record], holder: str, rank: Mark) -> None:
+        record, sync, results = signed.message, None, {}
+        for plan in record.open:
+            await self._roster(plan, holder)
+        if record.done:
+            sync = self._start(record.done, await self._roster(record.done, holder))
+            self._settling.append(sync.plan.id)
+            try:
+                results = await sync.settle(record, holder)
+            finally:
+                self._settling.remove(sync.plan.id)
+        if within_bounds(self._run, results, RMS_SLACK**2).keys() != results.keys():
+            raise InvalidError(f"record {record.number} names a result that no honest work gives")
+        await self.append(signed, sync, results, rank)
+
+    async def _roster(self, plan: Plan, holder: str) -> Roster:
+        if plan.roster not in self._rosters:
+            self.know(open_list(Roster, await self._blob(plan.roster, LIST_LIMIT, holder)))
+        self._rosters.move_to_end(plan.roster)
+        return self._rosters[plan.roster]
+
+    async def _blob(self, digest: str, limit: int, holder: str) -> bytes:
+        fetcher = self._context.fetcher
+        with suppress(NotFoundError):
+            return await fetcher.store.read(digest)
+        return await fetcher.download(holder, Request(Kind.BLOB, digest, wait=True), limit)
+
+    def _start(self, plan: Plan, roster: Roster, *, is_open: bool = False) -> Sync:
+        if plan.id not in self._tasks:
+            self.syncs[plan.id] = sync = self.make_sync(plan, roster, self._context)
+            sync.was_open = is_open
+            self._tasks[plan.id] = in_background("a sync", sync.run(self.source))
+            self.opened.notify()
+        return self.syncs[plan.id]
+
+    async def _keep_syncs_open(self) -> None:
+        kept = KEPT_OUTER_STEPS * len(self._context.rule.layout.fragments) + 2
+        while True:
+            entries = self._log.entries
+            plans = {plan.id: plan for plan in self._log.open if plan.roster in self._rosters}
+            for name in self._tasks.keys() - plans.keys() - set(self._settling):
+                self._tasks.pop(name).cancel()
+                self.syncs[name].end()
+            for plan in plans.values():
+                self._start(plan, self._rosters[plan.roster], is_open=plan.id not in self._over)
+            for name in [name for name in self.syncs if name not in self._tasks][:-kept]:
+                if (self.syncs[name].kept_until or 0) < asyncio.get_running_loop().time():
+                    del self.syncs[name]
+            await self._log.changed.wait_for(lambda: self._log.entries is not entries)  # noqa: B023

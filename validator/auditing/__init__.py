@@ -1,0 +1,1 @@
+"""Checking work after it was merged. `sums` adds up a secret sample of the reducers' parts again."""

@@ -1,0 +1,297 @@
+"""Writing the records, while we are the coordinator that does.
+
+We only sequence. We hold the results as any follower does, and never see a contribution. When most
+of a sync's results have come and the rest have had their grace, we sign a record that names them
+and opens another sync. So work and the links set the pace.
+
+We write from when we take over in a slot until another coordinator does in a later one. After a
+restart, or to undo records, we start a later term, so that we never sign one number twice.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import Literal
+
+from protocol.base import stored
+from protocol.base.errors import InvalidError, UnavailableError
+from protocol.base.schema import Digest, StrictModel
+from protocol.base.signing import digest_of
+from protocol.base.tasks import Signal, all_of, first_of
+from protocol.messages import Signed, open_signed
+from protocol.messages.records import OPEN_SYNCS, Mark, Plan, Record, Term, bitmap
+from protocol.peer import Peer
+from protocol.run import Round, Slot
+from protocol.swarm.requests import Kind, Request, long_poll
+from protocol.sync.follower import RMS_SLACK, may_go_on, within_bounds
+from protocol.sync.log import Entry, Tally, usual_steps_of
+from protocol.sync.sync import Reduced, Sync
+from protocol.training.factors import refresh_gap
+from validator.sequencing.planning import Planner
+
+log = logging.getLogger(__name__)
+
+TIP_FILE = "tip.json"
+MEMBERS_ASKED = 3
+
+
+class _Tip(StrictModel):
+    version: Literal[1] = 1
+    digest: Digest
+
+
+class Sequencer:
+    def __init__(self, peer: Peer, planner: Planner) -> None:
+        self.planner = planner
+        self._peer, self._run, self._clock = peer, peer.run, peer.clock
+        self._log, self._follower = peer.log, peer.follower
+        self._deadlines, self._block = peer.run.spec.deadlines, peer.clock.block_seconds
+        self._fragments = len(peer.rule.layout.fragments)
+        self._path = peer.settings.folder / TIP_FILE
+        self._term: Term | None = None
+        self._latest: Signed[Record] | None = None
+        self._written = Signal()
+        self._writing = asyncio.Lock()
+        self._now = asyncio.get_running_loop().time
+        self._yields_until = 0.0
+        self._refreshed_at = 0
+        self._timeouts = 0
+        self._reseated_at = self._now()
+
+    @property
+    def leads(self) -> bool:
+        ours = self._log
+        return bool(ours.entries) and (ours.tip.hotkey, ours.tip.term) == (
+            self._peer.me,
+            self._term,
+        )
+
+    async def run(self) -> None:
+        def is_ours() -> bool:
+            number = self._run.round_at(self._clock.block)
+            return bool(self._log.base) and may_go_on(
+                self._run, self._peer.me, self._log.tip, number
+            )
+
+        while True:
+            await self._log.changed.wait_for(is_ours)
+            try:
+                if self._now() < self._yields_until:
+                    await asyncio.sleep(self._yields_until - self._now())
+                elif self.leads:
+                    await self._next()
+                else:
+                    await self._catch_up_with_records(hand_over=False)
+                    await self._write(lambda: is_ours() and not self.leads, slot=self._own_slot())
+            except (UnavailableError, InvalidError, OSError) as error:
+                log.error("could not write the next record: %s", error)
+                await asyncio.sleep(self._block)
+
+    async def answer_record(self, caller: str, request: Request) -> bytes:
+        def is_news() -> bool:
+            latest = self._latest
+            return latest is not None and self.leads and latest.ref.digest != request.digest
+
+        self.planner.hear(caller, request.round, request.wait)
+        await long_poll(self._written, is_news)
+        assert self._latest
+        return self._latest.blob
+
+    async def answer_tip(self, caller: str, request: Request) -> bytes:
+        """The owner of a slot that is about to take over gets a moment in which we write nothing."""
+        now, run = self._clock.block, self._run
+        slots = (run.round(run.round_at(now) + ahead).slot_of(caller) for ahead in (0, 1))
+        if request.wait and any(e and abs(e.start - now) <= self._deadlines.anchor for e in slots):
+            self._yields_until = self._now() + 2 * self._deadlines.stride * self._block
+        async with self._writing:
+            return await self._follower.answer_tip(caller, request)
+
+    async def take_over(self, slot: Slot) -> None:
+        """The open syncs go on undisturbed."""
+        if not self.leads:
+            await self._catch_up_with_records(hand_over=True)
+        self._yields_until = 0.0
+        await self._write(lambda: self._log.tip.term[0] <= slot.start, slot=slot.start)
+
+    async def merge(self, hotkeys: Collection[str], by: int) -> None:
+        """Wait for an outer step that holds what these members have done by now, until that block."""
+        self.planner.wait_again_for(hotkeys)
+        tip = self._log.tip
+        first = tip.syncs + len(self._log.open)
+
+        def is_done() -> bool:
+            later = (e for e in self._log.entries if e.record.message.syncs > first)
+            merged = Tally.of(later).fragments
+            working = set(self.planner.with_work(self._log.tip)).intersection(hotkeys)
+            return not self.leads or all(len(merged[key]) == self._fragments for key in working)
+
+        async with self._clock.until(by):
+            await self._changes(is_done)
+
+    async def close(self, round: Round, entropy: str) -> Entry | None:
+        """Have everybody store the state, and seat the next round. None if we no longer lead."""
+        self.planner.reseat(self._reseated_at, entropy)
+        self._reseated_at = self._now()
+        return await self._write(lambda: self.leads, closes=round.number)
+
+    async def undo(self) -> None:
+        """Go on from the last seal, as if no record had followed it."""
+        await self._write(lambda: self.leads, slot=self._own_slot(), after=self._log.start)
+
+    def _own_slot(self) -> int:
+        return self._log.tip.term[0] if self._log.base else 0
+
+    async def _changes(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await first_of(
+                self._log.changed.wait_for(condition), self.planner.changed.wait_for(condition)
+            )
+
+    async def _next(self) -> None:
+        """End the first open sync; or plan it anew, if nobody whom it waits for has work."""
+        planner, plan = self.planner, self._log.open[0]
+        await self._follower.opened.wait_for(lambda: plan.id in self._follower.syncs)
+        sync = self._follower.syncs[plan.id]
+        expected = set(sync.roster.hotkeys(plan.expected))
+
+        def is_open() -> bool:
+            return self.leads and self._log.open[0] == plan and self._now() >= self._yields_until
+
+        def is_in_vain() -> bool:
+            if not self.leads:
+                return False
+            planner.seat_newcomers()
+            present = planner.with_work(self._log.tip)
+            return bool(present) and expected.isdisjoint(present) and not sync.results
+
+        await first_of(
+            self._await_results(sync), self._changes(lambda: not is_open() or is_in_vain())
+        )
+        if is_in_vain():
+            await self._write(is_open, replan=True)
+        elif entry := await self._write(is_open, done=sync):
+            planner.note(sync, entry)
+
+    async def _await_results(self, sync: Sync) -> None:
+        planner, parts = self.planner, set(range(len(sync.parts)))
+        patience = (self._deadlines.collect + self._deadlines.reduce) * self._block
+
+        def has_begun() -> bool:
+            return bool(sync.results) or sync.failed == parts
+
+        async def time_out() -> None:
+            """Only while somebody has work; and ever later, in case the links need longer."""
+            await planner.changed.wait_for(lambda: self.leads and planner.with_work(self._log.tip))
+            longest = 2 * self._run.spec.blocks_per_round * self._block
+            await asyncio.sleep(min(patience * 2 ** min(self._timeouts, 8), longest))
+
+        await first_of(sync.changed.wait_for(has_begun), time_out())
+        self._timeouts = 0 if sync.results else self._timeouts + (not has_begun())
+        if sync.results:
+            await sync.wait_for_results(parts, patience, slack=1.0)
+        # Or a few members that were quicker after some hiccup would leave the rest behind for good.
+        since = self._now() - patience
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._deadlines.collect * self._block):
+                await self._changes(
+                    lambda: not self.leads or planner.most_keep_up(self._log.tip, since)
+                )
+
+    async def _write(
+        self,
+        may: Callable[[], bool],
+        *,
+        slot: int | None = None,
+        after: Mark | None = None,
+        done: Sync | None = None,
+        replan: bool = False,
+        closes: int | None = None,
+    ) -> Entry | None:
+        """Sign the next record, if we still `may`, and apply it. A `slot` starts a term."""
+        async with self._writing:
+            if self._log.base is None or not may():
+                return None
+            tip, plans = after or self._log.tip, () if after or replan else self._log.open
+            term = self._term or tip.term
+            if slot is not None:
+                term = slot, max(self._clock.block, term[1] + 1, self._log.tip.term[1] + 1)
+            results = self.choose(done) if done else {}
+            steps = tip.steps + usual_steps_of(results.values())
+            syncs = tip.syncs + (done is not None)
+            record = Record(
+                run=self._run.id,
+                hotkey=self._peer.me,
+                era=self._log.era,
+                term=term,
+                number=tip.number + 1,
+                previous=tip.digest,
+                syncs=syncs,
+                steps=steps,
+                done=done.plan if done else None,
+                missing=bitmap(set(range(len(done.parts))) - results.keys()) if done else "0",
+                listing=digest_of(done.listing(results).blob) if done else None,
+                open=self._plans(tip, syncs, [each for each in plans if each.sync >= syncs]),
+                refresh=self._is_refresh_due(steps),
+                closes=closes,
+            )
+            return await asyncio.shield(
+                self._publish(self._peer.signer.sign(record), done, results)
+            )
+
+    def choose(self, sync: Sync) -> Mapping[int, Reduced]:
+        """The results that count."""
+        return within_bounds(self._run, sync.results, RMS_SLACK)
+
+    async def _publish(
+        self, record: Signed[Record], sync: Sync | None, results: Mapping[int, Reduced]
+    ) -> Entry | None:
+        self._term, self._latest = record.message.term, record
+        self._written.notify()
+        await self._follower.append(record, sync, results, Mark.of(record))
+        self._written.notify()
+        with suppress(OSError):  # a full disk is reported where it matters
+            stored.save(_Tip(digest=record.ref.digest), self._path, durable=False)
+        return self._log.entry(record.ref.digest)
+
+    def _plans(self, tip: Mark, syncs: int, kept: list[Plan]) -> tuple[Plan, ...]:
+        self.planner.seat_newcomers()
+        roster = self._follower.know(self.planner.roster)
+        numbers = range(syncs + len(kept), syncs + min(OPEN_SYNCS, self._fragments))
+        return (*kept, *(self.planner.plan(number, tip, roster) for number in numbers))
+
+    def _is_refresh_due(self, steps: int) -> bool:
+        inner, count = self._run.spec.inner, self._fragments
+        gap = refresh_gap(steps // count, inner.batch_size, inner.sequence_length)
+        if inner.optimizer != "kron" or abs(steps - self._refreshed_at) < gap * count:
+            return False
+        self._refreshed_at = steps
+        return True
+
+    async def _catch_up_with_records(self, *, hand_over: bool) -> None:
+        """Go to the last record that we can get: from our disk, its coordinator, or some members."""
+        peer, writer = self._peer, self._log.tip.hotkey
+        if self._term is None:  # a term of this block may be one that we used before a restart
+            await asyncio.sleep(self._block)
+        with suppress(UnavailableError, InvalidError):
+            if saved := stored.load(_Tip, self._path):
+                blob = await peer.store.read(saved.digest)
+                await self._follower.adopt(open_signed(Record, blob, self._run.id), peer.me)
+        offers: list[tuple[Signed[Record], str]] = []
+
+        async def ask(hotkey: str) -> None:
+            with suppress(UnavailableError, InvalidError):
+                blob = await peer.rpc.ask(hotkey, Request(Kind.TIP, wait=hand_over), Record.LIMIT)
+                offers.append((open_signed(Record, blob, self._run.id), hotkey))
+
+        heard, draw = self.planner.heard, random.Random(f"{peer.me}{self._clock.block}")
+        members = sorted(draw.sample(sorted(heard), len(heard)), key=lambda k: -heard[k].number)
+        asked = {writer, *self._run.spec_for(self._run.round_at(self._clock.block)).coordinators}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._deadlines.stride * self._block):
+                await all_of(*map(ask, sorted({*asked, *members[:MEMBERS_ASKED]} - {peer.me})))
+        for record, holder in sorted(offers, key=lambda e: Mark.of(e[0]).rank, reverse=True):
+            with suppress(UnavailableError, InvalidError, TimeoutError):
+                async with asyncio.timeout(self._deadlines.collect * self._block):
+                    await self._follower.adopt(record, holder)
