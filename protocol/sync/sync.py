@@ -22,12 +22,13 @@ import logging
 import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from protocol.base.errors import InvalidError, NotFoundError, OwnFaultError, UnavailableError
+from protocol.base.reasons import Code
 from protocol.base.signing import digest_of
 from protocol.base.tasks import Signal, all_of, first_of
 from protocol.messages import BlobRef, Signer
@@ -202,6 +203,7 @@ class Sync:
 
         async def collect_all() -> None:
             await all_of(*map(collect, self.roster.places))
+            await asyncio.Event().wait()
 
         async def close() -> None:
             await changed.wait_for(lambda: arrived)
@@ -243,8 +245,13 @@ class Sync:
             limit = wire.CONTRIBUTION_HEADER + self._rule.payload_length(span)
             blob = await self._pull(member, Kind.CONTRIBUTION, index, limit, on_failure)
             contribution = wire.open_contribution(blob, self.part_id(index), member)
-        if contribution.steps:
-            self._rule.check(span, contribution.payload)
+        try:
+            if contribution.steps:
+                self._rule.check(span, contribution.payload)
+        except InvalidError as error:
+            if error.cause.code is not Code.ALL_ZERO:
+                raise
+            return replace(contribution, steps=0)  # as of rows that none of its tokens reached
         return contribution
 
     def merge(self, index: int, merged: dict[str, Contribution]) -> Reduced:
