@@ -7,6 +7,7 @@ from bittensor import sp_core
 from node.owner.spec_file import validate_spec
 from protocol.base.signing import digest_of
 from protocol.messages import Anchor, BlobRef, Member, Seal, sign
+from protocol.messages.records import Mark
 from protocol.run import Run
 from protocol.spec.signed import dump_spec
 
@@ -25,9 +26,8 @@ def address(name):
 
 
 def spec_of(**changes):
-    """Round 1's boundary is block 150; its slots are (154, 174] and (174, 194]."""
+    """Round 1's boundary is block 150; its slots are (150, 174] and (174, 194]."""
     spec = {
-        "version": 1,
         "name": "test",
         "network": "local",
         "netuid": 1,
@@ -51,7 +51,7 @@ def run_of(signer="owner", **changes):
 
 
 def member(name):
-    return Member(hotkey=address(name), manifest=BLOB, tokens=100, weight=1.0, clip=1.0)
+    return Member(hotkey=address(name), manifest=BLOB, tokens=100, share=1.0, reduced=False)
 
 
 def seal_of(names, **more):
@@ -62,8 +62,8 @@ def seal_of(names, **more):
         block=160,
         previous=Anchor(round=0, digest="0" * 64),
         roster=tuple(map(member, names)),
-        reducers=(0,),
-        reduced=(BLOB,),
+        turn=1,
+        record=Mark(digest="5" * 64, hotkey=address("first"), number=9, syncs=8),
         pieces=("4" * 64,),
         **more,
     )
