@@ -33,7 +33,6 @@ from node.system.home import Home
 from node.system.keys import open_choice
 from node.system.serving import is_free
 from node.system.settings import DEFAULT_PORT, Listening, NodeSettings, RoleName
-from node.tools.card_receipts import check_receipts
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError, UnavailableError
 from protocol.base.interfaces import Address, Transport
 from protocol.clients.wallet import Wallet, create_throwaway
@@ -45,7 +44,7 @@ from protocol.training.memory import ModelSize
 
 CHECKS = (
     *("hotkey", "coldkey", "gpu", "memory", "disk", "files", "chain"),
-    *("run", "version", "registration", "hub", "link", "clock", "port", "receipts"),
+    *("run", "version", "registration", "hub", "link", "clock", "port"),
 )
 
 
@@ -115,7 +114,6 @@ class Examination:
             run = await find_run(home, backend.hub(self._wallet), await backend.repo())
             size = size_of_model(run.spec)
             self._check_machine(home, run, size)
-            await self._check_receipts(home, run)
             step = "hub"
             await self._check_hub(backend, run)
             await self._check_link(backend, run, Needs.of(run.spec, size), scratch)
@@ -135,17 +133,6 @@ class Examination:
         state = home.state(self._hotkey, run.id) if self._hotkey else None
         machine = Machine.survey(device, home.root, state)
         self._note(*check_machine(machine, run.spec, size, self._settings))
-
-    async def _check_receipts(self, home: Home, run: Run) -> None:
-        settings = self._settings
-        if settings.role is not RoleName.MINER or not run.spec.has_receipts:
-            self._note(ok("receipts", "this node need not make any"))
-        elif any(self._findings[check].level is not Level.OK for check in ("gpu", "memory")):
-            return
-        elif await asyncio.to_thread(lambda: any(map(ask_status, listings(home.running)))):
-            self._note(ok("receipts", "a running node has the card; `node explain` shows its own"))
-        else:
-            self._note(await asyncio.to_thread(check_receipts, run.spec, settings.local))
 
     async def _check_hub(self, backend: Backend, run: Run) -> None:
         own_repo = self._settings.own_repo

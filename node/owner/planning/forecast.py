@@ -1,6 +1,5 @@
 """What a planned run takes, by arithmetic. The fields are the keys of `node plan --json`."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -69,7 +68,6 @@ class Forecast:
         days = spec.rounds * blocks / DAY_BLOCKS if spec.rounds else None
         gpu_hours = days and 24 * days * (plan.miners * fleet.gpus_per_miner + 1)
         audited = min(spec.incentives.audits, seats) * needs.contribution_bytes
-        receipts = math.ceil(plan.steps_per_round * spec.inner.receipts_bytes * spec.has_receipts)
         checkpointing = not fleet.holds(spec, size, checkpointing=False)
         return cls(
             parameters=size.total,
@@ -77,7 +75,7 @@ class Forecast:
             miners=plan.miners,
             gpu=card.name if (card := fleet.card_for(size)) else None,
             tokens_per_second=plan.tokens_per_second,
-            codec=spec.update.codec,
+            codec="dense",
             blocks_per_round=blocks,
             rounds=spec.rounds,
             steps_per_round=plan.steps_per_round,
@@ -90,15 +88,13 @@ class Forecast:
             gpu_hours=gpu_hours,
             cost=gpu_hours * price if gpu_hours and price is not None else None,
             miner_down_bytes=needs.download_bytes,
-            miner_up_bytes=needs.upload_bytes + receipts,
+            miner_up_bytes=needs.upload_bytes,
             miner_gpu_bytes=fleet.gpu_bytes(spec, size, checkpointing=checkpointing),
             miner_host_bytes=fleet.host_bytes(spec, size),
             miner_disk_bytes=disk_bytes(spec, size, RoleName.MINER),
-            coordinator_down_bytes=needs.coordinator_download_bytes + seats * receipts,
+            coordinator_down_bytes=needs.coordinator_download_bytes,
             coordinator_up_bytes=hub.bytes_per_day * blocks // DAY_BLOCKS,
-            validator_down_bytes=spec.update.result_bytes(size.parameters, seats)
-            + audited
-            + seats * receipts,
+            validator_down_bytes=spec.update.result_bytes(size.parameters) + audited,
             validator_gpu_bytes=validator_gpu_bytes(spec, size),
             validator_host_bytes=needs.host_bytes,
             validator_disk_bytes=disk_bytes(spec, size, RoleName.VALIDATOR),

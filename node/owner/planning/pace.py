@@ -22,7 +22,6 @@ FINALITY_BLOCKS = 4
 # Seconds of one core for each parameter, from the codec benchmark in docs/performance.md.
 _ENCODE = 10e-9
 _OUTER_STEP = 10e-9
-_ORTHOGONALISE = 40e-9
 _REDUCE_ONE = 2.5e-9
 _COORDINATOR_CORES = 8
 _LEAST_BLOCKS = 2
@@ -46,7 +45,7 @@ class Phases:
         collecting = transfer_seconds(needs.coordinator_download_bytes, fleet.validator_link)
         screening = spec.incentives.check_rows * spec.inner.sequence_length
         reducing = count * _REDUCE_ONE * spec.roster.seats / _COORDINATOR_CORES
-        stepping = count * (_OUTER_STEP + _ORTHOGONALISE * spec.update.orthogonalise)
+        stepping = count * _OUTER_STEP
         return cls(
             announce=count * _ENCODE,
             collect=max(sending, collecting),

@@ -8,7 +8,7 @@ what holds fast miners to a budget is the spec's limit on their steps in a round
 import math
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from node.owner.planning import pace, training
@@ -19,11 +19,10 @@ from node.owner.recipes.needs import BLOCK_SECONDS, Needs
 from node.owner.recipes.recipe import StepSchedule
 from node.owner.spec_file import validate_spec
 from protocol.base.errors import OperatorError
-from protocol.spec import LATEST_VERSION, SPARSE_AUDIT_ROWS, Deadlines, RunSpec
+from protocol.spec import LATEST_VERSION, Deadlines, RunSpec
 from protocol.spec.hub_plan import hub_plan
 from protocol.training.config import MAX_ROUNDS
 from protocol.training.memory import ModelSize
-from protocol.update.config import MUON_MOMENTUM, PRESETS, TUNED
 
 Document = dict[str, Any]
 
@@ -137,7 +136,7 @@ class Plan:
 
     @property
     def nearest_case(self) -> Case:
-        codec, rounds = self.spec.update.codec, self.spec.rounds or USUAL_ROUNDS
+        codec, rounds = "dense", self.spec.rounds or USUAL_ROUNDS
         return nearest_case(codec, self.miners, rounds, fine_tuning=_is_fine_tuning(self.request))
 
 
@@ -161,9 +160,7 @@ def plan_run(request: Request) -> Plan:
 
 
 def plan_for_all(request: Request) -> Plan:
-    """With the dense codec, unless the sparse one is stated: that does worse on equal bytes."""
-    codec = "sparse" if _section(request.stated, "update").get("codec") == "sparse" else "dense"
-    chosen = _first_choices(codec, request)
+    chosen = _first_choices(request)
     chosen["inner"]["batch_size"] = _batch_size(request, _draft(chosen, request))
     draft = _draft(chosen, request)
     chosen |= _pace(request, draft)
@@ -173,31 +170,19 @@ def plan_for_all(request: Request) -> Plan:
     return Plan(request, document, _validate(document, request))
 
 
-def _first_choices(codec: str, request: Request) -> Document:
+def _first_choices(request: Request) -> Document:
     """Those that depend on neither the pace nor the budget."""
-    fleet, is_first_version = request.fleet, request.stated.get("version") == 1
-    update = (PRESETS if is_first_version else TUNED)[codec]
+    fleet = request.fleet
     inner = training.inner_defaults(request.size, request.context, _is_pretrained(request))
     if request.stated.get("lora"):
         inner["learning_rate"] = training.LORA_RATE
-    if codec == "dense" and _is_fine_tuning(request):
-        # Its few rounds each go most of the way, and momentum would carry the weights beyond.
-        update = replace(update, outer_momentum=0.0)
     if request.chats:
         inner["sequence_length"] = request.chats.sequence_length
-    if is_first_version and (inner | _section(request.stated, "inner"))["optimizer"] == "muon":
-        inner["muon_momentum"] = MUON_MOMENTUM[codec]
-    keys = ["codec", "k"] if codec == "sparse" else ["codec"]
-    keys += ["bits", "result_bits", "outer_rate", "outer_momentum"]
-    keys += [key for key, value in asdict(update).items() if value != getattr(PRESETS[codec], key)]
     chosen: Document = {
         "version": LATEST_VERSION,
         "inner": inner,
-        "update": {key: getattr(update, key) for key in keys},
         "roster": {"seats": fleet.miners, "newcomer_seats": math.ceil(fleet.miners / 8)},
     }
-    if codec == "sparse":
-        chosen["incentives"] = {"audit_rows": SPARSE_AUDIT_ROWS}
     if fleet.gpus_per_miner > 1:
         chosen["sharding"] = True
     return chosen
@@ -262,7 +247,7 @@ def _step_limit(request: Request, draft: RunSpec, rounds: int, unlimited: float)
     """Each miner's share of the budget. A stated budget, and that of chats, must hold on cards
     that are faster than we assume; the usual one of text only needs a limit if ours overrun it."""
     budget = request.budget
-    if not budget or draft.version == 1 or STEP_LIMIT in request.stated:
+    if not budget or STEP_LIMIT in request.stated:
         return {}
     if not (request.tokens or request.chats or unlimited > MOST_OVERRUN * budget):
         return {}

@@ -30,7 +30,7 @@ def inner_defaults(size: ModelSize, context: int | None, pretrained: bool) -> di
     # The demo's measured rate, falling with the width as muP has it.
     rate = float(f"{0.012 * min(128 / size.width, 1):.1g}")
     return {
-        "optimizer": "adamw" if pretrained else "muon",
+        "optimizer": "kron",
         "learning_rate": PRETRAINED_RATE if pretrained else rate,
         "weight_decay": PRETRAINED_WEIGHT_DECAY if pretrained else WEIGHT_DECAY,
         "sequence_length": min(context or 2048, 2048, 2 ** size.width.bit_length()),
