@@ -1,12 +1,11 @@
 """LoRA on chats: two miners against TRL's `SFTTrainer` on one machine, at equal tokens.
 
-The miners are the product's trainer with its receipts, codec and outer step, with the settings that
-`node init` writes, in one process and with no overlap. Two more take the linear rule's steps.
+The miners are the product's trainer under the linear rule, in one process. They sync by the
+product's arithmetic, with the settings that `node init` writes.
 It downloads SmolLM2-135M-Instruct.
 """
 
 import json
-import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -27,7 +26,7 @@ from node.owner.launching.corpus import open_folder, prepare_data
 from node.owner.launching.launch import first_model
 from node.owner.planning.builder import Choices, draft_spec
 from node.owner.planning.fleet import Fleet
-from node.owner.planning.planner import FEWEST_ROUNDS, STEPS_A_ROUND
+from protocol.replay import Step
 from protocol.state.frozen_base import model_config
 from protocol.training.data.shards import UNTRAINED
 from protocol.training.devices import holds_bfloat16
@@ -37,12 +36,10 @@ from protocol.training.model.model_files import load_weights
 from protocol.training.model.selection import base_file, with_trainable
 from protocol.training.model.whole import split
 from protocol.training.trainer import Trainer
-from protocol.update.fragments import SyncConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINERS, RANK, ROWS, LENGTH = 2, 8, 2, 128
 RATES = (3e-3, 6e-3, 12e-3)
-LINEAR_RATES = (6e-3, 12e-3)
 """Each side gets its best."""
 PERIOD, SAMPLE_ROWS = 4, 8
 """The usual sample for the factors would be five times these miners' whole work."""
@@ -51,15 +48,12 @@ PERIOD, SAMPLE_ROWS = 4, 8
 @dataclass(frozen=True)
 class Case:
     rate: float
-    rounds: int
-    steps: int
-    """Of each miner in a round."""
+    outer_steps: int = 15
     held_out_pages: int = 32
     """All that there are."""
 
 
-CASES = [Case(rate, FEWEST_ROUNDS, STEPS_A_ROUND) for rate in RATES]
-"""The shortest run that `node plan` writes."""
+CASES = [Case(rate) for rate in RATES]
 
 
 @dataclass
@@ -73,14 +67,14 @@ class Outcome:
 
 
 class Setup:
-    """A launched run's data and first weights. It stands in for a `lab.Lab`."""
+    """A launched run's data and first weights."""
 
     def __init__(self, case: Case, folder: Path) -> None:
         source, self.data = folder / "chats.jsonl", folder / "data"
         source.write_text("".join(f"{json.dumps(chat)}\n" for chat in chats()))
         prepare([str(source)], self.data, tokenizer=MODEL)
-        values = {"lora.r": RANK, "lora.lora_alpha": 2 * RANK}
-        values |= {"rounds": case.rounds, "inner.learning_rate": case.rate}
+        values: dict[str, object] = {"lora.r": RANK, "lora.lora_alpha": 2 * RANK}
+        values |= {"inner.optimizer": "kron", "inner.learning_rate": case.rate}
         values |= {"inner.batch_size": ROWS, "inner.sequence_length": LENGTH}
         choices = Choices(values, True, self.data, fleet=Fleet(miners=MINERS))
         self.spec, whole = first_model(draft_spec(MODEL, choices, Path.cwd()).plan.spec)
@@ -103,51 +97,37 @@ class Setup:
         return evaluator.loss([torch.cat(self._held_out)])
 
 
-def swarm(setup: Any, case: Case, outcome: Outcome) -> Iterator[None]:
-    """Yields after each step that all miners have taken, so that TRL's can go in between."""
-    state = lab.GlobalState(setup, setup.spec.update)
-    miners = [lab.Miner(setup, state.rule, f"miner-{number}") for number in range(MINERS)]
-    for round in range(1, case.rounds + 1):
-        for _ in range(case.steps):
-            pages = setup.pages(len(outcome.seconds))
-            began = time.process_time()
-            for miner, page in zip(miners, pages, strict=True):
-                miner.trainer.step(page, setup.spec.schedule.share(round), salt=miner.hotkey)
-            outcome.seconds.append(time.process_time() - began)
-            outcome.tokens.append(int((torch.cat(pages) != UNTRAINED).sum()))
-            yield
-        if round in (1, case.rounds) and case.rate == RATES[0]:
-            outcome.averaging.append({"round": round} | averaging(setup, miners, state.weights()))
-        state.step(state.reduce([lab.Member(miner.contribute()) for miner in miners]))
-        for miner in miners:
-            miner.apply(state.weights())
-    outcome.loss = setup.loss(state.weights())
+def swarm(setup: Setup, case: Case, outcome: Outcome) -> Iterator[None]:
+    """Yields after each step that all miners have taken, so that TRL's can go in between.
+
+    A step's time includes its share of syncs and factors. The factors' rows are not in its tokens.
+    """
+    plan = Plan(setup.inner, setup.spec.update, MINERS, case.outer_steps, PERIOD)
+    pages = torch.stack([torch.stack(setup.pages(step)) for step in range(plan.steps)])
+    count = len(plan.refreshes) * SAMPLE_ROWS // ROWS
+    public = torch.cat([setup.corpus.fresh_page("factors", 0, "", n) for n in range(count)])
+    trainers = [setup.trainer() for _ in range(MINERS)]
+    miners, began = Swarm(plan, Trainers(trainers)), time.process_time()
+    events = miners.play(pages, public.unflatten(0, (-1, SAMPLE_ROWS)))
+    for step, _ in enumerate(event for event in events if isinstance(event, Step)):
+        outcome.seconds.append(time.process_time() - began)
+        outcome.tokens.append(int((pages[step] != UNTRAINED).sum()))
+        if step + 1 in (PERIOD, plan.steps) and case.rate == RATES[0]:
+            found = averaging(setup, trainers, miners.exchange.public)
+            outcome.averaging.append({"step": step + 1} | found)
+        yield
+        began = time.process_time()
+    outcome.loss = setup.loss(miners.exchange.finish([plan.steps] * MINERS))
 
 
-def linear(case: Case) -> Outcome:
-    """Fragments sync in turn, a step late. The factors' rows are not among its tokens."""
-    with tempfile.TemporaryDirectory() as scratch:
-        setup = Setup(case, Path(scratch))
-        setup.inner = replace(setup.inner, optimizer="kron")
-        plan = Plan(
-            setup.inner, SyncConfig(), MINERS, math.ceil(case.rounds * case.steps / PERIOD), PERIOD
-        )
-        pages = torch.stack([torch.stack(setup.pages(step)) for step in range(plan.steps)])
-        count = len(plan.refreshes) * SAMPLE_ROWS // ROWS
-        public = torch.cat([setup.corpus.fresh_page("factors", 0, "", n) for n in range(count)])
-        miners = Swarm(plan, Trainers([setup.trainer() for _ in range(MINERS)]))
-        loss = setup.loss(miners.train(pages, public.unflatten(0, (-1, SAMPLE_ROWS))))
-    return Outcome(loss, [int((each != UNTRAINED).sum()) for each in pages])
-
-
-def averaging(setup: Setup, miners: list[lab.Miner], start: Tensor) -> dict[str, float]:
+def averaging(setup: Setup, miners: list[Trainer], start: Tensor) -> dict[str, float]:
     """The product of the miners' mean factors, against the mean of their products.
 
     The latter is an adapter of the summed rank, with the miners' factors side by side.
     """
     layout, local = shapes(setup.model), torch.empty(len(miners), len(start))
     for miner, weights in zip(miners, local, strict=True):
-        miner.trainer.read_weights(weights)
+        miner.read_weights(weights)
     own = [unflatten(weights, layout) for weights in local]
     mean, before = unflatten(local.mean(0), layout), unflatten(start, layout)
     wide, error, change = {}, 0.0, 0.0
@@ -163,7 +143,7 @@ def averaging(setup: Setup, miners: list[lab.Miner], start: Tensor) -> dict[str,
         setup.model, replace(setup.spec.trainable, lora=lora), base_file(setup.model)
     )
     return {
-        "error, as a share of the round's change": (error / change) ** 0.5,
+        "error, as a share of what is not yet merged": (error / change) ** 0.5,
         "loss with mean B x mean A": setup.loss(local.mean(0)),
         "loss with mean BA": setup.loss(torch.cat([wide[n].flatten() for n in layout]), model),
     }
@@ -199,7 +179,7 @@ def trl(setup: Setup, case: Case, folder: Path, between: Callable[[], object]) -
     is_half = holds_bfloat16(torch.device("cpu"))
     settings = SFTConfig(
         str(folder / "trl"),
-        max_steps=case.rounds * case.steps,
+        max_steps=case.outer_steps * PERIOD,
         per_device_train_batch_size=MINERS * ROWS,
         max_length=LENGTH + 1,
         packing=True,
@@ -260,12 +240,8 @@ def main() -> None:
     args = report.parser(__doc__).parse_args()
     torch.set_num_threads(1)
     cache = report.Cache("fine_tuning", args.fresh)
-    cases = [Case(RATES[0], 1, 3, 1)] if args.quick else CASES
+    cases = [Case(RATES[0], 1, 1)] if args.quick else CASES
     results = [(case, cache.get(case, partial(measure, case))) for case in cases]
-    rates = [replace(cases[0], rate=rate) for rate in LINEAR_RATES[: len(cases)]]
-    others = [
-        (case, {"linear": cache.get(["linear", case], partial(linear, case))}) for case in rates
-    ]
     losses = [
         {
             "rate": case.rate,
@@ -273,7 +249,7 @@ def main() -> None:
             "tokens": sum(outcome["tokens"]),
             "held-out loss": outcome["loss"],
         }
-        for case, found in results + others
+        for case, found in results
         for who, outcome in found.items()
     ]
     tables = {

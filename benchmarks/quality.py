@@ -9,7 +9,7 @@ import multiprocessing
 import re
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -29,6 +29,8 @@ SEEDS = (1, 2, 3)
 SMALL, LARGE = lab.MODELS
 LENGTH = 64
 QUICK_SHARE = 0.02
+UNEVEN_STEPS, BITS_SHARE = 320, 0.24
+"""Of the comparisons: a fast member's steps, and the share of the tokens."""
 
 Runner = Callable[..., Figures]
 Curve = Sequence[tuple[float, float]]
@@ -105,6 +107,30 @@ def cases() -> list[Case]:
     ]
 
 
+def uneven(fast: int, slow: int) -> Trial:
+    """All rosters train for the same time, at the same rate."""
+    trial = with_sync(linear(1, 2, 4, share=UNEVEN_STEPS * 2 * LENGTH / TOKENS))
+    return replace(trial, plan=replace(trial.plan, peers=fast, slow=slow))
+
+
+def on_equal_bytes(bits: int, result_bits: int, period: int) -> Trial:
+    return with_sync(linear(8, 2, period, share=BITS_SHARE), bits=bits, result_bits=result_bits)
+
+
+def comparisons() -> dict[str, list[tuple[dict[str, int], Trial]]]:
+    """Short runs whose losses are set against each other. Each table has a name for `--cases`."""
+    return {
+        "uneven speeds": [
+            ({"fast": fast, "slow": slow}, uneven(fast, slow))
+            for fast, slow in ((1, 0), (1, 1), (1, 3), (4, 0), (4, 1), (4, 4))
+        ],
+        "bits": [
+            ({"bits": up, "result bits": down, "period": period}, on_equal_bytes(up, down, period))
+            for up, down, period in ((1, 1, 8), (1, 2, 12), (2, 2, 16), (2, 2, 8))
+        ],
+    }
+
+
 def efficiency(curve: Curve, loss: float) -> float:
     """Linear in the logarithm of the tokens, between the curve's points and beyond its ends."""
     pairs = list(pairwise(curve))
@@ -173,28 +199,39 @@ def _row(
     }
 
 
+def _losses(futures: Sequence[Future[Figures]]) -> dict[str, Any]:
+    losses = {
+        f"loss, seed {s}": each.result()["loss"] for s, each in zip(SEEDS, futures, strict=False)
+    }
+    return losses | {"a peer's MB": futures[0].result()["bytes"] / 1e6}
+
+
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--cases", default="", metavar="REGEX", help="only those with such a name")
+    flags.add_argument("--seeds", type=int, choices=SEEDS, default=len(SEEDS), help="how many")
     args = flags.parse_args()
     cache = report.Cache("quality", args.fresh)
     chosen = [case for case in cases() if re.search(args.cases, case.name)]
+    compared = {name: runs for name, runs in comparisons().items() if re.search(args.cases, name)}
     if reason := rival.lacking():
         print(f"torchft is left out: that {reason}.", file=sys.stderr)
         chosen = [case for case in chosen if case.run is not rival.run]
     if args.quick:
-        firsts = {case.name: case for case in reversed(chosen)}.values()
-        chosen = [replace(case, seeds=SEEDS[:1]) for case in reversed(firsts)]
+        chosen = list(reversed({case.name: case for case in reversed(chosen)}.values()))
+    seeds = SEEDS[: 1 if args.quick else args.seeds]
+    chosen = [replace(case, seeds=case.seeds[: len(seeds)]) for case in chosen]
 
     def shortened(trial: Trial) -> Trial:
         outer_steps = math.ceil(trial.plan.outer_steps * (QUICK_SHARE if args.quick else 1))
         return replace(trial, plan=replace(trial.plan, outer_steps=outer_steps))
 
-    seeds = SEEDS[:1] if args.quick else SEEDS
     wanted = [(case.run, replace(case.trial, seed=seed)) for case in chosen for seed in case.seeds]
     for model in dict.fromkeys(case.trial.model for case in chosen):
         points = [trial for curve in curves(model).values() for _, trial in curve]
         wanted += [(trials.in_fragments, replace(trial, seed=s)) for trial in points for s in seeds]
+    for runs in compared.values():
+        wanted += [(trials.in_fragments, replace(t, seed=s)) for _, t in runs for s in seeds]
     lab.text()  # Prepared once, before the workers would race for it.
     with workers(args.workers) as pool:
         futures = {
@@ -208,10 +245,15 @@ def main() -> None:
         {"model": trial.model, "rule": trial.plan.inner.optimizer, "rows": trial.plan.rows}
         | {"loss": future.result()["loss"]}
         for (_, trial), future in futures.items()
-        if trial.plan.peers == 1 and trial.seed == SEEDS[0]
+        if not trial.plan.sync and trial.seed == SEEDS[0]
     ]
     tables = {f"Efficiency on {TOKENS:,} tokens": rows, "Data-parallel, seed 1": baselines}
-    report.publish("quality", tables, args)
+    for name, runs in compared.items():
+        tables[name.capitalize()] = [
+            keys | _losses([futures[trials.in_fragments, replace(trial, seed=s)] for s in seeds])
+            for keys, trial in runs
+        ]
+    report.publish("quality", {title: rows for title, rows in tables.items() if rows}, args)
 
 
 if __name__ == "__main__":

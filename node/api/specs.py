@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -27,10 +27,7 @@ from protocol.spec import LATEST_VERSION, RunSpec
 from protocol.spec.signed import dump_yaml
 from protocol.training.model import custom
 from protocol.training.model.model_files import WEIGHTS_FILE
-
-PLAIN_MEAN = {"bits": 8, "result_bits": 8, "outer_momentum": 0.0, "result_norm": 0.0}
-"""Members measure running statistics at their own weights, so the mean of those fits only the mean
-of these. Momentum or a coarse codec would move the weights away from it."""
+from protocol.update.config import OWN_LOOP, PLAIN_MEAN
 
 
 @dataclass(frozen=True)
@@ -112,7 +109,7 @@ def write_spec(
         "inner": {"batch_size": 1, "sequence_length": 1},
         "incentives": {"audits": 0, "check_rows": 0},
         "publish": {"eval_pages": 0},
-        **({"update": PLAIN_MEAN} if any(map(_may_normalise, entries.values())) else {}),
+        "update": asdict(PLAIN_MEAN if any(map(_may_normalise, entries.values())) else OWN_LOOP),
         "model": {"model_type": custom.MODEL_TYPE, "version": custom.VERSION, "tensors": tensors},
     }
     custom.parse_custom(spec_file.validate_spec(document, str(file)).model)

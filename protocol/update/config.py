@@ -74,3 +74,11 @@ def _rounded_bytes(values: int, bits: int) -> int:
 
 PRESETS = {"dense": UpdateConfig(), "dense-1bit": UpdateConfig(bits=1, result_bits=1)}
 """From the most bytes to the fewest."""
+
+OWN_LOOP = UpdateConfig(4, 4, result_norm=0.0, outer_momentum=0.2, lookahead=0.0)
+"""For a user's own optimizer, whose rate was chosen for one machine. Adam goes further in a step
+on a larger batch, which a mean of its steps does not, so a little momentum makes up for that.
+Lengthening and 2 bits each cost more than they gain when a sync is tens of steps."""
+PLAIN_MEAN = UpdateConfig(8, 8, result_norm=0.0, outer_momentum=0.0, lookahead=0.0)
+"""For a model with running statistics. Members measure those at their own weights, so their mean
+fits only the mean of the weights. Momentum or a coarse codec would move them away from it."""
