@@ -10,8 +10,11 @@ from tests.simulation.world import BLOCK_SECONDS
 STORMY_ROUNDS = 3
 CALM_ROUNDS = 2
 
-MINER_STEPS = ("contribute", "seal", "all-reduce", "anchor", "apply")
-VALIDATOR_STEPS = ("manifests", "collect", "screen", "offering", "anchoring", "judge", "publishing")
+MINER_STEPS = ("contribute", "seal", "sending", "reducing", "apply")
+VALIDATOR_STEPS = (
+    *("manifests", "merge", "close", "offering", "anchoring", "judge", "publishing"),
+    *("record 1", "record 2", "record 4", "record 6"),
+)
 CHAIN_FAULTS = (
     "chain down",
     "chain hangs",

@@ -1,26 +1,34 @@
 """What must hold of every simulated run, whatever its faults."""
 
 from collections import defaultdict
+from itertools import product
 
 import torch
 
-from protocol.base.reasons import Code, code_of
+from protocol.base.reasons import Code
 from protocol.base.signing import digest_of
 from protocol.commitments import find_head
 from protocol.commitments.head import witnessed_head
-from protocol.messages import Manifest, anchor_of, open_signed
-from protocol.messages.reduction import reduce_part
+from protocol.messages import Manifest, anchor_of, mark_of, open_signed
+from protocol.messages import parts as wire
+from protocol.messages.records import Listed, Listing, places_in
 from protocol.state.archive import INDEX, Index
+from protocol.sync.sync import parts_of
+from protocol.update.layout import Span
+from protocol.update.mean import usual_steps
+from protocol.update.rule import Sent
 from tests.simulation.chaos import HUB_FAULTS
 
 
 def check_safety(world):
     one_seal_a_round(world)
     one_chain_of_seals(world)
-    codes_are_what_version_1_would_derive(world)
     states_are_the_sealed_ones(world)
+    one_state_after_each_record(world)
+    nobody_honest_signs_twice(world)
     merged_bytes_are_the_signed_ones(world)
-    contributions_stay_private_until_sealed(world)
+    miners_differ_by_their_unmerged_work(world)
+    contributions_stay_private(world)
     verdicts_are_complete(world)
 
 
@@ -60,29 +68,107 @@ def states_are_the_sealed_ones(world):
         )
 
 
+def one_state_after_each_record(world):
+    for holders in world.witness.weights.values():
+        names = [node.name for node in holders.values()]
+        assert len(names) == 1, f"{names} hold different weights after one record"
+
+
+def nobody_honest_signs_twice(world):
+    witness, liars, numbers = world.witness, {node.address for node in world.liars}, set()
+    for record in (signed.message for signed in witness.records.values()):
+        key = record.hotkey, record.era, record.term, record.number
+        assert key not in numbers or record.hotkey in liars, f"two records have one number: {key}"
+        numbers.add(key)
+    parts = _parts_by_plan(world)
+    for (plan, index), results in witness.results.items():
+        if len({each.digest for each in results}) > 1:
+            assert parts[plan][index].reducer in liars, "a reducer signed two results for one part"
+
+
+def _parts_by_plan(world):
+    witness = world.witness
+    return {
+        plan.id: parts_of(plan, witness.rosters[plan.roster], witness.rule.layout)
+        for signed in witness.records.values()
+        for plan in signed.message.open
+    }
+
+
 def merged_bytes_are_the_signed_ones(world):
-    """Replays every round from the bytes that were seen on the wire."""
-    rule = next(node.peer.rule for node in world.nodes.values() if node.process)
+    """Computes every sealed round again, from the contributions that its members signed."""
+    rule, parts = world.witness.rule, _parts_by_plan(world)
     for signed in world.seals.values():
         seal = signed.message
         if seal.round == 0:
             continue
-        blobs = (world.blobs[member.manifest.digest] for member in seal.roster)
-        manifests = [open_signed(Manifest, blob, seal.run).message for blob in blobs]
-        base = world.seals[seal.previous.digest].message
-        assert {manifest.base for manifest in manifests} == {base.state_digest}
-        assert [each.tokens for each in manifests] == [each.tokens for each in seal.roster]
+        base = world.seals[seal.previous.digest]
+        for member in seal.roster:
+            blob = world.blobs[member.manifest.digest]
+            manifest = open_signed(Manifest, blob, seal.run).message
+            assert (manifest.base, manifest.tokens) == (base.message.state_digest, member.tokens)
         assert seal.block <= world.run.round(seal.round).end
-        for index, digest in enumerate(seal.pieces):
-            reduced = reduce_part(rule, seal, manifests, index, world.blobs.__getitem__)
-            piece = rule.step(index, world.blobs[base.pieces[index]], reduced)
-            assert digest_of(piece) == digest, f"round {seal.round} does not follow from its parts"
+        opened = [rule.open_piece(i, world.blobs[e]) for i, e in enumerate(base.message.pieces)]
+        state = [None if e[0] is None else torch.cat(e) for e in zip(*opened, strict=True)]
+        merged = set()
+        for record in _records_between(world, base, signed):
+            for span, result, members in _results_of(world, record, parts[record.done.id]):
+                rule.step(span, *_cut(state, span), rule.decode_result(span, result.payload))
+                merged |= members
+        pieces = tuple(digest_of(rule.piece(*_cut(state, span))) for span in rule.layout.pieces)
+        assert pieces == seal.pieces, f"round {seal.round} does not follow from its parts"
+        assert seal.members <= merged, f"round {seal.round} pays for work that was not merged"
 
 
-def contributions_stay_private_until_sealed(world):
-    for node, round, time in world.parts_served:
-        early = time < world.signed_at.get(round, float("inf"))
-        assert node in world.validators or not early, f"{node.name} got a contribution too early"
+def _cut(state, span: Span):
+    return [None if each is None else each[span.slice] for each in state]
+
+
+def _records_between(world, base, seal):
+    """Those that end a sync, in order."""
+    digest, records = mark_of(seal).digest, []
+    while digest != mark_of(base).digest:
+        records.append(world.witness.records[digest].message)
+        digest = records[-1].previous
+    return [record for record in records[::-1] if record.done]
+
+
+def _results_of(world, record, parts):
+    """Each that the record names, with its members. An honest reducer's is its inputs' sum."""
+    witness, plan = world.witness, record.done
+    named = [i for i in range(len(parts)) if i not in places_in(record.missing, len(parts))]
+
+    def is_named(results):
+        listed = (
+            Listed(digest=each.digest, length=len(each.blob), **parts[index].span._asdict())
+            for index, each in zip(named, results, strict=True)
+        )
+        return digest_of(Listing(results=tuple(listed)).blob) == record.listing
+
+    results = next(filter(is_named, product(*(witness.results[plan.id, i] for i in named))), None)
+    assert results is not None, f"record {record.number} names results that nobody signed"
+    for index, result in zip(named, results, strict=True):
+        span, reducer = parts[index]
+        members = [witness.rosters[plan.roster].seats[n].hotkey for n in sorted(result.members)]
+        if members and world.by_address[reducer] not in world.liars:
+            sent = (witness.contributions[plan.id, index, world.by_address[e]] for e in members)
+            inputs = next(e for e in product(*sent) if wire.inputs_digest(e) == result.inputs)
+            most = world.run.max_rms(usual_steps([each.steps for each in inputs]))
+            total = witness.rule.reduce(span, [Sent(e.payload, e.steps) for e in inputs], most)
+            assert total == bytes(result.payload), f"record {record.number} holds a false sum"
+        if members:
+            yield span, result, set(members)
+
+
+def miners_differ_by_their_unmerged_work(world):
+    assert not world.witness.drifts, f"a miner has drifted: {world.witness.drifts[0]}"
+
+
+def contributions_stay_private(world):
+    parts = _parts_by_plan(world)
+    for node, plan, index in world.witness.served:
+        is_reducer = parts[plan][index].reducer == node.address
+        assert is_reducer or node in world.validators, f"{node.name} got another reducer's part"
 
 
 def verdicts_are_complete(world):
@@ -92,15 +178,6 @@ def verdicts_are_complete(world):
                 assert report.seal in world.seals, f"round {round} was judged but never sealed"
                 assert [each.uid for each in report.verdicts] == list(range(len(report.verdicts)))
                 assert all(each.reason for each in report.verdicts)
-
-
-def codes_are_what_version_1_would_derive(world):
-    for validator in world.validators:
-        for round in range(1, world.run.round_at(world.block) + 1):
-            report = world.report(round, validator)
-            for verdict in report.verdicts if report else ():
-                if verdict.code not in (Code.LEFT_OUT, Code.OUTVOTED):
-                    assert verdict.code == code_of(verdict.reason) != Code.UNKNOWN, verdict
 
 
 def check_fairness(world, storm):
@@ -151,11 +228,12 @@ def check_recovery(world, last):
     """After calm rounds: everyone at one head, everyone SUCCESS, and the Hub up to date."""
     head = chain_head(world)
     assert head.round == last, f"the run did not go on: its head is round {head.round}"
-    weights = world.validators[0].peer.state.weights(world.seals[head.digest].message)
     for node in world.nodes.values():
         assert node.error is None and anchor_of(node.peer.state.head) == head, node.name
-    for node in world.miners:
-        assert torch.equal(node.role.contributor.feedback.ref, weights), f"{node.name} has drifted"
+    miners_differ_by_their_unmerged_work(world)
+    for node, block in world.witness.resets:
+        is_calm = block >= world.run.boundary(last) and not world.liars
+        assert not is_calm, f"{node.name} lost work in a calm round"
     for validator in world.honest_validators if world.liars else (None, *world.validators):
         verdicts = world.verdicts(last, validator)
         honest = (each for name, each in verdicts.items() if world.nodes[name] not in world.liars)
@@ -181,7 +259,6 @@ def check_nobody_honest_is_caught(world):
         for round in range(1, world.run.round_at(world.block) + 1):
             if report := world.report(round, validator):
                 assert all(audit.passed for audit in report.audits), report.audits
-                assert all(check.paid == 1 for check in report.receipts), report.receipts
                 for verdict in report.verdicts:
                     is_liar = world.by_address[verdict.hotkey] in world.liars
-                    assert is_liar or verdict.code != Code.OUTVOTED, verdict
+                    assert is_liar or verdict.code not in (Code.OUTVOTED, Code.FALSE_SUM), verdict

@@ -2,12 +2,54 @@
 
 import asyncio
 
-from protocol.base.errors import InvalidError, OwnFaultError, RefusedError, UnavailableError
+from protocol.base.errors import (
+    InvalidError,
+    NotFoundError,
+    OwnFaultError,
+    RefusedError,
+    UnavailableError,
+)
 from protocol.base.interfaces import Address
 from protocol.swarm.requests import Kind, parse_request
 
 DIAL_SECONDS = 5
 PATIENCE = 30
+"""Seconds of silence after which a call is given up."""
+QUIET_SECONDS = 400
+
+
+async def quiet_poll(changed, condition):
+    """Stands in for a sync's `long_poll`, whose "not yet" only makes the caller ask again.
+
+    Those repeats would be most of a simulation's cost. `Exchange` notes the silence in their place.
+    """
+    if not condition():
+        try:
+            async with asyncio.timeout(QUIET_SECONDS):
+                await changed.wait_for(condition)
+        except TimeoutError:
+            raise NotFoundError("not yet") from None
+
+
+class Exchange:
+    """A call that waits for its answer."""
+
+    def __init__(self, world, caller, remote, is_quiet):
+        self.ended = asyncio.get_running_loop().create_future()
+        self._world, self._caller, self._remote, self._is_quiet = world, caller, remote, is_quiet
+        self._heard_at = world.now
+
+    def end(self, task):
+        if not self.ended.done() and self._world.linked(self._caller, self._remote.node):
+            self.ended.set_result(True)
+        self._is_quiet = False
+
+    def check_silence(self):
+        world, remote = self._world, self._remote
+        if self._is_quiet and not remote.process.frozen and world.linked(self._caller, remote.node):
+            self._heard_at = world.now
+        elif world.now - self._heard_at >= PATIENCE - 6 and not self.ended.done():
+            self.ended.set_result(False)  # we look once a block, so on average after `PATIENCE`
 
 
 class SimTransport:
@@ -34,11 +76,7 @@ class SimTransport:
             world.event(self.node, "offering")
         remote = await self._connect(peer, callee)
         await asyncio.sleep(self._latency(callee))
-        try:
-            async with asyncio.timeout(PATIENCE):
-                reply = await self._exchange(remote, request)
-        except TimeoutError:
-            raise UnavailableError("the reply stopped coming") from None
+        reply = await self._exchange(remote, request)
         if len(reply) > limit:
             raise InvalidError("the reply is too long")
         await asyncio.sleep(self._latency(callee))
@@ -75,15 +113,18 @@ class SimTransport:
 
         if remote.process.dead:
             raise UnavailableError("the connection broke")
-        task = remote.process.spawn(answer())
+        is_quiet = request[1:2] in (bytes([Kind.CONTRIBUTION]), bytes([Kind.RESULT]))
+        exchange = Exchange(self.world, self.node, remote, is_quiet)
+        task, self.world.exchanges[exchange] = remote.process.spawn(answer()), None
+        task.add_done_callback(exchange.end)
         try:
-            await asyncio.wait([task])
+            if not await exchange.ended:
+                raise UnavailableError("the reply stopped coming")
         finally:
+            del self.world.exchanges[exchange]
             task.cancel()
         if task.cancelled() or remote.process.dead:
             raise UnavailableError("the connection broke")
-        if not self.world.linked(self.node, remote.node):
-            await asyncio.Event().wait()
         if task.exception() or task.result() is None:
             raise RefusedError("the peer would not listen")
         return task.result()
@@ -94,6 +135,9 @@ class SimTransport:
             world.note_blob(reply[1:])
             if is_part and callee.has(f"withholds from {self.node.name}"):
                 raise UnavailableError("the connection broke")
+            if is_part:
+                asked = parse_request(request)[0]
+                world.witness.served.add((self.node, asked.digest, asked.round))
             if callee.has("serves wrong bytes"):
                 return reply[:-1] + bytes([reply[-1] ^ 1])
             if callee.has("truncates"):

@@ -8,19 +8,21 @@ import multiprocessing
 import random
 import sys
 import traceback
-from dataclasses import asdict
 from functools import partial
 
 from node.devnet.misbehaving.liars import LIARS
 from protocol.base.signing import digest_of
-from protocol.update.config import TUNED
 from tests.simulation import invariants
 from tests.simulation.chaos import CALM_ROUNDS, STORMY_ROUNDS, Storm, script
 from tests.simulation.virtual import PROCESS
-from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, simulate
+from tests.simulation.world import SCREENED, simulate
 
-CODECS = ({}, {"codec": "sparse", "outer_momentum": 0.0})
-TUNED_CODECS = tuple(map(asdict, TUNED.values()))
+UPDATES = (
+    {"fragments": 2},
+    {"fragments": 2, "outer_momentum": 0.0, "bits": 8},
+    {"fragments": 1},
+    {"fragments": 3},
+)
 
 
 def play(seed, faults=None, *, with_liars=False):
@@ -51,14 +53,12 @@ def play(seed, faults=None, *, with_liars=False):
         invariants.check_rates(world)
         return digest_of(repr(world.trace).encode())
 
-    options = {"miners": draw.randint(3, 4), "spec": {"update": draw.choice(CODECS)}}
+    options = {"miners": draw.randint(3, 4), "spec": {"update": draw.choice(UPDATES)}}
     if with_liars:
         count = draw.choice((3,) * 9 + (5,))
         places = draw.sample(range(count), count // 2)
-        options["spec"] |= SCREENED | {"update": draw.choice(CODECS + TUNED_CODECS)}
-        if seed % 5:  # receipts take a quarter of a seed's time, and no liar is aimed at them
-            options["spec"]["incentives"] = SCREENED["incentives"] | {"receipt_rows": 0}
-        options |= {"validators": count, "coordinators": count, "step_blocks": SCREENED_STEP_BLOCKS}
+        options["spec"] |= SCREENED
+        options |= {"validators": count, "coordinators": count}
         options["liars"] = {place: draw.choice(list(LIARS)) for place in places}
         logging.info("%s", options)
     return simulate(story, seed, **options)

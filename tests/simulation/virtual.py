@@ -42,6 +42,12 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def time(self):
         return self._selector.now
 
+    def create_task(self, coroutine, *, name=None, context=None):
+        task = asyncio.Task(coroutine, loop=self, name=name, context=context)
+        if process := context.get(PROCESS) if context else PROCESS.get():
+            process.adopt(task)
+        return task
+
     def thaw(self, process):
         process.frozen = False
         self._ready.extend(process.parked)

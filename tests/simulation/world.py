@@ -8,9 +8,11 @@ import random
 import shutil
 import tempfile
 from collections import Counter, defaultdict
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -28,14 +30,17 @@ from protocol.base.signing import digest_of
 from protocol.base.tasks import Signal
 from protocol.messages import Report, anchor_of, open_signed
 from protocol.peer import Clients, Peer, PeerSettings
+from protocol.sync import follower
+from protocol.training import factors
 from protocol.training.config import LocalConfig
 from protocol.training.data.pages import PageStream
 from protocol.training.evaluator import Evaluator
 from protocol.training.trainer import Trainer
 from tests.protocol.runs import key
-from tests.simulation.network import SimTransport
+from tests.simulation.network import SimTransport, quiet_poll
 from tests.simulation.services import SimChain, SimHub
 from tests.simulation.virtual import PROCESS, VirtualLoop
+from tests.simulation.witness import Witness, WorkAccount
 from validator.loop import Validator
 
 BLOCK_SECONDS = 12.0
@@ -69,15 +74,24 @@ SPEC = {
 }
 
 
-def simulate(story, seed=0, **options):
-    """Run `await story(world)` in a new world, and return what it returns."""
+def simulate(story, seed=0, *, sample_tokens=8, **options):
+    """Run `await story(world)` in a new world, and return what it returns.
+
+    The linear step's factors are measured on `sample_tokens`, or a page, with one pass a row.
+    """
     torch.set_num_threads(1)
     loop = VirtualLoop(seed)
     memory = Path("/dev/shm")
-    with tempfile.TemporaryDirectory(dir=memory if memory.is_dir() else None) as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(
+            tempfile.TemporaryDirectory(dir=memory if memory.is_dir() else None)
+        )
 
         async def main():
             world = World(seed, Path(folder), **options)
+            savings = (factors, "SAMPLE_TOKENS", sample_tokens), (follower, "long_poll", quiet_poll)
+            for patch in (*savings, *world.witness.patches()):
+                stack.enter_context(mock.patch.object(*patch))
             await world.open()
             try:
                 return await story(world)
@@ -109,6 +123,8 @@ class SimTrainingThread:
             if block % self._process.world.step_blocks == 0:
                 self._process.node.steps += self._step()
                 self._tend()
+            if self._process.account:
+                self._process.account.check()
 
     def stop(self):
         pass
@@ -118,20 +134,27 @@ class Process:
     def __init__(self, world, node):
         self.world, self.node = world, node
         self.frozen = self.dead = False
-        self.parked, self.tasks = [], {}
+        self.parked, self.tasks, self._room = [], [], 64
+        self.sent = {}
+        """By plan, the step at which we cut our contribution."""
         self.transport = SimTransport(world, node, self)
-        self.peer = self.role = None
+        self.peer = self.role = self.account = None
 
     def spawn(self, coroutine):
         context = contextvars.copy_context()
         context.run(PROCESS.set, self)
         task = asyncio.get_running_loop().create_task(coroutine, context=context)
-        self.tasks[task] = None
         task.add_done_callback(self._ended, context=contextvars.Context())
         return task
 
+    def adopt(self, task):
+        """So that a kill ends it, even if it is shielded."""
+        self.tasks.append(task)
+        if len(self.tasks) > self._room:
+            self.tasks = [each for each in self.tasks if not each.done()]
+            self._room = 2 * len(self.tasks) + 64
+
     def _ended(self, task):
-        del self.tasks[task]
         if not task.cancelled() and task.exception():
             self.world.crashes.append(task.exception())
             self.world.ticked.notify()
@@ -163,7 +186,10 @@ def build_miner(process, shards, miner=Miner, contributor=Contributor):
     peer = process.peer
     trainer = Trainer(peer.config, peer.run.spec.inner, LOCAL)
     inner_loop = InnerLoop(trainer, PageStream(shards.corpus, peer.me, ahead=0))
-    return miner(peer, contributor(peer, inner_loop, SimTrainingThread(process)), shards)
+    built = contributor(peer, inner_loop, SimTrainingThread(process))
+    if contributor is Contributor:
+        process.account = WorkAccount(process, built)
+    return miner(peer, built, shards)
 
 
 class Node:
@@ -248,8 +274,8 @@ class World:
         self.nodes, self.by_address, self.by_peer_id = {}, {}, {}
         self.repos, self.dht, self.blobs, self.mempool = {}, {}, {}, []
         self.ticked, self.cut, self.apart = Signal(), Counter(), Counter()
-        self.trace, self.crashes, self.applied, self.parts_served = [], [], [], []
-        self.signed, self.signed_at = defaultdict(set), {}
+        self.trace, self.crashes, self.applied = [], [], []
+        self.signed, self.witness, self.exchanges = defaultdict(set), Witness(self), {}
         self.seals, self.triggers = {}, defaultdict(list)
         self.validators = [
             self.add(f"v{i}", build_validator, stake=1e4 * (i < permits)) for i in range(validators)
@@ -297,6 +323,8 @@ class World:
             for send in due:
                 send()
             self.ledger.advance()
+            for exchange in list(self.exchanges):
+                exchange.check_silence()
             self.ticked.notify()
 
     @property
@@ -335,15 +363,17 @@ class World:
         return self.same_side(one, other) and not self.cut[frozenset((one.name, other.name))]
 
     def when(self, node, round, event, action):
-        """Call `action` as the node comes to that step of that round."""
+        """Call `action` as the node comes to that step of that round: a phase of its journal,
+        "sending", "reducing", "record N" (the Nth that it signs), "offering" or "anchoring"."""
         self.triggers[node.name, round, event].append(action)
 
     def event(self, node, name):
         round = self.run.round_at(self.block)
         self.trace.append((round, node.name, name, self.now))
-        if name == "offering":
-            self.signed_at.setdefault(round, self.now)
-        for action in self.triggers.pop((node.name, round, name), ()):
+        self.trigger(node, name)
+
+    def trigger(self, node, name):
+        for action in self.triggers.pop((node.name, self.run.round_at(self.block), name), ()):
             asyncio.get_running_loop().call_soon(action, context=contextvars.Context())
 
     def note_blob(self, blob):
@@ -365,6 +395,7 @@ class World:
             self.event(node, f"applied {head.ref.digest}")
 
         peer.journal.enter, peer.state.move_to = entering, moving
+        self.witness.watch(node, peer)
 
     def _state_on_disk(self, node, seal):
         files = [node.folder / "blobs" / digest for digest in seal.pieces]
