@@ -100,6 +100,12 @@ def hub_rounds(spec: RunSpec) -> int:
     return min(max(rounds_in(spec, 14 * DAY_BLOCKS), 1024), 8192)
 
 
+def round_bytes(spec: RunSpec) -> int:
+    """A round's seal and verdicts. The constants allow for the JSON of the pieces and the free
+    rows, of each member with its hands, and of each UID's verdict."""
+    return 2**17 + 500 * spec.roster.seats + 500 * max(_UIDS, spec.roster.seats)
+
+
 def crosses(old: int, new: int, period: int) -> bool:
     """Whether a period has ended after round `old`, with round `new` at the latest."""
     return new // period > old // period
@@ -119,8 +125,7 @@ def _with_totals(plan: HubPlan, spec: RunSpec, parameters: int) -> HubPlan:
         """One more than is due, since the last of the hour before may have come late."""
         return math.ceil(HOUR_BLOCKS / (period * spec.blocks_per_round)) + 1
 
-    # The constants bound the JSON of a seal's table, of each member, and of each verdict.
-    round_records = 2**17 + 300 * spec.roster.seats + 700 * max(_UIDS, spec.roster.seats)
+    round_records = round_bytes(spec)
     tag_every = plan.checkpoint_every if plan.uploads_apart else plan.tag_every
     writes = an_hour(plan.commit_every) + an_hour(tag_every) * (2 if plan.uploads_apart else 1)
     spare = WRITES_AN_HOUR - writes - HOURLY_PRUNE_WRITES

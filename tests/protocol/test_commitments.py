@@ -12,7 +12,6 @@ from protocol.run import Run
 from tests.protocol.runs import address, key, run_of, spec_of
 
 RUN = run_of()
-RUN_2 = run_of(version=2)
 GENESIS = anchor_of(RUN.genesis)
 A1, B1, A2 = (Anchor(round=n, digest=d * 64) for n, d in ((1, "a"), (1, "b"), (2, "c")))
 
@@ -26,16 +25,16 @@ def wrote(block, anchor=None, head=None, run=RUN):
     ("written", "head"),
     [
         ({}, GENESIS),
-        ({"first": wrote(155, A1)}, A1),
+        ({"first": wrote(151, A1)}, A1),
         ({"first": wrote(174, A1)}, A1),
-        ({"first": wrote(154, A1)}, GENESIS),
+        ({"first": wrote(150, A1)}, GENESIS),
         ({"first": wrote(175, A1)}, GENESIS),
         ({"second": wrote(174, B1)}, GENESIS),
         ({"first": wrote(175, A1), "second": wrote(175, B1)}, B1),
         ({"first": wrote(174, A1), "second": wrote(180, B1)}, A1),
         ({"first": wrote(210, A2), "second": wrote(180, B1)}, A2),
         ({"first": wrote(230, A2, head=A1)}, A1),
-        ({"first": wrote(200, head=A1), "second": wrote(180, B1)}, A1),
+        ({"first": wrote(200, head=A1), "second": wrote(180, B1)}, B1),
         ({"first": wrote(160, head=A2)}, GENESIS),
         ({"miner": wrote(160, A1, head=A1)}, GENESIS),
         ({"first": wrote(160, A1, run=run_of(seed=1))}, GENESIS),
@@ -46,24 +45,11 @@ def test_the_head_is_the_highest_anchor_in_its_signers_slot(written, head):
     assert find_head(RUN, {address(name): each for name, each in written.items()}) == head
 
 
-@pytest.mark.parametrize(
-    ("block", "counts"), [(150, False), (151, True), (174, True), (175, False)]
-)
-def test_under_version_2_the_first_slot_starts_at_the_boundary(block, counts):
-    run = run_of(version=2)
-    head = find_head(run, {address("first"): wrote(block, A1, run=run)})
-    assert (head == A1) is counts
-    assert find_head(run, {address("second"): wrote(174, B1, run=run)}).round == 0
-
-
 def test_an_amendment_moves_the_slots_from_its_round_on():
     run = run_of()
-    run.amendments = [Amendment(from_round=2, coordinators=(address("third"),), rounds=2)]
+    run.amendments = [Amendment(from_round=2, coordinators=(address("third"),))]
     assert find_head(run, {address("first"): wrote(210, A2, head=A1)}) == A1
     assert find_head(run, {address("third"): wrote(210, A2)}) == A2
-    assert (
-        find_head(run, {address("third"): wrote(260, Anchor(round=3, digest="d" * 64))}) == GENESIS
-    )
 
 
 def test_the_largest_commitment_fits_the_chain():
@@ -96,22 +82,15 @@ def test_a_short_commitment_keeps_its_anchors_and_votes_and_then_an_address(
     whole = Commitment(
         peer_id=PEER_ID, multiaddrs=multiaddrs, repo="user/repo", anchor=A2, votes=votes
     )
-    data = whole.encode(RUN_2, limit)
+    data = whole.encode(RUN, limit)
     assert len(data) <= limit
     left = {"multiaddrs": multiaddrs[:kept], "repo": repo}
-    assert Commitment.parse(data, RUN_2) == whole.model_copy(update=left)
-
-
-def test_version_1_keeps_the_released_bytes():
-    commitment = Commitment(peer_id=PEER_ID, multiaddrs=(IP4,), repo=None, anchor=A1)
-    anchors = bytes(36) + b"\1\0\0\0" + b"\xaa" * 32
-    start = b"SNp\1" + bytes.fromhex(RUN.id)[:8]
-    assert commitment.encode(RUN) == start + anchors + f"{PEER_ID}  {IP4}".encode()
+    assert Commitment.parse(data, RUN) == whole.model_copy(update=left)
 
 
 def test_coordinators_take_turns_in_a_round_with_no_slot_for_each():
     names = [address(name) for name in ("first", "second", "third")]
-    run = run_of(version=2, coordinators=names)
+    run = run_of(coordinators=names)
     turns = [[names.index(slot.hotkey) for slot in run.round(n).slots] for n in (1, 2, 3, 4)]
     assert turns == [[0, 1], [1, 2], [2, 0], [0, 1]]
     assert find_head(run, {names[2]: wrote(160, A1, run=run)}).round == 0
@@ -119,11 +98,10 @@ def test_coordinators_take_turns_in_a_round_with_no_slot_for_each():
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.binary(max_size=MAX_LENGTH), st.sampled_from([0, 12, 84, 90]), st.booleans())
-def test_any_commitment_is_read_or_passed_over(tail, kept, is_short):
-    run = RUN_2 if is_short else RUN
-    data = wrote(1, run=run).data[:kept] + tail
-    assert isinstance(Commitment.parse(data, run), Commitment | None)
+@given(st.binary(max_size=MAX_LENGTH), st.sampled_from([0, 12, 84, 90]))
+def test_any_commitment_is_read_or_passed_over(tail, kept):
+    data = wrote(1).data[:kept] + tail
+    assert isinstance(Commitment.parse(data, RUN), Commitment | None)
     assert isinstance(Pin.parse(b"SNo\x01" + data), Pin | None)
 
 
@@ -153,7 +131,7 @@ def test_a_permit_alone_makes_no_validator(name, stake, permit, expected):
     assert RUN.is_validator(Neuron(0, address(name), 0, stake, permit), 1) is expected
 
 
-THREE = run_of(version=2, coordinators=[address(name) for name in ("first", "second", "third")])
+THREE = run_of(coordinators=[address(name) for name in ("first", "second", "third")])
 
 
 def voted(voter, anchor=A1, sealer="first"):
@@ -181,18 +159,13 @@ def test_with_three_coordinators_an_anchor_needs_anothers_vote_for_that_very_sea
 
 
 @pytest.mark.parametrize(
-    ("version", "count", "stated", "needed"),
-    [(1, 3, None, 1), (2, 2, None, 1), (2, 2, 2, 2), (2, 1, 2, 1), (2, 3, 1, 2), (2, 8, None, 5)],
+    ("count", "stated", "needed"),
+    [(2, None, 1), (2, 2, 2), (1, 2, 1), (3, 1, 2), (8, None, 5)],
 )
-def test_the_quorum_is_a_majority_of_three_or_more(version, count, stated, needed):
+def test_the_quorum_is_a_majority_of_three_or_more(count, stated, needed):
     coordinators = [address(f"c{number}") for number in range(count)]
-    spec = spec_of(version=version, coordinators=coordinators, quorum=stated, blocks_per_round=200)
+    spec = spec_of(coordinators=coordinators, quorum=stated, blocks_per_round=200)
     assert spec.votes_needed == needed
     votes = bytes([2 ** (needed - 1) - 1]).ljust(votes_length(needed - 1), b"v")
     largest = Commitment(peer_id=PEER_ID, multiaddrs=(IP6,), repo=None, anchor=A1, votes=votes)
-    assert Commitment.parse(largest.encode(RUN_2), RUN_2) == largest
-
-
-def test_since_version_2_a_repeated_head_does_not_outrank_an_anchor():
-    written = {"first": wrote(200, head=A1, run=RUN_2), "second": wrote(180, B1, run=RUN_2)}
-    assert find_head(RUN_2, {address(name): each for name, each in written.items()}) == B1
+    assert Commitment.parse(largest.encode(RUN), RUN) == largest

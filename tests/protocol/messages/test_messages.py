@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from protocol.base.errors import InvalidError
 from protocol.base.schema import as_reason
 from protocol.clients.wallet import create_throwaway
-from protocol.messages import Anchor, Manifest, Pong, Seal, open_signed, sign
-from protocol.messages.parts import open_part, round_of_part, wrap_part
-from tests.protocol.runs import RUN_ID, key, member, seal_of
+from protocol.messages import Anchor, Manifest, Pong, Rejection, Seal, open_signed, sign
+from tests.protocol.runs import RUN_ID, address, key, member, seal_of
 
 PONG = sign(Pong(run=RUN_ID, hotkey=key("a").ss58_address, nonce="1" * 64, head=None), key("a"))
 quickly = settings(max_examples=200, derandomize=True, deadline=None)
@@ -50,20 +49,18 @@ def test_the_reason_names_what_is_wrong(blob, run, reason):
         open_signed(Pong, blob, run)
 
 
-def test_the_signed_bytes_of_version_1_do_not_change():
+def test_the_signed_bytes_of_a_message_do_not_change():
     assert PONG.ref.digest == "6a47a16071ff0f2016a9bc466e0750ac262a5336c313d3fe5563f0a2e120e119"
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        {"previous": None},
         {"previous": Anchor(round=1, digest="0" * 64)},
         {"roster": ()},
         {"roster": (member("a"), member("a"))},
-        {"reducers": (5,)},
-        {"reducers": (0, 0)},
-        {"caps": (float("nan"),)},
+        {"record": None},
+        {"outer_steps": float("nan")},
     ],
 )
 def test_a_seal_must_hang_together(change):
@@ -72,15 +69,12 @@ def test_a_seal_must_hang_together(change):
         Seal(**dict(good) | change)
 
 
-def test_a_part_cannot_be_passed_off_under_another_name():
-    name = {"run": RUN_ID, "round": 3, "hotkey": key("a").ss58_address, "index": 1}
-    blob = wrap_part(**name, payload=b"values")
-    assert (open_part(blob, **name), round_of_part(blob)) == (b"values", 3)
-    assert round_of_part(PONG.blob) is None
-    for other in ({"run": "2" * 64}, {"round": 4}, {"hotkey": key("b").ss58_address}, {"index": 0}):
-        with pytest.raises(InvalidError):
-            open_part(blob, **name | other)
-
-
 def test_a_peers_text_cannot_forge_a_log_line_or_move_the_cursor():
     assert as_reason("a\nb\x1b[2J\u202e" + "c" * 999) == "a?b?[2J?" + "c" * 292
+
+
+@pytest.mark.parametrize("code", ["late", "from_a_later_release"])
+def test_a_rejection_carries_its_code_whatever_the_wording(code):
+    rejection = Rejection(hotkey=address("b"), reason="in other words", code=code)
+    blob = sign(seal_of(["a"], rejections=(rejection,)), key("first")).blob
+    assert open_signed(Seal, blob, RUN_ID).message.rejections[0].code == code

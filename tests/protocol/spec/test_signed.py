@@ -9,7 +9,7 @@ from tests.protocol.runs import spec_of
 TEXT = dump_spec(spec_of()).decode()
 
 
-@pytest.mark.parametrize("update", [{}, {"codec": "sparse"}, {"parts": 3, "outer_rate": 1}])
+@pytest.mark.parametrize("update", [{}, {"bits": 8}, {"parts": 3, "outer_rate": 1}])
 def test_what_a_launch_signs_reads_back(update):
     model = {
         "model_type": "llama",
@@ -26,7 +26,7 @@ def test_what_a_launch_signs_reads_back(update):
     [
         ("seed: 0", "seed: 0\nseed: 1", "twice"),
         ("seed: 0", "seed: 010", "spelled"),
-        ("optimizer: muon", "optimizer: kron", "choose muon or adamw"),
+        ("optimizer: kron", "optimizer: sgd", "optimizer"),
         ("1.0e-08", "1e-08", "spelled"),
         ("sharding: false", "sharding: no", "spelled"),
         ("seed: 0", "<<: {seed: 1}", "spelled"),
@@ -35,12 +35,12 @@ def test_what_a_launch_signs_reads_back(update):
         ("seed: 0", "seed: true", "seed"),
         ("seed: 0", "seed: '0'", "seed"),
         ("seed: 0", "sede: 0", "sede"),
-        ("version: 1", "version: 99", "version.*upgrade"),
+        ("version: 3", "version: 99", "version.*upgrade"),
         ("model:\n", "model:\n  x: .nan\n", "float"),
         ("model:\n", "model:\n  x: 2024-01-02\n", "date"),
         ("model:\n", f"model:\n  x: {'[' * 600}{']' * 600}\n", "recursion"),
-        ("version: 1", "\ufeffversion: 1", "ascii"),
-        ("version: 1", "```yaml\nversion: 1", "character"),
+        ("version: 3", "\ufeffversion: 3", "ascii"),
+        ("version: 3", "```yaml\nversion: 3", "character"),
         ("batch_size: 8", "batch_size: 0", "batch_size"),
     ],
     ids=lambda value: value[:20],
@@ -51,10 +51,6 @@ def test_anything_else_is_refused(old, new, cause):
         parse_signed_spec(TEXT.replace(old, new, 1).encode())
 
 
-def test_what_was_signed_without_a_version_stays_at_version_1():
-    assert parse_signed_spec(TEXT.replace("version: 1\n", "", 1).encode()) == spec_of(version=1)
-
-
 @pytest.mark.parametrize("text", [b"", b"- 1\n", b"words\n...\n"])
 def test_what_has_no_keys_is_refused(text):
     with pytest.raises(InvalidError):
@@ -62,8 +58,6 @@ def test_what_has_no_keys_is_refused(text):
 
 
 def test_a_limit_on_steps_is_written_only_where_there_is_one():
-    assert "max_steps" not in TEXT + dump_spec(spec_of(version=2)).decode()
-    limited = dump_spec(spec_of(version=2, max_steps_per_round=7))
+    assert "max_steps" not in TEXT
+    limited = dump_spec(spec_of(max_steps_per_round=7))
     assert parse_signed_spec(limited).max_steps_per_round == 7
-    with pytest.raises(InvalidError, match="needs `version: 2`"):
-        parse_signed_spec(TEXT.encode() + b"max_steps_per_round: 7\n")

@@ -22,18 +22,20 @@ from tests.protocol.training import tiny
 def exercise(trainer, family):
     """Use every method of a trainer, and return what came out."""
     start, pages = tiny.weights(family), tiny.pages(4)
-    seen = {"snapshot": start * 0}
+    seen = {"stretch": torch.empty(3001)}
     trainer.write_weights(start)
     seen["written"] = tiny.read(trainer, family)
     trainer.refresh_factors(pages[3])
-    seen["receipts"] = trainer.step(pages[0], 1.0, "salt")
-    wait = trainer.snapshot_weights(seen["snapshot"])
+    trainer.step(pages[0], 1.0)
+    trainer.read_weights(seen["stretch"], 777)  # These stretches begin and end inside tensors.
+    seen["stretch"] -= start[777:3778]
+    trainer.write_weights(start[5:1500] * 1.01, 5)
+    trainer.write_weights(start[2001:2003] + 0.1, 2001)
+    trainer.add_to_weights(start[-2500:-3] * 0.02, len(start) - 2500)
     trainer.step(pages[1], 0.5)
-    wait()
-    seen["snapshot"] -= start
     state = trainer.optimizer_state()
     trainer.reset_optimizer()
-    seen["receipt"] = trainer.step(pages[2][:1], 1.0, "salt")  # Fewer rows than ranks.
+    trainer.step(pages[2][:1], 1.0)  # Fewer rows than ranks.
     trainer.load_optimizer_state(state)
     trainer.add_to_weights(start * 0.01)
     trainer.step(pages[3], 1.0)

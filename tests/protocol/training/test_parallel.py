@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load_file
 
 from protocol.base.errors import OperatorError
-from protocol.training import receipts
 from protocol.training.config import LocalConfig
 from protocol.training.parallel import is_follower, open_trainer
 from protocol.training.trainer import Trainer
@@ -39,22 +38,12 @@ def run_ranks(count, job):
     assert [rank.exitcode for rank in ranks] == [0] * count
 
 
-def agreement(one, other):
-    (rows, step), (our_rows, our_step) = (
-        receipts.unpack(e.numpy().tobytes()) for e in (one, other)
-    )
-    of_rows = torch.eq(rows, our_rows).flatten(1).float().mean(1).min()
-    return float(min(of_rows, torch.eq(step, our_step).float().mean()))
-
-
 def assert_like_one_process(file, family, optimizer):
     sharded = load_file(file)
     alone = rank_jobs.exercise(tiny.trainer(family, rank_jobs.inner(optimizer)), family)
     assert sharded.keys() == alone.keys()
     assert torch.equal(sharded["written"], tiny.weights(family))
     torch.testing.assert_close(sharded["stats"], alone["stats"], rtol=1e-4, atol=0)
-    for key in ("receipts", "receipt"):
-        assert agreement(sharded.pop(key), alone.pop(key)) > 0.99
     for key in alone:
         assert tiny.distance(sharded[key], alone[key]) < 2e-3, key
 
@@ -79,7 +68,6 @@ def test_ranks_in_a_gpus_precision_train_nearly_like_one_process(tmp_path):
     sharded = load_file(tmp_path / "seen")
     alone = rank_jobs.exercise(tiny.trainer("llama", rank_jobs.inner("muon")), "llama")
     torch.testing.assert_close(sharded["stats"], alone["stats"], rtol=0.05, atol=0)
-    assert agreement(sharded["receipts"], alone["receipts"]) > 0.9
     assert 2e-3 < tiny.distance(sharded["change"], alone["change"]) < 0.3
 
 

@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 import torch
 from safetensors.torch import load, save
@@ -7,7 +5,6 @@ from safetensors.torch import load, save
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.training import devices, optimizers
 from protocol.training.steps import StepStats
-from protocol.training.trainer import Trainer
 from tests.protocol.training import tiny
 
 both_optimizers = pytest.mark.parametrize("optimizer", ["muon", "adamw"])
@@ -121,20 +118,19 @@ def test_weights_are_written_added_to_and_read_exactly():
     trainer.add_to_weights(delta)
     assert torch.equal(tiny.read(trainer), tiny.weights() + delta)
     assert torch.equal(tiny.flat(trainer.network.model), tiny.weights() + delta)
-    with pytest.raises(ValueError, match="float32 weights"):
-        trainer.write_weights(torch.zeros(1))
 
 
-def test_a_snapshot_overlaps_the_next_pass_and_misses_its_update(monkeypatch):
-    trainer, out, passing = tiny.trainer(), torch.zeros_like(tiny.weights()), threading.Event()
-    trainer.network.register_forward_hook(lambda *_: passing.set())
-    copy = Trainer._copy
-    monkeypatch.setattr(Trainer, "_copy", lambda *args: passing.wait(30) and copy(*args))
-    wait = trainer.snapshot_weights(out)
-    assert tiny.change(trainer).any()
-    wait()
-    assert torch.equal(out, tiny.weights())
-    trainer.close()
+def test_a_stretch_that_begins_and_ends_inside_tensors_moves_alone():
+    trainer, expected, out = tiny.trainer(), tiny.weights(), torch.empty(3001)
+    trainer.write_weights(torch.ones(2000), 777)
+    trainer.add_to_weights(torch.full([3001], 0.5), 1500)
+    expected[777:2777] = 1
+    expected[1500:4501] += 0.5
+    trainer.read_weights(out, 13)
+    assert torch.equal(out, expected[13:3014]) and torch.equal(tiny.read(trainer), expected)
+    for start in (-1, len(expected) - 1):
+        with pytest.raises(ValueError, match="outside the flat weights"):
+            trainer.write_weights(torch.zeros(2), start)
 
 
 @both_optimizers
@@ -194,16 +190,6 @@ def test_a_gpu_step_never_synchronises(optimizer):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.take_stats().steps == 2
-
-
-@needs_cuda
-def test_a_gpu_snapshot_holds_the_steps_before_it_and_none_after():
-    trainer, out = tiny.trainer(device="cuda"), torch.zeros_like(tiny.weights())
-    before = tiny.change(trainer)
-    wait = trainer.snapshot_weights(out)
-    tiny.change(trainer)
-    wait()
-    assert torch.equal(out - tiny.weights(), before)
 
 
 def test_the_optimizer_state_can_be_copied_into_an_earlier_copy():

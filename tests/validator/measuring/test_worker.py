@@ -6,15 +6,17 @@ import threading
 import pytest
 import torch
 
-from tests.validator.miniature import Bench
+from protocol.training.config import LocalConfig
+from protocol.training.evaluator import Evaluator
+from tests.protocol.training import tiny
 from validator.measuring.worker import ModelWorker
 
 PASSES = 200
 
 
 async def test_work_that_timed_out_gives_the_model_up_after_its_current_pass():
-    *_, evaluator, corpus = Bench().parts
-    worker, rows = ModelWorker(None, evaluator, corpus), torch.zeros(1, 4, dtype=torch.long)
+    evaluator = Evaluator(tiny.config(), LocalConfig("cpu"))
+    worker, rows = ModelWorker(None, evaluator, None), torch.zeros(1, 4, dtype=torch.long)
     has_model, may_go_on, passes = threading.Event(), threading.Event(), []
 
     def evaluate():

@@ -1,0 +1,126 @@
+"""A miner's weights differ from the public ones by exactly the work that nobody else has yet."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from node.miner.inner_loop import LocalWork
+from node.miner.local_weights import LocalWeights
+from protocol.messages.records import Mark
+from protocol.sync.log import Entry, Outcome
+from protocol.update.layout import Layout, Span
+from tests.protocol.runs import address, spec_of
+from tests.protocol.training import tiny
+
+LAYOUT = Layout({"weights": (len(tiny.weights()),)}, fragments=2)
+FIRST, SECOND = LAYOUT.fragments
+
+
+class Miner:
+    """It stands in for the log too. Each step adds 1 to every weight, so all sums are exact."""
+
+    def __init__(self, **update):
+        self.weights_of_run, self.work = torch.zeros(LAYOUT.size), LocalWork(tiny.trainer())
+        self.local = LocalWeights(spec_of(update=update), LAYOUT, self, self.work, 12)
+        self.work.begin(100, "", 1)
+        self.load()
+
+    def public(self, span):
+        return self.weights_of_run[span.slice].clone()
+
+    def load(self):
+        self.local.on_load(Mark(digest="0" * 64, hotkey=address("first")))
+        self.local.tend()
+
+    def step(self, count=1, change=1.0):
+        for _ in range(count):
+            self.work.trainer.add_to_weights(torch.full([LAYOUT.size], change))
+            self.work.steps += 1
+            self.local.tend()
+
+    async def send(self, fragment=0):
+        """None if it has nothing to send yet."""
+        sending = asyncio.create_task(self.local.progress(fragment))
+        await asyncio.sleep(0)
+        self.local.tend()
+        for _ in range(5):
+            await asyncio.sleep(0)
+        return None if sending.cancel() else sending.result()
+
+    def apply(self, sent, merged, move=10, fragment=0):
+        span = LAYOUT.fragments[fragment]
+        self.weights_of_run[span.slice] += move
+        record = SimpleNamespace(number=1, done=True, closes=None, refresh=False)
+        outcome = Outcome(0, span, address("a"), "", frozenset([1] if move else []), 1)
+        entry = Entry(SimpleNamespace(message=record), fragment=fragment, outcomes=[outcome])
+        self.local.on_entry(entry, sent, merged)
+        self.local.tend()
+
+    def ahead(self, span):
+        return set((tiny.read(self.work.trainer) - self.weights_of_run)[span.slice].tolist())
+
+
+@pytest.fixture
+async def miner():
+    return Miner()
+
+
+async def test_what_is_merged_leaves_the_weights_and_later_steps_stay(miner):
+    miner.step(3)
+    sent = await miner.send()
+    assert (set(sent.values.tolist()), sent.steps) == ({-3}, 3)
+    miner.step(2)
+    miner.apply(sent, [FIRST])
+    assert (miner.ahead(FIRST), miner.ahead(SECOND)) == ({2}, {5})
+    assert [(await miner.send(fragment)).steps for fragment in (0, 1)] == [2, 5]
+
+
+@pytest.mark.parametrize("move", [0, 10])
+async def test_what_came_too_late_goes_with_the_next_send(miner, move):
+    miner.step(3)
+    miner.apply(await miner.send(), [], move)
+    miner.step()
+    again = await miner.send()
+    assert (miner.ahead(FIRST), set(again.values.tolist()), again.steps) == ({4}, {-4}, 4)
+
+
+async def test_only_the_parts_that_were_merged_leave(miner):
+    miner.step(3)
+    miner.apply(await miner.send(), [Span(100, 300)])
+    parts = Span(0, 100), Span(100, 300), Span(300, FIRST.stop)
+    assert list(map(miner.ahead, parts)) == [{3}, {0}, {3}]
+
+
+async def test_nothing_is_sent_twice_or_before_the_specs_steps():
+    miner = Miner(steps_per_sync=3)
+    miner.step(2)
+    assert await miner.send() is None
+    miner.step()
+    miner.apply(await miner.send(), [FIRST])
+    assert await miner.send() is None
+
+
+async def test_a_miner_that_has_stopped_sends_the_rest_and_then_has_no_work(miner):
+    miner.step()
+    miner.apply(await miner.send(), [FIRST])
+    miner.work.pause()
+    assert miner.local.has_work and (await miner.send()).steps == 0
+    miner.apply(await miner.send(1), [SECOND], fragment=1)
+    assert not miner.local.has_work and miner.ahead(LAYOUT.whole) == {0}
+
+
+async def test_a_cut_from_before_a_jump_of_the_public_weights_is_not_taken_out_again(miner):
+    miner.step(3)
+    sent = await miner.send()
+    miner.weights_of_run += 100
+    miner.load()
+    miner.apply(sent, [FIRST])
+    assert miner.ahead(LAYOUT.whole) == {0}
+
+
+async def test_weights_that_have_diverged_give_way_to_the_runs(miner):
+    miner.step(change=torch.nan)
+    miner.apply(await miner.send(), [])
+    assert miner.ahead(LAYOUT.whole) == {0}
