@@ -74,7 +74,9 @@ async def test_what_is_merged_leaves_the_weights_and_later_steps_stay(miner):
     miner.step(2)
     miner.apply(sent, [FIRST])
     assert (miner.ahead(FIRST), miner.ahead(SECOND)) == ({2}, {5})
-    assert [(await miner.send(fragment)).steps for fragment in (0, 1)] == [2, 5]
+    assert (await miner.send()).steps == 2
+    miner.step()
+    assert (await miner.send(1)).steps == 6
 
 
 @pytest.mark.parametrize("move", [0, 10])

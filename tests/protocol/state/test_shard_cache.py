@@ -70,7 +70,7 @@ async def test_rows_are_read_by_range_and_a_changed_chunk_is_refused(tmp_path):
     async with serve_hub(tmp_path / "hub") as (_, url):
         hub, run = (
             HuggingFaceHub(url, "devnet-owner"),
-            run_of(version=2, data={"manifest": "0" * 64, "chunks": root}),
+            run_of(data={"manifest": "0" * 64, "chunks": root}),
         )
         await hub.create(run.repo)
         await hub.commit(run.repo, files, "data")

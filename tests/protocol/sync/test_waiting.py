@@ -1,6 +1,5 @@
 """How long a sync waits, on a virtual clock."""
 
-import asyncio
 
 import pytest
 

@@ -7,11 +7,11 @@ from tests.protocol.runs import run_of, spec_of
 
 
 def amendment_from(run, **edits):
-    return Amendment(from_round=5, **changes_from(run, spec_of(version=2, **edits))[0])
+    return Amendment(from_round=5, **changes_from(run, spec_of(**edits))[0])
 
 
 def test_an_edited_rate_and_seats_are_amended_shown_and_followed():
-    run = run_of(version=2)
+    run = run_of()
     amendment = amendment_from(run, inner={"learning_rate": 0.003}, roster={"seats": 3})
     assert describe_changes(run, amendment) == ["learning_rate: 0.012 -> 0.003", "seats: 64 -> 3"]
     run.amendments = [amendment]
@@ -20,7 +20,7 @@ def test_an_edited_rate_and_seats_are_amended_shown_and_followed():
 
 
 def test_a_file_that_changes_nothing_is_refused():
-    run = run_of(version=2)
+    run = run_of()
     with pytest.raises(OperatorError, match="would change nothing"):
         describe_changes(run, amendment_from(run))
 
@@ -30,15 +30,15 @@ def test_a_file_that_changes_nothing_is_refused():
 )
 def test_an_edit_of_what_is_fixed_is_refused(edit, key):
     with pytest.raises(OperatorError, match=f"^{key} cannot be amended"):
-        amendment_from(run_of(version=2), **edit)
+        amendment_from(run_of(), **edit)
 
 
 @pytest.mark.parametrize("limit", [9, None])
 def test_the_limit_on_steps_is_fixed(limit):
     with pytest.raises(OperatorError, match=r"^max_steps_per_round cannot be amended"):
-        amendment_from(run_of(version=2, max_steps_per_round=5), max_steps_per_round=limit)
+        amendment_from(run_of(max_steps_per_round=5), max_steps_per_round=limit)
 
 
 def test_a_difference_that_a_launch_may_have_made_is_named():
-    edited = spec_of(version=2, publish={"eval_pages": 3})
-    assert changes_from(run_of(version=2), edited)[1] == ["publish.eval_pages"]
+    edited = spec_of(publish={"eval_pages": 3})
+    assert changes_from(run_of(), edited)[1] == ["publish.eval_pages"]

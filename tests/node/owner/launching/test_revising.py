@@ -13,7 +13,7 @@ TARGET = Anchor(round=2, digest="1" * 64)
 
 
 def amended(*amendments, now=0, **spec):
-    run = run_of(version=2, **spec)
+    run = run_of(**spec)
     for changes in amendments:
         revising.check_takes_effect(run, amendment := Amendment(**changes), now)
         run = revising.add(run, amendment, now)
@@ -90,7 +90,7 @@ def test_what_peers_have_acted_on_is_not_withdrawn(change, now, cause):
 
 
 def test_the_longest_list_is_refused_with_its_limit():
-    run = run_of(version=2)
+    run = run_of()
     run.amendments = [Amendment(from_round=5, seats=2)] * 256
     with pytest.raises(OperatorError, match="takes 256 amendments"):
         revising.add(run, Amendment(from_round=5, seats=3), 0)
@@ -106,14 +106,14 @@ def test_the_longest_list_is_refused_with_its_limit():
     ],
 )
 def test_a_decay_that_ended_with_the_budget_ends_with_the_new_one(schedule, number, rounds, shares):
-    run = run_of(version=2, rounds=10, schedule={"decay": "linear", "final_share": 0} | schedule)
+    run = run_of(rounds=10, schedule={"decay": "linear", "final_share": 0} | schedule)
     longer = revising.stretched_schedule(run, number, rounds)
     assert {each: longer.share(each) for each in shares} == pytest.approx(shares)
 
 
 @pytest.mark.parametrize(("decay_rounds", "rounds"), [(4, 20), (10, 8), (50, 20)])
 def test_any_other_decay_stays(decay_rounds, rounds):
-    run = run_of(version=2, rounds=10, schedule={"decay": "linear", "decay_rounds": decay_rounds})
+    run = run_of(rounds=10, schedule={"decay": "linear", "decay_rounds": decay_rounds})
     assert revising.stretched_schedule(run, 5, rounds) is None
 
 
