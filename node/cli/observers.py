@@ -21,7 +21,7 @@ from protocol.base.errors import OperatorError
 
 if TYPE_CHECKING:
     from node.tools.explain.explanation import Explanation
-    from node.tools.verify.replay import Check, Verification
+    from node.tools.verify.checks import Check, Verification
 
 EXIT_DIFFERS = 3
 EXIT_UNCHECKED = 4
@@ -117,22 +117,22 @@ def verify_command(
     join: options.JoinOption = None,
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
-    """Replay a round from its seal and blobs. Needs no wallet.
+    """Check a round's seal, verdicts and checkpoint. Needs no wallet.
 
-    Exits with 3 if something differs, and with 4 if something is no longer kept.
+    Exits with 3 if something differs, and with 4 if something is missing or disputed.
     """
     from node.cli.backends import open_observer
 
-    async def replay(home: Home) -> "Verification":
+    async def check(home: Home) -> "Verification":
         async with open_observer(home, Target(repo, network, netuid, devnet, join)) as observer:
-            from node.tools.verify.replay import verify  # it needs torch, which a refusal does not
+            from node.tools.verify.checks import verify  # it needs torch, which a refusal does not
 
             show = (lambda _: None) if as_json else _show_check
             with tempfile.TemporaryDirectory(prefix="verify-", dir=home.root) as scratch:
                 return await verify(observer, round, Path(scratch), show)
 
     set_up_logging()
-    result = run_until_stopped(replay(Home.open(home)))
+    result = run_until_stopped(check(Home.open(home)))
     print(result.model_dump_json() if as_json else f"\n{_conclusion(result)}")
     raise typer.Exit({"differs": EXIT_DIFFERS, "unchecked": EXIT_UNCHECKED}.get(result.outcome, 0))
 
@@ -147,12 +147,12 @@ def _conclusion(result: "Verification") -> str:
         return (
             f"{subject} does NOT verify; the first difference is in its {result.checks[-1].name}."
         )
-    digest = result.state_digest
-    replayed = f"\nThe replay gives the sealed state digest, {digest}" if digest else ""
-    if result.outcome == "same":
-        return f"{subject} is verified.{replayed}"
     missing = ", ".join(check.name for check in result.checks if check.outcome == "unchecked")
-    return f"{subject} is NOT fully checked. Left out: {missing}.{replayed}"
+    verdict = f"is NOT fully checked. Left out: {missing}." if missing else "is verified."
+    lines = [f"{subject} {verdict}"]
+    if result.state_digest:
+        lines.append(f"Its sealed state digest is {result.state_digest}")
+    return "\n".join([*lines, *(f"Not checked: {each}." for each in result.not_public)])
 
 
 def pages_command(

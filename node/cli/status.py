@@ -119,7 +119,8 @@ def _rows(status: Status) -> Iterator[tuple[str, str | Text]]:
     if (state := status.get("run_state")) and state["text"]:
         yield printable(state["name"]), Text(printable(state["text"]), "yellow")
     if status["state_digest"]:
-        yield "round", f"{status['round']} applied, state {status['state_digest'][:12]}"
+        steps = f" in {count:g} outer steps" if (count := status.get("outer_steps")) else ""
+        yield "round", f"{status['round']} applied{steps}, state {status['state_digest'][:12]}"
     if (left := status.get("blocks_to_boundary")) is not None:
         filled = max(_BAR_WIDTH - _BAR_WIDTH * left // status["blocks_per_round"], 0)
         wait = duration(left * status["block_seconds"])

@@ -52,7 +52,7 @@ _ADVICE: dict[str, str] = {
         "download speed and that its chain endpoint does not lag."
     ),
     Code.NOT_SERVED: (
-        "It stopped, or its uplink was too slow for the contribution to arrive in time. Look in "
+        "It stopped, or its uplink was too slow for its contributions to arrive in time. Look in "
         f"its log for a crash, and check its upload speed. {_PORT}"
     ),
     Code.WRONG_BYTES: (
@@ -77,6 +77,10 @@ _ADVICE: dict[str, str] = {
     Code.OUTVOTED: (
         f"The other coordinators found its seal or its anchor false. {_UNCHANGED} If it is, test "
         "its memory and GPU. The run's owner can replace it with `node amend --coordinators`."
+    ),
+    Code.FALSE_SUM: (
+        f"As a reducer it signed a result that is not the mean of what it was sent. {_UNCHANGED} "
+        "If it is, test its memory."
     ),
     Code.REDUCER_FAILED: (
         f"Its work was merged, at reduced pay. {_PORT} On a slow uplink lower --bandwidth to be "

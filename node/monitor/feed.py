@@ -5,6 +5,7 @@ import asyncio
 import json
 import logging
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.retry import LONGEST_RETRY_AFTER
 from protocol.base.schema import as_reason
 from protocol.base.tasks import all_of, cancel
-from protocol.messages import Report
+from protocol.messages import Report, Seal
 from validator.publishing import training_log
 
 log = logging.getLogger(__name__)
@@ -28,13 +29,13 @@ _READS_AT_ONCE = 6
 @dataclass(frozen=True)
 class JudgedRound:
     report: Report
-    result_bytes: int | None
-    """The size of its reduced parts, which every peer downloads."""
+    outer_steps: float | None
+    """None if the Hub lacks the seal that the report is about."""
 
 
 class Feed:
     def __init__(self, observer: Observer, *, reads_chain: bool) -> None:
-        """`reads_chain` is false inside a node, which keeps its view of the chain fresh itself."""
+        """`reads_chain` is false inside a node, which follows the chain and the head itself."""
         self.observer = observer
         self.judged = 0
         self.rounds: dict[int, JudgedRound | None] = {}
@@ -43,6 +44,9 @@ class Feed:
         self.revision = 0
         """Goes up whenever the rounds or the losses change."""
         self.problem: str | None = None
+        self.outer_step_bytes: int | None = None
+        """About what each peer downloads in results for one outer step."""
+        self._newest = observer.run.genesis.message
         self._reads_chain = reads_chain
         self._chain_due = self._hub_due = -math.inf
         self._has_early_losses = False
@@ -76,6 +80,8 @@ class Feed:
             self.problem = as_reason(error)
             asked = min(getattr(error, "retry_after", None) or 0.0, LONGEST_RETRY_AFTER)
             self._hub_due = max(self._hub_due, now() + asked)
+        if self._reads_chain:
+            observer.note_progress(self._newest)
 
     async def _read_hub(self) -> None:
         archive = self.observer.archive
@@ -92,6 +98,7 @@ class Feed:
             await all_of(*(self._read_round(commit, number) for number in batch))
             self.revision += 1
         if not self._has_early_losses:
+            await self._read_size(commit)
             await self._read_early_losses(commit, shown[-1])
         self.judged = judged
 
@@ -103,14 +110,27 @@ class Feed:
                 log.warning("round %d's verdicts on the Hub are not trusted: %s", number, error)
             self.rounds[number] = None
             return
-        size = None
+        outer_steps = None
         with suppress(NotFoundError, InvalidError):
             seal = await self.observer.archive.seal(commit, number)
             if seal.ref.digest == report.seal:
-                size = None
-        self.rounds[number] = JudgedRound(report, size)
+                outer_steps = seal.message.outer_steps
+                self._note_seal(seal.message)
+        self.rounds[number] = JudgedRound(report, outer_steps)
         if report.held_out:
             self.losses[number] = report.held_out.loss
+
+    def _note_seal(self, seal: Seal) -> None:
+        if seal.round > self._newest.round or self.observer.run.is_void(self._newest.round):
+            self._newest = seal
+
+    async def _read_size(self, commit: str) -> None:
+        """By the checkpoint's files, since counting a model's parameters takes torch."""
+        run = self.observer.run
+        files = await self.observer.archive.hub.files(run.repo, commit)
+        state = sum(files[name] for name in files if re.fullmatch(r"[^/]+\.safetensors", name))
+        parameters = state // (8 if run.spec.update.outer_momentum else 4)
+        self.outer_step_bytes = run.spec.update.result_bytes(parameters)
 
     async def _read_early_losses(self, commit: str, before: int) -> None:
         """From the unsigned training log: round 0 has no report, and the others are too many."""

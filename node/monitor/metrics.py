@@ -18,15 +18,16 @@ GAUGES = {
     "next_round": "The round whose boundary comes next; absent once the run has ended or stopped.",
     "block": "The finalized block.",
     "blocks_to_boundary": "Blocks until the next round's boundary.",
-    "members": "Contributions merged in the last round applied.",
+    "members": "Miners merged in the last round applied.",
+    "outer_steps": "Outer steps in the last round applied.",
     "share": "This UID's share of the weights, from 0 to 1.",
     "tokens_per_second": "Tokens that this miner trained a second, over the last minute.",
     "resting": "1 while this miner has taken all the steps that the run allows in a round.",
     "swarm_tokens_per_second": "Tokens merged in the last round applied, a second.",
-    "loss": "The mean training loss of this miner's last contribution.",
+    "loss": "The mean training loss of this miner's last round.",
     "held_out_loss": "The global model's held-out loss.",
-    "disputes": "Errors found in the last judged seal's arithmetic.",
-    "missed_checks": "Mark tests and members' receipts left unchecked in the last judged round.",
+    "disputes": "Errors found in the last judged seal.",
+    "missed_checks": "Audits that were left undone in the last judged round.",
 }
 
 

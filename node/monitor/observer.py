@@ -4,16 +4,18 @@ import asyncio
 from dataclasses import dataclass
 
 from node.system.backend import START_ATTEMPTS, read_ownership_problem
-from protocol.base.errors import InvalidError, OperatorError, UnavailableError
+from protocol.base.errors import InvalidError, NotFoundError, OperatorError, UnavailableError
 from protocol.base.interfaces import Chain, Hub
 from protocol.base.retry import retry
-from protocol.messages import Report
+from protocol.base.tasks import all_of
+from protocol.messages import Report, Seal
 from protocol.run import Run
 from protocol.state.archive import Archive
 from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
 
 CHAIN_PATIENCE_SECONDS = 60.0
+MAX_OTHER_VALIDATORS = 12
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,47 @@ class Observer:
         if not coordinates and not self.view.is_validator(report.hotkey):
             raise InvalidError(f"the report is signed by {report.hotkey}, which is no validator")
         return report
+
+    async def other_reports(self, number: int, but_for: str) -> list[Report | str]:
+        """For the other validators with the most stake: the report in each one's own repo, or a
+        sentence on why we have none."""
+        others = [hotkey for hotkey in self.view.validators if hotkey != but_for]
+        others.sort(key=lambda hotkey: -self.view.neurons[hotkey].stake)
+        return await all_of(*(self._own_report(e, number) for e in others[:MAX_OTHER_VALIDATORS]))
+
+    async def _own_report(self, validator: str, number: int) -> Report | str:
+        name = f"Validator UID {self.view.neurons[validator].uid}"
+        commitment = self.view.commitments.get(validator)
+        if commitment is None or commitment.repo is None:
+            return f"{name} names no repo of its own."
+        try:
+            commit = await self.archive.hub.resolve(commitment.repo)
+            report = await self.report(commit, number, commitment.repo)
+        except NotFoundError:
+            return f"{name} has published no verdicts for round {number}."
+        except (UnavailableError, InvalidError) as error:
+            return f"{name}'s verdicts cannot be read: {error}."
+        is_own = report.hotkey == validator
+        return report if is_own else f"{name}'s repo holds another validator's verdicts."
+
+    def note_progress(self, newest: Seal) -> None:
+        """Tells the run how many rounds were skipped, by the newest seal that we could read.
+
+        The Hub is behind the chain. We take the rounds between the two for sealed, except that
+        only a seal that we have read can end the run.
+        """
+        run, head = self.run, self.view.head.round
+        if newest.round < head:
+            turn = newest.turn + head - newest.round
+            turn = min(turn, max(run.budget - 1, newest.turn)) if run.budget else turn
+            newest = newest.model_copy(update={"round": head, "turn": turn})
+        run.note_head(newest, settled_round(run, self.view))
+
+
+def settled_round(run: Run, view: ChainView) -> int:
+    """The last round that is known to be sealed or skipped."""
+    number = run.round_at(view.block)
+    return number if number == 0 or view.has_settled(run.round(number)) else number - 1
 
 
 async def observe(run: Run, hub: Hub, chain: Chain) -> Observer:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from node.monitor.observer import settled_round
 from node.system.backend import PRIVATE_NETWORK
 from protocol.run import Run
 from protocol.state.chain_view import ChainView
@@ -24,8 +25,7 @@ class RunState(BaseModel):
 
 def run_state(run: Run, clock: Clock, view: ChainView) -> RunState:
     head, times = view.head.round, clock.times
-    number = run.round_at(view.block)
-    settled = number if number == 0 or view.has_settled(run.round(number)) else number - 1
+    settled = settled_round(run, view)
     after = f"after round {head}" if head else "before its first round"
     if run.is_over(settled + 1):
         return RunState(name="ended", text=f"The run ended {after}.")

@@ -51,6 +51,8 @@ class NodeStatus(BaseModel):
     """Counted since this process started, like `bytes_sent` and `bytes_received`."""
     share: float | None = None
     members: int | None = None
+    outer_steps: float | None = None
+    """Of the last round that this node applied, as is `members`."""
     steps: int | None = None
     """A miner's inner steps since this process started."""
     resting: bool | None = None

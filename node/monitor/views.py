@@ -33,7 +33,7 @@ def now_view(feed: Feed, journal: Journal | None) -> Json:
             "repo": run.repo,
             "network": run.network,
             "netuid": run.netuid,
-            "last_round": run.spec_for(number).rounds,
+            "last_round": run.last_round,
             "blocks_per_round": run.spec.blocks_per_round,
             "block_seconds": clock.times.block_seconds,
         },
@@ -79,7 +79,7 @@ def rounds_view(feed: Feed) -> Json:
     return {
         "revision": feed.revision,
         "losses": losses[::-stride][::-1],
-        "rounds": [_summary(number, each) for number, each in rounds],
+        "rounds": [_summary(number, each, feed.outer_step_bytes) for number, each in rounds],
         "peers": [peers[uid] for uid in sorted(peers) if uid < MAX_UIDS],
     }
 
@@ -92,7 +92,6 @@ def verdict_view(feed: Feed, number: int, uid: int) -> Json | None:
     verdict = next((each for each in report.verdicts if each.uid == uid), None)
     if verdict is None:
         return None
-    receipts = report.receipts_of(verdict.hotkey)
     audit = next((each for each in report.audits if each.hotkey == verdict.hotkey), None)
     return {
         "round": number,
@@ -100,21 +99,21 @@ def verdict_view(feed: Feed, number: int, uid: int) -> Json | None:
         "verdict": verdict.model_dump(mode="json"),
         "share": report.shares.get(uid, 0.0),
         "audit": audit.model_dump(mode="json") | {"outcome": audit.outcome} if audit else None,
-        "receipts": receipts.model_dump(mode="json") if receipts else None,
         "advice": advice_for(verdict),
     }
 
 
-def _summary(number: int, judged: JudgedRound | None) -> Json:
+def _summary(number: int, judged: JudgedRound | None, step_bytes: int | None) -> Json:
     if judged is None:
         return {"round": number, "verdicts": None}
-    report = judged.report
+    report, steps = judged.report, judged.outer_steps
     letters = {each.uid: _LETTERS[each.status] for each in report.verdicts if each.uid < MAX_UIDS}
     return {
         "round": number,
         "verdicts": "".join(letters.get(uid, ".") for uid in range(max(letters, default=-1) + 1)),
         "members": sum(each.merged for each in report.verdicts),
         "tokens": sum(each.tokens for each in report.verdicts),
-        "result_bytes": judged.result_bytes,
+        "outer_steps": steps,
+        "result_bytes": round(steps * step_bytes) if steps and step_bytes else None,
         "disputes": report.disputes,
     }

@@ -63,7 +63,7 @@ class Vitals:
         if peer.state.recent:
             head = peer.state.head.message
             status.round, status.state_digest = head.round, head.state_digest
-            status.members = len(head.roster)
+            status.members, status.outer_steps = len(head.roster), head.outer_steps
             seconds = run.spec.blocks_per_round * peer.clock.times.block_seconds
             if head.previous and state.name == "live":
                 tokens = sum(member.tokens for member in head.roster)

@@ -13,15 +13,13 @@ const withCode = (text) =>
     .map((piece, n) => (n % 2 ? html("code", { class: "typed" }, piece.replaceAll("`", "")) : piece));
 
 const OUTCOMES = { passed: "Passed", inconclusive: "Showed nothing", failed: "Failed" };
-const PROOFS = { proven: "Proven", unproven: "Unproven", false: "False" };
 
-function describe({ verdict, share, audit, receipts, advice, round }) {
+function describe({ verdict, share, audit, advice, round }) {
   const letter = Object.keys(STATUSES).find((key) => STATUSES[key] === verdict.status);
   const facts = {
     "To change": advice && withCode(advice),
     Tokens: verdict.merged && whole(verdict.tokens),
     Pay: `${percent(share)} of the chain's weights`,
-    Receipts: receipts && `${PROOFS[receipts.outcome]}: ${receipts.reason}`,
     Audit: audit && `${OUTCOMES[audit.outcome]}: ${audit.reason}`,
     Hotkey: html("code", {}, verdict.hotkey),
     More: html("code", {}, `node explain ${verdict.uid} --round ${round}`),

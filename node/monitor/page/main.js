@@ -28,6 +28,7 @@ function runTiles() {
   const rounds = earlier ? last.round - earlier.round : 1;
   const seconds = rounds * run.blocks_per_round * run.block_seconds;
   const change = loss - lossBefore;
+  const steps = last?.outer_steps ? `, in ${Number(last.outer_steps.toFixed(1))} outer steps` : "";
   return [
     ["Last sealed round", whole(head), run.last_round ? `of ${whole(run.last_round)}` : `now at block ${whole(block)}`],
     state.hasCountdown && state.name !== "checking" && !ends
@@ -38,7 +39,7 @@ function runTiles() {
       loss?.toFixed(3) ?? NOTHING,
       Number.isNaN(change) ? "nats a token" : `${change > 0 ? "up" : "down"} ${Math.abs(change).toFixed(3)} in a round`,
     ],
-    ["Merged", last ? whole(last.members) : NOTHING, last ? `miners in round ${last.round}` : "miners"],
+    ["Merged", last ? whole(last.members) : NOTHING, last ? `miners in round ${last.round}${steps}` : "miners"],
     state.name === "live" && last
       ? ["Tokens a second", compact(last.tokens / seconds), `by all, in round ${last.round}`]
       : ["Tokens a second", NOTHING, "by the whole swarm"],
@@ -84,7 +85,7 @@ function drawNow() {
   drawTimeline(now, state);
   const results = judgedRounds().filter((round) => round.result_bytes !== null);
   if (now.node) drawTraffic(now.traffic, ["sent", "received"], null);
-  else drawTraffic(results.map((each) => [each.round, each.result_bytes]), ["result, to each peer"], unread());
+  else drawTraffic(results.map((each) => [each.round, each.result_bytes]), ["results, to each peer"], unread());
 }
 
 function drawHistory() {

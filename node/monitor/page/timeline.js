@@ -6,7 +6,7 @@ function schedule({ round, run }, end) {
   if (round.number === 0) return [{ name: "Train for round 1", start: round.boundary, end }];
   const slots = round.slots.map((slot, rank) => ({
     ...slot,
-    name: `${rank ? "Standby" : "Seal and all-reduce"}${slot.uid === null ? "" : ` (UID ${slot.uid})`}`,
+    name: `${rank ? "Standby" : "Close and seal"}${slot.uid === null ? "" : ` (UID ${slot.uid})`}`,
   }));
   const rest = round.number === run.last_round ? "End" : "Train on";
   return [

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from node.monitor.advice import advice_for
-from protocol.messages import Audit, ReceiptCheck, Report, Verdict
+from protocol.messages import Audit, Report, Verdict
 from protocol.spec import RunSpec
 from validator.history import Entry, History, Record
 from validator.history.credit import believed_tokens, credit
@@ -25,7 +25,6 @@ class Judged(BaseModel):
     verdict: Verdict
     share: float
     audit: Audit | None
-    receipts: ReceiptCheck | None = None
     disputes: tuple[str, ...]
     """Where that validator found the round's seal wrong."""
 
@@ -60,7 +59,6 @@ def judged_in(report: Report, hotkey: str) -> Judged | None:
         verdict=verdict,
         share=report.shares.get(verdict.uid, 0.0),
         audit=next((each for each in report.audits if each.hotkey == hotkey), None),
-        receipts=report.receipts_of(hotkey),
         disputes=report.disputes,
     )
 
@@ -74,7 +72,7 @@ def explain_from(spec: RunSpec, reports: Sequence[Report], hotkey: str) -> Expla
     past = [report for report in reports if report.round <= last.round]
     history = History().for_run(spec)
     for report in past:
-        history = history.after(report.round, report.verdicts, report.audits, report.receipts)
+        history = history.after(report.round, report.verdicts, report.audits, ())
     doubts = [] if spec.trusts_claims else _disbelief(history.record_of(last.verdict), last)
     return Explanation(
         run=str(spec.repo),
@@ -106,13 +104,11 @@ def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judge
         f"In round {entry.round} it claimed {entry.tokens:,} tokens, where the median member "
         f"claimed {entry.usual_tokens:,}; {believed / entry.tokens:.0%} of that is believed.",
     ]
-    if cut := [each for each in merged if each.held < 1]:
-        sentences.append(f"Its receipts cost it pay in {len(cut)} of those {len(merged)} round(s).")
     unproven = [each for each in merged if each.held and not _is_proven(each)]
     if unproven and not spec.trusts_claims:
         sentences.append(
             f"Its work is unproven in {len(unproven)} of those {len(merged)} round(s), and is paid "
-            "there as far as later mark tests bear it out."
+            "there as far as later audits bear it out."
         )
     if median_low(each.tokens / max(each.usual_tokens, 1) for each in merged) < _NOTABLY_LESS:
         sentences.append("It trains fewer tokens than most members; a faster GPU would earn more.")
@@ -131,7 +127,7 @@ def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judge
 
 
 def _is_proven(entry: Entry) -> bool:
-    """By its receipts or, in a run with none, by a mark test that could have failed."""
+    """By an audit that could have failed."""
     if entry.proof or entry.finding is None:
         return entry.outcome == "proven"
     return entry.finding.passed and entry.finding.expected > entry.finding.error
@@ -178,11 +174,6 @@ def _advice(rounds: Sequence[Judged]) -> list[Advice]:
             texts.append(
                 "Its update showed too little training on the pages that it claims. Train on "
                 "every one of them; `node pages` rebuilds them from its published config."
-            )
-        if judged.receipts and judged.receipts.paid < 1:
-            texts.append(
-                "Some of its receipts are false. Pass every claimed row through the whole model; "
-                "if it does, test the card with `node doctor`."
             )
         for text in filter(None, texts):
             found.setdefault(text, []).append(judged.round)

@@ -7,14 +7,13 @@ from functools import partial
 from node.monitor.observer import Observer
 from node.system.backend import START_ATTEMPTS
 from node.tools.explain.explanation import Explanation, Judged, explain_from, judged_in
-from protocol.base.errors import InvalidError, NotFoundError, OperatorError, UnavailableError
+from protocol.base.errors import InvalidError, NotFoundError, OperatorError
 from protocol.base.retry import retry
 from protocol.base.tasks import all_of
 from protocol.messages import Report
 from protocol.spec.hub_plan import hub_rounds
 from validator.history.entries import HISTORY_PERIODS
 
-MAX_OTHER_VALIDATORS = 12
 _READS_AT_ONCE = 8
 
 
@@ -103,25 +102,11 @@ def _hotkey_of(observer: Observer, subject: int | str, report: Report, *, by_tod
 
 
 async def _other_views(observer: Observer, seen: Judged) -> list[Judged | str]:
-    """For the other validators with the most stake, their verdict or why we have none."""
-    view = observer.view
+    """Each other validator's verdict, or why we have none."""
 
-    async def opinion(validator: str) -> Judged | str:
-        name = f"Validator UID {view.neurons[validator].uid}"
-        commitment = view.commitments.get(validator)
-        if commitment is None or commitment.repo is None:
-            return f"{name} names no repo of its own."
-        try:
-            commit = await observer.archive.hub.resolve(commitment.repo)
-            report = await observer.report(commit, seen.round, commitment.repo)
-        except NotFoundError:
-            return f"{name} has published no verdicts for round {seen.round}."
-        except (UnavailableError, InvalidError) as error:
-            return f"{name}'s verdicts cannot be read: {error}."
-        if report.hotkey != validator:
-            return f"{name}'s repo holds another validator's verdicts."
+    def opinion(report: Report) -> Judged | str:
+        name = f"Validator UID {observer.view.neurons[report.hotkey].uid}"
         return judged_in(report, seen.verdict.hotkey) or f"{name} did not judge this hotkey."
 
-    others = [hotkey for hotkey in view.validators if hotkey != seen.validator]
-    others.sort(key=lambda hotkey: -view.neurons[hotkey].stake)
-    return await all_of(*map(opinion, others[:MAX_OTHER_VALIDATORS]))
+    reports = await observer.other_reports(seen.round, seen.validator)
+    return [opinion(each) if isinstance(each, Report) else each for each in reports]

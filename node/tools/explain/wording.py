@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from node.tools.explain.explanation import Explanation, Judged
-from protocol.messages import ReceiptCheck
 
 Row = tuple[str, str]
 
@@ -21,7 +20,6 @@ def sections(explanation: Explanation) -> dict[str, list[Row]]:
     everything = {
         "Share": [("", sentence) for sentence in explanation.pay],
         "Verdicts": list(_verdicts(rounds)),
-        "Receipts": list(_receipts(rounds)),
         "Audits": list(_audits(rounds)),
         f"Other validators, on round {rounds[-1].round}": [_view(each) for each in others],
         "What to change": list(_changes(explanation)),
@@ -44,22 +42,6 @@ def _verdicts(rounds: Sequence[Judged]) -> Iterator[Row]:
         yield name_rounds([judged.round for judged in alike]), f"{status}: {reason}"
 
 
-def _receipts(rounds: Sequence[Judged]) -> Iterator[Row]:
-    for text, alike in groupby(rounds, lambda judged: _receipts_in_words(judged.receipts)):
-        if text:
-            yield name_rounds([judged.round for judged in alike]), text
-
-
-def _receipts_in_words(check: ReceiptCheck | None) -> str:
-    if check is None:
-        return ""
-    text = f"{'FALSE' if check.outcome == 'false' else check.outcome}: {check.reason}"
-    rows = [f"block {each.block} page {each.page} row {each.row}" for each in check.false_rows]
-    if more := check.false - len(rows):
-        rows.append(f"{more} more")
-    return f"{text}. Failed: {', '.join(rows)}" if rows else text
-
-
 def _audits(rounds: Sequence[Judged]) -> Iterator[Row]:
     for judged in rounds:
         if audit := judged.audit:
@@ -72,7 +54,6 @@ def _audits(rounds: Sequence[Judged]) -> Iterator[Row]:
 
 def _view(judged: Judged) -> Row:
     audit = f"; audit {_OUTCOMES[judged.audit.outcome]}" if judged.audit else ""
-    audit += f"; receipts {judged.receipts.outcome}" if judged.receipts else ""
     verdict = judged.verdict
     return judged.validator[:8], f"{verdict.status}: {verdict.reason}{audit}; {judged.share:.2%}"
 

@@ -1,5 +1,5 @@
-"""`node verify`: replaying a sealed round from what is public.
+"""`node verify`: checking a sealed round against what is public.
 
-`replay` makes the checks in order. `round_files` fetches the round from the Hub, `lineage` checks
-the seals that lead to it, and `arithmetic` repeats the reduction and the outer step.
+`checks` makes the checks in order. `round_files` fetches the round from the Hub, and `lineage`
+follows the seals that lead to it.
 """

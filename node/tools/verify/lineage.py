@@ -7,8 +7,8 @@ from protocol.base.errors import InvalidError, NotFoundError
 from protocol.base.interfaces import Written
 from protocol.base.signing import digest_of
 from protocol.commitments import Commitment, find_head
-from protocol.messages import Anchor, Seal, anchor_of
-from protocol.state.archive import SEAL, open_seal, pending_path, round_path
+from protocol.messages import Anchor, Seal, Signed, anchor_of
+from protocol.state.archive import SEAL, open_seal, round_path
 from protocol.state.chain_view import ChainView
 
 
@@ -17,7 +17,7 @@ class Lineage:
         self._round_files = round_files
         self._run = round_files.run
 
-    async def newest(self, view: ChainView) -> Seal:
+    async def newest(self, view: ChainView) -> Signed[Seal]:
         """The head's seal. The Hub gets it a little after the chain; until then, the one before,
         which a commitment repeats or still anchors."""
         with suppress(NotFoundError):
@@ -28,40 +28,29 @@ class Lineage:
         }
         return await self._open(find_head(self._run, earlier))
 
-    async def before(self, seal: Seal) -> Seal:
+    async def before(self, seal: Seal) -> Signed[Seal]:
         if seal.previous is None:
-            raise NotFoundError("no round comes before round 0")
+            raise NotFoundError(f"no round comes before round {seal.round}")
         return await self._open(seal.previous)
 
-    async def back_to(self, number: int, seal: Seal) -> list[Seal]:
+    async def back_to(self, number: int, seal: Signed[Seal]) -> list[Signed[Seal]]:
         """From `seal` to the last one that is not after that round, newest first."""
         seals = [seal]
-        while seals[-1].round > number:
-            seals.append(await self.before(seals[-1]))
+        while seals[-1].message.round > number:
+            seals.append(await self.before(seals[-1].message))
         return seals
 
-    async def _open(self, anchor: Anchor) -> Seal:
+    async def _open(self, anchor: Anchor) -> Signed[Seal]:
         if anchor == anchor_of(self._run.genesis):
-            return self._run.genesis.message
+            return self._run.genesis
         path = round_path(anchor.round, SEAL)
-        try:
-            blob = await self._round_files.read(path, Seal.LIMIT)
-        except NotFoundError:
-            blob = await self._pending(anchor)
+        blob = await self._round_files.read(path, Seal.LIMIT)
         if (found := digest_of(blob)) != anchor.digest:
             raise InvalidError(
                 f"{path} has the digest {found}, and the seal that the chain vouches for has "
                 f"{anchor.digest}"
             )
-        return open_seal(self._run, blob, anchor.round).message
-
-    async def _pending(self, anchor: Anchor) -> bytes:
-        for slot in self._run.round(anchor.round).slots:
-            with suppress(NotFoundError, InvalidError):
-                blob = await self._round_files.read(pending_path(slot.hotkey, SEAL), Seal.LIMIT)
-                if digest_of(blob) == anchor.digest:
-                    return blob
-        raise NotFoundError(f"round {anchor.round}'s seal is not on the Hub")
+        return open_seal(self._run, blob, anchor.round)
 
 
 def _without(anchor: Anchor, commitment: Commitment) -> Commitment:

@@ -1,5 +1,4 @@
-"""Where on the Hub a round's files lie: in the newest commit or, once they have been deleted from
-it, in the commit that was tagged for their round."""
+"""A round's files on the Hub: in the newest commit, or in the one that was tagged for it."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -7,18 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from node.monitor.observer import Observer
 from node.system.backend import START_ATTEMPTS
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.retry import retry
-from protocol.base.signing import digest_of
-from protocol.messages import BlobRef
-from protocol.state.archive import Archive, round_path
+from protocol.messages import Report
+from protocol.state.archive import Archive
 from protocol.state.checkpoint import is_weights_file
 
 T = TypeVar("T")
-
-_LATER_TAGS = 2
-"""A coordinator that has fallen behind publishes several rounds under the last one's tag."""
 
 
 class RoundFiles:
@@ -42,20 +38,13 @@ class RoundFiles:
         return self._commits[name]
 
     async def read(self, path: str, limit: int) -> bytes:
-        commit = await self.commit()
-        if commit is None:
-            raise NotFoundError(f"{self.run.repo} is gone")
-        return await _ask(partial(self._archive.read, commit, path, limit))
+        return await _ask(partial(self._archive.read, await self._newest(), path, limit))
 
-    async def round_file(self, number: int, name: str, limit: int) -> Path:
-        path = round_path(number, name)
-        if (self._scratch / path).exists():
-            return self._scratch / path
-        for tagged in (None, *range(number, number + _LATER_TAGS + 1)):
-            if commit := await self.commit(tagged):
-                with suppress(NotFoundError):
-                    return await self._download(commit, path, self._scratch / path, limit)
-        raise NotFoundError(f"{path} is not on the Hub")
+    async def report(self, observer: Observer, number: int) -> Report:
+        try:
+            return await _ask(partial(observer.report, await self._newest(), number))
+        except NotFoundError:
+            raise NotFoundError(f"round {number}'s verdicts are not on the Hub") from None
 
     async def checkpoint_round(self, commit: str) -> int:
         return (await _ask(partial(self._archive.index, commit))).checkpoint
@@ -66,16 +55,15 @@ class RoundFiles:
         if sum(sizes.values()) > limit:
             raise InvalidError("the checkpoint's files are larger than the model")
         folder = self._scratch / "checkpoint"
-        folder.mkdir(exist_ok=True)
-        for stale in folder.iterdir():
-            stale.unlink()
+        download = partial(self._archive.hub.download, self.run.repo, commit)
         for name, size in sizes.items():
-            await self._download(commit, name, folder / name, size)
+            await _ask(partial(download, name, folder / name, size))
         return folder
 
-    async def _download(self, commit: str, path: str, to: Path, limit: int) -> Path:
-        await _ask(partial(self._archive.hub.download, self.run.repo, commit, path, to, limit))
-        return to
+    async def _newest(self) -> str:
+        if (commit := await self.commit()) is None:
+            raise NotFoundError(f"{self.run.repo} is gone")
+        return commit
 
 
 async def _ask(attempt: Callable[[], Awaitable[T]]) -> T:
@@ -91,37 +79,3 @@ async def _ask(attempt: Callable[[], Awaitable[T]]) -> T:
     if isinstance(result, UnavailableError):
         raise result
     return result
-
-
-class Bundle:
-    """A file of blobs laid end to end, as the Hub holds contributions and reduced parts.
-
-    Take its blobs in order, which checks them; then read them by digest in any order.
-    """
-
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        self._end = 0
-        self._places: dict[str, tuple[int, int]] = {}
-
-    def take(self, ref: BlobRef, what: str) -> bytes:
-        blob = self._at(self._end, ref.length)
-        if len(blob) < ref.length:
-            raise InvalidError(f"{self._file.name} ends before {what} does")
-        if (found := digest_of(blob)) != ref.digest:
-            raise InvalidError(f"{what} has the digest {found}, but {ref.digest} was signed")
-        self._places[ref.digest] = self._end, ref.length
-        self._end += ref.length
-        return blob
-
-    def check_end(self) -> None:
-        if extra := self._file.stat().st_size - self._end:
-            raise InvalidError(f"{self._file.name} has {extra:,} bytes that nobody signed")
-
-    def read(self, digest: str) -> bytes:
-        return self._at(*self._places[digest])
-
-    def _at(self, start: int, length: int) -> bytes:
-        with self._file.open("rb") as stream:
-            stream.seek(start)
-            return stream.read(length)

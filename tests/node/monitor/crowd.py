@@ -55,6 +55,7 @@ def _verdict(uid, status):
         registered_at=0,
         status=status,
         reason=_REASONS[status],
+        code="merged" if merged else "unknown",
         merged=merged,
         tokens=merged * (1_000_000 + uid * 7919 % 1000 * 3000),
     )

@@ -58,10 +58,12 @@ async def test_the_api_gives_what_the_validator_signed(played, client):
     verdicts = {each["round"]: each["verdicts"] for each in view["rounds"]}
     assert (verdicts[SKIPPED], verdicts[LAST]) == (None, "SSSSFA")
     assert view["losses"][-1] == [LAST, played.world.report(LAST).held_out.loss]
-    sealed = sum(ref.length for ref in played.world.seal(LAST).reduced)
-    assert view["rounds"][-1]["result_bytes"] == sealed
+    last, steps = view["rounds"][-1], played.world.seal(LAST).outer_steps
+    results = played.run.spec.update.result_bytes(10_800)
+    assert last["outer_steps"] == steps > 0
+    assert last["result_bytes"] == pytest.approx(steps * results, rel=0.05)
     one = await (await client.get(f"/api/rounds/{LAST}/4")).json()
-    assert one["verdict"]["reason"] == played.world.verdicts(LAST)["nan"].reason
+    assert one["verdict"]["reason"] == played.world.verdicts(LAST)["stale"].reason
     now = await (await client.get("/api/now")).json()
     assert (now["head"], now["round"]["boundary"]) == (LAST, played.run.boundary(LAST))
 

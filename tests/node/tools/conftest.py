@@ -1,3 +1,3 @@
-from tests.node.tools.played import played, sampled
+from tests.node.tools.played import played
 
-__all__ = ["played", "sampled"]
+__all__ = ["played"]

@@ -5,23 +5,27 @@ import functools
 
 import pytest
 
-from node.devnet.misbehaving.miners import NotANumber
+from node.miner.contributor import Contributor
 from node.monitor.observer import observe
 from node.stores.ledger import Ledger
 from protocol.messages import sign
 from protocol.state.archive import REPORT, round_path
 from tests.simulation.services import SimChain, SimHub
-from tests.simulation.short_rounds import on_a_budget, simulate_short
 from tests.simulation.world import build_miner, simulate
 
 LAST, SKIPPED = 5, 3
-PUBLISH = {"eval_pages": 1, "keep_rounds": 4, "checkpoint_every": 2, "keep_contributions": 2}
+PUBLISH = {"eval_pages": 1, "keep_rounds": 4, "checkpoint_every": 2}
+
+
+class Stale(Contributor):
+    def describe(self, *arguments):
+        return super().describe(*arguments).model_copy(update={"base": "0" * 64})
 
 
 @functools.cache
 def _play():
     async def story(world):
-        world.add("nan", functools.partial(build_miner, contributor=NotANumber))
+        world.add("stale", functools.partial(build_miner, contributor=Stale))
         await world.reach(world.ledger.head)
         world.start_all()
         world.add("absent")
@@ -37,21 +41,11 @@ def _play():
     return simulate(story, miners=2, spec={"publish": PUBLISH})
 
 
-@functools.cache
-def _play_on_a_budget():
-    async def story(world):
-        world.start_all()
-        await world.finish_round(10)
-        return world
-
-    return simulate_short(story, miners=2, validators=1, spec=on_a_budget(8e6))
-
-
 class Played:
-    def __init__(self, play=_play):
-        self.world = world = copy.copy(play())
+    def __init__(self):
+        self.world = world = copy.copy(_play())
         world.repos, world.ledger = copy.deepcopy(world.repos), Ledger.load(world.ledger.dump())
-        self.run, self.nodes = world.run, world.nodes
+        self.run, self.nodes = copy.copy(world.run), world.nodes
         self.repo = world.repos[world.run.repo]
 
     @property
@@ -78,9 +72,3 @@ class Played:
 @pytest.fixture
 def played():
     return Played()
-
-
-@pytest.fixture
-def sampled():
-    """Ten rounds, of which the Hub has one in every four, and of that one part."""
-    return Played(_play_on_a_budget)

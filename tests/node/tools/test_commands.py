@@ -17,8 +17,8 @@ from tests.node.tools.played import LAST
 
 @pytest.fixture
 async def home(played, tmp_path):
-    """Round 4's contributions have a flipped bit."""
-    home, repo, path = Home.open(tmp_path), played.run.repo, "rounds/4/contributions.bin"
+    """Round 4's weights have a flipped bit."""
+    home, repo, path = Home.open(tmp_path), played.run.repo, "model.safetensors"
     home.devnet.mkdir()
     (home.devnet / "ledger.json").write_bytes(played.world.ledger.dump())
     data = played.newest[path]
@@ -56,18 +56,18 @@ async def test_explain_answers_while_the_dashboard_serves_the_same_devnet(home):
         dashboard.terminate()
         assert dashboard.wait(timeout=60) == 0
     assert code == 0
-    assert "rounds 1-2  FAIL: non-finite values" in output
+    assert "rounds 1-2  FAIL: it trained from state" in output
 
 
 def test_verify_exits_with_3_at_the_first_difference(home):
     output, code = finished(home, "verify", "--round", "4")
     assert code == 3
-    assert "does NOT verify; the first difference is in its contributions" in output
+    assert "does NOT verify; the first difference is in its checkpoint" in output
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize(("round", "code", "replays"), [(LAST, 0, True), (2, 4, False)])
-def test_verify_succeeds_only_if_it_checked_everything(home, played, round, code, replays):
-    output, found = finished(home, "verify", "--round", str(round), "--json")
-    digest = played.world.seal(round).state_digest if replays else None
-    assert (found, json.loads(output)["state_digest"]) == (code, digest)
+def test_verify_says_what_it_could_not_check(home, played):
+    output, code = finished(home, "verify", "--json")
+    result = json.loads(output)
+    assert (code, result["state_digest"]) == (0, played.world.seal(LAST).state_digest)
+    assert "syncs" in result["not_public"][0]

@@ -5,6 +5,7 @@ from node.tools.explain.explanation import explain_from
 from node.tools.explain.gathering import explain, parse_subject
 from node.tools.explain.wording import name_rounds, sections
 from protocol.base.errors import InvalidError, OperatorError
+from protocol.base.reasons import Cause, Code
 from protocol.messages import Audit, Manifest, open_signed
 from tests.node.tools.played import LAST, SKIPPED
 from tests.protocol.runs import key
@@ -23,13 +24,16 @@ async def test_an_honest_miner_learns_its_share_and_that_all_is_well(played):
     assert explanation == await explain(observer, node.address, None)
     said = words(explanation)
     assert f"{played.world.report(LAST).shares[node.uid]:.2%} of the weights" in said["Share"]
-    assert "rounds 1-2, 4-5 SUCCESS: its contribution was merged" in said["Verdicts"]
+    assert "rounds 1-2, 4-5 SUCCESS: its contributions were merged" in said["Verdicts"]
     assert "Nothing: round 5 went well" in said["What to change"]
 
 
 @pytest.mark.parametrize(
     ("name", "verdict", "change"),
-    [("nan", "FAIL: non-finite", "diverged"), ("absent", "NOT_ALIVE", "Start one with `node run`")],
+    [
+        ("stale", "FAIL: it trained from", "not caught up"),
+        ("absent", "NOT_ALIVE", "Start one with `node run`"),
+    ],
 )
 async def test_a_miner_that_earns_nothing_learns_why(played, name, verdict, change):
     said = words(await explain(await played.observer(), played.nodes[name].uid, None))
@@ -146,14 +150,16 @@ def test_every_way_in_which_a_validator_judges_has_its_advice(played):
     manifest = open_signed(Manifest, played.world.blobs[seal.roster[0].manifest.digest], seal.run)
     with pytest.raises(InvalidError) as malformed:
         open_signed(Manifest, b"{}", seal.run)
+    member = seal.roster[0].hotkey
     cases = [
         (seal, Observations({key: LATE}, {}, {}, (), ())),
-        (seal, Observations({key: str(malformed.value)}, {}, {}, (), ())),
+        (seal, Observations({key: Cause(Code.MALFORMED, str(malformed.value))}, {}, {}, (), ())),
         (seal, Observations({key: manifest}, {}, {}, (), ())),
         (seal, Observations({}, {key: "no answer in time"}, {}, (), ())),
         (seal, Observations({}, {key: None}, {}, (), ())),
         (seal, Observations({}, {key: None}, {}, (key,), ())),
-        (seal, Observations({}, {}, {seal.roster[0].hotkey: "no answer in time"}, (), ())),
+        (seal, Observations({}, {}, {member: Cause(Code.REDUCER_FAILED, "withheld")}, (), ())),
+        (seal, Observations({}, {}, {member: Cause(Code.FALSE_SUM, "lied")}, (), ())),
         (seal.model_copy(update={"unseated": (key,)}), Observations({}, {}, {}, (), ())),
     ]
     verdicts = [verdict for seal, seen in cases for verdict in judge(neurons, seal, seen)]
