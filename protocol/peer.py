@@ -224,7 +224,7 @@ class Peer:
     async def _start(self, role: Role) -> None:
         await self.seals.catch_up()
         head = self.state.head.message
-        self.run.note_head(head, self.run.round_at(self.clock.block) - 1)
+        self.run.note_head(head, self.run.passed_at(self.view.block))
         log.info("at round %d, state %s", head.round, head.state_digest[:12])
         if head.round and self.clock.block < (boundary := self.run.boundary(head.round)):
             # Pages seeded by earlier blocks could never be claimed.

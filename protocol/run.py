@@ -85,6 +85,11 @@ class Run:
         """The last round whose boundary has passed; 0 until the first has."""
         return max((block - self.start_block) // self.spec.blocks_per_round, 0)
 
+    def passed_at(self, block: int) -> int:
+        """The last round whose slots are all over."""
+        number = self.round_at(block)
+        return number - 1 if number and block < self.round(number).end else number
+
     def round(self, number: int) -> Round:
         deadlines, boundary = self.spec.deadlines, self.boundary(number)
         close = boundary + deadlines.announce
@@ -120,17 +125,22 @@ class Run:
                 spec = spec.model_copy(update=changes)
         return spec
 
-    def rate_factor(self, number: int) -> float:
-        """That round's learning rate, as a share of the one that the run was launched with."""
+    def rate_factor(self, number: int, turn: int | None = None) -> float:
+        """That round's learning rate, as a share of the one that the run was launched with.
+
+        `turn` is its seal's, if it has one.
+        """
         peak, launched = self.peak_rate(number), self.spec.inner.learning_rate
-        return self.spec_for(number).schedule.share(number - self.skipped) * (peak / launched)
+        return self.spec_for(number).schedule.share(turn or self.turn_of(number)) * (
+            peak / launched
+        )
 
     def peak_rate(self, number: int) -> float:
         rates = (e.learning_rate for e in self.amendments[::-1] if e.from_round <= number)
         return next(filter(None, rates), self.spec.inner.learning_rate)
 
     def max_rms(self, steps: int) -> float:
-        """The public bound on a result. A run that trusts its members knows nothing of their steps."""
+        """The public bound on a result. A run that trusts its members has none."""
         rates = (self.spec.inner.learning_rate, *(e.learning_rate or 0 for e in self.amendments))
         return LONGEST_STEP * max(rates) * steps if self.spec.is_replayed else math.inf
 
@@ -145,10 +155,26 @@ class Run:
         return next(ends, self.spec.rounds)
 
     @property
+    def has_ended(self) -> bool:
+        """As of `note_head`, like all that follows."""
+        return self.budget is not None and self._sealed[1] >= self.budget
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the last round that has passed was skipped."""
+        return self._settled > self._sealed[0]
+
+    @property
     def skipped(self) -> int:
-        """The rounds so far with no seal, as of `note_head`. They spend no budget or schedule."""
-        (round, turn), budget = self._sealed, self.budget
-        return (round if budget is not None and turn >= budget else self._settled) - turn
+        """The rounds that had no seal, or are void. They spend no budget or schedule."""
+        round, turn = self._sealed
+        void = (entry.from_round - 1 for entry in self.amendments if entry.rollback)
+        return (round if self.has_ended else max([self._settled, *void])) - turn
+
+    def turn_of(self, number: int) -> int:
+        """The round's place in the budget and the schedule, if no further round is skipped."""
+        round, turn = self._sealed
+        return max(number - self.skipped, turn + 1) if number > round else turn - (round - number)
 
     @property
     def last_round(self) -> int | None:
@@ -162,7 +188,7 @@ class Run:
 
     def is_idle(self, number: int) -> bool:
         """Whether nobody trains for that round: it lies beyond the last, or before an extension."""
-        turn = number - self.skipped
+        turn = self.turn_of(number)
         return self.is_over(number) or turn > (self.spec_for(number).rounds or turn)
 
     def quorum(self, number: int) -> int:

@@ -34,12 +34,11 @@ def check_manifest(run: Run, round: Round, base: Seal, hotkey: str, manifest: Ma
         sum(counts) * run.spec.inner.page_tokens,
     ):
         raise InvalidError("inner_step and tokens do not add up to its page_counts")
-    # The work of a round that was skipped goes into the next.
-    limit, rounds = run.spec.max_steps_per_round, round.number - base.round
-    if limit and manifest.inner_step > limit * rounds:
+    # A round that was skipped spent none of the budget, so it brings no more steps.
+    if (limit := run.spec.max_steps_per_round) and manifest.inner_step > limit:
         raise InvalidError(
             f"the manifest claims {manifest.inner_step:,} steps, and max_steps_per_round allows "
-            f"{limit * rounds:,} since round {base.round}"
+            f"{limit:,}"
         )
     if (manifest.trace is not None) != run.spec.is_replayed:
         raise InvalidError("the manifest must name a trace exactly if the run replays its miners")

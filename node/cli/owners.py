@@ -75,7 +75,9 @@ def amend_command(
     data: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Prepared shards to train on instead.")
     ] = None,
-    rounds: Annotated[int | None, typer.Option(min=1, help="The run's last round.")] = None,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, help="How many rounds the run seals in all.")
+    ] = None,
     extend: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Train N more rounds, even if the run has ended."),

@@ -3,13 +3,12 @@
 What happened after the backup is unknown, so none of it may count. Only the guests that the owner
 names stay. The clock moves past any block that the lost host can have made, and a rollback to the
 backup's checkpoint makes all rounds until then void. So members drop their later seals as they do
-after any rollback. The run gets back the rounds that this takes, and its schedule waits as long.
+after any rollback. Void rounds spend none of the run's budget or schedule.
 """
 
 import math
 import time
 from collections.abc import Collection
-from dataclasses import replace
 
 from node.host.backend import PrivateBackend, connect
 from node.host.identity import Identity
@@ -26,8 +25,7 @@ from node.system.serving import bind
 from node.system.settings import RoleName, WalletChoice
 from protocol.base.errors import OperatorError
 from protocol.base.tasks import first_of
-from protocol.messages import Amendment, Anchor
-from protocol.run import Run
+from protocol.messages import Amendment
 from protocol.state.archive import Archive
 
 CLOCK_MARGIN = 1.1
@@ -88,7 +86,6 @@ async def _go_back(home: Home, server: HostServer, backend: PrivateBackend) -> l
         index = await archive.index(await archive.latest())
         number = run.origin.round if run.is_void(index.checkpoint) else index.checkpoint
         target = await rollback_to(run, number, hub)
-        has_ended = index.final and run.is_over(await current_round(run, chain) + 1)
 
         elapsed = max(time.time() - await server.files.last_change(), 0)
         known = max(server.chain.block, server.timeline.known_block, run.boundary(index.round))
@@ -96,30 +93,16 @@ async def _go_back(home: Home, server: HostServer, backend: PrivateBackend) -> l
         await server.chain.skip_to(known + lost + run.spec.blocks_per_round)
 
         now = await current_round(run, chain)
-        amendment = _resuming(run, target, revising.earliest_round(now), has_ended=has_ended)
+        amendment = Amendment(from_round=revising.earliest_round(now), rollback=target)
         revised = revising.add(run, amendment, now)
         await put_in_force(run, revised, amendment.from_round, owner.hotkey, hub, chain)
         # Nobody is served before the amendment stands, so nobody needs its notice.
         await server.chain.skip_to(run.boundary(amendment.from_round - 1))
     goes_on = f"goes on with round {amendment.from_round}"
-    if run.is_over(amendment.from_round):
+    if run.has_ended:
         goes_on = "has ended"
     elif run.last_round:
         goes_on += f", to end with round {run.last_round}"
     warning = coordinator_warning(run, server.members.joined(), amendment.from_round)
     said = f"The run is back at the weights of round {target.round}, and {goes_on}."
     return [said, *filter(None, [warning])]
-
-
-def _resuming(run: Run, target: Anchor, number: int, *, has_ended: bool) -> Amendment:
-    """Round `number` takes the place of the one after the target."""
-    last, schedule = run.last_round, run.spec_for(number).schedule
-    if has_ended or run.is_over(target.round + 1):
-        return Amendment(from_round=number, rollback=target)
-    void = number - 1 - target.round
-    return Amendment(
-        from_round=number,
-        rollback=target,
-        rounds=last and last + void,
-        schedule=replace(schedule, hold_rounds=schedule.hold_rounds + void),
-    )

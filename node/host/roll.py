@@ -16,6 +16,7 @@ from protocol.base.errors import NotFoundError
 from protocol.messages import Report
 from protocol.run import Run
 from protocol.state.archive import Archive
+from protocol.state.progress import note_progress
 
 
 @dataclass
@@ -47,7 +48,9 @@ async def read_coordinator_warning(home: Home) -> str | None:
         hub = backend.hub(None)
         run = await find_run(home, hub, await backend.repo())
         async with backend.chain(run.network, run.netuid, None) as chain:
-            now = run.round_at((await observe(run, hub, chain)).clock.block)
+            observer = await observe(run, hub, chain)
+        await note_progress(observer.archive, observer.view.head, observer.view.block)
+        now = run.round_at(observer.clock.block)
     present = {*Members(home).joined(), str(own_member(find_host(home), "validator").hotkey)}
     return coordinator_warning(run, present, earliest_round(now))
 
@@ -58,7 +61,8 @@ def coordinator_warning(run: Run, present: Collection[str], number: int) -> str 
     for first in sorted({number, *later}):
         spec = run.spec_for(first)
         left = [hotkey for hotkey in spec.coordinators if hotkey in present]
-        if run.is_over(first) or len(left) == len(spec.coordinators):
+        is_beyond_end = run.is_over(first) if first > number else run.has_ended
+        if is_beyond_end or len(left) == len(spec.coordinators):
             continue
         count = f"From round {first}, {len(left)} of {len(spec.coordinators)} coordinators are left"
         effect = "the others' slots go unused"

@@ -12,6 +12,7 @@ from protocol.dealing import next_rows
 from protocol.messages import Anchor, BlobRef, Manifest, Signed
 from protocol.peer import Peer
 from protocol.run import Round
+from protocol.sync.log import Tally
 from protocol.training.data.stretches import Stretches
 from protocol.training.steps import StepStats
 
@@ -41,6 +42,7 @@ class Contributor:
         self.pending: Signed[Manifest] | None = None
         """Announced, and its round not yet settled."""
         self._base: Anchor | None = None
+        self._rate_factor: float | None = None
 
     async def begin(self, number: int) -> None:
         """Train for that round from now on."""
@@ -48,12 +50,18 @@ class Contributor:
         with self.inner_loop.lock:
             begin(rows_by_block(self.pending.message) if self.pending else {})
 
+    async def resume(self, number: int) -> None:
+        """We began that round as if the one before it would be sealed. If it was skipped, the
+        schedule stands still, and what was to be the last round is followed by another."""
+        if not self.inner_loop.is_training or self._rate_factor != self._run.rate_factor(number):
+            await self.begin(number)
+
     async def contribute(self, round: Round) -> Signed[Manifest] | None:
         """Close the account of the steps so far, and train on. None if there were none."""
         inner_loop, begin = self.inner_loop, await self._beginning(round.number + 1)
         with inner_loop.lock:
             claims, stats, trace = inner_loop.take_claims(), inner_loop.take_stats(), b""
-            rows = self.hand.read(claims)
+            rows, inner_loop.announced = self.hand.read(claims), sum(claims.values())
             if claims and isinstance(inner_loop, InnerLoop):
                 traced = inner_loop.take_trace(claims, self._peer.log.tip.digest)
                 trace = traced.model_dump_json().encode() if self._run.spec.is_replayed else b""
@@ -95,11 +103,11 @@ class Contributor:
         run, inner_loop, head = self._run, self.inner_loop, self._state.head.message
         is_void = self._base is not None and run.is_void(self._base.round)
         if is_void and self._base != self._state.applied:
-            self.pending = None
+            self.pending, inner_loop.announced = None, 0
             await self._start_afresh()
         if self.pending and self._has_settled(self.pending.message.round):
             self._settle(self.pending.message)
-            self.pending = None
+            self.pending, inner_loop.announced = None, 0
         if self._base == self._state.applied:
             return
         self._base = self._state.applied
@@ -130,6 +138,7 @@ class Contributor:
         rate_factor, hand = run.rate_factor(number), self.hand.at(block)
 
         def begin(announced: RowsRead) -> None:
+            self._rate_factor = rate_factor
             spent = (*announced.values(), *self.hand.read(inner_loop.claims).values())
             inner_loop.begin(block, block_hash, rate_factor, next_rows(hand, sum(spent, ())))
 
@@ -143,9 +152,10 @@ class Contributor:
     def _settle(self, manifest: Manifest) -> None:
         seal, inner_loop, me = self._state.seal_of(manifest.round), self.inner_loop, self._peer.me
         if self._state.was_skipped(manifest.round):
+            if not (self.weights.has_work or Tally.of(self._peer.log.entries).fragments[me]):
+                return  # Its syncs were undone. A claim on those steps would keep us at the limit.
             with inner_loop.lock:
                 inner_loop.dealt = rows_by_block(manifest) | inner_loop.dealt
-                inner_loop.carried_until = self._run.boundary(manifest.round)
                 claims = zip(manifest.block_list, manifest.page_counts, strict=True)
                 inner_loop.return_claims(dict(claims))
         elif seal and me not in seal.message.members:

@@ -41,8 +41,8 @@ class LocalWork:
         """For each block, the rows that its pages take in turn."""
         self.max_steps: int | None = None
         """The run's `max_steps_per_round`."""
-        self.carried_until = 0
-        """Claims on earlier blocks came back from a skipped round, and count against its limit."""
+        self.announced = 0
+        """The steps of our manifest, until its round has settled."""
         self.is_resting = False
         self.steps = 0
         """Those that have ended, since this process began."""
@@ -82,8 +82,8 @@ class LocalWork:
         return self._block
 
     def is_at_limit(self) -> bool:
-        """Counted from the claims, which a boundary empties."""
-        steps = sum(pages for block, pages in self.claims.items() if block >= self.carried_until)
+        """The limit holds for each seal, and announced steps come back if there is none."""
+        steps = self.announced + sum(self.claims.values())
         return self.max_steps is not None and steps >= self.max_steps
 
     def is_seeded_before(self, block: int) -> bool:

@@ -158,8 +158,8 @@ class Miner:
         peer = self.peer
         peer.journal.show("train")
         self._prefetch.request()
-        if not self.contributor.inner_loop.is_training and peer.clock.block < round.boundary:
-            await self.contributor.begin(round.number)  # what was to be the last round was skipped
+        if peer.clock.block < round.boundary:
+            await self.contributor.resume(round.number)
         await peer.clock.reach(round.boundary)
 
     async def _fetch_factor_rows(self) -> None:

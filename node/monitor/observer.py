@@ -13,6 +13,7 @@ from protocol.run import Run
 from protocol.state.archive import Archive
 from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
+from protocol.state.progress import note_newest
 
 CHAIN_PATIENCE_SECONDS = 60.0
 MAX_OTHER_VALIDATORS = 12
@@ -68,17 +69,8 @@ class Observer:
         return report if is_own else f"{name}'s repo holds another validator's verdicts."
 
     def note_progress(self, newest: Seal) -> None:
-        """Tells the run how many rounds were skipped, by the newest seal that we could read.
-
-        The Hub is behind the chain. We take the rounds between the two for sealed, except that
-        only a seal that we have read can end the run.
-        """
-        run, head = self.run, self.view.head.round
-        if newest.round < head:
-            turn = newest.turn + head - newest.round
-            turn = min(turn, max(run.budget - 1, newest.turn)) if run.budget else turn
-            newest = newest.model_copy(update={"round": head, "turn": turn})
-        run.note_head(newest, settled_round(run, self.view))
+        """Tells the run how many rounds were skipped, by the newest seal that we could read."""
+        note_newest(self.run, newest, self.view.head, self.view.block)
 
 
 def settled_round(run: Run, view: ChainView) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,9 +36,10 @@ from node.system.settings import DEFAULT_PORT, Listening, NodeSettings, RoleName
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError, UnavailableError
 from protocol.base.interfaces import Address, Transport
 from protocol.clients.wallet import Wallet, create_throwaway
-from protocol.commitments import Pin
+from protocol.commitments import Pin, find_head
 from protocol.run import Run
 from protocol.state.archive import Archive
+from protocol.state.progress import note_progress
 from protocol.training.devices import choose_device
 from protocol.training.memory import ModelSize
 
@@ -172,6 +173,9 @@ class Examination:
                 run.amendments = await Archive(run, backend.hub(self._wallet)).amendments(pin)
         except (UnavailableError, InvalidError) as error:
             self._note(fail("version", f"the run's amendments cannot be read ({error}); try again"))
+        with suppress(UnavailableError, InvalidError):  # the Hub has a check of its own
+            archive = Archive(run, backend.hub(self._wallet))
+            await note_progress(archive, find_head(run, written), block)
         self._note(check_signer(run, rules.owner, written, number), check_version(run, number))
         if self._hotkey:
             self._note(check_registration(run, neurons, self._hotkey, self._settings.role, number))

@@ -1,8 +1,8 @@
 """When a coordinator writes to the run's repo, and what.
 
 Seals and verdicts are small. Any coordinator commits them when it finds a period's missing, and a
-toy model's checkpoint goes with them. A real model's takes minutes to upload, so it goes in a second
-job, and only the coordinator that sealed its round uploads it.
+toy model's checkpoint goes with them. A real model's takes minutes to upload, so it goes in a
+second job, and only the coordinator that sealed its round uploads it.
 """
 
 import asyncio
@@ -41,8 +41,6 @@ class RunPublisher:
         """What the repo held before a commit of ours that is not yet tagged and pruned after."""
         self._committing = asyncio.Lock()
         self._has_ended = asyncio.Event()
-        self._ended_with: int | None = None
-        """The run's last round when it ended. Its owner may since have extended it."""
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         return [self._job.run(), self._uploads.run(), self._stand_by()]
@@ -68,7 +66,6 @@ class RunPublisher:
 
     async def finish(self) -> None:
         """The run has ended: the last commit has the weights, and the tag `final`."""
-        self._ended_with = self._run.last_round
         self._has_ended.set()
         head = self._state.head.message
         if self._plan.uploads_apart and head.hotkey == self._me:
@@ -97,10 +94,9 @@ class RunPublisher:
         self._state.store.hold("weights", seal.pieces)
 
     def _is_last(self, number: int) -> bool:
-        is_head = number == self._state.head.message.round
-        has_ended = self._ended_with is not None and self._ended_with == self._run.last_round
-        is_last = self._run.is_over(number + 1) or (has_ended and is_head)
-        return is_last and not self._run.is_void(number)
+        head, budget = self._state.head.message, self._run.budget
+        is_spent = budget is not None and head.turn >= budget
+        return is_spent and number == head.round and not self._run.is_void(number)
 
     async def _publish(self) -> None:
         async with self._committing:

@@ -52,6 +52,8 @@ class Records:
         self._kept = max(rounds_in(run.spec, KEPT_BLOCKS), LEAST_KEPT)
         self.seals: dict[int, bytes] = {}
         """By round. Peers keep theirs for `keep_rounds`, which may be an hour."""
+        self.turns: dict[int, int] = {}
+        """Those seals' turns."""
         self._history_path = folder / "history.json"
         self._judged_path = folder / "judged.json"
         self._first_path = folder / "round-0.json"
@@ -109,6 +111,8 @@ class Records:
     def keep_seals(self, recent: Sequence[Signed[Seal]]) -> None:
         self.seals |= {seal.message.round: seal.blob for seal in recent}
         self.seals = dict(sorted(self.seals.items())[-self._kept :])
+        turns = self.turns | {seal.message.round: seal.message.turn for seal in recent}
+        self.turns = {number: turns[number] for number in self.seals}
 
     def since(self, round: int) -> list[Signed[Report]]:
         return [report for report in self.reports if report.message.round > round]

@@ -159,9 +159,9 @@ class RunRepo:
             with suppress(NotFoundError, InvalidError):
                 so_far = await self._archive.read(head.commit, path, training_log.LIMIT)
             messages = [each.message for each in reports]
-            save_steps = self._plan.checkpoint_every
+            save_steps, records = self._plan.checkpoint_every, self._records
             files[path] = training_log.extend_log(
-                self._run, save_steps, so_far, messages, self._records.first_quality
+                self._run, save_steps, so_far, messages, records.first_quality, records.turns
             )
         return files
 

@@ -1,7 +1,7 @@
 """`trainer_state.json`: the run's history as transformers' `TrainerState`, one step a round."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from protocol.messages import Quality, Report
@@ -14,29 +14,38 @@ WHOLE_ROUNDS = 1024
 
 
 def extend_log(
-    run: Run, save_steps: int, old: bytes, reports: Sequence[Report], first: Quality | None = None
+    run: Run,
+    save_steps: int,
+    old: bytes,
+    reports: Sequence[Report],
+    first: Quality | None = None,
+    turns: Mapping[int, int] | None = None,
 ) -> bytes:
     """The log with these rounds added. One that cannot be read is begun again.
 
-    `first` is the model's quality before round 1.
+    `turns` are those of the rounds' seals, and `first` is the model's quality before round 1.
     """
+
+    def turn_of(number: int) -> int:
+        return (turns or {}).get(number) or max(run.turn_of(number), 0)
+
     history, tokens, step = _read(old)
     if first and not any(entry["step"] == 0 for entry in history):
-        history.insert(0, _evaluation(run, 0, first, 0))
+        history.insert(0, _evaluation(run, first, 0) | _place(run, 0, 0))
     for report in reports:
         if report.round > step:
             step = report.round
             tokens += sum(verdict.tokens for verdict in report.verdicts)
-            history += _entries(run, report, tokens)
+            history += _entries(run, report, turn_of(step), tokens)
             if report.held_out and (sources := report.held_out.sources):
                 losses = {f"eval_{name}_loss": round(loss, 4) for name, loss in sources.items()}
-                history.append(losses | {"epoch": _epoch(run, step), "step": step})
-    last = run.spec_for(step).rounds
+                history.append(losses | _place(run, step, turn_of(step)))
+    turn = turn_of(step)
     state: dict[str, Any] = {
         "best_global_step": None,
         "best_metric": None,
         "best_model_checkpoint": None,
-        "epoch": _epoch(run, step),
+        "epoch": _place(run, step, turn)["epoch"],
         "eval_steps": 1,
         "global_step": step,
         "is_hyper_param_search": False,
@@ -44,7 +53,7 @@ def extend_log(
         "is_world_process_zero": True,
         "log_history": _thinned(history, step),
         "logging_steps": 1,
-        "max_steps": last or 0,
+        "max_steps": step + max(run.budget - turn, 0) if run.budget else 0,
         "num_input_tokens_seen": tokens,
         "num_train_epochs": 1,
         "save_steps": save_steps,
@@ -79,32 +88,31 @@ def _thinned(history: list[Any], step: int) -> list[Any]:
     return history[-MAX_ENTRIES:]
 
 
-def _epoch(run: Run, step: int) -> float:
-    """Pages are drawn at random, so an epoch is the run itself."""
-    last = run.spec_for(step).rounds
-    return step / last if last else 0.0
+def _place(run: Run, step: int, turn: int) -> dict[str, Any]:
+    """An epoch is the run's budget, of which skipped rounds spend nothing."""
+    return {"epoch": turn / run.budget if run.budget else 0.0, "step": step}
 
 
-def _entries(run: Run, report: Report, tokens: int) -> list[dict[str, Any]]:
+def _entries(run: Run, report: Report, turn: int, tokens: int) -> list[dict[str, Any]]:
     step = report.round
-    common = {"epoch": _epoch(run, step), "step": step}
+    common = _place(run, step, turn)
     entries: list[dict[str, Any]] = []
     if train := report.train:
         measured = {
             "entropy": train.entropy,
             "grad_norm": report.grad_norm,
-            "learning_rate": run.spec.inner.learning_rate * run.rate_factor(step),
+            "learning_rate": run.spec.inner.learning_rate * run.rate_factor(step, turn),
             "loss": train.loss,
             "mean_token_accuracy": train.accuracy,
             "num_tokens": float(tokens),
         }
         entries.append(measured | common)
     if report.held_out:
-        entries.append(_evaluation(run, step, report.held_out, tokens))
+        entries.append(_evaluation(run, report.held_out, tokens) | common)
     return entries
 
 
-def _evaluation(run: Run, step: int, held_out: Quality, tokens: int) -> dict[str, Any]:
+def _evaluation(run: Run, held_out: Quality, tokens: int) -> dict[str, Any]:
     inner, seconds = run.spec.inner, max(held_out.seconds, 1e-6)
     rows = held_out.tokens / inner.sequence_length
     return {
@@ -115,6 +123,4 @@ def _evaluation(run: Run, step: int, held_out: Quality, tokens: int) -> dict[str
         "eval_runtime": seconds,
         "eval_samples_per_second": rows / seconds,
         "eval_steps_per_second": rows / inner.batch_size / seconds,
-        "epoch": _epoch(run, step),
-        "step": step,
     }

@@ -47,7 +47,7 @@ def check_version(run: Run, number: int) -> Finding:
 def check_signer(run: Run, owner: str, written: Mapping[str, Written], number: int) -> Finding:
     if problem := ownership_problem(run, owner, written):
         return fail("run", problem)
-    if run.is_over(number + 1):
+    if run.has_ended:
         cure = f"join {run.successor}" if run.successor else "wait for the owner's next run"
         return warn("run", f"{run.repo} has no round left to train for; {cure}")
     return ok("run", f"{run.repo}, signed by subnet {run.netuid}'s owner, is in round {number}")

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Iterable
 from contextlib import suppress
 
 from node.owner.launching import revising
@@ -10,8 +9,17 @@ from node.owner.launching.launch import revise
 from node.owner.launching.limits import check_limits, check_seats
 from protocol.base.errors import NotFoundError, OperatorError, UnavailableError
 from protocol.base.interfaces import Chain, Hotkey, Hub, SubnetRules
-from protocol.commitments import Pin
-from protocol.messages import Amendment, Amendments, Anchor, anchor_of, open_signed, sign
+from protocol.commitments import Pin, find_head
+from protocol.messages import (
+    Amendment,
+    Amendments,
+    Anchor,
+    Seal,
+    Signed,
+    anchor_of,
+    open_signed,
+    sign,
+)
 from protocol.run import Run
 from protocol.state.archive import (
     LAST_AMENDMENTS,
@@ -21,10 +29,10 @@ from protocol.state.archive import (
     amendments_path,
 )
 from protocol.state.frozen_base import model_config
+from protocol.state.progress import note_progress
 from protocol.training.model.causal_lm import shapes
 
 FINALITY_BLOCKS = 50
-_LATER_KEYS = {"learning_rate", "seats", "data"}
 
 
 async def current_round(run: Run, chain: Chain) -> int:
@@ -37,7 +45,7 @@ async def _read_pin(run: Run, chain: Chain, hotkey: str) -> Pin | None:
 
 
 async def read_amendments(run: Run, owner: str, hub: Hub, chain: Chain) -> None:
-    """As the subnet's owner, about to add one."""
+    """As the subnet's owner, about to add one. The run also learns how far it has come."""
     await _check_owns_subnet(run, owner, chain)
     pin = await _read_pin(run, chain, owner)
     if pin is None and owner != run.owner:
@@ -48,6 +56,9 @@ async def read_amendments(run: Run, owner: str, hub: Hub, chain: Chain) -> None:
     pin = pin or await _pin_from_hub(run, owner, hub)  # our commitment may name a later run
     if pin.count:
         run.amendments = await Archive(run, hub).amendments(pin)
+    block = await chain.finalized_block()
+    head = find_head(run, await chain.commitments(block, run.all_coordinators))
+    await note_progress(Archive(run, hub), head, block)
 
 
 async def take_over(run: Run, last_owner: str, owner: str, hub: Hub, chain: Chain) -> Pin:
@@ -62,15 +73,13 @@ async def take_over(run: Run, last_owner: str, owner: str, hub: Hub, chain: Chai
 
 async def rollback_to(run: Run, number: int, hub: Hub) -> Anchor:
     """That round's seal, if peers can still get its weights."""
-    if run.spec.version == 1:
-        raise OperatorError(
-            "a version 1 run cannot be rolled back; launch another with `start_from` set to that "
-            "round's checkpoint, and name it as --successor"
-        )
     if run.is_void(number):
         raise OperatorError(f"round {number} has been rolled back already; choose another")
-    archive = Archive(run, hub)
-    return anchor_of(await archive.seal(await _checkpoint_of(archive, number), number))
+    return anchor_of(await _seal_of_checkpoint(Archive(run, hub), number))
+
+
+async def _seal_of_checkpoint(archive: Archive, number: int) -> Signed[Seal]:
+    return await archive.seal(await _checkpoint_of(archive, number), number)
 
 
 async def _checkpoint_of(archive: Archive, number: int) -> str:
@@ -88,14 +97,6 @@ async def _checkpoint_of(archive: Archive, number: int) -> str:
     )
 
 
-def check_version(run: Run, keys: Iterable[str]) -> None:
-    if run.spec.version == 1 and (later := _LATER_KEYS.intersection(keys)):
-        raise OperatorError(
-            f"a version 1 run's {min(later)} cannot be amended; launch another run, and name it "
-            "as --successor"
-        )
-
-
 async def amend(
     run: Run, amendment: Amendment, owner: Hotkey, hub: Hub, chain: Chain, now: int | None = None
 ) -> None:
@@ -103,8 +104,9 @@ async def amend(
     await read_amendments(run, owner.ss58_address, hub, chain)
     now = await current_round(run, chain) if now is None else now
     revised = revising.add(run, amendment, now)
-    revising.check_takes_effect(run, amendment, now)
-    check_version(run, amendment.changes)
+    back = amendment.rollback
+    target = (await _seal_of_checkpoint(Archive(run, hub), back.round)).message if back else None
+    revising.check_takes_effect(run, amendment, target)
     if amendment.coordinators or amendment.seats:
         _check_later_limits(revised, amendment.from_round, await chain.rules())
     if amendment.seats:
@@ -135,7 +137,7 @@ async def put_in_force(
         target = await _checkpoint_of(Archive(run, hub), revised.origin.round)
         await hub.tag(run.repo, target, ROLLBACK_TAG)
         await hub.tag(run.repo, target, target_tag)
-    if revised.last_round != run.last_round:
+    if revised.budget != run.budget:
         ends = (each for each in (run.last_round, revised.last_round) if each is not None)
         number = min(number, min(ends) + 1)
     entries = tuple(revised.amendments)
@@ -147,8 +149,9 @@ async def put_in_force(
     await _commit(run, pin, owner.ss58_address, chain)
     run.amendments = entries
     await hub.commit(run.repo, {LAST_AMENDMENTS: signed.blob}, "Note the amendments in force")
-    if target:  # a prune that was under way may have taken the tag
-        await hub.tag(run.repo, target, target_tag)
+    if target:
+        await hub.tag(run.repo, target, target_tag)  # a prune that was under way may have taken it
+        run.note_head((await Archive(run, hub).seal(target, run.origin.round)).message)
 
 
 def _check_later_limits(run: Run, number: int, rules: SubnetRules) -> None:

@@ -10,7 +10,6 @@ from pydantic import ValidationError
 
 from node.owner.launching.amend import (
     amend,
-    check_version,
     current_round,
     read_amendments,
     rollback_to,
@@ -99,7 +98,6 @@ async def amend_run(
             gone = await withdraw(run, number, owner.hotkey, hub, chain)
             said += [f"Withdrew, from round {number}: {each.describe()}" for each in gone]
         if "data" in changes:
-            check_version(run, changes)
             await read_amendments(run, me, hub, chain)  # only the owner should wait for an upload
             with tempfile.TemporaryDirectory(dir=home.root) as scratch:
                 folder = Path(str(changes["data"])).expanduser().absolute()
@@ -117,9 +115,9 @@ async def _amend(
     earliest = earliest_round(now, with_data="data" in changes)
     number, notes = from_round or earliest, []
     if "extend" in changes:
-        if run.last_round is None:
+        if run.budget is None:
             raise OperatorError("this run has no last round to move; --rounds N gives it one")
-        changes["rounds"] = max(run.last_round, number - 1) + changes.pop("extend")
+        changes["rounds"] = run.budget + changes.pop("extend")
     if "schedule" in changes:
         edited = changes.pop("schedule")
         from_file, untaken = changes_from(run, edited)

@@ -4,7 +4,6 @@ must never believe in a change that was not made."""
 import json
 from typing import Any
 
-from node.owner.spec_file import as_launched
 from protocol.base.errors import OperatorError
 from protocol.messages import Amendment
 from protocol.run import Run
@@ -18,7 +17,7 @@ _FITTED = ("blocks_per_round", "deadlines", "incentives", "publish", "lora", "fr
 def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, Any], list[str]]:
     """What the file amends, and its other keys that differ from the run's and are not taken."""
     ours = run.spec.model_dump()
-    theirs = as_launched(edited, run.spec.version).model_dump(exclude_unset=True)
+    theirs = edited.model_dump(exclude_unset=True)
     rate = theirs.get("inner", {}).pop("learning_rate", None)
     seats = theirs.get("roster", {}).pop("seats", None)
     if "max_steps_per_round" in edited.model_fields_set:  # A null is not dumped.
@@ -44,7 +43,7 @@ def describe_changes(run: Run, amendment: Amendment) -> list[str]:
     number = amendment.from_round
     spec = run.spec_for(number)
     now = spec.model_dump(mode="json", include={"coordinators", "schedule"}) | {
-        "rounds": run.last_round,
+        "rounds": run.budget,
         "learning_rate": run.peak_rate(number),
         "seats": spec.roster.seats,
         "min_version": run.min_version(number),
@@ -71,10 +70,10 @@ def describe_effects(run: Run, amendment: Amendment) -> list[str]:
             )
     if target := amendment.rollback:
         lines.append(f"Rounds {target.round + 1} to {number - 1} are void.")
-        if run.is_over(number):
+        if run.has_ended:
             lines.append(f"None is left, so the run ends on the weights of round {target.round}.")
         elif run.last_round:
-            lines.append("They count against the run's rounds; `node amend --extend N` adds some.")
+            lines.append(f"The run trains them again, to end with round {run.last_round}.")
     return lines
 
 

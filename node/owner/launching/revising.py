@@ -9,7 +9,7 @@ import copy
 from dataclasses import replace
 
 from protocol.base.errors import OperatorError
-from protocol.messages import Amendment
+from protocol.messages import Amendment, Seal
 from protocol.messages.amendments import MAX_AMENDMENTS
 from protocol.run import Run
 from protocol.training.config import RateSchedule
@@ -36,25 +36,39 @@ def add(run: Run, amendment: Amendment, now: int) -> Run:
     return _with(run, [*before, amendment, *after])
 
 
-def check_takes_effect(run: Run, amendment: Amendment, now: int) -> None:
-    number, last, keys = amendment.from_round, run.last_round, amendment.changes.keys()
-    rounds = last if amendment.rounds is None else amendment.rounds
-    if run.is_over(now + 1) and keys - {"successor"}:
+def sealed_before(run: Run, number: int) -> int:
+    """How many rounds will have been sealed before that one, if no more are skipped."""
+    last = run.last_round
+    return run.turn_of(number) - 1 if last is None or number <= last else last - run.skipped
+
+
+def check_takes_effect(run: Run, amendment: Amendment, target: Seal | None = None) -> None:
+    """`target` is the seal that it rolls back to."""
+    number, keys = amendment.from_round, amendment.changes.keys()
+    done = target.turn if target else sealed_before(run, number)
+    rounds = run.budget if amendment.rounds is None else amendment.rounds
+    if run.has_ended and keys - {"successor"}:
         if run.successor:
             raise OperatorError(
                 f"the run has ended, and its nodes have gone to {run.successor}; amend that run"
             )
-        if (rounds or 0) < number:
+        if (rounds or 0) <= (run.budget or 0):
             raise OperatorError(
-                f"the run has ended with round {last}; add --extend N to train N more rounds, or "
-                "take an earlier checkpoint with `node download --revision`"
+                f"the run has ended with round {run.last_round}; add --extend N to train N more "
+                "rounds, or take an earlier checkpoint with `node download --revision`"
             )
-    if amendment.rounds is not None and amendment.rounds < number - 1:
-        raise OperatorError(f"the run can end with round {number - 1} at the earliest")
-    if rounds is not None and rounds < number and (idle := keys - set(WHOLE_RUN)):
+    if amendment.rounds is not None and amendment.rounds < done:
         raise OperatorError(
-            f"the run ends with round {rounds}, so {min(idle)} from round {number} would never "
-            "hold; leave that out, name an earlier round, or add --extend N"
+            f"the run may have sealed {done} rounds before its peers have read that; give --rounds "
+            f"{done} or more"
+        )
+    # A run that seals nothing does not end, and this amendment may be its cure.
+    is_too_late = rounds is not None and rounds <= done and not run.is_stalled
+    if is_too_late and (idle := keys - set(WHOLE_RUN)):
+        raise OperatorError(
+            f"the run ends with round {run.last_round if rounds == run.budget else number - 1}, so "
+            f"{min(idle)} from round {number} would never hold; leave that out, name an earlier "
+            "round, or add --extend N"
         )
 
 
@@ -80,7 +94,7 @@ def withdraw(run: Run, number: int, now: int) -> Run:
     empty = Amendment(from_round=number)
     entries = [empty if each in doomed else each for each in run.amendments]
     revised = _with(run, sorted([*entries, empty], key=lambda each: each.from_round))
-    if revised.last_round != run.last_round and revised.is_over(earliest_round(now) - 1):
+    if revised.budget != run.budget and revised.is_over(earliest_round(now) - 1):
         raise OperatorError(
             "without that amendment the run would have ended by now; end it with --rounds"
         )
@@ -92,10 +106,10 @@ def beginning_in(run: Run, number: int) -> list[Amendment]:
 
 
 def stretched_schedule(run: Run, number: int, rounds: int) -> RateSchedule | None:
-    """For a run that, from round `number`, goes on until `rounds`: the schedule whose decay ends
+    """For a run that, from round `number`, has a budget of `rounds`: the schedule whose decay ends
     with the new budget, if it ended with the old one. Else the added rounds would train at the
     decay's floor, which is often nothing."""
-    schedule, last = run.spec_for(number).schedule, run.last_round
+    schedule, last = run.spec_for(number).schedule, run.budget
     if schedule.decay == "constant" or last is None or rounds <= last:
         return None
     start = schedule.warmup_rounds + schedule.hold_rounds
@@ -103,8 +117,7 @@ def stretched_schedule(run: Run, number: int, rounds: int) -> RateSchedule | Non
     more = rounds + (end > last) - end
     if more <= 0 or (end < last and schedule.final_share > 0):
         return None
-    idle = max(number - 1 - last, 0)  # rounds that went by after the run had ended
-    held = more if schedule.hold_rounds and number - 1 <= start else min(idle, more)
+    held = more if schedule.hold_rounds and sealed_before(run, number) <= start else 0
     hold, decay = schedule.hold_rounds + held, schedule.decay_rounds + more - held
     try:
         return replace(schedule, hold_rounds=hold, decay_rounds=decay)

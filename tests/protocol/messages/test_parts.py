@@ -1,4 +1,4 @@
-"""A contribution or a result counts for one signer, run, sync and part, and only as it was signed."""
+"""A contribution or a result counts for one signer, run, sync and part, as it was signed."""
 
 import pytest
 

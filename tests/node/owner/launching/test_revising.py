@@ -7,15 +7,23 @@ from node.owner.launching.edits import describe_effects
 from protocol.base.errors import OperatorError
 from protocol.messages import Amendment, Amendments, Anchor
 from protocol.messages.amendments import NewData
-from tests.protocol.runs import run_of
+from tests.protocol.runs import address, run_of
 
 TARGET = Anchor(round=2, digest="1" * 64)
 
 
-def amended(*amendments, now=0, **spec):
+def run_at(now, skipped=0, **spec):
+    """Its last rounds were the skipped ones."""
     run = run_of(**spec)
+    turn = min(now - skipped, run.budget or now)
+    run.note_head(run.genesis.message.model_copy(update={"round": turn, "turn": turn}), now)
+    return run
+
+
+def amended(*amendments, now=0, skipped=0, **spec):
+    run = run_at(now, skipped, **spec)
     for changes in amendments:
-        revising.check_takes_effect(run, amendment := Amendment(**changes), now)
+        revising.check_takes_effect(run, amendment := Amendment(**changes))
         run = revising.add(run, amendment, now)
         Amendments(run=run.id, hotkey=run.owner, entries=run.amendments)  # as peers will read it
     return run
@@ -32,7 +40,8 @@ def test_an_amendment_for_a_far_round_blocks_no_earlier_one_and_is_named():
 def test_the_owners_latest_word_on_the_end_and_on_a_rollback_holds():
     far = {"from_round": 900, "rounds": 2000, "rollback": TARGET, "successor": "a/far"}
     run = amended(far, {"from_round": 7, "rounds": 50, "rollback": TARGET, "successor": "a/near"})
-    assert [run.is_over(number) for number in (50, 51, 900)] == [False, True, True]
+    run.note_head(run.genesis.message.model_copy(update={"round": 2, "turn": 2}))
+    assert [run.is_over(number) for number in (54, 55, 900)] == [False, True, True]
     assert [run.is_void(number) for number in (2, 6, 7)] == [False, True, False]
     assert run.successor == "a/near"
 
@@ -51,7 +60,7 @@ def test_the_owners_latest_word_on_the_end_and_on_a_rollback_holds():
 def test_a_run_that_has_ended_takes_only_more_rounds_or_a_successor(change):
     with pytest.raises(OperatorError, match="has ended with round 10; add --extend"):
         amended({"from_round": 12, **change}, now=10, rounds=10)
-    assert amended({"from_round": 12, **change, "rounds": 20}, now=10, rounds=10).last_round == 20
+    assert amended({"from_round": 12, **change, "rounds": 20}, now=10, rounds=10).budget == 20
     assert amended({"from_round": 12, "successor": "a/b"}, now=10, rounds=10).successor
 
 
@@ -102,7 +111,7 @@ def test_the_longest_list_is_refused_with_its_limit():
         ({"decay_rounds": 10}, 5, 20, {10: 0.5, 20: 0}),
         ({"decay_rounds": 11}, 5, 19, {10: 0.5, 19: 0.05}),
         ({"hold_rounds": 8, "decay_rounds": 2}, 5, 20, {18: 1, 19: 0.5, 20: 0}),
-        ({"decay_rounds": 10}, 101, 110, {100: 0.5, 105: 0.25, 110: 0}),
+        ({"decay_rounds": 10}, 101, 20, {10: 0.5, 15: 0.25, 20: 0}),
     ],
 )
 def test_a_decay_that_ended_with_the_budget_ends_with_the_new_one(schedule, number, rounds, shares):
@@ -121,3 +130,26 @@ def test_more_rounds_than_a_schedule_can_have_are_refused():
     run = run_of(rounds=3, schedule={"decay": "linear", "decay_rounds": 3})
     with pytest.raises(OperatorError, match="add fewer rounds"):
         revising.stretched_schedule(run, 2, 10**12)
+
+
+def test_skipped_rounds_bring_the_end_no_nearer():
+    stalled = {"now": 40, "skipped": 37, "rounds": 10}
+    assert amended(**stalled).last_round == 47
+    assert amended({"from_round": 42, "rounds": 4}, **stalled).last_round == 41
+    with pytest.raises(OperatorError, match="give --rounds 4 or more"):
+        amended({"from_round": 42, "rounds": 3}, **stalled)
+    run = amended({"from_round": 42, "rounds": 20}, **stalled)
+    assert revising.withdraw(run, 42, now=40).last_round == 47
+
+
+def test_a_run_that_cannot_seal_its_last_round_takes_other_coordinators():
+    cure = {"from_round": 42, "coordinators": (address("third"),)}
+    assert amended(cure, now=40, skipped=31, rounds=10).round(42).slots[0].hotkey == address(
+        "third"
+    )
+
+
+def test_a_hold_is_lengthened_by_the_rounds_sealed_and_not_those_gone_by():
+    schedule = {"decay": "linear", "hold_rounds": 8, "decay_rounds": 2}
+    longer = revising.stretched_schedule(run_at(40, 37, rounds=10, schedule=schedule), 42, 20)
+    assert (longer.hold_rounds, longer.decay_rounds) == (18, 2)
