@@ -107,9 +107,9 @@ def cases() -> list[Case]:
     ]
 
 
-def uneven(fast: int, slow: int) -> Trial:
-    """All rosters train for the same time, at the same rate."""
-    trial = with_sync(linear(1, 2, 4, share=UNEVEN_STEPS * 2 * LENGTH / TOKENS))
+def uneven(fast: int, slow: int, period: int) -> Trial:
+    """All train for the same time at the same rate. With a short period, the slow skip syncs."""
+    trial = with_sync(linear(1, 2, period, share=UNEVEN_STEPS * 2 * LENGTH / TOKENS))
     return replace(trial, plan=replace(trial.plan, peers=fast, slow=slow))
 
 
@@ -121,8 +121,9 @@ def comparisons() -> dict[str, list[tuple[dict[str, int], Trial]]]:
     """Short runs whose losses are set against each other. Each table has a name for `--cases`."""
     return {
         "uneven speeds": [
-            ({"fast": fast, "slow": slow}, uneven(fast, slow))
-            for fast, slow in ((1, 0), (1, 1), (1, 3), (4, 0), (4, 1), (4, 4))
+            ({"fast": fast, "slow": slow, "period": period}, uneven(fast, slow, period))
+            for period, fast, slows in ((4, 1, (0, 1, 3)), (4, 4, (0, 1, 4)), (2, 1, (0, 1)))
+            for slow in slows
         ],
         "bits": [
             ({"bits": up, "result bits": down, "period": period}, on_equal_bytes(up, down, period))

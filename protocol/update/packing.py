@@ -83,7 +83,7 @@ def unpack_levels(data: Bytes, bits: int, start: int, stop: int) -> Floats:
     """What the codes from `start` to `stop` stand for, in a new array."""
     table, words = _levels(bits), np.frombuffer(data, "<u2" if bits == 16 else np.uint8)
     first, skipped = divmod(start, per_word := table.shape[1])
-    levels = table.take(words[first : -(-stop // per_word)], axis=0, mode="wrap")
+    levels: Floats = table.take(words[first : -(-stop // per_word)], axis=0, mode="wrap")
     return levels.reshape(-1)[skipped : skipped + stop - start]
 
 
@@ -95,4 +95,5 @@ def _levels(bits: int) -> Floats:
     """
     word, half = max(bits, 8), 2 ** (bits - 1)
     codes = (np.arange(2**word)[:, None] >> np.arange(0, word, bits)) % 2**bits
-    return np.where(codes < half, 2 * codes + 1, 2 * (half - codes) - 1).astype(np.float32)
+    levels: Floats = np.where(codes < half, 2 * codes + 1, 2 * (half - codes) - 1).astype("f4")
+    return levels
