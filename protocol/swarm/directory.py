@@ -10,7 +10,7 @@ from protocol.messages import PeerRecord, open_signed
 from protocol.state.chain_view import ChainView
 
 
-@lru_cache(1024)
+@lru_cache(4096)
 def open_record(blob: bytes, run: str) -> PeerRecord:
     """A peer shows the same record with every request; its signature is checked once."""
     return open_signed(PeerRecord, blob, run).message

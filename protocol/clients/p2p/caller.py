@@ -1,8 +1,9 @@
 """Sends requests, and replaces connections that lead to a peer's former self."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from weakref import WeakValueDictionary
 
 from protocol.base.errors import RefusedError, UnavailableError
@@ -17,6 +18,8 @@ MAX_CALLS_PER_PEER = 32
 _GREETING_SECONDS = 10.0
 _DOUBT_SECONDS = 1.5
 _MAX_PEERS = 4096
+_EARLY_BYTES = 256
+"""A request this short does not wait for the greeting, on a route that has worked before."""
 
 _Route = tuple[tuple[str, ...], tuple[bytes, ...]]
 """Where a peer says that it is, and the far ends of our connections to it."""
@@ -35,6 +38,10 @@ class Caller:
         self._activity = activity
         self._patience = patience
         self._proven: dict[str, _Route] = {}
+        self._connections: dict[bytes, tuple[bytes, ...]] = {}
+        self._listings = self._listed = 0
+        """How often we have asked p2pd for its connections, and which answer those are."""
+        self._listing = asyncio.Lock()
         self._turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
 
     async def call(self, peer: Address, protocol: str, request: bytes, limit: int) -> bytes:
@@ -55,7 +62,9 @@ class Caller:
         self, peer: Address, protocol: str, request: bytes, limit: int, *, last: bool
     ) -> bytes:
         async with self._dialer.socket() as stream:
-            has_room, allowance = await self._reach(stream, peer, protocol, last=last)
+            wire = Wire(stream.reader, stream.writer, peer.peer_id, self._activity, self._patience)
+            early = partial(wire.send, request) if len(request) <= _EARLY_BYTES else None
+            has_room, allowance, is_sent = await self._reach(stream, peer, protocol, early, last)
             if allowance == NO_MEMBER:
                 raise RefusedError("the peer's run is private, and it does not know us as a member")
             if not has_room:
@@ -64,14 +73,20 @@ class Caller:
                 raise RefusedError("the peer takes no requests from us now")
             if len(request) > allowance:
                 raise RefusedError(f"the peer takes at most {allowance:,} bytes from us now")
-            wire = Wire(stream.reader, stream.writer, peer.peer_id, self._activity, self._patience)
-            await wire.send(request)
+            if not is_sent:
+                await wire.send(request)
             return await wire.receive(limit)
 
     async def _reach(
-        self, stream: Stream, peer: Address, protocol: str, *, last: bool
-    ) -> tuple[bool, int]:
-        """Open the stream, connecting first if need be, and return the greeting."""
+        self,
+        stream: Stream,
+        peer: Address,
+        protocol: str,
+        early: Callable[[], Awaitable[None]] | None,
+        last: bool,
+    ) -> tuple[bool, int, bool]:
+        """Open the stream, connecting first if need be. Returns the greeting, and whether we have
+        sent the request `early`. A refusal may then be lost to a reset, so the last try waits."""
         ends = await self._ends(stream, peer)
         if not ends:
             await self._dialer.connect(peer)
@@ -80,11 +95,15 @@ class Caller:
         # A restart shows as a new address or a second connection. On a route that has worked,
         # silence is far more often a busy peer, whose other streams a disconnection would break.
         replaceable = bool(peer.multiaddrs) or len(ends) > 1
-        doubtful = replaceable and not last and self._proven.get(peer.peer_id) != route
+        is_proven = self._proven.get(peer.peer_id) == route
+        doubtful = replaceable and not last and not is_proven
+        early = early if is_proven and not last else None
         seconds = min(_DOUBT_SECONDS if doubtful else _GREETING_SECONDS, self._patience)
         try:
             async with self._unless_quiet(peer, seconds):
                 await stream.open(peer, protocol)
+                if early:
+                    await early()
                 has_room, allowance = GREETING.unpack(
                     await stream.reader.readexactly(GREETING.size)
                 )
@@ -99,11 +118,18 @@ class Caller:
                 raise UnavailableError("the peer is not serving") from error
             raise _StaleConnectionError from error
         self._prove(peer, route)
-        return has_room, allowance
+        return has_room, allowance, early is not None
 
     async def _ends(self, stream: Stream, peer: Address) -> tuple[bytes, ...]:
-        async with asyncio.timeout(_GREETING_SECONDS):
-            return (await stream.connections()).get(raw_id(peer), ())
+        """A sync calls every member at once, and the list is as long as the roster. So calls share
+        any list that was asked for after they came here."""
+        before = self._listings
+        async with asyncio.timeout(_GREETING_SECONDS), self._listing:
+            if self._listed <= before:
+                self._listings += 1
+                self._connections = await stream.connections()
+                self._listed = self._listings
+        return self._connections.get(raw_id(peer), ())
 
     def _prove(self, peer: Address, route: _Route) -> None:
         self._activity.note(peer.peer_id)

@@ -38,9 +38,11 @@ _RESTART_PAUSES = (0.5, 1.0, 2.0)
 _ASKED_TO_STOP = (0, -signal.SIGINT, -signal.SIGTERM)
 
 _SEED_BYTES = 32
-_BACKLOG = 4096
+_BACKLOG = 8192
 _MAC_OPEN_FILES = 10_240
 """macOS has no hard limit, but may refuse a higher soft one."""
+_CONNECTIONS = {"connLo": 3072, "connHi": 4096}
+"""p2pd closes some beyond these. Each of 1,024 members may have dialled us as we dialled it."""
 _CONFIG = Path(__file__).with_name("p2pd.json")
 
 
@@ -53,7 +55,7 @@ class _P2P(P2P):  # type: ignore[misc]
     @staticmethod
     def _make_process_args(*args: Any, **flags: Any) -> Any:
         # p2pd's flag can only turn the relay on, and it is on by default. A file turns it off.
-        return P2P._make_process_args(*args, f=_CONFIG, **flags)
+        return P2P._make_process_args(*args, f=_CONFIG, **_CONNECTIONS, **flags)
 
     def _start_listening(self) -> None:
         """p2pd connects to us for each incoming stream, and drops the stream if it cannot.
@@ -174,7 +176,6 @@ class Daemon:
                 auto_nat=False,
                 use_relay=False,
                 check_if_identity_free=False,
-                # Spares idle connections up to 512, twice a full subnet.
                 conn_manager=True,
                 # libp2p's own DHT would dial dead peers, and so start their back-off.
                 dht_mode="client",

@@ -16,6 +16,9 @@ from protocol.clients.p2p.wire import GREETING, NO_MEMBER, Activity, Wire, drop
 log = logging.getLogger(__name__)
 
 MAX_STREAMS = 512
+MAX_CALL_STREAMS = 8192
+"""In each of two open syncs, each of 1,024 members waits for a contribution and for a result. As
+many again are left for all else."""
 MAX_STREAMS_PER_PEER = 48
 REQUEST_SECONDS = 10.0
 
@@ -29,7 +32,9 @@ class Server:
         tasks: Tasks,
         activity: Activity,
         patience: float,
+        max_streams: int,
     ) -> None:
+        self._max_streams = max_streams
         self._admits = admits
         self._gate = gate
         self._handler = handler
@@ -37,6 +42,7 @@ class Server:
         self._activity = activity
         self._patience = patience
         self._streams: Counter[str] = Counter()
+        self._open = 0
 
     async def accept(
         self, info: StreamInfo, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -51,19 +57,19 @@ class Server:
         if not self._admits(peer_id):
             wire.writer.write(GREETING.pack(False, NO_MEMBER))
             return
-        has_room = (
-            self._streams[peer_id] < MAX_STREAMS_PER_PEER and self._streams.total() < MAX_STREAMS
-        )
+        has_room = self._streams[peer_id] < MAX_STREAMS_PER_PEER and self._open < self._max_streams
         allowance = max(self._gate(peer_id), 0) if has_room else 0
         wire.writer.write(GREETING.pack(has_room, allowance))
         if not allowance:
             return
         self._streams[peer_id] += 1
+        self._open += 1
         try:
             with suppress(OSError, EOFError, InvalidError):
                 await self._exchange(wire, allowance)
         finally:
             self._streams[peer_id] -= 1
+            self._open -= 1
             if not self._streams[peer_id]:
                 del self._streams[peer_id]
 

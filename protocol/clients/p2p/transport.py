@@ -15,7 +15,7 @@ from protocol.clients.p2p.caller import Caller
 from protocol.clients.p2p.daemon import DAEMON_ERRORS, Daemon
 from protocol.clients.p2p.dht import Dht
 from protocol.clients.p2p.dialer import Dialer, probe, raw_id
-from protocol.clients.p2p.server import Server
+from protocol.clients.p2p.server import MAX_CALL_STREAMS, MAX_STREAMS, Server
 from protocol.clients.p2p.tasks import Tasks
 from protocol.clients.p2p.wire import Activity
 
@@ -96,7 +96,10 @@ class HivemindTransport:
         return Reach.SAME_PEER if shook_hands else Reach.OTHER
 
     async def _listen(self, protocol: str, gate: Gate, handler: Handler) -> None:
-        server = Server(self._admits, gate, handler, self._tasks, self._activity, self._patience)
+        most = MAX_CALL_STREAMS if protocol == PROTOCOL else MAX_STREAMS
+        server = Server(
+            self._admits, gate, handler, self._tasks, self._activity, self._patience, most
+        )
         await self._daemon.handle(protocol, server.accept)
 
 

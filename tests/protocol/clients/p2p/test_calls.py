@@ -66,6 +66,32 @@ async def test_the_gate_refuses_before_the_handler_sees_anything(tmp_path):
         assert handled == [b"two"]
 
 
+async def test_a_short_request_to_a_known_peer_does_not_wait_for_the_greeting(tmp_path):
+    async def greet_last(_, reader, writer):
+        if not proven.is_set():
+            writer.write(GREETING.pack(True, 100))
+        framed = await reader.readexactly(8 + 5)
+        writer.write((GREETING.pack(True, 100) if proven.is_set() else b"") + framed)
+        writer.close()
+
+    proven = asyncio.Event()
+    async with peers_in(tmp_path) as peers:
+        a, b = await peers.start(1, patience=5), await peers.start(2)
+        await b._daemon.handle("/greets-last", greet_last)
+        assert await a._caller.call(b.address, "/greets-last", b"first", 5) == b"first"
+        proven.set()
+        assert await a._caller.call(b.address, "/greets-last", b"again", 5) == b"again"
+
+
+async def test_calls_that_begin_together_share_a_list_of_connections(tmp_path):
+    async with peers_in(tmp_path) as peers:
+        a, b = await peers.start(1), await peers.start(2)
+        await a.call(b.address, b"", 0)
+        before = a._caller._listings
+        await asyncio.gather(*(a.call(b.address, b"", 0) for _ in range(30)))
+        assert 1 <= a._caller._listings - before < 10
+
+
 @pytest.mark.soak
 async def test_streams_that_send_nothing_are_capped_and_then_dropped(tmp_path):
     async def hold(transport, peer):
