@@ -35,6 +35,7 @@ class PeerRound(BaseModel):
 class RoundSummary(BaseModel):
     round: int
     block: int
+    outer_steps: float
     eval_loss: float | None
     peers: dict[int, PeerRound]
 

@@ -242,7 +242,10 @@ class Demo:
             )
         loss = report.held_out.loss if report.held_out else None
         block = self.run.boundary(report.round)
-        return RoundSummary(round=report.round, block=block, eval_loss=loss, peers=peers)
+        steps = max((entry.outer_steps for entry in map(entry_of, alive) if entry), default=0.0)
+        return RoundSummary(
+            round=report.round, block=block, outer_steps=steps, eval_loss=loss, peers=peers
+        )
 
     async def _wait(self, processes: Processes, done: Callable[[], bool], since: int) -> None:
         """Waits until `done`, or until two thirds of a round after the block `since`."""

@@ -12,7 +12,7 @@ from node.devnet.demo.results import RoundSummary, Summary
 
 _STYLES = {"SUCCESS": "green", "FAIL": "red", "NON_PARTICIPATING": "yellow", "NOT_ALIVE": "dim"}
 _MARKS = {"SUCCESS": "+", "FAIL": "x", "NON_PARTICIPATING": "-", "NOT_ALIVE": "?"}
-_FIGURES = "{:>5} {:>6} {:>13} {:>9}  "
+_FIGURES = "{:>5} {:>6} {:>11} {:>13} {:>9}  "
 
 
 class RoundTable:
@@ -20,7 +20,9 @@ class RoundTable:
         self._console = console
         self._names = [player.name for player in players]
         widths = [max(len(name), len("SUCCESS")) for name in self._names]
-        self._spelt_out = len(_FIGURES.format(*"    ")) + sum(widths) + len(widths) <= console.width
+        self._spelt_out = (
+            len(_FIGURES.format(*"     ")) + sum(widths) + len(widths) <= console.width
+        )
         self._spelt_out &= all(player.is_sound for player in players)
         self._widths = widths if self._spelt_out else [len(str(uid)) for uid in range(len(widths))]
 
@@ -30,14 +32,14 @@ class RoundTable:
             self._print(Text("UIDs: " + ", ".join(f"{u} {n}" for u, n in enumerate(self._names))))
             self._print(Text("  ").join(Text(f"{_MARKS[s]} {s}", _STYLES[s]) for s in _MARKS))
         cells = " ".join(f"{label:<{n}}" for label, n in zip(labels, self._widths, strict=True))
-        self._print(
-            Text(_FIGURES.format("round", "block", "held-out loss", "moved") + cells, "bold")
-        )
+        figures = _FIGURES.format("round", "block", "outer steps", "held-out loss", "moved")
+        self._print(Text(figures + cells, "bold"))
 
     def print_round(self, round: RoundSummary) -> None:
         loss = "-" if round.eval_loss is None else f"{round.eval_loss:.4f}"
         moved = decimal(sum(peer.bytes_sent for peer in round.peers.values()))
-        line = Text(_FIGURES.format(round.round, round.block, loss, moved))
+        steps = f"{round.outer_steps:.4g}"
+        line = Text(_FIGURES.format(round.round, round.block, steps, loss, moved))
         for peer, width in zip(round.peers.values(), self._widths, strict=False):
             label = peer.status if self._spelt_out else _MARKS[peer.status]
             line.append(label.ljust(width), _STYLES[peer.status]).append(" ")
