@@ -82,6 +82,8 @@ def next_table(run: Run, base: Seal, round: int, roster: Sequence[Member]) -> Ta
     deck = _deck_of(run, round)
     if deck is None:
         return None
+    if not roster:
+        return base.table
     uids = 1 + max(member.uid or 0 for member in roster)
     old, tokens = _current(deck, base.table, uids), run.spec.inner.sequence_length
     read = [stretch for member in roster for stretch in member.rows or ()]

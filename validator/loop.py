@@ -49,6 +49,7 @@ class Validator:
         self.steps = Steps(peer, evaluator, shards, coordinator, sequencer)
         self.steps.answer_requests(peer)
         self.records = self.steps.records
+        self._idle_after: int | None = None
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         steps = self.steps
@@ -73,9 +74,7 @@ class Validator:
         base = peer.state.head
         probes, seal = await both(self._observe(round), self._agree(round, base))
         if seal is None:
-            noted = self.steps.inbox.noted(round)
-            cause = "no seal was anchored" if noted else "no manifest reached us"
-            log.info("round %d was skipped, and changes no score: %s", round.number, cause)
+            self._note_skipped(round, base.message)
             if peer.run.is_void(round.number):  # the repo may hold void weights
                 self._mend_run_repo(round)
             return
@@ -101,6 +100,16 @@ class Validator:
 
     async def close(self) -> None:
         """Everything is saved as it happens."""
+
+    def _note_skipped(self, round: Round, head: Seal) -> None:
+        text = "round %d was skipped, and changes no score: "
+        if self.steps.inbox.noted(round):
+            log.info(text + "no seal was anchored", round.number)
+        elif self._idle_after != head.round:
+            self._idle_after = head.round
+            text += "no manifest reached us. Until somebody trains, the run spends none of its "
+            log.info(text + "rounds or schedule", round.number)
+            self.steps.publisher.note_idle()
 
     async def _look_ahead(self, round: Round) -> None:
         async with self.peer.clock.until(round.boundary):
@@ -138,7 +147,8 @@ class Validator:
         """Seal in our slot, vote in the others', and apply the seal that counts, if one does."""
 
         async def coordinate() -> None:
-            gather = partial(self.steps.inbox.gather, round, base.message)
+            merged = set(Tally.of(self.peer.log.entries).fragments)
+            gather = partial(self.steps.inbox.gather, round, base.message, merged)
             await both(
                 self.steps.coordinator.take_turn(round, gather), self.steps.voter.vote(round)
             )
@@ -246,10 +256,11 @@ class Validator:
     async def _measure(self, seal: Signed[Seal]) -> tuple[Quality | None, Quality | None]:
         """The loss is only for the record, so the next round does not wait for it."""
         peer, message = self.peer, seal.message
-        boundary, problem = peer.run.boundary(message.round + 1), "no time was left"
-        if peer.clock.block < boundary or peer.run.is_over(message.round + 1):
+        coming = 1 + (message.round or peer.run.round_at(peer.clock.block))
+        problem = "no time was left"
+        if peer.clock.block < peer.run.boundary(coming) or peer.run.is_over(coming):
             try:
-                async with peer.clock.until(peer.run.round(message.round + 1).close - 1):
+                async with peer.clock.until(peer.run.round(coming).close - 1):
                     pages = peer.run.spec.publish.eval_pages
                     return await self.steps.worker.evaluate(message, pages, seal.ref.digest)
             except (UnavailableError, OSError) as error:

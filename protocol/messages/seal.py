@@ -122,7 +122,7 @@ class Seal(Message):
     outer_steps: Amount = 0.0
     """The round's syncs that moved the weights, over the number of fragments."""
     roster: tuple[Member, ...] = Field((), max_length=MAX_UIDS)
-    """Those who were merged, and announced a manifest."""
+    """Those who were merged, and announced a manifest. None, if all who were merged have left."""
     rejections: tuple[Rejection, ...] = Field((), max_length=MAX_UIDS)
     unseated: tuple[Ss58, ...] = Field((), max_length=MAX_UIDS)
     pieces: tuple[Digest, ...] = Field(min_length=1, max_length=MAX_PIECES)
@@ -137,7 +137,7 @@ class Seal(Message):
             return self
         if self.previous.round >= self.round or self.record is None:
             raise ValueError("it does not follow an earlier round, or names no record")
-        if not self.roster or len(self.members) != len(self.roster):
+        if not (self.roster or self.outer_steps) or len(self.members) != len(self.roster):
             raise ValueError("its roster is empty or names a hotkey twice")
         return self
 

@@ -1,7 +1,7 @@
 """Noting the manifests of a round: those that miners bring us, and those in the DHT."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from protocol.base.errors import InvalidError, RefusedError
 from protocol.base.interfaces import Transport
@@ -51,14 +51,16 @@ class Inbox:
     def noted(self, round: Round) -> Mapping[str, Announcement]:
         return dict(self._rounds[round.number])
 
-    async def gather(self, round: Round, head: Seal) -> Mapping[str, Announcement]:
+    async def gather(
+        self, round: Round, head: Seal, merged: Set[str]
+    ) -> Mapping[str, Announcement]:
         """The manifests to seal: those noted by the close or, if our slot starts before it, those
-        noted once everybody whom we expect has announced."""
+        noted once everybody whom we expect has announced, and all who were `merged`."""
         slot, noted = round.slot_of(self._me), self._rounds[round.number]
 
         def is_complete() -> bool:
             view, since = self._view, self._run.boundary(round.number - 1)
-            missing = self._attendance.expected(head, since) - noted.keys()
+            missing = (self._attendance.expected(head, since) | merged) - noted.keys()
             awaited = (key for key in missing if key in view.neurons and not view.is_validator(key))
             return bool(noted) and not any(awaited)
 

@@ -37,6 +37,7 @@ class RunPublisher:
         self._uploads = BackgroundJob("upload to the run's repo", self._upload, clock.block_seconds)
         self._weights = Outbox(peer.settings.folder / "outbox" / "weights")
         self._next_weights: Seal | None = None
+        self._idle_after: int | None = None
         self._attempted: Index | None = None
         """What the repo held before a commit of ours that is not yet tagged and pruned after."""
         self._committing = asyncio.Lock()
@@ -63,6 +64,15 @@ class RunPublisher:
         is_due = crosses(base.round, seal.round, plan.checkpoint_every)
         if is_due or self._run.is_void(seal.round - 1) or self._is_last(seal.round):
             self._want_weights(seal)
+
+    def note_idle(self) -> None:
+        """Nobody trains, so the head may stay the last for long: its checkpoint is due now."""
+        head = self._state.head.message
+        self._idle_after = head.round
+        if head.hotkey == self._me:
+            if self._plan.uploads_apart:
+                self._want_weights(head)
+            self.request()
 
     async def finish(self) -> None:
         """The run has ended: the last commit has the weights, and the tag `final`."""
@@ -120,6 +130,8 @@ class RunPublisher:
         head = self._state.head.message.round
         if self._run.is_void(old.checkpoint) and not self._run.is_void(head):
             return True
+        if not self._plan.uploads_apart and old.checkpoint < head == self._idle_after:
+            return True
         if self._is_last(new.round) or self._is_last(head):
             return new != old or not old.final
         return crosses(old.round, new.round, every) or crosses(old.judged, new.judged, every)
@@ -129,6 +141,7 @@ class RunPublisher:
         head = self._state.head.message
         with self._state.store.holding(head.pieces):
             is_due = crosses(old.checkpoint, head.round, self._plan.checkpoint_every)
+            is_due |= old.checkpoint < head.round == self._idle_after
             if is_due or self._run.is_void(old.checkpoint) or self._is_last(head.round):
                 await self._weights.add(head.round, partial(self._write_weights, head))
         return self._packed()

@@ -42,17 +42,20 @@ class SealBuilder:
         self._peer, self._run, self._clock = peer, peer.run, peer.clock
         self._sequencer = sequencer
         self._harm = harm
+        self._unsealed: tuple[Mark, int] | None = None
 
     async def build(self, round: Round, announcements: Mapping[str, Announcement]) -> Seal | None:
         """The round's seal on top of the head, or None if nothing is fit to be sealed."""
         peer, head, planner = self._peer, self._peer.state.head, self._sequencer.planner
         admitted, rejections = self._admit(round, head.message, announcements)
+        if not (self._is_abandoned(round) or announcements):
+            return None
         peer.journal.enter("merge")
         await self._sequencer.merge(admitted, self._clock.block + self._run.spec.deadlines.collect)
         merged = Tally.of(peer.log.entries).fragments
         unseated = [key for key in admitted if not merged[key] and key not in planner.roster.places]
         unseated = [key for key in unseated if planner.is_full and not planner.is_barred(key)]
-        if not any(merged[key] for key in admitted):
+        if announcements and not any(merged[key] for key in admitted):
             why = "; ".join(f"{each.hotkey[:8]}: {each.reason}" for each in rejections[:4])
             log.warning("round %d: nobody who announced was merged. %s", round.number, why)
             return None
@@ -68,6 +71,14 @@ class SealBuilder:
             await self._sequencer.undo()
             return None
         return seal if self._is_valid(head.message, seal) else None
+
+    def _is_abandoned(self, round: Round) -> bool:
+        """Whether work has lain unsealed for a whole round, with nothing added. Its members have
+        left, and only a seal brings it to a checkpoint. Any earlier slot leaves that to the last,
+        in case it is we who are cut off."""
+        ours, before = self._peer.log, self._unsealed
+        self._unsealed = ours.start, (syncs := Tally.of(ours.entries).syncs)
+        return bool(syncs) and before == self._unsealed and round.slots[-1].hotkey == self._peer.me
 
     async def _seal(
         self,

@@ -65,7 +65,7 @@ class Coordinator:
         if not has_chance():
             return
         _, announcements = await both(self._sequencer.take_over(slot), gather())
-        unsigned = await self._build(round, announcements) if announcements else None
+        unsigned = await self._build(round, announcements)
         if unsigned is None:
             return
         seal = await self._sign(unsigned) if has_chance() else None
