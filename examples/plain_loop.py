@@ -25,7 +25,7 @@ def build_model() -> nn.Module:
 
 
 def draw_points(count: int) -> tuple[Tensor, Tensor]:
-    """Each member needs data of its own: two that send the same update are taken for copies."""
+    """Each member needs data of its own: the same batches twice teach nothing more."""
     arm, radius = torch.randint(ARMS, (count,)), 0.1 + 0.9 * torch.rand(count)
     angle = 2 * math.pi * (arm / ARMS + radius) + 0.2 * torch.randn(count)
     return torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1), arm
@@ -40,15 +40,16 @@ def train(model: nn.Module, rounds: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     with api.join(model) as swarm:  # the model now holds the run's weights
-        last = swarm.round + rounds
+        seen = {swarm.round}  # rounds in which nobody trained are skipped, so numbers may jump
         print(f"joined at round {swarm.round}: accuracy {accuracy(model):.1%}")
-        while swarm.round < last and not swarm.is_over:
+        while len(seen) <= rounds and not swarm.is_over:
             points, arms = draw_points(128)
             loss = nn.functional.cross_entropy(model(points), arms)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             swarm.step(loss)
+            seen.add(swarm.round)
             time.sleep(0.01)  # a toy would otherwise take a whole core
 
     print(f"left at round {swarm.round}: accuracy {accuracy(model):.1%}, {swarm.state_digest[:12]}")

@@ -21,7 +21,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def swarm(tmp_path_factory):
-    with Swarm(tmp_path_factory.mktemp("swarm"), Plan(version=None)) as swarm:
+    with Swarm(tmp_path_factory.mktemp("swarm"), Plan()) as swarm:
         miners = [swarm.add("a"), swarm.add("b"), swarm.add("closed", "miner", "--no-inbound")]
         swarm.start(*miners)
         swarm.wait(lambda: all("waiting for a devnet" in each.log for each in miners), "the miners")

@@ -25,6 +25,7 @@ _PRELOADED = (
     "node.cli.backends",
     "node.app.runtime",
     "node.devnet.owner",
+    "node.host.hosting",
     "transformers.models.llama.modeling_llama",
     "tests.rig.hooks",
 )

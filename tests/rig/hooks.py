@@ -19,8 +19,9 @@ from protocol.state.journal import Journal
 from protocol.swarm.committer import Committer
 
 
-def install(orders: str, step_seconds: float = 1, most_steps: int = 1) -> None:
+def install(orders: str, step_seconds: float = 1, most_steps: int = 1, busy: float = 0) -> None:
     _pace_training(step_seconds, most_steps)
+    _draw_out_steps(busy)
     _strike_when_ordered(Path(orders))
     _let_the_devnet_obey(Path(orders))
 
@@ -30,15 +31,24 @@ def _pace_training(seconds: float, most_steps: int) -> None:
     step, due = InnerLoop.step, {}
 
     def paced(inner_loop):
-        if (
-            time.monotonic() < due.get(inner_loop, 0)
-            or sum(inner_loop.claims.values()) >= most_steps
-        ):
+        inner_loop.max_steps = min(inner_loop.max_steps or most_steps, most_steps)
+        if time.monotonic() < due.get(inner_loop, 0):
             return False
         due[inner_loop] = time.monotonic() + seconds
         return step(inner_loop)
 
     InnerLoop.step = paced
+
+
+def _draw_out_steps(seconds: float) -> None:
+    """As on a slow machine, the training thread does nothing else meanwhile."""
+    train = InnerLoop._train
+
+    def slow(*arguments):
+        time.sleep(seconds)
+        train(*arguments)
+
+    InnerLoop._train = slow
 
 
 def _strike_when_ordered(orders: Path) -> None:

@@ -8,6 +8,7 @@ import time
 
 from node.monitor.running import ask_status, listings
 from node.system.home import Home
+from tests.protocol.clients.p2p.peers import free_port
 from tests.rig.forks import ROOT, Forks, environment, inside
 
 
@@ -15,7 +16,8 @@ class PrivateRun:
     def __init__(self, folder):
         self.folder, self.forks = folder, Forks()
         self.processes, self.namespaces, self._scripts = {}, {}, []
-        self.most_steps = {}
+        self.hooks = {}
+        """By name: the arguments of `hooks.install` that differ from the usual."""
         self._numbers = itertools.count()
 
     def __enter__(self):
@@ -27,10 +29,14 @@ class PrivateRun:
             script.wait()
         self.forks.close()
 
-    def start(self, name, *arguments):
+    def start(self, name, *arguments, module="node"):
         """`node ARGUMENTS` in that machine's home, and in its namespace if it has one."""
-        self.processes[name] = self._fork(name, arguments, self.folder / f"{name}.log")
+        self.processes[name] = self._fork(name, arguments, self.folder / f"{name}.log", module)
         return self.processes[name]
+
+    def host(self, name, *arguments):
+        """On a port of loopback that no other run has."""
+        return self.start(name, "host", "--bind", f"127.0.0.1:{free_port()}", *arguments)
 
     def command(self, name, *arguments, code=0):
         """The same, to its end. Returns what it printed."""
@@ -81,13 +87,12 @@ class PrivateRun:
             time.sleep(0.1)
         return found
 
-    def _fork(self, name, arguments, log):
+    def _fork(self, name, arguments, log, module="node"):
         return self.forks.start(
-            "node",
+            module,
             [*arguments, "--home", self.folder / name],
             log,
             namespace=self.namespaces.get(name),
             orders=str(self.folder / f"{name}.order"),
-            step_seconds=0.3,
-            most_steps=self.most_steps.get(name, 3),
+            **{"step_seconds": 0.3, "most_steps": 1000} | self.hooks.get(name, {}),
         )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import yaml
+
 MODEL = {
     "model_type": "llama",
     "vocab_size": 256,
@@ -15,10 +17,15 @@ INNER = {
     "batch_size": 2,
     "sequence_length": 16,
     "learning_rate": 0.003,
-    # A round has a few steps. Longer momentum would make it look like a copy of the last.
-    "muon_momentum": 0.5,
-    "betas": [0.5, 0.95],
 }
+
+
+def write_small_spec(folder, **changes):
+    """As a host would write one, with the default pace."""
+    (folder / "text.txt").write_text(" ".join(map(str, range(40_000))))
+    spec = {"name": "friends", "model": MODEL, "inner": INNER, "data": {"path": "text.txt"}}
+    (folder / "run.yaml").write_text(yaml.safe_dump(spec | changes))
+    return folder / "run.yaml"
 
 
 @dataclass(frozen=True)
@@ -34,26 +41,22 @@ class Plan:
     slot: int = 25
     step_seconds: float = 0.3
     most_steps: int = 3
-    """In a round. So few are not compared with other miners', as more would be: the screening's
-    statistics mean little for a tiny model, and have their own tests."""
+    """In a round. With a step on each side of a sync, a small machine would do nothing but sync."""
     hurry: bool = True
     """Skip the blocks in which miners would only train."""
-    version: int | None = 1
-    """None leaves it out, as most owners do."""
     changes: dict = field(default_factory=dict)
 
     def spec(self, text) -> dict:
         deadlines = ("announce", "collect", "reduce", "anchor", "slot")
         return {
-            **({"version": self.version} if self.version else {}),
             "name": "rig",
             "model": MODEL,
             "data": {"path": str(text)},
             "blocks_per_round": self.blocks_per_round,
             "deadlines": {name: getattr(self, name) for name in deadlines},
             "inner": INNER,
-            "update": {"parts": 4},
-            "incentives": {"audits": 1, "audit_rows": 2, "check_rows": 0},
+            "update": {"parts": 4, "fragments": 2},
+            "incentives": {"audits": 1, "check_rows": 0},
             "publish": {"eval_pages": 1, "keep_rounds": 4},
             **self.changes,
         }

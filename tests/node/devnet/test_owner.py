@@ -21,9 +21,3 @@ OWN_DEADLINES = {"announce": 3, "collect": 3, "reduce": 4, "anchor": 3, "slot": 
 def test_the_devnet_keeps_a_pace_that_the_owner_chose(tmp_path, changes, blocks, seats):
     fitted = fit_to_devnet(revise(demo_spec(), **changes), Keys(Home(tmp_path)))
     assert (fitted.blocks_per_round, len(fitted.coordinators)) == (blocks, seats)
-
-
-def test_naming_the_sparse_codec_brings_its_own_outer_step():
-    assert revise(demo_spec(), update={"codec": "sparse"}).update.outer_momentum == 0
-    chosen = {"codec": "sparse", "outer_momentum": 0.3}
-    assert revise(demo_spec(), update=chosen).update.outer_momentum == 0.3

@@ -34,4 +34,4 @@ def test_blocks_last_from_a_quarter_of_a_second_to_twelve(spec, seconds, blocks)
 
     assert fitted.blocks_per_round == blocks
     assert fitted.deadlines.slots_in(blocks) == 1
-    assert (fitted.version, fitted.repo, fitted.coordinators) == (2, "host/a", (ss58(1),))
+    assert (fitted.version, fitted.repo, fitted.coordinators) == (3, "host/a", (ss58(1),))

@@ -221,7 +221,7 @@ async def test_a_coordinator_writes_only_in_its_own_rounds_and_never_the_owners_
         await run_repo(hosted)
         guest = await hosted.guest("val", RoleName.VALIDATOR)
         hub, hotkey = guest.hub(None), await hotkey_of(guest, RoleName.VALIDATOR)
-        hosted.server.follow(run := run_of(version=2))
+        hosted.server.follow(run := run_of())
         run.amendments = [
             Amendment(from_round=2, coordinators=(hotkey,)),
             Amendment(from_round=4, coordinators=run.spec.coordinators),
