@@ -21,6 +21,7 @@ from validator.sealing.builder import SealBuilder
 from validator.sealing.coordinator import Coordinator
 from validator.sealing.harm import HarmCheck
 from validator.sealing.voter import Voter
+from validator.sequencing.complaints import Complaints
 from validator.sequencing.planning import Planner
 from validator.sequencing.sequencer import Sequencer
 from validator.weights.setter import WeightSetter
@@ -73,5 +74,6 @@ class Steps:
         peer.rpc.on(Kind.ANNOUNCE, self.inbox.answer)
         peer.rpc.on(Kind.RECORD, self.sequencer.answer_record)
         peer.rpc.on(Kind.TIP, self.sequencer.answer_tip)
+        peer.rpc.on(Kind.COMPLAINT, Complaints(peer, self.planner, self.sums.caught).answer)
         peer.rpc.on(Kind.VOTE, self.voter.answer)
         peer.rpc.on(Kind.DIAL_BACK, DialBack(peer.clients.transport).answer)

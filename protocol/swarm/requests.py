@@ -48,6 +48,9 @@ class Kind(IntEnum):
     """The reply is the callee's last record. With `wait`, a coordinator is asked to hand over."""
     VOTE = 11
     """Between coordinators: the digest names an offered seal; the reply is a vote."""
+    COMPLAINT = 12
+    """To a validator, of a plan's part: its reducer kept the result from us or, with `wait`, gave
+    us another than the record names. We show that one to whoever asks us for the `RESULT`."""
 
 
 class Request(NamedTuple):

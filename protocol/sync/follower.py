@@ -8,6 +8,9 @@ Who may write a record follows from the chain, with no election. The coordinator
 record may write the next. And the owner of a slot may take over once that slot has come with no
 seal anchored, which starts a later term. If it goes on from an earlier record than our tip, we go
 back. The next seal settles any doubt, since it names a record.
+
+Where coordinators vote, one of them may lie. So nobody follows one that drops the records which
+another wrote before the boundary, and that round falls to the next slot.
 """
 
 import asyncio
@@ -22,7 +25,7 @@ from protocol.messages import BlobRef, Signed, open_signed
 from protocol.messages.records import LIST_LIMIT, Mark, Plan, Record, Roster, open_list
 from protocol.run import Run
 from protocol.state.chain_view import ChainView
-from protocol.swarm.requests import Kind, Request, long_poll
+from protocol.swarm.requests import LONG_POLL_SECONDS, Kind, Request, long_poll
 from protocol.sync.log import Log, usual_steps_of
 from protocol.sync.sync import Context, Reduced, Source, Sync
 
@@ -32,6 +35,7 @@ MAX_BACKLOG = 2**16
 """Records between our tip and the coordinator's."""
 KEPT_OUTER_STEPS = 2
 """For how long, at least, we serve an ended sync's results, and its inputs to validators."""
+COMPLAINTS_A_SYNC = 2
 RMS_SLACK = 2
 """A coordinator drops a result that is this many times too long, by the steps that most reducers
 name. Followers allow as much again, so that rounding never sets them against an honest one."""
@@ -44,8 +48,10 @@ def may_go_on(run: Run, hotkey: str, mark: Mark, number: int) -> bool:
 
 
 def within_bounds(run: Run, results: Mapping[int, Reduced], slack: float) -> dict[int, Reduced]:
+    """Followers see only the results that stay, so the bound is by the steps that those name."""
     limit = slack * run.max_rms(usual_steps_of(results.values()) or 1)
-    return {index: each for index, each in results.items() if each.rms <= limit}
+    kept = {index: each for index, each in results.items() if each.rms <= limit}
+    return kept if len(kept) == len(results) else within_bounds(run, kept, slack)
 
 
 class Follower:
@@ -67,10 +73,11 @@ class Follower:
         self._over: set[str] = set()
         """The plans that the last records which we have heard of end."""
         self._rosters: OrderedDict[str, Roster] = OrderedDict()
+        self._complaints: asyncio.Queue[tuple[str, Request]] = asyncio.Queue(COMPLAINTS_A_SYNC)
 
     async def run(self) -> None:
         try:
-            await all_of(self._keep_syncs_open(), self._follow_coordinators())
+            await all_of(self._keep_syncs_open(), self._follow_coordinators(), self._complain())
         finally:
             await cancel(*self._tasks.values())
 
@@ -78,16 +85,20 @@ class Follower:
         """Go to that record, if it is ahead of our tip. `holder` has it and all before it."""
         rank, ours = Mark.of(offered), self._log
         self._note_fork(offered)
+        if rank == ours.tip and not ours.open and offered.message.open:
+            await self._learn_rosters(offered.message, holder)
+            await ours.reopen(offered)
+            return True
         if rank.rank <= ours.tip.rank:
             return False
         chain = await self._back_to_ours(offered, holder)
+        await self._check_branch(chain)
         self._over = {each.message.done.id for each in chain if each.message.done}
         for record in chain:
-            if ours.base is None or (previous := ours.mark(record.message.previous)) is None:
+            if (previous := ours.mark(record.message.previous)) is None:
                 return False
             if not ours.entry(record.ref.digest):
-                await self._check(record.message, previous)
-                await self._apply(record, holder, rank)
+                await self._apply(record, previous, holder, rank)
         return True
 
     async def append(
@@ -95,9 +106,10 @@ class Follower:
     ) -> None:
         """See `Log.append`."""
         is_new = not self._log.entry(record.ref.digest)
-        await self._log.append(record, sync, results, rank)
+        await self._log.append(record, sync, results, rank, self._clock.block)
         if sync and is_new and self._log.entry(record.ref.digest):
             self.on_applied(sync, list(results))
+            self._note_wrongs(sync, list(results), record.message.hotkey)
 
     def know(self, roster: Roster) -> str:
         """Returns its digest."""
@@ -125,14 +137,18 @@ class Follower:
         return sync.contributions[request.round].blob
 
     async def answer_result(self, caller: str, request: Request) -> bytes:
-        sync = await self._sync_for(request)
+        """The one that its reducer gave us, whichever the record names."""
         part = request.round
+        if request.digest not in self.syncs and (digest := self._log.result(request.digest, part)):
+            with suppress(NotFoundError):
+                return await self._context.fetcher.store.read(digest)
+        sync = await self._sync_for(request)
         await long_poll(
             sync.changed, lambda: part in sync.results or part in sync.failed or sync.kept_until
         )
         if part not in sync.results:
             raise RefusedError("we have no result for that part")
-        return sync.results[part].result.blob
+        return sync.contradictions.get(part, sync.results[part].result).blob
 
     async def answer_inputs(self, caller: str, request: Request) -> bytes:
         sync = self.syncs.get(request.digest)
@@ -145,11 +161,41 @@ class Follower:
 
     async def _sync_for(self, request: Request) -> Sync:
         """The caller may have had the record a moment before us."""
-        await long_poll(self.opened, lambda: request.digest in self.syncs)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LONG_POLL_SECONDS):
+                await self.opened.wait_for(lambda: request.digest in self.syncs)
         sync = self.syncs.get(request.digest)
         if sync is None or request.round >= len(sync.parts):
             raise RefusedError("that sync has no such part")
         return sync
+
+    def _note_wrongs(self, sync: Sync, named: Sequence[int], coordinator: str) -> None:
+        """The coordinator cannot see what reducers do to the others."""
+        me = self._context.signer.address
+        others = [index for index in named if sync.parts[index].reducer != me]
+        unserved = [index for index in others if index not in sync.served]
+        with suppress(asyncio.QueueFull):
+            for index in sync.contradictions:
+                self._complaints.put_nowait(
+                    (coordinator, Request(Kind.COMPLAINT, sync.plan.id, index, True))
+                )
+            # If most did not reach us, the fault is ours.
+            if sync.was_open and coordinator != me and 2 * len(unserved) <= len(others) + 1:
+                for index in unserved:
+                    request = Request(Kind.COMPLAINT, sync.plan.id, index)
+                    self._complaints.put_nowait((coordinator, request))
+
+    async def _complain(self) -> None:
+        async def tell(validator: str, request: Request) -> None:
+            with suppress(UnavailableError, InvalidError):
+                await self._context.rpc.ask(validator, request, 0)
+
+        while True:
+            coordinator, request = await self._complaints.get()
+            told = set(self._view.validators if request.wait else [coordinator])
+            told.discard(self._context.signer.address)
+            async with self._clock.until(self._clock.block + self._run.spec.deadlines.reduce):
+                await all_of(*(tell(each, request) for each in sorted(told)))
 
     async def _follow_coordinators(self) -> None:
         def others() -> set[str]:
@@ -186,7 +232,7 @@ class Follower:
         whenever that changes, and then this returns nothing."""
 
         def standing() -> tuple[str, bool]:
-            tip = self._log.tip.digest if self._log.base else ""
+            tip = self._log.tip.digest if self._log.open else Request(Kind.RECORD).digest
             return tip, self.source is not None and self.source.has_work
 
         async def watch() -> bytes:
@@ -217,13 +263,44 @@ class Follower:
             if one == other and ours.message != theirs.message:
                 self.forks[theirs.message.hotkey] = ours, theirs
 
+    async def _check_branch(self, chain: Sequence[Signed[Record]]) -> None:
+        """All of it before we apply any, since we give up our own records on its tip's word."""
+        ours, first = self._log, chain[0].message
+        if (previous := ours.mark(first.previous)) is None:
+            raise NotFoundError("we have left the record that it goes on from")
+        plans = ours.open_after(first.previous)
+        for record in chain:
+            done = record.message.done
+            if done and plans and done != plans[0]:
+                raise InvalidError(f"record {record.message.number} ends a sync that was not open")
+            await self._check(record.message, previous)
+            previous, plans = Mark.of(record), record.message.open
+        if not ours.entry(chain[0].ref.digest) and self._drops_anothers(first):
+            raise InvalidError(f"its record {first.number} drops another coordinator's records")
+
+    def _drops_anothers(self, record: Record) -> bool:
+        """Only until the round after our seal ends, or a disagreement could last for ever."""
+        run, ours = self._run, self._log
+        round = run.round(ours.base.message.round + 1 if ours.base else 1)
+        if run.quorum(round.number) == 1 or self._view.has_settled(round):
+            return False
+        dropped = ours.entries[len(ours.up_to(record.previous)) :]
+        return any(
+            each.block < round.boundary and each.record.message.hotkey != record.hotkey
+            for each in dropped
+        )
+
     async def _check(self, record: Record, previous: Mark) -> None:
-        run, (start, _) = self._run, record.term
+        run, (start, since) = self._run, record.term
         if record.era != self._log.era:
             raise NotFoundError("one of us has not heard of the owner's rollback yet")
         counts = previous.number + 1, previous.syncs + (record.done is not None)
         if (record.number, record.syncs) != counts or record.term < previous.term:
             raise InvalidError(f"record {record.number} does not follow the one that it names")
+        if not 0 < len(record.open) <= len(self._context.rule.layout.fragments):
+            raise InvalidError(f"record {record.number} opens no sync, or two of one fragment")
+        if since > self._clock.block + run.spec.blocks_per_round:
+            raise NotFoundError(f"its term begins at block {since}, which we have not seen")
         if start == previous.term[0]:
             number = run.round_at(self._clock.block)
             if record.hotkey != previous.hotkey and not may_go_on(
@@ -240,10 +317,9 @@ class Follower:
         if is_at_head and self._view.head.round >= round.number:
             raise InvalidError(f"it takes over round {round.number}, which is sealed")
 
-    async def _apply(self, signed: Signed[Record], holder: str, rank: Mark) -> None:
+    async def _apply(self, signed: Signed[Record], previous: Mark, holder: str, rank: Mark) -> None:
         record, sync, results = signed.message, None, {}
-        for plan in record.open:
-            await self._roster(plan, holder)
+        await self._learn_rosters(record, holder)
         if record.done:
             sync = self._start(record.done, await self._roster(record.done, holder))
             self._settling.append(sync.plan.id)
@@ -253,7 +329,13 @@ class Follower:
                 self._settling.remove(sync.plan.id)
         if within_bounds(self._run, results, RMS_SLACK**2).keys() != results.keys():
             raise InvalidError(f"record {record.number} names a result that no honest work gives")
+        if record.steps != previous.steps + usual_steps_of(results.values()):
+            raise InvalidError(f"record {record.number} counts other steps than its results name")
         await self.append(signed, sync, results, rank)
+
+    async def _learn_rosters(self, record: Record, holder: str) -> None:
+        for plan in record.open:
+            await self._roster(plan, holder)
 
     async def _roster(self, plan: Plan, holder: str) -> Roster:
         if plan.roster not in self._rosters:

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import median_low
 from typing import Any, NamedTuple, Protocol
 
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 
 LEAST_KEPT_ROUNDS = 2
 """Sealed rounds whose results stay on disk whatever their size, for those who are catching up."""
+CLOSINGS_A_ROUND = 3
+"""The states that we store for one coordinator. It needs one, unless it restarts."""
 
 
 class Outcome(NamedTuple):
@@ -50,6 +53,8 @@ class Entry:
     """A record that we have applied."""
 
     record: Signed[Record]
+    block: int = 0
+    """When we applied it."""
     roster: Roster | None = None
     """That of the sync that it ends."""
     fragment: int = 0
@@ -58,6 +63,10 @@ class Entry:
     """All that another peer needs to follow it."""
     pieces: tuple[str, ...] = ()
     """If it closes a round, the digests of the state after it."""
+
+    @cached_property
+    def mark(self) -> Mark:
+        return Mark.of(self.record)
 
     def merged(self, hotkey: str) -> list[Span]:
         """Where that member's contribution went in."""
@@ -110,7 +119,7 @@ class Listener(Protocol):
 class Log:
     def __init__(self, run: Run, me: str, state: GlobalState) -> None:
         self.base: Signed[Seal] | None = None
-        """None until the first catch-up, before which nothing else here may be used."""
+        """None until the first catch-up, or once our disk has failed. Then no record applies."""
         self.era = 0
         self.entries: list[Entry] = []
         """Since the base, oldest first."""
@@ -124,30 +133,40 @@ class Log:
         self._weights = torch.empty(self._rule.layout.size)
         self._momentum = torch.empty_like(self._weights) if run.spec.update.outer_momentum else None
         self._places: dict[str, int] = {}
+        self._open_at_base: Sequence[Plan] = ()
+        self._closings = Counter[str]()
         self._changing = asyncio.Lock()
 
     @property
     def start(self) -> Mark:
-        assert self.base
-        return mark_of(self.base)
+        return mark_of(self.base or self._run.genesis)
 
     @property
     def tip(self) -> Mark:
-        return Mark.of(self.entries[-1].record) if self.entries else self.start
+        return self.entries[-1].mark if self.entries else self.start
 
     @property
     def open(self) -> Sequence[Plan]:
-        return self.entries[-1].record.message.open if self.entries else ()
+        """None if we have loaded a seal, and not yet heard the record that it names."""
+        return self.entries[-1].record.message.open if self.entries else self._open_at_base
+
+    def open_after(self, digest: str) -> Sequence[Plan]:
+        return entry.record.message.open if (entry := self.entry(digest)) else self._open_at_base
 
     def entry(self, digest: str) -> Entry | None:
         return self.entries[self._places[digest]] if digest in self._places else None
 
     def mark(self, digest: str) -> Mark | None:
         """Of a record that we could go on from."""
-        entry = self.entry(digest)
-        return (
-            Mark.of(entry.record) if entry else self.start if digest == self.start.digest else None
-        )
+        if entry := self.entry(digest):
+            return entry.mark
+        return self.start if self.base and digest == self.start.digest else None
+
+    def result(self, plan: str, part: int) -> str | None:
+        """The digest of a result that we have applied."""
+        entries = (entry for each in (self.entries, *self.sealed[-1:]) for entry in each)
+        ends = (e for e in entries if (done := e.record.message.done) and done.id == plan)
+        return next((e.digest for entry in ends for e in entry.outcomes if e.part == part), None)
 
     def up_to(self, digest: str) -> list[Entry]:
         return self.entries[: self._places.get(digest, -1) + 1]
@@ -162,7 +181,12 @@ class Log:
         return self._rule.public(*self._view(span))
 
     async def append(
-        self, record: Signed[Record], sync: Sync | None, results: Mapping[int, Reduced], rank: Mark
+        self,
+        record: Signed[Record],
+        sync: Sync | None,
+        results: Mapping[int, Reduced],
+        rank: Mark,
+        block: int,
     ) -> None:
         """Apply a record whose results have been checked.
 
@@ -179,7 +203,7 @@ class Log:
                     return
                 log.warning("the coordinator goes on from an earlier record, and so do we")
                 await self._load(self.base, self.up_to(previous))
-            entry = await asyncio.to_thread(self._apply, record, sync, results)
+            entry = await asyncio.to_thread(self._apply, Entry(record, block), sync, results)
             self._set_entries([*self.entries, entry])
             self._store.changed.notify()
 
@@ -193,16 +217,33 @@ class Log:
             if closing and closing.pieces == seal.message.pieces and self.era == self._run.era:
                 done = self.up_to(closing.record.ref.digest)
                 self.base, self.sealed = seal, [*self.sealed, done]
+                self._open_at_base = closing.record.message.open
                 self._set_entries(self.entries[len(done) :])
             else:
+                self._open_at_base = ()
                 await self._load(seal, [])
                 self.sealed = []
 
         await self._change(rebase)
 
+    async def reopen(self, record: Signed[Record]) -> None:
+        """Learn which syncs are open after the record that our seal names."""
+
+        async def reopen() -> None:
+            if self.base and record.ref.digest == self.start.digest:
+                self._open_at_base = record.message.open
+                self._set_entries([*self.entries])
+
+        await self._change(reopen)
+
     async def cut_back(self, digest: str) -> None:
         """Undo the records after that one."""
-        await self._change(lambda: self._load(self.base, self.up_to(digest)))
+
+        async def cut_back() -> None:
+            if self.mark(digest):
+                await self._load(self.base, self.up_to(digest))
+
+        await self._change(cut_back)
 
     async def sweep(self) -> None:
         """Remove every blob that neither we nor anybody else holds."""
@@ -216,6 +257,7 @@ class Log:
             held = [*(entry.blobs for entry in entries), *closings]
             self._store.hold("log", (digest for each in held for digest in each))
             self._store.sweep()
+            self._closings.clear()
 
     def _sealed_bytes(self) -> int:
         digests = (digest for each in self.sealed for entry in each for digest in entry.blobs)
@@ -253,22 +295,20 @@ class Log:
                 )
                 self._rule.step(span, *self._view(span), values)
             if self.listener:
-                self.listener.on_load(Mark.of(entries[-1].record) if entries else mark_of(seal))
+                self.listener.on_load(entries[-1].mark if entries else mark_of(seal))
 
         era = self._run.era
         try:
             await asyncio.to_thread(load)
         except Exception:
-            self.base, self.sealed = None, []
+            self.base, self.sealed, self._open_at_base = None, [], ()
             self._set_entries([])
             raise
         self.base, self.era = seal, era
         self._set_entries(entries)
 
-    def _apply(
-        self, record: Signed[Record], sync: Sync | None, results: Mapping[int, Reduced]
-    ) -> Entry:
-        entry, blobs = Entry(record), [record.blob]
+    def _apply(self, entry: Entry, sync: Sync | None, results: Mapping[int, Reduced]) -> Entry:
+        record, blobs = entry.record, [entry.record.blob]
         if sync:
             entry.roster, entry.fragment, entry.outcomes = (
                 sync.roster,
@@ -281,7 +321,8 @@ class Log:
             blobs += [sync.roster.blob, sync.listing(results).blob]
             for index, (result, values, _) in results.items():
                 blobs.append(result.blob)
-                if values is not None:
+                if result.members:
+                    assert values is not None, "a sync was ended before it was applied"
                     span = sync.parts[index].span
                     self._rule.step(span, *self._view(span), values)
         if self.listener:
@@ -291,13 +332,16 @@ class Log:
             for blob, digest in zip(blobs, entry.blobs, strict=True):
                 self._store.put(blob, digest)
         if record.message.closes is not None:
-            entry.pieces = tuple(map(self._store_piece, self._rule.layout.pieces))
+            self._closings[record.message.hotkey] += 1
+            keeps = self._closings[record.message.hotkey] <= CLOSINGS_A_ROUND
+            entry.pieces = tuple(self._piece(span, keeps) for span in self._rule.layout.pieces)
         return entry
 
-    def _store_piece(self, span: Span) -> str:
+    def _piece(self, span: Span, keeps: bool) -> str:
         digest = digest_of(piece := self._rule.piece(*self._view(span)))
         try:
-            self._store.put(piece, digest)
+            if keeps:
+                self._store.put(piece, digest)
         except OSError as error:
             log.error("could not store the round's state: %s", disk_trouble(error))
         return digest

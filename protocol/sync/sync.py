@@ -50,7 +50,7 @@ from protocol.state.clock import Clock
 from protocol.swarm.fetching import Fetcher
 from protocol.swarm.requests import Kind, Request
 from protocol.swarm.rpc import Rpc
-from protocol.sync.waiting import wait_for_most
+from protocol.sync.waiting import count_arrived, wait_for_most
 from protocol.update.layout import Layout, Span
 from protocol.update.mean import usual_steps
 from protocol.update.rule import Sent, UpdateRule
@@ -187,7 +187,9 @@ class Sync:
     async def _reduce(self, index: int) -> None:
         arrived: dict[str, Contribution] = {}
         failed: set[str] = set()
-        changed = Signal()
+        passed: set[str] = set()
+        """Those with nothing to add. They count neither for a majority nor against one."""
+        changed, expected = Signal(), set(self.roster.hotkeys(self.plan.expected))
 
         async def collect(member: str) -> None:
             def note_failure() -> None:
@@ -195,20 +197,34 @@ class Sync:
                 changed.notify()
 
             try:
-                arrived[member] = await self._contribution_of(member, index, note_failure)
+                sent = await self._contribution_of(member, index, note_failure)
             except InvalidError as error:
                 log.debug("sync %d: we leave %s out: %s", self.plan.sync, member, error)
                 failed.add(member)
+            else:
+                if sent.steps:
+                    arrived[member] = sent
+                else:
+                    passed.add(member)
+                    expected.discard(member)
             changed.notify()
 
         async def collect_all() -> None:
             await all_of(*map(collect, self.roster.places))
             await asyncio.Event().wait()
 
+        def has_half() -> bool:
+            came, alive = count_arrived(expected, arrived, failed)
+            return 2 * came >= alive
+
         async def close() -> None:
-            await changed.wait_for(lambda: arrived)
+            await changed.wait_for(lambda: arrived or passed)
+            # A quick minority starts no deadline. Those who send nothing for a round are left out.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._context.run.spec.blocks_per_round * self._block):
+                    await changed.wait_for(has_half)
             await wait_for_most(
-                *(changed, set(self.roster.hotkeys(self.plan.expected)), arrived, failed),
+                *(changed, expected, arrived, failed),
                 since=self.began,
                 least_grace=self._block,
                 slack=0.5,
@@ -217,7 +233,6 @@ class Sync:
 
         await first_of(collect_all(), close())
         merged = {key: arrived[key] for key in self.roster.places if key in arrived}
-        merged = {key: each for key, each in merged.items() if each.steps}
         if self._is_first_result():
             self.results[index] = await asyncio.to_thread(self.merge, index, merged)
         else:
@@ -225,7 +240,7 @@ class Sync:
         self.changed.notify()
 
     def _is_first_result(self) -> bool:
-        """A second one, after a restart, would be evidence against us. So we leave a note on disk."""
+        """A second one, after a restart, would be evidence against us. So we note it on disk."""
         store, note = self._context.fetcher.store, f"reduced {self.plan.id}".encode()
         if store.has(digest := digest_of(note)):
             return False
@@ -349,7 +364,8 @@ class Sync:
     async def settle(self, record: Record, holder: str) -> dict[int, Reduced]:
         """By part, the results that the record names. `holder` has applied it."""
         named = set(range(len(self.parts))) - set(places_in(record.missing, len(self.parts)))
-        if not self._is_settled(record, named):
+        was_applied = self._context.fetcher.store.has(record.listing or "")  # before a restart
+        if not was_applied and not self._is_settled(record, named):
             patience = self._context.run.spec.deadlines.reduce * self._block
             await self.wait_for_results(named, patience, slack=0.5)
         if not self._is_settled(record, named):

@@ -10,6 +10,12 @@ from protocol.base.tasks import Signal
 T = TypeVar("T")
 
 
+def count_arrived(expected: Set[T], arrived: Container[T], failed: Set[T]) -> tuple[int, int]:
+    """How many have come, and how many have or still may."""
+    alive = [each for each in expected if each in arrived or each not in failed]
+    return sum(each in arrived for each in alive), len(alive)
+
+
 async def wait_for_most(
     changed: Signal,
     expected: Set[T],
@@ -28,12 +34,8 @@ async def wait_for_most(
     So it fits any model and link, and no minority can shorten it or draw it out.
     """
 
-    def counts() -> tuple[int, int]:
-        alive = [each for each in expected if each in arrived or each not in failed]
-        return sum(each in arrived for each in alive), len(alive)
-
     def has(share: float) -> bool:
-        came, alive = counts()
+        came, alive = count_arrived(expected, arrived, failed)
         return came == alive or came > share * alive
 
     with suppress(TimeoutError):

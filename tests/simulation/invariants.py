@@ -196,7 +196,7 @@ def check_fairness(world, storm):
         for node in world.nodes.values():
             fit[node] = in_peace(node, number) and _was_at_head(world, node, number)
         if seal is None:
-            miners = [node for node in world.miners if fit[node]]
+            miners = [node for node in world.miners if fit[node] and node not in world.liars]
             window = run.boundary(number), run.boundary(number + 1)
             able = [node for node in world.coordinators if fit[node] and node not in world.liars]
             for node in able if len(able) >= run.quorum(number) else ():
@@ -207,7 +207,7 @@ def check_fairness(world, storm):
         for validator in world.honest_validators:
             if fit[validator] and fit[world.by_address[seal.hotkey]]:
                 verdicts = world.verdicts(number, validator)
-                for node in filter(fit.get, world.miners):
+                for node in (e for e in world.miners if fit[e] and e not in world.liars):
                     verdict = verdicts[node.name]
                     assert verdict.status == "SUCCESS" and verdict.tokens, (
                         f"round {number}: {validator.name} blames {node.name}: {verdict.reason}"

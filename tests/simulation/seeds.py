@@ -11,6 +11,7 @@ import traceback
 from functools import partial
 
 from node.devnet.misbehaving.liars import LIARS
+from node.devnet.misbehaving.reducers import REDUCERS
 from protocol.base.signing import digest_of
 from tests.simulation import invariants
 from tests.simulation.chaos import CALM_ROUNDS, STORMY_ROUNDS, Storm, script
@@ -60,6 +61,8 @@ def play(seed, faults=None, *, with_liars=False):
         options["spec"] |= SCREENED
         options |= {"validators": count, "coordinators": count}
         options["liars"] = {place: draw.choice(list(LIARS)) for place in places}
+        if draw.random() < 0.5:
+            options |= {"miners": 4, "reducers": {draw.randrange(3): draw.choice(list(REDUCERS))}}
         logging.info("%s", options)
     return simulate(story, seed, **options)
 

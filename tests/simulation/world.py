@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 
 from node.devnet.misbehaving.liars import build_liar
+from node.devnet.misbehaving.reducers import REDUCERS
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner
@@ -259,10 +260,12 @@ class World:
         cache_bytes=2**33,
         coordinators=2,
         liars=None,
+        reducers=None,
         step_blocks=STEP_BLOCKS,
         data=None,
     ):
-        """`liars` gives, by a validator's place, its kind of lie. `data` makes the corpus."""
+        """`liars` gives, by a validator's place, its kind of lie, and `reducers` by a miner's.
+        `data` makes the corpus."""
         self._make_data = data
         self.step_blocks, liars = step_blocks, liars or {}
         self._shard_tokens, self.cache_bytes = shard_tokens, cache_bytes
@@ -286,6 +289,9 @@ class World:
         self.honest_validators = [node for node in self.validators if node not in self.liars]
         self.coordinators = self.validators[:coordinators]
         self.miners = [self.add(f"m{i}") for i in range(miners)]
+        for place, kind in (reducers or {}).items():
+            self.miners[place].build = partial(build_miner, miner=REDUCERS[kind])
+            self.liars.append(self.miners[place])
         coordinators = [node.address for node in self.coordinators]
         self._spec = validate_spec(SPEC | {"coordinators": coordinators} | (spec or {}), "the spec")
 

@@ -69,7 +69,7 @@ class SumChecker:
             self._served[reducer] += index in sync.served
             self._refused[reducer] += index in sync.failed
             if index in sync.contradictions:
-                self._caught(
+                self.caught(
                     reducer, f"it signed two results for one part of sync {sync.plan.sync}"
                 )
         key, count = (self._secret, sync.plan.id), len(self._peer.rule.layout.fragments)
@@ -95,7 +95,7 @@ class SumChecker:
             return
         del self._unanswered[reducer]
         if found != (result.steps, bytes(result.payload)) and reducer != peer.me:
-            self._caught(reducer, f"its result in sync {sync.plan.sync} is not its inputs' sum")
+            self.caught(reducer, f"its result in sync {sync.plan.sync} is not its inputs' sum")
         self.on_sample(Sample(sync, index, inputs))
 
     async def _inputs(self, sync: Sync, index: int, result: Result) -> dict[str, Contribution]:
@@ -117,7 +117,7 @@ class SumChecker:
             raise InvalidError("it merged a contribution with no steps")
         return inputs
 
-    def _caught(self, reducer: str, what: str) -> None:
+    def caught(self, reducer: str, what: str) -> None:
         log.error("reducer %s has lied: %s", reducer, what)
         self._faults[reducer] = Cause(Code.FALSE_SUM, f"it was a reducer, and {what}")
         self.distrusted.add(reducer)

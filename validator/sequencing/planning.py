@@ -78,6 +78,7 @@ class Planner:
         self._distrusted = distrusted
         self._as_member: defaultdict[str, _Rest] = defaultdict(_Rest)
         self._as_reducer: defaultdict[str, _Rest] = defaultdict(_Rest)
+        self._as_withholder: defaultdict[str, _Rest] = defaultdict(_Rest)
         self._now = asyncio.get_running_loop().time
 
     def hear(self, hotkey: str, number: int, has_work: bool) -> None:
@@ -103,7 +104,7 @@ class Planner:
     def reseat(self, since: float, entropy: str) -> None:
         """Once a round, among all who have asked since that time."""
         self.heard = {key: each for key, each in self.heard.items() if each.time >= since}
-        for rests in (self._as_member, self._as_reducer):
+        for rests in (self._as_member, self._as_reducer, self._as_withholder):
             for key in rests.keys() - self._view.neurons.keys():
                 del rests[key]
         asking = [self._view.neurons[key] for key in sorted(self.heard) if not self.is_barred(key)]
@@ -137,7 +138,7 @@ class Planner:
             places[key]
             for key in expected
             if self.roster.seats[places[key]].share
-            and self._as_reducer[key].until <= sync
+            and max(self._as_reducer[key].until, self._as_withholder[key].until) <= sync
             and key not in self._distrusted
         ]
         fragment = self._layout.fragments[sync % len(self._layout.fragments)]
@@ -151,8 +152,9 @@ class Planner:
         )
 
     def note(self, sync: Sync, entry: Entry) -> None:
-        """How a sync went."""
-        delivered, merged = {each.part for each in entry.outcomes}, set(entry.members())
+        """How a sync went. A result that leaves most of its members out is as bad as none."""
+        merged = set(entry.members())
+        delivered = {each.part for each in entry.outcomes if 2 * len(each.members) >= len(merged)}
         for index, (_, reducer) in enumerate(sync.parts):
             if index in delivered:
                 self._as_reducer[reducer].hit()
@@ -163,6 +165,10 @@ class Planner:
                 self._as_member[hotkey].hit()
             else:
                 self._as_member[hotkey].miss(sync.plan.sync)
+
+    def note_withheld(self, reducer: str, sync: int) -> None:
+        """It served us and not the members, so what we see of it later cannot clear it."""
+        self._as_withholder[reducer].miss(sync)
 
     @property
     def _seats(self) -> int:

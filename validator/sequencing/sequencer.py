@@ -5,7 +5,8 @@ of a sync's results have come and the rest have had their grace, we sign a recor
 and opens another sync. So work and the links set the pace.
 
 We write from when we take over in a slot until another coordinator does in a later one. After a
-restart, or to undo records, we start a later term, so that we never sign one number twice.
+restart, or to undo records, we start a later term, so that we never sign one number twice. We
+then plan the open syncs anew, since the old plans may name reducers that are dead or dishonest.
 """
 
 import asyncio
@@ -56,17 +57,15 @@ class Sequencer:
         self._writing = asyncio.Lock()
         self._now = asyncio.get_running_loop().time
         self._yields_until = 0.0
+        self._yielded_to: Slot | None = None
         self._refreshed_at = 0
         self._timeouts = 0
         self._reseated_at = self._now()
 
     @property
     def leads(self) -> bool:
-        ours = self._log
-        return bool(ours.entries) and (ours.tip.hotkey, ours.tip.term) == (
-            self._peer.me,
-            self._term,
-        )
+        tip = self._log.tip
+        return bool(self._log.open) and (tip.hotkey, tip.term) == (self._peer.me, self._term)
 
     async def run(self) -> None:
         def is_ours() -> bool:
@@ -100,23 +99,24 @@ class Sequencer:
         return self._latest.blob
 
     async def answer_tip(self, caller: str, request: Request) -> bytes:
-        """The owner of a slot that is about to take over gets a moment in which we write nothing."""
-        now, run = self._clock.block, self._run
-        slots = (run.round(run.round_at(now) + ahead).slot_of(caller) for ahead in (0, 1))
-        if request.wait and any(e and abs(e.start - now) <= self._deadlines.anchor for e in slots):
+        """A slot's owner that is about to take over gets one moment in which we write nothing."""
+        now = self._clock.block + 1  # its clock may be a block ahead
+        round = self._run.round(self._run.round_at(now))
+        slot, is_open = round.slot_of(caller), not self._peer.view.has_settled(round)
+        if request.wait and is_open and slot and slot.start <= now and slot != self._yielded_to:
+            self._yielded_to = slot
             self._yields_until = self._now() + 2 * self._deadlines.stride * self._block
         async with self._writing:
             return await self._follower.answer_tip(caller, request)
 
     async def take_over(self, slot: Slot) -> None:
-        """The open syncs go on undisturbed."""
         if not self.leads:
             await self._catch_up_with_records(hand_over=True)
         self._yields_until = 0.0
         await self._write(lambda: self._log.tip.term[0] <= slot.start, slot=slot.start)
 
     async def merge(self, hotkeys: Collection[str], by: int) -> None:
-        """Wait for an outer step that holds what these members have done by now, until that block."""
+        """Wait, until that block, for an outer step that holds these members' work so far."""
         self.planner.wait_again_for(hotkeys)
         tip = self._log.tip
         first = tip.syncs + len(self._log.open)
@@ -141,7 +141,7 @@ class Sequencer:
         await self._write(lambda: self.leads, slot=self._own_slot(), after=self._log.start)
 
     def _own_slot(self) -> int:
-        return self._log.tip.term[0] if self._log.base else 0
+        return self._log.tip.term[0]
 
     async def _changes(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -150,21 +150,25 @@ class Sequencer:
             )
 
     async def _next(self) -> None:
-        """End the first open sync; or plan it anew, if nobody whom it waits for has work."""
+        """End the first open sync; or plan it anew, if most whom it waits for have no work."""
         planner, plan = self.planner, self._log.open[0]
-        await self._follower.opened.wait_for(lambda: plan.id in self._follower.syncs)
-        sync = self._follower.syncs[plan.id]
-        expected = set(sync.roster.hotkeys(plan.expected))
 
         def is_open() -> bool:
             return self.leads and self._log.open[0] == plan and self._now() >= self._yields_until
+
+        started = self._follower.opened.wait_for(lambda: plan.id in self._follower.syncs)
+        await first_of(started, self._changes(lambda: not is_open()))
+        if (sync := self._follower.syncs.get(plan.id)) is None:
+            return
+        expected = set(sync.roster.hotkeys(plan.expected))
 
         def is_in_vain() -> bool:
             if not self.leads:
                 return False
             planner.seat_newcomers()
             present = planner.with_work(self._log.tip)
-            return bool(present) and expected.isdisjoint(present) and not sync.results
+            are_few = 2 * len(expected.intersection(present)) < max(len(expected), 1)
+            return bool(present) and are_few and not sync.results
 
         await first_of(
             self._await_results(sync), self._changes(lambda: not is_open() or is_in_vain())
@@ -213,10 +217,14 @@ class Sequencer:
         async with self._writing:
             if self._log.base is None or not may():
                 return None
-            tip, plans = after or self._log.tip, () if after or replan else self._log.open
-            term = self._term or tip.term
-            if slot is not None:
-                term = slot, max(self._clock.block, term[1] + 1, self._log.tip.term[1] + 1)
+            tip, term = after or self._log.tip, self._term or (0, 0)
+            # Not so if the log has gone back, or has yet to apply our last record.
+            goes_on = self._latest is not None and self._latest.ref.digest == tip.digest
+            if slot is not None or not goes_on:
+                slot, last = term[0] if slot is None else slot, self._log.tip.term
+                since = max(term[1], last[1] if last[0] == slot else 0) + 1
+                term = slot, max(self._clock.block, since)
+            plans = self._log.open if goes_on and not replan else ()
             results = self.choose(done) if done else {}
             steps = tip.steps + usual_steps_of(results.values())
             syncs = tip.syncs + (done is not None)
@@ -270,7 +278,7 @@ class Sequencer:
         return True
 
     async def _catch_up_with_records(self, *, hand_over: bool) -> None:
-        """Go to the last record that we can get: from our disk, its coordinator, or some members."""
+        """Go to the last record that we can get: from our disk, coordinators or members."""
         peer, writer = self._peer, self._log.tip.hotkey
         if self._term is None:  # a term of this block may be one that we used before a restart
             await asyncio.sleep(self._block)
@@ -291,7 +299,9 @@ class Sequencer:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._deadlines.stride * self._block):
                 await all_of(*map(ask, sorted({*asked, *members[:MEMBERS_ASKED]} - {peer.me})))
+        # In a slot, another coordinator could hold us up with records that it serves slowly.
+        blocks = self._deadlines.collect if hand_over else self._run.spec.blocks_per_round
         for record, holder in sorted(offers, key=lambda e: Mark.of(e[0]).rank, reverse=True):
             with suppress(UnavailableError, InvalidError, TimeoutError):
-                async with asyncio.timeout(self._deadlines.collect * self._block):
+                async with asyncio.timeout(blocks * self._block):
                     await self._follower.adopt(record, holder)

@@ -1,10 +1,11 @@
 """Coordinators that lie, for `node demo --validators 3 --add KIND`. Each is the honest validator
-with one thing changed in its slot, and votes for whatever it is offered."""
+with one thing changed in its slot or in its records, and votes for whatever it is offered."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from node.devnet.misbehaving.sequencers import SEQUENCERS
 from protocol.base.errors import UnavailableError
 from protocol.base.reasons import Code
 from protocol.base.signing import digest_of
@@ -19,6 +20,7 @@ from protocol.training.evaluator import Evaluator
 from validator.admission import Announcement
 from validator.loop import Validator
 from validator.sealing.coordinator import Coordinator
+from validator.sequencing.sequencer import Sequencer
 
 Announcements = Mapping[str, Announcement]
 
@@ -27,9 +29,7 @@ class Liar(Coordinator):
     def falsify(self, seal: Seal) -> Seal:
         return seal
 
-    async def _build(
-        self, round: Round, announcements: Announcements
-    ) -> Seal | None:
+    async def _build(self, round: Round, announcements: Announcements) -> Seal | None:
         seal = await super()._build(round, announcements)
         return seal and self.falsify(seal)
 
@@ -47,7 +47,7 @@ class FalsePay(Liar):
         return seal.model_copy(update={"roster": (friend, *others)})
 
 
-class FalseSum(Liar):
+class FalsePiece(Liar):
     """Names a state in which one piece is not what its records give."""
 
     def falsify(self, seal: Seal) -> Seal:
@@ -100,9 +100,7 @@ class ErasedAnchor(Liar):
 class Omit(Liar):
     """Says that one miner, always the same, never announced."""
 
-    async def _build(
-        self, round: Round, announcements: Announcements
-    ) -> Seal | None:
+    async def _build(self, round: Round, announcements: Announcements) -> Seal | None:
         others = dict(sorted(announcements.items())[1:])
         return await super()._build(round, others)
 
@@ -110,11 +108,9 @@ class Omit(Liar):
 class Censor(Omit):
     """Says that the reducers refused that miner."""
 
-    async def _build(
-        self, round: Round, announcements: Announcements
-    ) -> Seal | None:
-        seal, victim = await super()._build(round, announcements), min(announcements)
-        if seal is None or isinstance(announcements[victim], str):
+    async def _build(self, round: Round, announcements: Announcements) -> Seal | None:
+        seal, victim = await super()._build(round, announcements), min(announcements, default="")
+        if seal is None or isinstance(announcements.get(victim, ""), str):
             return seal
         rejection = Rejection(
             hotkey=victim,
@@ -125,9 +121,9 @@ class Censor(Omit):
         return seal.model_copy(update={"rejections": (*seal.rejections, rejection)})
 
 
-LIARS: dict[str, type[Liar]] = {
+_SEALERS: dict[str, type[Liar]] = {
     "false-pay": FalsePay,
-    "false-sum": FalseSum,
+    "false-piece": FalsePiece,
     "false-state": FalseState,
     "false-block": FalseBlock,
     "ghost-anchor": GhostAnchor,
@@ -136,6 +132,7 @@ LIARS: dict[str, type[Liar]] = {
     "censor": Censor,
     "omit": Omit,
 }
+LIARS = (*_SEALERS, *SEQUENCERS)
 
 
 def build_liar(kind: str, peer: Peer, evaluator: Evaluator, shards: ShardCache) -> Validator:
@@ -143,6 +140,8 @@ def build_liar(kind: str, peer: Peer, evaluator: Evaluator, shards: ShardCache) 
         anchor = Anchor(round=request.round, digest=request.digest)
         return peer.signer.endorse(statement(peer.run.id, anchor, caller))
 
-    validator = Validator(peer, evaluator, shards, LIARS[kind])
+    validator = Validator(
+        peer, evaluator, shards, _SEALERS.get(kind, Coordinator), SEQUENCERS.get(kind, Sequencer)
+    )
     peer.rpc.on(Kind.VOTE, vote_blindly)
     return validator
