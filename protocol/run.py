@@ -102,13 +102,16 @@ class Run:
 
     def _turn(self, number: int) -> tuple[str, ...]:
         """Who has a slot, in order. If the round has no room for all, the first moves on by one
-        each round, so that a coordinator that is down cannot stop the run."""
+        each round, so that a coordinator that is down cannot stop the run.
+
+        It does so too where coordinators vote. A round's records are then written by two of them,
+        the last round's sealer and its own, and one liar cannot keep a miner out of both."""
         coordinators = self.spec_for(number).coordinators
         room = self.spec.deadlines.slots_in(self.spec.blocks_per_round)
-        if room >= len(coordinators):
+        if room >= len(coordinators) and self.quorum(number) == 1:
             return coordinators
         first = (number - 1) % len(coordinators)
-        return (coordinators * 2)[first : first + room]
+        return (coordinators * 2)[first : first + min(room, len(coordinators))]
 
     def spec_for(self, number: int) -> RunSpec:
         """The spec with the amendments that hold in that round."""

@@ -80,13 +80,13 @@ def nobody_honest_signs_twice(world):
         key = record.hotkey, record.era, record.term, record.number
         assert key not in numbers or record.hotkey in liars, f"two records have one number: {key}"
         numbers.add(key)
-    parts = _parts_by_plan(world)
+    parts = parts_by_plan(world)
     for (plan, index), results in witness.results.items():
         if len({each.digest for each in results}) > 1:
             assert parts[plan][index].reducer in liars, "a reducer signed two results for one part"
 
 
-def _parts_by_plan(world):
+def parts_by_plan(world):
     witness = world.witness
     return {
         plan.id: parts_of(plan, witness.rosters[plan.roster], witness.rule.layout)
@@ -97,7 +97,7 @@ def _parts_by_plan(world):
 
 def merged_bytes_are_the_signed_ones(world):
     """Computes every sealed round again, from the contributions that its members signed."""
-    rule, parts = world.witness.rule, _parts_by_plan(world)
+    rule, parts = world.witness.rule, parts_by_plan(world)
     for signed in world.seals.values():
         seal = signed.message
         if seal.round == 0:
@@ -165,7 +165,7 @@ def miners_differ_by_their_unmerged_work(world):
 
 
 def contributions_stay_private(world):
-    parts = _parts_by_plan(world)
+    parts = parts_by_plan(world)
     for node, plan, index in world.witness.served:
         is_reducer = parts[plan][index].reducer == node.address
         assert is_reducer or node in world.validators, f"{node.name} got another reducer's part"

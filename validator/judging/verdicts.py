@@ -86,6 +86,8 @@ def _of_member(
 def _of_other(neuron: Neuron, seal: Seal, seen: Observations) -> tuple[Status, str, str]:
     hotkey = neuron.hotkey
     announcement = seen.announcements.get(hotkey)
+    if (false := seen.reducers.get(hotkey)) and false.code is Code.FALSE_SUM:
+        return Status.FAIL, false.code, false
     if hotkey in seen.upheld:
         return (
             Status.SUCCESS,

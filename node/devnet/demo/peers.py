@@ -16,11 +16,17 @@ CHEATERS = (
 )
 """The names in `misbehaving.cheats.CHEATS`, repeated because that module imports torch."""
 LIARS = (
-    *("false-pay", "false-sum", "false-block", "ghost-anchor", "false-head", "erased-anchor"),
-    *("false-state", "censor", "omit"),
+    *("false-pay", "false-piece", "false-block", "ghost-anchor", "false-head", "erased-anchor"),
+    *("false-state", "censor", "omit", "fork", "stall-syncs", "no-results", "drop-results"),
+    *("unseat", "rewind", "false-term", "false-steps", "standby-sum"),
 )
 """Likewise those in `misbehaving.liars.LIARS`. Each is one of the demo's validators."""
-KINDS = (*FAULTS, *CHEATERS, *LIARS)
+REDUCERS = (
+    *("false-sum", "long-sum", "two-sums", "own-sum"),
+    *("withhold", "serve-validators", "hide-inputs"),
+)
+"""And those in `misbehaving.reducers.REDUCERS`, which are miners."""
+KINDS = (*FAULTS, *CHEATERS, *REDUCERS, *LIARS)
 MAX_PEERS = 32
 
 

@@ -13,6 +13,7 @@ from node.app.roles import build_inner_loop, set_threads
 from node.app.runtime import run_node
 from node.devnet.access import open_devnet
 from node.devnet.misbehaving.liars import LIARS, build_liar
+from node.devnet.misbehaving.reducers import REDUCERS
 from node.miner.contributor import Contributor
 from node.miner.local_weights import LocalWeights
 from node.miner.loop import Miner
@@ -86,6 +87,7 @@ KINDS: dict[str, tuple[type[Miner], Callable[..., Contributor]]] = {
     "stall": (Stalling, Contributor),
     "idle": (Miner, Idle),
     "nan": (Miner, partial(Contributor, weights=_NotANumber)),
+    **{kind: (miner, Contributor) for kind, miner in REDUCERS.items()},
 }
 
 

@@ -1,0 +1,144 @@
+"""A reducer that lies, withholds or equivocates costs only itself."""
+
+import asyncio
+from functools import partial
+
+import pytest
+
+from node.devnet.demo import peers
+from node.devnet.misbehaving.reducers import REDUCERS
+from node.miner.loop import Miner
+from protocol.base.reasons import Code
+from protocol.swarm.requests import Kind, Request
+from protocol.sync.sync import Progress, parts_of
+from tests.simulation import invariants
+from tests.simulation.world import build_miner, simulate
+
+BUSY = {"validators": 1, "step_blocks": 3}
+
+
+def ended(world):
+    """The sealed entries that end a sync, as the first validator has them."""
+    log = world.validators[0].peer.log
+    return [entry for each in log.sealed for entry in each if entry.record.message.done]
+
+
+def share_of_turns(world, node):
+    """Of the last round's syncs, those in which it was given a part."""
+    log, layout = world.validators[0].peer.log, world.witness.rule.layout
+    plans = [(e.record.message.done, e.roster) for e in log.sealed[-1] if e.roster]
+    turns = [node.address in {e.reducer for e in parts_of(*each, layout)} for each in plans]
+    return sum(turns) / len(turns)
+
+
+def play(kind, rounds, check, **options):
+    async def story(world):
+        world.start_all()
+        await world.finish_round(rounds)
+        invariants.check_safety(world)
+        for round in range(1, rounds + 1):
+            statuses = world.statuses(round)
+            assert {statuses[node.name] for node in world.miners[1:]} == {"SUCCESS"}
+        assert not world.witness.resets
+        check(world, world.miners[0], [world.verdicts(n + 1)["m0"] for n in range(rounds)])
+
+    simulate(story, reducers={0: kind}, **BUSY | options)
+
+
+def test_the_demo_offers_every_lying_reducer():
+    assert sorted(peers.REDUCERS) == sorted(REDUCERS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "why"), [("false-sum", "not its inputs' sum"), ("two-sums", "signed two results")]
+)
+def test_a_signed_lie_fails_its_reducer_which_gets_no_more_parts(kind, why):
+    def check(world, liar, verdicts):
+        assert any(each.code == Code.FALSE_SUM and why in each.reason for each in verdicts)
+        assert share_of_turns(world, liar) == 0
+
+    play(kind, 2 if kind == "two-sums" else 3, check)
+
+
+def test_a_result_beyond_the_public_bound_is_never_applied():
+    def check(world, liar, verdicts):
+        assert any(len(each.blob) > 1000 for each in signed_by(world, liar))
+        assert liar.address not in {each.reducer for e in ended(world) for each in e.outcomes}
+
+    play("long-sum", 1, check)
+
+
+def signed_by(world, node):
+    parts = invariants.parts_by_plan(world)
+    results = world.witness.results.items()
+    return [e for (plan, i), es in results if parts[plan][i].reducer == node.address for e in es]
+
+
+@pytest.mark.parametrize("kind", ["withhold", "serve-validators", "own-sum"])
+def test_a_reducer_that_serves_the_others_badly_gets_ever_fewer_parts(kind):
+    def check(world, liar, verdicts):
+        assert share_of_turns(world, liar) < 0.35
+        assert all(share_of_turns(world, node) == 1 for node in world.miners[1:])
+
+    play(kind, 3, check)
+
+
+def test_a_reducer_that_shows_no_inputs_fails():
+    def check(world, liar, verdicts):
+        assert any("did not show what it had added up" in each.reason for each in verdicts)
+
+    play("hide-inputs", 2, check, miners=2)
+
+
+@pytest.mark.parametrize("has_proof", [False, True])
+def test_one_members_false_complaints_cost_no_reducer_anything(has_proof):
+    async def story(world):
+        slanderer, validator = world.miners[0], world.validators[0]
+        sent = []
+
+        def slander(sync, named):
+            for part in named:
+                request = Request(Kind.COMPLAINT, sync.plan.id, part, wait=has_proof)
+                asking = slanderer.peer.rpc.ask(validator.address, request, 0)
+                sent.append(asyncio.gather(asking, return_exceptions=True))
+
+        world.start_all()
+        await world.reach(world.run.start_block)
+        slanderer.peer.follower.on_applied = slander
+        await world.finish_round(1)
+        assert len(sent) > 20
+        assert set(world.statuses(1).values()) == {"SUCCESS"}
+        assert all(share_of_turns(world, node) > 0.8 for node in world.miners)
+
+    simulate(story, miners=3, **BUSY)
+
+
+class Hasty(Miner):
+    """Answers each sync at once, long before the others have taken their step."""
+
+    steps = 0
+
+    async def start(self):
+        await super().start()
+        self.peer.follower.source = self
+
+    has_work = True
+
+    async def progress(self, fragment):
+        values = self.contributor.weights.reference[self.peer.rule.layout.fragments[fragment].slice]
+        return Progress(values * 1e-3 if self.steps else None, self.steps, 0)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_quick_pass_or_input_makes_no_reducer_close_with_a_minority(steps):
+    async def story(world):
+        hasty = world.miners[0]
+        hasty.build = partial(build_miner, miner=type("Hasty", (Hasty,), {"steps": steps}))
+        world.start_all()
+        await world.finish_round(1)
+        plans = (plan for e in world.witness.records.values() for plan in e.message.open)
+        full = {plan.id for plan in plans if plan.expected == "f"}
+        results = [e for (plan, _), es in world.witness.results.items() if plan in full for e in es]
+        assert len(results) > 8 and all(len(each.members) >= 2 for each in results)
+
+    simulate(story, validators=1, step_blocks=8)  # twice `deadlines.collect`
