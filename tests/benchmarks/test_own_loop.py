@@ -5,6 +5,7 @@ import torch
 
 from benchmarks import own_loop
 from benchmarks.exchange import Exchange
+from node.api.specs import write_spec
 from protocol.update.config import OWN_LOOP, PLAIN_MEAN, UpdateConfig
 from protocol.update.layout import Layout
 from protocol.update.rule import Sent, UpdateRule
@@ -45,3 +46,9 @@ def test_a_lone_member_under_the_plain_mean_ends_where_its_own_loop_does(task):
     alone = own_loop.Run(task, "AdamW", 3e-3, decays=False, seed=1, steps=16)
     synced = own_loop.train(replace(alone, sync=PLAIN_MEAN, period=8))
     assert synced == pytest.approx(own_loop.train(alone), abs=0.01)
+
+
+@pytest.mark.parametrize(("task", "wanted"), [("GRU", OWN_LOOP), ("convnet", PLAIN_MEAN)])
+def test_write_spec_writes_the_settings_that_are_measured(task, wanted, tmp_path):
+    spec = write_spec(own_loop.TASKS[task].build(), tmp_path / "run.yaml")
+    assert spec.update == own_loop.settings(task) == wanted

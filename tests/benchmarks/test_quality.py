@@ -13,7 +13,7 @@ from protocol.training.model.causal_lm import shapes, unflatten
 from protocol.update.config import UpdateConfig
 from protocol.update.layout import Layout
 
-INNER = InnerConfig(batch_size=2, weight_decay=0.5, betas=(0.8, 0.99), muon_momentum=0.7)
+INNER = InnerConfig("muon", batch_size=2, weight_decay=0.5, betas=(0.8, 0.99), muon_momentum=0.7)
 
 
 @pytest.mark.parametrize("model", ["146k", pytest.param("742k", marks=pytest.mark.soak)])
