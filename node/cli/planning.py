@@ -48,7 +48,9 @@ _DEMO_BYTES = 16 * 2**30
 
 def plan_command(
     source: Source,
-    miners: Annotated[int | None, typer.Option(help=f"How many; {MINERS} by default.")] = None,
+    miners: Annotated[
+        int | None, typer.Option(help=f"How many; {MINERS} by default, or 2 to tune on chats.")
+    ] = None,
     gpu: Annotated[
         str | None, typer.Option(help="Their card, as in h100, a100, rtx4090 or cpu.")
     ] = None,
@@ -57,7 +59,10 @@ def plan_command(
         str | None,
         typer.Option(help="The budget, as in 100e9 or 100B; by default 20 for each parameter."),
     ] = None,
-    validator_link: Annotated[float, typer.Option(help="A coordinator's Mbit/s.")] = VALIDATOR_LINK,
+    validator_link: Annotated[float, typer.Option(help="A validator's Mbit/s.")] = VALIDATOR_LINK,
+    traffic: Annotated[
+        float | None, typer.Option(help="The most GB that a miner sends in a day; slows the syncs.")
+    ] = None,
     gpus_per_miner: Annotated[int, typer.Option(help="With several, a miner shards.")] = 1,
     host_memory: Annotated[
         float | None, typer.Option(help="GiB in a miner's machine; by default 256 for each GPU.")
@@ -101,6 +106,7 @@ def plan_command(
         gpus_per_miner=gpus_per_miner,
         tokens_per_second=count(tokens_per_second, "--tokens-per-second"),
         host_gib=host_memory,
+        traffic=traffic,
     )
     choices = Choices(
         values,
@@ -109,6 +115,7 @@ def plan_command(
         fleet=fleet,
         tokens=count(tokens, "--tokens"),
         data_tokens=count(data_tokens, "--data-tokens"),
+        guesses_miners=miners is None and "roster.seats" not in values,
     )
     draft = draft_spec(source, choices, out.parent if out else Path())
     if out:
@@ -148,7 +155,7 @@ def init_command(
     sequence_length: Annotated[int | None, typer.Option(help="Tokens in a sequence.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Sequences in an inner step.")] = None,
     learning_rate: Annotated[float | None, typer.Option(help="The inner peak rate.")] = None,
-    rounds: Annotated[int | None, typer.Option(help="The last round.")] = None,
+    rounds: Annotated[int | None, typer.Option(help="How many rounds are sealed.")] = None,
     blocks_per_round: Annotated[
         int | None, typer.Option(help="A round's length; deadlines shrink with it.")
     ] = None,
@@ -176,7 +183,8 @@ def init_command(
     }
     values = _values(flags | _lora(lora), assignments)
     steps = steps_per_round or (None if is_preset(source) else _STEPS_PER_ROUND)
-    choices = Choices(values, pretrained, data, steps, Fleet(miners=_seats(values)))
+    fleet, guesses = Fleet(miners=_seats(values)), "roster.seats" not in values
+    choices = Choices(values, pretrained, data, steps, fleet, guesses_miners=guesses)
     draft = draft_spec(source, choices, out.parent)
     _write(draft, out)
     _show_import(draft, source)

@@ -142,24 +142,22 @@ class Examination:
             self._note(await check_hub(backend.hub(self._wallet), run, self._hotkey, own_repo))
 
     async def _check_link(self, backend: Backend, run: Run, needs: Needs, scratch: Path) -> None:
-        hub, up = backend.hub(self._wallet), needs.link_bits_per_second
-        is_miner = self._settings.role is RoleName.MINER
-        down = up if is_miner else max(up, needs.coordinator_link_bits_per_second)
+        hub, is_miner = backend.hub(self._wallet), self._settings.role is RoleName.MINER
+        need = needs.link_bits_per_second if is_miner else needs.coordinator_link_bits_per_second
         try:
             if self._settings.target.is_private:  # its host has chosen how long a block is
                 async with backend.chain(run.network, run.netuid, None) as chain:
-                    haste = BLOCK_SECONDS / (await chain.rules()).block_seconds
-                down, up = int(down * haste), int(up * haste)
+                    need = int(need * BLOCK_SECONDS / (await chain.rules()).block_seconds)
             repo = None
             if self._hotkey and self._findings["hub"].level is Level.OK:
                 repo = self._settings.own_repo or default_repo(
                     await hub.whoami(), run, self._hotkey
                 )
-            link = await measure_link(hub, run, repo, scratch, down)
+            link = await measure_link(hub, run, repo, scratch, need)
         except UnavailableError as error:
             self._note(warn("link", f"not measured: {error}; ask again later"))
         else:
-            self._note(check_link(link, need_down=down, need_up=up))
+            self._note(check_link(link, need))
 
     async def _read_subnet(self, backend: Backend, run: Run) -> Subnet:
         async with backend.chain(run.network, run.netuid, None) as chain:

@@ -44,14 +44,14 @@ async def measure_link(hub: Hub, run: Run, own_repo: str | None, scratch: Path, 
     return Link(down, await _rate(upload, MOST_BYTES, need) if own_repo else None)
 
 
-def check_link(link: Link, *, need_down: int, need_up: int) -> Finding:
+def check_link(link: Link, need: int) -> Finding:
     up = "up not measured, for want of a Hub token" if link.up is None else f"{_mbit(link.up)} up"
     text = (
-        f"at least {_mbit(link.down)} down and {up}, to the Hub; a round needs "
-        f"{_mbit(need_down)} down and {_mbit(need_up)} up"
+        f"at least {_mbit(link.down)} down and {up}, to the Hub; a round needs {_mbit(need)} each "
+        "way, and keeping up with faster peers takes more"
     )
-    if link.down < need_down or (link.up is not None and link.up < need_up):
-        return warn("link", f"{text}. If a speed test agrees, rent another host, or miss rounds")
+    if min(link.down, link.down if link.up is None else link.up) < need:
+        return warn("link", f"{text}. If a speed test agrees, rent another host, or miss syncs")
     return ok("link", text)
 
 

@@ -10,8 +10,8 @@ from typing import Self
 import torch
 
 from node.app.checks.findings import Finding, fail, ok, warn
-from node.owner.recipes.footprint import host_bytes
-from node.owner.recipes.needs import CPU_PARAMETERS, disk_bytes, validator_gpu_bytes
+from node.owner.recipes.footprint import disk_bytes, host_bytes
+from node.owner.recipes.needs import CPU_PARAMETERS, validator_gpu_bytes
 from node.system import quotas
 from node.system.settings import NodeSettings, RoleName
 from protocol.spec import RunSpec
@@ -21,7 +21,9 @@ from protocol.training.memory import ModelSize, estimate
 from protocol.training.model.causal_lm import size_of
 
 OPEN_FILES = 4096
-"""A validator of 256 seats has four streams to each, and serves up to 512 more."""
+"""Enough for 256 seats."""
+_FILES_A_SEAT = 8
+"""A contribution and a result go each way, in each of two open syncs."""
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,14 @@ def check_machine(
         _check_gpu(machine, spec, size, settings),
         _check_memory(machine, spec, size, settings),
         _check_disk(machine, spec, size, settings),
-        _check_files(machine),
+        _check_files(machine, spec),
     ]
 
 
-def _check_files(machine: Machine) -> Finding:
-    facts = f"{machine.open_files:,} may be open, and a full subnet needs {OPEN_FILES:,}"
-    if machine.open_files < OPEN_FILES:
+def _check_files(machine: Machine, spec: RunSpec) -> Finding:
+    needed = OPEN_FILES + _FILES_A_SEAT * max(spec.roster.seats - 256, 0)
+    facts = f"{machine.open_files:,} may be open, and a full roster needs {needed:,}"
+    if machine.open_files < needed:
         cure = "raise the hard limit: `ulimit -Hn`, Docker's --ulimit nofile, or LimitNOFILE"
         return warn("files", f"{facts}; {cure}")
     return ok("files", facts)
@@ -122,7 +125,7 @@ def _gpu_bytes(spec: RunSpec, size: ModelSize, settings: NodeSettings) -> tuple[
 def _check_memory(
     machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeSettings
 ) -> Finding:
-    needed = host_bytes(spec, size, gpus=settings.gpus if machine.card else 0)
+    needed = host_bytes(spec, size, settings.role, gpus=settings.gpus if machine.card else 0)
     needed += 2 * 4 * size.parameters if settings.publish_weights else 0
     facts = f"{_gib(machine.memory_bytes)} here, and this run needs about {_gib(needed)}"
     if machine.memory_bytes < needed:

@@ -10,8 +10,6 @@ from protocol.spec.hub_plan import GB, hub_plan, with_seats
 
 NEWCOMER_ROUNDS = 3
 """One to catch up in, one to train, and one in which that is judged."""
-MODEST_LINK = 500e6
-"""Bits a second: half of what a plan assumes that a coordinator has."""
 DEFAULT_RULES = SubnetRules("", 12.0, 360, 3100, 100, 5000, commit_reveal=True)
 """Those of a new subnet on the real chain."""
 
@@ -101,28 +99,14 @@ def check_budget(spec: RunSpec, parameters: int) -> None:
         )
 
 
-def check_seats(spec: RunSpec, parameters: int, seats: int, block_seconds: float) -> None:
-    """An amendment moves neither the deadlines nor the Hub's pace. `spec` is as it was launched."""
-    launched = spec.roster.seats
-
-    def problem(count: int) -> str:
-        plan, blocks = with_seats(spec, parameters, count), spec.deadlines.collect
-        link = 8 * count * spec.update.contribution_bytes(parameters) / (blocks * block_seconds)
-        if count > 2 * launched and link > MODEST_LINK:  # a plan holds each transfer twice
-            return (
-                f"a coordinator would need {link / 1e6:,.0f} Mbit/s to fetch every contribution "
-                f"within the {blocks} blocks of deadlines.collect"
-            )
-        if not plan.fits(spec):
-            return (
-                f"the Hub would get {plan.bytes_per_day / GB:.3g} GB a day and hold "
-                f"{plan.bytes_stored / GB:.3g} GB, which is over the run's budget"
-            )
-        return ""
-
-    if seats > launched and (cause := problem(seats)):
-        most = max((n for n in range(launched, seats) if not problem(n)), default=launched)
+def check_seats(spec: RunSpec, parameters: int, seats: int) -> None:
+    """An amendment does not move the Hub's pace. `spec` is as it was launched."""
+    launched, plan = spec.roster.seats, with_seats(spec, parameters, seats)
+    if seats > launched and not plan.fits(spec):
+        fitting = (n for n in range(launched, seats) if with_seats(spec, parameters, n).fits(spec))
         raise OperatorError(
-            f"with {seats} seats {cause}, and an amendment cannot change that; choose {most} or "
-            "fewer, or plan another run and name it as --successor"
+            f"with {seats} seats the Hub would get {plan.bytes_per_day / GB:.3g} GB a day and hold "
+            f"{plan.bytes_stored / GB:.3g} GB, which is over the run's budget, and an amendment "
+            f"cannot change that; choose {max(fitting, default=launched)} or fewer, or plan "
+            "another run and name it as --successor"
         )

@@ -3,8 +3,10 @@
 import copy
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +15,13 @@ import numpy.typing as npt
 
 from node.owner.data.examples import chat_lengths
 from node.owner.data.folder import TOKENIZER_FOLDER, is_prepared, read_manifest
+from node.owner.data.prepare import prepare
 from node.owner.data.tokenizer import ByteEncoder, load_tokenizer
 from node.owner.documents import parse_document
 from node.owner.planning.capacity import plan_that_fits
 from node.owner.planning.fleet import Fleet
 from node.owner.planning.forecast import Corpus
-from node.owner.planning.planner import Chats, Plan, Request
+from node.owner.planning.plan import Plan, Request
 from node.owner.planning.training import length_for
 from node.owner.recipes.hub_config import READABLE_QUANTISATION
 from node.owner.recipes.readers import is_preset, locate_config, read_mapping, read_source
@@ -33,6 +36,11 @@ from protocol.training.trainable import Trainable
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
+FRIENDS, FRIENDS_SEATS = 2, 4
+"""Whom fine-tuning on chats is planned for, if the owner names no number."""
+_SMALL_FILE = 2**26
+"""Text up to this size is prepared on the spot, to be counted."""
+
 
 @dataclass(frozen=True)
 class Choices:
@@ -44,6 +52,8 @@ class Choices:
     fleet: Fleet = field(default_factory=Fleet)
     tokens: float | None = None
     data_tokens: float | None = None
+    guesses_miners: bool = False
+    """Whether the fleet's number of miners is ours, and not the owner's."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,7 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
             f"{source}: quantization_config says that its weights are in {recipe.quantisation}, "
             "which we cannot read; start from a copy in bfloat16, or leave out --pretrained"
         )
+    recipe.choose_optimizer(choices.values.get("inner.optimizer", "kron"))
     for key, value in choices.values.items():
         if key.startswith("model."):
             _assign({"model": recipe.model}, key, value)
@@ -89,23 +100,20 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
         settled = asdict(trainable.lora).items()
         stated["lora"] |= {k: list(v) for k, v in settled if isinstance(v, tuple)}
     size = architecture.size_with(trainable)
-    chats, lengths = _chats(choices.data, architecture.context)
-    plan = plan_that_fits(
-        Request(
-            size,
-            architecture.context,
-            choices.fleet,
-            stated,
-            choices.tokens,
-            recipe.schedule,
-            choices.steps_per_round,
-            source,
-            chats,
-        )
+    corpus, lengths = _read_data(source, choices, size)
+    fleet = choices.fleet
+    if choices.guesses_miners and choices.pretrained and len(lengths):
+        fleet = replace(fleet, miners=FRIENDS, seats=FRIENDS_SEATS)
+    request = Request(
+        *(size, architecture.context, fleet, stated, choices.tokens),
+        *(recipe.schedule, choices.steps_per_round, source),
+        corpus_tokens=corpus.tokens if corpus else None,
+        chat_length=length_for(lengths, architecture.context) if len(lengths) else None,
     )
+    plan = plan_that_fits(request)
     architecture.check_length(plan.spec.inner.sequence_length)
     notes = [*recipe.notes, *architecture.notes, *remarks, *_explain(plan)]
-    if plan.request.fleet != choices.fleet:
+    if plan.request.fleet != fleet:
         notes.append("One H100 cannot hold this run, so larger miners are assumed (--gpu).")
     notes += _check_data(choices.data, plan.spec, source if choices.pretrained else None, size)
     if too_long := int((lengths > plan.spec.inner.sequence_length + 1).sum()):
@@ -113,7 +121,7 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
             f"{too_long:,} of {len(lengths):,} examples are too long for the sequence length, and "
             f"will be left out; the longest has {lengths.max():,} tokens."
         )
-    return SpecBuilder(recipe, plan, _corpus(choices, size), notes)
+    return SpecBuilder(recipe, plan, corpus, notes)
 
 
 def _stated(source: str, recipe: Recipe, choices: Choices, folder: Path) -> dict[str, Any]:
@@ -162,12 +170,33 @@ def _settle(
     return trainable, remarks
 
 
-def _chats(data: Path | None, context: int | None) -> tuple[Chats | None, npt.NDArray[np.int64]]:
-    """And the length of each."""
-    if not data or not is_prepared(data) or not len(lengths := chat_lengths(data)):
-        return None, np.empty(0, np.int64)
-    tokens = sum(shard.tokens for shard in read_manifest(data).train)
-    return Chats(tokens, length_for(lengths, context)), lengths
+def _read_data(
+    source: str, choices: Choices, size: ModelSize
+) -> tuple[Corpus | None, npt.NDArray[np.int64]]:
+    """The corpus, if its size is known, and the length of each chat in it."""
+    data, corpus, lengths = choices.data, None, np.empty(0, np.int64)
+    if data and is_prepared(data):
+        corpus, lengths = _corpus(data), chat_lengths(data)
+    elif data and choices.pretrained and data.exists() and _is_small(data):
+        tokenizer = str(choices.values.get("data.tokenizer") or source)
+        with tempfile.TemporaryDirectory() as scratch:
+            prepare([str(data)], folder := Path(scratch, "data"), tokenizer=tokenizer)
+            corpus, lengths = _corpus(folder), chat_lengths(folder)
+    if tokens := choices.data_tokens:
+        width = token_dtype(size.vocab_size).itemsize
+        corpus = Corpus(tokens, int(tokens * width), DEFAULT_SHARD_TOKENS)
+    return corpus, lengths
+
+
+def _is_small(data: Path) -> bool:
+    sizes = (each.stat().st_size for each in chain([data], data.rglob("*")) if each.is_file())
+    return all(total <= _SMALL_FILE for total in accumulate(sizes))
+
+
+def _corpus(folder: Path) -> Corpus:
+    index = read_manifest(folder)
+    counts = [shard.tokens for shard in index.train]
+    return Corpus(sum(counts), sum(map(index.file_size, index.shards)), max(counts))
 
 
 def _explain(plan: Plan) -> Iterator[str]:
@@ -180,6 +209,11 @@ def _explain(plan: Plan) -> Iterator[str]:
             f"A miner rests after {limit:,} step(s) in a round (max_steps_per_round), so faster "
             f"cards add no tokens, and fewer than {plan.miners} miner(s) train on less."
         )
+    if request.fleet.seats:
+        yield (
+            f"{plan.miners} miners are assumed, and {request.fleet.seats} get a seat. Each reads "
+            "as much, so name any other number with --set roster.seats=N."
+        )
     if schedule := request.schedule:
         steps = f"{request.steps_per_round or plan.steps_per_round} inner steps a round"
         flag = " (--steps-per-round)" if request.steps_per_round else ""
@@ -188,17 +222,6 @@ def _explain(plan: Plan) -> Iterator[str]:
             f"{schedule.decay_steps:,} of decay{', fitted to --tokens' if request.tokens else ''}. "
             "The batch is each miner's."
         )
-
-
-def _corpus(choices: Choices, size: ModelSize) -> Corpus | None:
-    if tokens := choices.data_tokens:
-        width = token_dtype(size.vocab_size).itemsize
-        return Corpus(tokens, int(tokens * width), DEFAULT_SHARD_TOKENS)
-    if choices.data is None or not is_prepared(choices.data):
-        return None
-    index = read_manifest(choices.data)
-    counts = [shard.tokens for shard in index.train]
-    return Corpus(sum(counts), sum(map(index.file_size, index.shards)), max(counts))
 
 
 def _check_data(

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from node.owner.planning.fleet import Fleet
 from node.owner.planning.hardware import CARDS, CPU, LARGEST_CARD, usual_card
-from node.owner.planning.planner import Plan, Request, plan_run
+from node.owner.planning.plan import Plan, Request
+from node.owner.planning.planner import plan_run
 from node.owner.planning.wording import count, memory
 from node.owner.recipes.needs import validator_gpu_bytes
 from protocol.base.errors import OperatorError
@@ -26,7 +27,7 @@ def plan_that_fits(request: Request) -> Plan:
         while enough.overruns:  # A larger budget has a larger batch, which is faster.
             enough = plan_run(replace(enough.request, tokens=enough.tokens))
         raise OperatorError(
-            f"the fleet is too large for a budget of {count(plan.budget or 0)} tokens: in the "
+            f"the fleet is too large for a budget of {count(request.tokens)} tokens: in the "
             f"shortest run, of {plan.spec.rounds} rounds, {plan.miners} miner(s) take "
             f"{count(plan.tokens)}; give --tokens {count(enough.tokens)} or more, or seat fewer"
         )
@@ -34,17 +35,25 @@ def plan_that_fits(request: Request) -> Plan:
 
 
 def _plan_in_memory(request: Request) -> Plan:
-    """Where the owner has named no cards, the miners are assumed to have what the model needs."""
     plan, fleet, size = plan_run(request), request.fleet, request.size
-    if not (lacking := list(_shortages(plan.spec, size, fleet))):
-        return plan
-    if not (fleet.has_known_speed or fleet.gpus_per_miner > 1):
-        for card in (usual_card(size.total), LARGEST_CARD):
-            if larger := _with_enough_gpus(plan.spec, size, replace(fleet, card=card)):
-                return plan_run(replace(request, fleet=larger))
+    if enough := _assumed(plan.spec, size, fleet):
+        return plan if enough == fleet else plan_run(replace(request, fleet=enough))
+    lacking = _shortages(plan.spec, size, fleet)
     raise OperatorError(
         f"{request.source} cannot be trained on these machines: {'; '.join(lacking)}. What would "
         f"fit: {'; or '.join(_cures(plan.spec, size, fleet))}"
+    )
+
+
+def _assumed(spec: RunSpec, size: ModelSize, fleet: Fleet) -> Fleet | None:
+    """The fleet, if it fits. Where the owner has named no cards, it has what the model needs."""
+    if _fits(spec, size, fleet):
+        return fleet
+    if fleet.has_known_speed or fleet.gpus_per_miner > 1:
+        return None
+    cards = (usual_card(size.total), LARGEST_CARD)
+    return next(
+        filter(None, (_with_enough_gpus(spec, size, replace(fleet, card=e)) for e in cards)), None
     )
 
 
@@ -86,6 +95,10 @@ def _cures(spec: RunSpec, size: ModelSize, fleet: Fleet) -> Iterator[str]:
     if best and best.card and best.card != fleet.card_for(size):
         gpus, same = best.gpus_per_miner, best.gpus_per_miner == fleet.gpus_per_miner
         yield f"--gpu {best.card.name}" + ("" if same else f" --gpus-per-miner {gpus}")
+    if spec.is_replayed and validator_gpu_bytes(spec, size) > (LARGEST_CARD.gib or 0) * 2**30:
+        trusting = spec.incentives.model_copy(update={"audits": 0})
+        if _assumed(spec.model_copy(update={"incentives": trusting}), size, fleet):
+            yield "--set incentives.audits=0, which replays nobody, among members whom you trust"
     fixed = replace(fleet, card=fleet.card_for(size))
     too_large = bisect_left(
         range(1, _SCALES), True, key=lambda n: not _fits(spec, _scaled(size, n / _SCALES), fixed)

@@ -1,44 +1,31 @@
-"""What the benchmarks say of a run: how much of its GPUs' work reaches the model.
+"""How much of a run's GPU work reaches the model, by a curve through the quality benchmark's cases.
 
 Efficiency is the tokens that tuned data-parallel training needs to reach the swarm's loss, over the
-tokens that the swarm took. All come from small models, in whole rounds as a run plays them;
-docs/performance.md has the method.
+tokens that the swarm took. The cases are of the linear rule on a model of 146k parameters;
+docs/performance.md has them. The number of outer steps decides most.
 """
 
 import math
-from dataclasses import dataclass
+
+from protocol.update.config import UpdateConfig
+
+BENCHMARK_STEPS = 1500
+"""Those that data-parallel training takes there."""
+BEST = 0.9
+"""No case did better."""
 
 
-@dataclass(frozen=True)
-class Case:
-    codec: str
-    miners: int
-    rounds: int
-    efficiency: float
-
-    def scaled_to(self, miners: int, rounds: int) -> float:
-        """By the trends among all cases."""
-        scaled = self.efficiency * math.sqrt(rounds / self.rounds * self.miners / miners)
-        alike = (each for each in (*MEASURED, self) if each.codec == self.codec)
-        return min(scaled, max(each.efficiency for each in alike))
-
-
-MEASURED = (
-    Case("dense", 8, 200, 0.68),
-    Case("dense", 32, 100, 0.26),
-    Case("dense", 64, 50, 0.10),
-    Case("dense", 8, 8, 0.10),
-    Case("sparse", 8, 200, 0.44),
-    Case("sparse", 32, 100, 0.18),
-    Case("sparse", 64, 50, 0.04),
-    Case("sparse", 8, 8, 0.0),
-)
-FINE_TUNING = Case("dense", 2, 4, 0.77)
-
-
-def nearest_case(codec: str, miners: int, rounds: int, *, fine_tuning: bool) -> Case:
-    def distance(case: Case) -> float:
-        return math.hypot(math.log(miners / case.miners), math.log(rounds / case.rounds))
-
-    cases = (*MEASURED, FINE_TUNING) if fine_tuning else MEASURED
-    return min((case for case in cases if case.codec == codec), key=distance)
+def efficiency(
+    update: UpdateConfig, miners: int, outer_steps: float, steps: float, delay: float
+) -> float:
+    """`steps` are those that data-parallel training would take on the run's budget: a larger run
+    counts as the benchmark would with as many of them in one outer step. `delay` is how late a
+    result comes, as a share of an outer step."""
+    # The odds, e / (1 - e), give 58% at 188 outer steps and 90% at 750, for 8 peers as for 32.
+    odds: float = 1.38 * (outer_steps * BENCHMARK_STEPS / steps / 188) ** 1.35
+    # Those had a delay of a quarter. With a half, 64 peers reached 67% at 375.
+    odds *= min(0.25 / delay, 1) ** 0.75
+    # One bit each way took 8 peers from 55% to 46%, and 32 from 61% to 50%.
+    odds *= 0.82 ** [update.bits, update.result_bits].count(1)
+    odds *= min(math.sqrt(64 / miners), 1)  # A guess: no larger roster was measured.
+    return min(odds / (1 + odds), BEST)

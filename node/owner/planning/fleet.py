@@ -24,8 +24,6 @@ RECOMPUTING = 4 / 3
 """Activation checkpointing repeats the forward pass."""
 LAYER_SECONDS = 0.002
 """However small the batch, a step must launch each layer's kernels."""
-GOODPUT = 0.9
-"""The share of a link's rate that is left for payload."""
 MAX_LINK = 1_000_000
 
 
@@ -42,6 +40,10 @@ class Fleet:
     """One miner's, as `node bench` measured it."""
     host_gib: float | None = None
     """The memory of a miner's machine."""
+    traffic: float | None = None
+    """The most GB that a miner should send in a day."""
+    seats: int | None = None
+    """If there is to be room for more miners than are planned for."""
 
     def __post_init__(self) -> None:
         check_range("--miners", self.miners, 1, MAX_SEATS)
@@ -50,6 +52,8 @@ class Fleet:
         check_range("--gpus-per-miner", self.gpus_per_miner, 1, 64)
         if self.host_gib is not None:
             check_range("--host-memory", self.host_gib, 1, 2**20)
+        if self.traffic is not None:
+            check_range("--traffic", self.traffic, 0.001, 1e6)
 
     @property
     def has_known_speed(self) -> bool:
@@ -91,10 +95,6 @@ class Fleet:
             flops *= RECOMPUTING
         rate = self.gpus_per_miner * card.teraflops * 1e12 * UTILISATION / flops
         return min(rate, spec.inner.page_tokens / (size.layers * LAYER_SECONDS))
-
-
-def transfer_seconds(size: float, link: float) -> float:
-    return 8 * size / (link * 1e6 * GOODPUT)
 
 
 def _active_parameters(size: ModelSize) -> int:

@@ -1,10 +1,13 @@
 """What a planned run takes, by arithmetic. The fields are the keys of `node plan --json`."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
-from node.owner.planning.planner import Plan
-from node.owner.recipes.needs import BLOCK_SECONDS, disk_bytes, validator_gpu_bytes
+from node.owner.planning.hardware import CPU
+from node.owner.planning.plan import Plan
+from node.owner.recipes.footprint import disk_bytes, host_bytes, miner_disk_bytes
+from node.owner.recipes.needs import validator_gpu_bytes
 from node.system.settings import RoleName
 from protocol.spec.hub_plan import DAY_BLOCKS, hub_plan
 
@@ -30,15 +33,22 @@ class Forecast:
     tokens_per_second: float
     """One miner's."""
     codec: str
+    """`dense`, the only one."""
+    bits: int
+    result_bits: int
     blocks_per_round: int
     rounds: int | None
     steps_per_round: int
+    outer_steps: int | None
+    """Of the whole run."""
+    seconds_per_outer_step: float
+    """While miners train."""
+    catch_up_seconds: float
+    """A newcomer's, on a miner's link."""
     global_batch_tokens: int
     tokens: int | None
     days: float | None
     epochs: float | None
-    overlap: float
-    """The share of a round that has passed when the last round's result is applied."""
     efficiency: float
     gpu_hours: float | None
     """Of the miners and one coordinator."""
@@ -63,11 +73,12 @@ class Forecast:
     @classmethod
     def of(cls, plan: Plan, corpus: Corpus | None = None, price: float | None = None) -> Self:
         spec, size, fleet = plan.spec, plan.request.size, plan.request.fleet
-        needs, hub = plan.needs, hub_plan(spec, size.parameters)
-        seats, blocks = spec.roster.seats, spec.blocks_per_round
+        hub, blocks = hub_plan(spec, size.parameters), spec.blocks_per_round
+        traffic, outer_steps = plan.traffic, plan.outer_steps_per_round
+        gpus = 0 if fleet.card_for(size) == CPU else fleet.gpus_per_miner
+        miner, validator = RoleName.MINER, RoleName.VALIDATOR
         days = spec.rounds * blocks / DAY_BLOCKS if spec.rounds else None
         gpu_hours = days and 24 * days * (plan.miners * fleet.gpus_per_miner + 1)
-        audited = min(spec.incentives.audits, seats) * needs.contribution_bytes
         checkpointing = not fleet.holds(spec, size, checkpointing=False)
         return cls(
             parameters=size.total,
@@ -76,28 +87,34 @@ class Forecast:
             gpu=card.name if (card := fleet.card_for(size)) else None,
             tokens_per_second=plan.tokens_per_second,
             codec="dense",
+            bits=spec.update.bits,
+            result_bits=spec.update.result_bits,
             blocks_per_round=blocks,
             rounds=spec.rounds,
             steps_per_round=plan.steps_per_round,
+            outer_steps=math.ceil(spec.rounds * outer_steps) if spec.rounds else None,
+            seconds_per_outer_step=plan.outer_seconds,
+            catch_up_seconds=plan.catch_up_seconds,
             global_batch_tokens=plan.miners * spec.inner.page_tokens,
             tokens=plan.tokens or None,
             days=days,
             epochs=plan.tokens / corpus.tokens if corpus and plan.tokens else None,
-            overlap=plan.phases.until_applied / (blocks * BLOCK_SECONDS),
             efficiency=plan.efficiency,
             gpu_hours=gpu_hours,
             cost=gpu_hours * price if gpu_hours and price is not None else None,
-            miner_down_bytes=needs.download_bytes,
-            miner_up_bytes=needs.upload_bytes,
+            miner_down_bytes=round(outer_steps * traffic.down),
+            miner_up_bytes=round(outer_steps * traffic.up),
             miner_gpu_bytes=fleet.gpu_bytes(spec, size, checkpointing=checkpointing),
-            miner_host_bytes=fleet.host_bytes(spec, size),
-            miner_disk_bytes=disk_bytes(spec, size, RoleName.MINER),
-            coordinator_down_bytes=needs.coordinator_download_bytes,
+            miner_host_bytes=host_bytes(spec, size, miner, gpus=gpus, outer_steps=outer_steps),
+            miner_disk_bytes=miner_disk_bytes(spec, size, outer_steps),
+            coordinator_down_bytes=round(outer_steps * traffic.validator_down),
             coordinator_up_bytes=hub.bytes_per_day * blocks // DAY_BLOCKS,
-            validator_down_bytes=spec.update.result_bytes(size.parameters) + audited,
+            validator_down_bytes=round(outer_steps * traffic.validator_down),
             validator_gpu_bytes=validator_gpu_bytes(spec, size),
-            validator_host_bytes=needs.host_bytes,
-            validator_disk_bytes=disk_bytes(spec, size, RoleName.VALIDATOR),
+            validator_host_bytes=host_bytes(
+                spec, size, validator, gpus=min(gpus, 1), outer_steps=outer_steps
+            ),
+            validator_disk_bytes=disk_bytes(spec, size, validator, outer_steps),
             hub_bytes_per_day=hub.bytes_per_day,
             hub_bytes_stored=hub.bytes_stored + size.base_bytes + (corpus.size if corpus else 0),
             corpus_bytes=corpus.size if corpus else None,

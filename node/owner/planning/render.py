@@ -21,7 +21,7 @@ _HINTS = {
 _NO_DATA = "# data:\n#   path: ./data  # Text or prepared shards; without it, Python's own source."
 _REMARKS = {
     "blocks_per_round": "A block is 12 s on the real chain.",
-    "rounds": "The last round.",
+    "rounds": "How many are sealed. Skipped ones do not count.",
     "max_steps_per_round": "A miner then rests, so that the run keeps to its budget.",
     "sharding": "The model is meant for several GPUs: a miner that leaves some unused is warned.",
     "start_from": "Round 0 has these weights.",
@@ -31,9 +31,11 @@ _REMARKS = {
     "inner": "Each miner's own steps.",
     "inner.batch_size": "Sequences in one step, over as many passes as it takes.",
     "schedule": "The share of the learning rate in each round.",
-    "update": "How progress is compressed and merged.",
+    "inner.optimizer": "Only kron can be replayed, so a public subnet takes no other.",
+    "update": "How progress is rounded and merged.",
+    "update.steps_per_sync": "The fewest inner steps between two syncs. More saves traffic.",
     "deadlines": "In blocks.",
-    "roster.seats": "The deadlines hold for this many miners.",
+    "roster.seats": "The most miners at a time.",
     "publish": "The most that the run puts on the Hub.",
     "model": "A transformers config.",
 }

@@ -2,7 +2,8 @@
 
 from node.owner.planning.fleet import UTILISATION
 from node.owner.planning.forecast import Forecast
-from node.owner.planning.planner import Plan
+from node.owner.planning.pace import GOODPUT, ROUND_TRIP
+from node.owner.planning.plan import Plan
 from node.owner.planning.wording import count, duration, memory, size
 from node.owner.recipes.needs import BLOCK_SECONDS
 
@@ -14,15 +15,18 @@ def outline(plan: Plan, forecast: Forecast) -> dict[str, str]:
     cards = card if fleet.gpus_per_miner == 1 else f"{fleet.gpus_per_miner} x {card}"
     run = "no end"
     if forecast.days and forecast.tokens:
-        run = f"{forecast.rounds:,} rounds, {count(forecast.tokens)} tokens, "
-        run += f"{forecast.days:,.2f} days"
+        run = f"{forecast.rounds:,} rounds, {forecast.outer_steps:,} outer steps, "
+        run += f"{count(forecast.tokens)} tokens, {forecast.days:,.2f} days"
         run += f" ({duration(forecast.days * 86400)})" if forecast.days < 2 else ""
     return {
         "Miners": f"{forecast.miners} on {cards} at {fleet.link:g} Mbit/s, "
         f"{forecast.tokens_per_second:,.0f} tokens a second each",
         "Run": run,
         "Round": f"{blocks} blocks ({duration(blocks * BLOCK_SECONDS)}), "
-        f"{forecast.steps_per_round:,} inner steps, the {forecast.codec} codec",
+        f"{forecast.steps_per_round:,} inner steps",
+        "Outer step": f"every {duration(forecast.seconds_per_outer_step)}, in "
+        f"{plan.spec.update.fragments} fragments, at {forecast.bits} bit(s) up and "
+        f"{forecast.result_bits} down",
     }
 
 
@@ -31,19 +35,14 @@ def details(plan: Plan, forecast: Forecast) -> dict[str, str]:
 
 
 def _choices(plan: Plan, forecast: Forecast) -> dict[str, str]:
-    inner, schedule, phases = plan.spec.inner, plan.spec.schedule, plan.phases
-    work = {"announce": phases.announce, "collect": phases.collect, "reduce": phases.reduce}
-    deadlines = (
-        f"{phase} takes {seconds:,.0f} s of {getattr(plan.spec.deadlines, phase) * BLOCK_SECONDS:,}"
-        for phase, seconds in work.items()
-    )
+    inner, schedule = plan.spec.inner, plan.spec.schedule
     decay = "no decay"
     if schedule.decay != "constant":
-        decay = f"{schedule.decay_rounds:,} of {schedule.decay} decay to {schedule.final_share:.0%}"
+        share = f"{100 * schedule.final_share:g}%"
+        decay = f"{schedule.decay_rounds:,} of {schedule.decay} decay to {share}"
     epochs = "unknown; name prepared --data, or --data-tokens"
     return {
-        "Deadlines": f"{', '.join(deadlines)}; the result is applied {forecast.overlap:.0%} "
-        "into the next round",
+        "A newcomer": f"catches up in {duration(forecast.catch_up_seconds)}",
         "Batch": f"{inner.batch_size:,} x {inner.sequence_length:,} tokens a miner, "
         f"{count(forecast.global_batch_tokens)} in all",
         "Rate": f"{inner.optimizer} at {inner.learning_rate:g}, weight decay "
@@ -68,8 +67,7 @@ def _resources(plan: Plan, forecast: Forecast) -> dict[str, str]:
         "A validator": f"{size(f.validator_down_bytes)} down a round; GPU "
         f"{memory(f.validator_gpu_bytes)}, host {memory(f.validator_host_bytes)}, disk "
         f"{size(f.validator_disk_bytes)}",
-        "A coordinator": f"a validator, but {size(f.coordinator_down_bytes)} down at "
-        f"{fleet.validator_link:g} Mbit/s, and {size(f.coordinator_up_bytes)} up to the Hub",
+        "A coordinator": f"a validator, and {size(f.coordinator_up_bytes)} up to the Hub",
         "The Hub": f"up to {size(f.hub_bytes_per_day)} a day, and {size(f.hub_bytes_stored)} "
         f"stored {corpus}",
         "Cost": cost,
@@ -82,13 +80,15 @@ def _basis(plan: Plan) -> dict[str, str]:
 
 def basis(plan: Plan) -> dict[str, str]:
     """Which figures are measured, and which are not."""
-    fleet, case = plan.request.fleet, plan.nearest_case
+    fleet = plan.request.fleet
     measured = (
-        "efficiency, on small models only, and scaled from the nearest case: "
-        f"{case.efficiency:.0%} with {case.miners} peers over {case.rounds} rounds; the codecs' "
-        "times, on a CPU"
+        "efficiency, as a curve through runs of small models with up to 64 peers; the time of a "
+        "sync's arithmetic, on a CPU"
     )
-    assumed = "every seat is taken and no round is skipped"
+    assumed = (
+        f"every seat is taken and no round is skipped; {GOODPUT:.0%} of a link is payload, and a "
+        f"round trip takes {1000 * ROUND_TRIP:.0f} ms"
+    )
     if fleet.tokens_per_second:
         measured = f"a miner's speed, by you; {measured}"
     else:

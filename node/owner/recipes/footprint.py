@@ -1,50 +1,63 @@
-"""The most host memory and disk that a node takes, by arithmetic. Token shards come on top."""
+"""The most host memory and disk that a node takes, by arithmetic. Token shards come on top.
 
+Both grow with the pace of the syncs, which links and cards decide. Where only the spec is known,
+the pace is taken from its deadlines.
+"""
+
+from node.system.settings import RoleName
 from protocol.spec import RunSpec
 from protocol.training.memory import RUNTIME_BYTES, ModelSize, cpu_bytes
 
 _FLOAT = 4
-_REDUCER_SHARES = 8
-"""A reducer fetches this many contributions' worth, if it has the largest share that bandwidth
-can give it, and half of the roster has no inbound port."""
+_OUTER_STEPS_IN_COLLECT = 6
+"""A planned `deadlines.collect` holds at least three, and seldom more than this."""
 _RECORDS_BYTES = 2**25
 """Seals, manifests, journal and reports."""
 
 
-def host_bytes(spec: RunSpec, size: ModelSize, *, gpus: int = 1) -> int:
-    """A miner's memory. With no `gpus` it trains on the CPU."""
+def usual_outer_steps(spec: RunSpec) -> float:
+    """In a round."""
+    return _OUTER_STEPS_IN_COLLECT * spec.blocks_per_round / spec.deadlines.collect
+
+
+def host_bytes(
+    spec: RunSpec,
+    size: ModelSize,
+    role: RoleName = RoleName.MINER,
+    *,
+    gpus: int = 1,
+    outer_steps: float | None = None,
+) -> int:
+    """With no `gpus` it trains on the CPU. A validator replays as a miner with a second state."""
     update, count = spec.update, size.parameters
-    model, moments = _FLOAT * count, _FLOAT * size.moments(spec.inner.optimizer)
-    # `ref`, the buffer, a copy of the local weights, and one of the optimizer's state in bfloat16.
-    always = 3 * model + moments // 2 + RUNTIME_BYTES
-    # One at a time: the optimizer's state in float32, a checkpoint being read, or a contribution.
-    passing = max(moments, model + update.state_bytes(count), 2 * update.contribution_bytes(count))
+    model, state = _FLOAT * count, update.state_bytes(count)
+    # The two open syncs' decoded results. Ended ones keep their bytes for `collect`.
+    kept = (outer_steps or usual_outer_steps(spec)) * spec.deadlines.collect / spec.blocks_per_round
+    syncs = min(2 / update.fragments, 1) * model
+    syncs += max(kept, 3) * (2 * update.contribution_bytes(count) + update.result_bytes(count))
+    # The reference, the cuts and shifts, and two copies while the factors are measured.
+    own = 4 * model + (state if role is RoleName.VALIDATOR and spec.is_replayed else 0)
     # CUDA's libraries take about as much of each rank's host memory as Python does.
     training = (2 * gpus - 1) * RUNTIME_BYTES if gpus else cpu_bytes(size, spec.inner)
-    return always + passing + training
+    return state + int(syncs) + own + training + RUNTIME_BYTES
 
 
-def miner_disk_bytes(spec: RunSpec, size: ModelSize) -> int:
-    """At its fullest, a miner that was away holds its old state, a checkpoint from the Hub, the
-    new state, and the results since that checkpoint. While it keeps up it needs far less."""
-    update, count, seats = spec.update, size.parameters, spec.roster.seats
-    model, moments = _FLOAT * count, _FLOAT * size.moments(spec.inner.optimizer)
-    state, result = update.state_bytes(count), update.result_bytes(count)
-    own = 2 * model + moments // 2
-    results = max(state // 4, result) + result
-    contributions = (2 + min(seats, _REDUCER_SHARES)) * update.contribution_bytes(count)
-    missed = min(spec.publish.keep_rounds * result, state)
-    # Or it saves while a round is applied, and the file that it replaces lies there twice.
-    passing = max(state, model) + missed
-    return 2 * state + own + results + contributions + passing + size.base_bytes + _RECORDS_BYTES
+def disk_bytes(
+    spec: RunSpec, size: ModelSize, role: RoleName, outer_steps: float | None = None
+) -> int:
+    """At its fullest, a miner that was away holds its old state, a checkpoint from the Hub and the
+    new state. A validator holds a fourth for an upload, and two more to replay from.
+
+    The results of two sealed rounds stay, or as many as a share of the state allows, beside those
+    of the round that is being sealed and of the next.
+    """
+    count, is_miner = size.parameters, role is RoleName.MINER
+    state = spec.update.state_bytes(count)
+    a_round = int((outer_steps or usual_outer_steps(spec)) * spec.update.result_bytes(count))
+    results = max(2 * a_round, state // 4 if is_miner else state) + 2 * a_round
+    states = 3 if is_miner else 6 if spec.is_replayed else 4
+    return states * state + results + size.base_bytes + _RECORDS_BYTES
 
 
-def validator_disk_bytes(spec: RunSpec, size: ModelSize) -> int:
-    """Three states, one of them held for an upload, and the checkpoint that is made of it. It
-    holds the contributions of the round and of the last, and packs one round's for the Hub."""
-    update, count, seats = spec.update, size.parameters, spec.roster.seats
-    results = (spec.publish.keep_rounds + 3) * update.result_bytes(count)
-    contributions = 3 * seats * update.contribution_bytes(count)
-    return (
-        4 * update.state_bytes(count) + results + contributions + size.base_bytes + _RECORDS_BYTES
-    )
+def miner_disk_bytes(spec: RunSpec, size: ModelSize, outer_steps: float | None = None) -> int:
+    return disk_bytes(spec, size, RoleName.MINER, outer_steps)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from rich.filesize import decimal
 
 from node.owner.recipes import footprint
-from node.system.settings import RoleName
+from node.owner.recipes.traffic import Traffic, closing_outer_steps
 from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
-from protocol.training.memory import ModelSize, estimate
+from protocol.training.memory import RUNTIME_BYTES, ModelSize, estimate, pass_bytes
 
 BLOCK_SECONDS = 12
 SHARDED_GPUS = 8
@@ -18,7 +18,9 @@ CPU_PARAMETERS = 100_000_000
 
 @dataclass(frozen=True)
 class Needs:
-    """Memory is for one sequence a pass. Traffic is for one round with every seat taken."""
+    """Memory is for one sequence a pass. Traffic is for one outer step with every seat taken,
+    and a link is the slowest on which the outer step that closes a round is in time.
+    """
 
     gpu_bytes: int
     gpu_bytes_checkpointing: int
@@ -36,27 +38,27 @@ class Needs:
     coordinator_link_bits_per_second: int
 
     @classmethod
-    def of(cls, spec: RunSpec, size: ModelSize) -> "Needs":
-        local, update, seats = LocalConfig(), spec.update, spec.roster.seats
+    def of(cls, spec: RunSpec, size: ModelSize, outer_steps: float | None = None) -> "Needs":
+        """`outer_steps` are those of a round, if the fleet is known."""
+        local, update = LocalConfig(), spec.update
         plain = estimate(size, spec.inner, local)
         thrifty = estimate(size, spec.inner, replace(local, activation_checkpointing=True))
-        contribution = update.contribution_bytes(size.parameters)
-        # A reducer pulls its share of every contribution, which adds up to one; then the result.
-        all_reduce = contribution + update.result_bytes(size.parameters)
-        collect, reduce = spec.deadlines.collect, spec.deadlines.reduce
+        validators = len(spec.coordinators) or 1
+        traffic = Traffic.of(update, size.parameters, spec.roster.seats, validators)
+        seconds = spec.deadlines.collect * BLOCK_SECONDS / closing_outer_steps(update)
         return cls(
             gpu_bytes=plain.device,
             gpu_bytes_checkpointing=thrifty.device,
             gpu_bytes_sharded=estimate(size, spec.inner, local, gpus=SHARDED_GPUS).device,
-            host_bytes=footprint.host_bytes(spec, size),
-            host_bytes_cpu=footprint.host_bytes(spec, size, gpus=0),
-            disk_bytes=footprint.miner_disk_bytes(spec, size),
-            contribution_bytes=contribution,
-            download_bytes=all_reduce,
-            upload_bytes=contribution + all_reduce,
-            link_bits_per_second=max(_rate(contribution, collect), _rate(all_reduce, reduce)),
-            coordinator_download_bytes=seats * contribution,
-            coordinator_link_bits_per_second=_rate(seats * contribution, collect),
+            host_bytes=footprint.host_bytes(spec, size, outer_steps=outer_steps),
+            host_bytes_cpu=footprint.host_bytes(spec, size, gpus=0, outer_steps=outer_steps),
+            disk_bytes=footprint.miner_disk_bytes(spec, size, outer_steps),
+            contribution_bytes=update.contribution_bytes(size.parameters),
+            download_bytes=traffic.down,
+            upload_bytes=traffic.up,
+            link_bits_per_second=int(8 * traffic.up / seconds),
+            coordinator_download_bytes=traffic.validator_down,
+            coordinator_link_bits_per_second=int(8 * traffic.validator_down / seconds),
         )
 
     def describe(self) -> dict[str, str]:
@@ -67,12 +69,11 @@ class Needs:
             "Host memory": f"{_memory(self.host_bytes)}; "
             f"{_memory(self.host_bytes_cpu)} with no GPU",
             "Disk": f"{_memory(self.disk_bytes)} at most, and the token shards",
-            "Contribution": decimal(self.contribution_bytes),
-            "A miner's round": f"{decimal(self.download_bytes)} down, "
-            f"{decimal(self.upload_bytes)} up; "
-            f"needs {_link(self.link_bits_per_second)} each way",
-            "A coordinator's": f"{decimal(self.coordinator_download_bytes)} down from a full "
-            f"roster; needs {_link(self.coordinator_link_bits_per_second)}",
+            "An outer step": f"a miner moves {decimal(self.download_bytes)} down and "
+            f"{decimal(self.upload_bytes)} up, and a validator "
+            f"{decimal(self.coordinator_download_bytes)} down",
+            "Slowest link": f"{_link(self.link_bits_per_second)} each way for a miner, and "
+            f"{_link(self.coordinator_link_bits_per_second)} for a validator",
         }
 
 
@@ -88,18 +89,11 @@ def describe_trainable(spec: RunSpec, size: ModelSize) -> dict[str, str]:
 
 
 def validator_gpu_bytes(spec: RunSpec, size: ModelSize) -> int:
-    """It replays miners, and so needs what they do."""
-    return estimate(size, spec.inner, LocalConfig(activation_checkpointing=True)).device
-
-
-def disk_bytes(spec: RunSpec, size: ModelSize, role: RoleName) -> int:
-    """Without the data."""
-    is_miner = role is RoleName.MINER
-    return (footprint.miner_disk_bytes if is_miner else footprint.validator_disk_bytes)(spec, size)
-
-
-def _rate(size: int, blocks: int) -> int:
-    return 8 * size // (blocks * BLOCK_SECONDS)
+    """To replay miners it needs what they do, on one GPU. Otherwise it only measures the loss."""
+    if spec.is_replayed:
+        return estimate(size, spec.inner, LocalConfig(activation_checkpointing=True)).device
+    one_row = pass_bytes(size, spec.inner.sequence_length, checkpointing=True)
+    return 4 * size.parameters + size.base_bytes + one_row + RUNTIME_BYTES
 
 
 def _memory(size: int) -> str:

@@ -1,8 +1,14 @@
 """What a preset or another trainer's config says of a run, before it becomes a run spec."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+_OF_AN_OPTIMIZER = ("optimizer", "learning_rate", "betas", "epsilon")
+_THEIR_KEYS = re.compile(
+    r"optimizer\.(method|optimizer_type|beta[12s]|eps|correct_bias)|.*[._]learning_rate"
+)
 
 
 @dataclass(frozen=True)
@@ -57,3 +63,21 @@ class Recipe:
     """The classes that a repo brings its own code for."""
     quantisation: str | None = None
     """The format that its weights were published in, if they are not plain."""
+
+    def choose_optimizer(self, optimizer: object) -> None:
+        """Under another optimizer than the source's, its rate and betas mean nothing."""
+        inner = self.spec.get("inner", {})
+        if (theirs := inner.get("optimizer", optimizer)) == optimizer:
+            return
+        self.spec["inner"] = {
+            key: value for key, value in inner.items() if key not in _OF_AN_OPTIMIZER
+        }
+        dropped = list(filter(_THEIR_KEYS.fullmatch, self.carried))
+        self.carried = {key: value for key, value in self.carried.items() if key not in dropped}
+        self.ignored += dropped
+        if optimizer == "kron":
+            self.notes.append(
+                f"The source trains with {theirs}, which validators cannot replay, so the run has "
+                "the linear rule (kron) at a rate of its own. For a private run, "
+                f"--set inner.optimizer={theirs} keeps the source's optimizer and rate."
+            )

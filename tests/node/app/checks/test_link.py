@@ -47,13 +47,13 @@ def test_a_link_is_never_overrated_and_the_hubs_delay_fails_no_good_one(tmp_path
     link = measure(tmp_path, down, up)
     assert link.down <= down
     assert link.up <= up
-    finding = check_link(link, need_down=NEED, need_up=NEED)
+    finding = check_link(link, NEED)
     assert finding.level is level
-    assert "a round needs 20.0 Mbit/s down and 20.0 Mbit/s up" in finding.text
+    assert "a round needs 20.0 Mbit/s each way" in finding.text
 
 
 def test_without_a_repo_the_uplink_is_said_to_be_unmeasured(tmp_path):
-    finding = check_link(measure(tmp_path, 1e9, 1, None), need_down=NEED, need_up=NEED)
+    finding = check_link(measure(tmp_path, 1e9, 1, None), NEED)
     assert "up not measured" in finding.text
 
 

@@ -9,6 +9,7 @@ from node.app.checks.reach import check_clock
 from node.owner.recipes.demo import demo_spec
 from node.system.settings import NodeSettings, RoleName
 from node.tools.bench import measure
+from protocol.spec.run_spec import RosterSpec
 from protocol.training.config import InnerConfig
 from protocol.training.memory import ModelSize
 from validator.judging.dial_back import Sighting
@@ -47,6 +48,20 @@ def test_each_shortage_fails_with_its_cure(changes, check, cure):
 def test_a_hard_limit_of_1024_files_draws_a_warning():
     (finding,) = complaints(replace(AMPLE, open_files=1024))
     assert (finding.check, finding.level) == ("files", Level.WARN)
+
+
+def test_the_largest_roster_needs_more_files():
+    (finding,) = complaints(AMPLE, SPEC.model_copy(update={"roster": RosterSpec(seats=1024)}))
+    assert finding.check == "files"
+
+
+def test_a_validator_needs_a_miners_card_and_more_memory_and_disk_to_replay():
+    machine = replace(AMPLE, card_bytes=24 * GIB, memory_bytes=34 * GIB, disk_bytes=100 * GIB)
+    settings = replace(MINER, data_cache_gb=1)
+    assert not complaints(machine, settings=settings)
+    validator = replace(settings, role=RoleName.VALIDATOR)
+    assert [each.check for each in complaints(machine, settings=validator)] == ["memory", "disk"]
+    assert complaints(replace(AMPLE, card_bytes=12 * GIB), settings=validator)[0].check == "gpu"
 
 
 def test_sharding_makes_small_cards_enough():

@@ -15,7 +15,7 @@ FINNEY = SubnetRules(address("owner"), 12.0, 360, 3100, 100, 5000, commit_reveal
 
 
 def short_rounds(blocks):
-    return {"version": 2, "deadlines": fit_deadlines(blocks, 2).model_dump()}
+    return {"deadlines": fit_deadlines(blocks, 2).model_dump()}
 
 
 def test_rounds_of_five_minutes_fit_the_chains_default_rules():
@@ -40,7 +40,6 @@ def test_the_longest_anchors_never_use_up_the_quota_early_or_late_in_their_slots
 @pytest.mark.parametrize(
     ("blocks", "rules", "changes", "complaint"),
     [
-        (50, FINNEY, {}, "raise blocks_per_round to 52, or set `version: 2`"),
         (23, FINNEY, short_rounds(23), "commitment quota .* raise blocks_per_round to 24$"),
         (1394, FINNEY, {}, "may need 5002 blocks to earn"),
         (1034, replace(FINNEY, reveal_period=4), {}, "may need 5002 blocks .* reveal period"),
@@ -63,7 +62,7 @@ def test_a_spec_that_the_subnet_cannot_carry_is_refused(blocks, rules, changes, 
         ({"min_allowed_weights": 8}, {}, "fewer than 8 have earned"),
         ({"null_consensus": True}, {}, "only the UID with the most stake"),
         ({}, {"incentives": {"burn": 0.25}}, "25% of the miners' pay, and the chain then cuts"),
-        ({}, {"version": 2, "incentives": {"audits": 0}}, "every claim is paid in full"),
+        ({}, {"incentives": {"audits": 0}}, "every claim is paid in full"),
     ],
 )
 def test_what_would_cost_the_owner_or_the_miners_is_said_at_the_launch(rules, changes, warning):
@@ -75,21 +74,17 @@ def test_what_would_cost_the_owner_or_the_miners_is_said_at_the_launch(rules, ch
 
 
 def llama_1b(**fields):
-    return RunSpec(version=2, name="run", model={}, **fields), 1_100_000_000
+    return RunSpec(name="run", model={}, **fields), 1_100_000_000
 
 
-def test_more_seats_are_refused_beyond_what_a_coordinator_can_collect_in_time():
-    run = llama_1b(roster={"seats": 8})
-    check_seats(*run, seats=128, block_seconds=12)
-    with pytest.raises(OperatorError, match=r"need 968 Mbit/s .* choose 132 or fewer"):
-        check_seats(*run, seats=256, block_seconds=12)
-    with pytest.raises(OperatorError, match="choose 16 or fewer"):
-        check_seats(*run, seats=17, block_seconds=0.25)
+def test_with_no_budget_a_run_may_grow_to_the_most_seats():
+    check_seats(*llama_1b(roster={"seats": 8}), seats=1024)
 
 
 def test_more_seats_are_refused_beyond_the_hubs_budget():
-    run = llama_1b(publish={"gb_per_day": 48, "gb_stored": 190})
+    a_day = hub_plan(*llama_1b()).bytes_per_day + 10**6
+    run = llama_1b(publish={"gb_per_day": a_day / 1e9})
     assert with_seats(*run, seats=64) == hub_plan(*run)
-    check_seats(*run, seats=32, block_seconds=12)
-    with pytest.raises(OperatorError, match=r"over the run's budget.* choose 64 or fewer"):
-        check_seats(*run, seats=128, block_seconds=12)
+    check_seats(*run, seats=128)
+    with pytest.raises(OperatorError, match=r"over the run's budget.* choose \d{2,3} or fewer"):
+        check_seats(*run, seats=1024)

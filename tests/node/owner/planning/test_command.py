@@ -37,10 +37,12 @@ def in_scratch(tmp_path, monkeypatch):
 def test_the_json_describes_the_spec_that_is_written(tmp_path):
     flags = "--miners 64 --gpu h100 --link 20 --tokens 100e9 --json --out run.yaml"
     facts, spec = json.loads(plan(f"llama-1b {flags}")), load_spec(tmp_path / "run.yaml")
-    written = (spec.blocks_per_round, spec.rounds, spec.update.codec)
-    assert (facts["blocks_per_round"], facts["rounds"], facts["codec"]) == written
+    written = (spec.blocks_per_round, spec.rounds, spec.update.bits)
+    assert (facts["blocks_per_round"], facts["rounds"], facts["bits"]) == written
     steps = facts["rounds"] * facts["steps_per_round"]
     assert steps * 64 * spec.inner.page_tokens == pytest.approx(100e9, rel=0.05)
+    outer = facts["outer_steps"] * facts["seconds_per_outer_step"]
+    assert outer == pytest.approx(86400 * facts["days"], rel=0.1)
     assert facts["days"] == pytest.approx(spec.rounds * spec.blocks_per_round / 7200)
     assert facts["hub_bytes_stored"] > facts["hub_bytes_per_day"] > 4.4e9
     assert facts["miner_disk_bytes"] > 4 * 4.4e9
@@ -65,7 +67,8 @@ def test_without_out_it_only_reports(tmp_path):
         ("--gpu h10", "did you mean h100"),
         ("--gpu tpu", "--tokens-per-second"),
         ("--miners 0", "--miners is 0"),
-        ("--miners 257", "from 1 to 256"),
+        ("--miners 1025", "from 1 to 1,024"),
+        ("--traffic 0", "--traffic"),
         ("--link 0", "--link"),
         ("--link nan", "--link"),
         ("--validator-link -5", "--validator-link"),
@@ -110,12 +113,16 @@ def test_cards_are_read_as_providers_list_them(typed, name):
     assert find_card(typed).name == name
 
 
-def test_a_lora_plan_sends_the_adapters_and_fits_its_rows_to_the_chats(tmp_path):
+@pytest.fixture
+def base(tmp_path):
     (tmp_path / "base").mkdir()
     model = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512}
     model |= {"num_hidden_layers": 2, "num_attention_heads": 4, "torch_dtype": "bfloat16"}
     (tmp_path / "base/config.json").write_text(json.dumps(model))
     chatty.tokenizer().save_pretrained(tmp_path / "base")
+
+
+def test_a_lora_plan_sends_the_adapters_and_fits_its_rows_to_the_chats(base, tmp_path):
     chatty.prepare(tmp_path, chatty.write(tmp_path / "chats.jsonl", chatty.squares(9)))
     whole = json.loads(plan("./base --pretrained --gpu cpu --json"))
     lora = json.loads(
@@ -131,8 +138,20 @@ def test_a_lora_plan_sends_the_adapters_and_fits_its_rows_to_the_chats(tmp_path)
     assert "8 of 8 examples are too long" in plan("./base --data out --set inner.sequence_length=8")
     with pytest.raises(OperatorError, match="add --pretrained"):
         plan("./base --lora 4")
-    with pytest.raises(OperatorError, match="lora needs `version: 2`"):
-        plan("./base --pretrained --lora 4 --set version=1")
+
+
+def test_friends_who_name_only_their_chat_file_read_it_three_times(base, tmp_path):
+    chatty.write(tmp_path / "chats.jsonl", chatty.squares(400))
+    chatty.prepare(tmp_path, tmp_path / "chats.jsonl")
+    raw, prepared, five = (
+        json.loads(plan(f"./base --pretrained --lora 4 --json --data {rest}"))
+        for rest in ("chats.jsonl", "out", "out --miners 5")
+    )
+    assert [(e["miners"], e["spec"]["roster"]["seats"]) for e in (raw, five)] == [(2, 4), (5, 5)]
+    assert [e["epochs"] for e in (raw, prepared, five)] == pytest.approx([3] * 3, rel=0.1)
+    assert raw["spec"]["inner"] == prepared["spec"]["inner"]
+    init_command("./base", pretrained=True, lora=4, data=Path("chats.jsonl"))
+    assert load_spec(tmp_path / "run.yaml").max_steps_per_round == raw["steps_per_round"]
 
 
 def llama(width, layers):
@@ -156,7 +175,9 @@ def test_gpt_oss_is_read_as_published_and_gets_the_cards_that_it_needs(tmp_path)
     config = sample("gpt-oss-20b.config.json")
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert inspect("config.json").facts["parameters"] == 20_914_757_184
-    facts = json.loads(plan("config.json --json"))
+    with pytest.raises(OperatorError, match=r"a validator needs.*--set incentives.audits=0"):
+        plan("config.json")
+    facts = json.loads(plan("config.json --json --set incentives.audits=0"))
     assert facts["spec"]["sharding"] and facts["miner_gpu_bytes"] < 79 * 2**30
     spec = json.loads(plan(". --pretrained --lora 8 --json"))["spec"]
     assert spec["base"]["dtype"] == "bfloat16" and "quantization_config" not in spec["model"]

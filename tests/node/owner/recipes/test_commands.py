@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ def test_a_preset_gives_a_short_spec_that_says_what_memory_it_needs(preset, tmp_
     assert len(text.splitlines()) < 100
     spec = load_spec(tmp_path / "run.yaml")
     assert spec.network is None
-    assert spec.inner.weight_decay > 0
+    assert spec.inner.optimizer == "kron" and (spec.inner.weight_decay > 0 or preset == "demo")
     assert spec.schedule.share(spec.rounds) == pytest.approx(spec.schedule.final_share)
     assert spec.schedule.decay != "constant"
     assert ("node demo" in output) == (preset == "demo")
@@ -65,12 +66,32 @@ def test_a_preset_gives_a_short_spec_that_says_what_memory_it_needs(preset, tmp_
 def test_the_scaling_sample_keeps_its_training_settings(tmp_path):
     output = node("init", SAMPLES / "scaling-3b.config.yaml", "--steps-per-round", 50)
     spec = load_spec(tmp_path / "run.yaml")
-    assert (spec.inner.betas, spec.inner.weight_decay) == ((0.9, 0.95), 0.1)
+    assert (spec.inner.optimizer, spec.inner.weight_decay) == ("kron", 0.1)
     assert (spec.inner.batch_size, spec.inner.clip_norm, spec.sharding) == (1024, None, True)
     assert (spec.rounds, spec.schedule.warmup_rounds, spec.schedule.decay) == (1440, 10, "cosine")
     carried, ignored = output.split("Ignored")
     assert "zero=true" in carried
     assert "allreduce_bucket_size" in ignored
+    assert "beta1" in ignored and "beta1" not in carried
+
+
+@pytest.mark.parametrize(
+    ("source", "theirs", "ours"),
+    [
+        (SAMPLES / "scaling-3b.config.yaml", 4e-4, 4 / math.sqrt(72_000 * 3072)),
+        (SAMPLES / "jais-256m.params.yaml", 0.0016, 4 / math.sqrt(24_690 * 1088) * 1088 / 256),
+        ("jais-256m", 0.0016, 4 / math.sqrt(24_690 * 1088) * 1088 / 256),
+    ],
+)
+def test_a_trainers_adamw_becomes_the_linear_rule_unless_it_is_asked_for(source, theirs, ours):
+    output = node("init", source, "--steps-per-round", 50 if "scaling" in str(source) else 200)
+    assert "the linear rule (kron) at a rate of its own" in " ".join(output.split())
+    inner = load_spec(Path("run.yaml")).inner
+    assert (inner.optimizer, inner.learning_rate) == ("kron", pytest.approx(ours, rel=0.05))
+    output = node("init", source, "--set", "inner.optimizer=adamw", "--overwrite")
+    assert "refuses it on a public subnet" in " ".join(output.split())
+    inner = load_spec(Path("run.yaml")).inner
+    assert (inner.optimizer, inner.learning_rate, inner.betas) == ("adamw", theirs, (0.9, 0.95))
 
 
 @pytest.mark.parametrize("family", DOCUMENTS)
@@ -99,7 +120,7 @@ def test_flags_spare_the_editing(checkpoint, tmp_path):
     assert (spec.start_from, spec.data.path) == (str(checkpoint), str(tmp_path / "text"))
     assert spec.data.tokenizer == str(checkpoint)
     assert (spec.inner.sequence_length, spec.inner.batch_size, spec.rounds) == (32, 2, 3)
-    assert (spec.inner.optimizer, spec.inner.learning_rate) == ("adamw", 1e-4)
+    assert spec.inner.optimizer == "kron" and spec.inner.learning_rate < 1e-3
     assert (spec.blocks_per_round, spec.roster.seats, spec.model["rms_norm_eps"]) == (60, 9, 1e-3)
 
 
@@ -145,12 +166,12 @@ def test_a_status_that_does_not_exist_is_not_counted(tmp_path):
 
 
 def test_inspect_estimates_what_a_run_needs():
-    keys = ("deadlines.collect=50", "deadlines.reduce=50", "update.codec=dense")
+    keys = ("deadlines.collect=50", "update.bits=2", "update.result_bits=4", "roster.seats=64")
     node("init", "llama-1b", *(f"--set={key}" for key in keys))
     needs = json.loads(node("inspect", "run.yaml", "--json"))["needs"]
-    # Two bits a value out and four back, within the 50 blocks of the all-reduce.
+    # Two bits a value out and four back, and one and a half outer steps within 50 blocks.
     assert needs["contribution_bytes"] == pytest.approx(1.1e9 / 4, rel=0.05)
-    assert needs["link_bits_per_second"] == pytest.approx(1.1e9 * 6 / 600, rel=0.05)
+    assert needs["link_bits_per_second"] == pytest.approx(1.5 * 1.1e9 * 6 / 600, rel=0.05)
     assert needs["gpu_bytes"] > needs["gpu_bytes_checkpointing"] > 12 * 1.1e9
 
 
@@ -175,10 +196,3 @@ def test_a_log_is_read_without_torch():
     )
     command = [sys.executable, "-c", check, SAMPLES / "trainer_state.json"]
     assert subprocess.run(command, check=False).returncode == 0
-
-
-@pytest.mark.parametrize(("codec", "norm", "rows"), [("dense", 0.4, 32), ("sparse", 0.7, 64)])
-def test_a_codec_brings_the_settings_that_suit_it(codec, norm, rows, checkpoint, tmp_path):
-    node("init", checkpoint / "config.json", "--set", f"update.codec={codec}")
-    spec = load_spec(tmp_path / "run.yaml")
-    assert (spec.update.result_norm, spec.incentives.audit_rows) == (norm, rows)
