@@ -56,7 +56,7 @@ async def test_explain_answers_while_the_dashboard_serves_the_same_devnet(home):
         dashboard.terminate()
         assert dashboard.wait(timeout=60) == 0
     assert code == 0
-    assert "rounds 1-2  FAIL: it trained from state" in output
+    assert "round 2  FAIL: it trained from state" in output
 
 
 def test_verify_exits_with_3_at_the_first_difference(home):
