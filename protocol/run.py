@@ -49,13 +49,12 @@ class Round:
 
 
 class Run:
-    """A run spec, checked against round 0's seal. A run's id is the digest of its spec's bytes."""
+    """A run spec, checked against its first seal. A run's id is the digest of its spec's bytes."""
 
     def __init__(self, text: bytes, first_seal: bytes) -> None:
         self.text = text
         self.id = digest_of(text)
-        self.genesis: Signed[Seal] = open_signed(Seal, first_seal, self.id)
-        self.spec: RunSpec = parse_signed_spec(text)
+        self.genesis, self.spec = self._open(first_seal)
         self.amendments: Sequence[Amendment] = ()
         self._sealed = self.genesis.message.round, self.genesis.message.turn
         self._settled = self.genesis.message.round
@@ -77,6 +76,9 @@ class Run:
         self.netuid: int = spec.netuid
         self.repo: str = spec.repo
         self.start_block: int = spec.start_block
+
+    def _open(self, first_seal: bytes) -> tuple[Signed[Seal], RunSpec]:
+        return open_signed(Seal, first_seal, self.id), parse_signed_spec(self.text)
 
     def boundary(self, number: int) -> int:
         return self.start_block + number * self.spec.blocks_per_round
@@ -199,9 +201,11 @@ class Run:
 
     @property
     def origin(self) -> Anchor:
-        """The seal that all later ones descend from: round 0's, or the one rolled back to."""
+        """The seal that all later ones descend from: the first, or the one rolled back to."""
         rollbacks = (entry.rollback for entry in self.amendments[::-1] if entry.rollback)
-        return next(rollbacks, anchor_of(self.genesis))
+        first = anchor_of(self.genesis)
+        # An upgraded run keeps the rollbacks from before its first seal.
+        return max(first, next(rollbacks, first), key=lambda anchor: anchor.round)
 
     @property
     def era(self) -> int:

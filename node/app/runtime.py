@@ -23,6 +23,7 @@ from protocol.base.schema import RepoId, StrictModel
 from protocol.clients.wallet import Wallet
 from protocol.peer import HEAD, Clients, Peer, PeerSettings
 from protocol.run import Run
+from protocol.upgrade.home import move_state
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,8 @@ async def _open_peer(
     hub, hotkey = backend.hub(wallet), wallet.hotkey.ss58_address
     run = await find_run(home, hub, repo)
     folder = home.state(hotkey, run.id)
+    if earlier := run.spec.upgraded_from:
+        move_state(home.state(hotkey, earlier), folder)
     path = folder / "node.json"
     remembered = stored.load(_Remembered, path) or _Remembered()
     own_repo = settings.own_repo or await _default_repo(hub, run, hotkey, remembered.repo)

@@ -75,10 +75,12 @@ def backend_for(role: RoleName) -> OpenBackend:
 
 
 @asynccontextmanager
-async def open_observer(home: Home, target: Target) -> AsyncIterator[Observer]:
+async def open_observer(
+    home: Home, target: Target, *, any_version: bool = True
+) -> AsyncIterator[Observer]:
     async with open_backend(home, target, IfAbsent.SHOW) as backend:
         hub = backend.hub(None)
-        run = await find_run(home, hub, await backend.repo())
+        run = await find_run(home, hub, await backend.repo(), to_read=any_version)
         async with backend.chain(run.network, run.netuid, None) as chain:
             yield await observe(run, hub, chain)
 
@@ -107,10 +109,11 @@ async def launch(home: Home, spec: RunSpec, target: Target, choice: WalletChoice
     from node.devnet.owner import fit_to_devnet, launch_on_devnet, offer_run
     from node.owner.launching.commands import launch_in_public
     from node.owner.launching.corpus import prepare_data
-    from node.owner.launching.launch import revise
+    from node.owner.launching.launch import check_replayable, revise
 
     given = {name: value for name, value in vars(target).items() if value is not None}
     spec = revise(spec, **given)
+    check_replayable(spec)
     with tempfile.TemporaryDirectory(dir=home.root) as folder:
         scratch = Path(folder)
         if (spec.network, spec.netuid, spec.repo) != (None, None, None):

@@ -71,6 +71,7 @@ def devnet_command(
 async def _host(
     folder: Path, run: Path | None, address: tuple[str, int], block_seconds: float | None
 ) -> None:
+    from node.devnet.access import check_run_is_current
     from node.devnet.client import DevnetBackend
     from node.devnet.server import hosting
     from node.owner.spec_file import load_spec
@@ -81,6 +82,7 @@ async def _host(
             from node.devnet.owner import ensure_run
 
             await ensure_run(home, devnet, spec)
+        check_run_is_current(home)
         devnet.start_clock()
         devnet.advertise()
         log.info("the devnet is at %s, with the run %s", devnet.url, devnet.info.global_repo)

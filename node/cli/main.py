@@ -44,6 +44,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": owners.inspect_command,
     "launch": owners.launch_command,
     "amend": owners.amend_command,
+    "upgrade": owners.upgrade_command,
     "pages": observers.pages_command,
     "download": observers.download_command,
     "eval": observers.eval_command,

@@ -124,7 +124,8 @@ def verify_command(
     from node.cli.backends import open_observer
 
     async def check(home: Home) -> "Verification":
-        async with open_observer(home, Target(repo, network, netuid, devnet, join)) as observer:
+        target = Target(repo, network, netuid, devnet, join)
+        async with open_observer(home, target, any_version=False) as observer:
             from node.tools.verify.checks import verify  # it needs torch, which a refusal does not
 
             show = (lambda _: None) if as_json else _show_check

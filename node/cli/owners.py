@@ -1,4 +1,4 @@
-"""The commands of a run's owner: `inspect`, `launch` and `amend`."""
+"""The commands of a run's owner: `inspect`, `launch`, `amend` and `upgrade`."""
 
 import json
 from pathlib import Path
@@ -138,3 +138,20 @@ def amend_command(
 
     target, choice = Target(repo, network), WalletChoice(wallet, wallet_hotkey, wallet_path)
     print(run_until_stopped(amend(Home.open(home), changes, from_round, target, choice)))
+
+
+def upgrade_command(
+    repo: options.RepoOption = None,
+    network: options.NetworkOption = None,
+    wallet: options.WalletOption = None,
+    wallet_hotkey: options.HotkeyOption = None,
+    wallet_path: options.WalletPathOption = DEFAULT_WALLET_PATH,
+    home: options.HomeOption = DEFAULT_HOME,
+) -> None:
+    """As a run's owner, move a run that an earlier release began to this one."""
+    set_up_logging()
+
+    from node.cli.upgrading import upgrade
+
+    target, choice = Target(repo, network), WalletChoice(wallet, wallet_hotkey, wallet_path)
+    print(run_until_stopped(upgrade(Home.open(home), target, choice)))

@@ -12,9 +12,12 @@ from pydantic import ValidationError
 from node.devnet.chain.substrate import register
 from node.devnet.client import DevnetBackend, OwnerBackend, ask
 from node.devnet.server import DevnetInfo, Keys, hosting, showing
+from node.stores.repos import HubError, Repo
 from node.system.home import Home, TakenError
 from node.system.settings import Target
-from protocol.base.errors import OperatorError, UnavailableError
+from protocol.base.errors import InvalidError, OperatorError, UnavailableError
+from protocol.state.archive import SPEC
+from protocol.upgrade.run import is_old, upgrade_needed
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +63,8 @@ async def reach_devnet(
 ) -> AsyncIterator[DevnetInfo]:
     if url is not None and urlsplit(url).scheme != "http":
         raise OperatorError(f"--devnet {url!r} is no devnet's URL; write it as http://HOST:PORT")
+    if url is None and if_absent not in _STANDING:
+        check_run_is_current(home)
     waiting = False
     async with AsyncExitStack() as stack:
         while (info := await _find(home, url) or await _find_opened(home, url, if_absent)) is None:
@@ -75,6 +80,17 @@ async def reach_devnet(
                 waiting = True
             await asyncio.sleep(POLL_SECONDS)
         yield info
+
+
+def check_run_is_current(home: Home) -> None:
+    """From the disk, since a node may be waiting for a devnet that would refuse to start."""
+    if (name := Keys(home).state.global_repo) is None:
+        return
+    with suppress(HubError, KeyError, OSError, InvalidError):  # whoever serves it reports those
+        repo = Repo(home.devnet / "hub" / name)
+        spec = repo.read(repo.resolve("main")).files[SPEC]
+        if is_old(repo.blob_path(spec.sha256).read_bytes()):
+            raise OperatorError(upgrade_needed(name))
 
 
 async def running_devnet(home: Home) -> DevnetInfo | None:

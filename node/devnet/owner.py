@@ -1,6 +1,7 @@
 """The devnet's subnet owner, who fits a run spec to the devnet and launches it."""
 
 import json
+import logging
 import math
 import tempfile
 from pathlib import Path
@@ -8,9 +9,8 @@ from pathlib import Path
 from node.devnet.client import DevnetBackend, ask, owner_hub
 from node.devnet.server import BLOCK_SECONDS, DEVNET_NETUID, ORGANIZATION, Devnet, DevnetInfo, Keys
 from node.owner.launching.corpus import prepare_data
-from node.owner.launching.launch import launch, revise
+from node.owner.launching.launch import launch, needs_linear_rule, revise, with_linear_rule
 from node.owner.recipes.demo import demo_spec
-from node.owner.spec_file import as_launched
 from node.system.backend import DEVNET_NETWORK
 from node.system.home import Home
 from protocol.base.errors import OperatorError
@@ -18,6 +18,9 @@ from protocol.run import Run
 from protocol.spec import Deadlines, RunSpec
 from protocol.state.frozen_base import model_config
 from protocol.training.model.causal_lm import size_of
+from protocol.upgrade.spec import has_old_version, is_same_run, upgrade_spec
+
+log = logging.getLogger(__name__)
 
 SEATS = 2
 QUICK = Deadlines(announce=6, collect=6, reduce=8, slot=23, anchor=4)
@@ -32,6 +35,13 @@ def fit_to_devnet(
 ) -> RunSpec:
     """With the devnet's chain, repo and hotkeys, and its pace in place of the default one, or of
     one that was planned for GPUs and real blocks and is too quick for a laptop."""
+    if needs_linear_rule(spec):
+        log.warning(
+            "a devnet is a subnet, whose validators cannot replay %s, so this run trains with kron "
+            "at the same rate; `incentives.audits: 0` trusts its miners instead",
+            spec.inner.optimizer,
+        )
+        spec = with_linear_rule(spec)
     deadlines, blocks = spec.deadlines, spec.blocks_per_round
     seats = len(spec.coordinators) or seats
     size = size_of(model_config(spec))
@@ -88,11 +98,9 @@ async def ensure_run(home: Home, devnet: Devnet, spec: RunSpec | None) -> None:
     seconds = devnet.chain.ledger.rules.block_seconds
     spec = spec or demo_spec(rounds=100)
     note = home.devnet / "specs" / f"{spec.name}.json"
-    if note.exists():
-        spec = as_launched(spec, json.loads(note.read_bytes())["version"])
     fitted = fit_to_devnet(spec, devnet.keys, block_seconds=seconds)
     if note.exists():
-        if note.read_text() != fitted.model_dump_json():
+        if not _is_noted(fitted, note.read_text()):
             raise OperatorError(
                 f"this devnet already has another run named {fitted.name}; change the spec's name, "
                 "or choose another --home"
@@ -103,3 +111,9 @@ async def ensure_run(home: Home, devnet: Devnet, spec: RunSpec | None) -> None:
         note.parent.mkdir(exist_ok=True)
         note.write_text(fitted.model_dump_json())
     devnet.set_run(str(fitted.repo))
+
+
+def _is_noted(spec: RunSpec, note: str) -> bool:
+    if has_old_version(document := json.loads(note)):
+        return is_same_run(spec, RunSpec.model_validate(upgrade_spec(document)[0]))
+    return note == spec.model_dump_json()

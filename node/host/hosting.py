@@ -28,7 +28,6 @@ from node.host.timeline import timeline_path
 from node.owner.data.prepare import prepare
 from node.owner.launching.corpus import prepare_data
 from node.owner.launching.launch import launch
-from node.owner.spec_file import as_launched
 from node.system.backend import Guard, check_repo, find_run
 from node.system.settings import NodeSettings, Target
 from protocol.base.errors import OperatorError
@@ -41,6 +40,7 @@ from protocol.state.archive import Archive
 from protocol.state.chain_view import REFRESH_BLOCKS
 from protocol.state.shard_cache import ShardCache
 from protocol.training.model.causal_lm import parse_config, shapes
+from protocol.upgrade.spec import is_same_run
 
 log = logging.getLogger(__name__)
 
@@ -131,30 +131,25 @@ def _prepare_data(spec: RunSpec, scratch: Path) -> Path:
 async def _check_unchanged(premises: Premises, settings: HostSettings, chain: HostChain) -> None:
     identity, seconds = premises.identity, settings.round_seconds
     cure = "to go on with that run, or choose another --home for a new one"
-    if settings.spec and not _is_launched_from(settings.spec, identity.launched_from):
+    async with connect(own_membership(identity, "owner", premises.bound)) as backend:
+        run = await find_run(premises.home, backend.hub(None), await backend.repo())
+    if (spec := settings.spec) and not (
+        is_same_run(spec, run.spec)
+        if run.spec.upgraded_from
+        else _digest(spec) == identity.launched_from
+    ):
         raise OperatorError(
             f"this home hosts {identity.repo}, which was launched from another spec; drop --run "
             f"{cure}. `node amend` changes a run's schedule or its end"
         )
-    if seconds:
-        async with connect(own_membership(identity, "owner", premises.bound)) as backend:
-            run = await find_run(premises.home, backend.hub(None), await backend.repo())
-        if not math.isclose(seconds, was := run.spec.blocks_per_round * chain.rules.block_seconds):
-            raise OperatorError(
-                f"this home's run has rounds of {was:g} s; drop --round-seconds {cure}"
-            )
+    was = run.spec.blocks_per_round * chain.rules.block_seconds
+    if seconds and not math.isclose(seconds, was):
+        raise OperatorError(f"this home's run has rounds of {was:g} s; drop --round-seconds {cure}")
 
 
 def _digest(spec: RunSpec) -> str:
     """Of what its owner wrote, since a later release may know more keys."""
     return digest_of(spec.model_dump_json(exclude_unset=True).encode())
-
-
-def _is_launched_from(spec: RunSpec, digest: str | None) -> bool:
-    """A file with no version was once read as version 1, which writes fewer keys."""
-    left_out = {"version"} - spec.model_fields_set
-    earlier = as_launched(spec, 1).model_dump_json(exclude_unset=True, exclude=left_out)
-    return digest in (_digest(spec), digest_of(earlier.encode()))
 
 
 def _on_premises(premises: Premises, node: NodeSettings) -> NodeSettings:

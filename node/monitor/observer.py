@@ -1,6 +1,7 @@
 """A run as an outsider sees it: from the chain, and from the Hub checked against signatures."""
 
 import asyncio
+import logging
 from dataclasses import dataclass
 
 from node.system.backend import START_ATTEMPTS, read_ownership_problem
@@ -10,10 +11,12 @@ from protocol.base.retry import retry
 from protocol.base.tasks import all_of
 from protocol.messages import Report, Seal
 from protocol.run import Run
-from protocol.state.archive import Archive
 from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
 from protocol.state.progress import note_newest
+from protocol.upgrade.run import AnyCommitments, OldRun, WholeArchive, upgrade_needed
+
+log = logging.getLogger(__name__)
 
 CHAIN_PATIENCE_SECONDS = 60.0
 MAX_OTHER_VALIDATORS = 12
@@ -21,7 +24,7 @@ MAX_OTHER_VALIDATORS = 12
 
 @dataclass(frozen=True)
 class Observer:
-    archive: Archive
+    archive: WholeArchive
     clock: Clock
     view: ChainView
 
@@ -83,7 +86,11 @@ async def observe(run: Run, hub: Hub, chain: Chain) -> Observer:
     rules = await retry("read the subnet's rules", chain.rules, 1.0, START_ATTEMPTS)
     if problem := await read_ownership_problem(run, rules.owner, chain):
         raise OperatorError(problem)
-    archive, clock = Archive(run, hub), Clock(chain, rules.block_seconds)
-    observer = Observer(archive, clock, ChainView(run, chain, chain, clock, archive))
+    if isinstance(run, OldRun):
+        log.warning("%s", upgrade_needed(run.repo))
+    archive, clock = WholeArchive(run, hub), Clock(chain, rules.block_seconds)
+    observer = Observer(
+        archive, clock, ChainView(run, chain, AnyCommitments(run, chain), clock, archive)
+    )
     await observer.read_chain()
     return observer

@@ -23,6 +23,7 @@ from node.system.settings import NodeSettings
 from protocol.base.files import write_atomically
 from protocol.base.tasks import cancel, in_background
 from protocol.peer import Peer, Role
+from protocol.upgrade.run import WholeArchive
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ class Monitor:
 
     def watch(self, peer: Peer, role: Role) -> None:
         self._vitals = Vitals(peer, role)
-        observer = Observer(peer.archive, peer.clock, peer.view)
+        observer = Observer(WholeArchive(peer.run, peer.archive.hub), peer.clock, peer.view)
         self._dashboard.feed = Feed(observer, reads_chain=False)
         self._dashboard.journal = peer.journal
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
@@ -11,7 +12,11 @@ from pydantic import BaseModel, ValidationError
 
 from node.owner.documents import read_document
 from protocol.base.errors import OperatorError
-from protocol.spec import RunSpec
+from protocol.spec import LATEST_VERSION, RunSpec
+from protocol.spec.signed import Document
+from protocol.upgrade.spec import upgrade_spec
+
+log = logging.getLogger(__name__)
 
 _MAX_PROBLEMS = 5
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
@@ -43,8 +48,9 @@ def validate_spec(document: object, source: str) -> RunSpec:
     # A section whose every line is commented out reads as null.
     sections = {key for key, kind in _fields(RunSpec).items() if _fields(kind)}
     given = {k: v for k, v in document.items() if v is not None or k not in sections}
-    if given.get("version") in ("1", "2"):  # like any other number in quotes
-        given["version"] = int(given["version"])
+    given = in_todays_terms(given, source)
+    if given.get("version") == str(LATEST_VERSION):  # like any other number in quotes
+        given["version"] = LATEST_VERSION
     try:
         spec = RunSpec.model_validate(given)
     except ValidationError as error:
@@ -61,10 +67,12 @@ def validate_spec(document: object, source: str) -> RunSpec:
     raise OperatorError(f"{source}:{separator}{separator.join(problems)}")
 
 
-def as_launched(spec: RunSpec, version: int) -> RunSpec:
-    """To compare a file with a run of that version. A file that names none fits either."""
-    is_named = "version" in spec.model_fields_set
-    return spec if is_named else spec.model_copy(update={"version": version})
+def in_todays_terms(document: Document, source: str) -> Document:
+    """A spec, or some of one, that may have been written for an earlier release."""
+    document, changes = upgrade_spec(document)
+    if changes:
+        log.warning("%s is for an earlier release, and is read like this: %s", source, changes)
+    return document
 
 
 def _if_local(name: str | None, folder: Path) -> str | None:

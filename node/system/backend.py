@@ -29,7 +29,7 @@ from protocol.clients.wallet import Wallet
 from protocol.commitments import Pin
 from protocol.commitments.owner import ownership_problem
 from protocol.run import Run
-from protocol.state.archive import fetch_run
+from protocol.upgrade.run import OldRun, read_any_run, upgrade_needed
 
 log = logging.getLogger(__name__)
 
@@ -118,17 +118,25 @@ def check_repo(repo: str | None, flag: str) -> None:
         raise OperatorError(f"{flag} {repo!r} is no Hub repo; write it as OWNER/NAME") from None
 
 
-async def find_run(home: Home, hub: Hub, repo: str) -> Run:
-    """Reads the run from the Hub or, if the Hub is down, from the copy that we last saved."""
+async def find_run(home: Home, hub: Hub, repo: str, *, to_read: bool = False) -> Run:
+    """Reads the run from the Hub or, if the Hub is down, from the copy that we last saved.
+
+    A run that needs `node upgrade` is refused, unless it is only `to_read`.
+    """
     copy = home.cache / "runs" / digest_of(repo.encode())[:16]
 
     async def attempt() -> Run:
         try:
-            return await fetch_run(hub, repo)
+            run = await read_any_run(hub, repo, await hub.resolve(repo))
+            if run.repo != repo:
+                raise InvalidError(f"this is a copy of the run in {run.repo}")
         except (NotFoundError, RefusedError, InvalidError) as error:
             raise OperatorError(
                 f"{repo} holds no run that we can read ({error}); check --repo"
             ) from None
+        if isinstance(run, OldRun) and not to_read:
+            raise OperatorError(upgrade_needed(repo))
+        return run
 
     try:
         run = await retry("read the run", attempt, 1.0, 1 if copy.exists() else START_ATTEMPTS)

@@ -81,6 +81,10 @@ class Home:
     def state(self, hotkey: str, run: str) -> Path:
         return self.node(hotkey) / run[:16]
 
+    def states(self, run: str) -> list[Path]:
+        """Those of all hotkeys."""
+        return sorted(self.root.glob(f"nodes/*/{run[:16]}"))
+
 
 def _keep_private(root: Path) -> None:
     """A folder that has other uses, such as /tmp or /workspace, is not ours to close. There we

@@ -10,7 +10,8 @@ from node.system.settings import Target
 from protocol.base.errors import NotFoundError, OperatorError
 from protocol.base.interfaces import Hub
 from protocol.messages import Amendments, open_signed
-from protocol.state.archive import FINAL_TAG, LAST_AMENDMENTS, Archive, read_run
+from protocol.state.archive import FINAL_TAG, LAST_AMENDMENTS, Archive
+from protocol.upgrade.run import read_any_run
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ async def _resolve(hub: Hub, repo: str, revision: str) -> str:
         amendments = await hub.read(repo, latest, LAST_AMENDMENTS, Amendments.LIMIT)
     except NotFoundError:
         return commit
-    run = await read_run(hub, repo, latest)
+    run = await read_any_run(hub, repo, latest)
     run.repo = repo  # it may be a copy
     run.amendments = open_signed(Amendments, amendments, run.id).message.entries
     archive = Archive(run, hub)

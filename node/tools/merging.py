@@ -9,7 +9,6 @@ from transformers import PretrainedConfig
 
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.base.interfaces import Hub
-from protocol.spec.signed import parse_signed_spec
 from protocol.state import archive
 from protocol.state.checkpoint import CONFIG, OUTER_STATE
 from protocol.state.frozen_base import BASE_FILE, fetch_base, model_config
@@ -22,6 +21,7 @@ from protocol.training.model.partial_files import (
     trained_file,
 )
 from protocol.training.model.whole import merge, whole_config
+from protocol.upgrade.run import parse_any_spec
 
 
 def has_base(files: Container[str]) -> bool:
@@ -48,7 +48,7 @@ def keep_adapter(folder: Path) -> None:
 async def make_whole(hub: Hub, repo: str, commit: str, folder: Path) -> None:
     scratch = folder / ".merging"
     try:
-        spec = parse_signed_spec((folder / archive.SPEC).read_bytes())
+        spec = parse_any_spec((folder / archive.SPEC).read_bytes())
         await fetch_base(spec, hub, repo, scratch / BASE_FILE, commit)
         config = model_config(spec, scratch / BASE_FILE)
         await asyncio.to_thread(_merge, config, folder, scratch)

@@ -95,6 +95,8 @@ class RunSpec(StrictModel):
     netuid: int | None = Field(None, ge=0, le=65535)
     repo: RepoId | None = None
     owner: Ss58 | None = None
+    upgraded_from: Digest | None = later_key()
+    """The id of the run of an earlier release that this one goes on from."""
     coordinators: tuple[Ss58, ...] = Field((), max_length=MAX_COORDINATORS)
     quorum: int | None = Field(None, ge=1, le=MAX_QUORUM)
     """Raises `votes_needed` to this, as far as there are coordinators."""

@@ -6,6 +6,9 @@ have written. Files that people write by hand are read by `node.owner.spec_file`
 
 import json
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -13,6 +16,8 @@ from pydantic import ValidationError
 from protocol.base.errors import InvalidError
 from protocol.base.schema import as_reason, first_problem
 from protocol.spec.run_spec import RunSpec
+
+Document = dict[str, Any]
 
 NUMBER = re.compile(
     r"(?:[-+]?(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -45,22 +50,39 @@ def dump_spec(spec: RunSpec) -> bytes:
     return dump_yaml(spec.model_dump(mode="json")).encode()
 
 
-def parse_signed_spec(data: bytes) -> RunSpec:
-    try:
+def parse_signed_spec(data: bytes, adapt: Callable[[Document], Document] = dict) -> RunSpec:
+    """`adapt` is given the document before it is checked."""
+    document = adapt(read_signed(data))
+    with _explained():
+        plain = json.dumps(document, allow_nan=False, ensure_ascii=False)
+        # Only in JSON does pydantic check types strictly, but there it refuses a lone surrogate.
+        RunSpec.model_validate_json(plain.encode(errors="replace"), strict=True)
+        return RunSpec.model_validate(json.loads(plain))
+
+
+def read_signed(data: bytes) -> Document:
+    with _explained():
         text = data.decode("ascii")
         tokens = _tokens(text)
         document = yaml.safe_load(text)
         # This refuses a key that stands twice, and each spelling on which YAML's versions differ.
         if tokens != _tokens(dump_yaml(document)):
             raise ValueError("a key stands twice, or a value is spelled in another way")
-        plain = json.dumps(document, allow_nan=False, ensure_ascii=False)
-        # Only in JSON does pydantic check types strictly, but there it refuses a lone surrogate.
-        RunSpec.model_validate_json(plain.encode(errors="replace"), strict=True)
-        return RunSpec.model_validate(json.loads(plain))
+        if not isinstance(document, dict):
+            raise TypeError("it has no keys")
+        return document
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         problem = f"{first_problem(error)}; if a newer swarm-node launched it, upgrade"
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         problem = as_reason(" ".join(str(error).split()))
+    else:
+        return
     raise InvalidError(f"run.yaml is not as `node launch` writes it: {problem}")
 
 

@@ -16,6 +16,7 @@ from protocol.base.signing import digest_of
 from protocol.commitments import Pin
 from protocol.messages import Amendment, Amendments, Anchor, Report, Seal, Signed, open_signed
 from protocol.run import Run
+from protocol.spec.signed import read_signed
 
 SPEC = "run.yaml"
 BASE_PATH = "base/frozen.safetensors"
@@ -27,10 +28,13 @@ LAST_AMENDMENTS = "amendments/last.json"
 delete the old one's commitment."""
 NEXT_AMENDMENTS = "amendments/next.json"
 """The list that the owner last proposed. It is here before the chain names it."""
+UPGRADE_SEAL = "rounds/0/upgrade.json"
+"""The first seal of a run that was upgraded. `FIRST_SPEC` is what round 0's seal signs there."""
+FIRST_SPEC = "rounds/0/run.yaml"
 FINAL_TAG = "final"
 ROLLBACK_TAG = "rollback"
 """Marks the checkpoint that the run was last rolled back to, so that a host keeps it."""
-_SPEC_LIMIT = 2**20
+SPEC_LIMIT = 2**20
 
 
 class Index(StrictModel):
@@ -53,15 +57,9 @@ def amendments_path(digest: str) -> str:
 
 
 async def read_run(hub: Hub, repo: str, commit: str) -> Run:
-    text = await hub.read(repo, commit, SPEC, _SPEC_LIMIT)
-    return Run(text, await hub.read(repo, commit, round_path(0, SEAL), Seal.LIMIT))
-
-
-async def fetch_run(hub: Hub, repo: str) -> Run:
-    run = await read_run(hub, repo, await hub.resolve(repo))
-    if run.repo != repo:
-        raise InvalidError(f"this is a copy of the run in {run.repo}")
-    return run
+    text = await hub.read(repo, commit, SPEC, SPEC_LIMIT)
+    path = UPGRADE_SEAL if "upgraded_from" in read_signed(text) else round_path(0, SEAL)
+    return Run(text, await hub.read(repo, commit, path, Seal.LIMIT))
 
 
 class Archive:
@@ -88,6 +86,8 @@ class Archive:
 
     async def seal(self, commit: str, number: int) -> Signed[Seal]:
         """The seal that the repo holds for a round. Only the chain can say if it was anchored."""
+        if number == self.run.genesis.message.round:
+            return self.run.genesis
         blob = await self.read(commit, round_path(number, SEAL), Seal.LIMIT)
         return open_seal(self.run, blob, number)
 

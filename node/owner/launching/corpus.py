@@ -35,10 +35,6 @@ def prepare_data(spec: RunSpec, scratch: Path) -> Path:
         for warning in warnings(read_counts(folder), []):
             log.warning("%s: %s (That flag is one of `node data prepare`.)", path, warning)
     manifest = read_manifest(folder)
-    if manifest.version > spec.version:
-        raise OperatorError(
-            f"{path} holds chats or a mixture, which a version 1 run cannot read; set `version: 2`"
-        )
     check_fits(parse_config(spec.model), spec.inner.sequence_length, manifest.vocab_size)
     try:
         for shard in manifest.shards:

@@ -19,6 +19,8 @@ def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, Any], list[str]]:
     ours = run.spec.model_dump()
     theirs = edited.model_dump(exclude_unset=True)
     rate = theirs.get("inner", {}).pop("learning_rate", None)
+    if run.spec.upgraded_from:  # the file may still name the optimizer that the upgrade replaced
+        theirs.get("inner", {}).pop("optimizer", None)
     seats = theirs.get("roster", {}).pop("seats", None)
     if "max_steps_per_round" in edited.model_fields_set:  # A null is not dumped.
         theirs["max_steps_per_round"] = edited.max_steps_per_round

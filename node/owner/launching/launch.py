@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -55,12 +55,32 @@ def revise(spec: RunSpec, **changes: object) -> RunSpec:
     return validate_spec(spec.model_dump(mode="json", exclude_unset=True) | changes, "the run spec")
 
 
+def needs_linear_rule(spec: RunSpec) -> bool:
+    """Whether it asks for audits of steps that cannot be replayed."""
+    return spec.incentives.audits > 0 and not spec.is_replayed
+
+
+def with_linear_rule(spec: RunSpec) -> RunSpec:
+    """At the same rate, since all three optimizers scale their steps alike."""
+    return spec.model_copy(update={"inner": replace(spec.inner, optimizer="kron")})
+
+
+def check_replayable(spec: RunSpec) -> None:
+    """For a subnet, where anybody may mine."""
+    if needs_linear_rule(spec):
+        raise OperatorError(
+            f"validators cannot replay {spec.inner.optimizer}, so on a subnet any claim would be "
+            "paid; under `inner:` write `optimizer: kron`, at the same rate. Members whom you "
+            "trust can keep it, with `node host`"
+        )
+
+
 async def launch(
     spec: RunSpec, data: Path, owner: Hotkey, hub: Hub, chain: Chain, scratch: Path, *, lead: int
 ) -> Run:
     """`spec` names its chain, repo and coordinators. With no `start_block`, the run starts `lead`
     blocks after round 0 is up. Until the last commit there is no run, so it can be repeated."""
-    spec, repo = revise(spec, owner=owner.ss58_address), str(spec.repo)
+    spec, repo = revise(spec, owner=owner.ss58_address, upgraded_from=None), str(spec.repo)
     rules = await retry("read the subnet's rules", chain.rules, 2.0, ATTEMPTS)
     if rules.owner != spec.owner:
         raise OperatorError(

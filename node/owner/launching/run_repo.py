@@ -30,7 +30,7 @@ async def check_sharing(hub: Hub, spec: RunSpec) -> None:
     if str(spec.repo).partition("/")[0].lower() != user.lower():
         return
     problem = f"{spec.repo} is a personal repo, to which only {user}'s own tokens can write"
-    if len(spec.coordinators) > 1 and spec.version >= 2:
+    if len(spec.coordinators) > 1:
         raise OperatorError(
             f"{problem}, and each of {len(spec.coordinators)} coordinators must; create an "
             "organization on the Hub, add their accounts to it, and name a repo of that"
@@ -60,14 +60,13 @@ async def claim(hub: Hub, repo: str) -> None:
     await retry("create the run's repo", attempt, 2.0, ATTEMPTS)
 
 
-async def upload_data(hub: Hub, spec: RunSpec, folder: Path, scratch: Path) -> str | None:
+async def upload_data(hub: Hub, spec: RunSpec, folder: Path, scratch: Path) -> str:
     """Returns the spec's `data.chunks`."""
-    repo, manifest, chunks = str(spec.data.repo or spec.repo), read_manifest(folder), None
+    repo, manifest = str(spec.data.repo or spec.repo), read_manifest(folder)
     await retry("create the data's repo", lambda: hub.create(repo), 2.0, ATTEMPTS)
     paths = [folder / shard.file for shard in manifest.shards]
-    if spec.version >= 2:
-        paths.append(scratch / CHUNKS_FILE)
-        chunks = await asyncio.to_thread(write_chunks, manifest, folder, paths[-1])
+    paths.append(scratch / CHUNKS_FILE)
+    chunks = await asyncio.to_thread(write_chunks, manifest, folder, paths[-1])
     paths.append(folder / MANIFEST_FILE)
     size = max(FILES_A_COMMIT, math.ceil(len(paths) / MOST_DATA_COMMITS))
     for start in range(0, len(paths), size):

@@ -26,7 +26,7 @@ from node.owner.planning.training import length_for
 from node.owner.recipes.hub_config import READABLE_QUANTISATION
 from node.owner.recipes.readers import is_preset, locate_config, read_mapping, read_source
 from node.owner.recipes.recipe import Recipe
-from node.owner.spec_file import validate_spec
+from node.owner.spec_file import in_todays_terms, validate_spec
 from protocol.base.errors import OperatorError
 from protocol.spec import LATEST_VERSION, RunSpec
 from protocol.training.data.shards import DEFAULT_SHARD_TOKENS, token_dtype
@@ -135,7 +135,7 @@ def _stated(source: str, recipe: Recipe, choices: Choices, folder: Path) -> dict
     for key, value in choices.values.items():
         if not key.startswith("model."):
             _assign(stated, key, _reference(value, folder) if key == "data.tokenizer" else value)
-    return stated
+    return in_todays_terms(stated, "--set")
 
 
 def _trainable(source: str, recipe: Recipe, stated: dict[str, Any], choices: Choices) -> Trainable:

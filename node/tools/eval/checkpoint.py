@@ -15,16 +15,25 @@ from node.owner.generation import GENERATION_FILE, read_generation, stop_tokens
 from node.owner.public import locate_model
 from node.owner.recipes.architecture import build
 from node.owner.recipes.readers import read_mapping, read_recipe
-from node.owner.spec_file import load_spec
+from node.owner.spec_file import validate_spec
 from protocol.base.errors import InvalidError, OperatorError
+from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.model_files import CONFIG_FILE, load_checkpoint
 from protocol.training.model.partial_files import ADAPTER_CONFIG_FILE, TRAINED_FILE
+from protocol.upgrade.spec import upgrade_spec
 
 _SPEC_FILE = "run.yaml"
 _WEIGHTS = "model*.safetensors"
 _PARTS = (ADAPTER_CONFIG_FILE, TRAINED_FILE)
+
+
+def _read_spec(path: Path) -> RunSpec | None:
+    """Nothing is trained by it, so what an earlier release's keys became goes unsaid."""
+    if not path.is_file():
+        return None
+    return validate_spec(upgrade_spec(read_mapping(path))[0], str(path))
 
 
 class Checkpoint:
@@ -42,7 +51,7 @@ class Checkpoint:
         self.config, self.context = architecture.config, architecture.context
         self.vocab_size = architecture.size.vocab_size
         self.tokenizer = load_tokenizer(str(folder))
-        self.spec = load_spec(folder / _SPEC_FILE) if (folder / _SPEC_FILE).is_file() else None
+        self.spec = _read_spec(folder / _SPEC_FILE)
         """The spec of the run that made it."""
 
     def evaluator(self, local: LocalConfig) -> Evaluator:

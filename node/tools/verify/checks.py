@@ -128,7 +128,12 @@ class _Checker:
 
     async def _find_seal(self) -> tuple[Signed[Seal], int]:
         """Ours, and the round of the newest, from which we came to it."""
-        view = self._observer.view
+        view, first = self._observer.view, self._seal.round
+        if self.result.round < first:
+            raise NotFoundError(
+                f"it was sealed before the run's upgrade, whose first seal, of round {first}, is "
+                "the earliest that the chain leads to"
+            )
         try:
             newest = await self._lineage.newest(view)
             last = newest.message.round
