@@ -12,7 +12,7 @@ from protocol.base.errors import InvalidError, OperatorError, UnavailableError
 from protocol.base.reasons import Cause
 from protocol.base.schema import as_reason
 from protocol.base.tasks import both
-from protocol.messages import Quality, Report, Seal, Signed, Verdict
+from protocol.messages import Audit, Quality, Report, Seal, Signed, Verdict
 from protocol.peer import Peer
 from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
@@ -49,12 +49,13 @@ class Validator:
         self.steps = Steps(peer, evaluator, shards, coordinator, sequencer)
         self.steps.answer_requests(peer)
         self.records = self.steps.records
+        self.steps.auditor.replays.on_audit = self._note_audit
         self._idle_after: int | None = None
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         steps = self.steps
         jobs = (steps.own_publisher.job, steps.weight_setter, steps.pins.job)
-        syncing = (steps.sequencer.run(), steps.sums.run())
+        syncing = (steps.sequencer.run(), steps.sums.run(), steps.auditor.run())
         return [*steps.publisher.background_tasks(), *syncing, *(job.run() for job in jobs)]
 
     async def start(self) -> None:
@@ -62,17 +63,21 @@ class Validator:
         self.steps.own_publisher.job.request()
 
     async def play_round(self, round: Round) -> None:
-        peer = self.peer
+        peer, auditor = self.peer, self.steps.auditor
         peer.journal.show("wait")
         self.steps.pins.job.request()
         await both(self._look_ahead(round), peer.clock.reach(round.boundary))
         peer.journal.enter("manifests")
+        auditor.note_boundary()
         await peer.seals.catch_up()
         self._make_up(before=round.number)
         self._mend_run_repo(round)
         self.records.note_swaps(peer.view.neurons.values())
         base = peer.state.head
         probes, seal = await both(self._observe(round), self._agree(round, base))
+        noted = self.steps.inbox.noted(round)
+        manifests = {key: each for key, each in noted.items() if not isinstance(each, Cause)}
+        await auditor.search(round, base.message, manifests)
         if seal is None:
             self._note_skipped(round, base.message)
             if peer.run.is_void(round.number):  # the repo may hold void weights
@@ -80,7 +85,8 @@ class Validator:
             return
         peer.journal.enter("judge")
         verdicts = await self._judge(round, seal, base, probes)
-        grad_norm = _median_grad_norm(self.steps.inbox.noted(round), seal.message)
+        verdicts = await auditor.settle(seal, base.message, verdicts, manifests)
+        grad_norm = _median_grad_norm(noted, seal.message)
         judged = Judged(
             round=round.number, seal=seal.ref.digest, verdicts=tuple(verdicts), grad_norm=grad_norm
         )
@@ -89,7 +95,10 @@ class Validator:
         if seal.message.hotkey == peer.me:
             self.steps.publisher.note_sealed(seal.message, base.message)
         if round.number > self.records.history.round:
-            _log(self._report(judged, disputes, await self._measure(seal)), seal.message)
+            self.records.note_round(round.number, verdicts)
+            auditor.draw(round.number, verdicts)
+            qualities, _ = await both(self._measure(seal), self._await_replays(round))
+            _log(self._report(judged, disputes, qualities), seal.message)
             if seal.message.hotkey == peer.me:
                 self.steps.publisher.request()
         peer.journal.enter("wait")
@@ -192,8 +201,8 @@ class Validator:
     ) -> dict[str, int]:
         """Where coordinators vote, we pay for what the records show merged, whatever the seal says.
 
-        A voter cannot object to such a miner's absence, since the miner could have kept its manifest
-        from the coordinator.
+        A voter cannot object to such a miner's absence, since the miner could have kept its
+        manifest from the coordinator.
         """
         run, merged, found = self.peer.run, Tally.of(entries).fragments, {}
         for hotkey, announced in self.steps.inbox.noted(round).items():
@@ -234,14 +243,16 @@ class Validator:
         qualities: tuple[Quality | None, Quality | None],
     ) -> Report:
         peer, records = self.peer, self.records
-        records.note_round(judged.round, judged.verdicts, (), ())
+        records.note_round(judged.round, judged.verdicts)
+        accounts = {each.uid: records.history.account_of(each) for each in judged.verdicts}
         report = Report(
             run=peer.run.id,
             hotkey=peer.me,
             round=judged.round,
             seal=judged.seal,
             verdicts=judged.verdicts,
-            audits=(),
+            audits=records.take_audits(),
+            accounts={uid: account for uid, account in accounts.items() if account},
             shares=self.steps.weight_setter.shares(),
             held_out=qualities[0],
             train=qualities[1],
@@ -252,6 +263,18 @@ class Validator:
         self.steps.own_publisher.job.request()
         self.steps.weight_setter.job.request()
         return report
+
+    async def _await_replays(self, round: Round) -> None:
+        """For a moment, so that this report may show a newcomer's pay; or the run's last audits."""
+        peer, is_last = self.peer, self.peer.run.is_over(round.number + 1)
+        soon = peer.clock.block + peer.run.spec.deadlines.reduce
+        async with peer.clock.until(min(soon, peer.run.boundary(round.number + 1) - 1)):
+            await self.steps.auditor.replays.idle(wholly=is_last)
+
+    def _note_audit(self, audit: Audit) -> None:
+        if neuron := self.peer.view.neurons.get(audit.hotkey):
+            self.records.note_audit(neuron, audit)
+            self.steps.weight_setter.job.request()
 
     async def _measure(self, seal: Signed[Seal]) -> tuple[Quality | None, Quality | None]:
         """The loss is only for the record, so the next round does not wait for it."""

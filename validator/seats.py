@@ -1,16 +1,11 @@
 """Who is asked for a contribution when more miners join than the roster seats."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 from protocol.base.interfaces import Neuron
 from protocol.spec import RunSpec
-from validator.history import History, Record
-from validator.history.credit import believed_tokens
-from validator.history.standing import barred_for
+from validator.history import History
 from validator.measuring.sampling import chance
-
-RECENT_ENTRIES = 8
 
 
 def choose_seats(
@@ -18,17 +13,18 @@ def choose_seats(
 ) -> list[str]:
     """Audited miners by their work, but for some seats that go by lot. In the candidates' order.
 
-    A miner is a newcomer until its first audit, and newcomers come first in the lot.
+    A miner is a newcomer until it has passed a replay, and newcomers come first in the lot. Rounds
+    that it spends without a seat do not count against it.
     """
     seats = spec.roster.seats
     merits: dict[str, float] = {}
     newcomers, last = [], []
     for neuron in sorted(candidates, key=lambda neuron: chance("seat", entropy, neuron.hotkey)):
-        record = history.record_of(neuron)
-        if barred_for(history, record) or (record and not _merit(record)):
+        account = history.account_of(neuron)
+        if account and (account.barred or not account.pace):
             last.append(neuron.hotkey)
-        elif record and record.findings:
-            merits[neuron.hotkey] = _merit(record)
+        elif account and account.unvested:
+            merits[neuron.hotkey] = min(account.pace, account.unvested)
         else:
             newcomers.append(neuron.hotkey)
     by_merit = seats - min(spec.roster.newcomer_seats, seats // 2)
@@ -36,8 +32,3 @@ def choose_seats(
     rest = [hotkey for hotkey in merits if hotkey not in best]
     seated = set([*best, *newcomers, *rest, *last][:seats])
     return [neuron.hotkey for neuron in candidates if neuron.hotkey in seated]
-
-
-def _merit(record: Record) -> float:
-    """Work for each contribution delivered, so that rounds spent without a seat cost nothing."""
-    return fmean(believed_tokens(record)[-RECENT_ENTRIES:])

@@ -8,6 +8,8 @@ from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind
 from protocol.training.evaluator import Evaluator
 from validator.admission.inbox import Inbox
+from validator.auditing.auditor import Auditor
+from validator.auditing.replays import Replays
 from validator.auditing.sums import SumChecker
 from validator.judging.dial_back import DialBack
 from validator.judging.peer_checker import PeerChecker
@@ -51,6 +53,8 @@ class Steps:
         )
         self.worker = ModelWorker(peer.state, evaluator, shards.corpus)
         self.sums = SumChecker(peer)
+        self.auditor = Auditor(peer, Replays(peer, shards, self.worker, history), history)
+        self.sums.on_sample = self.auditor.keep
         self.planner = Planner(
             run, me, peer.rule.layout, view, peer.directory.bandwidth, history, self.sums.distrusted
         )

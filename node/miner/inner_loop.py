@@ -11,7 +11,8 @@ from protocol.base.errors import UnavailableError
 from protocol.base.signing import digest_of
 from protocol.messages import MAX_BLOCK_LIST, trace
 from protocol.training.data.pages import PageStream
-from protocol.training.data.stretches import Stretches
+from protocol.training.data.stretches import Stretches, taken
+from protocol.training.linear_step import BURN_IN
 from protocol.training.steps import NO_STEPS, InnerTrainer, LocalModel, StepStats
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 Claims = dict[int, int]
 """For each block that seeded pages, how many of them were trained on."""
 
-TRACED_BLOCKS = 4
+TRACED_BLOCKS = 2
 """A trace reaches back over the pages of so many blocks beyond those claimed, a round each."""
 _PAGE_WAIT_SECONDS = 0.02
 
@@ -135,7 +136,6 @@ class InnerLoop(LocalWork):
         self._block_hash = ""
         self._rate_factor = 0.0
         self._events: deque[trace.Event] = deque(maxlen=trace.MAX_EVENTS)
-        self._traced_rows: dict[int, Stretches] = {}
 
     def begin(self, block: int, block_hash: str, rate_factor: float, rows: Stretches = ()) -> None:
         super().begin(block, block_hash, rate_factor, rows)
@@ -174,13 +174,20 @@ class InnerLoop(LocalWork):
             self._events.append(event)
 
     def take_trace(self, claims: Claims, tip: str) -> trace.Trace:
-        """For the manifest of these claims. What lies too far back for it is forgotten."""
-        earlier = [block for block in self._traced_rows if block < min(claims)]
-        for block in earlier[:-TRACED_BLOCKS]:
-            while any(isinstance(e, trace.Steps) and e.block == block for e in self._events):
-                self._events.popleft()
-            del self._traced_rows[block]
-        return trace.Trace(tip=tip, rows=dict(self._traced_rows), events=tuple(self._events))
+        """For the manifest of these claims. It begins with fresh factors, early enough for the
+        burn-in of any replay, and what lies before that is forgotten."""
+        events, blocks, steps = list(self._events), set[int](), 0
+        for index in reversed(range(len(events))):
+            match events[index]:
+                case trace.Steps(block=block, count=count) if block not in claims:
+                    blocks.add(block)
+                    steps += count
+                case trace.Refresh(fresh=True) if (
+                    len(blocks) > TRACED_BLOCKS and steps > 3 * BURN_IN
+                ):
+                    self._events = deque(events[index:], trace.MAX_EVENTS)
+                    break
+        return trace.Trace(tip=tip, events=tuple(self._events))
 
     def close(self) -> None:
         self.pages.close()
@@ -190,18 +197,25 @@ class InnerLoop(LocalWork):
         count = self.claims.get(block, 0)
         self.digests[block] = chain_pages(self.digests.get(block, "") if count else "", page)
         self.claims[block] = count + 1
-        self._traced_rows[block] = self.dealt.get(block, ())
-        last = self._events[-1] if self._events else None
+        at, first, last = self.steps, count, self._events[-1] if self._events else None
         if isinstance(last, trace.Steps) and (last.block, last.first + last.count) == (
             block,
             count,
         ):
-            self._events[-1] = last.model_copy(update={"count": last.count + 1})
-        else:
-            rate = self._rate_factor
-            self.note(
-                trace.Steps(at=self.steps, block=block, first=count, count=1, rate_factor=rate)
+            at, first = last.at, last.first
+            self._events.pop()
+        pages, size = count + 1 - first, len(page)
+        rows = taken(self.dealt.get(block, ()), pages * size, after=first * size)
+        self.note(
+            trace.Steps(
+                at=at,
+                block=block,
+                first=first,
+                count=pages,
+                rate_factor=self._rate_factor,
+                rows=rows,
             )
+        )
 
     def _reseed(self, block: int) -> None:
         start, rows = self.claims.get(block, 0), self.dealt.get(block, ())

@@ -45,7 +45,7 @@ class _Fragment:
     is_wanted: bool = False
     shift: Tensor | None = None
     """How far our weights have yet to move."""
-    causes: list[tuple[int, int | None]] = field(default_factory=list)
+    causes: list[tuple[str, int | None]] = field(default_factory=list)
     """The records in that shift, each with the cut that it merged."""
 
 
@@ -53,7 +53,7 @@ class _Fragment:
 class Measurement:
     """A refresh of the linear step's factors that is due."""
 
-    record: int
+    record: Mark
     weights: Tensor
     fresh: bool
     block: int = 0
@@ -76,7 +76,7 @@ class LocalWeights:
         self._has_factors = spec.inner.optimizer == "kron" and isinstance(work, InnerLoop)
         self._patience = spec.deadlines.collect * block_seconds / 2
         self._fragments = [_Fragment(span) for span in layout.fragments]
-        self._record: int | None = None
+        self._record: Mark | None = None
         self._must_reset = self._must_hurry = self._has_closed = False
         self._cut_at = 0
         self._lock = threading.Lock()
@@ -120,7 +120,7 @@ class LocalWeights:
             for fragment in self._fragments:
                 self.reference[fragment.span.slice] = self._log.public(fragment.span)
                 fragment.ready = fragment.lent = None
-            self._record, self._must_reset, self._has_closed = mark.number, True, True
+            self._record, self._must_reset, self._has_closed = mark, True, True
             self._ask_for_factors()
 
     def on_entry(self, entry: Entry, sent: Progress | None, merged: list[Span]) -> None:
@@ -128,7 +128,7 @@ class LocalWeights:
         has_moved = any(each.members for each in entry.outcomes)
         public = self._log.public(fragment.span) if has_moved else None
         with self._lock:
-            self._record = record.number
+            self._record = Mark.of(entry.record)
             if record.done:
                 sent = sent if sent is fragment.lent else None
                 if public is not None:
@@ -150,7 +150,7 @@ class LocalWeights:
                 shift[start:middle] += sent.values[start:middle]
                 shift[middle:stop] = public[middle:stop] - sent.values[middle:stop]
         fragment.shift = shift if fragment.shift is None else fragment.shift.add_(shift)
-        fragment.causes.append((self._record or 0, sent.at if sent and merged else None))
+        fragment.causes.append((self._tip.digest, sent.at if sent and merged else None))
 
     def _take_back(self, fragment: _Fragment, sent: Progress | None, was_merged: bool) -> None:
         fragment.lent = None
@@ -167,7 +167,7 @@ class LocalWeights:
     def _ask_for_factors(self) -> None:
         if self._has_factors:
             fresh = self._has_closed or bool(self.measurement and self.measurement.fresh)
-            self.measurement = Measurement(self._record or 0, self.reference.clone(), fresh)
+            self.measurement = Measurement(self._tip, self.reference.clone(), fresh)
             self._has_closed = False
             self._wake()
 
@@ -193,7 +193,7 @@ class LocalWeights:
         for fragment in self._fragments:
             fragment.ready = fragment.lent = fragment.shift = None
             fragment.merged_at, fragment.causes = work.steps, []
-        work.note(trace.Reset(at=work.steps, record=self._record or 0))
+        work.note(trace.Reset(at=work.steps, record=self._tip.digest))
 
     def _move(self, number: int, fragment: _Fragment) -> None:
         if fragment.shift is not None:
@@ -239,7 +239,8 @@ class LocalWeights:
         work.trainer.write_weights(due.weights)
         work.trainer.refresh_factors(rows, due.fresh)
         work.trainer.write_weights(own)
-        work.note(trace.Refresh(at=work.steps, record=due.record, block=due.block, fresh=due.fresh))
+        record = due.record.digest
+        work.note(trace.Refresh(at=work.steps, record=record, block=due.block, fresh=due.fresh))
         with self._lock:
             if self.measurement is due:
                 self.measurement = None
@@ -247,6 +248,11 @@ class LocalWeights:
 
     def _has_unsent(self) -> bool:
         return any(fragment.merged_at < self._work.steps for fragment in self._fragments)
+
+    @property
+    def _tip(self) -> Mark:
+        assert self._record
+        return self._record
 
     def _trained(self, fragment: _Fragment) -> int:
         """How many of its values are no statistics."""

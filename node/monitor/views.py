@@ -92,7 +92,7 @@ def verdict_view(feed: Feed, number: int, uid: int) -> Json | None:
     verdict = next((each for each in report.verdicts if each.uid == uid), None)
     if verdict is None:
         return None
-    audit = next((each for each in report.audits if each.hotkey == verdict.hotkey), None)
+    audit = report.audit_of(verdict.hotkey)
     return {
         "round": number,
         "validator": report.hotkey,

@@ -83,7 +83,7 @@ class Vitals:
         status.loss = next((loss for loss in losses if loss is not None), None)
         status.held_out_loss = report.held_out.loss if report and report.held_out else None
         status.disputes = len(report.disputes) if report else 0
-        status.missed_checks = report.checks.missed if report and report.checks else 0
+        status.missed_checks = sum(each.lapsed for each in report.audits) if report else 0
         status.bytes_sent = self._sent + journal.current.bytes_sent
         status.bytes_received = self._received + journal.current.bytes_received
 

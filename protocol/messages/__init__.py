@@ -8,16 +8,7 @@ round's are a miner's manifest with its `trace`, the coordinator's `seal`, and e
 from protocol.messages.amendments import Amendment, Amendments, version_key
 from protocol.messages.envelope import BlobRef, Signed, Signer, open_signed, sign
 from protocol.messages.presence import Multiaddr, PeerId, PeerRecord, Pong
-from protocol.messages.report import (
-    Audit,
-    Checks,
-    ClaimedRow,
-    Quality,
-    ReceiptCheck,
-    Report,
-    Status,
-    Verdict,
-)
+from protocol.messages.report import Account, Audit, Quality, Report, Status, Verdict
 from protocol.messages.seal import (
     MAX_BLOCK_LIST,
     MAX_FREE,
@@ -40,13 +31,12 @@ __all__ = [
     "MAX_FREE",
     "MAX_STRETCHES",
     "MAX_UIDS",
+    "Account",
     "Amendment",
     "Amendments",
     "Anchor",
     "Audit",
     "BlobRef",
-    "Checks",
-    "ClaimedRow",
     "Hand",
     "Manifest",
     "Member",
@@ -55,7 +45,6 @@ __all__ = [
     "PeerRecord",
     "Pong",
     "Quality",
-    "ReceiptCheck",
     "Rejection",
     "Report",
     "Rows",

@@ -76,6 +76,11 @@ def sign_contribution(
 
 def open_contribution(blob: bytes, where: PartId, member: str) -> Contribution:
     _check_signature(blob, "part", where, member, _CONTRIBUTION)
+    return read_contribution(blob)
+
+
+def read_contribution(blob: bytes) -> Contribution:
+    """One that has been opened before."""
     _, steps, at = _CONTRIBUTION.unpack_from(blob, _SIGNATURE)
     return Contribution(blob, steps, at)
 

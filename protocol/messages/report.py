@@ -15,77 +15,65 @@ from protocol.base.schema import (
     StrictModel,
     later_key,
 )
-from protocol.messages.envelope import Message
+from protocol.messages.envelope import BlobRef, Message
+from protocol.messages.records import Count
 from protocol.messages.seal import MAX_UIDS
 from protocol.training.data.shards import MAX_SOURCES, SOURCE_NAME
 
-MAX_NAMED_ROWS = 8
+
+class Stretch(StrictModel):
+    """What a replay compared: one part of one contribution."""
+
+    record: Count
+    """The number of the record that merged it."""
+    start: Count
+    stop: Count
+    """Where the part lies in the flat weights."""
+    first_step: Count
+    last_step: Count
+    """The steps that it holds, by the miner's count."""
 
 
 class Audit(StrictModel):
-    """One validator's look at one contribution. Gains are in nats a token."""
+    """How one draw of a miner's work ended."""
 
     hotkey: Ss58
     passed: bool
+    """It only says that it did not fail: see `outcome`."""
     reason: Reason
-    rows: int = Field(0, ge=0)
-    """How many of the miner's rows were tried."""
-    gain: float = 0.0
-    """On control rows."""
-    extra_gain: float = 0.0
-    """On the miner's rows, beyond `gain`."""
-    fit: float = Field(0.0, ge=-1, le=1)
-    """1 if the miner's rows always gain more than control rows; 0 if they are like any others."""
-    error: float = Field(1.0, gt=0)
-    """The standard error of `fit`."""
-    expected: float = Field(0.0, ge=0, le=1)
-    """The fit that the claim calls for, going by other miners; 0 while that is unknown."""
+    round: Number = 0
+    """Whose claim was drawn."""
+    lapsed: bool = False
+    """The validator could not make the replay. That is nothing against the miner."""
+    score: float | None = Field(None, ge=-1, le=1)
+    """1 if the miner sent what the replay gave, and 0 if the two have nothing in common."""
+    bar: float | None = Field(None, ge=-1, le=1)
+    stretch: Stretch | None = None
+    covers: float = Field(1.0, ge=0, le=1)
+    """The share of the round's earnings that could have been drawn."""
+    evidence: BlobRef | None = None
+    """Of a failed replay: the file from which anybody can repeat it."""
 
     @property
     def outcome(self) -> Literal["passed", "inconclusive", "failed"]:
-        """`passed` only says that it did not fail. One that could show nothing proves nothing."""
-        if not self.passed:
-            return "failed"
-        return "passed" if self.expected > self.error else "inconclusive"
+        return "failed" if not self.passed else "inconclusive" if self.lapsed else "passed"
 
 
-class ClaimedRow(StrictModel):
-    block: Number
-    page: Number
-    row: Number
+class Account(StrictModel):
+    """What a validator owes one miner, in tokens. docs/incentives.md explains the rule."""
 
-
-class ReceiptCheck(StrictModel):
-    """What one validator found of one member's receipts."""
-
-    hotkey: Ss58
-    outcome: Literal["proven", "unproven", "false"]
-    reason: Reason
-    rows: Number = 0
-    """How many were tried; 0 if it was not checked."""
-    cosine: float = Field(0.0, ge=-1, le=1)
-    """The mean, with the validator's own pass over each row."""
-    trace: float = Field(0.0, ge=-1, le=1)
-    """The mean trace of a row's weight gradients in its step's receipt."""
-    false: Number = 0
-    """How many of the rows failed."""
-    false_rows: tuple[ClaimedRow, ...] = Field((), max_length=MAX_NAMED_ROWS)
-    """The first of those."""
-    paid: float = Field(1.0, ge=0, le=1)
-    """The share of its claim that the false rows leave."""
-
-
-class Checks(StrictModel):
-    """A round's receipts, and the work that the validator left undone."""
-
-    block: Number
-    """The block whose hash drew the rows."""
-    receipts: tuple[ReceiptCheck, ...] = Field(max_length=MAX_UIDS)
-    missed_audits: Number
-
-    @property
-    def missed(self) -> int:
-        return self.missed_audits + sum(not each.rows for each in self.receipts)
+    uid: Number | None
+    registered_at: Number
+    """Both stay as they are when the hotkey is swapped."""
+    waiting: dict[Number, Amount] = Field(default_factory=dict)
+    """By round: earnings that are too large for its stake to vouch for, and wait for a replay."""
+    unvested: Amount = 0.0
+    """Its stake. A fixed share of it vests in each sealed round, and weights follow that."""
+    vested: Amount = 0.0
+    pace: Amount = 0.0
+    """What it earned in the last round in which it delivered."""
+    barred: Number = 0
+    """For so many more sealed rounds it is neither seated nor paid."""
 
 
 class Status(StrEnum):
@@ -107,9 +95,12 @@ class Verdict(StrictModel):
     reduced: bool = False
     """It served the parts that it had to reduce."""
     rejected: bool = False
-    """It delivered a contribution, and the screening refused it."""
+    """What it sent was malformed, not finite or all zeros."""
     tokens: int = 0
     """What it claimed, if it was merged, or wrongly left out."""
+    earned: int | None = later_key()
+    """Where work is replayed: the tokens that its trace and the records show merged. A claim's last
+    steps are merged after it is made, and count in the next round."""
 
 
 SourceName = Annotated[str, StringConstraints(pattern=f"^{SOURCE_NAME}$")]
@@ -134,8 +125,10 @@ class Report(Message):
     seal: Digest
     verdicts: tuple[Verdict, ...] = Field(max_length=MAX_UIDS)
     audits: tuple[Audit, ...] = Field(max_length=MAX_UIDS)
+    """Those that have ended since its last report."""
     shares: dict[int, Amount]
     """Each UID's share of this validator's weights, after the round."""
+    accounts: dict[int, Account] = Field(default_factory=dict, max_length=MAX_UIDS)
     held_out: Quality | None
     train: Quality | None
     """The new global model, on training pages that nobody was assigned."""
@@ -143,15 +136,11 @@ class Report(Message):
     """The median of what the members declared."""
     disputes: tuple[Reason, ...] = Field((), max_length=16)
     """Where this validator found the seal's arithmetic wrong."""
-    checks: Checks | None = later_key()
-    """Since version 2."""
 
-    @property
-    def receipts(self) -> tuple[ReceiptCheck, ...]:
-        return self.checks.receipts if self.checks else ()
-
-    def receipts_of(self, hotkey: str) -> ReceiptCheck | None:
-        return next((each for each in self.receipts if each.hotkey == hotkey), None)
+    def audit_of(self, hotkey: str) -> Audit | None:
+        """A failure, or else a pass, or else a lapse."""
+        own = (each for each in self.audits if each.hotkey == hotkey)
+        return min(own, key=lambda each: (each.passed, each.lapsed), default=None)
 
     @property
     def scores(self) -> dict[int, str]:

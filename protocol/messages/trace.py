@@ -1,7 +1,7 @@
 """A miner's account of what happened to its weights, from which a validator repeats its work.
 
-Everything that it names is public: pages by block and counter, and weights by record. `at` is the
-miner's count of its steps when the event happened.
+Everything that it names is public: pages by block and counter, and weights by a record's digest.
+`at` is the miner's count of its steps when the event happened.
 """
 
 from typing import Annotated, Literal
@@ -23,8 +23,10 @@ class Steps(StrictModel):
     at: Count
     block: Number
     first: Number
-    count: Number
+    count: Annotated[Number, Field(ge=1)]
     rate_factor: Amount
+    rows: Rows = ()
+    """The dealt rows that these pages take in turn."""
 
 
 class Cut(StrictModel):
@@ -36,7 +38,7 @@ class Cut(StrictModel):
 
 
 class Shift(StrictModel):
-    """The fragment moved by as much as its public weights had, up to that record.
+    """The weights moved by as much as the public ones had, up to that record.
 
     Where a cut was merged, its progress left the weights.
     """
@@ -44,7 +46,7 @@ class Shift(StrictModel):
     kind: Literal["shift"] = "shift"
     at: Count
     fragment: Number
-    record: Count
+    record: Digest
     merged: Count | None = None
     """The `at` of the cut that was sent in that record's sync, if any part of it was merged."""
 
@@ -54,7 +56,7 @@ class Refresh(StrictModel):
 
     kind: Literal["refresh"] = "refresh"
     at: Count
-    record: Count
+    record: Digest
     block: Number
     """With the record, it names the rows: see `factor_rows`."""
     fresh: bool
@@ -66,18 +68,16 @@ class Reset(StrictModel):
 
     kind: Literal["reset"] = "reset"
     at: Count
-    record: Count
+    record: Digest
 
 
 Event = Annotated[Steps | Cut | Shift | Refresh | Reset, Field(discriminator="kind")]
 
 
 class Trace(StrictModel):
-    """A manifest names it by digest. It reaches back a few rounds, for a replay's early start."""
+    """A manifest names it by digest. It reaches back some rounds, for a replay's early start."""
 
     version: Literal[1] = 1
     tip: Digest
-    """The last record that the miner had applied. Records are numbered along its chain."""
-    rows: dict[Number, Rows] = Field(max_length=MAX_EVENTS)
-    """For each block, the dealt rows that its pages take in turn."""
-    events: tuple[Event, ...] = Field(max_length=MAX_EVENTS)
+    """The last record that the miner had applied."""
+    events: tuple[Event, ...] = Field(min_length=1, max_length=MAX_EVENTS)

@@ -1,12 +1,19 @@
 """Where a model computes, and in which precision."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from protocol.base.errors import OperatorError
 from protocol.training import drivers
 from protocol.training.memory import CPU_PASS_BYTES, ModelSize, largest_micro_batch
+
+Precision = Callable[[torch.device], AbstractContextManager[object]]
+
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
 def choose_device(name: str) -> torch.device:
@@ -51,10 +58,26 @@ def holds_bfloat16(device: torch.device) -> bool:
 
 def autocast(device: torch.device, half_base: bool = False) -> AbstractContextManager[object]:
     """A CPU computes in float32, unless it holds a base in bfloat16."""
-    if not half_base and not has_bfloat16(device):
-        return nullcontext()
+    return bfloat16(device) if half_base or has_bfloat16(device) else float32(device)
+
+
+def float32(device: torch.device) -> AbstractContextManager[object]:
+    return nullcontext()
+
+
+def bfloat16(device: torch.device) -> AbstractContextManager[object]:
     # The cache would hold a cast of every weight for the whole pass, even when checkpointing.
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+class QuickBfloat16(TorchDispatchMode):
+    """A product of bfloat16 matrices as cards take it, summed in float32 and then rounded. A device
+    without bfloat16 is ten times slower at torch's own."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS and args[0].dtype == torch.bfloat16:
+            return func(*(each.float() for each in args), **(kwargs or {})).bfloat16()
+        return func(*args, **(kwargs or {}))
 
 
 def guess_micro_batch(

@@ -43,10 +43,11 @@ class Evaluator:
         self.device = devices.choose_device(local.device)
         self.is_abandoned: Callable[[], bool] = lambda: False
         """Asked before each pass, and each stretch of weights that is loaded."""
+        self.config, self.local = model_config, local
         self._micro_batch = local.micro_batch
         model = blank_model(model_config)
         model.generation_config = GenerationConfig()  # No end token: a sample has its full length.
-        self._flat = place_flat(model, self.device)
+        self.flat = place_flat(model, self.device)
         self.network = Network(model).eval().requires_grad_(False)
 
     def check_wanted(self) -> None:
@@ -54,8 +55,8 @@ class Evaluator:
             raise AbandonedError
 
     def load(self, flat: Tensor) -> None:
-        check_flat(flat, len(self._flat))
-        self._flat.copy_(flat)
+        check_flat(flat, len(self.flat))
+        self.flat.copy_(flat)
 
     def token_losses(self, rows: Tensor) -> Tensor:
         """Nats for each predicted token, on the CPU: `[rows, sequence_length]`. 0 if untrained."""

@@ -31,6 +31,8 @@ REFRESHES = 64
 SHORTEST_GAP = 16
 """Steps between two of those. A refresh costs a step or more, so a short run has fewer."""
 SAMPLE_TOKENS = 4096
+REFRESH_SHARE = 1 / 16
+"""The most that measuring costs, beside the training, once a run is under way."""
 _FLOOR = 1e-5
 """The least eigenvalue of a block, as a share of its norm: a hundred times float32's rounding."""
 
@@ -51,7 +53,7 @@ def refresh_gap(steps: int, batch_size: int, sequence_length: int) -> float:
     fastest at the start, so there the factors are never older than a quarter of the run so far.
     Later, measuring them costs a sixteenth of the training at most."""
     cost = sample_rows(batch_size, sequence_length) / batch_size
-    return min(max(steps / 4, cost), max(16 * cost, REFRESHES))
+    return min(max(steps / 4, cost), max(cost / REFRESH_SHARE, REFRESHES))
 
 
 def sample_rows(batch_size: int, sequence_length: int) -> int:
@@ -82,6 +84,10 @@ class Factor:
         self._mean = torch.zeros(tensors, experts, count, width, width, device=device)
         self.root = torch.eye(width, device=device).expand_as(self._mean).clone()
         """The factor to the power of -1/2. During a refresh it holds the sample's sum instead."""
+
+    @property
+    def state(self) -> tuple[Tensor, Tensor]:
+        return self._mean, self.root
 
     def apply(self, values: Tensor) -> Tensor:
         if self.root.shape[-1] == 1:

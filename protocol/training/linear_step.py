@@ -14,7 +14,7 @@ it is public. Three things follow.
   Muon or Adam each miner first amplifies its own noise.
 - Steps are white, so they round to two bits with no error buffer.
 - A small difference stays small, and momentum forgets it. A validator who starts some steps early
-  converges on the miner's path: see `replay`.
+  converges on the miner's path: see `validator.auditing.replay`.
 
 The fixed length keeps the step stable when the factors are stale, and gives `rate` the meaning that
 it has under AdamW. `d` holds three times as much of the newest gradient as Nesterov's method would.
@@ -38,6 +38,8 @@ from protocol.training.sharding import Sharding, Weight
 MOMENTUM = 0.95
 MOMENTUM_SHARE = 0.85
 STEP_RMS = 0.2
+BURN_IN = math.ceil(math.log(0.01) / math.log(MOMENTUM))
+"""Steps after which a hundredth of the momentum that a replay lacked is left."""
 _TRAVEL = 4.0
 
 

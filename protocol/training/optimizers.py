@@ -190,6 +190,10 @@ class InnerOptimizer:
         """The live roots of the linear step's factors."""
         return [factor.root for factor in self._factors]
 
+    def factor_state(self) -> list[Tensor]:
+        """The live tensors of the factors, with all that a refresh leans on."""
+        return [tensor for factor in self._factors for tensor in factor.state]
+
     def state(self) -> dict[str, Tensor]:
         """The live tensors, as `<parameter>/<kind>`. All zeros is a fresh optimizer."""
         return {

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from transformers import PretrainedConfig
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.data.batch import Batch, loss_share
+from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import (
     blank_model,
     check_fits,
@@ -35,18 +37,26 @@ _UPLOAD_VALUES = 2**24
 
 
 class Trainer(InnerTrainer):
-    """Its weights are zeros until `write_weights`."""
+    """Its weights are zeros until `write_weights`.
+
+    Given an evaluator to work `beside`, it takes no room for a model of its own.
+    """
 
     def __init__(
-        self, model_config: PretrainedConfig, inner: InnerConfig, local: LocalConfig
+        self,
+        model_config: PretrainedConfig,
+        inner: InnerConfig,
+        local: LocalConfig,
+        beside: Evaluator | None = None,
     ) -> None:
         check_fits(model_config, inner.sequence_length)
         self.device = devices.choose_device(local.device)
-        model = blank_model(model_config)
-        self._flat = place_flat(model, self.device)
-        self._parameters = parameters(model)
+        model = beside.network.model if beside else blank_model(model_config)
+        self._flat = beside.flat if beside else place_flat(model, self.device)
+        self._parameters = {name: e.requires_grad_() for name, e in parameters(model).items()}
         try:
-            self.network = Network(model, compile=local.compile).train(inner.has_dropout)
+            self.network = beside.network if beside else Network(model, compile=local.compile)
+            self.network.train(inner.has_dropout)
             self.optimizer = InnerOptimizer(described := describe(model), inner)
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
@@ -87,6 +97,20 @@ class Trainer(InnerTrainer):
             self.optimizer.refresh_factors(map(gradients, rows.split(1)), fresh)
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
+
+    @contextmanager
+    def other_precision(self) -> Iterator[None]:
+        """Passes in bfloat16 where they would be in float32, and the other way round, to see how
+        much that matters. A base that is held in bfloat16 allows no other."""
+        network, usual = self.network, self.network.autocast
+        is_half = devices.has_bfloat16(self.device)
+        if not network.has_half_base:
+            network.autocast = devices.float32 if is_half else devices.bfloat16
+        try:
+            with nullcontext() if devices.holds_bfloat16(self.device) else devices.QuickBfloat16():
+                yield
+        finally:
+            network.autocast = usual
 
     def take_stats(self) -> StepStats:
         return self._tally.take()

@@ -17,13 +17,15 @@ def neurons(count, registered_at=0):
 
 
 def spec_with(**fields):
-    return RunSpec(**{"version": 1, "name": "test", "model": {}} | fields)
+    return RunSpec(**{"name": "test", "model": {}} | fields)
+
+
+SPEC = spec_with()
 
 
 def verdict(uid, status=Status.SUCCESS, registered_at=0, **fields):
-    return Verdict(
-        uid=uid, hotkey=key(uid), registered_at=registered_at, status=status, reason="", **fields
-    )
+    fields = {"hotkey": key(uid), "reason": "", "code": "unknown"} | fields
+    return Verdict(uid=uid, registered_at=registered_at, status=status, **fields)
 
 
 def merged(uid, tokens=1000, **fields):
@@ -38,12 +40,19 @@ def absent(uid):
     return verdict(uid, Status.NOT_ALIVE)
 
 
-def audit(uid, fit=0.7, expected=0.7, error=0.08, passed=True):
-    return Audit(hotkey=key(uid), passed=passed, reason="", fit=fit, expected=expected, error=error)
+def audit(uid, passed=True, **fields):
+    fields = {"score": 1.0 if passed else 0.5} | fields
+    return Audit(hotkey=key(uid), passed=passed, reason="", **fields)
 
 
-def played(verdicts, audits=(), rounds=1, start=None):
+def played(verdicts, audits=(), rounds=1, start=None, spec=SPEC):
+    """Each round's audits end within that round."""
     history = start or History()
     for _ in range(rounds):
-        history = history.after(history.round + 1, verdicts, audits)
+        history = history.after(spec, history.round + 1, verdicts)
+        for each in audits:
+            neuron = next(one for one in verdicts if one.hotkey == each.hotkey)
+            history = history.audited(
+                spec, neuron, each.model_copy(update={"round": history.round})
+            )
     return history

@@ -39,6 +39,12 @@ def test_an_unaudited_claim_displaces_nobody():
     assert seated(8, history)[:3] == [2, 3, 4]
 
 
+def test_an_unproven_boast_of_a_veteran_counts_no_more_than_its_stake():
+    claims = [merged(uid, 10**9 if uid == 0 else 5000) for uid in range(5)]
+    history = played(claims, [audit(uid) for uid in range(1, 5)], start=VETERANS)
+    assert not all(0 in seated(5, history, str(entropy)) for entropy in range(20))
+
+
 def test_newcomer_seats_never_take_over_a_small_roster():
     assert seated(12, VETERANS, spec=spec_with(roster={"seats": 4}))[:2] == [3, 4]
 

@@ -1,1 +1,6 @@
-"""Checking work after it was merged. `sums` adds up a secret sample of the reducers' parts again."""
+"""Checking work after it was merged.
+
+`sums` adds up a secret sample of the reducers' parts again. The `auditor` lays each member's trace
+along the records (`past`, `path`), works out what it has earned (`claims`), and draws from those
+samples. `replays` takes the draws in turn, and `replay` repeats one.
+"""

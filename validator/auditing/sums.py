@@ -21,6 +21,8 @@ from validator.measuring.sampling import chance, draw
 
 log = logging.getLogger(__name__)
 
+LEAST_SAMPLES = 8
+"""In a round, as far as it has syncs. Where those are rare, more of them are drawn."""
 UNANSWERED = 2
 """So many samples in a row, and a reducer fails. One may be lost to a restart."""
 
@@ -31,6 +33,8 @@ class Sample(NamedTuple):
     sync: Sync
     part: int
     inputs: dict[str, Contribution]
+    chance: float
+    """With which that sync was drawn."""
 
 
 class SumChecker:
@@ -43,7 +47,9 @@ class SumChecker:
         self._faults: dict[str, Cause] = {}
         self._served, self._refused = Counter[str](), Counter[str]()
         self._unanswered = Counter[str]()
-        self._drawn: asyncio.Queue[tuple[Sync, int, Result]] = asyncio.Queue(1)
+        self._drawn: asyncio.Queue[tuple[Sync, int, Result, float]] = asyncio.Queue(2)
+        self._now = asyncio.get_running_loop().time
+        self._noted_at = self._now()
         peer.follower.on_applied = self._note
 
     async def run(self) -> None:
@@ -69,15 +75,18 @@ class SumChecker:
             self._served[reducer] += index in sync.served
             self._refused[reducer] += index in sync.failed
             if index in sync.contradictions:
-                self.caught(
-                    reducer, f"it signed two results for one part of sync {sync.plan.sync}"
-                )
-        key, count = (self._secret, sync.plan.id), len(self._peer.rule.layout.fragments)
-        if named and chance(*key) * count < 1 and self._drawn.empty():
+                self.caught(reducer, f"it signed two results for one part of sync {sync.plan.sync}")
+        peer, key, now = self._peer, (self._secret, sync.plan.id), self._now()
+        rounds = (now - self._noted_at) / (
+            peer.run.spec.blocks_per_round * peer.clock.block_seconds
+        )
+        rate = min(max(1 / len(peer.rule.layout.fragments), LEAST_SAMPLES * rounds), 1)
+        self._noted_at = now
+        if named and chance(*key) < rate and not self._drawn.full():
             index = named[draw("part", *key) % len(named)]
-            self._drawn.put_nowait((sync, index, sync.results[index].result))
+            self._drawn.put_nowait((sync, index, sync.results[index].result, rate))
 
-    async def _check(self, sync: Sync, index: int, result: Result) -> None:
+    async def _check(self, sync: Sync, index: int, result: Result, rate: float) -> None:
         reducer, peer = sync.parts[index].reducer, self._peer
         if not result.members:
             return
@@ -96,7 +105,7 @@ class SumChecker:
         del self._unanswered[reducer]
         if found != (result.steps, bytes(result.payload)) and reducer != peer.me:
             self.caught(reducer, f"its result in sync {sync.plan.sync} is not its inputs' sum")
-        self.on_sample(Sample(sync, index, inputs))
+        self.on_sample(Sample(sync, index, inputs, rate))
 
     async def _inputs(self, sync: Sync, index: int, result: Result) -> dict[str, Contribution]:
         peer, (span, reducer) = self._peer, sync.parts[index]

@@ -1,7 +1,6 @@
-"""What a validator remembers of each miner, which seats, screening and pay all read. `entries`
-is the stored record, `standing` adds up its audits, and `credit` says how much of a claim is
-believed."""
+"""What a validator remembers of each miner, which seats and pay both read. `vesting` derives the
+rate of audits and the time of vesting, and `accounts` keeps the books by that rule."""
 
-from validator.history.entries import HISTORY_PERIODS, Entry, History, Record
+from validator.history.accounts import History
 
-__all__ = ["HISTORY_PERIODS", "Entry", "History", "Record"]
+__all__ = ["History"]

@@ -1,4 +1,4 @@
-"""The validator's one model, which screening, audits and the held-out loss take turns to use."""
+"""The validator's one model, which replays and all measurements take turns to use."""
 
 import asyncio
 import math
@@ -13,8 +13,10 @@ from torch import Tensor
 from protocol.base.errors import UnavailableError
 from protocol.messages import Quality, Seal
 from protocol.state.global_state import GlobalState
+from protocol.training.config import InnerConfig
 from protocol.training.data.pages import VALIDATORS, Corpus
 from protocol.training.evaluator import Evaluator
+from protocol.training.trainer import Trainer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,6 +29,10 @@ class ModelWorker:
         self._corpus = corpus
         self._stopwatch = asyncio.get_running_loop().time
         self._turn = threading.Lock()
+        self._trainer: Trainer | None = None
+        self._is_replaying = False
+        self._parked: Tensor | None = None
+        """A replay's weights, while the model is needed for something else."""
 
     async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `work`, which loads weights into the model, on a thread and with nobody else.
@@ -41,6 +47,8 @@ class ModelWorker:
                 evaluator.is_abandoned = abandoned.is_set
                 try:
                     evaluator.check_wanted()
+                    if self._is_replaying and self._parked is None:
+                        self._parked = evaluator.flat.to("cpu", copy=True)
                     return work(*args, **kwargs)
                 finally:
                     evaluator.is_abandoned = lambda: False
@@ -52,6 +60,25 @@ class ModelWorker:
 
     async def with_model(self, work: Callable[[Evaluator], T]) -> T:
         return await self.run(work, self._evaluator)
+
+    async def with_trainer(self, inner: InnerConfig, work: Callable[[Trainer], T]) -> T:
+        """One step of a replay, with the weights as its last step left them. Other work goes in
+        between, so it waits for one step at most."""
+
+        def in_turn() -> T:
+            with self._turn:
+                ours = self._evaluator
+                self._trainer = self._trainer or Trainer(ours.config, inner, ours.local, ours)
+                if self._parked is not None:
+                    ours.load(self._parked)
+                self._is_replaying, self._parked = True, None
+                return work(self._trainer)
+
+        return await asyncio.to_thread(in_turn)
+
+    def release_trainer(self) -> None:
+        """The replay has ended."""
+        self._is_replaying, self._parked = False, None
 
     async def evaluate(
         self, seal: Seal, pages: int, entropy: str

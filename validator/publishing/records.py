@@ -11,16 +11,7 @@ from protocol.base.errors import InvalidError, disk_trouble
 from protocol.base.files import write_atomically
 from protocol.base.interfaces import Neuron
 from protocol.base.schema import Amount, Digest, Number, StrictModel
-from protocol.messages import (
-    Audit,
-    Quality,
-    ReceiptCheck,
-    Report,
-    Seal,
-    Signed,
-    Verdict,
-    open_signed,
-)
+from protocol.messages import MAX_UIDS, Audit, Quality, Report, Seal, Signed, Verdict, open_signed
 from protocol.run import Run
 from protocol.spec.hub_plan import HOUR_BLOCKS, rounds_in
 from validator.history import History
@@ -61,7 +52,9 @@ class Records:
         self.first_quality = first.held_out if first else None
         """Of the model that the run began with, if we were there to measure it."""
         self._folder = folder / "reports"
-        self.history = (stored.load(History, self._history_path) or History()).for_run(run.spec)
+        self.history = stored.load(History, self._history_path) or History()
+        self._spec = run.spec
+        self._audits: list[Audit] = []
         self.reports: list[Signed[Report]] = []
         """Oldest first."""
         for path in self._folder.glob("*.json"):
@@ -82,19 +75,26 @@ class Records:
 
     def unreported(self) -> Judged | None:
         judged = stored.load(Judged, self._judged_path)
-        return judged if judged and judged.round > self.history.round else None
+        reported = self.reports[-1].message.round if self.reports else 0
+        return judged if judged and judged.round > reported else None
 
     def note_swaps(self, neurons: Iterable[Neuron]) -> None:
         self.history = self.history.after_swaps(neurons)
 
-    def note_round(
-        self,
-        round: int,
-        verdicts: Sequence[Verdict],
-        audits: Sequence[Audit],
-        receipts: Sequence[ReceiptCheck],
-    ) -> None:
-        self.history = self.history.after(round, verdicts, audits, receipts)
+    def note_round(self, round: int, verdicts: Sequence[Verdict]) -> None:
+        self.history = self.history.after(self._spec, round, verdicts)
+
+    def note_audit(self, neuron: Neuron, audit: Audit) -> None:
+        """It counts at once, and goes into the next report."""
+        self.history = self.history.audited(self._spec, neuron, audit)
+        self._audits.append(audit)
+        with suppress(OSError):  # a full disk is reported by `add`
+            stored.save(self.history, self._history_path, durable=False)
+
+    def take_audits(self) -> tuple[Audit, ...]:
+        """Failures first."""
+        audits, self._audits = sorted(self._audits, key=lambda audit: audit.passed), []
+        return tuple(audits[:MAX_UIDS])
 
     def add(self, report: Signed[Report]) -> None:
         """Also saves `history`. With a full disk both stay in memory, for the next time."""

@@ -23,7 +23,6 @@ from protocol.sync.sync import Sync
 from protocol.update.layout import Layout
 from protocol.update.sizes import MIN_PART_VALUES
 from validator.history import History
-from validator.history.standing import barred_for
 from validator.seats import choose_seats
 
 BANDWIDTH_CAP = 4
@@ -88,7 +87,7 @@ class Planner:
 
     def is_barred(self, hotkey: str) -> bool:
         neuron, history = self._view.neurons.get(hotkey), self._history()
-        return neuron is None or bool(barred_for(history, history.record_of(neuron)))
+        return neuron is None or history.is_barred(neuron)
 
     @property
     def is_full(self) -> bool:

@@ -11,8 +11,8 @@ TWIN, SIBLING_SUFFIX = "twin", "-sibling"
 CHEATERS = (
     *("noise", "zero", "flip", "scale", "spike", "copy", "echo", "lazy", "wrong-data", TWIN),
     *("on-off", "padded", "flicker", "boast", "braggart", "poison", "skimmer", "shallow"),
-    *("receipts-only", "audit-trained", "prefix", "blurred", "one-matrix", "thinned"),
-    *("narrow", "sliver", "ungated"),
+    *("prefix", "one-matrix", "thinned", "narrow", "sliver", "ungated"),
+    *("coarse", "hoarder", "unsent", "inflated", "deserter", "favouring"),
 )
 """The names in `misbehaving.cheats.CHEATS`, repeated because that module imports torch."""
 LIARS = (

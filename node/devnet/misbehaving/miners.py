@@ -12,6 +12,8 @@ from pathlib import Path
 from node.app.roles import build_inner_loop, set_threads
 from node.app.runtime import run_node
 from node.devnet.access import open_devnet
+from node.devnet.misbehaving.cheating import build_cheater
+from node.devnet.misbehaving.cheats import CHEATS
 from node.devnet.misbehaving.liars import LIARS, build_liar
 from node.devnet.misbehaving.reducers import REDUCERS
 from node.miner.contributor import Contributor
@@ -96,6 +98,8 @@ def main(kind: str, home: str, name: str) -> None:
         if kind in LIARS:
             set_threads(peer.rule.layout.size, settings)
             return build_liar(kind, peer, Evaluator(peer.config, settings.local), shards)
+        if kind in CHEATS:
+            return await build_cheater(kind, peer, shards, settings)
         miner, contributor = KINDS[kind]
         inner_loop, thread = await build_inner_loop(peer, shards, settings)
         return miner(peer, contributor(peer, inner_loop, thread), shards)

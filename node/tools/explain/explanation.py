@@ -1,5 +1,6 @@
 """Why one hotkey got what it got: a pure function of the validators' signed reports."""
 
+import math
 from collections.abc import Sequence
 from statistics import median_low
 from typing import Literal
@@ -7,11 +8,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from node.monitor.advice import advice_for
-from protocol.messages import Audit, Report, Verdict
+from protocol.messages import Account, Audit, Report, Verdict
 from protocol.spec import RunSpec
-from validator.history import Entry, History, Record
-from validator.history.credit import believed_tokens, credit
-from validator.history.standing import barred_for
+from validator.history.vesting import Vesting
 
 SHOWN_ROUNDS = 10
 _NOTABLY_LESS = 0.8
@@ -25,6 +24,8 @@ class Judged(BaseModel):
     verdict: Verdict
     share: float
     audit: Audit | None
+    """Of those that ended in that round, the one that says most."""
+    account: Account | None = None
     disputes: tuple[str, ...]
     """Where that validator found the round's seal wrong."""
 
@@ -58,7 +59,8 @@ def judged_in(report: Report, hotkey: str) -> Judged | None:
         validator=report.hotkey,
         verdict=verdict,
         share=report.shares.get(verdict.uid, 0.0),
-        audit=next((each for each in report.audits if each.hotkey == hotkey), None),
+        audit=report.audit_of(hotkey),
+        account=report.accounts.get(verdict.uid),
         disputes=report.disputes,
     )
 
@@ -70,55 +72,44 @@ def explain_from(spec: RunSpec, reports: Sequence[Report], hotkey: str) -> Expla
         return None
     last, shown = rounds[-1], rounds[-SHOWN_ROUNDS:]
     past = [report for report in reports if report.round <= last.round]
-    history = History().for_run(spec)
-    for report in past:
-        history = history.after(report.round, report.verdicts, report.audits, ())
-    doubts = [] if spec.trusts_claims else _disbelief(history.record_of(last.verdict), last)
     return Explanation(
         run=str(spec.repo),
         uid=last.verdict.uid,
         hotkey=hotkey,
         rounds=shown,
-        pay=_pay(spec, history, past, last),
-        advice=[*doubts, *_advice(shown)],
+        pay=_pay(spec, past, rounds),
+        advice=_advice(shown),
     )
 
 
-def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judged) -> list[str]:
-    record, config = history.record_of(last.verdict), spec.incentives
-    sentences = [_standing(reports[-1], last)]
-    is_burned = last.verdict.hotkey == spec.owner or (last.share and record is None)
+def _pay(spec: RunSpec, reports: Sequence[Report], rounds: Sequence[Judged]) -> list[str]:
+    last, config = rounds[-1], spec.incentives
+    sentences, paid = [_standing(reports[-1], last)], [e for e in rounds if e.verdict.tokens]
+    is_burned = last.verdict.hotkey == spec.owner or (last.share and not (last.account or paid))
     if is_burned and config.burn:
         return [*sentences, "It is the owner's UID, whose share the chain burns."]
     if last.verdict.reason.startswith("a validator"):
         return [*sentences, "Weights pay for training; the chain pays a validator by its stake."]
-    merged = [entry for entry in record.entries if entry.tokens] if record else []
-    if record is None or not merged:
+    sentences += _vesting(Vesting.of(spec), last.account) if last.account else []
+    if not paid:
         span = f"rounds {reports[0].round} to {last.round}"
         return [*sentences, f"Only merged work is paid, and none of its work was merged in {span}."]
-    entry = merged[-1]
-    believed = believed_tokens(record, is_trusted=spec.trusts_claims)[record.entries.index(entry)]
+    verdict, report = paid[-1].verdict, next(e for e in reports if e.round == paid[-1].round)
+    usual = median_low(each.tokens for each in report.verdicts if each.tokens)
+    earned = (
+        "" if verdict.earned is None else f", and {verdict.earned:,} were traced into the model"
+    )
     sentences += [
-        f"Pay is an average of its believed tokens over about {config.memory_rounds * spec.period} "
-        f"sealed rounds. It was merged in {len(merged)} of the last {len(reports)}.",
-        f"In round {entry.round} it claimed {entry.tokens:,} tokens, where the median member "
-        f"claimed {entry.usual_tokens:,}; {believed / entry.tokens:.0%} of that is believed.",
+        f"It was merged in {len(paid)} of the last {len(reports)} sealed rounds.",
+        f"In round {report.round} it claimed {verdict.tokens:,} tokens{earned}. The median member "
+        f"claimed {usual:,}.",
     ]
-    unproven = [each for each in merged if each.held and not _is_proven(each)]
-    if unproven and not spec.trusts_claims:
-        sentences.append(
-            f"Its work is unproven in {len(unproven)} of those {len(merged)} round(s), and is paid "
-            "there as far as later audits bear it out."
-        )
-    if median_low(each.tokens / max(each.usual_tokens, 1) for each in merged) < _NOTABLY_LESS:
+    if verdict.tokens < _NOTABLY_LESS * usual:
         sentences.append("It trains fewer tokens than most members; a faster GPU would earn more.")
-    if any(each.rejected for each in record.entries):
-        sentences.append("Each rejected contribution cut the average that it had built up.")
-    if failed := [each.round for each in record.entries if each.was_caught]:
-        sentences.append(f"The audit that it failed in round {failed[-1]} set its average to zero.")
-    if barred := barred_for(history, record):
-        sentences.append(f"It is left out of {barred} more sealed round(s).")
-    if config.reducer_bonus and not any(each.reduced for each in merged):
+    failed = [e.audit.round for e in rounds if e.audit and not e.audit.passed and e.audit.stretch]
+    if failed:
+        sentences.append(f"The replay of round {failed[-1]} forfeited all that had not vested.")
+    if config.reducer_bonus and not any(each.verdict.reduced for each in paid):
         sentences.append(
             f"It has not served as a reducer, which pays {config.reducer_bonus:.0%} more and needs "
             "an inbound port."
@@ -126,11 +117,23 @@ def _pay(spec: RunSpec, history: History, reports: Sequence[Report], last: Judge
     return sentences
 
 
-def _is_proven(entry: Entry) -> bool:
-    """By an audit that could have failed."""
-    if entry.proof or entry.finding is None:
-        return entry.outcome == "proven"
-    return entry.finding.passed and entry.finding.expected > entry.finding.error
+def _vesting(vesting: Vesting, account: Account) -> list[str]:
+    sentences = []
+    if waiting := sum(account.waiting.values()):
+        sentences.append(
+            f"It has earned {waiting:,.0f} tokens that begin to vest when it passes a replay. One "
+            "is drawn in every round until then."
+        )
+    if account.unvested:
+        half = math.ceil(math.log(0.5) / math.log(1 - 1 / vesting.rounds))
+        sentences.append(
+            f"It has {account.unvested:,.0f} tokens vesting, and {account.vested:,.0f} vested. "
+            f"Weights follow what vests: 1/{vesting.rounds} in each sealed round, or half within "
+            f"{half}, whether or not it goes on."
+        )
+    if account.barred:
+        sentences.append(f"It is left out of {account.barred} more sealed round(s).")
+    return sentences
 
 
 def _standing(report: Report, last: Judged) -> str:
@@ -144,27 +147,6 @@ def _standing(report: Report, last: Judged) -> str:
     )
 
 
-def _disbelief(record: Record | None, last: Judged) -> list[Advice]:
-    """Pay can be cut although the round was a SUCCESS and no audit has failed."""
-    if record is None or not last.verdict.merged or record.entries[-1].was_caught:
-        return []
-    entry = record.entries[-1]
-    borne_out = credit(record, entry.outcome)
-    if borne_out < _NOTABLY_LESS:
-        text = (
-            f"Taken together, its audits bear out only {borne_out:.0%} of its claims. Train on "
-            "every page claimed, in every round; its pay recovers as new audits show that."
-        )
-    elif believed_tokens(record)[-1] < _NOTABLY_LESS * borne_out * entry.held * entry.tokens:
-        text = (
-            "It claims far more than the median member, which is paid only as audits prove it. "
-            "Keep it running, or spread its GPUs over several hotkeys."
-        )
-    else:
-        return []
-    return [Advice(rounds=[last.round], text=text)]
-
-
 def _advice(rounds: Sequence[Judged]) -> list[Advice]:
     """The latest trouble first."""
     found: dict[str, list[int]] = {}
@@ -172,8 +154,13 @@ def _advice(rounds: Sequence[Judged]) -> list[Advice]:
         texts = [advice_for(judged.verdict)]
         if judged.audit and not judged.audit.passed:
             texts.append(
-                "Its update showed too little training on the pages that it claims. Train on "
-                "every one of them; `node pages` rebuilds them from its published config."
+                "What it sent is not what its trace says. Run an unchanged node, and check the "
+                "card for faults; `node verify` on that round repeats the replay."
+            )
+        if judged.verdict.earned == 0:
+            texts.append(
+                "None of its claim could be traced into the model. Keep the node running and "
+                "reachable until each round is judged. Steps that are merged late count later."
             )
         for text in filter(None, texts):
             found.setdefault(text, []).append(judged.round)

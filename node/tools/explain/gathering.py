@@ -12,9 +12,9 @@ from protocol.base.retry import retry
 from protocol.base.tasks import all_of
 from protocol.messages import Report
 from protocol.spec.hub_plan import hub_rounds
-from validator.history.entries import HISTORY_PERIODS
 
 _READS_AT_ONCE = 8
+_READ_ROUNDS = 32
 
 
 def parse_subject(text: str) -> int | str:
@@ -50,7 +50,7 @@ async def explain(observer: Observer, subject: int | str, round: int | None) -> 
 
 
 async def _read_reports(observer: Observer, round: int | None) -> tuple[list[Report], list[str]]:
-    """As many rounds as a validator remembers, oldest first, and notes on those left out."""
+    """The latest rounds, oldest first, and notes on those left out."""
     commit = await observer.archive.latest()
     judged = (await observer.archive.index(commit)).judged
     if not judged or (round or 0) > judged:
@@ -67,7 +67,7 @@ async def _read_reports(observer: Observer, round: int | None) -> tuple[list[Rep
             notes.append(f"Round {number}'s verdicts on the Hub are not trusted: {error}.")
             return None
 
-    numbers = range(max(last - HISTORY_PERIODS * observer.run.spec.period, 0) + 1, last + 1)
+    numbers = range(max(last - _READ_ROUNDS, 0) + 1, last + 1)
     reports: list[Report] = []
     for start in range(0, len(numbers), _READS_AT_ONCE):
         reports += filter(None, await all_of(*map(read, numbers[start : start + _READS_AT_ONCE])))

@@ -45,9 +45,12 @@ def _verdicts(rounds: Sequence[Judged]) -> Iterator[Row]:
 def _audits(rounds: Sequence[Judged]) -> Iterator[Row]:
     for judged in rounds:
         if audit := judged.audit:
-            yield f"round {judged.round}", f"{_OUTCOMES[audit.outcome]}: {audit.reason}"
+            yield (
+                f"round {audit.round or judged.round}",
+                f"{_OUTCOMES[audit.outcome]}: {audit.reason}",
+            )
     if any(judged.audit for judged in rounds):
-        yield "", "A fit of 1 says that its update helps most on its own pages; 0, no more there."
+        yield "", "A score of 1 says that it sent just what a replay gives; 0, nothing like it."
     elif any(judged.verdict.merged for judged in rounds):
         yield "", "It was not drawn for an audit in these rounds."
 

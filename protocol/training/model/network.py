@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from protocol.training.data.batch import Batch
-from protocol.training.devices import autocast, holds_bfloat16, out_of_memory
+from protocol.training.devices import Precision, autocast, holds_bfloat16, out_of_memory
 from protocol.training.model.causal_lm import parameters, unflatten
 from protocol.training.model.head import Head
 from protocol.training.model.llama import streamline
@@ -44,7 +44,8 @@ class Network(nn.Module):
         self.blocks = _blocks(model)
         self.checkpointing = False
         half_base = any(value.dtype == torch.bfloat16 for value in model.parameters())
-        self.autocast = partial(autocast, half_base=half_base)
+        self.has_half_base = half_base
+        self.autocast: Precision = partial(autocast, half_base=half_base)
         with self.autocast(model.device) if half_base else nullcontext():
             self.head = Head.of(model.eval())
         if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():

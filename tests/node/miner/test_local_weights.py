@@ -52,9 +52,11 @@ class Miner:
     def apply(self, sent, merged, move=10, fragment=0):
         span = LAYOUT.fragments[fragment]
         self.weights_of_run[span.slice] += move
-        record = SimpleNamespace(number=1, done=True, closes=None, refresh=False)
+        place = {"hotkey": address("a"), "term": (0, 0), "number": 1, "syncs": 1, "steps": 1}
+        record = SimpleNamespace(**place, done=True, closes=None, refresh=False)
+        signed = SimpleNamespace(message=record, ref=SimpleNamespace(digest="1" * 64))
         outcome = Outcome(0, span, address("a"), "", frozenset([1] if move else []), 1)
-        entry = Entry(SimpleNamespace(message=record), fragment=fragment, outcomes=[outcome])
+        entry = Entry(signed, fragment=fragment, outcomes=[outcome])
         self.local.on_entry(entry, sent, merged)
         self.local.tend()
 

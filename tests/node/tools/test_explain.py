@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from node.monitor.advice import UNKNOWN, advice_for
@@ -6,10 +8,11 @@ from node.tools.explain.gathering import explain, parse_subject
 from node.tools.explain.wording import name_rounds, sections
 from protocol.base.errors import InvalidError, OperatorError
 from protocol.base.reasons import Cause, Code
-from protocol.messages import Audit, Manifest, open_signed
+from protocol.messages import Account, Manifest, open_signed
 from tests.node.tools.played import LAST, SKIPPED
 from tests.protocol.runs import key
 from validator.admission.inbox import LATE
+from validator.history.vesting import Vesting
 from validator.judging import Observations, judge
 
 
@@ -88,39 +91,30 @@ async def test_a_uid_that_changed_hands_means_its_holder_at_the_time(played):
 
 
 def test_a_failed_audit_and_a_dispute_are_spelt_out(played):
-    hotkey, reports = played.nodes["m0"].address, [played.world.report(n) for n in (1, 2, 4, 5)]
-    audit = Audit(hotkey=hotkey, passed=False, reason="too little", fit=0.0, expected=0.5)
-    reports[-1] = reports[-1].model_copy(update={"audits": (audit,), "disputes": ("part 3",)})
-    said = words(explain_from(played.run.spec, reports, hotkey))
-    assert "failed in round 5 set its average to zero" in said["Share"]
-    assert f"left out of {4 * played.run.spec.period} more" in said["Share"]
-    assert "round 5 FAILED: too little" in said["Audits"]
-    assert "Train on every one" in said["What to change"]
+    node, reports = played.nodes["m0"], [played.world.report(n) for n in (1, 2, 4, 5)]
+    audit = reports[0].audit_of(node.address)
+    audit = audit.model_copy(update={"passed": False, "reason": "too low", "round": 4})
+    account = Account(uid=node.uid, registered_at=0, barred=7)
+    changes = {"audits": (audit,), "disputes": ("part 3",), "accounts": {node.uid: account}}
+    reports[-1] = reports[-1].model_copy(update=changes)
+    said = words(explain_from(played.run.spec, reports, node.address))
+    assert "replay of round 4 forfeited all" in said["Share"]
+    assert "left out of 7 more" in said["Share"]
+    assert "round 4 FAILED: too low" in said["Audits"]
+    assert "`node verify`" in said["What to change"]
     assert "seal wrong: part 3" in said["Notes"]
 
 
-def test_pay_that_is_cut_by_audits_that_all_passed_is_not_called_well(played):
-    hotkey = played.nodes["m0"].address
-    audit = Audit(hotkey=hotkey, passed=True, reason="faint", fit=0.3, error=0.1, expected=0.6)
-    reports = [played.world.report(n).model_copy(update={"audits": (audit,)}) for n in (1, 2, 4, 5)]
-    change = words(explain_from(played.run.spec, reports, hotkey))["What to change"]
-    assert change.startswith("round 5 Taken together, its audits bear out only 0% of its claims")
-
-
-def test_a_lead_that_audits_have_not_proven_is_spelt_out(played):
-    hotkey, report = played.nodes["m0"].address, played.world.report(LAST)
-    verdicts = [
-        each.model_copy(update={"tokens": 10 * each.tokens}) if each.hotkey == hotkey else each
-        for each in report.verdicts
-    ]
-    report = report.model_copy(update={"verdicts": tuple(verdicts), "audits": ()})
-    change = words(explain_from(played.run.spec, [report], hotkey))["What to change"]
-    assert change.startswith("round 5 It claims far more than the median member")
-    incentives = played.run.spec.incentives.model_copy(update={"audits": 0})
-    trusting = played.run.spec.model_copy(update={"incentives": incentives})
-    said = words(explain_from(trusting, [report], hotkey))
-    assert "100% of that is believed" in said["Share"] and "unproven" not in said["Share"]
-    assert "Nothing: round 5 went well" in said["What to change"]
+def test_a_newcomer_sees_what_it_has_earned_and_when_that_vests(played):
+    node, report = played.nodes["m0"], played.world.report(1)
+    said = words(explain_from(played.run.spec, [report], node.address))
+    assert f"{report.accounts[node.uid].unvested:,.0f} tokens vesting" in said["Share"]
+    assert f"1/{Vesting.of(played.run.spec).rounds} in each sealed round" in said["Share"]
+    assert re.search(r"steps \d+-\d+, in record \d+, score 1.000 .* bar is 0.950", said["Audits"])
+    account = Account(uid=node.uid, registered_at=0, waiting={1: 1234.0})
+    early = report.model_copy(update={"accounts": {node.uid: account}, "audits": ()})
+    said = words(explain_from(played.run.spec, [early], node.address))
+    assert "1,234 tokens that begin to vest when it passes a replay" in said["Share"]
 
 
 @pytest.mark.parametrize(

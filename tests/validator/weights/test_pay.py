@@ -3,13 +3,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from protocol.messages import Status
+from tests.validator import records
 from tests.validator.records import (
+    SPEC,
     absent,
     audit,
     key,
     merged,
     neurons,
-    played,
     rejected,
     spec_with,
     verdict,
@@ -17,8 +18,13 @@ from tests.validator.records import (
 from validator.history import History
 from validator.weights import shares
 
-SPEC = spec_with()
 THREE = [merged(0), merged(1), merged(2)]
+
+
+def played(verdicts, audits=None, **options):
+    """Unless told otherwise, everybody who was merged passes a replay."""
+    passes = [audit(each.uid) for each in verdicts if each.merged]
+    return records.played(verdicts, passes if audits is None else audits, **options)
 
 
 def ratio(history, uid=0):
@@ -67,26 +73,31 @@ def test_splitting_a_gpu_earns_no_more():
     assert sum(ratio(split, uid) for uid in (6, 7, 8, 9)) == pytest.approx(ratio(whole))
 
 
-def test_a_large_claim_is_paid_only_once_audits_prove_it():
-    roster = [merged(0, 8000), *THREE[1:]]
-    assert ratio(played(roster)) < 0.2
-    assert ratio(played(roster, [audit(0, 0.4, 0.3)], rounds=8)) == pytest.approx(8)
+def test_a_newcomer_has_no_weight_until_it_passes_and_then_has_lost_nothing():
+    waiting = played(THREE, [audit(1)], rounds=3)
+    assert ratio(waiting) == 0
+    account = played(THREE, start=waiting).miners[key(0)]
+    assert (account.unvested, account.vested, account.waiting) == (4000, 0, {})
 
 
 def test_a_good_record_does_not_cover_one_enormous_claim():
-    history = played(THREE, [audit(0)], rounds=20)
-    assert ratio(played([merged(0, 2**52), *THREE[1:]], start=history)) < 1
+    boast = played([merged(0, 2**52), *THREE[1:]], [], start=played(THREE, rounds=20))
+    assert ratio(boast) < 1
+    assert ratio(played(THREE, start=boast, rounds=3)) < 1, "nor do later replays of usual claims"
 
 
-@pytest.mark.parametrize("trained", [0.1, 0.25, 0.5, 0.75])
-def test_overclaiming_loses_even_when_every_audit_passes(trained):
-    history = played(THREE, [audit(0, fit=0.7 * trained**0.5)], rounds=10)
-    assert 0 < ratio(history) < trained
+def test_a_pass_frees_only_what_could_have_been_drawn():
+    assert ratio(played([merged(0, 10**6), merged(1)], [audit(0, covers=0.001), audit(1)])) == 1
 
 
-@pytest.mark.parametrize("expected", [0.001, 0.02, 0.05])
-def test_bad_luck_in_an_audit_that_could_show_little_costs_next_to_nothing(expected):
-    assert ratio(played(THREE, [audit(0, -0.2, expected, error=0.1)])) > 0.98
+def test_a_lapse_neither_frees_nor_costs():
+    lapse = audit(0, lapsed=True, score=None)
+    assert ratio(played(THREE, [lapse, audit(1)])) == 0
+    assert ratio(played(THREE, [lapse], start=played(THREE))) == 1
+
+
+def test_what_was_traced_is_paid_and_not_what_was_claimed():
+    assert ratio(played([merged(0, 9000, earned=500), merged(1)])) == 0.5
 
 
 def test_a_reducer_earns_a_little_more_unless_it_does_not_serve():
@@ -99,41 +110,35 @@ def test_an_outage_costs_that_round_alone():
     assert 0.85 < ratio(history) < ratio(played(THREE, rounds=8, start=history)) < 1
 
 
-def test_an_hours_outage_costs_the_same_in_short_rounds_as_in_long_ones():
-    def after_outage(blocks):
-        spec = spec_with(version=2).model_copy(update={"blocks_per_round": blocks})
-        history = played(THREE, rounds=3200 // blocks, start=History().for_run(spec))
-        return ratio(played([absent(0), *THREE[1:]], rounds=300 // blocks, start=history))
-
-    assert after_outage(25) == pytest.approx(after_outage(100), abs=0.02)
-
-
 def test_rounds_without_a_seal_cost_nothing():
     before, last = played(THREE, rounds=10), [absent(0), *THREE[1:]]
-    assert ratio(before.after(500, last, [])) == ratio(before.after(11, last, []))
+    assert ratio(before.after(SPEC, 500, last)) == ratio(before.after(SPEC, 11, last))
 
 
-def test_a_failed_audit_forfeits_what_was_earned_before():
-    assert ratio(played(THREE, [audit(0, passed=False)], start=played(THREE, rounds=10))) == 0
+def test_a_failed_replay_forfeits_all_that_has_not_vested_and_bars():
+    history = played(THREE, [audit(0, passed=False)], start=played(THREE, rounds=10))
+    assert ratio(history) == 0 and history.miners[key(0)].vested > 0
+    assert ratio(barred := played(THREE, start=history, rounds=9)) == 0
+    assert barred.is_barred(THREE[0])
+    assert ratio(played(THREE, start=barred, rounds=2)) > 0
 
 
-def test_alternating_with_rejected_rounds_earns_less_than_staying_away():
-    def alternating(off):
-        history = History()
-        for _ in range(10):
-            history = played(THREE, start=played([off, *THREE[1:]], start=history))
-        return ratio(history)
+def test_untraced_work_bars_but_forfeits_nothing():
+    history = played(THREE, [audit(0, passed=False, score=None)], start=played(THREE, rounds=10))
+    assert ratio(history) == 1 and history.is_barred(THREE[0])
 
-    assert alternating(rejected(0)) < 0.5 * alternating(absent(0))
+
+def test_an_account_follows_a_hotkey_swap():
+    swapped = [merged(0, hotkey=key(9)), *THREE[1:]]
+    history = played(swapped, [], start=played(THREE))
+    assert key(0) not in history.miners
+    assert history.miners[key(9)].unvested == history.miners[key(1)].unvested
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)
 @given(
     st.lists(
-        st.lists(
-            st.tuples(st.integers(0, 2**53), st.floats(-1, 1), st.floats(0, 1), st.booleans()),
-            max_size=4,
-        ),
+        st.lists(st.tuples(st.integers(0, 2**53), st.booleans()), max_size=4),
         max_size=6,
     )
 )
@@ -143,15 +148,14 @@ def test_shares_are_positive_and_sum_to_one(rounds):
         verdicts = [
             merged(uid, row[0]) if row[0] else rejected(uid) for uid, row in enumerate(rows)
         ]
-        audits = [audit(uid, row[1], row[2], passed=row[3]) for uid, row in enumerate(rows)]
+        audits = [audit(uid, passed=row[1]) for uid, row in enumerate(rows)]
         history = played(verdicts, audits, start=history)
     weights = shares(SPEC, history, neurons(4))
     assert all(weight >= 0 for weight in weights.values())
     assert sum(weights.values()) == pytest.approx(1 if weights else 0)
 
 
-@pytest.mark.parametrize(("version", "audits", "lead"), [(2, 0, 10), (2, 8, 0.08), (1, 0, 0.08)])
-def test_a_run_without_audits_counts_a_fast_members_tokens_in_full(version, audits, lead):
-    spec = spec_with(version=version, incentives={"audits": audits})
-    weights = shares(spec, played([merged(0, 10_000), *THREE[1:]], rounds=3), neurons(3))
-    assert weights[0] / weights[1] == pytest.approx(lead)
+def test_a_run_without_audits_pays_every_claim_at_once():
+    spec = spec_with(incentives={"audits": 0})
+    history = played([merged(0, 10_000), *THREE[1:]], [], spec=spec)
+    assert shares(spec, history, neurons(3))[0] == pytest.approx(10 / 12)

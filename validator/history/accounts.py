@@ -1,0 +1,101 @@
+"""Each miner's account, as verdicts and audits change it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from protocol.base.interfaces import Neuron
+from protocol.base.schema import Ss58, StrictModel
+from protocol.messages import Account, Audit, Status, Verdict
+from protocol.spec import RunSpec
+from validator.history.vesting import Vesting
+
+PAID_WHEN_FAILED = 0.5
+"""For merged work, from a member that then fell silent or failed as a reducer."""
+
+
+class History(StrictModel):
+    version: Literal[2] = 2
+    round: int = 0
+    """The last sealed round that it has seen. Time stands still in a round with no seal."""
+    miners: dict[Ss58, Account] = Field(default_factory=dict)
+
+    def account_of(self, neuron: Neuron | Verdict) -> Account | None:
+        """A hotkey that registers anew starts with nothing. One that was swapped in inherits."""
+        same_uid = (account for account in self.miners.values() if account.uid == neuron.uid)
+        account = self.miners.get(neuron.hotkey) or next(same_uid, None)
+        return account if account and account.registered_at == neuron.registered_at else None
+
+    def is_barred(self, neuron: Neuron | Verdict) -> bool:
+        return bool((account := self.account_of(neuron)) and account.barred)
+
+    def after_swaps(self, neurons: Iterable[Neuron]) -> "History":
+        """With each account under the hotkey that holds it now."""
+        moved = {each.hotkey: account for each in neurons if (account := self.account_of(each))}
+        found = set(map(id, moved.values()))
+        kept = {key: account for key, account in self.miners.items() if id(account) not in found}
+        return self.model_copy(update={"miners": kept | moved})
+
+    def after(self, spec: RunSpec, round: int, verdicts: Sequence[Verdict]) -> "History":
+        """With one more sealed round. A hotkey with no verdict has lost its UID: it is dropped."""
+        if round <= self.round:
+            return self
+        vesting, miners = Vesting.of(spec), {}
+        for verdict in verdicts:
+            account, has_delivered = self.account_of(verdict), verdict.tokens or verdict.rejected
+            if account is None and not has_delivered:
+                continue
+            account = account or _opened(verdict)
+            earned = 0.0 if account.barred else earnings(spec, verdict)
+            waiting = {n: e for n, e in account.waiting.items() if round - n < vesting.rounds}
+            vests = account.unvested / vesting.rounds
+            changes = {
+                "uid": verdict.uid,
+                "waiting": waiting | ({round: earned} if earned else {}),
+                "unvested": account.unvested - vests,
+                "vested": account.vested + vests,
+                "pace": earned if has_delivered else account.pace,
+                "barred": max(account.barred - 1, 0),
+            }
+            miners[verdict.hotkey] = _vouched(vesting, account.model_copy(update=changes))
+        return History(round=round, miners=miners)
+
+    def audited(self, spec: RunSpec, neuron: Neuron, audit: Audit) -> "History":
+        """A failure with no score shows no false work, so it bars the miner and takes nothing."""
+        vesting, account = Vesting.of(spec), self.account_of(neuron) or _opened(neuron)
+        if not audit.passed:
+            forfeit = {} if audit.score is None else {"waiting": {}, "unvested": 0.0}
+            account = account.model_copy(update={"barred": vesting.rounds, **forfeit})
+        elif not audit.lapsed and audit.round in account.waiting:
+            account = _vouched(vesting, _staked(account, audit.round, audit.covers))
+        history = self.after_swaps([neuron])
+        return history.model_copy(update={"miners": history.miners | {neuron.hotkey: account}})
+
+
+def earnings(spec: RunSpec, verdict: Verdict) -> float:
+    tokens = verdict.tokens if verdict.earned is None else verdict.earned
+    if verdict.status is not Status.SUCCESS:
+        return tokens * PAID_WHEN_FAILED
+    return tokens * (1 + spec.incentives.reducer_bonus * verdict.reduced)
+
+
+def _opened(neuron: Neuron | Verdict) -> Account:
+    return Account(uid=neuron.uid, registered_at=neuron.registered_at)
+
+
+def _vouched(vesting: Vesting, account: Account) -> Account:
+    """Earnings join the stake unseen, where a chance of a replay is enough to keep them honest."""
+    for round, earned in sorted(account.waiting.items()):
+        if vesting.chance(earned, account.unvested) < 1:
+            account = _staked(account, round)
+    return account
+
+
+def _staked(account: Account, round: int, share: float = 1.0) -> Account:
+    waiting = dict(account.waiting)
+    earned = waiting.pop(round)
+    if share < 1:
+        waiting[round] = (1 - share) * earned
+    changes = {"waiting": waiting, "unvested": account.unvested + share * earned}
+    return account.model_copy(update=changes)

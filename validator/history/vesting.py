@@ -1,0 +1,51 @@
+"""How often work is replayed and how slowly pay vests, so that no way of cheating wins.
+
+A miner has an unvested stake S, and earns c in a round. With chance p one of those steps is drawn,
+each as likely as any other, and if its replay fails the miner forfeits S + c. So faking a share f
+of the round saves f·c of work, and costs f·p·(S + c) on average. No f gains, if
+
+    p · (S + c) >= c.
+
+That holds round by round, so it holds for any strategy over time. Nothing in it depends on other
+miners or on who the miner was before. A new hotkey has S = 0, and is replayed for certain.
+
+Two things follow. A replay may end `PATIENCE` periods late, and what has vested by then is out of
+reach, so p is raised by that `margin`. And a steady miner's stake is `rounds` times its earnings,
+so a full roster calls for about seats / (rounds - patience) replays a round. The spec says how many
+a validator can make, which gives the time of vesting.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from protocol.spec import RunSpec
+
+PATIENCE = 2
+"""Periods for which a drawn replay may wait its turn: one for a busy round, and one to catch up."""
+
+
+@dataclass(frozen=True)
+class Vesting:
+    rounds: int
+    """Each sealed round vests one part in so many of a stake."""
+    patience: int = 0
+    """In rounds; 0 in a run that replays nothing."""
+
+    @classmethod
+    def of(cls, spec: RunSpec) -> Self:
+        least = spec.incentives.memory_rounds * spec.period
+        if not spec.is_replayed:
+            return cls(least)
+        patience, turns = PATIENCE * spec.period, spec.roster.seats / spec.incentives.audits
+        return cls(max(least, math.ceil(turns) + patience), patience)
+
+    @property
+    def margin(self) -> float:
+        return (1 - 1 / self.rounds) ** -self.patience
+
+    def chance(self, earned: float, stake: float) -> float:
+        """Of a replay of those earnings. `stake` does not include them."""
+        if not self.patience or not earned:
+            return 0.0
+        return min(self.margin * earned / (stake + earned), 1.0)
