@@ -33,7 +33,7 @@ def draw_points(count: int) -> tuple[Tensor, Tensor]:
 
 def accuracy(model: nn.Module) -> float:
     points, arms = draw_points(4096)
-    return (model(points).argmax(1) == arms).float().mean().item()
+    return float((model(points).argmax(1) == arms).float().mean())
 
 
 def train(model: nn.Module, rounds: int) -> None:

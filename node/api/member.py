@@ -5,7 +5,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from torch import Tensor, nn
@@ -71,8 +72,8 @@ class Member:
             raise
 
     def step(self, loss: Tensor | float | None = None) -> None:
-        """Call it after each optimizer step. Twice a round it copies or shifts the weights, and it
-        never waits for the network. The loss is only for `node status` and the log.
+        """Call it after each optimizer step. It copies or shifts a fragment of the weights when a
+        sync is due, and never waits for the network. The loss is only shown.
 
         If the model is no longer the run's, or has diverged, it leaves the run and raises.
         """
@@ -84,13 +85,10 @@ class Member:
         with self._in_call:
             if self._has_left:
                 raise OperatorError("this member has left the run; call `join` again")
-            try:
+            with self._leaving_on_error():
                 self._trainer.note_step(loss)
-            except OperatorError:
-                self._stop()
-                raise
-            self._parts[1].count_step()
-            self._take_turn()
+                self._parts[1].count_step()
+                self._take_turn()
 
     @property
     def round(self) -> int:
@@ -110,8 +108,8 @@ class Member:
     def leave(self, *, wait: bool = True) -> None:
         """Wait until the last steps are merged, and put the run's weights into the model.
 
-        Without `wait`, or if no round takes them in time, the model keeps its own weights, and the
-        steps are saved for the next `join`.
+        Without `wait`, or if no round takes them in time, the model keeps its own weights. Steps
+        that are not merged within seconds are then saved for the next `join`.
         """
         if self._node.is_inherited:
             return
@@ -119,7 +117,9 @@ class Member:
             if self._has_left:
                 return
             try:
-                weights = self._hand_in() if wait else None
+                with self._leaving_on_error():
+                    self._trainer.check()
+                    weights = self._hand_in() if wait else None
             finally:
                 self._stop()
         self._node.outcome.result()  # it may have failed while it saved
@@ -139,6 +139,16 @@ class Member:
     def _parts(self) -> tuple[OwnMiner, OwnLoop]:
         assert self._built
         return self._built
+
+    @contextmanager
+    def _leaving_on_error(self) -> Iterator[None]:
+        """A model that is no longer the run's is neither sent nor saved."""
+        try:
+            yield
+        except OperatorError:
+            self._parts[0].contributor.weights.is_detached = True
+            self._stop()
+            raise
 
     async def _build(self, peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
         check_unaudited(peer)

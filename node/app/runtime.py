@@ -10,6 +10,8 @@ from node.app.checks.standing import default_repo
 from node.app.checks.startup import check_early, check_fit, checking_reach, learn_address
 from node.app.listening import listen
 from node.app.roles import BuildRole, build_role
+from node.miner.loop import Miner
+from node.monitor.dashboard import Guests
 from node.monitor.server import Monitor
 from node.system.backend import Backend, OpenBackend, find_run, read_ownership_problem
 from node.system.home import Home, exclusive
@@ -20,8 +22,9 @@ from protocol.base.errors import OperatorError, RefusedError, UnavailableError
 from protocol.base.interfaces import Hub
 from protocol.base.retry import retry
 from protocol.base.schema import RepoId, StrictModel
+from protocol.base.tasks import cancel
 from protocol.clients.wallet import Wallet
-from protocol.peer import HEAD, Clients, Peer, PeerSettings
+from protocol.peer import HEAD, Clients, Peer, PeerSettings, Role
 from protocol.run import Run
 from protocol.upgrade.home import move_state
 
@@ -37,12 +40,15 @@ class _Remembered(StrictModel):
 
 
 async def run_node(
-    settings: NodeSettings, open_backend: OpenBackend, build: BuildRole = build_role
+    settings: NodeSettings,
+    open_backend: OpenBackend,
+    build: BuildRole = build_role,
+    guests: Guests | None = None,
 ) -> None:
     home = Home.open(settings.home)
     check_early(settings)
     async with AsyncExitStack() as stack:
-        monitor = await stack.enter_async_context(Monitor(settings).serving())
+        monitor = await stack.enter_async_context(Monitor(settings, guests).serving())
         backend = await stack.enter_async_context(open_backend(home, settings.target))
         wallet = await backend.wallet(settings.wallet, settings.role)
         hotkey = wallet.hotkey.ss58_address
@@ -57,12 +63,27 @@ async def run_node(
                 monitor.watch(peer, role)
                 try:
                     async with checking_reach(peer, settings):
-                        repo = await peer.play(role)
+                        repo = await _play(peer, role)
                 finally:
                     peer.store.drop_spares()
                     with time_to_save():
                         await role.close()
             log.info("the owner has named %s as the next run; joining it", repo)
+
+
+async def _play(peer: Peer, role: Role) -> str:
+    """A miner that is told to stop stays in the swarm until its last steps are merged."""
+    playing = asyncio.create_task(peer.play(role))
+    try:
+        await asyncio.wait([playing])
+        return playing.result()
+    except asyncio.CancelledError:
+        if isinstance(role, Miner):
+            with time_to_save():
+                await role.hand_over()
+        raise
+    finally:
+        await cancel(playing)
 
 
 @asynccontextmanager

@@ -18,7 +18,7 @@ from node.devnet.access import (
 from node.devnet.server import Keys
 from node.host.backend import connect, join
 from node.host.invitation import Invitation
-from node.host.members import HOST_NAME
+from node.host.members import HOST_NAME, Members
 from node.host.membership import Membership
 from node.host.serving import open_own_run
 from node.monitor.dashboard import Dashboard
@@ -90,6 +90,8 @@ async def feed_dashboard(
 ) -> None:
     """For ever. It follows the home's own devnet through its stops and starts, and tells `opened`
     the run's repo each time."""
+    if target.membership == HOST_NAME:
+        dashboard.guests = Members(home).guests
     while True:
         devnet = await running_devnet(home)
         async with open_observer(home, target) as observer:

@@ -17,7 +17,7 @@ from node.host.backend import connect
 from node.host.chain import HostChain, create_ledger
 from node.host.clients import PrivateChain, PrivateHub
 from node.host.link import Link
-from node.host.members import HOST_NAME
+from node.host.members import HOST_NAME, Members
 from node.host.membership import make_default, own_member
 from node.host.mirror import Mirror, claim_mirror
 from node.host.pace import default_round_seconds, fit_to_host
@@ -197,7 +197,8 @@ async def _coordinate(premises: Premises, server: HostServer, node: NodeSettings
     async with connect(own_membership(premises.identity, "validator", premises.bound)) as backend:
         backend.is_loopback = premises.is_loopback
         backend.guard = _OwnGuard(server.chain, backend.guard)
-        tasks = [run_node(node, lambda home, target: nullcontext(backend), build)]
+        guests = Members(home).guests
+        tasks = [run_node(node, lambda home, target: nullcontext(backend), build, guests)]
         if mirror := premises.identity.mirror:
             hub = backend.hub(None)
             archive = Archive(await find_run(home, hub, await backend.repo()), hub)

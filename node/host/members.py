@@ -11,7 +11,7 @@ import secrets
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel
@@ -78,6 +78,13 @@ class Members:
 
     def all(self) -> list[Member]:
         return [*self._own, *self._current().members]
+
+    def guests(self) -> list[dict[str, Any]]:
+        """What may be shown of them. Of a name that was invited several times, the last."""
+        last = {each.name: each for each in self._current().members}.values()
+        return [
+            {"name": e.name, "role": e.role, "state": e.state, "hotkey": e.hotkey} for e in last
+        ]
 
     def changes(self) -> int:
         """A count that never falls: a record is made, and is then at most taken up and revoked."""

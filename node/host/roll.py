@@ -31,9 +31,7 @@ class Row:
 
 
 async def read_roll(home: Home) -> list[Row]:
-    """Of a name that was invited several times, the last."""
-    is_launched, guests = find_host(home).repo, {each.name: each for each in Members(home).all()}
-    rows = [Row(each.name, each.role, each.state, each.hotkey) for each in guests.values()]
+    is_launched, rows = find_host(home).repo, [Row(**each) for each in Members(home).guests()]
     if is_launched and (report := await _last_report(home)):
         verdicts = {verdict.hotkey: verdict for verdict in report.verdicts}
         for row in rows:

@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 
 RowsRead = dict[int, Stretches]
 
+ANNOUNCING_BLOCKS = 2
+"""One by which our clock may lag, and one for the manifest's way."""
+
 
 class Contributor:
     def __init__(
@@ -36,13 +39,14 @@ class Contributor:
         self.thread = thread
         self.hand = OwnHand(run, peer.me, peer.view, peer.state, inner_loop)
         self.weights = weights(
-            run.spec, peer.rule.layout, peer.log, inner_loop, peer.clock.block_seconds
+            run, peer.rule.layout, peer.log, inner_loop, peer.clock.block_seconds
         )
         peer.log.listener = peer.follower.source = self.weights
         self.pending: Signed[Manifest] | None = None
         """Announced, and its round not yet settled."""
         self._base: Anchor | None = None
         self._rate_factor: float | None = None
+        self._steps_at_base = 0
 
     async def begin(self, number: int) -> None:
         """Train for that round from now on."""
@@ -110,7 +114,7 @@ class Contributor:
             self.pending, inner_loop.announced = None, 0
         if self._base == self._state.applied:
             return
-        self._base = self._state.applied
+        self._base, self._steps_at_base = self._state.applied, inner_loop.steps
         if inner_loop.is_seeded_before(run.boundary(head.round)):
             # We missed that boundary, and pages of the old seed could not be claimed.
             await self.begin(run.round_at(self._clock.block) + 1)
@@ -120,6 +124,27 @@ class Contributor:
         if not is_followed:  # we began by a table that is rounds old, or lost our last manifest
             log.info("our steps since the boundary were not on our next rows, so we claim none")
             await self._start_afresh()
+
+    @property
+    def has_unsealed(self) -> bool:
+        """Whether some of our work has yet to be merged, or was merged since the last seal."""
+        weights, ours = self.weights, self._peer.log
+        return weights.has_unsent or not ours.base or weights.merged_in > ours.start.number
+
+    async def has_work_for(self, round: Round) -> bool:
+        """Without any, a manifest could only fail, and the claims wait for the next round. A slow
+        step that is under way may end for as long as a manifest would be in time."""
+
+        def has_work() -> bool:
+            return self.inner_loop.steps > self._steps_at_base or self.has_unsealed
+
+        last_chance = round.close - ANNOUNCING_BLOCKS
+        while not has_work() and self.inner_loop.is_stepping and self._clock.block < last_chance:
+            await self._clock.pause()
+        if self.inner_loop.is_resting and not has_work():  # or we would stay at the limit for ever
+            with self.inner_loop.lock:
+                self.inner_loop.disclaim()
+        return has_work()
 
     async def _start_afresh(self) -> None:
         with self.inner_loop.lock:

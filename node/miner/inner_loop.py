@@ -45,6 +45,8 @@ class LocalWork:
         self.announced = 0
         """The steps of our manifest, until its round has settled."""
         self.is_resting = False
+        self.is_leaving = False
+        """No more steps are coming."""
         self.steps = 0
         """Those that have ended, since this process began."""
         self._block: int | None = None
@@ -75,7 +77,7 @@ class LocalWork:
 
     @property
     def is_stepping(self) -> bool:
-        return self.is_training and not self.is_resting
+        return self.is_training and not (self.is_resting or self.is_leaving)
 
     @property
     def block(self) -> int | None:
@@ -153,7 +155,7 @@ class InnerLoop(LocalWork):
             if self.is_resting and not was_resting:
                 text = "we have taken a round's %d step(s), and rest until the next"
                 log.info(text, self.max_steps)
-            if self._block is None or self.is_resting:
+            if self._block is None or self.is_resting or self.is_leaving:
                 return False
             try:
                 ready = self.pages.next(_PAGE_WAIT_SECONDS)

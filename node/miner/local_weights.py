@@ -25,7 +25,7 @@ from node.miner.inner_loop import InnerLoop, LocalWork
 from protocol.base.tasks import Signal
 from protocol.messages import trace
 from protocol.messages.records import Mark
-from protocol.spec import RunSpec
+from protocol.run import Run
 from protocol.sync.log import Entry, Log
 from protocol.sync.sync import Progress
 from protocol.update.layout import Layout, Span
@@ -62,13 +62,16 @@ class Measurement:
 
 class LocalWeights:
     def __init__(
-        self, spec: RunSpec, layout: Layout, log: Log, work: LocalWork, block_seconds: float
+        self, run: Run, layout: Layout, log: Log, work: LocalWork, block_seconds: float
     ) -> None:
         self.reference = torch.zeros(layout.size)
         self.is_detached = False
         """While set, the trainer is left alone."""
+        self.merged_in = 0
+        """The number of the last record that merged work of ours."""
         self.measurement: Measurement | None = None
         self.changed = Signal()
+        self._run, spec = run, run.spec
         self._layout = layout
         self._log = log
         self._work = work
@@ -77,6 +80,7 @@ class LocalWeights:
         self._patience = spec.deadlines.collect * block_seconds / 2
         self._fragments = [_Fragment(span) for span in layout.fragments]
         self._record: Mark | None = None
+        self._era: int | None = None
         self._must_reset = self._must_hurry = self._has_closed = False
         self._cut_at = 0
         self._lock = threading.Lock()
@@ -86,10 +90,14 @@ class LocalWeights:
 
     @property
     def has_work(self) -> bool:
-        return not self.is_detached and (self._work.is_stepping or self._has_unsent())
+        return not self.is_detached and (self._work.is_stepping or self.has_unsent)
+
+    @property
+    def has_unsent(self) -> bool:
+        return any(fragment.merged_at < self._work.steps for fragment in self._fragments)
 
     async def progress(self, fragment: int) -> Progress:
-        """If our steps are so slow that reducers would give up on us, the next turn cuts every
+        """If our steps are so slow that reducers give up on us, or would, the next turn cuts every
         fragment, and each then goes out at once in its next sync."""
         ours = self._fragments[fragment]
         ours.is_wanted, hurry = True, self._loop.call_later(self._patience, self._hurry)
@@ -99,6 +107,7 @@ class LocalWeights:
         finally:
             ours.is_wanted = False
             hurry.cancel()
+            self._must_hurry |= ours.ready is None
         ours.lent = ready
         return ready
 
@@ -116,11 +125,21 @@ class LocalWeights:
     # On the log's worker
 
     def on_load(self, mark: Mark) -> None:
+        """Unsent work outlives a jump, unless the run is rolled back or a replay must follow us.
+        What an open sync had may lie in the new weights, so that is given up."""
+        era = self._run.era
         with self._lock:
+            self._must_reset |= self._run.spec.is_replayed or self._era != era
             for fragment in self._fragments:
-                self.reference[fragment.span.slice] = self._log.public(fragment.span)
+                public, lent = self._log.public(fragment.span), fragment.lent
+                if self._must_reset:
+                    self.reference[fragment.span.slice] = public
+                else:
+                    self._shift(fragment, public, lent, [fragment.span])
+                    self._take_back(fragment, lent, was_merged=True)
                 fragment.ready = fragment.lent = None
-            self._record, self._must_reset, self._has_closed = mark, True, True
+            self._record, self._era, self._has_closed = mark, era, True
+            self.merged_in = min(self.merged_in, mark.number)
             self._ask_for_factors()
 
     def on_entry(self, entry: Entry, sent: Progress | None, merged: list[Span]) -> None:
@@ -129,6 +148,7 @@ class LocalWeights:
         public = self._log.public(fragment.span) if has_moved else None
         with self._lock:
             self._record = Mark.of(entry.record)
+            self.merged_in = record.number if merged else self.merged_in
             if record.done:
                 sent = sent if sent is fragment.lent else None
                 if public is not None:
@@ -186,6 +206,34 @@ class LocalWeights:
         if (due := self.measurement) and due.rows is not None:
             self._measure(due, due.rows)
 
+    def unmerged(self) -> Progress | None:
+        """One cut of all the weights, for a stop. It leaves out what open syncs have, since they
+        may merge that when we have gone."""
+        with self._lock:
+            if self._record is None or self.is_detached or self._must_reset or not self.has_unsent:
+                return None
+            work, trained = self._work, self._layout.trained
+            for number, fragment in enumerate(self._fragments):
+                self._move(number, fragment)
+            work.trainer.read_weights(values := torch.empty(self._layout.size))
+            torch.sub(self.reference[:trained], values[:trained], out=values[:trained])
+            for fragment in self._fragments:
+                if fragment.lent and (lent := fragment.lent.values) is not None:
+                    count = self._trained(fragment)
+                    values[fragment.span.slice][:count] -= lent[:count]
+            return Progress(values, work.steps - min(e.merged_at for e in self._fragments), 0)
+
+    def resume(self, cut: Progress) -> None:
+        """Take up what `unmerged` gave before a stop. Our weights must have no work in them."""
+        assert cut.values is not None
+        values, trained = cut.values, self._layout.trained
+        with self._lock:
+            for number, fragment in enumerate(self._fragments):
+                self._move(number, fragment)
+            torch.sub(self.reference[:trained], values[:trained], out=values[:trained])
+            self._work.trainer.write_weights(values)
+            self._work.steps += cut.steps
+
     def _reset(self) -> None:
         work, self._must_reset = self._work, False
         work.trainer.write_weights(self.reference)
@@ -205,13 +253,13 @@ class LocalWeights:
 
     def _cut_what_is_due(self) -> None:
         steps, is_idle = self._work.steps, not self._work.is_stepping
-        hurries = self._must_hurry and self._has_unsent()
+        hurries = self._must_hurry and self.has_unsent
         self._must_hurry &= not hurries
         # The fragment that has waited longest is that of the earliest open sync.
         for number, fragment in sorted(enumerate(self._fragments), key=lambda e: e[1].merged_at):
             ready = fragment.ready
             if steps == fragment.merged_at:
-                if fragment.is_wanted and not ready and is_idle and self._has_unsent():
+                if fragment.is_wanted and not ready and is_idle and self.has_unsent:
                     fragment.ready = Progress(None, 0, steps)
                     self._wake()
             elif ready:
@@ -245,9 +293,6 @@ class LocalWeights:
             if self.measurement is due:
                 self.measurement = None
         self._wake()
-
-    def _has_unsent(self) -> bool:
-        return any(fragment.merged_at < self._work.steps for fragment in self._fragments)
 
     @property
     def _tip(self) -> Mark:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from node.miner import unmerged
 from node.miner.contributor import Contributor
 from node.miner.own_hand import rows_by_block
 from node.miner.progress import ProgressLog
@@ -25,6 +26,9 @@ from protocol.swarm.discovery import manifest_topic
 from protocol.swarm.requests import Kind, Request
 
 log = logging.getLogger(__name__)
+
+HAND_OVER_SECONDS = 5.0
+"""How long a miner that is told to stop stays for its last steps to be merged."""
 
 
 class Miner:
@@ -54,6 +58,7 @@ class Miner:
         )
         self._shards = shards
         self._publish_weights = publish_weights
+        self._unmerged_path = peer.settings.folder / unmerged.FILE
         self._prefetch = BackgroundJob("fetch data", self._fetch_shards, peer.rules.block_seconds)
         peer.state.save_disk()
         contributor.thread.start(contributor.weights.tend, contributor.inner_loop.step)
@@ -69,7 +74,7 @@ class Miner:
         if weights.is_detached:  # the owner has reopened the run
             weights.restart()
             weights.is_detached = False
-        await self.contributor.thread.between_steps(weights.tend)
+        await self.contributor.thread.between_steps(self._resume)
         async with peer.clock.until(peer.clock.block + peer.run.spec.deadlines.collect):
             await weights.changed.wait_for(lambda: weights.measurement is None)
         await self.contributor.apply()
@@ -97,19 +102,27 @@ class Miner:
             contributor.inner_loop.pause()
         contributor.weights.is_detached = True
 
+    async def hand_over(self) -> None:
+        """Before a stop, while the peer still takes part in syncs."""
+        contributor, weights = self.contributor, self.contributor.weights
+        contributor.inner_loop.is_leaving = True
+        await contributor.thread.between_steps(lambda: None)  # the step that is under way
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HAND_OVER_SECONDS):
+                await self.peer.log.changed.wait_for(lambda: not weights.has_work)
+
     async def close(self) -> None:
-        """Our work is with the swarm, sync by sync, so there is nothing to save."""
         contributor = self.contributor
-        contributor.weights.is_detached = True
-        with contributor.inner_loop.lock:
-            contributor.inner_loop.pause()
+        contributor.inner_loop.is_leaving = True
         try:
+            await contributor.thread.between_steps(self._save)
             await contributor.thread.between_steps(contributor.inner_loop.close)
         finally:
             contributor.thread.stop()
 
     async def contribute(self, round: Round) -> Signed[Manifest] | None:
-        if self.peer.clock.block >= round.close or self.peer.view.has_settled(round):
+        peer, has_work = self.peer, await self.contributor.has_work_for(round)
+        if not has_work or peer.clock.block >= round.close or peer.view.has_settled(round):
             await self.contributor.begin(round.number + 1)
             return None
         return await self.contributor.contribute(round)
@@ -123,6 +136,21 @@ class Miner:
         telling = (self._tell(each, request) for each in peer.view.validators if each != peer.me)
         async with peer.clock.until(round.close):
             await all_of(self._put_in_dht(round, manifest), *telling)
+
+    def _save(self) -> None:
+        """No validator could replay work that lies across a restart, so there it is dropped."""
+        weights, run = self.contributor.weights, self.peer.run
+        work = None if run.spec.is_replayed else weights.unmerged()
+        weights.is_detached = True
+        if work:
+            unmerged.put(self._unmerged_path, work, self.peer.log.era)
+
+    def _resume(self) -> None:
+        weights = self.contributor.weights
+        weights.tend()
+        if work := unmerged.take(self._unmerged_path, self.peer.run.era):
+            weights.resume(work)
+            log.info("resumed from %s, with %d step(s)", self._unmerged_path, work.steps)
 
     async def _follow(self, round: Round, manifest: Signed[Manifest] | None) -> None:
         peer = self.peer

@@ -8,7 +8,9 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,18 +28,28 @@ from node.miner.own_tensors import (
 )
 from node.miner.own_watch import Watch
 from node.miner.training_thread import BackgroundTrainingThread
-from protocol.base.errors import OperatorError
-from protocol.base.tasks import Signal
-from protocol.messages import Manifest, Signed
+from protocol.base.errors import InvalidError, OperatorError, UnavailableError
+from protocol.base.tasks import first_of
+from protocol.messages import open_signed
+from protocol.messages.records import Record
 from protocol.peer import Peer
-from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
+from protocol.swarm.requests import Kind, Request
 from protocol.training.model.buffers import persistent
 from protocol.training.model.causal_lm import shapes
 from protocol.training.model.custom import STATISTICS, CustomConfig, Shapes
 from protocol.training.steps import NO_STEPS, LocalModel, StepStats, overlaps
 
 log = logging.getLogger(__name__)
+
+
+class _Overlap(NamedTuple):
+    own: Tensor
+    part: slice
+    """Of that tensor, flattened."""
+    values: Tensor
+    sent: Tensor | None
+    """Only for a statistic."""
 
 
 class OwnTrainer(LocalModel):
@@ -51,6 +63,8 @@ class OwnTrainer(LocalModel):
         self._config = CustomConfig()
         self._steps = self._losses = 0
         self._loss: Tensor | float = 0.0
+        self._sent = torch.empty(0)
+        """The statistics as they were last read, or NaN where they have been moved since."""
         self.reference = torch.empty(0)
         """The run's public weights, which whoever applies the syncs keeps up to date."""
 
@@ -61,6 +75,7 @@ class OwnTrainer(LocalModel):
         check_same_model(trained, {k: v for k, v in entries.items() if v.kind == "trained"})
         self._shapes = shapes(config)
         self._config = config if isinstance(config, CustomConfig) else CustomConfig()
+        self._sent = torch.full(self._shapes.get(STATISTICS, (0,)), math.nan)
         if isinstance(config, CustomConfig) and config.version == 1:
             self._warn_of_unshared()
             return
@@ -91,26 +106,40 @@ class OwnTrainer(LocalModel):
         self._loss = 0.0
         return stats
 
-    def read_weights(self, out: Tensor, start: int = 0) -> None:
+    def check(self) -> None:
+        """Raises unless the model is still the run's."""
         self._watch.check_all()
-        for own, _, inside, part in self._within(start, len(out)):
-            out[inside] = own.detach().flatten()[part]
+
+    def read_weights(self, out: Tensor, start: int = 0) -> None:
+        self._watch.check_when_due()
+        for own, part, values, sent in self._within(out, start):
+            values.copy_(own.detach().flatten()[part])
+            if sent is not None:
+                sent.copy_(values)
+        if not math.isfinite(out.sum()):
+            self._watch.check_all()
 
     def write_weights(self, flat: Tensor, start: int = 0) -> None:
-        for own, _, inside, part in self._within(start, len(flat)):
-            _set_part(own, part, flat[inside])
+        for own, part, values, sent in self._within(flat, start):
+            _set_part(own, part, values)
+            if sent is not None:
+                sent.fill_(math.nan)
 
     @torch.no_grad()
     def add_to_weights(self, flat_delta: Tensor, start: int = 0) -> None:
-        """A running statistic takes the run's value instead, since a variance that has fallen
-        since it was sent could be shifted below zero."""
-        for own, kind, inside, part in self._within(start, len(flat_delta)):
-            if kind == "averaged":
-                _set_part(own, part, self.reference[start:][inside])
-            elif kind == "trained" and own.is_contiguous():
-                own.view(-1)[part].add_(flat_delta[inside].to(own.device))
-            else:
-                _set_part(own, part, own.flatten()[part].cpu().double() + flat_delta[inside])
+        """Statistics are measurements, and another member's are no progress to add to ours. So
+        they move only after they were sent, and go by the run's values, not by the delta."""
+        public = self._within(self.reference[start : start + len(flat_delta)], start)
+        for (own, part, delta, sent), (_, _, mean, _) in zip(
+            self._within(flat_delta, start), public, strict=True
+        ):
+            if sent is None and own.is_contiguous():
+                own.view(-1)[part].add_(delta.to(own.device))
+                continue
+            now = own.flatten()[part].cpu().double()
+            _set_part(own, part, now + delta if sent is None else _carried(now, sent, mean))
+            if sent is not None:
+                sent.fill_(math.nan)
 
     def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
         return {}
@@ -124,20 +153,16 @@ class OwnTrainer(LocalModel):
     def close(self) -> None:
         pass
 
-    def _within(self, start: int, length: int) -> Iterator[tuple[Tensor, str, slice, slice]]:
-        """The model's tensors in a stretch of the flat weights, with their kinds: see `overlaps`."""
-        own, statistics = self._tensors(), self._config.statistics
-        for name, inside, part in overlaps(self._shapes, start, length):
+    def _within(self, flat: Tensor, start: int) -> Iterator[_Overlap]:
+        """The model's tensors in that stretch of the flat weights."""
+        sizes = {key: (entry.size,) for key, entry in self._config.statistics.items()}
+        for name, inside, part in overlaps(self._shapes, start, len(flat)):
             if name != STATISTICS:
-                yield own[name], "trained", inside, part
+                yield _Overlap(self._parameters[name], part, flat[inside], None)
                 continue
-            sizes = {key: (entry.size,) for key, entry in statistics.items()}
             for key, at, its in overlaps(sizes, part.start, part.stop - part.start):
-                shifted = slice(inside.start + at.start, inside.start + at.stop)
-                yield own[key], statistics[key].kind, shifted, its
-
-    def _tensors(self) -> Mapping[str, Tensor]:
-        return Inventory(self._model).tensors if STATISTICS in self._shapes else self._parameters
+                own = self._watch.statistic(key)
+                yield _Overlap(own, its, flat[inside][at], self._sent[part][at])
 
     def _warn_of_unshared(self) -> None:
         held = (*self._model.named_parameters(), *persistent(self._model).items())
@@ -148,6 +173,14 @@ class OwnTrainer(LocalModel):
                 "and host a new run",
                 own[0],
             )
+
+
+def _carried(now: Tensor, sent: Tensor, mean: Tensor) -> Tensor:
+    """The members' mean, with what the loop has measured since it sent its own. A value that has
+    fallen towards zero is scaled and not shifted, since a variance must stay positive."""
+    has_fallen = (now >= 0) & (now < sent) & (mean >= 0) & (mean < sent)
+    moved = torch.where(has_fallen, now / sent * mean, now - sent + mean)
+    return torch.where(sent.isnan(), now, moved)
 
 
 @torch.no_grad()
@@ -197,43 +230,47 @@ class OwnMiner(Miner):
     def __init__(self, peer: Peer, contributor: Contributor, shards: ShardCache) -> None:
         super().__init__(peer, contributor, shards)
         self.has_started = self.has_finished = False
-        self._is_merging = False
-        self._changed = Signal()
 
     async def start(self) -> None:
+        peer = self.peer
+        coordinators = peer.run.spec_for(peer.run.round_at(peer.clock.block)).coordinators
+        async with peer.clock.until(peer.clock.block + peer.run.spec.blocks_per_round):
+            await first_of(*map(self._reach_tip_of, coordinators))
         await super().start()
-        self.has_started = True
-
-    async def contribute(self, round: Round) -> Signed[Manifest] | None:
-        self._is_merging = True
-        return await super().contribute(round)
-
-    async def play_round(self, round: Round) -> None:
-        try:
-            await super().play_round(round)
-        finally:
-            self._is_merging = False
-            self._changed.notify()
+        self.has_started, self.has_finished = True, False
 
     async def finish(self) -> None:
         await super().finish()
         weights, trainer = await self.global_weights(), self.contributor.inner_loop.trainer
-        await self.contributor.thread.between_steps(lambda: trainer.write_weights(weights))
-        self.has_finished = True
-        self._changed.notify()
+
+        def end() -> None:
+            """In one turn, so that the loop takes no step between the two."""
+            trainer.write_weights(weights)
+            self.has_finished = True
+
+        await self.contributor.thread.between_steps(end)
 
     async def hand_in(self) -> None:
-        """With no more steps coming, wait until those that were taken have had their round."""
-        inner_loop = self.contributor.inner_loop
-        inner_loop.is_resting = True
-        await self._changed.wait_for(
-            lambda: self.has_finished or not (self._is_merging or inner_loop.claims)
-        )
+        """With no more steps coming, wait until those that were taken are in a seal."""
+        self.contributor.inner_loop.is_leaving = True
+        while not self.has_finished and self.contributor.has_unsealed:
+            await self.peer.clock.pause()
 
     async def global_weights(self) -> Tensor:
         state = self.peer.state
         with state.store.holding((head := state.head.message).pieces):
             return await asyncio.to_thread(state.weights, head)
+
+    async def _reach_tip_of(self, coordinator: str) -> None:
+        """So that the loop begins with what was merged since the seal, which may be its own."""
+        peer = self.peer
+        while True:
+            with suppress(UnavailableError, InvalidError):
+                blob = await peer.rpc.poll(coordinator, Request(Kind.RECORD), Record.LIMIT)
+                number = open_signed(Record, blob, peer.run.id).message.number
+                break
+            await peer.clock.pause()
+        await peer.log.changed.wait_for(lambda: peer.log.base and peer.log.tip.number >= number)
 
 
 def check_unaudited(peer: Peer) -> None:

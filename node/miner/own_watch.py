@@ -17,6 +17,8 @@ from protocol.training.model.custom import first_difference
 
 ACCELERATOR_SECONDS = 1.0
 """Between two looks at a GPU's values. Each makes the loop wait for the work that it has queued."""
+LOOKING_SHARE = 0.01
+"""Of the loop's time, for looking at the whole model before a sync."""
 _SAMPLE = 4096
 """Values of each constant that are compared, so that a frozen 7B model takes no time."""
 _CURE = (
@@ -39,7 +41,7 @@ class Watch:
         self._statistics: dict[str, tuple[nn.Module, str]] = {}
         self._shapes: Mapping[str, tuple[int, ...]] | None = None
         self._samples: dict[str, Tensor] = {}
-        self._next_look = 0.0
+        self._next_look = self._next_full_look = 0.0
 
     def follow(self, statistics: Collection[str], constants: Iterable[str]) -> None:
         """These tensors too, from their present values."""
@@ -58,8 +60,18 @@ class Watch:
             self._check_finite()
             self._next_look = time.monotonic() + ACCELERATOR_SECONDS
 
+    def statistic(self, name: str) -> Tensor:
+        """Moving a model replaces its buffers, so keep none."""
+        tensor: Tensor = getattr(*self._statistics[name])
+        return tensor
+
+    def check_when_due(self) -> None:
+        """Before weights are sent, which may be after every step."""
+        if (began := time.monotonic()) >= self._next_full_look:
+            self.check_all()
+            self._next_full_look = began + (time.monotonic() - began) / LOOKING_SHARE
+
     def check_all(self) -> None:
-        """Before weights are sent or saved."""
         self._check_parts()
         if self._shapes is not None:
             now = Inventory(self._model)
@@ -108,7 +120,7 @@ class Watch:
                 )
 
     def _check_finite(self) -> None:
-        statistics = {name: getattr(*place) for name, place in self._statistics.items()}
+        statistics = {name: self.statistic(name) for name in self._statistics}
         for name, value in (*self._trained.items(), *statistics.items()):
             # A sum is the fastest way to look, but can also overflow.
             if not math.isfinite(value.detach().sum()) and not value.isfinite().all():

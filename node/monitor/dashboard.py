@@ -39,6 +39,10 @@ def local_url(host: str, port: int) -> str:
     return url_of({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
 
+Guests = Callable[[], list[dict[str, Any]]]
+"""A host's: for each, its name, role, state and hotkey."""
+
+
 def answer_json(content: Any) -> web.Response:
     # A diverged loss is NaN, which no browser parses.
     body = to_json(redact_json(content), inf_nan_mode="null")
@@ -50,6 +54,7 @@ class Dashboard:
         self.feed: Feed | None = None
         """None until the node has found its run."""
         self.journal: Journal | None = None
+        self.guests: Guests | None = None
         self._status = status
         # Read now, so that an upgrade under a running node cannot mix two versions.
         self._assets = {
@@ -83,6 +88,10 @@ class Dashboard:
         if self.feed:
             self.feed.look()
             view |= now_view(self.feed, self.journal)
+        if self.guests:
+            neurons = self.feed.observer.view.neurons if self.feed else {}
+            uids: dict[str | None, int] = {hotkey: each.uid for hotkey, each in neurons.items()}
+            view["guests"] = [each | {"uid": uids.get(each["hotkey"])} for each in self.guests()]
         return answer_json(view)
 
     async def _answer_rounds(self, _: web.Request) -> web.Response:

@@ -9,7 +9,7 @@ from typing import Self
 from aiohttp import web
 
 from node.monitor import metrics
-from node.monitor.dashboard import Dashboard, answer_json, local_url
+from node.monitor.dashboard import Dashboard, Guests, answer_json, local_url
 from node.monitor.feed import Feed
 from node.monitor.observer import Observer
 from node.monitor.running import Listing
@@ -31,13 +31,14 @@ SAMPLE_SECONDS = 1.0
 
 
 class Monitor:
-    def __init__(self, settings: NodeSettings) -> None:
+    def __init__(self, settings: NodeSettings, guests: Guests | None = None) -> None:
         self.url = ""
         self._settings = settings
         self._name = settings.wallet.hotkey or settings.role.value
         self._hotkey: str | None = None
         self._vitals: Vitals | None = None
         self._dashboard = Dashboard(self.status)
+        self._dashboard.guests = guests
         home = settings.home.expanduser()
         self._tracker = Tracker(settings.wandb, home) if settings.wandb else None
 

@@ -6,12 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from node.miner import unmerged
 from node.miner.inner_loop import LocalWork
 from node.miner.local_weights import LocalWeights
 from protocol.messages.records import Mark
 from protocol.sync.log import Entry, Outcome
 from protocol.update.layout import Layout, Span
-from tests.protocol.runs import address, spec_of
+from tests.protocol.runs import address, run_of
 from tests.protocol.training import tiny
 
 LAYOUT = Layout({"weights": (len(tiny.weights()),)}, fragments=2)
@@ -21,9 +22,10 @@ FIRST, SECOND = LAYOUT.fragments
 class Miner:
     """It stands in for the log too. Each step adds 1 to every weight, so all sums are exact."""
 
-    def __init__(self, **update):
+    def __init__(self, audits=1, **update):
         self.weights_of_run, self.work = torch.zeros(LAYOUT.size), LocalWork(tiny.trainer())
-        self.local = LocalWeights(spec_of(update=update), LAYOUT, self, self.work, 12)
+        self.run = run_of(update=update, incentives={"audits": audits})
+        self.local = LocalWeights(self.run, LAYOUT, self, self.work, 12)
         self.work.begin(100, "", 1)
         self.load()
 
@@ -122,6 +124,51 @@ async def test_a_cut_from_before_a_jump_of_the_public_weights_is_not_taken_out_a
     miner.load()
     miner.apply(sent, [FIRST])
     assert miner.ahead(LAYOUT.whole) == {0}
+
+
+async def test_where_members_are_trusted_unsent_work_outlives_a_jump_but_no_rollback():
+    miner = Miner(audits=0)
+    miner.step(3)
+    sent = await miner.send()
+    miner.step(2)
+    miner.weights_of_run += 100
+    miner.load()
+    miner.apply(sent, [FIRST])
+    assert (miner.ahead(FIRST), miner.ahead(SECOND)) == ({2}, {5})
+    miner.run.amendments = [SimpleNamespace(rollback=True)]
+    miner.load()
+    assert miner.ahead(LAYOUT.whole) == {0}
+
+
+async def test_a_slow_miner_that_missed_a_sync_has_every_fragment_ready_after_its_step(miner):
+    assert await miner.send() is None
+    await asyncio.sleep(0)
+    miner.step()
+    assert [(await miner.send(fragment)).steps for fragment in (0, 1)] == [1, 1]
+
+
+async def test_work_is_taken_up_once_after_a_stop_without_what_a_sync_may_merge(miner, tmp_path):
+    miner.step(3)
+    await miner.send()
+    miner.step(2)
+    unmerged.put(path := tmp_path / unmerged.FILE, miner.local.unmerged(), era=0)
+    again = Miner()
+    again.apply(None, [])
+    again.local.resume(unmerged.take(path, era=0))
+    assert (again.ahead(FIRST), again.ahead(SECOND)) == ({2}, {5})
+    assert (await again.send(1)).steps == 5
+    assert unmerged.take(path, era=0) is None
+
+
+@pytest.mark.parametrize("harm", ["a rollback", "a flipped bit", "a cut"])
+async def test_saved_work_is_dropped_after(miner, tmp_path, harm):
+    miner.step()
+    unmerged.put(path := tmp_path / unmerged.FILE, miner.local.unmerged(), era=0)
+    data = path.read_bytes()
+    flipped = data[:-1] + bytes([data[-1] ^ 1])
+    path.write_bytes({"a flipped bit": flipped, "a cut": data[:-9]}.get(harm, data))
+    assert unmerged.take(path, era=int(harm == "a rollback")) is None
+    assert not path.exists()
 
 
 async def test_weights_that_have_diverged_give_way_to_the_runs(miner):

@@ -1,4 +1,6 @@
+import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from node import api
+from node.miner import own_watch
 from node.miner.own_model import OwnTrainer
 from node.owner.launching.launch import first_model
 from protocol.training.model import custom_files
@@ -15,6 +18,7 @@ from protocol.training.model.custom import STATISTICS
 from protocol.training.model.model_files import save_model
 from protocol.training.model.whole import merge, split
 from protocol.training.trainable import Trainable
+from protocol.update.config import OWN_LOOP
 from tests.rig.runs import MODEL
 
 
@@ -90,17 +94,38 @@ def test_a_member_gets_the_hosts_whole_model_and_the_checkpoint_is_the_members(t
 def test_a_model_without_statistics_keeps_the_usual_codec(tmp_path):
     model = nn.Linear(2, 2)
     model.register_buffer("mask", torch.ones(8, 8).tril())
-    assert "update" not in api.write_spec(model, tmp_path / "run.yaml").model_fields_set
+    assert api.write_spec(model, tmp_path / "run.yaml").update == OWN_LOOP
 
 
-def test_a_round_sets_statistics_and_shifts_counters(tmp_path):
+def test_statistics_take_the_mean_and_keep_what_was_measured_since_they_were_sent(tmp_path):
     run = Run(tmp_path, nn.BatchNorm1d(1))
     trainer = run.join(model := nn.BatchNorm1d(1))
-    model.running_var.fill_(10)  # it was 100 at the boundary, and the mean is 60
+    trainer.reference = torch.tensor([0, 1, 9.0, 2, 60])
+    model.running_var.fill_(100)
+    trainer.add_to_weights(torch.tensor([0, 0, 9.0, 2, 59]))
+    assert [each.item() for each in model.buffers()] == [0, 100, 0], "none was sent yet"
+
+    trainer.read_weights(torch.empty(5))
+    model.running_mean.fill_(1)
+    model.running_var.fill_(10)
     model.num_batches_tracked += 7
-    trainer.global_statistics = torch.tensor([9.0, 2, 60])
-    trainer.add_to_weights(torch.tensor([0, 0, 3.9, 1, -40]))
-    assert [each.item() for each in model.buffers()] == [2, 60, 11]
+    trainer.add_to_weights(torch.tensor([0, 0, 9.0, 2, -40]))
+    assert [each.item() for each in model.buffers()] == [3, 6, 16]
+
+
+@pytest.mark.parametrize("size", [1, 5, 64])
+def test_any_stretches_of_the_weights_are_read_and_moved_as_the_whole_is(tmp_path, size):
+    run = Run(tmp_path, Everything())
+    trainer = run.join(model := Everything())
+    model.layer.weight.data = model.layer.weight.data.T.contiguous().T
+    trainer.reference = wanted = run.weights + torch.arange(len(run.weights))
+    found = torch.empty_like(wanted)
+    for start in range(0, len(found), size):
+        trainer.read_weights(part := found[start : start + size], start)
+        trainer.add_to_weights(wanted[start : start + size] - part, start)
+    assert torch.equal(found, run.weights)
+    trainer.read_weights(found)
+    torch.testing.assert_close(found, wanted)
 
 
 @pytest.mark.parametrize(
@@ -143,6 +168,25 @@ def test_weights_are_not_sent_if_the_checkpoint_would_be_another_model(tmp_path,
     change(model)
     with pytest.raises(api.OperatorError, match=cause):
         run.download(trainer)
+
+
+def test_the_whole_model_is_seldom_looked_at_but_no_sync_gets_a_nan(tmp_path, monkeypatch):
+    run = Run(tmp_path, Everything())
+    trainer = run.join(model := Everything())
+    ticks = itertools.count()
+    monkeypatch.setattr(own_watch, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    trainer.read_weights(flat := torch.empty_like(run.weights))
+    model.codebook.add_(1)
+    trainer.read_weights(flat)
+    with pytest.raises(api.OperatorError, match="'codebook' has changed"):
+        for _ in range(100):
+            trainer.read_weights(flat)
+
+    trainer = run.join(model := Everything())
+    trainer.read_weights(flat)
+    model.head.bias.data.fill_(math.nan)
+    with pytest.raises(api.OperatorError, match="diverged"):
+        trainer.read_weights(flat)
 
 
 def test_tensors_that_the_loop_changes_can_be_named(tmp_path):
