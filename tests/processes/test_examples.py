@@ -120,7 +120,7 @@ def test_two_plain_loops_learn_together_and_another_model_is_refused(tmp_path):
             api.join(other, invitations["eve"], home=tmp_path / "eve")
 
         run.wait(lambda: bob.poll() is not None, "bob to leave")
-        run.command("host", "amend", "--rounds", run.status("host")["next_round"] + 1)
+        run.command("host", "amend", "--rounds", run.sealed("host") + 2)
         run.wait(lambda: ada.poll() is not None, "the end of the run")
         assert (ada.returncode, bob.returncode) == (0, 0), run.log("ada") + run.log("bob")
         assert run.json("host", "verify")["outcome"] == "same"

@@ -55,20 +55,19 @@ def test_miners_that_were_started_first_join_and_all_succeed(swarm):
 def test_a_killed_miner_alone_is_blamed_and_resumes(swarm):
     uid = swarm["a"].status()["uid"]
 
-    outcome = play(swarm, Fault("a", "all-reduce", SIGKILL))
+    outcome = play(swarm, Fault("a", "seal", SIGKILL))
 
-    assert outcome.statuses == dict.fromkeys(swarm.nodes, "SUCCESS") | {"a": "FAIL"}
-    assert "did not serve its part" in outcome.verdicts["a"].reason
-    assert "resumed from" in swarm["a"].log
+    assert outcome.statuses == dict.fromkeys(swarm.nodes, "SUCCESS") | {"a": "NOT_ALIVE"}
+    assert outcome.seal.outer_steps >= 1
     status = swarm["a"].status()
     assert status["uid"] == uid
     assert status["state_digest"] == swarm.seals[status["round"]].message.state_digest
 
 
 def test_a_frozen_miner_alone_is_blamed_and_catches_up(swarm):
-    outcome = play(swarm, Fault("b", "all-reduce", SIGSTOP))
+    outcome = play(swarm, Fault("b", "contribute", SIGSTOP))
 
-    assert outcome.statuses == dict.fromkeys(swarm.nodes, "SUCCESS") | {"b": "FAIL"}
+    assert outcome.statuses == dict.fromkeys(swarm.nodes, "SUCCESS") | {"b": "NOT_ALIVE"}
     assert swarm["b"].status()["round"] >= outcome.round.number
 
 

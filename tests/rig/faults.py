@@ -6,9 +6,9 @@ from signal import SIGCONT, SIGKILL, Signals
 from tests.rig.checks import Outcome, await_verdicts, conclude
 from tests.rig.swarm import Swarm
 
-MINER_PHASES = ("contribute", "seal", "announced", "all-reduce", "anchor", "apply", "train")
-BEFORE_THE_ANCHOR = ("manifests", "collect", "screen", "all-reduce", "anchor", "anchoring")
-AFTER_THE_ANCHOR = ("anchored", "judge", "audit", "wait")
+MINER_PHASES = ("contribute", "seal", "reducing", "announced", "apply", "train")
+BEFORE_THE_ANCHOR = ("manifests", "merge", "close", "anchoring")
+AFTER_THE_ANCHOR = ("anchored", "judge", "wait")
 
 
 @dataclass(frozen=True)

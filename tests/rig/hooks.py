@@ -17,21 +17,21 @@ from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner
 from protocol.state.journal import Journal
 from protocol.swarm.committer import Committer
+from protocol.sync.sync import Sync
 
 
-def install(orders: str, step_seconds: float = 1, most_steps: int = 1, busy: float = 0) -> None:
-    _pace_training(step_seconds, most_steps)
+def install(orders: str, step_seconds: float = 1, busy: float = 0) -> None:
+    _pace_training(step_seconds)
     _draw_out_steps(busy)
     _strike_when_ordered(Path(orders))
     _let_the_devnet_obey(Path(orders))
 
 
-def _pace_training(seconds: float, most_steps: int) -> None:
+def _pace_training(seconds: float) -> None:
     """A GPU would leave the processor free. Miners that train on it would take all of it."""
     step, due = InnerLoop.step, {}
 
     def paced(inner_loop):
-        inner_loop.max_steps = min(inner_loop.max_steps or most_steps, most_steps)
         if time.monotonic() < due.get(inner_loop, 0):
             return False
         due[inner_loop] = time.monotonic() + seconds
@@ -53,8 +53,9 @@ def _draw_out_steps(seconds: float) -> None:
 
 def _strike_when_ordered(orders: Path) -> None:
     """From within, because a phase may be over in a millisecond. Beside the journal's phases there
-    are `announced`, and the moments just before and after the anchor is written."""
+    are `announced`, `reducing`, and the moments just before and after the anchor is written."""
     enter, announce, anchor = Journal.enter, Miner.announce, Committer.anchor
+    merge = Sync.merge
 
     def reach(round, phase):
         order = json.loads(orders.read_bytes()) if orders.exists() else None
@@ -77,7 +78,12 @@ def _strike_when_ordered(orders: Path) -> None:
         await anchor(committer, written, *rest)
         reach(written.round, "anchored")
 
+    def reducing(sync, *arguments):
+        reach(sync._context.run.round_at(sync._context.clock.block), "reducing")
+        return merge(sync, *arguments)
+
     Journal.enter, Miner.announce, Committer.anchor = entering, announcing, anchoring
+    Sync.merge = reducing
 
 
 def _let_the_devnet_obey(orders: Path) -> None:

@@ -2,9 +2,13 @@
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 import time
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 from node.monitor.running import ask_status, listings
 from node.system.home import Home
@@ -72,6 +76,17 @@ class PrivateRun:
             found = map(ask_status, listings(Home(self.folder / name).running))
             return next(filter(None, found), {})
 
+    def get(self, name, route):
+        """The JSON of a route of that node's own dashboard."""
+        url = urlsplit(self.status(name)["url"])
+        with inside(self.namespaces.get(name)), closing(HTTPConnection(url.netloc)) as page:
+            page.request("GET", route)
+            return json.load(page.getresponse())
+
+    def sealed(self, name):
+        """How many rounds that node has applied, which is what `--rounds` counts."""
+        return len(set(re.findall(r"round (\d+) applied", self.log(name))))
+
     def succeeded(self, name, after=0):
         """The last round later than `after` in which that node has read that it did."""
         verdicts = self.status(name).get("verdicts", [])
@@ -94,5 +109,5 @@ class PrivateRun:
             log,
             namespace=self.namespaces.get(name),
             orders=str(self.folder / f"{name}.order"),
-            **{"step_seconds": 0.3, "most_steps": 1000} | self.hooks.get(name, {}),
+            **{"step_seconds": 0.3} | self.hooks.get(name, {}),
         )

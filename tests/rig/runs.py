@@ -40,8 +40,6 @@ class Plan:
     anchor: int = 4
     slot: int = 25
     step_seconds: float = 0.3
-    most_steps: int = 3
-    """In a round. With a step on each side of a sync, a small machine would do nothing but sync."""
     hurry: bool = True
     """Skip the blocks in which miners would only train."""
     changes: dict = field(default_factory=dict)

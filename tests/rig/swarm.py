@@ -3,7 +3,7 @@
 with Swarm(folder, Plan()) as swarm:
     swarm.start_devnet()
     swarm.start(swarm.add("v", "validator"), swarm.add("a"), swarm.add("b"))
-    play(swarm, Fault("a", "all-reduce", SIGKILL))
+    play(swarm, Fault("a", "announced", SIGKILL))
 """
 
 import inspect
@@ -97,7 +97,6 @@ class Swarm:
             namespace=node.namespace,
             orders=str(node.orders),
             step_seconds=self.plan.step_seconds,
-            most_steps=self.plan.most_steps,
         )
 
     def tell_devnet(self, **order) -> None:

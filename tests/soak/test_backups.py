@@ -6,11 +6,10 @@ import subprocess
 from signal import SIGKILL, SIGTERM
 
 import pytest
-import yaml
 
 from tests.protocol.clients.p2p.peers import free_port
 from tests.rig.private import PrivateRun
-from tests.rig.runs import INNER, MODEL
+from tests.rig.runs import write_small_spec
 
 pytestmark = pytest.mark.soak
 
@@ -25,10 +24,7 @@ def states(run, name):
 
 
 def test_a_restored_host_goes_on_with_members_that_hold_later_seals(tmp_path):
-    (tmp_path / "text.txt").write_text(" ".join(map(str, range(40_000))))
-    spec = {"name": "friends", "model": MODEL, "inner": INNER, "data": {"path": "text.txt"}}
-    spec |= {"rounds": 40, "incentives": {"audits": 0, "check_rows": 0}}
-    (tmp_path / "run.yaml").write_text(yaml.safe_dump(spec))
+    write_small_spec(tmp_path, rounds=40, incentives={"audits": 0, "check_rows": 0})
     with PrivateRun(tmp_path) as run:
         address = f"127.0.0.1:{free_port()}"
         run.start("host", "host", "--run", tmp_path / "run.yaml", "--bind", address)

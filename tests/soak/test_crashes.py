@@ -17,17 +17,19 @@ MINERS = ("a", "b", "c", "d")
 STATUS_AFTER = {
     "contribute": {"NOT_ALIVE"},
     "seal": {"NOT_ALIVE"},
-    "announced": {"FAIL"},
-    "all-reduce": {"FAIL"},
+    "reducing": {"NOT_ALIVE", "FAIL", "SUCCESS"},
+    "announced": {"FAIL", "SUCCESS"},
+    "apply": {"SUCCESS"},
+    "train": {"SUCCESS"},
 }
-"""Later, a reducer may or may not have served its part to the validators yet."""
-MERGED_FROM = MINER_PHASES.index("all-reduce")
+"""One that has announced fails only if the round's last outer step is without it. A reducer's turn
+may come before it has announced, or after."""
 each_signal = pytest.mark.parametrize("what", [SIGKILL, SIGSTOP], ids=lambda what: what.name)
 
 
 @pytest.fixture(scope="module")
 def swarm(tmp_path_factory):
-    with Swarm(tmp_path_factory.mktemp("swarm"), Plan(block_seconds=0.17)) as swarm:
+    with Swarm(tmp_path_factory.mktemp("swarm"), Plan()) as swarm:
         swarm.start_devnet()
         swarm.start(swarm.add("first", "validator"), swarm.add("second", "validator"))
         swarm.start(*map(swarm.add, MINERS))
@@ -43,8 +45,8 @@ def test_one_miner_is_killed_and_another_frozen(swarm, phase):
 
     assert outcome.sealer == "first"
     for victim in (killed, frozen):
-        assert outcome.statuses[victim] in STATUS_AFTER.get(phase, {"SUCCESS", "FAIL"})
-        assert outcome.verdicts[victim].merged == (place >= MERGED_FROM)
+        assert outcome.statuses[victim] in STATUS_AFTER[phase]
+        assert outcome.verdicts[victim].merged == (outcome.statuses[victim] != "NOT_ALIVE")
 
 
 @each_signal
@@ -68,14 +70,14 @@ def test_an_anchored_round_outlives_its_coordinator(swarm, phase, what):
 def test_a_coordinator_that_is_frozen_past_a_deadline_gives_the_miners_their_time(swarm):
     within_its_slot = swarm.plan.announce + swarm.plan.collect + 1
 
-    outcome = play(swarm, Fault("first", "collect", SIGSTOP, within_its_slot))
+    outcome = play(swarm, Fault("first", "merge", SIGSTOP, within_its_slot))
 
     assert outcome.sealer == "first"
     assert len(outcome.seal.roster) == len(MINERS)
 
 
 def test_with_no_coordinator_a_round_is_skipped_and_its_work_goes_into_the_next(swarm):
-    faults = Fault("first", "collect", SIGKILL), Fault("second", "manifests", SIGSTOP)
+    faults = Fault("first", "merge", SIGKILL), Fault("second", "manifests", SIGSTOP)
 
     skipped = play(swarm, *faults)
     after = play(swarm)

@@ -1,6 +1,4 @@
-"""Thirty-two miners, each with a p2pd of its own, in one butterfly all-reduce."""
-
-from collections import Counter
+"""Thirty-two miners, each with a p2pd of its own, which all reduce parts."""
 
 import pytest
 
@@ -22,7 +20,7 @@ PLAN = Plan(
     step_seconds=3.0,
     changes={
         "model": MODEL | {"hidden_size": 96, "intermediate_size": 192},
-        "update": {"parts": MINERS},
+        "update": {"fragments": 2},
     },
 )
 
@@ -41,7 +39,7 @@ def test_thirty_two_miners_each_reduce_a_part_and_all_succeed(tmp_path):
         daemons = [p for each in swarm.forks.started for p in each.family() if p.name() == "p2pd"]
         assert len(daemons) == MINERS + 1
         assert outcome.statuses == dict.fromkeys(swarm.nodes, "SUCCESS")
-        assert Counter(outcome.seal.reducers) == dict.fromkeys(range(MINERS), 1)
+        assert [each.share for each in outcome.seal.roster] == [1] * MINERS
         assert all(outcome.verdicts[miner.name].reduced for miner in miners)
         for node in (swarm["first"], miners[0], miners[-1]):
             entry = read_journal(swarm.state_of(node) / "journal.json")[-1]

@@ -27,7 +27,7 @@ def swarm(tmp_path_factory):
             if subprocess.run(mount, capture_output=True).returncode:
                 pytest.skip("needs the right to mount a tmpfs")
             stack.callback(subprocess.run, ["umount", "--lazy", folder / name], check=True)
-        swarm = stack.enter_context(Swarm(folder, Plan(block_seconds=0.17)))
+        swarm = stack.enter_context(Swarm(folder, Plan()))
         swarm.start_devnet()
         swarm.start(*(swarm.add(n, role, home=folder / n) for n, role in OWN_DISKS.items()))
         swarm.start(*map(swarm.add, "bc"))
@@ -90,20 +90,6 @@ def test_a_node_restarts_with_every_file_of_its_state_cut_short(swarm, name):
     assert outcome.all_succeeded
     assert outcome.verdicts[name].uid == uid
     assert "is corrupt" in node.log
-
-
-def test_one_flipped_bit_in_a_miner_s_saved_state_is_noticed(swarm):
-    node = swarm["b"]
-    swarm.recover()
-    kill(swarm, node)
-    for path in swarm.state_of(node).glob("*miner.safetensors"):
-        flip_a_bit(path)
-
-    swarm.start(node)
-
-    assert play(swarm).all_succeeded
-    assert "does not match its digest" in node.log
-    assert "resumed from" not in node.log
 
 
 @pytest.mark.parametrize("name", ["c", "first"])

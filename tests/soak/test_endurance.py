@@ -27,7 +27,6 @@ PLAN = Plan(
     collect=20,
     reduce=30,
     slot=64,
-    most_steps=1000,
     changes={"publish": {"eval_pages": 1, "keep_rounds": 4, "max_commits": MAX_COMMITS}},
 )
 ALLOWED = {"memory": 8 * 2**20, "descriptors": 3, "threads": 3, "disk": 128 * 2**10}

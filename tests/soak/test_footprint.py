@@ -31,7 +31,8 @@ def plan():
     model = snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "model.*"])
     inner = {"optimizer": "adamw", "learning_rate": 1e-4, "batch_size": 2, "sequence_length": 64}
     changes = {
-        "version": 2,
+        "max_steps_per_round": STEPS,
+        "incentives": {"audits": 0, "check_rows": 0},
         "rounds": ROUNDS,
         "model": json.loads(Path(model, "config.json").read_text()),
         "start_from": model,
@@ -41,7 +42,7 @@ def plan():
         "publish": {"eval_pages": 4},
     }
     deadlines = {"announce": 60, "collect": 60, "reduce": 90, "anchor": 8, "slot": 240}
-    return Plan(1.0, 400, **deadlines, step_seconds=0, most_steps=STEPS, changes=changes)
+    return Plan(1.0, 400, **deadlines, step_seconds=0, changes=changes)
 
 
 def disk_bytes(folder):

@@ -11,7 +11,7 @@ from tests.rig.swarm import Swarm
 
 pytestmark = pytest.mark.soak
 
-PLAN = Plan(block_seconds=0.17, blocks_per_round=34, most_steps=1000)
+PLAN = Plan(block_seconds=0.17, blocks_per_round=34)
 HANG_ROUNDS = math.ceil(12 / (PLAN.block_seconds * PLAN.blocks_per_round))
 """Longer than a devnet's clients wait for an answer."""
 

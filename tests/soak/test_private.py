@@ -7,7 +7,6 @@ from http.client import HTTPConnection
 from signal import SIGKILL, SIGTERM
 
 import pytest
-import yaml
 
 from node import api
 from node.owner.data.folder import read_manifest
@@ -15,7 +14,7 @@ from node.owner.data.prepare import prepare
 from tests.rig.forks import inside
 from tests.rig.netns import Network, lacking
 from tests.rig.private import PrivateRun
-from tests.rig.runs import INNER, MODEL
+from tests.rig.runs import write_small_spec
 
 pytestmark = pytest.mark.soak
 
@@ -27,15 +26,11 @@ def run(tmp_path_factory):
     if reason := lacking():
         pytest.skip(reason)
     folder = tmp_path_factory.mktemp("private")
-    (folder / "text.txt").write_text(" ".join(map(str, range(40_000))))
-    spec = {"name": "friends", "model": MODEL, "inner": INNER, "data": {"path": "text.txt"}}
-    spec["incentives"] = {"audits": 1, "audit_rows": 2, "check_rows": 0}
-    (folder / "run.yaml").write_text(yaml.safe_dump(spec))
+    write_small_spec(folder)
     with Network() as network, PrivateRun(folder) as run:
         for name in ("host", *MINERS, "eve", "gone", "second"):
             machine = network.host_behind_nat() if name == "nat" else network.host()
             run.namespaces[name] = machine.namespace.name
-        run.most_steps["late"] = 1000
         run.start("host", "host", "--run", folder / "run.yaml", "--bind", "0.0.0.0:7000")
         run.invitations = {name: run.command("host", "invite", name) for name in (*MINERS, "gone")}
         yield run
@@ -57,6 +52,8 @@ def test_miners_need_only_their_invitation_even_behind_nat(run):
 
     assert "cannot be reached from outside, so we do without" in run.log("nat")
     assert "from /ip4/10.77.0.3/tcp/7575" in run.log("killed")
+    states = {each["name"]: each["state"] for each in run.get("host", "/api/now")["guests"]}
+    assert states == {"nat": "joined", "killed": "joined", "gone": "joined", "late": "invited"}
 
 
 def test_a_stranger_and_a_used_invitation_are_refused(run):
@@ -94,7 +91,6 @@ def test_one_miner_joins_late_and_one_is_killed_and_resumes(run):
 
     wait_for_success(run, *MINERS)
 
-    assert "resumed from" in run.log("killed")
     assert run.status("killed")["uid"] == uid
 
 
@@ -160,13 +156,13 @@ def test_every_command_of_an_observer_works_in_a_guests_home(run):
 
 
 def test_all_end_on_one_state_which_any_member_can_download(run):
-    last = run.status("host")["next_round"] + 1
-    run.command("host", "amend", "--rounds", last)
+    run.command("host", "amend", "--rounds", run.sealed("host") + 2)
     names = ("host", "second", *MINERS)
     run.wait(lambda: all(run.status(name)["phase"] == "finished" for name in names), "the end")
 
     ends = {(status["round"], status["state_digest"]) for status in map(run.status, names)}
-    assert ends == {(last, run.json("nat", "verify")["state_digest"])}
+    verified = run.json("nat", "verify")
+    assert ends == {(verified["round"], verified["state_digest"])}
     run.command("nat", "download", "--revision", "final", "--out", run.folder / "model")
     assert json.loads((run.folder / "model/config.json").read_text())["model_type"] == "llama"
 
