@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 _KEPT = (
     *("blobs", "data", "base.safetensors"),
-    *("history.json", "journal.json", "node.json", "round-0.json"),
+    *("history.json", "journal.json", "node.json", "round-0.json", "signed.json"),
 )
 _RENAMED = {"reports": "reports-before-upgrade"}
 

@@ -1,7 +1,7 @@
 """What other programs can rely on, as lists of plain facts that two versions can compare.
 
 `write.py` stores the release's facts in `surface.json`. A later version may add facts, and must
-keep every stored one.
+keep every stored one, except those that its tests list as gone.
 """
 
 import inspect
@@ -21,7 +21,6 @@ OURS = ("protocol.", "validator.", "node.")
 PYTHON_NAMES = (
     "protocol.update.config.PRESETS",
     "protocol.update.config.UpdateConfig",
-    "protocol.update.feedback.ErrorFeedback",
     "protocol.training.config.LocalConfig",
     "protocol.commitments.find_head",
     "validator.admission",

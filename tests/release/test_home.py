@@ -1,4 +1,5 @@
-"""A home, a run spec and a data folder that the release wrote open whole, and the run goes on.
+"""A home, a run spec and a data folder that the release wrote open whole, and the run goes on
+after `node upgrade`.
 
 One swarm lives through these tests in their order.
 """
@@ -41,14 +42,27 @@ def swarm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     unpack(folder)
     with Swarm(folder, Plan()) as swarm:
-        surface.start_devnet(swarm)
         yield swarm
+
+
+@pytest.mark.parametrize("command", [["devnet"], ["run", "--role", "miner"], ["verify"]])
+def test_what_would_play_or_check_the_old_run_names_the_upgrade(swarm, command):
+    code, output = surface.run_node(swarm, *command, "--home", swarm.home)
+
+    assert code == 1 and "`node upgrade`" in output
+
+
+def test_the_upgrade_needs_no_flag_and_the_devnet_starts_as_it_did(swarm):
+    code, output = surface.run_node(swarm, "upgrade", "--home", swarm.home)
+    assert code == 0 and f"weights of round {LAST['round']}" in output and "kron" in output
+
+    surface.start_devnet(swarm)
 
 
 def test_the_last_round_verifies(swarm):
     result = surface.printed_json(swarm, "verify", "--home", swarm.home)
 
-    assert swarm.run.id == LAST["run"]
+    assert swarm.run.spec.upgraded_from == LAST["run"]
     assert {check["outcome"] for check in result["checks"]} == {"same"}
     assert (result["round"], result["state_digest"]) == (LAST["round"], LAST["state_digest"])
 
@@ -61,7 +75,7 @@ def test_the_nodes_resume_with_all_their_state_and_seal_further_rounds(swarm):
 
     assert outcome.all_succeeded
     assert outcome.round.number > LAST["round"]
-    assert swarm.seals[LAST["round"]].message.state_digest == LAST["state_digest"]
+    assert swarm.run.genesis.message.state_digest == LAST["state_digest"]
     assert {name: verdict.uid for name, verdict in outcome.verdicts.items()} == LAST["uids"]
     assert not list(swarm.home.rglob("*.corrupt"))
     for name, node in swarm.nodes.items():
@@ -69,8 +83,7 @@ def test_the_nodes_resume_with_all_their_state_and_seal_further_rounds(swarm):
         assert "downloading the checkpoint" not in node.log
         assert f"at round {LAST['round']}, state {LAST['state_digest'][:12]}" in node.log
         assert stored(swarm, name, "journal.json")["entries"][0]["round"] == 1
-    for miner in swarm.having("miner"):
-        assert f"saved at round {LAST['round']}" in miner.log
+    assert not list(swarm.home.glob("nodes/*/*/*miner.safetensors*"))
     [history] = before
     assert len(history["miners"]) == 2
     for hotkey, record in history["miners"].items():

@@ -1,4 +1,5 @@
-"""The release's commands, flags, variables, exit codes and Python names are all still here."""
+"""The release's commands, flags, variables, exit codes and Python names are all still here, except
+what went with the round of one sync."""
 
 import json
 from pathlib import Path
@@ -8,6 +9,15 @@ import pytest
 from tests.release import surface
 
 RELEASED = json.loads(Path(__file__).with_name("surface.json").read_bytes())
+GONE = (
+    "protocol.update.config.PRESETS['sparse",
+    "protocol.update.config.UpdateConfig(codec",
+    "protocol.update.config.UpdateConfig.max_",
+    "protocol.update.config.UpdateConfig.result_bytes(self, parameters, members)",
+    "protocol.update.feedback.",
+    "validator.admission.assign_reducers",
+    "validator.admission.check_manifest(run, rule,",
+)
 
 
 @pytest.mark.parametrize(
@@ -19,4 +29,4 @@ RELEASED = json.loads(Path(__file__).with_name("surface.json").read_bytes())
     ],
 )
 def test_nothing_is_removed(kind, facts):
-    assert set(RELEASED[kind]) - set(facts()) == set()
+    assert {fact for fact in RELEASED[kind] if not fact.startswith(GONE)} - set(facts()) == set()

@@ -119,7 +119,9 @@ def test_the_run_goes_on_with_its_rounds_amendments_rows_and_pay(play, commit):
         move_state(world.stored / "v0", (validator := world.validators[0]).folder)
         for node in (*world.validators, *world.miners):
             node.start()
-        await world.finish_round(14)
+        await world.reach(world.block + 12)  # although they start in the middle of their slots
+        assert validator.peer.committer.is_committed
+        await world.finish_round(12)
         run, seals = validator.peer.run, [each.message for each in world.seals.values()]
         first, *later = sorted(seals, key=lambda seal: seal.round)
         assert [seal.turn for seal in (first, *later)] == [5, 6, 7, 8] and later[0].round >= 9
@@ -247,6 +249,8 @@ def test_an_upgraded_run_rolls_back_as_far_as_its_first_seal(play):
     async def story(world):
         await world.upgrade()
         assert await rollback_to(world.run, HEAD, world.hub) == world.run.origin
+        with pytest.raises(OperatorError, match="upgraded at round 5"):
+            await rollback_to(world.run, 3, world.hub)
         result = await verify(await world.observer(), 3, world.folder)
         assert result.outcome == "unchecked" and "before the run's upgrade" in result.checks[0].text
 

@@ -17,7 +17,8 @@ class Outside:
         self._folder = Home(home).devnet
         info = json.loads(Home(home).devnet_file.read_bytes())
         self.url, repo = info["hub"], info["global_repo"]
-        genesis = self.file(repo, archive.round_path(0, archive.SEAL))
+        first = (archive.UPGRADE_SEAL, archive.round_path(0, archive.SEAL))
+        genesis = self.file(repo, first[0]) or self.file(repo, first[1])
         self.run = Run(self.file(repo, archive.SPEC), genesis)
 
     def ledger(self) -> Ledger:
@@ -49,6 +50,8 @@ class Outside:
         return archive.Index.model_validate_json(self.file(self.run.repo, archive.INDEX))
 
     def seal(self, number: int) -> Signed[Seal] | None:
+        if number == self.run.genesis.message.round:
+            return self.run.genesis
         blob = self.file(self.run.repo, archive.round_path(number, archive.SEAL))
         return archive.open_seal(self.run, blob, number) if blob else None
 

@@ -67,12 +67,14 @@ async def take_over(run: Run, last_owner: str, owner: str, hub: Hub, chain: Chai
     pins = [await _read_pin(run, chain, each) for each in (owner, last_owner)]
     pins[1] = pins[1] or await _pin_from_hub(run, last_owner, hub)
     pin = max(filter(None, pins), key=lambda each: each.count)
-    await _commit(run, pin, owner, chain)
+    await commit_pin(run, pin, owner, chain)
     return pin
 
 
 async def rollback_to(run: Run, number: int, hub: Hub) -> Anchor:
     """That round's seal, if peers can still get its weights."""
+    if number < (first := run.genesis.message.round):
+        raise OperatorError(f"the run was upgraded at round {first}; choose that or a later one")
     if run.is_void(number):
         raise OperatorError(f"round {number} has been rolled back already; choose another")
     return anchor_of(await _seal_of_checkpoint(Archive(run, hub), number))
@@ -111,7 +113,7 @@ async def amend(
         _check_later_limits(revised, amendment.from_round, await chain.rules())
     if amendment.seats:
         parameters = sum(map(math.prod, shapes(model_config(run.spec)).values()))
-        check_seats(run.spec, parameters, amendment.seats)
+        check_seats(run.spec, parameters, amendment.seats, (await chain.rules()).block_seconds)
     await put_in_force(run, revised, amendment.from_round, owner, hub, chain)
 
 
@@ -146,7 +148,7 @@ async def put_in_force(
     files = dict.fromkeys((amendments_path(digest), NEXT_AMENDMENTS), signed.blob)
     await hub.commit(run.repo, files, "Amend the run")
     pin = Pin(repo=run.repo, count=len(entries), from_round=number, digest=digest)
-    await _commit(run, pin, owner.ss58_address, chain)
+    await commit_pin(run, pin, owner.ss58_address, chain)
     run.amendments = entries
     await hub.commit(run.repo, {LAST_AMENDMENTS: signed.blob}, "Note the amendments in force")
     if target:
@@ -180,7 +182,7 @@ async def _pin_from_hub(run: Run, last_owner: str, hub: Hub) -> Pin:
     return Pin(repo=run.repo, count=len(signed.message.entries), digest=signed.ref.digest)
 
 
-async def _commit(run: Run, pin: Pin, owner: str, chain: Chain) -> None:
+async def commit_pin(run: Run, pin: Pin, owner: str, chain: Chain) -> None:
     await chain.commit(pin.encode(run.id))
     # Until it is finalized, another amendment would build on the old list and erase this one.
     pause = (await chain.rules()).block_seconds

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from node.owner.launching.amend import _commit as commit_pin
+from node.owner.launching.amend import commit_pin
 from node.owner.launching.launch import revise, with_linear_rule
 from node.owner.launching.limits import check_limits
 from node.system.backend import PRIVATE_NETWORK
