@@ -19,7 +19,7 @@ EXIT_CODES = {
     EXIT_OPERATOR: "Only you can mend it, and the last line says how. For `doctor`, a FAIL.",
     2: "A command, flag or value that the parser refuses.",
     3: "`verify` found a difference.",
-    4: "`verify` could not check everything, since something is no longer kept.",
+    4: "`verify` could not check everything, since something is missing or disputed.",
     EXIT_BUG: "A bug in swarm-node. Please report it, with the traceback.",
     EXIT_UNAVAILABLE: "The chain or the Hub did not answer. Try again later.",
     130: "Interrupted by SIGINT, or stopping took over 8 s beside the save.",

@@ -26,7 +26,7 @@ Amount = Annotated[float, Field(ge=0)]
 
 
 def later_key() -> Any:
-    """A key that version 1 lacks. Its nodes refuse unknown keys, so None is not written."""
+    """An optional key, which is not written while it is None."""
     return Field(None, exclude_if=lambda value: value is None)
 
 

@@ -48,10 +48,10 @@ def read(home):
 async def test_a_host_is_refused_until_its_upgrade_and_then_serves_its_guests(home, tmp_path):
     settings = HostSettings(load_spec(tmp_path / "run.yaml"))
     address, guests = ("127.0.0.1", free_port()), Members(home).joined()
-    with open_premises(home, address, None) as premises:
-        with pytest.raises(OperatorError, match="`node upgrade`"):
-            async with serving_run(premises, settings):
-                pass
+    refused = pytest.raises(OperatorError, match="`node upgrade`")
+    with open_premises(home, address, None) as premises, refused:
+        async with serving_run(premises, settings):
+            pass
     before = read(home)
 
     assert "Miners go on with muon" in await upgrade(home, Target(), WalletChoice())
