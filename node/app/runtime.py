@@ -94,7 +94,7 @@ async def _open_peer(
     run = await find_run(home, hub, repo)
     folder = home.state(hotkey, run.id)
     if earlier := run.spec.upgraded_from:
-        move_state(home.state(hotkey, earlier), folder)
+        move_state(home.state(hotkey, earlier), folder, run.spec)
     path = folder / "node.json"
     remembered = stored.load(_Remembered, path) or _Remembered()
     own_repo = settings.own_repo or await _default_repo(hub, run, hotkey, remembered.repo)

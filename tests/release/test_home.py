@@ -24,6 +24,10 @@ pytestmark = [
 
 RELEASED = json.loads(Path(__file__).with_name("surface.json").read_bytes())
 LAST = RELEASED["last"]
+GONE = {
+    f".rounds[].audit.{key}" for key in ["rows", "gain", "extra_gain", "fit", "error", "expected"]
+}
+"""The figures of the audits that replays have replaced."""
 
 
 def unpack(folder):
@@ -86,10 +90,10 @@ def test_the_nodes_resume_with_all_their_state_and_seal_further_rounds(swarm):
     assert not list(swarm.home.glob("nodes/*/*/*miner.safetensors*"))
     [history] = before
     assert len(history["miners"]) == 2
+    accounts = stored(swarm, "v", "history.json")["miners"]
     for hotkey, record in history["miners"].items():
-        kept = stored(swarm, "v", "history.json")["miners"][hotkey]["entries"]
-        for old, new in zip(record["entries"], kept[: len(record["entries"])], strict=True):
-            assert (new["round"], new["tokens"]) == (old["round"], old["tokens"])
+        assert accounts[hotkey]["unvested"] > 2 * record["entries"][-1]["tokens"]
+        assert accounts[hotkey]["vested"] > 0
 
 
 def test_no_route_metric_or_key_is_removed_from_the_http_api(swarm):
@@ -108,7 +112,7 @@ def test_no_key_is_removed_from_a_commands_json(swarm, name):
 
     printed = surface.printed_json(swarm, *arguments)
 
-    assert set(RELEASED[name]) - set(surface.key_facts(printed, "")) == set()
+    assert set(RELEASED[name]) - GONE - set(surface.key_facts(printed, "")) == set()
 
 
 @pytest.mark.parametrize(

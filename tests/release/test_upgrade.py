@@ -29,8 +29,10 @@ from protocol.state.archive import Archive, Index
 from protocol.upgrade.first_seal import rounds_spent
 from protocol.upgrade.home import move_state
 from protocol.upgrade.run import WholeArchive, read_any_run
+from tests.protocol.runs import spec_of
 from tests.simulation import world as simulation
 from tests.simulation.services import SimChain, SimHub
+from validator.history import History
 
 REPO, HEAD = "owner/sim", 5
 VALIDATORS = {"d4929f9": 2, "5f385f9": 3, "07b0364": 1}
@@ -111,12 +113,11 @@ def test_the_weights_are_the_heads_bit_for_bit(play, commit, at_home):
 
 
 @every_release
-def test_the_run_goes_on_with_its_rounds_amendments_rows_and_pay(play, commit):
+def test_the_run_goes_on_with_its_rounds_amendments_and_rows(play, commit):
     async def story(world):
-        before = json.loads((world.stored / "v0/history.json").read_bytes())["miners"]
         await world.reach(world.run.boundary(9))  # its owner takes its time
         await world.upgrade()
-        move_state(world.stored / "v0", (validator := world.validators[0]).folder)
+        move_state(world.stored / "v0", (validator := world.validators[0]).folder, world.run.spec)
         for node in (*world.validators, *world.miners):
             node.start()
         await world.reach(world.block + 12)  # although they start in the middle of their slots
@@ -129,9 +130,6 @@ def test_the_run_goes_on_with_its_rounds_amendments_rows_and_pay(play, commit):
         assert run.rate_factor(later[0].round, 6) == pytest.approx(1 - 0.9 * 6 / 10)
         assert later[0].last_table == world.old_head.message.table
         assert {world.statuses(later[-1].round)[each.name] for each in world.miners} == {"SUCCESS"}
-        for hotkey, record in validator.role.records.history.miners.items():
-            rounds = [entry["round"] for entry in before[hotkey]["entries"]]
-            assert [e.round for e in record.entries] == rounds + [seal.round for seal in later]
         log = json.loads(world.files["trainer_state.json"])["log_history"]
         losses = {entry["step"]: entry["eval_loss"] for entry in log if "eval_loss" in entry}
         assert {1, 5, later[-1].round} <= losses.keys() and losses[later[-1].round] < losses[5]
@@ -162,6 +160,27 @@ def test_old_seals_verdicts_and_checkpoints_open(play, commit, is_upgraded):
         await save_checkpoint(world.hub, REPO, "main", world.folder / "model")
         saved = (world.folder / "model/model.safetensors").read_bytes()
         assert saved == world.files["model.safetensors"]
+
+    play(story, commit)
+
+
+@every_release
+def test_a_validator_goes_on_paying_as_it_last_did(play, commit):
+    async def story(world):
+        await world.upgrade()
+        path, (steady, caught) = world.stored / "v0/history.json", world.miners
+        old = json.loads(path.read_bytes())
+        old["miners"][caught.address]["entries"][-2]["finding"] = {"passed": False}
+        path.write_text(json.dumps(old))
+        blob = (world.stored / f"v0/reports/{HEAD}.json").read_bytes()
+        paid = {int(uid): each for uid, each in json.loads(blob)["message"]["shares"].items()}
+        move_state(world.stored / "v0", folder := world.folder / "moved", spec := world.run.spec)
+        history = History.model_validate_json((folder / "history.json").read_bytes())
+        stakes = {account.uid: account.unvested for account in history.miners.values()}
+        assert {uid: e / sum(stakes.values()) for uid, e in stakes.items()} == pytest.approx(paid)
+        assert stakes[steady.uid] > 3 * history.miners[steady.address].pace > 0
+        bars = [history.miners[each.address].barred for each in (steady, caught)]
+        assert (history.round, bars) == (HEAD, [0, 4 * spec.period - 1])
 
     play(story, commit)
 
@@ -285,6 +304,6 @@ def test_a_miner_leaves_its_old_state_behind(tmp_path):
     for name in ("blobs/piece", "journal.json", "head.json", "miner.safetensors", ".miner.draft"):
         (old / name).touch()
     shutil.copytree(old / "blobs", new / "blobs")  # an earlier attempt got this far
-    move_state(old, new)
-    move_state(old, new)
+    move_state(old, new, spec_of())
+    move_state(old, new, spec_of())
     assert {path.name for path in tmp_path.rglob("*")} == {"new", "blobs", "piece", "journal.json"}

@@ -66,7 +66,7 @@ def _follow_the_seals(swarm: Swarm) -> None:
 def _journals_agree(swarm: Swarm) -> None:
     for node in swarm.nodes.values():
         for entry in read_journal(swarm.state_of(node) / "journal.json"):
-            if entry.sealed and entry.round <= max(swarm.seals):
+            if entry.sealed and min(swarm.seals) <= entry.round <= max(swarm.seals):
                 seal = swarm.seals.get(entry.round)
                 assert seal and seal.message.state_digest == entry.state_digest, (
                     f"{node.name} applied another state in round {entry.round} than the sealed one"
