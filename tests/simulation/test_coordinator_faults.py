@@ -1,12 +1,13 @@
 """Whatever happens to a coordinator, a round has at most one seal, and costs no miner anything."""
 
 import asyncio
+from itertools import product
 
 import pytest
 
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
-from tests.simulation.world import simulate
+from tests.simulation.world import SPEC, simulate
 from validator.measuring.worker import ModelWorker
 
 
@@ -34,13 +35,35 @@ def miners_statuses(world, round, validator=None):
 
 
 @pytest.mark.parametrize("kind", ["kill", "freeze"])
-@pytest.mark.parametrize("step", ["manifests", "collect", "screen", "offering"])
+@pytest.mark.parametrize("step", ["manifests", "merge", "close", "offering"])
 def test_the_next_validator_takes_over(kind, step):
     def check(world):
         assert sealer(world, 1) == "v1"
         assert miners_statuses(world, 1) == {"SUCCESS"}
 
     run_with([Fault(kind, "v0", 1, step, blocks=25)], 1, check)
+
+
+def between_records():
+    """Its first round has eight records or more. With no delay, nobody hears of the last."""
+    for count, number, delay in product((1, 2, 3), range(1, 9), (0, 1)):
+        marks = [] if (count + number) % 3 == 0 and number % 2 == delay else [pytest.mark.soak]
+        yield pytest.param(count, number, delay, marks=marks)
+
+
+@pytest.mark.parametrize(("count", "number", "delay"), list(between_records()))
+def test_a_coordinator_that_dies_between_two_records_costs_no_work(count, number, delay):
+    def check(world):
+        assert sealer(world, 2) == ("v0" if count == 1 else "v1")
+        assert count == 1 or sealer(world, 1)
+        assert miners_statuses(world, 2) == {"SUCCESS"}
+        assert not world.witness.resets
+        sealed = [seal for round in (1, 2) if (seal := world.seal(round))]
+        steps = sum(each.tokens * each.share for seal in sealed for each in seal.roster)
+        assert steps >= 2 * (2 * 46 // 10) * world.run.spec.inner.page_tokens
+
+    fault = Fault("kill", "v0", 1, f"record {number}", 2 if count == 1 else 200, delay)
+    run_with([fault], 2, check, validators=count, coordinators=count, miners=2, step_blocks=10)
 
 
 @pytest.mark.parametrize("step", ["anchoring", "judge", "publishing"])
@@ -68,7 +91,7 @@ def test_an_anchor_that_comes_late_neither_counts_nor_erases_the_last():
         assert invariants.chain_head(world).round == 1
         assert world.seal(2) is None
 
-    faults = [Fault("chain congested", "v0", 2, "collect", 20)]
+    faults = [Fault("chain congested", "v0", 2, "merge", 20)]
     run_with(faults, 2, check, validators=1)
 
 
@@ -77,13 +100,13 @@ def test_an_anchor_whose_receipt_is_lost_counts():
         assert sealer(world, 1) == "v0"
         assert miners_statuses(world, 1) == {"SUCCESS"}
 
-    run_with([Fault("chain loses replies", "v0", 1, "collect", 20)], 1, check)
+    run_with([Fault("chain loses replies", "v0", 1, "merge", 20)], 1, check)
 
 
 def test_an_anchor_that_the_pool_turns_away_is_sent_again_in_its_slot():
     async def story(world):
         first = world.validators[0]
-        world.when(first, 1, "collect", lambda: first.faults.update({"nonce taken": 2}))
+        world.when(first, 1, "merge", lambda: first.faults.update({"nonce taken": 2}))
         world.start_all()
         await world.finish_round(1)
         assert not first.has("nonce taken")
@@ -110,52 +133,57 @@ def test_a_partition_heals_without_a_fork():
     run_with([Fault("partition", "v0", 1, "manifests", 50, others=("m0",))], 3, check)
 
 
-def test_a_result_that_too_few_peers_hold_goes_to_the_hub_before_it_is_anchored():
-    faults = [Fault("freeze", f"m{n}", 1, "all-reduce", 14) for n in range(3)]
-    faults.append(Fault("kill", "v0", 1, "anchoring", 200))
-
-    def check(world):
+def test_a_lone_coordinators_state_reaches_the_miners_that_slept_through_its_seal():
+    async def story(world):
+        for miner in world.miners:
+            world.when(world.validators[0], 1, "close", miner.freeze)
+        world.start_all()
+        await world.finish_round(1)
+        for miner in world.miners:
+            miner.thaw()
+        await world.finish_round(3)
         assert sealer(world, 1) == "v0"
-        assert {node.peer.state.applied.round for node in world.miners} == {1}
+        invariants.check_safety(world)
+        invariants.check_recovery(world, 3)
 
-    run_with(faults, 1, check, validators=1)
+    simulate(story, validators=1, miners=2)
 
 
-def test_a_result_that_nobody_holds_is_not_anchored():
-    faults = [Fault("freeze", f"m{n}", 1, "all-reduce", 20) for n in range(3)]
-    faults.append(Fault("hub down", "v0", 1, "collect", 30))
-
-    def check(world):
+def test_a_state_that_nobody_holds_is_not_anchored_while_another_could_go_on():
+    async def story(world):
+        for node in (*world.miners, world.validators[1]):
+            world.when(world.validators[0], 1, "close", node.freeze)
+        world.start_all()
+        await world.finish_round(1)
         assert world.signed["v0", 1]
         assert invariants.chain_head(world).round == 0
 
-    run_with(faults, 1, check, validators=1)
+    simulate(story, miners=2)
 
 
-def test_wrong_arithmetic_is_disputed_with_evidence_and_blames_no_miner(caplog):
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_round_that_harms_the_model_is_undone_and_not_sealed(count):
+    """A reducer's lie passes the public bound where a run trusts its members' steps."""
+
     async def story(world):
         world.start_all()
-        await world.reach(world.run.boundary(1) - 2)
-        screener = world.nodes["v0"].role.steps.screener
-        honest = screener.screen
-
-        def biased(*args):
-            screening = honest(*args)
-            accepted = tuple(each._replace(clip=each.clip / 3) for each in screening.accepted)
-            return type(screening)(
-                accepted, screening.rejections, screening.caps, screening.reduced
-            )
-
-        screener.screen = biased
+        await world.reach(world.run.boundary(1) - 5)
+        world.miners[0].kill()
         await world.finish_round(1)
-        report, repo = world.report(1, world.nodes["v1"]), world.repos["sim/v1"]
-        assert "reduces to" in report.disputes[0]
-        evidence = [path for path in repo.commits[repo.head] if path.startswith("disputes/1/")]
-        assert len(evidence) == 1 + 2 * len(world.miners)
-        assert miners_statuses(world, 1, world.nodes["v1"]) == {"SUCCESS"}
+        assert not world.signed and invariants.chain_head(world).round == 0
+        await world.finish_round(2)
+        assert world.seal(2).previous.round == 0
+        assert {world.statuses(2)[node.name] for node in world.miners[1:]} == {"SUCCESS"}
+        weights = world.validators[0].peer.state.weights(world.seal(2))
+        assert weights.abs().max() < 1.5
+        invariants.check_safety(world)
 
-    simulate(story, miners=3)
-    assert "IS WRONG" in caplog.text
+    spec = {
+        "incentives": {"audits": 0, "check_rows": 8},
+        "inner": SPEC["inner"] | {"learning_rate": 0.02},
+    }
+    options = {"validators": count, "coordinators": count, "step_blocks": 10}
+    simulate(story, miners=3, reducers={0: "long-sum"}, spec=spec, **options)
 
 
 def test_a_coordinator_that_wakes_at_a_boundary_builds_on_the_true_head():
@@ -173,7 +201,7 @@ def test_a_coordinator_that_wakes_at_a_boundary_builds_on_the_true_head():
             chain.commitments = slowly
             sleeper.freeze()
 
-        world.when(sleeper, 1, "audit", fall_asleep)
+        world.when(sleeper, 1, "wait", fall_asleep)
         world.start_all()
         await world.reach(world.run.boundary(3) + 1)
         sleeper.thaw()
@@ -187,7 +215,7 @@ def test_a_coordinator_that_wakes_at_a_boundary_builds_on_the_true_head():
 def test_an_offer_that_comes_after_the_anchor_hangs_no_validator():
     async def story(world):
         first, second = world.validators
-        world.when(first, 1, "collect", lambda: world.cut.update([frozenset(("v0", "v1"))]))
+        world.when(first, 1, "merge", lambda: world.cut.update([frozenset(("v0", "v1"))]))
         world.when(first, 1, "anchoring", lambda: first.faults.update(["chain down"]))
         world.start_all()
         await world.reach(world.run.boundary(1))

@@ -17,9 +17,8 @@ async def evict(world, node):
     await world.reach(world.ledger.head)
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("disk", ["kept", "lost"])
-def test_the_run_goes_on_from_its_true_head_when_its_one_coordinator_is_evicted(disk, version):
+def test_the_run_goes_on_from_its_true_head_when_its_one_coordinator_is_evicted(disk):
     async def story(world):
         coordinator, fresh = world.validators[0], world.add("fresh")
         for node in (coordinator, *world.miners):
@@ -37,7 +36,7 @@ def test_the_run_goes_on_from_its_true_head_when_its_one_coordinator_is_evicted(
         assert fresh.address in world.seal(5).members
         invariants.one_chain_of_seals(world)
 
-    simulate(story, validators=1, miners=2, spec={"version": version})
+    simulate(story, validators=1, miners=2)
 
 
 def test_a_head_that_one_miner_makes_up_is_denied_by_the_others_before_a_newcomer_believes_it():

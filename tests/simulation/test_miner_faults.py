@@ -4,26 +4,23 @@ from functools import partial
 
 import pytest
 
-from node.devnet.misbehaving.miners import NotANumber
-from protocol.messages.parts import round_of_part
-from protocol.swarm.requests import Kind
+from node.devnet.misbehaving.miners import KINDS
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
 from tests.simulation.world import build_miner, simulate
-
-ONE_PART_EACH = {"update": {"parts": 3}}
 
 
 def play_one_round(*faults, prepare=lambda world: None, borderline=()):
     async def story(world):
         prepare(world)
         storm = Storm(world)
-        world.when(
-            world.nodes["v0"], 1, "collect", partial(world.event, world.nodes["m0"], "asked")
-        )
         for fault in faults:
             storm.schedule(fault)
         world.start_all()
+        await world.reach(world.run.boundary(1) - 1)
+        world.step_blocks = 1  # so that the closing outer step has work to merge
+        await world.reach(world.run.boundary(1) + 6)
+        world.step_blocks = 20
         await world.finish_round(1)
         invariants.check_safety(world)
         assert len(storm.spells) == len(faults)
@@ -32,32 +29,33 @@ def play_one_round(*faults, prepare=lambda world: None, borderline=()):
         assert {name for name in first if first[name] != second[name]} <= set(borderline)
         return world.verdicts(1)
 
-    return simulate(story, miners=3, spec=ONE_PART_EACH)
+    return simulate(story, miners=3)
 
 
 @pytest.mark.parametrize("kind", ["kill", "freeze", "serves wrong bytes", "truncates"])
 @pytest.mark.parametrize(
-    ("step", "reason"),
-    [("asked", "did not serve its contribution"), ("all-reduce", "did not serve its part")],
+    ("round", "step", "delay", "status"),
+    [(0, "sending", 0, "NOT_ALIVE"), (0, "reducing", 0, "NOT_ALIVE"), (1, "seal", 2, "FAIL")],
 )
-def test_a_miner_that_fails_as_contributor_or_reducer_is_the_only_one_blamed(kind, step, reason):
-    verdicts = play_one_round(Fault(kind, "m0", 1, step, blocks=60))
-    failed = verdicts.pop("m0")
-    assert failed.status == "FAIL"
-    assert reason in failed.reason
+def test_a_miner_that_fails_as_member_or_reducer_is_the_only_one_blamed(
+    kind, round, step, delay, status
+):
+    verdicts = play_one_round(Fault(kind, "m0", round, step, 100, delay))
+    is_heard = kind in ("serves wrong bytes", "truncates")  # its manifest is in the DHT
+    assert verdicts.pop("m0").status == ("FAIL" if is_heard else status)
     assert {verdict.status for verdict in verdicts.values()} == {"SUCCESS"}
 
 
 def test_a_slow_miner_delays_nobody_beyond_the_deadlines():
-    verdicts = play_one_round(Fault("slow", "m0", 1, "all-reduce", blocks=60), borderline=["m0"])
+    verdicts = play_one_round(Fault("slow", "m0", 0, "sending", blocks=90), borderline=["m0"])
     assert {verdict.status for name, verdict in verdicts.items() if name != "m0"} == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("kind", ["withholds", "cut"])
 def test_a_reducer_that_cannot_get_one_members_part_still_succeeds(kind):
-    verdicts = play_one_round(Fault(kind, "m0", 1, "contribute", blocks=60, others=("m1",)))
+    verdicts = play_one_round(Fault(kind, "m0", 0, "sending", blocks=90, others=("m1",)))
     assert {verdict.status for verdict in verdicts.values()} == {"SUCCESS"}
-    assert verdicts["m1"].reduced
+    assert verdicts["m1"].reduced and verdicts["m0"].tokens == verdicts["m2"].tokens
 
 
 def test_miners_with_no_inbound_port_earn_but_reduce_nothing():
@@ -79,7 +77,7 @@ def test_a_swarm_with_no_inbound_port_at_all_still_seals():
 
 def test_non_finite_values_are_never_merged():
     def spoil(world):
-        world.nodes["m0"].build = partial(build_miner, contributor=NotANumber)
+        world.nodes["m0"].build = partial(build_miner, contributor=KINDS["nan"][1])
 
     verdict = play_one_round(prepare=spoil)["m0"]
     assert (verdict.status, verdict.merged, verdict.rejected) == ("FAIL", False, True)
@@ -108,26 +106,6 @@ def test_more_miners_than_seats_leaves_nobody_blamed():
         assert statuses == ["NON_PARTICIPATING"] * 2 + ["SUCCESS"] * 2
 
     simulate(story, spec={"roster": {"seats": 2, "newcomer_seats": 1}})
-
-
-def test_the_coordinator_stands_in_for_a_dead_member_and_for_nobody_else():
-    async def story(world):
-        coordinator, dead, owners = world.validators[0], world.miners[0], set()
-        dead.inbound = False
-
-        async def serve(caller, request):
-            blob = await coordinator.peer.server.answer(caller, request)
-            if round_of_part(blob) is not None and world.by_address[caller] in world.miners:
-                owners.update(node.name for node in world.miners if node.address.encode() in blob)
-            return blob
-
-        world.when(coordinator, 1, "screen", dead.kill)
-        world.when(coordinator, 1, "screen", lambda: coordinator.peer.rpc.on(Kind.BLOB, serve))
-        world.start_all()
-        await world.finish_round(1)
-        assert owners == {"m0"}
-
-    simulate(story)
 
 
 def test_a_miner_that_missed_a_round_claims_no_stale_pages_in_the_next():

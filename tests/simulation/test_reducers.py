@@ -12,7 +12,7 @@ from protocol.base.reasons import Code
 from protocol.swarm.requests import Kind, Request
 from protocol.sync.sync import Progress, parts_of
 from tests.simulation import invariants
-from tests.simulation.world import build_miner, simulate
+from tests.simulation.world import BLOCK_SECONDS, build_miner, simulate
 
 BUSY = {"validators": 1, "step_blocks": 3}
 
@@ -142,3 +142,22 @@ def test_a_quick_pass_or_input_makes_no_reducer_close_with_a_minority(steps):
         assert len(results) > 8 and all(len(each.members) >= 2 for each in results)
 
     simulate(story, validators=1, step_blocks=8)  # twice `deadlines.collect`
+
+
+def test_a_reducer_that_restarts_within_a_sync_signs_no_second_result():
+    async def story(world):
+        coordinator, reducer = world.validators[0], world.miners[0]
+
+        def restart():
+            coordinator.role.steps.sequencer._yields_until = world.now + 30 * BLOCK_SECONDS
+            reducer.kill()
+            reducer.start()
+
+        world.when(reducer, 0, "reducing", restart)
+        world.start_all()
+        await world.finish_round(1)
+        sent = world.witness.contributions
+        assert any(len(each) == 2 for (_, _, node), each in sent.items() if node is reducer)
+        invariants.check_safety(world)
+
+    simulate(story, miners=3, validators=1, step_blocks=10)

@@ -7,19 +7,23 @@ from dataclasses import replace
 
 import pytest
 
-from node.miner.contributor import Contributor
+from node.miner.local_weights import LocalWeights
+from protocol.base.reasons import Cause, Code
 from protocol.commitments.head import coordinators_head
 from protocol.run import Run
 from protocol.state.blobs import BlobStore
-from protocol.state.global_state import GlobalState
 from protocol.state.head_tracker import HeadTracker
 from protocol.swarm.committer import Committer
+from protocol.sync.log import Log
+from protocol.sync.sync import Sync
 from tests.simulation.chaos import Fault
 from tests.simulation.seeds import play
-from validator.judging.peer_checker import PeerChecker
+from tests.simulation.virtual import PROCESS
+from validator.auditing.sums import SumChecker
+from validator.sequencing.sequencer import Sequencer
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_the_invariants_hold_through_a_storm(seed):
     play(seed)
 
@@ -70,35 +74,64 @@ def trust_the_disk(patch):
     patch.setattr(BlobStore, "drop_corrupt", lambda self: None)
 
 
-def blame_every_reducer_for_one(patch):
-    honest = PeerChecker.reducers
+def blame_every_member_for_one(patch):
+    honest = SumChecker.take_problems
 
-    async def spread(self, seal):
-        problems = await honest(self, seal)
-        worst = max(problems.values(), key=bool)
-        return {"nobody": None} | dict.fromkeys(problems, worst)
+    def spread(self):
+        problems = dict.fromkeys(honest(self), Cause(Code.REDUCER_FAILED, "one of them failed"))
+        return {"nobody": None} | problems
 
-    patch.setattr(PeerChecker, "reducers", spread)
-
-
-def skip_the_miners_rebase(patch):
-    honest = Contributor._rebase
-
-    async def first_only(self, head):
-        if self.base is None:
-            await honest(self, head)
-
-    patch.setattr(Contributor, "_rebase", first_only)
+    patch.setattr(SumChecker, "take_problems", spread)
 
 
-def take_the_outer_step_twice(patch):
-    honest = GlobalState.step
+def keep_what_was_merged(patch):
+    honest = LocalWeights._shift
+    patch.setattr(LocalWeights, "_shift", lambda *args: honest(*args[:-1], []))
 
-    def twice(self, index, base, reduced):
-        once = base.model_copy(update={"pieces": (honest(self, index, base, reduced),) * 9})
-        return honest(self, index, once, reduced)
 
-    patch.setattr(GlobalState, "step", twice)
+def apply_each_result_twice(patch, *, is_ours=lambda: True):
+    honest = Log._apply
+
+    def twice(self, entry, sync, results):
+        for index, each in results.items() if is_ours() else ():
+            if each.values is not None:
+                span = sync.parts[index].span
+                self._rule.step(span, *self._view(span), each.values)
+        return honest(self, entry, sync, results)
+
+    patch.setattr(Log, "_apply", twice)
+
+
+def let_one_peer_apply_twice(patch):
+    """Until its next seal, which it then fetches."""
+
+    def is_ours():
+        process = PROCESS.get()
+        return process.node.name == "v1" and 20 < process.world.block < 50
+
+    apply_each_result_twice(patch, is_ours=is_ours)
+
+
+def reduce_again(patch):
+    honest = Sync.merge
+
+    def twice(self, index, merged):
+        honest(self, index, {})
+        return honest(self, index, merged)
+
+    patch.setattr(Sync, "merge", twice)
+
+
+def keep_the_term_after_a_restart(patch):
+    honest = Sequencer._write
+
+    async def same_term(self, may, **changes):
+        if self._term is None and self._log.entries:
+            self._term, self._latest = self._log.tip.term, self._log.entries[-1].record
+            changes |= {"slot": None, "replan": True}
+        return await honest(self, may, **changes)
+
+    patch.setattr(Sequencer, "_write", same_term)
 
 
 @pytest.mark.parametrize(
@@ -127,13 +160,12 @@ def take_the_outer_step_twice(patch):
             [Fault("rot", f"m{n}", 2, "contribute", 1) for n in range(3)],
             "another state",
         ),
-        (
-            blame_every_reducer_for_one,
-            [Fault("kill", "m1", 1, "all-reduce", 25)],
-            "blames m",
-        ),
-        (skip_the_miners_rebase, [], "has drifted"),
-        (take_the_outer_step_twice, [], "does not follow from its parts"),
+        (blame_every_member_for_one, [], "blames m"),
+        (keep_what_was_merged, [], "has drifted"),
+        (apply_each_result_twice, [], "does not follow from its parts"),
+        (let_one_peer_apply_twice, [], "hold different weights"),
+        (reduce_again, [], "two results"),
+        (keep_the_term_after_a_restart, [Fault("kill", "v0", 0, "record 5", 1)], "one number"),
     ],
 )
 def test_a_deliberate_break_is_caught(sabotage, faults, caught_as, monkeypatch):

@@ -9,7 +9,7 @@ from tests.simulation.world import BLOCK_SECONDS, simulate
 
 @pytest.mark.parametrize(
     ("slow_from", "phase", "blocks"),
-    [("manifests", "manifests", 5), ("collect", "collect", 5), ("screen", "judge", 9)],
+    [("manifests", "manifests", 5), ("merge", "merge", 5), ("close", "judge", 9)],
 )
 def test_a_freeze_with_one_answer_still_on_its_way_fails_no_miner(slow_from, phase, blocks):
     async def story(world):
@@ -38,19 +38,19 @@ def test_a_reducer_is_not_blamed_if_we_saw_nothing_of_its_time():
     """It was ready to serve until its deadline, and is busy with other things by now."""
 
     async def story(world):
-        validator, reducer = world.validators[0], world.miners[0]
+        validator, reducer = world.validators[1], world.miners[0]
 
         def strike():
             loop = asyncio.get_running_loop()
-            loop.call_later(BLOCK_SECONDS, validator.freeze)
+            validator.freeze()
             loop.call_later(12 * BLOCK_SECONDS, reducer.freeze)
             loop.call_later(13 * BLOCK_SECONDS, validator.thaw)
             loop.call_later(20 * BLOCK_SECONDS, reducer.thaw)
 
-        world.when(validator, 1, "anchor", strike)
+        world.when(reducer, 0, "reducing", strike)
         world.start_all()
         await world.finish_round(1)
-        assert reducer.address in map(world.seal(1).reducer_of, range(len(world.seal(1).reduced)))
+        assert world.seal(1).roster[0].reduced
         assert world.statuses(1, validator)[reducer.name] == "SUCCESS"
 
-    simulate(story, validators=1, miners=1)
+    simulate(story, miners=1)

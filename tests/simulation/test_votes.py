@@ -1,19 +1,21 @@
 """A lying coordinator has the first slot. Two others outvote it; a lone one is refused."""
 
 import re
+from functools import partial
 
 import pytest
 
 from node.devnet.demo import peers
 from node.devnet.misbehaving.liars import LIARS
+from node.devnet.misbehaving.miners import KINDS
+from node.miner.loop import Miner
 from protocol.base.reasons import Code
 from protocol.commitments import Commitment
 from protocol.swarm.requests import Kind
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
 from tests.simulation.test_amendments import amend_as_owner, roll_back
-from tests.simulation.test_cheaters import add, start
-from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, SPEC, simulate
+from tests.simulation.world import build_miner, simulate
 
 THREE = {"validators": 3, "coordinators": 3, "miners": 3}
 
@@ -33,9 +35,9 @@ def test_the_demo_offers_every_liar():
 @pytest.mark.parametrize(
     ("kind", "why"),
     [
-        ("false-pay", "tokens, and the seal says|merge weight"),
-        ("false-sum", "reduces to"),
-        ("false-state", "another state than sealed"),
+        ("false-pay", "tokens, and the seal says"),
+        ("false-piece", "another state than it names"),
+        ("false-state", "another state than it names"),
         ("false-block", "is dated block 1000"),
         ("ghost-anchor", "no majority had voted for"),
         ("false-head", "never anchored"),
@@ -63,18 +65,7 @@ def test_a_liar_is_outvoted_and_named_and_the_next_slot_merges_everybody(kind, w
     simulate(story, liars={0: kind}, **THREE)
 
 
-def test_one_false_part_of_many_is_found_because_its_reducer_does_not_serve_it():
-    async def story(world):
-        world.start_all()
-        await world.finish_round(1)
-        assert sealer(world, 1) == "v1"
-        assert all("reduces to" in world.verdicts(1, v)["v0"].reason for v in world.validators[1:])
-
-    model = SPEC["model"] | {"hidden_size": 64, "intermediate_size": 96}
-    simulate(story, liars={0: "false-sum"}, spec={"model": model, "update": {"parts": 16}}, **THREE)
-
-
-def test_a_miner_that_is_left_out_is_paid_and_audited_by_the_voters():
+def test_a_miner_that_is_left_out_is_paid_by_the_voters():
     async def story(world):
         world.start_all()
         await world.finish_round(1)
@@ -84,34 +75,69 @@ def test_a_miner_that_is_left_out_is_paid_and_audited_by_the_voters():
             report, verdict = world.report(1, judge), world.verdicts(1, judge)[victim.name]
             assert (verdict.code, verdict.merged) == (Code.LEFT_OUT, False)
             assert report.shares[victim.uid] > 0.3
-            assert victim.address in {audit.hotkey for audit in report.audits}
 
-    spec = {"incentives": SCREENED["incentives"] | {"audits": 3}}
-    simulate(story, liars={0: "omit"}, spec=spec, step_blocks=SCREENED_STEP_BLOCKS, **THREE)
+    simulate(story, liars={0: "omit"}, **THREE)
 
 
-@pytest.mark.parametrize("kind", ["zero", "scale"])
-def test_a_true_rejection_is_voted_for_and_not_paid(kind):
+def test_a_true_rejection_is_voted_for_and_not_paid():
     async def story(world):
-        cheater = add(world, kind)
-        await start(world)
+        cheater = world.miners[0]
+        cheater.build = partial(build_miner, contributor=KINDS["nan"][1])
+        world.start_all()
         await world.finish_round(1)
         assert sealer(world, 1) == "v0"
         for judge in world.validators:
-            assert world.verdicts(1, judge)[kind].rejected
+            assert world.verdicts(1, judge)["m0"].rejected
             assert cheater.uid not in world.report(1, judge).shares
 
-    simulate(story, spec=SCREENED, step_blocks=SCREENED_STEP_BLOCKS, **THREE)
+    simulate(story, **THREE)
+
+
+class TwoFaced(Miner):
+    """Shows the voters that it works, and keeps that or its manifest from the first coordinator."""
+
+    hidden = Kind.RECORD
+
+    async def start(self):
+        peer, ask = self.peer, self.peer.rpc.ask
+
+        async def asking(hotkey, request, limit):
+            if (hotkey, request.kind) == (peer.run.spec.coordinators[0], self.hidden):
+                if self.hidden is Kind.ANNOUNCE:
+                    return b""
+                request = request._replace(wait=False)
+            return await ask(hotkey, request, limit)
+
+        peer.rpc.ask = asking
+        await super().start()
+
+    async def _put_in_dht(self, round, manifest):
+        pass
+
+
+@pytest.mark.parametrize("hidden", [Kind.RECORD, Kind.ANNOUNCE])
+def test_a_miner_cannot_get_an_honest_coordinator_outvoted(hidden):
+    async def story(world):
+        miner = type("TwoFaced", (TwoFaced,), {"hidden": hidden})
+        world.miners[0].build = partial(build_miner, miner=miner)
+        world.start_all()
+        await world.finish_round(1)
+        assert sealer(world, 1) == "v0" and world.miners[0].address not in world.seal(1).members
+        invariants.check_nobody_honest_is_caught(world)
+
+    simulate(story, **THREE)
 
 
 def test_an_anchor_that_is_taken_back_counts_for_a_voter_that_missed_its_block():
     async def story(world):
-        Storm(world).schedule(Fault("chain down", "v1", 1, "anchor", 10))
+        storm, voter = Storm(world), world.validators[1]
+        storm.schedule(Fault("chain down", "v1", 1, "has voted", 10))
+        world.when(world.validators[0], 1, "anchoring", partial(world.event, voter, "has voted"))
         world.start_all()
         await world.finish_round(1)
         liar = world.ledger.commitments(world.block)[world.validators[0].address]
         assert Commitment.parse(liar.data, world.run).anchor is None
-        assert sealer(world, 1) == "v0" and ("v1", 1) not in world.signed
+        assert storm.spells and sealer(world, 1) == "v0" and ("v1", 1) not in world.signed
         await world.finish_round(2)
         invariants.check_safety(world)
 
@@ -147,9 +173,8 @@ def test_a_false_vote_is_not_counted():
     simulate(story, **THREE)
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("kind", ["false-pay", "false-block", "false-state"])
-def test_a_lone_coordinators_invalid_seal_is_applied_and_paid_by_nobody(kind, version, caplog):
+def test_a_lone_coordinators_invalid_seal_is_applied_and_paid_by_nobody(kind, caplog):
     async def story(world):
         world.start_all()
         await world.finish_round(2)
@@ -157,7 +182,7 @@ def test_a_lone_coordinators_invalid_seal_is_applied_and_paid_by_nobody(kind, ve
         assert {anchor.round for _, anchor, _ in world.applied} == {0}
         assert not world.ledger.weights()
 
-    simulate(story, liars={0: kind}, coordinators=1, miners=2, spec={"version": version})
+    simulate(story, liars={0: kind}, coordinators=1, miners=2)
     assert "we will not apply round 1's seal" in caplog.text
 
 

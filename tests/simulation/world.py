@@ -10,7 +10,7 @@ import tempfile
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -27,9 +27,9 @@ from node.owner.spec_file import validate_spec
 from node.stores.ledger import Ledger
 from protocol.base.errors import OperatorError
 from protocol.base.interfaces import SubnetRules
-from protocol.base.signing import digest_of
+from protocol.base.signing import digest_of, signature_is_valid
 from protocol.base.tasks import Signal
-from protocol.messages import Report, anchor_of, open_signed
+from protocol.messages import Report, anchor_of, envelope, open_signed, parts
 from protocol.peer import Clients, Peer, PeerSettings
 from protocol.sync import follower
 from protocol.training import factors
@@ -43,6 +43,7 @@ from tests.simulation.services import SimChain, SimHub
 from tests.simulation.virtual import PROCESS, VirtualLoop
 from tests.simulation.witness import Witness, WorkAccount
 from validator.loop import Validator
+from validator.sequencing import sequencer
 
 BLOCK_SECONDS = 12.0
 STEP_BLOCKS = 20
@@ -90,8 +91,7 @@ def simulate(story, seed=0, *, sample_tokens=8, **options):
 
         async def main():
             world = World(seed, Path(folder), **options)
-            savings = (factors, "SAMPLE_TOKENS", sample_tokens), (follower, "long_poll", quiet_poll)
-            for patch in (*savings, *world.witness.patches()):
+            for patch in (*_savings(sample_tokens), *world.witness.patches()):
                 stack.enter_context(mock.patch.object(*patch))
             await world.open()
             try:
@@ -103,6 +103,18 @@ def simulate(story, seed=0, *, sample_tokens=8, **options):
             return loop.run_until_complete(main())
         finally:
             loop.close()
+
+
+def _savings(sample_tokens):
+    """For `mock.patch.object`. They spare work that decides nothing."""
+    gap, is_valid = factors.refresh_gap, cache(signature_is_valid)
+    return (
+        (factors, "SAMPLE_TOKENS", sample_tokens),
+        (sequencer, "refresh_gap", lambda *sizes: max(gap(*sizes), 8)),
+        (follower, "long_poll", quiet_poll),
+        (envelope, "signature_is_valid", is_valid),
+        (parts, "signature_is_valid", is_valid),
+    )
 
 
 class SimTrainingThread:
