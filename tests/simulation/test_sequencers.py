@@ -10,9 +10,11 @@ from tests.simulation.world import simulate
 ROOMY = {"blocks_per_round": 65}
 """Each of the three has a slot in every round."""
 NAMED = {"fork": "signed two records", "standby-sum": "not its inputs' sum"}
+QUICK = ("fork", "stall-syncs", "unseat", "rewind")
+KINDS = [pytest.param(e, marks=[] if e in QUICK else [pytest.mark.soak]) for e in SEQUENCERS]
 
 
-@pytest.mark.parametrize("kind", SEQUENCERS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_lying_sequencer_costs_nobody_a_round_and_the_run_at_most_its_own_turn(kind):
     async def story(world):
         world.start_all()

@@ -1,5 +1,6 @@
 """Coordinators that lie in their records. Each is the honest sequencer with one thing changed."""
 
+import asyncio
 from collections.abc import Collection, Mapping
 
 from node.devnet.misbehaving.reducers import Backwards
@@ -61,6 +62,10 @@ class Stalling(LyingSequencer):
 
 
 class NamingNothing(LyingSequencer):
+    async def _next(self) -> None:
+        await asyncio.sleep(3 * self._block)  # members send the same again at once
+        await super()._next()
+
     def choose(self, sync: Sync) -> Mapping[int, Reduced]:
         return {}
 
