@@ -209,9 +209,19 @@ def check_fairness(world, storm):
                 verdicts = world.verdicts(number, validator)
                 for node in (e for e in world.miners if fit[e] and e not in world.liars):
                     verdict = verdicts[node.name]
+                    if verdict.code == Code.NOT_SERVED and _only_liars_wrote(world, seal, fit):
+                        continue
                     assert verdict.status == "SUCCESS" and verdict.tokens, (
                         f"round {number}: {validator.name} blames {node.name}: {verdict.reason}"
                     )
+
+
+def _only_liars_wrote(world, seal, fit):
+    """A round's records are by its sealer and the last one, who may have been down."""
+    base = world.seals[seal.previous.digest].message
+    before = world.by_address[base.hotkey] if base.round else world.coordinators[0]
+    is_lost = before in world.liars or not fit[before] or base.round < seal.round - 1
+    return is_lost and world.by_address[seal.hotkey] in world.liars
 
 
 def _was_at_head(world, node, number):

@@ -1,10 +1,12 @@
 """One seed's whole story. `python -m tests.simulation.seeds FIRST COUNT` plays many; with a COUNT
 of 1 it shows the script and every node's log. With `liars` after them, a minority of three or five
-coordinators lies, and the screening and the audits are on."""
+coordinators lies, so may a reducer, and rounds are checked for harm. It uses every core that it may
+run on."""
 
 import gc
 import logging
 import multiprocessing
+import os
 import random
 import sys
 import traceback
@@ -99,7 +101,7 @@ def main(first, count, with_liars):
     failure_of(first)  # so that the workers inherit what transformers imports lazily
     gc.freeze()
     gc.set_threshold(100_000)
-    with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=20) as pool:
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0)), maxtasksperchild=20) as pool:
         results = pool.imap(failure_of, range(first, first + count), 2)
         for done, failure in enumerate(results, 1):
             if failure:

@@ -110,8 +110,11 @@ class Sequencer:
             return await self._follower.answer_tip(caller, request)
 
     async def take_over(self, slot: Slot) -> None:
-        if not self.leads:
-            await self._catch_up_with_records(hand_over=True)
+        """Unless that would drop the records of a live coordinator that we must trust."""
+        is_behind = not self.leads and not await self._catch_up_with_records(hand_over=True)
+        if is_behind and self._run.quorum(self._run.round_at(slot.start)) == 1:
+            log.warning("we are behind another coordinator's records, and leave it our slot")
+            return
         self._yields_until = 0.0
         await self._write(lambda: self._log.tip.term[0] <= slot.start, slot=slot.start)
 
@@ -277,8 +280,11 @@ class Sequencer:
         self._refreshed_at = steps
         return True
 
-    async def _catch_up_with_records(self, *, hand_over: bool) -> None:
-        """Go to the last record that we can get: from our disk, coordinators or members."""
+    async def _catch_up_with_records(self, *, hand_over: bool) -> bool:
+        """Go to the last record that we can get: from our disk, coordinators or members.
+
+        False if another coordinator has shown us a later one.
+        """
         peer, writer = self._peer, self._log.tip.hotkey
         if self._term is None:  # a term of this block may be one that we used before a restart
             await asyncio.sleep(self._block)
@@ -305,3 +311,5 @@ class Sequencer:
             with suppress(UnavailableError, InvalidError, TimeoutError):
                 async with asyncio.timeout(blocks * self._block):
                     await self._follower.adopt(record, holder)
+        ranks = (Mark.of(record).rank for record, holder in offers if holder in asked)
+        return all(rank <= self._log.tip.rank for rank in ranks)
