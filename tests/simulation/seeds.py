@@ -57,6 +57,9 @@ def play(seed, faults=None, *, with_liars=False):
         return digest_of(repr(world.trace).encode())
 
     options = {"miners": draw.randint(3, 4), "spec": {"update": draw.choice(UPDATES)}}
+    options["replays"] = seed % 4 == 1
+    if seed % 4 == 2 and not with_liars:  # members are trusted, and keep their work through jumps
+        options["spec"]["incentives"] = {"audits": 0, "check_rows": 0}
     if with_liars:
         count = draw.choice((3,) * 9 + (5,))
         places = draw.sample(range(count), count // 2)

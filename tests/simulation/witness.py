@@ -109,6 +109,17 @@ class WorkAccount:
                 for span in entry.merged(process.node.address):
                     self._merged[span.slice] = self._totals[at][span.slice]
 
+        def loading(mark):
+            """Where a miner keeps its work through a jump, it gives up what open syncs had."""
+            process.sent.clear()
+            for fragment in self._weights._fragments:
+                if fragment.lent and fragment.lent.values is not None:
+                    span = fragment.span.slice
+                    self._merged[span] = self._totals[fragment.lent.at][span]
+                    process.world.witness.resets.append((process.node, process.world.block))
+            on_load(mark)
+
+        on_load, self._weights.on_load = self._weights.on_load, loading
         self._trainer.step, self._work.note, self._weights.on_entry = stepping, noting, entering
 
     def check(self):

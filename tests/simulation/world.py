@@ -42,6 +42,7 @@ from tests.simulation.network import SimTransport, quiet_poll
 from tests.simulation.services import SimChain, SimHub
 from tests.simulation.virtual import PROCESS, VirtualLoop
 from tests.simulation.witness import Witness, WorkAccount
+from validator.auditing.auditor import Auditor
 from validator.loop import Validator
 from validator.sequencing import sequencer
 
@@ -76,10 +77,11 @@ SPEC = {
 }
 
 
-def simulate(story, seed=0, *, sample_tokens=8, **options):
+def simulate(story, seed=0, *, sample_tokens=8, replays=True, **options):
     """Run `await story(world)` in a new world, and return what it returns.
 
     The linear step's factors are measured on `sample_tokens`, or a page, with one pass a row.
+    Without `replays`, validators settle the claims and draw none.
     """
     torch.set_num_threads(1)
     loop = VirtualLoop(seed)
@@ -93,6 +95,8 @@ def simulate(story, seed=0, *, sample_tokens=8, **options):
             world = World(seed, Path(folder), **options)
             for patch in (*_savings(sample_tokens), *world.witness.patches()):
                 stack.enter_context(mock.patch.object(*patch))
+            if not replays:
+                stack.enter_context(mock.patch.object(Auditor, "draw", lambda *_: None))
             await world.open()
             try:
                 return await story(world)
