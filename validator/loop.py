@@ -55,7 +55,9 @@ class Validator:
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         steps = self.steps
         jobs = (steps.own_publisher.job, steps.weight_setter, steps.pins.job)
-        syncing = (steps.sequencer.run(), steps.sums.run(), steps.auditor.run())
+        syncing = [steps.sequencer.run(), steps.sums.run()]
+        if self.peer.run.spec.is_replayed:  # a background task that returns ends the node
+            syncing.append(steps.auditor.run())
         return [*steps.publisher.background_tasks(), *syncing, *(job.run() for job in jobs)]
 
     async def start(self) -> None:
