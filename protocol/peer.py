@@ -132,6 +132,7 @@ class Peer:
         self.rpc.on(Kind.CONTRIBUTION, follower.answer_contribution)
         self.rpc.on(Kind.RESULT, follower.answer_result)
         self.rpc.on(Kind.INPUTS, follower.answer_inputs)
+        self.rpc.on(Kind.RECORDS, follower.answer_records)
         self.rpc.on(Kind.TIP, follower.answer_tip)
         self.rpc.on(Kind.OFFER, self.seals.answer_offer)
         self.rpc.on(Kind.PROBE, self._answer_probe)

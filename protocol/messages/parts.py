@@ -6,7 +6,7 @@ Each is signed for one plan and one part, so it is evidence by itself, and count
 import struct
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from protocol.base.errors import InvalidError
@@ -106,11 +106,17 @@ def read_result(blob: bytes) -> Result:
     except struct.error:
         raise InvalidError("wrong length: the result has no header") from None
     rest = memoryview(blob)[_SIGNATURE + _RESULT.size :]
-    bits = int.from_bytes(rest[:length], "little")
-    members = frozenset(place for place in range(bits.bit_length()) if bits >> place & 1)
+    members = _places(int.from_bytes(rest[:length], "little"))
     if not bool(members) == bool(steps) == bool(rest[length:]):
         raise InvalidError("the result has members, steps or values without the others")
     return Result(blob, steps, inputs.hex(), members, rest[length:])
+
+
+@lru_cache(64)
+def _places(bits: int) -> frozenset[int]:
+    """Most results name the same members. With a set for each, a peer's memory would grow with the
+    square of the roster."""
+    return frozenset(place for place in range(bits.bit_length()) if bits >> place & 1)
 
 
 def _check_signature(

@@ -51,6 +51,8 @@ class Kind(IntEnum):
     COMPLAINT = 12
     """To a validator, of a plan's part: its reducer kept the result from us or, with `wait`, gave
     us another than the record names. We show that one to whoever asks us for the `RESULT`."""
+    RECORDS = 13
+    """The reply is the last `round` records up to the digest's, with a zero byte between two."""
 
 
 class Request(NamedTuple):
@@ -71,7 +73,7 @@ class Request(NamedTuple):
 
 
 async def long_poll(changed: Signal, condition: Callable[[], object]) -> None:
-    """Hold an answer back until it is ready. If that takes long, the caller is told to ask again."""
+    """Hold an answer until it is ready. If that takes long, the caller is told to ask again."""
     try:
         async with asyncio.timeout(LONG_POLL_SECONDS):
             await changed.wait_for(condition)

@@ -16,10 +16,11 @@ another wrote before the boundary, and that round falls to the next slot.
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from protocol.base.errors import InvalidError, NotFoundError, RefusedError, UnavailableError
+from protocol.base.signing import digest_of
 from protocol.base.tasks import Signal, all_of, cancel, first_of, in_background
 from protocol.messages import BlobRef, Signed, open_signed
 from protocol.messages.records import LIST_LIMIT, Mark, Plan, Record, Roster, open_list
@@ -33,6 +34,10 @@ log = logging.getLogger(__name__)
 
 MAX_BACKLOG = 2**16
 """Records between our tip and the coordinator's."""
+MAX_RUN = 64
+"""Records in one reply."""
+FETCHED_AHEAD = 3
+"""Syncs of a backlog whose results travel while we apply an earlier one."""
 KEPT_OUTER_STEPS = 2
 """For how long, at least, we serve an ended sync's results, and its inputs to validators."""
 COMPLAINTS_A_SYNC = 2
@@ -69,7 +74,7 @@ class Follower:
         self._view = view
         self._log = log
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._settling: list[str] = []
+        self._held: list[str] = []
         self._over: set[str] = set()
         """The plans that the last records which we have heard of end."""
         self._rosters: OrderedDict[str, Roster] = OrderedDict()
@@ -94,11 +99,13 @@ class Follower:
         chain = await self._back_to_ours(offered, holder)
         await self._check_branch(chain)
         self._over = {each.message.done.id for each in chain if each.message.done}
-        for record in chain:
+        for place, record in enumerate(chain, 1):
             if (previous := ours.mark(record.message.previous)) is None:
                 return False
             if not ours.entry(record.ref.digest):
-                await self._apply(record, previous, holder, rank)
+                later = chain[place : place + FETCHED_AHEAD]
+                with self._running(self._next_plans(record.message, later)):
+                    await self._apply(record, previous, holder, rank)
         return True
 
     async def append(
@@ -131,7 +138,7 @@ class Follower:
         sync = await self._sync_for(request)
         if caller != sync.parts[request.round].reducer and not self._view.is_validator(caller):
             raise RefusedError("that part is another reducer's")
-        await long_poll(sync.changed, lambda: sync.contributions or sync.kept_until)
+        await long_poll(sync.offered, lambda: sync.contributions or sync.kept_until)
         if not sync.contributions:
             raise RefusedError("that sync ended before we had sent anything")
         return sync.contributions[request.round].blob
@@ -143,8 +150,10 @@ class Follower:
             with suppress(NotFoundError):
                 return await self._context.fetcher.store.read(digest)
         sync = await self._sync_for(request)
+        is_ours = sync.parts[part].reducer == self._context.signer.address
         await long_poll(
-            sync.changed, lambda: part in sync.results or part in sync.failed or sync.kept_until
+            sync.offered if is_ours else sync.changed,
+            lambda: part in sync.results or part in sync.failed or sync.kept_until,
         )
         if part not in sync.results:
             raise RefusedError("we have no result for that part")
@@ -158,6 +167,14 @@ class Follower:
 
     async def answer_tip(self, caller: str, request: Request) -> bytes:
         return self._log.entries[-1].record.blob if self._log.entries else b""
+
+    async def answer_records(self, caller: str, request: Request) -> bytes:
+        ours, count = self._log, min(max(request.round, 1), MAX_RUN)
+        records = [entry.record for each in (*ours.sealed[-2:], ours.entries) for entry in each]
+        for end in range(len(records), 0, -1):
+            if records[end - 1].ref.digest == request.digest:
+                return b"\0".join(each.blob for each in records[max(end - count, 0) : end])
+        raise NotFoundError("that record is not here")
 
     async def _sync_for(self, request: Request) -> Sync:
         """The caller may have had the record a moment before us."""
@@ -246,14 +263,26 @@ class Follower:
 
     async def _back_to_ours(self, offered: Signed[Record], holder: str) -> list[Signed[Record]]:
         """Oldest first."""
-        chain = [offered]
+        chain, run = [offered], dict[str, bytes]()
         while self._log.base and not self._log.mark((last := chain[-1].message).previous):
             if last.number <= self._log.start.number + 1 or len(chain) > MAX_BACKLOG:
                 raise NotFoundError("its records do not lead back to our seal")
-            blob = await self._blob(last.previous, Record.LIMIT, holder)
+            lacking = min(last.number - self._log.tip.number - 1, MAX_RUN)
+            if lacking > 1 and last.previous not in run:
+                run = await self._run_of_records(last.previous, lacking, holder)
+            blob = run.get(last.previous) or await self._blob(last.previous, Record.LIMIT, holder)
             chain.append(open_signed(Record, blob, self._run.id))
             self._note_fork(chain[-1])
         return chain[::-1]
+
+    async def _run_of_records(self, digest: str, count: int, holder: str) -> dict[str, bytes]:
+        """By digest. With a round trip for each, new records could come faster than old ones."""
+        if not self._context.fetcher.store.has(digest):
+            with suppress(NotFoundError, RefusedError):
+                request = Request(Kind.RECORDS, digest, count)
+                reply = await self._context.rpc.ask(holder, request, count * (Record.LIMIT + 1))
+                return {digest_of(blob): blob for blob in reply.split(b"\0", count)}
+        return {}
 
     def _note_fork(self, theirs: Signed[Record]) -> None:
         place = theirs.message.number - self._log.start.number - 1 if self._log.base else -1
@@ -322,11 +351,8 @@ class Follower:
         await self._learn_rosters(record, holder)
         if record.done:
             sync = self._start(record.done, await self._roster(record.done, holder))
-            self._settling.append(sync.plan.id)
-            try:
+            with self._running([record.done]):
                 results = await sync.settle(record, holder)
-            finally:
-                self._settling.remove(sync.plan.id)
         if within_bounds(self._run, results, RMS_SLACK**2).keys() != results.keys():
             raise InvalidError(f"record {record.number} names a result that no honest work gives")
         if record.steps != previous.steps + usual_steps_of(results.values()):
@@ -357,12 +383,33 @@ class Follower:
             self.opened.notify()
         return self.syncs[plan.id]
 
+    def _next_plans(self, record: Record, later: Sequence[Signed[Record]]) -> list[Plan]:
+        """The syncs that need not wait until that record is applied, or one late result would idle
+        the link. Of a backlog, the next ones. Else those that it opens for other fragments."""
+        if later or record.previous != self._log.tip.digest:
+            return [each.message.done for each in later if each.message.done]
+        fragments = len(self._context.rule.layout.fragments)
+        return [plan for plan in record.open if plan.sync + 1 < record.syncs + fragments]
+
+    @contextmanager
+    def _running(self, plans: Sequence[Plan]) -> Iterator[None]:
+        """Whether or not our tip has them open."""
+        plans = [plan for plan in plans if plan.roster in self._rosters]
+        for plan in plans:
+            self._start(plan, self._rosters[plan.roster], is_open=plan.id not in self._over)
+            self._held.append(plan.id)
+        try:
+            yield
+        finally:
+            for plan in plans:
+                self._held.remove(plan.id)
+
     async def _keep_syncs_open(self) -> None:
         kept = KEPT_OUTER_STEPS * len(self._context.rule.layout.fragments) + 2
         while True:
             entries = self._log.entries
             plans = {plan.id: plan for plan in self._log.open if plan.roster in self._rosters}
-            for name in self._tasks.keys() - plans.keys() - set(self._settling):
+            for name in self._tasks.keys() - plans.keys() - set(self._held):
                 self._tasks.pop(name).cancel()
                 self.syncs[name].end()
             for plan in plans.values():

@@ -76,7 +76,9 @@ class Entry:
     def members(self) -> list[str]:
         """Those that went into at least half of the results."""
         moved = [each for each in self.outcomes if each.members]
-        counts = Counter(place for each in moved for place in each.members)
+        counts = Counter[int]()
+        for members, results in Counter(each.members for each in moved).items():
+            counts.update(dict.fromkeys(members, results))
         seats = self.roster.seats if self.roster else ()
         return [seats[place].hotkey for place, count in counts.items() if 2 * count >= len(moved)]
 

@@ -118,9 +118,7 @@ class Seals:
     async def _reach(self, head: Anchor) -> None:
         ours, seals = self._log, await self._catch_up.seals(head)
         if ours.base and seals[0].message.previous == anchor_of(ours.base):
-            # We are only a few records behind, or on our way to its branch.
-            async with self._clock.until(self._clock.block + self._run.spec.deadlines.reduce):
-                await ours.changed.wait_for(lambda: self.has_followed(seals[0]))
+            await self._follow_to(seals[0])
         try:
             self.check_against_records(seals[0])
         except InvalidError as error:
@@ -135,10 +133,20 @@ class Seals:
             with suppress(UnavailableError):
                 await self._drop_late_takeover(head.round)
 
+    async def _follow_to(self, seal: Signed[Seal]) -> None:
+        """We are some records behind, or on our way to its branch. While we keep getting nearer, a
+        catch-up would only fetch the same results a second time."""
+        ours, last, reached = self._log, mark_of(seal).number, -1
+        while not self.has_followed(seal) and ours.base and reached < min(ours.tip.number, last):
+            reached = min(ours.tip.number, last)
+            async with self._clock.until(self._clock.block + self._run.spec.deadlines.reduce):
+                await ours.changed.wait_for(lambda: self.has_followed(seal))
+
     async def _drop_late_takeover(self, sealed: int) -> None:
         """While we were behind, we could not tell that a slot's round was sealed already."""
         ours = self._log
         for record in (entry.record.message for entry in ours.entries):
             start = record.term[0]
             if start != ours.start.term[0] and self._run.round_at(start) <= sealed:
-                return await ours.cut_back(record.previous)
+                await ours.cut_back(record.previous)
+                return

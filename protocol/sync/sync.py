@@ -134,6 +134,8 @@ class Sync:
         self.kept_until: float | None = None
         """Once it has ended, the loop's time until which every peer keeps its bytes."""
         self.changed = Signal()
+        self.offered = Signal()
+        """For what we serve. Every member waits for that, and must not wake for each result."""
         self.began = asyncio.get_running_loop().time()
         self._context = context
         self._me, self._rule = context.signer.address, context.rule
@@ -144,6 +146,7 @@ class Sync:
         is_ours = [part.reducer == self._me for part in self.parts]
         if not self.was_open:  # Its record has come, so any result of ours would be too late.
             self.failed.update(i for i, ours in enumerate(is_ours) if ours)
+            self._offer()
         await all_of(
             self._send(source if self.was_open else None),
             *(self._reduce(i) for i, ours in enumerate(is_ours) if ours and self.was_open),
@@ -154,11 +157,15 @@ class Sync:
         """Keep only the bytes, for those who are behind."""
         kept = self._context.run.spec.deadlines.collect * self._block
         self.sent, self.kept_until = None, asyncio.get_running_loop().time() + kept
-        self.changed.notify()
+        self._offer()
         self.results = {i: each._replace(values=None) for i, each in self.results.items()}
 
     def part_id(self, index: int) -> PartId:
         return PartId(self._context.run.id, self.plan.id, index)
+
+    def _offer(self) -> None:
+        self.offered.notify()
+        self.changed.notify()
 
     # Send
 
@@ -167,7 +174,7 @@ class Sync:
             progress = await source.progress(self.fragment)
             self.contributions = await asyncio.to_thread(self.sign, progress)
             self.sent = progress
-            self.changed.notify()
+            self._offer()
 
     def sign(self, progress: Progress) -> list[Contribution]:
         fragment, (values, steps, at) = self._rule.layout.fragments[self.fragment], progress
@@ -237,7 +244,7 @@ class Sync:
             self.results[index] = await asyncio.to_thread(self.merge, index, merged)
         else:
             self.failed.add(index)
-        self.changed.notify()
+        self._offer()
 
     def _is_first_result(self) -> bool:
         """A second one, after a restart, would be evidence against us. So we note it on disk."""
@@ -254,7 +261,7 @@ class Sync:
     ) -> Contribution:
         span = self.parts[index].span
         if member == self._me:
-            await self.changed.wait_for(lambda: self.contributions)
+            await self.offered.wait_for(lambda: self.contributions)
             contribution = self.contributions[index]
         else:
             limit = wire.CONTRIBUTION_HEADER + self._rule.payload_length(span)

@@ -62,8 +62,9 @@ def test_a_signed_lie_fails_its_reducer_which_gets_no_more_parts(kind, why):
 
 def test_a_result_beyond_the_public_bound_is_never_applied():
     def check(world, liar, verdicts):
-        assert any(each.members for each in signed_by(world, liar))
-        assert liar.address not in {each.reducer for e in ended(world) for each in e.outcomes}
+        assert any(each.payload for each in signed_by(world, liar))
+        moved = (each for e in ended(world) for each in e.outcomes if each.members)
+        assert liar.address not in {each.reducer for each in moved}
 
     play("long-sum", 1, check)
 

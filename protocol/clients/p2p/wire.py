@@ -3,9 +3,9 @@
 1. The server greets: whether it has room, and how many bytes the caller may send (0 refuses).
 2. The caller sends its request, and the server its reply, each after an 8-byte length.
 
-With the greeting, a dead connection shows at once instead of looking like a slow handler, and a long
-request that would be refused is never sent. A short one need not wait that round trip, and so may
-arrive twice if its first stream breaks.
+With the greeting, a dead connection shows at once instead of looking like a slow handler, and a
+long request that would be refused is never sent. A short one need not wait that round trip, and so
+may arrive twice if its first stream breaks.
 """
 
 import asyncio
