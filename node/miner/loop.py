@@ -197,9 +197,7 @@ class Miner:
             await weights.changed.wait_for(lambda: (e := weights.measurement) and e.rows is None)
             if due := weights.measurement:
                 block = peer.run.round_at(peer.clock.block) * peer.run.spec.blocks_per_round
-                fetch = partial(
-                    factor_rows, self._shards, block, due.record.number, fresh=due.fresh
-                )
+                fetch = partial(factor_rows, self._shards, block, due.record.number)
                 rows = await retry("fetch the factors' rows", fetch, peer.rules.block_seconds, None)
                 weights.give_rows(due, block, rows)
 

@@ -33,6 +33,8 @@ SHORTEST_GAP = 16
 SAMPLE_TOKENS = 4096
 REFRESH_SHARE = 1 / 16
 """The most that measuring costs, beside the training, once a run is under way."""
+STEPS_A_PAGE = 3
+"""What measuring costs for a page of rows: each has a pass of its own, and then come the roots."""
 _FLOOR = 1e-5
 """The least eigenvalue of a block, as a share of its norm: a hundred times float32's rounding."""
 
@@ -50,10 +52,10 @@ def refresh_steps(steps: int) -> Iterator[int]:
 
 def refresh_gap(steps: int, batch_size: int, sequence_length: int) -> float:
     """After so many of a run's steps, how many may pass between two measurements. Gradients change
-    fastest at the start, so there the factors are never older than a quarter of the run so far.
-    Later, measuring them costs a sixteenth of the training at most."""
-    cost = sample_rows(batch_size, sequence_length) / batch_size
-    return min(max(steps / 4, cost), max(cost / REFRESH_SHARE, REFRESHES))
+    fastest at the start, so there one comes whenever the run has grown by half, unless they would
+    take longer than the steps. Later, they cost a sixteenth of the training at most."""
+    cost = STEPS_A_PAGE * sample_rows(batch_size, sequence_length) / batch_size
+    return min(max(steps / 2, cost), max(cost / REFRESH_SHARE, REFRESHES))
 
 
 def sample_rows(batch_size: int, sequence_length: int) -> int:

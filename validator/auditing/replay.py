@@ -298,7 +298,7 @@ class _Replay:
             await self._turn(partial(_load_factors, cache[key]))
             return
         number = self._path.chain.marks[place].number
-        rows = await factor_rows(self._tools.shards, event.block, number, fresh=event.fresh)
+        rows = await factor_rows(self._tools.shards, event.block, number)
 
         def measure(trainer: Trainer) -> list[Tensor] | None:
             trainer.read_weights(own := torch.empty(self._layout.size))

@@ -12,7 +12,7 @@ from node.devnet.demo.results import RoundSummary, Summary
 
 _STYLES = {"SUCCESS": "green", "FAIL": "red", "NON_PARTICIPATING": "yellow", "NOT_ALIVE": "dim"}
 _MARKS = {"SUCCESS": "+", "FAIL": "x", "NON_PARTICIPATING": "-", "NOT_ALIVE": "?"}
-_FIGURES = "{:>5} {:>6} {:>11} {:>13} {:>9}  "
+_FIGURES = "{:>5} {:>5} {:>11} {:>13} {:>8} "
 
 
 class RoundTable:
@@ -21,7 +21,7 @@ class RoundTable:
         self._names = [player.name for player in players]
         widths = [max(len(name), len("SUCCESS")) for name in self._names]
         self._spelt_out = (
-            len(_FIGURES.format(*"     ")) + sum(widths) + len(widths) <= console.width
+            len(_FIGURES.format(*"     ")) + sum(widths) + len(widths) - 1 <= console.width
         )
         self._spelt_out &= all(player.is_sound for player in players)
         self._widths = widths if self._spelt_out else [len(str(uid)) for uid in range(len(widths))]

@@ -2,7 +2,6 @@
 
 from protocol.spec import LATEST_VERSION, IncentiveSpec, RunSpec
 from protocol.training.config import InnerConfig, RateSchedule
-from protocol.update.config import UpdateConfig
 
 DEMO_ROUNDS = 8
 
@@ -34,6 +33,5 @@ def demo_spec(rounds: int = DEMO_ROUNDS) -> RunSpec:
             sequence_length=64,
         ),
         incentives=IncentiveSpec(audits=2),
-        update=UpdateConfig(steps_per_sync=2),
         schedule=RateSchedule(decay="linear", decay_rounds=rounds, final_share=0.15),
     )
