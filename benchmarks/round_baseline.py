@@ -1,10 +1,9 @@
-"""The baselines: DiLoCo over hivemind's `DecentralizedAverager`, and a miner with no swarm."""
+"""The baseline: DiLoCo over hivemind's `DecentralizedAverager`, with fp16."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from multiprocessing.queues import SimpleQueue
 from multiprocessing.synchronize import Barrier
 from typing import Any
@@ -17,12 +16,14 @@ from hivemind.compression import Float16Compression
 from torch import Tensor
 
 from benchmarks.round_hosts import FORK, Place, Tell, places, run_together
-from benchmarks.round_setup import MINERS, PATIENCE_SECONDS, WARM_UP_ROUNDS, Setup
-from benchmarks.round_trainer import SLICES, SleepingTrainer, steps_a_second
+from benchmarks.round_setup import MINERS, PATIENCE_SECONDS, Setup
+from benchmarks.round_trainer import SLICES, SleepingTrainer
 from protocol.training.config import InnerConfig
 from protocol.training.model.causal_lm import parse_config
 from protocol.update.config import UpdateConfig
 
+WARM_UP_ROUNDS = 1
+"""Not measured: they open connections and touch memory for the first time."""
 _SAMPLE_STRIDE = 997
 _FP16_ERROR = 0.01
 
@@ -55,8 +56,7 @@ class _Peer:
             allow_state_sharing=False,
         )
 
-    def play(self, updates: Mapping[str, UpdateConfig]) -> _Played:
-        """One average serves for timing each codec's outer step."""
+    def play(self) -> _Played:
         # The group forms while the peers train, so matchmaking is not on the clock.
         self._spans = {}
         step = self.averager.step(wait=False, require_trigger=True, timeout=PATIENCE_SECONDS)
@@ -67,8 +67,7 @@ class _Peer:
         sent = self._sample()
         self._time("average", lambda: (step.allow_allreduce(), step.result()))
         averaged = self._sample()
-        for name, update in updates.items():
-            self._time(name, partial(self._outer_step, update))
+        self._time("outer step", partial(self._outer_step, UpdateConfig()))
         return _Played(self._spans, sent, averaged)
 
     def _time(self, name: str, work: Callable[[], object]) -> None:
@@ -96,8 +95,8 @@ class _Peer:
             return np.array(shared[::_SAMPLE_STRIDE].numpy())
 
 
-def measure_averager(setup: Setup, updates: Mapping[str, UpdateConfig]) -> list[dict[str, float]]:
-    """For each round, the seconds of `subtract`, `average`, and each codec's outer step."""
+def measure_averager(setup: Setup, rounds: int) -> list[dict[str, float]]:
+    """For each round, the seconds of `subtract`, `average` and `outer step`."""
     barrier: Barrier = FORK.Barrier(MINERS)
     first_peer: SimpleQueue[list[str]] = FORK.SimpleQueue()
 
@@ -109,41 +108,26 @@ def measure_averager(setup: Setup, updates: Mapping[str, UpdateConfig]) -> list[
         for _ in range(0 if rank else MINERS - 1):
             first_peer.put([str(address) for address in dht.get_visible_maddrs()])
         peer, played = _Peer(setup, rank, dht, barrier), []
-        for number in range(WARM_UP_ROUNDS + setup.rounds):
+        for number in range(WARM_UP_ROUNDS + rounds):
             if number == WARM_UP_ROUNDS:
                 place.shape(setup.megabits)
-            played.append(peer.play(updates))
+            played.append(peer.play())
         peer.averager.shutdown()
         dht.shutdown()
         tell(played[WARM_UP_ROUNDS:])
 
-    with places(MINERS, apart=setup.megabits is not None) as hosts:
+    with places(MINERS) as hosts:
         jobs = [(place, partial(job, rank, place)) for rank, place in enumerate(hosts)]
-        rounds = list(zip(*run_together(jobs, PATIENCE_SECONDS), strict=True))
-    if not any(map(_averaged, rounds)):
+        seen = list(zip(*run_together(jobs, PATIENCE_SECONDS), strict=True))
+    if not any(map(_averaged, seen)):
         raise RuntimeError("the baseline did not average its peers' values in any round")
-    return [_seconds(peers) | {"incomplete": not _averaged(peers)} for peers in rounds]
+    return [_seconds(peers) | {"incomplete": not _averaged(peers)} for peers in seen]
 
 
-def measure_alone(setup: Setup) -> list[float]:
-    """Steps a second with no swarm at all, once for each round."""
-
-    def job(tell: Tell) -> None:
-        torch.set_num_threads(1)
-        trainer = SleepingTrainer(parse_config(setup.model), InnerConfig(), 0)
-        marks = [_train(trainer, SLICES) for _ in range(setup.rounds + 1)]
-        tell([steps_a_second(*pair) for pair in pairwise(marks)])
-
-    rates: list[float] = run_together([(Place(), job)], PATIENCE_SECONDS)[0]
-    return rates
-
-
-def _train(trainer: SleepingTrainer, steps: int) -> tuple[int, float]:
+def _train(trainer: SleepingTrainer, steps: int) -> None:
     page: Tensor = torch.zeros(1, 2, dtype=torch.long)
     for _ in range(steps):
         trainer.step(page, 1.0)
-    trainer.take_stats()
-    return trainer.progress
 
 
 def _join(place: Place, first_peer: list[str]) -> Any:

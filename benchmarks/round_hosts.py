@@ -5,9 +5,11 @@ thread.
 """
 
 import ctypes
+import json
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -30,17 +32,33 @@ Job = Callable[[Tell], None]
 
 @dataclass(frozen=True)
 class Place:
-    """A host in a network namespace, or else the loopback interface."""
+    """A host in a network namespace, or else this machine as it is."""
 
     host: netns.Host | None = None
+    network: netns.Network | None = None
 
     @property
     def address(self) -> str:
         return self.host.address if self.host else "127.0.0.1"
 
-    def shape(self, megabits: float | None) -> None:
-        if self.host and megabits:
+    def shape(self, megabits: float) -> None:
+        if self.host:
             self.host.shape(megabits)
+
+    def impair(self, milliseconds: int, loss_percent: int) -> None:
+        """Delay this link by so long each way, and drop that share of what reaches the host."""
+        if self.host and self.network and milliseconds:
+            self.network.delay(self.host, milliseconds)
+        if self.host and loss_percent:
+            self.host.lose(loss_percent)
+
+    def carried(self) -> tuple[int, int]:
+        """The bytes that a shaped link has carried, up and down, with every packet's headers."""
+        if not self.host:
+            return 0, 0
+        return _shaped_bytes(self.host.edge, "eth0"), _shaped_bytes(
+            self.host.switch, self.host.port
+        )
 
     def enter(self) -> None:
         if self.host:
@@ -49,13 +67,15 @@ class Place:
                     raise OSError(ctypes.get_errno(), f"cannot enter {namespace.name}")
 
 
+def _shaped_bytes(namespace: netns.Namespace, device: str) -> int:
+    command = ["tc", "-n", namespace.name, "-s", "-j", "qdisc", "show", "dev", device]
+    return int(json.loads(subprocess.check_output(command))[0]["bytes"])
+
+
 @contextmanager
-def places(count: int, *, apart: bool) -> Iterator[list[Place]]:
-    if not apart:
-        yield [Place()] * count
-        return
+def places(count: int) -> Iterator[list[Place]]:
     with netns.Network() as network:
-        yield [Place(network.host()) for _ in range(count)]
+        yield [Place(network.host(), network) for _ in range(count)]
 
 
 def run_together(jobs: Sequence[tuple[Place, Job]], seconds: float) -> list[Any]:
@@ -72,12 +92,16 @@ def run_together(jobs: Sequence[tuple[Place, Job]], seconds: float) -> list[Any]
             processes.append(process)
             ears.append(stack.enter_context(ear))
         told: dict[Connection, Any] = {}
-        while waiting := {e: p for e, p in zip(ears, processes, strict=True) if e not in told}:
-            if not wait(waiting, seconds):
+        listening = set(ears)
+        while len(told) < len(ears):
+            if not wait(listening, seconds):
                 raise TimeoutError(f"the benchmark's peers did not finish in {seconds} s")
-            for ear in filter(Connection.poll, waiting):
-                told[ear] = ear.recv()
-                if isinstance(told[ear], _Failed):
+            for ear in list(filter(Connection.poll, listening)):
+                try:
+                    told[ear] = ear.recv()
+                except EOFError:
+                    listening.remove(ear)
+                if isinstance(told.get(ear, _Failed()), _Failed):
                     raise RuntimeError("one of the benchmark's peers failed; its error is above")
         return [told[ear] for ear in ears]
 

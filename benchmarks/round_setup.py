@@ -1,29 +1,35 @@
-"""What both sides of the round benchmark have in common."""
+"""A case of the round benchmark."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from protocol.training.model.causal_lm import parse_config, shapes
+from protocol.update.config import Bits, UpdateConfig
 
 MINERS = 4
-CROWD = 32
-"""The miners of the case in which the coordinator's link is the one that is shaped."""
-WARM_UP_ROUNDS = 1
-"""Not measured: they open connections and touch memory for the first time."""
 PATIENCE_SECONDS = 900
 
 _LLAMA = {"model_type": "llama", "max_position_embeddings": 64, "tie_word_embeddings": False}
 _KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-MODELS = {"1M": (256, 128, 448, 4), "25M": (32_000, 256, 768, 10)}
+MODELS = {"1M": (256, 128, 448, 4), "5M": (256, 256, 768, 6), "25M": (32_000, 256, 768, 10)}
 
 
 @dataclass(frozen=True)
 class Setup:
-    size: str
-    megabits: float | None
-    """Of each miner's link, each way. With none, all peers are on loopback."""
-    rounds: int
+    size: str = "25M"
+    megabits: float = 20.0
+    """Of each miner's link, each way."""
+    bits: Bits = 1
+    result_bits: Bits = 1
+    round_seconds: int = 60
+    rounds: int = 1
+    latency_ms: int = 0
+    """One way, between two miners."""
+    loss_percent: int = 0
+    odd_one: Literal["slow", "real", "new", "killed"] | None = None
+    """The last miner has a quarter of the link, or a real trainer, or joins as the measurement
+    begins, or is killed then and started again."""
     validators: int = 1
     coordinators: int = 1
 
@@ -34,3 +40,11 @@ class Setup:
     @property
     def parameters(self) -> int:
         return sum(map(math.prod, shapes(parse_config(self.model)).values()))
+
+    @property
+    def returns(self) -> bool:
+        return self.odd_one in ("new", "killed")
+
+    @property
+    def update(self) -> UpdateConfig:
+        return UpdateConfig(bits=self.bits, result_bits=self.result_bits)

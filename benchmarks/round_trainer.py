@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from protocol.training.config import InnerConfig, LocalConfig
-from protocol.training.steps import StepStats
 from protocol.training.trainer import Trainer
 
 STEP_SECONDS = 0.1
@@ -25,30 +24,17 @@ class SleepingTrainer(Trainer):
 
     def __init__(self, config: PretrainedConfig, inner: InnerConfig, miner: int) -> None:
         super().__init__(config, inner, LocalConfig(device="cpu"))
-        self.progress = (0, time.monotonic())
-        """How many steps have ended, and when the last one did."""
         self._slices = self._flat.chunk(SLICES)
         seeded = torch.Generator().manual_seed(0)
         self._noise = torch.randn(len(self._slices[0]) + _OFFSETS, generator=seeded)
         self._own = random.Random(miner)
         self._size = STEP_SIZE * (1 + miner / 10)
-        self._round = 0
+        self._steps = 0
 
-    def step(self, page: Tensor, rate_factor: float, salt: str | None = None) -> None:
+    def step(self, page: Tensor, rate_factor: float) -> None:
         time.sleep(STEP_SECONDS)
-        self._await_snapshot()
-        steps = self.progress[0]
-        index = steps % SLICES
-        weights, shared = self._slices[index], random.Random(f"{self._round} {index}")
+        weights, shared = self._slices[self._steps % SLICES], random.Random(self._steps)
         for source, size in ((self._own, self._size), (shared, SHARED * self._size)):
             weights.add_(self._noise[source.randrange(_OFFSETS) :][: len(weights)], alpha=size)
         self._tally.add(page, torch.ones(()), torch.ones(()))
-        self.progress = (steps + 1, time.monotonic())
-
-    def take_stats(self) -> StepStats:
-        self._round += 1
-        return super().take_stats()
-
-
-def steps_a_second(first: tuple[int, float], last: tuple[int, float]) -> float:
-    return (last[0] - first[0]) / (last[1] - first[1])
+        self._steps += 1

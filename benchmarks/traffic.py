@@ -1,108 +1,194 @@
-"""A miner's bytes in a round, against an all-gather of the same contributions.
+"""How a peer's bytes and memory grow with the roster.
 
-The real miner and validator loops play in one process, over the simulation's transport. Bytes are
-the journal's: every request and reply, sent or received, but not the DHT or libp2p's framing.
+A real validator and light members play in one process, over the simulation's transport. A light
+member is a real peer that sends noise, and has no trainer. Bytes are the journal's: every request
+and reply, sent or received, but not the DHT or libp2p's framing.
+
+Hundreds of copies of a large model do not fit on one machine. So a small one is measured, and for
+the large ones its payloads are replaced by theirs, which follow from the codec.
 """
 
-from dataclasses import asdict, dataclass
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import dataclass
 from functools import partial
-from statistics import mean
+from statistics import fmean
 from typing import Any
 
+import psutil
+import torch
+
 from benchmarks import report
-from benchmarks.report import Spread
-from protocol.messages import Manifest, open_signed
-from protocol.update.config import TUNED
+from benchmarks.round_hosts import Place, run_together
+from protocol.base.tasks import Signal
+from protocol.peer import Peer
+from protocol.run import Round
+from protocol.sync.sync import Progress
+from protocol.update.config import UpdateConfig
 from tests.simulation.world import SPEC, World, simulate
 
-MODELS = {
-    "150k": {"hidden_size": 64, "intermediate_size": 208, "num_hidden_layers": 2},
-    "2M": {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 2},
-}
-CODECS = ("dense", "sparse")
-PEERS = (2, 3, 4, 8, 16, 32)
-PARTS = 32
-"""So that every miner reduces. The 1.1B model has 263."""
+WIDE = {"hidden_size": 64, "intermediate_size": 208, "num_hidden_layers": 2}
+"""146k parameters: enough for each of 256 members to reduce a part."""
+LARGE = {"25M": 25_000_000, "1.1B": 1_100_000_000}
+SEATS = 1024
+WARM_UP_SYNCS = 2
+"""The first is planned for whoever asked first. In the second, members introduce themselves."""
+_PATIENCE_SECONDS = 7200
 
 
 @dataclass(frozen=True)
 class Case:
-    model: str
-    codec: str
-    miners: int
-    rounds: int
+    members: int
+    is_wide: bool = True
 
 
-def measure(case: Case) -> list[dict[str, float]]:
-    """The first round is left out: its bytes include joining."""
+class _Turns:
+    """Members send only when told, so that a sync's bytes can be counted apart from the next's."""
 
-    async def story(world: World) -> list[dict[str, float]]:
-        world.start_all()
-        await world.finish_round(case.rounds + 1)
-        return [_count(world, number) for number in range(2, case.rounds + 2)]
+    def __init__(self) -> None:
+        self.allowed = -1
+        self.changed = Signal()
 
+    def allow(self, sync: int) -> None:
+        self.allowed = sync
+        self.changed.notify()
+
+
+class _LightMember:
+    """A `Role` and a `Source`."""
+
+    def __init__(self, turns: _Turns, process: Any, shards: object) -> None:
+        self._peer: Peer = process.peer
+        self._peer.follower.source = self
+        self._turns = turns
+
+    @property
+    def has_work(self) -> bool:
+        return self._turns.allowed >= 0
+
+    async def progress(self, fragment: int) -> Progress:
+        await self._turns.changed.wait_for(lambda: self._turns.allowed > self._peer.log.tip.syncs)
+        return Progress(1e-4 * torch.randn(self._peer.rule.layout.size), 1, self._turns.allowed)
+
+    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+        return []
+
+    async def start(self) -> None:
+        pass
+
+    async def play_round(self, round: Round) -> None:
+        await asyncio.Event().wait()
+
+
+def measure(case: Case) -> dict[str, float]:
+    """One sync of the whole model, in which every member is merged."""
     usual: dict[str, Any] = SPEC
     spec = {
-        "model": usual["model"] | MODELS[case.model],
-        "inner": usual["inner"] | {"optimizer": "adamw"},
-        "update": asdict(TUNED[case.codec]) | {"parts": PARTS},
+        "model": usual["model"] | (WIDE if case.is_wide else {}),
+        "update": {"fragments": 1},
+        "roster": {"seats": SEATS},
         "incentives": usual["incentives"] | {"audits": 0},
-        "publish": usual["publish"] | {"checkpoint_every": 4},
     }
-    return simulate(story, validators=1, miners=case.miners, spec=spec)
+    return simulate(partial(_story, case), validators=1, miners=0, uids=SEATS + 1, spec=spec)
 
 
-def _count(world: World, number: int) -> dict[str, float]:
-    seal = world.seal(number)
-    if seal is None or len(seal.roster) != len(world.miners):
-        raise RuntimeError(f"round {number} did not merge every miner")
-    blobs = (world.blobs[member.manifest.digest] for member in seal.roster)
-    manifests = [open_signed(Manifest, blob, world.run.id).message for blob in blobs]
-    contribution = mean(sum(ref.length for ref in each.parts) for each in manifests)
-    entries = (entry for miner in world.miners for entry in miner.peer.journal.entries)
-    moved = [entry.bytes_sent + entry.bytes_received for entry in entries if entry.round == number]
+async def _story(case: Case, world: World) -> dict[str, float]:
+    turns, empty = _Turns(), psutil.Process().memory_info().rss
+    members = [world.add(f"m{n}", partial(_LightMember, turns)) for n in range(case.members)]
+    nodes = [*world.validators, *members]
+    world.ledger.advance(3)
+    world.start_all()
+    await world.reach(world.run.start_block)
+    turns.allow(0)
+    await world.reach(world.block + 2)
+
+    async def play(syncs: int) -> list[int]:
+        turns.allow(syncs)
+        while any(node.peer.log.tip.syncs < syncs for node in nodes):
+            await asyncio.sleep(1)
+        await asyncio.sleep(2)  # for the validator's sample of a sum
+        return [
+            (journal := node.peer.journal.current).bytes_sent + journal.bytes_received
+            for node in nodes
+        ]
+
+    before, after = await play(WARM_UP_SYNCS), await play(WARM_UP_SYNCS + 1)
+    coordinator, *others = (late - early for early, late in zip(before, after, strict=True))
+    rule, entry = nodes[0].peer.rule, nodes[0].peer.log.entries[-1]
+    weights = nodes[0].peer.log.public(rule.layout.whole)
+    if len(entry.members()) != case.members:
+        raise RuntimeError(f"the sync merged {len(entry.members())} of {case.members} members")
+    if not all(torch.equal(e.peer.log.public(rule.layout.whole), weights) for e in members):
+        raise RuntimeError("the members hold different weights")
     return {
-        "mean": mean(moved),
-        "most": max(moved),
-        # At its best: each part goes to each other miner once, with no request and no manifest.
-        "all-gather": 2 * (len(manifests) - 1) * contribution,
-        "coordinator's parts": seal.reducers.count(None),
-        "fp32": 4 * world.miners[0].peer.rule.layout.size,
+        "parameters": rule.layout.size,
+        "payload": rule.payload_length(rule.layout.whole),
+        "reducers": len(entry.outcomes),
+        "coordinator": coordinator,
+        "mean": fmean(others),
+        "most": max(others),
+        "memory": (psutil.Process().memory_info().rss - empty) / len(nodes),
     }
 
 
-def _row(case: Case, rounds: list[dict[str, float]]) -> dict[str, Any]:
-    def column(name: str) -> list[float]:
-        return [each[name] for each in rounds]
-
+def payloads(members: int, payload: float) -> dict[str, float]:
+    """What of a sync's bytes are values, if everybody reduces, and both ways have one width."""
     return {
-        "parameters": case.model,
-        "codec": case.codec,
-        "miners": case.miners,
-        "ours, kB": Spread.of(column("mean")).median / 1e3,
-        "busiest miner, kB": Spread.of(column("most")).median / 1e3,
-        "all-gather, kB": Spread.of(column("all-gather")).median / 1e3,
-        "ours / all-gather": report.ratio(column("mean"), column("all-gather")),
-        "busiest / all-gather": report.ratio(column("most"), column("all-gather")).median,
-        "parts left to the coordinator": Spread.of(column("coordinator's parts")).median,
-        "ours / fp32 model": report.ratio(column("mean"), column("fp32")).median,
+        "member": payload * (4 * (members - 1) + 1) / members,  # the one is for the coordinator
+        "coordinator": payload,
     }
+
+
+def for_model(members: int, found: dict[str, float], parameters: int) -> dict[str, float]:
+    """The bytes of an outer step, and of memory, under the default settings of a sync."""
+    update = UpdateConfig()
+    payload = update.contribution_bytes(parameters)
+    small, large = payloads(members, found["payload"]), payloads(members, payload)
+    # The validator samples a part's inputs in every sync here, and else in one of each outer step.
+    others = {
+        "member": found["mean"] - small["member"] - found["payload"] / members,
+        "coordinator": found["coordinator"] - small["coordinator"] - found["payload"],
+    }
+    sampled = {"member": 1 / members, "coordinator": 1}
+    return {
+        role: large[role] + update.fragments * rest + sampled[role] * payload / update.fragments
+        for role, rest in others.items()
+    } | {"memory": found["memory"] + update.state_bytes(parameters)}
+
+
+def _apart(case: Case) -> dict[str, float]:
+    """In a process of its own, whose memory no earlier case has grown."""
+    jobs = [(Place(), lambda tell: tell(measure(case)))]
+    found: dict[str, float] = run_together(jobs, _PATIENCE_SECONDS)[0]
+    return found
 
 
 def main() -> None:
-    flags = report.parser(__doc__)
-    flags.add_argument("--codecs", nargs="+", choices=CODECS, default=CODECS)
-    args = flags.parse_args()
+    args = report.parser(__doc__).parse_args()
     cache = report.Cache("traffic", args.fresh)
-    # The larger model shows what is left once requests and manifests stop mattering.
-    sizes = [*(("150k", miners) for miners in PEERS[2:]), *(("2M", miners) for miners in PEERS)]
-    cases = [
-        Case(model, codec, miners, rounds=1 if args.quick else 3)
-        for codec in args.codecs
-        for model, miners in (sizes[:2] if args.quick else sizes)
+    cases = [Case(4), Case(16)] if args.quick else [*map(Case, (16, 64, 256)), Case(SEATS, False)]
+    found = {case: cache.get(case, partial(_apart, case)) for case in cases}
+    measured = [
+        {
+            "members": case.members,
+            "parameters": each["parameters"],
+            "reducers": each["reducers"],
+            "mean member, kB": each["mean"] / 1e3,
+            "busiest, kB": each["most"] / 1e3,
+            "coordinator, kB": each["coordinator"] / 1e3,
+            "memory a peer, MB": each["memory"] / 1e6,
+        }
+        for case, each in found.items()
     ]
-    rows = [_row(case, cache.get(case, partial(measure, case))) for case in cases]
-    report.publish("traffic", {"A miner's bytes in a round, sent and received": rows}, args)
+    scaled = []
+    for name, parameters in LARGE.items():
+        sizes = {e.members: for_model(e.members, found[e], parameters) for e in cases if e.is_wide}
+        for members, each in sizes.items():
+            row = {f"{role}, MB": size / 1e6 for role, size in each.items()}
+            growth = max(size / sizes[cases[0].members][role] - 1 for role, size in each.items())
+            scaled.append({"model": name, "members": members, **row, "most growth": growth})
+    tables = {"One sync, sent and received": measured, "An outer step of larger models": scaled}
+    report.publish("traffic", tables, args)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""The round benchmark's accounting, its stand-in trainer, and its processes."""
+"""The round benchmark's quick case, its stand-in trainer, and its processes."""
 
 import os
 import subprocess
+import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -13,42 +13,24 @@ import torch
 from benchmarks import round_trainer
 from benchmarks.round_hosts import Place, run_together
 from benchmarks.round_setup import Setup
-from benchmarks.round_timeline import CHAIN_WAITS, COMPUTING, TRANSFER, Timeline, stages
 from protocol.training.config import InnerConfig
 from protocol.training.model.causal_lm import parse_config
-
-MINER_MARKS = ("contribute", "seal", "arrived", "anchor", "settled", "train")
-COORDINATOR = Timeline({"collect": 6, "screen": 8, "all-reduce": 11}, 2, "state", 0)
+from tests.rig.netns import lacking
 
 
-def miner(*times):
-    return Timeline(dict(zip(MINER_MARKS, times, strict=True)), 2, "state", 0)
-
-
-def test_the_stages_add_up_to_all_the_time_from_the_boundary_to_the_last_apply():
-    seconds = stages(-1, COORDINATOR, [miner(0, 1, 12, 13, 18, 19), miner(1, 2, 14, 15, 17, 20)])
-    assert sorted(seconds) == sorted(TRANSFER + COMPUTING + CHAIN_WAITS)
-    assert sum(seconds.values()) == 21
-    assert [seconds[name] for name in CHAIN_WAITS] == [2, 2]
-    assert [seconds[name] for name in TRANSFER] == [4, 2, 3]
-
-
-def test_an_anchor_that_overtakes_a_miner_takes_nothing_off_the_round():
-    seconds = stages(-1, COORDINATOR, [miner(0, 1, 12, 13, 14, 15), miner(0, 1, 16, 17, 14, 18)])
-    assert seconds["anchor"] == 0
-    assert sum(seconds.values()) == 19
-
-
-@pytest.mark.parametrize("flaw", [{"members": 1}, {"state_digest": "another"}])
-def test_a_round_that_did_not_merge_every_miner_gives_no_figure(flaw):
-    sound = miner(0, 1, 12, 13, 14, 15)
-    with pytest.raises(RuntimeError, match="did not merge"):
-        stages(-1, COORDINATOR, [sound, replace(sound, **flaw)])
+@pytest.mark.soak
+@pytest.mark.skipif(bool(lacking()), reason="needs network namespaces")
+def test_a_small_case_merges_every_miner_on_links_that_it_has_shaped():
+    command = [sys.executable, "-m", "benchmarks.round", "--quick", "--fresh"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    row = next(line for line in printed.splitlines() if line.startswith("| 1-bit"))
+    merged, up, down, training = map(float, row.strip("| ").split("|")[-4:])
+    assert merged > 50 and 0 < down < up <= 100 and 0 < training <= 100
 
 
 def test_sleeping_miners_move_their_weights_alike_but_not_the_same(monkeypatch):
     monkeypatch.setattr(round_trainer, "STEP_SECONDS", 0)
-    setup = Setup("1M", None, 1)
+    setup = Setup("1M")
     moved = torch.empty(2, setup.parameters)
     for rank, out in enumerate(moved):
         trainer = round_trainer.SleepingTrainer(parse_config(setup.model), InnerConfig(), rank)

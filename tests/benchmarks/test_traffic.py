@@ -1,11 +1,27 @@
-"""The traffic benchmark counts what the codecs say that a round must move."""
+"""The traffic benchmark counts what the codec says that a sync must move."""
 
-from benchmarks.traffic import Case, measure
+import pytest
+
+from benchmarks.traffic import Case, for_model, measure, payloads
 
 
-def test_a_miner_moves_at_least_its_contribution_and_its_share_of_the_butterfly():
-    (counted,) = measure(Case("150k", "dense", miners=2, rounds=1))
-    contribution = counted["all-gather"] / 2
-    assert counted["fp32"] / 16 < contribution < counted["fp32"] / 14
-    # All of it to the coordinator, and half each way between the two reducers.
-    assert 2 * contribution < counted["mean"] <= counted["most"] < counted["fp32"]
+@pytest.fixture(scope="module")
+def found():
+    return measure(Case(members=4))
+
+
+def test_a_member_moves_its_payloads_and_about_a_kilobyte_for_each_other(found):
+    assert found["reducers"] == 4
+    values = payloads(4, found["payload"])["member"] + found["payload"] / 4
+    assert values < found["mean"] < values + 4 * 2000
+
+
+def test_the_coordinator_gets_the_results_and_one_parts_inputs(found):
+    assert 2 * found["payload"] < found["coordinator"] < 2 * found["payload"] + 4 * 3000
+
+
+def test_in_a_large_model_the_payloads_are_all_that_counts(found):
+    contribution = 10**9 * (2 / 8 + 2 / 256)
+    large = for_model(4, found, 10**9)
+    assert large["coordinator"] == pytest.approx(1.25 * contribution, rel=1e-3)
+    assert large["member"] == pytest.approx((3 + 1.25 / 4) * contribution, rel=1e-3)

@@ -271,6 +271,7 @@ class World:
         miners=4,
         spec=None,
         permits=8,
+        uids=256,
         rules=None,
         shard_tokens=2**26,
         cache_bytes=2**33,
@@ -289,7 +290,9 @@ class World:
         self.owner = key("owner")
         usual = SubnetRules(self.owner.ss58_address, BLOCK_SECONDS, 360, 4000, 40, 5000, False)
         rules, self.refused = replace(usual, **rules or {}), []
-        self.ledger = Ledger(rules, netuid=1, finality_lag=2, seed=str(seed).encode())
+        self.ledger = Ledger(
+            rules, netuid=1, finality_lag=2, max_uids=uids, seed=str(seed).encode()
+        )
         self.nodes, self.by_address, self.by_peer_id = {}, {}, {}
         self.repos, self.dht, self.blobs, self.mempool = {}, {}, {}, []
         self.ticked, self.cut, self.apart = Signal(), Counter(), Counter()
