@@ -29,8 +29,13 @@ from protocol.run import Run
 from protocol.sync.log import Entry, Log
 from protocol.sync.sync import Progress
 from protocol.update.layout import Layout, Span
+from protocol.update.rule import empty
 
 log = logging.getLogger(__name__)
+
+LEAST_SYNC_SECONDS = 0.1
+"""Between two cuts. However small the model, a sync's calls and signatures take the interpreter
+from training for about a tenth of that."""
 
 
 @dataclass
@@ -82,8 +87,11 @@ class LocalWeights:
         self._record: Mark | None = None
         self._era: int | None = None
         self._must_reset = self._must_hurry = self._has_closed = False
-        self._cut_at = 0
+        self._cut_at, self._cut_time = 0, -math.inf
         self._lock = threading.Lock()
+        self._longest = max(span.size for span in layout.fragments)
+        self._spare: Tensor | None = None
+        """The last shift's memory, for the next cut. New pages would double a cut's time."""
         self._loop = asyncio.get_running_loop()
 
     # On the event loop
@@ -162,7 +170,7 @@ class LocalWeights:
         self, fragment: _Fragment, public: Tensor, sent: Progress | None, merged: list[Span]
     ) -> None:
         reference, trained = self.reference[fragment.span.slice], self._trained(fragment)
-        shift = public - reference
+        shift = torch.sub(public, reference, out=empty(self._longest)[: len(public)])
         reference.copy_(public)
         if sent and sent.values is not None:
             for start, stop in (span.within(fragment.span) for span in merged):
@@ -197,12 +205,17 @@ class LocalWeights:
         """Call it between any two steps. It returns at once when nothing is due."""
         if self._record is None or self.is_detached:
             return
-        with self._lock:
+        # The log's worker holds the lock for several passes over a fragment. Rather take a step.
+        if not self._lock.acquire(blocking=self._must_reset):
+            return
+        try:
             if self._must_reset:
                 self._reset()
             for number, fragment in enumerate(self._fragments):
                 self._move(number, fragment)
             self._cut_what_is_due()
+        finally:
+            self._lock.release()
         if (due := self.measurement) and due.rows is not None:
             self._measure(due, due.rows)
 
@@ -249,7 +262,7 @@ class LocalWeights:
             for record, merged in fragment.causes:
                 at = self._work.steps
                 self._work.note(trace.Shift(at=at, fragment=number, record=record, merged=merged))
-            fragment.shift, fragment.causes = None, []
+            self._spare, fragment.shift, fragment.causes = fragment.shift, None, []
 
     def _cut_what_is_due(self) -> None:
         steps, is_idle = self._work.steps, not self._work.is_stepping
@@ -265,15 +278,19 @@ class LocalWeights:
             elif ready:
                 if ready.at < steps and fragment.lent is None:
                     self._cut(number, fragment)
-            elif hurries or (
-                fragment.is_wanted and (is_idle or steps - self._cut_at >= self._steps_per_sync)
-            ):
+            elif hurries or (fragment.is_wanted and (is_idle or self._has_trained_enough())):
                 self._cut(number, fragment)
-                self._cut_at = steps
+                self._cut_at, self._cut_time = steps, self._loop.time()
+
+    def _has_trained_enough(self) -> bool:
+        steps, seconds = self._work.steps - self._cut_at, self._loop.time() - self._cut_time
+        return steps >= self._steps_per_sync and seconds >= LEAST_SYNC_SECONDS
 
     def _cut(self, number: int, fragment: _Fragment) -> None:
         work, span, trained = self._work, fragment.span, self._trained(fragment)
-        work.trainer.read_weights(values := torch.empty(span.size), span.start)
+        values = (empty(self._longest) if self._spare is None else self._spare).resize_(span.size)
+        self._spare = None
+        work.trainer.read_weights(values, span.start)
         torch.sub(self.reference[span.slice][:trained], values[:trained], out=values[:trained])
         fragment.ready = Progress(values, work.steps - fragment.merged_at, work.steps)
         work.note(trace.Cut(at=work.steps, fragment=number))
@@ -283,7 +300,7 @@ class LocalWeights:
     def _measure(self, due: Measurement, rows: Tensor) -> None:
         work = self._work
         assert isinstance(work, InnerLoop)
-        work.trainer.read_weights(own := torch.empty(self._layout.size))
+        work.trainer.read_weights(own := empty(self._layout.size))
         work.trainer.write_weights(due.weights)
         work.trainer.refresh_factors(rows, due.fresh)
         work.trainer.write_weights(own)

@@ -105,7 +105,7 @@ class UpdateRule:
 
     def public(self, weights: Tensor, momentum: Tensor | None) -> Tensor:
         """The weights that miners train from, and at which the factors are measured."""
-        public = _empty(len(weights)) if weights.is_cpu else torch.empty_like(weights)
+        public = empty(len(weights)) if weights.is_cpu else torch.empty_like(weights)
         if momentum is None:
             return public.copy_(weights)
         for start in range(0, len(weights), most := rounding.chunk_values(weights.device)):
@@ -191,7 +191,7 @@ class UpdateRule:
         return Rounded(view[sizes.HEADER_BYTES : stop], blocks, bits), statistics
 
     def _decode(self, span: Span, payload: Bytes, bits: Bits) -> Tensor:
-        (trained, statistics), values = self._open(span, payload, bits), _empty(span.size)
+        (trained, statistics), values = self._open(span, payload, bits), empty(span.size)
         trained.decode(array := values.numpy())
         array[self._trained(span) :] = statistics
         return values
@@ -203,7 +203,7 @@ def _blocks(layout: Layout, span: Span) -> Blocks:
     return Blocks(each.shape for each in layout.segments(span) if not each.is_statistics)
 
 
-def _empty(size: int) -> Tensor:
+def empty(size: int) -> Tensor:
     """numpy asks the kernel for huge pages, which are much quicker to fill for the first time."""
     return torch.from_numpy(np.empty(size, np.float32))
 

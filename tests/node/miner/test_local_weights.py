@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from node.miner import unmerged
+from node.miner import local_weights, unmerged
 from node.miner.inner_loop import LocalWork
 from node.miner.local_weights import LocalWeights
 from protocol.messages.records import Mark
@@ -66,6 +66,11 @@ class Miner:
         return set((tiny.read(self.work.trainer) - self.weights_of_run)[span.slice].tolist())
 
 
+@pytest.fixture(autouse=True)
+def no_pause_between_cuts(monkeypatch):
+    monkeypatch.setattr(local_weights, "LEAST_SYNC_SECONDS", 0)
+
+
 @pytest.fixture
 async def miner():
     return Miner()
@@ -106,6 +111,23 @@ async def test_nothing_is_sent_twice_or_before_the_specs_steps():
     miner.step()
     miner.apply(await miner.send(), [FIRST])
     assert await miner.send() is None
+
+
+async def test_quick_steps_do_not_make_quick_syncs(miner, monkeypatch):
+    monkeypatch.setattr(local_weights, "LEAST_SYNC_SECONDS", 3600)
+    miner.step()
+    miner.apply(await miner.send(), [FIRST])
+    miner.step(5)
+    assert await miner.send(1) is None
+    miner.work.pause()
+    assert (await miner.send(1)).steps == 6
+
+
+async def test_a_step_does_not_wait_while_a_result_is_applied(miner):
+    with miner.local._lock:
+        miner.step()
+        assert await miner.send() is None
+    assert (await miner.send()).steps == 1
 
 
 async def test_a_miner_that_has_stopped_sends_the_rest_and_then_has_no_work(miner):
