@@ -24,7 +24,8 @@ Row = dict[str, Any]
 
 def cases(usual: Setup) -> dict[str, Setup]:
     """A catch-up is timed on a smaller model, whose state crosses the link within a round."""
-    returning = replace(usual, size="5M" if usual.size == "25M" else usual.size, rounds=3)
+    smaller = "5M" if usual.size == "25M" else usual.size
+    returning = replace(usual, size=smaller, round_seconds=50, rounds=3)
     return {
         "1-bit": usual,
         "2-bit": replace(usual, bits=2, result_bits=2),
@@ -68,7 +69,7 @@ def main() -> None:
         return
     cache = report.Cache("round", args.fresh)
     usual = Setup("1M", round_seconds=25) if args.quick else Setup()
-    theirs = cache.get(["averager", usual], partial(measure_averager, usual, 2))
+    theirs = cache.get(["averager", usual], partial(measure_averager, usual, 1))
     baseline = report.Spread.of([e["subtract"] + e["average"] + e["outer step"] for e in theirs])
     paces, returns = [], []
     for name in args.cases or (["1-bit"] if args.quick else cases(usual)):
