@@ -104,7 +104,7 @@ async def _story(case: Case, world: World) -> dict[str, float]:
 
     async def play(syncs: int) -> list[int]:
         turns.allow(syncs)
-        while any(node.peer.log.tip.syncs < syncs for node in nodes):
+        while not all(_has_applied(node, syncs) for node in nodes):
             await asyncio.sleep(1)
         await asyncio.sleep(2)  # for the validator's sample of a sum
         return [
@@ -129,6 +129,12 @@ async def _story(case: Case, world: World) -> dict[str, float]:
         "most": max(others),
         "memory": (psutil.Process().memory_info().rss - empty) / len(nodes),
     }
+
+
+def _has_applied(node: Any, syncs: int) -> bool:
+    for error in filter(None, [node.error, *node.world.crashes]):
+        raise error
+    return bool(node.peer.log.tip.syncs >= syncs)
 
 
 def payloads(members: int, payload: float) -> dict[str, float]:
