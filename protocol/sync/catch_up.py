@@ -2,17 +2,23 @@
 
 The outer step treats each value on its own, so each piece catches up on its own: from the newest
 version of it that we hold, by taking the steps since, or else by fetching it. That makes a download
-resumable, and lets it take many rounds, since what has arrived is stepped forward.
+resumable, and lets it take many rounds, since what has arrived is stepped forward. It ends on
+any link that is faster than the results flow, which a member's is, since it also reduces.
+
+Peers keep only the head's pieces, so an attempt ends when the head moves on. The records after the
+head are the follower's to fetch.
 """
 
 import asyncio
 import logging
 import random
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
-from itertools import zip_longest
+from functools import partial
+from itertools import chain, zip_longest
 from pathlib import Path
+from typing import Any
 
 from transformers import PretrainedConfig
 
@@ -30,6 +36,8 @@ from protocol.state.checkpoint import is_weights_file, read_checkpoint
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.swarm.fetching import Fetcher
+from protocol.sync.downloads import Downloads
+from protocol.sync.log import LEAST_KEPT_ROUNDS
 from protocol.update.layout import Span
 from protocol.validity import check_seal
 
@@ -39,10 +47,9 @@ Seals = Sequence[Signed[Seal]]
 """Newest first, each the `previous` of the one before it."""
 
 HOLDERS_ASKED = 5
-PIECES_AT_ONCE = 2
-"""On a thin link, many at once would all be too late."""
-_PASSES = 3
-_MOST_DOUBLINGS = 8
+CHECKPOINT_DETOUR = 0.25
+"""The share of the state's bytes that the results since the Hub's checkpoint may take. Members'
+uplinks are precious, but so is our time, and peers keep results for only a few rounds."""
 _HEADERS_SLACK = 2**24
 
 
@@ -68,7 +75,9 @@ class CatchUp:
         self._fetcher = fetcher
         self._archive = archive
         self._scratch = scratch
-        self._failures = 0
+        self._downloads = Downloads(fetcher, clock, archive.run.spec.blocks_per_round)
+        self._results: dict[int, set[str]] = {}
+        """By a seal's turn: the blobs of its round that the log knows nothing of."""
         self._invalid: dict[str, str] = {}
         """By digest, what is wrong with a seal: the evidence may not be ours for long."""
         self._parts = range(len(state.rule.layout.pieces))
@@ -81,26 +90,32 @@ class CatchUp:
 
     async def reach(self, seals: Seals) -> None:
         """One attempt. If it raises `UnavailableError`, the next goes on from what this one got."""
+        if not self._state.recent:
+            await self._note_results_on_disk(seals)
         await self._replay(seals)
-        lacking = self._lacking(seals)
         # Miners' uplinks are precious, so the bulk comes from the Hub if it can.
         sources = [self._from_checkpoint, self._from_peers]
-        for source in sources if 2 * len(lacking) > len(self._parts) else sources[::-1]:
-            if self._lacking(seals):
+        is_bulk = 2 * len(self._lacking(seals)) > len(self._parts)
+        for source in sources if is_bulk else sources[::-1]:
+            if self._lacking(seals) and self._is_head(seals):
                 await source(seals)
                 await self._replay(seals)
+        self._keep_results(seals[0].message.turn)
         if lacking := self._lacking(seals):
             self._keep_progress(seals)
-            self._failures = min(self._failures + 1, _MOST_DOUBLINGS)
+            if not self._is_head(seals):
+                raise NotFoundError(f"a later round was sealed, with {len(lacking)} pieces to go")
             raise NotFoundError(
                 f"neither a peer nor the Hub gave {len(lacking)} of {len(self._parts)} pieces"
             )
         lengths = map(self._store.length, seals[0].message.pieces)
         if list(lengths) != list(map(self._state.rule.piece_length, self._parts)):
             raise InvalidError("it names a blob that is no piece of this model")
-        self._failures = 0
         self._store.hold("catch-up", ())
         self._state.move_to(seals)
+
+    def _is_head(self, seals: Seals) -> bool:
+        return self._view.head.digest == seals[0].ref.digest
 
     async def _seals(self, head: Anchor) -> Seals:
         """The chain of seals back from the head, as far as peers keep it and we can get it."""
@@ -178,7 +193,7 @@ class CatchUp:
         for depth in range(max(depths.values()), 0, -1):
             seal, base = seals[depth - 1].message, seals[depth].message
             try:
-                listed = await self._listed(seals, depth)
+                listed = await self._listed(seals, depth, partial(self._find, seals))
             except UnavailableError:
                 continue
             for index in (index for index in self._parts if depths[index] == depth):
@@ -198,20 +213,40 @@ class CatchUp:
                 break
         return 0
 
-    async def _listed(self, seals: Seals, depth: int) -> list[Listed]:
+    async def _listed(
+        self, seals: Seals, depth: int, read: Callable[[BlobRef], Coroutine[Any, Any, bytes]]
+    ) -> list[Listed]:
         """The results between the seal at that depth and the next, in order."""
         digest, first = mark_of(seals[depth - 1]).digest, mark_of(seals[depth])
-        listings = []
+        listings, noted = [], self._results.setdefault(seals[depth - 1].message.turn, set())
         while digest != first.digest:
-            blob = await self._find(seals, BlobRef(digest=digest, length=Record.LIMIT))
+            noted.add(digest)
+            blob = await read(BlobRef(digest=digest, length=Record.LIMIT))
             record = open_signed(Record, blob, self._run.id).message
             if record.number <= first.number:
                 raise InvalidError("its records do not lead back to the seal before it")
             if record.listing:
                 listings.append(BlobRef(digest=record.listing, length=LIST_LIMIT))
             digest = record.previous
-        blobs = await all_of(*(self._find(seals, ref) for ref in listings[::-1]))
-        return [each for blob in blobs for each in open_list(Listing, blob).results]
+        blobs = await all_of(*map(read, listings[::-1]))
+        listed = [each for blob in blobs for each in open_list(Listing, blob).results]
+        noted.update(each.digest for each in (*listings, *listed))
+        return listed
+
+    async def _note_results_on_disk(self, seals: Seals) -> None:
+        """Others may need those of the rounds that we followed before a restart."""
+        for depth in range(1, min(LEAST_KEPT_ROUNDS + 1, len(seals))):
+            with suppress(NotFoundError, InvalidError):
+                await self._listed(seals, depth, lambda ref: self._store.read(ref.digest))
+
+    def _keep_results(self, turn: int) -> None:
+        """For as long as the log would. Nothing is swept until we are at the head."""
+        old = [each for each in self._results if not 0 <= turn - each < LEAST_KEPT_ROUNDS]
+        dropped = [digest for each in old for digest in self._results.pop(each)]
+        self._store.hold("results", chain(*self._results.values()))
+        for digest in dropped:
+            if not self._store.is_held(digest, but_for="catch-up"):
+                self._store.remove(digest)
 
     async def _replay_piece(
         self, seals: Seals, depth: int, index: int, listed: Sequence[Listed]
@@ -255,7 +290,7 @@ class CatchUp:
         return True
 
     async def _find(self, seals: Seals, ref: BlobRef) -> bytes:
-        await self._fetcher.find(ref, self._holders(seals, ref.digest), 1)
+        await self._downloads.fetch(ref, self._holders(seals, ref.digest))
         return await self._store.read(ref.digest)
 
     def _drop_step_stone(self, piece: str, successor: str) -> None:
@@ -269,13 +304,11 @@ class CatchUp:
             BlobRef(digest=pieces[i], length=rule.piece_length(i)) for i in self._lacking(seals)
         ]
         progress = Progress("fetching the state from peers", sum(ref.length for ref in refs))
-        turns = asyncio.Semaphore(PIECES_AT_ONCE)
 
         async def fetch(ref: BlobRef) -> None:
-            async with turns:
-                holders = self._holders(seals, ref.digest)
-                if await self._fetcher.find(ref, holders, _PASSES, doubled=self._failures):
-                    progress.add(ref.length)
+            holders = self._holders(seals, ref.digest)
+            if await self._downloads.fetch(ref, holders, partial(self._is_head, seals)):
+                progress.add(ref.length)
 
         await all_of(*map(fetch, refs))
 
@@ -291,8 +324,11 @@ class CatchUp:
                 return
             later = (each.message for each in seals if each.message.round > round)
             outer_steps, update = sum(each.outer_steps for each in later), self._run.spec.update
-            if outer_steps * update.result_bytes(self._size) > self._state_bytes:
-                return  # it is so old that the head's pieces are the smaller download
+            if (
+                outer_steps * update.result_bytes(self._size)
+                > CHECKPOINT_DETOUR * self._state_bytes
+            ):
+                return  # it is too old
             files = await archive.hub.files(self._run.repo, commit)
             names = [name for name in files if is_weights_file(name)]
             if sum(files[name] for name in names) > 8 * self._size + _HEADERS_SLACK:
