@@ -36,6 +36,9 @@ log = logging.getLogger(__name__)
 
 TIP_FILE = "tip.json"
 MEMBERS_ASKED = 3
+UNSEALED_ROUNDS = 4
+"""Syncs pause when they have run for so many rounds with no seal. Every peer keeps their results
+until one comes, and they would fill its disk at the speed of its link. Miners train on."""
 
 
 class _Tip(StrictModel):
@@ -61,6 +64,9 @@ class Sequencer:
         self._refreshed_at = 0
         self._timeouts = 0
         self._reseated_at = self._now()
+        self._unsealed: dict[int, str] = {}
+        """For the last stretches of a round's length in which syncs ended: the seal's record."""
+        self._merging: Collection[str] = ()
 
     @property
     def leads(self) -> bool:
@@ -79,6 +85,8 @@ class Sequencer:
             try:
                 if self._now() < self._yields_until:
                     await asyncio.sleep(self._yields_until - self._now())
+                elif self.leads and self._is_paused() and not self._merging:
+                    await asyncio.sleep(self._block)
                 elif self.leads:
                     await self._next()
                 else:
@@ -130,8 +138,15 @@ class Sequencer:
             working = set(self.planner.with_work(self._log.tip)).intersection(hotkeys)
             return not self.leads or all(len(merged[key]) == self._fragments for key in working)
 
-        async with self._clock.until(by):
-            await self._changes(is_done)
+        if self._is_paused():  # Only newcomers need a sync to get on the seal.
+            known = Tally.of(self._log.entries).fragments
+            hotkeys = [key for key in hotkeys if len(known[key]) < self._fragments]
+        self._merging = hotkeys
+        try:
+            async with self._clock.until(by):
+                await self._changes(is_done)
+        finally:
+            self._merging = ()
 
     async def close(self, round: Round, entropy: str) -> Entry | None:
         """Have everybody store the state, and seat the next round. None if we no longer lead."""
@@ -142,6 +157,15 @@ class Sequencer:
     async def undo(self) -> None:
         """Go on from the last seal, as if no record had followed it."""
         await self._write(lambda: self.leads, slot=self._own_slot(), after=self._log.start)
+
+    def _is_paused(self) -> bool:
+        return list(self._unsealed.values()).count(self._log.start.digest) > UNSEALED_ROUNDS
+
+    def _note_unsealed(self) -> None:
+        """By our own clock, since the chain's may be what has stopped."""
+        stretch = int(self._now() / (self._run.spec.blocks_per_round * self._block))
+        self._unsealed[stretch] = self._log.start.digest
+        self._unsealed = dict([*self._unsealed.items()][-UNSEALED_ROUNDS - 1 :])
 
     def _own_slot(self) -> int:
         return self._log.tip.term[0]
@@ -180,6 +204,7 @@ class Sequencer:
             await self._write(is_open, replan=True)
         elif entry := await self._write(is_open, done=sync):
             planner.note(sync, entry)
+            self._note_unsealed()
 
     async def _await_results(self, sync: Sync) -> None:
         planner, parts = self.planner, set(range(len(sync.parts)))
