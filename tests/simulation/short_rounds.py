@@ -5,7 +5,7 @@ from tests.protocol.runs import spec_of
 from tests.simulation.world import SPEC, simulate
 
 LENIENT_CHAIN = {"commitment_quota": 10_000, "weights_rate_limit": 20}
-"""Only the Hub is under test, and version 1 cannot have such rounds under the usual rules."""
+"""Only the Hub is under test."""
 PARAMETERS = 10_800
 SHORT = {
     "blocks_per_round": 25,

@@ -5,7 +5,6 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-import torch
 from transformers import TrainerState
 
 from node.owner.data.prepare import prepare
@@ -155,24 +154,14 @@ def test_a_run_goes_on_from_the_round_that_it_is_rolled_back_to(caplog):
         for member in world.seal(7).roster:  # none claims work that was done on the void rounds
             claim = json.loads(world.blobs[member.manifest.digest])["message"]
             assert min(claim["block_list"]) >= world.run.boundary(5)
-        weights = world.validators[0].peer.state.weights(world.seal(7))
-        for node in (*world.miners, late):
-            assert torch.equal(node.role.contributor.feedback.ref, weights)
+        assert world.seal(7).turn == 3
+        invariants.one_state_after_each_record(world)
+        invariants.miners_differ_by_their_unmerged_work(world)
         repo = world.repos[world.run.repo]
         assert json.loads(repo.commits[repo.head]["swarm.json"])["checkpoint"] == 7
 
     simulate(story, miners=2)
     assert "rolled the run back to round 2; it goes on with round 7" in caplog.text
-
-
-def test_a_version_1_run_keeps_its_released_amendments():
-    assert "rollback" not in Amendment(from_round=3).model_dump_json()
-
-    async def story(world):
-        with pytest.raises(OperatorError, match="version 1 run cannot be rolled back"):
-            await roll_back(world, 0)
-
-    simulate(story, miners=0, spec={"version": 1})
 
 
 @pytest.mark.parametrize("change", ["swap", "takeover"])
@@ -204,8 +193,9 @@ def test_a_new_owner_takes_the_run_over_with_its_amendments_and_the_old_has_no_s
         fresh.wipe()
         fresh.start()
         await world.finish_round(6)
-        assert world.seal(5).hotkey == world.validators[1].address and world.seal(6) is None
-        assert fresh.address in world.seal(5).members
+        last = world.seals[invariants.chain_head(world).digest].message
+        assert (last.turn, last.hotkey) == (5, world.validators[1].address)
+        assert fresh.address in last.members and fresh.peer.journal.phase == "finished"
 
     simulate(story, miners=1)
 
@@ -226,23 +216,15 @@ def test_more_seats_hold_from_their_round_and_nodes_log_the_change(caplog):
 
 def test_seats_that_would_break_the_hubs_budget_are_refused():
     async def story(world):
-        with pytest.raises(OperatorError, match="with 256 seats the Hub would get"):
-            await amend_as_owner(world, from_round=2, seats=256)
+        with pytest.raises(OperatorError, match="with 1024 seats the Hub would get"):
+            await amend_as_owner(world, from_round=2, seats=1024)
         assert not world.run.amendments
 
-    spec = {"roster": {"seats": 2}, "publish": {"gb_per_day": 0.7}}
+    spec = {"roster": {"seats": 2}, "publish": {"gb_per_day": 0.65}}
     simulate(story, validators=1, miners=0, spec=spec)
 
 
-def test_a_version_1_run_takes_no_amendment_that_its_nodes_could_not_read():
-    async def story(world):
-        with pytest.raises(OperatorError, match="version 1 run's learning_rate cannot be amended"):
-            await amend_as_owner(world, from_round=2, learning_rate=0.001)
-
-    simulate(story, validators=1, miners=0, spec={"version": 1})
-
-
-def test_new_data_is_trained_on_screened_and_audited_from_its_round(tmp_path, monkeypatch):
+def test_new_data_is_trained_on_tried_and_audited_from_its_round(tmp_path, monkeypatch):
     (tmp_path / "new.txt").write_text("".join(f"WORD {n:X} OF NEW TEXT\n" for n in range(1500)))
     prepare([str(tmp_path / "new.txt")], tmp_path / "new", shard_tokens=2000)
     texts, step = defaultdict(bytes), Trainer.step
@@ -273,7 +255,9 @@ def test_new_data_is_trained_on_screened_and_audited_from_its_round(tmp_path, mo
     assert [b"TEXT" in texts[number] for number in (1, 2, 3)] == [False, False, True]
     assert [bytes(each).isupper() for each in tried] == [False, True]
     assert (statuses["m0"], statuses["m1"]) == ("SUCCESS", "SUCCESS")
-    assert all(each and all(audit.passed for audit in each) for each in audits)
+    audits = [audit for each in audits for audit in each]
+    assert all(audit.passed for audit in audits)
+    assert any(audit.round >= 3 and audit.outcome == "passed" for audit in audits)
 
 
 def test_new_data_of_another_tokenizer_is_refused_before_it_is_uploaded(tmp_path):

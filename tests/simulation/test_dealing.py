@@ -23,7 +23,9 @@ def at_speed(speed, trained):
         loop, name = miner.contributor.inner_loop, process.node.name
         step, train = loop.step, loop.trainer.step
         loop.trainer.step = lambda page, *more: trained[name].add(str(page)) or train(page, *more)
-        miner.contributor.thread.start(lambda: all(step() for _ in range(speed)))
+        miner.contributor.thread.start(
+            miner.contributor.weights.tend, lambda: all(step() for _ in range(speed))
+        )
         return miner
 
     return build
@@ -119,9 +121,9 @@ def test_a_coordinator_cannot_deal_as_it_likes():
     async def story(world):
         world.start_all()
         await world.finish_round(2)
-        base, seal, rule = world.seal(1), world.seal(2), world.validators[0].peer.rule
+        base, seal = world.seal(1), world.seal(2)
         blobs = {member.hotkey: world.blobs[member.manifest.digest] for member in seal.roster}
-        check_seal(world.run, rule, base, seal, blobs)
+        check_seal(world.run, base, seal, blobs)
         one, other = seal.roster
         for change, cause in (
             ({"table": base.table}, "table of hands"),
@@ -129,12 +131,12 @@ def test_a_coordinator_cannot_deal_as_it_likes():
             ({"roster": (one.model_copy(update={"rows": ()}), other)}, "other rows"),
         ):
             with pytest.raises(InvalidError, match=cause):
-                check_seal(world.run, rule, base, seal.model_copy(update=change), blobs)
+                check_seal(world.run, base, seal.model_copy(update=change), blobs)
 
     simulate(story, validators=1, miners=2)
 
 
-def test_a_run_launched_without_a_count_of_rows_signs_nothing_that_its_nodes_would_refuse(
+def test_a_run_launched_without_a_count_of_rows_deals_none(
     monkeypatch,
 ):
     monkeypatch.setattr("node.owner.launching.launch.train_rows", lambda *_: None)

@@ -11,7 +11,7 @@ LONG_WAIT = {"deadlines": SPEC["deadlines"] | {"announce": 12}, "blocks_per_roun
 
 
 def was_early(world, number):
-    return world.seal(number).block < world.run.round(number).close
+    return phase_block(world.validators[0], number, "merge") < world.run.round(number).close
 
 
 def phase_block(node, number, name):
@@ -44,15 +44,6 @@ def test_everybody_applies_before_the_close_even_with_a_validator_down():
             assert set(statuses.values()) == {"SUCCESS"}
 
     simulate(story, validators=3, miners=2, spec=LONG_WAIT)
-
-
-def test_version_1_waits_for_the_close():
-    async def story(world):
-        world.start_all()
-        await world.finish_round(1)
-        assert not was_early(world, 1)
-
-    simulate(story, validators=1, miners=2, spec=LONG_WAIT | {"version": 1})
 
 
 def test_a_slow_newcomer_is_waited_for_and_a_dead_member_only_once():

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from protocol.base.errors import NotFoundError, RefusedError
+from protocol.base.errors import RefusedError
 from protocol.messages import Manifest, PeerRecord, sign
 from protocol.swarm.requests import REQUEST_LIMIT, Kind, Request, open_reply
 from protocol.swarm.rpc import BURST_SECONDS, STRANGER_REQUESTS_A_SECOND
@@ -38,32 +38,22 @@ def record_of(world, hotkey, peer_id, run=None):
     return sign(record, hotkey).blob
 
 
-def test_only_validators_get_a_contribution_before_the_seal_and_only_members_after():
-    async def story(world):
-        owner, member, outsider = world.miners
-        coordinator = world.validators[0]
-        world.when(coordinator, 1, "manifests", coordinator.freeze)
-        for node in (*world.validators, owner, member):
-            node.start()
-        await world.reach(world.run.boundary(1) + 2)
-        outsider.start()
-        await world.reach(world.block + 1)
-        part = owner.role.contributor.pending.message.parts[0]
-        request = Request(Kind.BLOB, part.digest, 1)
+def test_a_part_goes_only_to_its_reducer_and_validators_and_inputs_only_to_validators():
+    async def check(world):
+        owner, validator = world.nodes["m0"], world.validators[1]
+        sync = [e for e in owner.peer.follower.syncs.values() if e.kept_until and e.inputs][-1]
+        (ours,) = sync.inputs
+        other = next(node for node in world.miners if node is not owner)
+        for kind, cause in ((Kind.CONTRIBUTION, "another reducer's"), (Kind.INPUTS, "validators")):
+            request = Request(kind, sync.plan.id, ours)
+            assert await validator.peer.rpc.ask(owner.address, request, 2**20)
+            with pytest.raises(RefusedError, match=cause):
+                await other.peer.rpc.ask(owner.address, request, 2**20)
+        for kind in (Kind.CONTRIBUTION, Kind.RESULT):
+            with pytest.raises(RefusedError, match="no such part"):
+                await other.peer.rpc.ask(owner.address, Request(kind, sync.plan.id, 999), 2**20)
 
-        async def fetch(node):
-            return await node.peer.fetcher.download(owner.address, request, part.length)
-
-        assert await fetch(world.validators[1])
-        with pytest.raises(NotFoundError, match="is for validators"):
-            await fetch(member)
-        coordinator.thaw()
-        await world.reach(world.run.round(1).end)
-        assert await fetch(member)
-        with pytest.raises(NotFoundError, match="is for validators"):
-            await fetch(outsider)
-
-    simulate(story, miners=3)
+    at_the_close(check)
 
 
 def test_unregistered_replayed_and_malformed_requests_are_refused():
@@ -121,7 +111,9 @@ def test_a_miner_cannot_offer_a_seal():
     at_the_close(check)
 
 
-def test_a_greedy_peer_runs_out_of_bytes_and_the_validators_do_not():
+def test_a_greedy_peer_runs_out_of_bytes_and_the_validators_do_not(monkeypatch):
+    monkeypatch.setattr("protocol.swarm.serving.SLACK_BYTES", 2**20)
+
     async def check(world):
         target, greedy = world.nodes["m0"], world.nodes["m1"]
         request = Request(
@@ -142,25 +134,20 @@ def test_a_greedy_peer_runs_out_of_bytes_and_the_validators_do_not():
         ({"round": 7}, "another round"),
         ({"tokens": 10**9}, "do not add up"),
         ({"block_list": (10**6,)}, "only blocks from"),
-        ({"parts": ()}, "lists 0 parts"),
+        ({"trace": None}, "must name a trace"),
         ("late", "after the manifests had closed"),
-        ("copied", "names another run, round, hotkey or index"),
         ("garbage", "not a signed message"),
     ],
 )
 def test_a_bad_manifest_becomes_a_verdict(change, reason):
     async def story(world):
-        liar, victim = world.nodes["m1"], world.nodes["m0"]
+        liar = world.nodes["m1"]
         world.start_all()
         await world.reach(world.run.boundary(1) - 2)
 
         async def announce(round, manifest):
             peer, update = liar.peer, change if isinstance(change, dict) else {}
             await peer.clock.reach(round.close + 1 if change == "late" else round.boundary + 1)
-            if change == "copied":
-                update = {"parts": victim.role.contributor.pending.message.parts}
-                for ref in update["parts"]:
-                    peer.store.put(victim.peer.store.get(ref.digest))
             forged = sign(Manifest(**dict(manifest.message) | update), liar.hotkey).blob
             digest = await peer.store.add(b"garbage" if change == "garbage" else forged)
             request = Request(Kind.ANNOUNCE, digest, round.number)

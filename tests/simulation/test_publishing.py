@@ -28,11 +28,7 @@ def index(world):
 
 
 def is_large(path):
-    return path.endswith((".bin", ".safetensors"))
-
-
-def uploads(world, name):
-    return [each for each in world.repos[world.run.repo].uploads if each[1].endswith(name)]
+    return path.endswith(".safetensors")
 
 
 def check_bytes(world):
@@ -45,8 +41,7 @@ def check_bytes(world):
     return large / days / (plan.bytes_per_day - plan.records_per_day)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_every_repo_stays_under_30_writes_an_hour_and_gets_every_round(version):
+def test_every_repo_stays_under_30_writes_an_hour_and_gets_every_round():
     async def story(world):
         first = world.validators[0]
         world.when(first, 9, "manifests", first.kill)
@@ -58,7 +53,6 @@ def test_every_repo_stays_under_30_writes_an_hour_and_gets_every_round(version):
         check_bytes(world)
         for number in range(1, 21):
             assert f"rounds/{number}/seal.json" in newest(world)
-            assert f"rounds/{number}/reduced.bin" in newest(world) or number <= 16
             assert world.statuses(number)["m0"] == "SUCCESS"
         assert [each.round for each in world.miners[0].role.publisher.reports] >= [17, 18]
         for repo in world.repos.values():
@@ -66,28 +60,26 @@ def test_every_repo_stays_under_30_writes_an_hour_and_gets_every_round(version):
             assert "sim.0.0" not in repo.tags and "sim.2.0" not in repo.tags
 
     publish = SPEC["publish"] | {"max_commits": 4}
-    simulate_short(story, miners=1, spec=SHORT | {"version": version, "publish": publish})
+    simulate_short(story, miners=1, spec=SHORT | {"publish": publish})
 
 
-def test_on_a_budget_the_hub_gets_weights_and_samples_and_a_newcomer_reaches_the_head():
+def test_on_a_budget_the_hub_gets_some_weights_and_a_newcomer_reaches_the_head():
     async def story(world):
         late, plan = world.miners[0], hub_plan.hub_plan(world.run.spec, 10_800)
         for node in (*world.validators, world.miners[1]):
             node.start()
-        assert (plan.sample_every, plan.checkpoint_every) == (4, 12)
+        assert plan.checkpoint_every == 12
         await world.finish_round(17)
         late.start()  # the checkpoint is older than any round that peers keep
         await world.finish_round(20)
         assert world.statuses(20)["m0"] == "SUCCESS" and index(world).checkpoint == 12
-        sampled = [int(path.split("/")[1]) for _, path, _ in uploads(world, "sample.bin")]
-        assert [(number - 1) // 4 for number in sampled[:4]] == [0, 1, 2, 3]
-        assert len({number % 4 for number in sampled}) > 1
-        assert not uploads(world, "reduced.bin") and not uploads(world, "contributions.bin")
+        stored = {path.split("/")[-1] for path in newest(world) if path.startswith("rounds/")}
+        assert stored == {"seal.json", "verdicts.json"}
         invariants.check_rates(world)
         invariants.check_safety(world)
         assert check_bytes(world) > 0.3
 
-    simulate_short(story, miners=2, spec=on_a_budget(8e6))
+    simulate_short(story, miners=2, spec=on_a_budget(3.7e6))
 
 
 def test_a_budget_that_nothing_fits_is_refused_at_the_launch():
@@ -110,7 +102,7 @@ def test_the_hub_gets_every_seal_after_an_outage_longer_than_peers_keep_them():
 
 def test_verdicts_do_not_wait_for_an_upload_that_passes_the_next_boundary(large_model):
     async def story(world):
-        world.validators[0].hub_bytes_a_second = 110  # a round's files take a round and a quarter
+        world.validators[0].hub_bytes_a_second = 96  # a checkpoint takes a round and a quarter
         world.start_all()
         await world.finish_round(1)
         assert (index(world).judged, index(world).checkpoint) == (1, 0)
@@ -118,12 +110,11 @@ def test_verdicts_do_not_wait_for_an_upload_that_passes_the_next_boundary(large_
         assert index(world).judged == 3
         repo = world.repos[world.run.repo]
         files = repo.commits[repo.tags["sim.1.0"]]
-        assert {"rounds/1/contributions.bin", "rounds/1/reduced.bin"} <= files.keys()
         assert json.loads(files["config.json"])["last_allreduce_block"] == world.run.boundary(1)
         assert not list(world.validators[1].folder.glob("outbox/*/*"))
 
-    publish = {"eval_pages": 0, "keep_contributions": 4}
-    simulate(story, miners=1, spec={"version": 1, "blocks_per_round": 60, "publish": publish})
+    publish = {"eval_pages": 0}
+    simulate(story, miners=1, spec={"blocks_per_round": 60, "publish": publish})
 
 
 def test_a_coordinator_that_restarts_goes_on_with_its_upload(large_model):
@@ -136,13 +127,13 @@ def test_a_coordinator_that_restarts_goes_on_with_its_upload(large_model):
         coordinator.hub_bytes_a_second = 1e9
         coordinator.start()
         await world.reach(world.block + 4)
-        assert "rounds/1/contributions.bin" in newest(world)
+        assert index(world).checkpoint == 2
 
     simulate(story, miners=1, validators=1, spec={"blocks_per_round": 60})
 
 
 @pytest.mark.parametrize("sealer_survives", [True, False])
-def test_a_run_on_a_budget_ends_with_its_last_weights(sealer_survives):
+def test_a_run_on_a_budget_ends_with_its_last_weights(sealer_survives, large_model):
     async def story(world):
         if not sealer_survives:
             world.when(world.validators[0], 3, "judge", world.validators[0].kill)
@@ -153,7 +144,7 @@ def test_a_run_on_a_budget_ends_with_its_last_weights(sealer_survives):
         assert final == Index(round=3, checkpoint=3, judged=final.judged, final=True)
         assert index(world).judged == 3
 
-    simulate_short(story, miners=1, spec=on_a_budget(7e6) | {"rounds": 3})
+    simulate_short(story, miners=1, spec=on_a_budget(3.7e6) | {"rounds": 3})
 
 
 @pytest.mark.parametrize("apart", [True, False])

@@ -37,35 +37,39 @@ def test_miners_rest_after_their_steps_say_so_once_and_stay_healthy(caplog):
     simulate(story, **FAST)
 
 
-@pytest.mark.parametrize("blocks", [-10, 0])
-def test_a_restart_brings_no_more_steps_before_the_boundary_or_just_after_it(blocks):
+def test_a_miner_that_restarts_claims_no_more_than_the_limit():
     async def story(world):
         node = world.miners[0]
         world.start_all()
-        await world.reach(world.run.boundary(2) - 11)
-        await node.role.contributor.save()
+        await world.reach(world.run.boundary(2) - 15)
         node.kill()
-        await world.reach(world.run.boundary(2) + blocks)
         node.start()
         await world.finish_round(3)
         assert merged_steps(world, 2) == merged_steps(world, 3) == [LIMIT, LIMIT]
-        assert node.role.contributor.inner_loop.steps == 2 * LIMIT
 
     simulate(story, **FAST)
 
 
-@pytest.mark.parametrize("step_blocks", [1, 8])
-def test_a_skipped_rounds_steps_go_into_the_next_beside_its_own(step_blocks):
+@pytest.mark.parametrize(("step_blocks", "loses_records"), [(1, False), (7, False), (1, True)])
+def test_skipped_rounds_bring_no_more_steps(step_blocks, loses_records):
     async def story(world):
-        world.when(world.miners[0], 1, "contribute", world.validators[0].kill)
+        (validator,) = world.validators
+        world.when(world.miners[0], 1, "contribute", validator.kill)
         world.start_all()
-        await world.reach(world.run.boundary(2) - 10)
-        world.validators[0].start()
-        await world.finish_round(3)
-        assert world.seal(1) is None
-        assert (merged_steps(world, 2), merged_steps(world, 3)) == ([2 * LIMIT] * 2, [LIMIT] * 2)
+        await world.reach(world.run.boundary(3) - 10)
+        if loses_records:
+            for node in world.nodes.values():
+                for digest in world.witness.records:
+                    (node.folder / "blobs" / digest).unlink(missing_ok=True)
+        validator.start()
+        await world.finish_round(6)
+        seals = sorted(each.message.round for each in world.seals.values())[1:]
+        assert seals == ([4, 5] if loses_records else [3, 4])
+        assert [merged_steps(world, number) for number in seals] == [[LIMIT] * 2] * 2
+        assert [node.steps for node in world.miners] == [(2 + loses_records) * LIMIT] * 2
 
-    simulate(story, step_blocks=step_blocks, **LIMITED)
+    spec = LIMITED["spec"] | {"rounds": 2}
+    simulate(story, step_blocks=step_blocks, **LIMITED | {"spec": spec})
 
 
 def test_a_manifest_with_one_step_too_many_is_invalid():

@@ -102,10 +102,11 @@ def test_buffers_that_a_config_cannot_carry_are_refused(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["gpt_neox", "olmoe", "deepseek_v3"])
 def test_the_estimate_counts_all_of_muons_state(family):
-    trainer = Trainer(config(family), tiny.inner(), LocalConfig("cpu"))
+    inner = tiny.inner(optimizer="muon")
+    trainer = Trainer(config(family), inner, LocalConfig("cpu"))
     size = size_of(config(family))
     moments = sum(each.nbytes for each in trainer.optimizer_state().values() if each.ndim)
-    assert estimate(size, tiny.inner(), LocalConfig()).state == 8 * size.parameters + moments
+    assert estimate(size, inner, LocalConfig()).state == 8 * size.parameters + moments
 
 
 def test_olmoe_needs_110_gb_under_muon_since_adamw_trains_its_experts():

@@ -8,9 +8,16 @@ from transformers import AutoModelForCausalLM
 
 from protocol.base.errors import OperatorError
 from protocol.training.config import LocalConfig
+from protocol.training.data.batch import Batch
 from protocol.training.evaluator import Evaluator
 from protocol.training.model import network
-from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes, size_of
+from protocol.training.model.causal_lm import (
+    fresh_weights,
+    parameters,
+    parse_config,
+    shapes,
+    size_of,
+)
 from protocol.training.model.model_files import hub_config, load_weights, save_model
 from protocol.training.model.whole import merge, split, whole_config, write_adapter_config
 from protocol.training.trainable import LoraConfig, Trainable
@@ -74,14 +81,14 @@ def test_an_adapter_starts_as_nothing_and_loads_in_peft_and_merged(tmp_path, fam
 def test_trained_rows_have_the_gradient_of_the_matrix_that_they_replace(tmp_path, family):
     config, first = tiny.partly_trained(ROWS, tmp_path, family)
     weights = first + 0.05 * torch.randn(len(first), generator=torch.Generator().manual_seed(0))
-    evaluator, ours, (page,) = Evaluator(config, CPU), {}, tiny.pages(1)
-    evaluator.load(weights)
-    with evaluator.gradients([n for n in shapes(config) if "lora_rows" in n], ours.__setitem__):
-        evaluator.backward(page)
+    trainer, (page,) = Trainer(config, tiny.inner(), CPU), tiny.pages(1)
+    trainer.write_weights(weights)
+    trainer.network(Batch.of(page, trainer.device)).backward()
+    ours = {n: e.grad for n, e in parameters(trainer.network.model).items() if "lora_rows" in n}
     save_model(whole_config(config), merge(config, weights), tmp_path / "whole")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     merged(input_ids=page, labels=page).loss.backward()
-    assert evaluator.network.head and len(ours) == (1 if config.tie_word_embeddings else 2)
+    assert trainer.network.head and len(ours) == (1 if config.tie_word_embeddings else 2)
     for name, gradient in ours.items():
         whole = merged.get_parameter(name.replace("lora_rows", "weight")).grad
         assert tiny.distance(gradient, whole[1::4]) < 1e-4

@@ -1,0 +1,49 @@
+"""Who reduces how much of a fragment."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from protocol.base.interfaces import Neuron
+from protocol.messages.records import Mark
+from protocol.sync.sync import parts_of
+from protocol.update.layout import Layout
+from protocol.update.sizes import MIN_PART_VALUES
+from tests.protocol.runs import address, run_of
+from validator.history import History
+from validator.sequencing.planning import Planner
+
+TIP = Mark(digest="0" * 64, hotkey=address("first"))
+
+
+def shares_reduced(bandwidths, syncs=1, size=2**26):
+    """By a miner's place, or None for the coordinator: its share of the values."""
+    offers = {address(str(place)): offer for place, offer in enumerate(bandwidths)}
+    view = SimpleNamespace(block=100, neurons={key: Neuron(0, key, 0, 0, False) for key in offers})
+    layout, reduced = Layout({"weights": (size // 256, 256)}), Counter()
+    planner = Planner(run_of(), TIP.hotkey, layout, view, offers.get, History, ())
+    for hotkey in offers:
+        planner.hear(hotkey, 0, True)
+    planner.seat_newcomers()
+    for sync in range(syncs):
+        for span, reducer in parts_of(planner.plan(sync, TIP, "1" * 64), planner.roster, layout):
+            reduced[planner.roster.places.get(reducer)] += span.size / size / syncs
+    return pytest.approx(dict(reduced), abs=0.01)
+
+
+async def test_parts_are_shared_by_bandwidth():
+    assert shares_reduced([100, 300, 0, 200]) == {0: 1 / 6, 1: 3 / 6, 3: 2 / 6}
+
+
+async def test_a_boast_draws_at_most_four_times_the_median():
+    assert shares_reduced([100, 100, 1e6]) == {0: 1 / 6, 1: 1 / 6, 2: 4 / 6}
+
+
+async def test_with_no_open_port_the_coordinator_reduces():
+    assert shares_reduced([0, 0]) == {None: 1}
+
+
+async def test_everyone_gets_a_turn_when_there_are_few_parts():
+    shares = shares_reduced([100] * 12, syncs=6, size=4 * MIN_PART_VALUES)
+    assert shares == dict.fromkeys(range(12), 1 / 12)
