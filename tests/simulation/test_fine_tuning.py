@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from node.tools.verify.replay import verify
 from peft import PeftModel
 from safetensors.torch import load, load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
@@ -15,7 +16,6 @@ from node.monitor.observer import observe
 from node.owner.launching.corpus import open_folder, prepare_data
 from node.tools.download import save_checkpoint
 from node.tools.explain.gathering import explain
-from node.tools.verify.replay import verify
 from protocol.base.errors import OperatorError, UnavailableError
 from protocol.state.archive import BASE_PATH
 from protocol.state.frozen_base import fetch_base
@@ -25,12 +25,11 @@ from protocol.training.model.causal_lm import fresh_weights, parse_config, shape
 from protocol.training.model.model_files import load_weights, save_model
 from tests.node.owner.data import chatty
 from tests.simulation.services import SimChain, SimHub
-from tests.simulation.test_cheaters import add
 from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, SPEC, simulate
 
 MODEL = SPEC["model"] | {"vocab_size": chatty.VOCAB, "max_position_embeddings": 64}
 MODEL |= {"initializer_range": 0.2}
-INNER = {"batch_size": 6, "sequence_length": 64, "optimizer": "adamw", "learning_rate": 0.002}
+INNER = {"batch_size": 6, "sequence_length": 64, "learning_rate": 0.002}
 NODES = {"validators": 1, "miners": 2, "step_blocks": SCREENED_STEP_BLOCKS}
 LAST = 3
 GENERATION = {"eos_token_id": [0, 4], "do_sample": True, "temperature": 0.4}
@@ -56,9 +55,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def world(folder):
     async def story(world):
-        cheater = add(world, "wrong-data")
         await world.reach(world.ledger.head)
-        for node in (*world.validators, world.miners[0], cheater):
+        for node in (*world.validators, world.miners[0]):
             node.start()
         await world.finish_round(1)
         world.miners[1].start()
@@ -81,16 +79,10 @@ def newest(world):
     return repo.commits[repo.head]
 
 
-def test_honest_miners_pass_and_one_that_trains_on_other_rows_does_not(world):
+def test_honest_miners_pass_their_audits(world):
     assert [world.statuses(LAST)[name] for name in ("m0", "m1")] == ["SUCCESS"] * 2
-    reports = [world.report(round) for round in range(1, LAST + 1)]
-    honest = [each.address for each in world.miners]
-    checks = [each for report in reports for each in report.receipts]
-    assert {each.paid for each in checks if each.hotkey in honest} == {1}
-    assert [each.outcome for each in checks if each.hotkey not in honest] == ["false"]
-    assert world.statuses(LAST)["wrong-data"] == "FAIL"
-    audits = [each for report in reports for each in report.audits if each.hotkey in honest]
-    assert audits and all(audit.passed and audit.rows for audit in audits)
+    audits = [each for round in range(1, LAST + 1) for each in world.report(round).audits]
+    assert {audit.outcome for audit in audits} == {"passed"}
 
 
 def test_the_log_has_each_sources_held_out_loss(world, tmp_path):
@@ -108,7 +100,7 @@ def test_the_log_has_each_sources_held_out_loss(world, tmp_path):
 async def test_a_round_can_be_verified_and_explained(world, tmp_path):
     observer = await observe(world.run, SimHub(world, None), SimChain(world, world.miners[0]))
     result = await verify(observer, LAST, tmp_path)
-    assert result.outcome == "same" and "receipts" in [check.name for check in result.checks]
+    assert result.outcome == "same"
     assert (await explain(observer, world.miners[0].uid, None)).rounds[-1].round == LAST
 
 
@@ -176,7 +168,6 @@ def test_a_run_with_frozen_parameters_changes_all_the_others_and_only_those(fold
     world = simulate(story, spec=spec, data=prepare_data, **NODES)
     assert [world.statuses(LAST)[name] for name in ("m0", "m1")] == ["SUCCESS"] * 2
     reports = [world.report(round) for round in range(1, LAST + 1)]
-    assert {check.paid for report in reports for check in report.receipts} == {1}
     assert {audit.passed for report in reports for audit in report.audits} == {True}
     assert reports[-1].held_out.loss < reports[0].held_out.loss
 

@@ -108,7 +108,7 @@ def test_a_validator_is_not_ready_while_it_drops_out_of_rounds():
     assert (mended.trouble, mended.run_state.name) == (None, "live")
 
 
-@pytest.mark.parametrize("phase", ["collect", "all-reduce"])
+@pytest.mark.parametrize("phase", ["merge", "close"])
 def test_a_validator_that_wakes_from_a_freeze_blames_itself(logs, phase):
     async def story(world):
         (validator,), loop = world.validators, asyncio.get_running_loop()
@@ -120,7 +120,7 @@ def test_a_validator_that_wakes_from_a_freeze_blames_itself(logs, phase):
 
     simulate(story, **SMALL)
     assert "(6 min): this machine was frozen" in logs("v0")
-    assert not re.search("too few|did not serve|fit to merge", logs("v0"))
+    assert not re.search("too few|nobody who announced", logs("v0"))
 
 
 @pytest.mark.parametrize("away", [0, 8, 40])
@@ -142,15 +142,14 @@ def test_a_round_that_was_cut_while_anchoring_is_judged_and_paid(away):
     assert shares[1] == shares[2] == 0.5
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_the_owners_uid_is_no_dead_miner(version):
+def test_the_owners_uid_is_no_dead_miner():
     async def story(world):
         world.start_all()
         world.add("owner")
         await world.finish_round(1)
         return world.verdicts(1)["owner"]
 
-    verdict = simulate(story, **SMALL, spec={"version": version})
+    verdict = simulate(story, **SMALL)
     assert (verdict.status, verdict.code) == ("NON_PARTICIPATING", "owner")
     assert advice_for(verdict).startswith("Nothing")
 

@@ -4,11 +4,11 @@ import pytest
 
 from tests.simulation import invariants
 from tests.simulation.world import simulate
-from validator.auditing.round_audit import RoundAudit
+from validator.auditing.replays import Replays
 
 LARGE = {"shard_tokens": 400, "cache_bytes": 10_000, "miners": 2}
 SPEC = {
-    "incentives": {"audits": 2, "audit_rows": 4, "check_rows": 8},
+    "incentives": {"audits": 2, "check_rows": 8},
     "publish": {"eval_pages": 1},
 }
 
@@ -17,10 +17,8 @@ def shards_of(node):
     return {path.name for path in (node.folder / "data").glob("train-*")}
 
 
-@pytest.mark.parametrize(
-    ("version", "trouble"), [(1, "hub hangs"), (2, "hub down"), (2, "hub lies")]
-)
-def test_sealing_verdicts_and_weights_need_no_hub(version, trouble, monkeypatch):
+@pytest.mark.parametrize("trouble", ["hub hangs", "hub down", "hub lies"])
+def test_sealing_verdicts_and_weights_need_no_hub(trouble, monkeypatch):
     monkeypatch.setattr("protocol.training.data.pages.WINDOW_BLOCKS", 46)
     monkeypatch.setattr("validator.measuring.pinning.WINDOW_BLOCKS", 46)
 
@@ -33,11 +31,11 @@ def test_sealing_verdicts_and_weights_need_no_hub(version, trouble, monkeypatch)
         reports = [each.message for each in validator.role.records.reports]
         assert [report.round for report in reports] == [1, 2, 3, 4]
         assert all(set(each.scores.values()) == {"SUCCESS"} and each.held_out for each in reports)
-        assert [len(report.audits) for report in reports] == [2, 0, 0, 0]
+        assert all(audit.passed for report in reports for audit in report.audits)
         assert world.ledger.weights()[0] == pytest.approx(reports[-1].shares, abs=1e-4)
         invariants.check_safety(world)
 
-    simulate(story, validators=1, spec=SPEC | {"version": version}, **LARGE)
+    simulate(story, validators=1, spec=SPEC, **LARGE)
 
 
 def test_audits_read_their_rows_and_no_shard():
@@ -46,7 +44,7 @@ def test_audits_read_their_rows_and_no_shard():
         await world.reach(world.run.boundary(1) - 1)
         pinned = shards_of(world.validators[0])
         await world.finish_round(2)
-        assert [audit.rows for audit in world.report(2).audits] == [4, 4]
+        assert {e.outcome for n in (1, 2) for e in world.report(n).audits} == {"passed"}
         assert shards_of(world.validators[0]) == pinned
         assert not shards_of(world.miners[0]) <= pinned
 
@@ -55,14 +53,14 @@ def test_audits_read_their_rows_and_no_shard():
 
 def test_a_validator_that_dies_in_an_audit_publishes_its_verdicts_when_it_is_back(monkeypatch):
     async def story(world):
-        validator, run = world.validators[0], RoundAudit.run
+        validator, run = world.validators[0], Replays.idle
 
-        async def die(*_):
-            monkeypatch.setattr(RoundAudit, "run", run)
+        async def die(*_, **__):
+            monkeypatch.setattr(Replays, "idle", run)
             validator.kill()
             await world.reach(world.block + 1)
 
-        monkeypatch.setattr(RoundAudit, "run", die)
+        monkeypatch.setattr(Replays, "idle", die)
         world.start_all()
         end = world.run.boundary(2)
         await world.ticked.wait_for(lambda: validator.process is None or world.block >= end)

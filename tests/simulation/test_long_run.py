@@ -80,7 +80,7 @@ def test_no_round_is_lost_that_a_live_coordinator_could_seal_and_no_honest_miner
     spec = on_a_budget(3 * 10**6, eval_pages=1) | {
         "deadlines": fit_deadlines(BLOCKS, 3).model_dump(),
         "roster": {"seats": 8},
-        "incentives": {"audits": 1, "audit_rows": 8, "check_rows": 8},
+        "incentives": {"audits": 1, "check_rows": 8},
     }
     sizes = {"shard_tokens": 400, "cache_bytes": 10_000, "miners": MINERS, "step_blocks": 3}
     simulate(story, spec=spec, rules=FINNEY, validators=3, coordinators=3, **sizes)

@@ -19,7 +19,7 @@ from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, simulate
 
 
 def lora_run(story, folder, miners, data=None):  # noqa: F811
-    inner = {"batch_size": 6, "sequence_length": 64, "optimizer": "adamw", "learning_rate": 0.002}
+    inner = {"batch_size": 6, "sequence_length": 64, "learning_rate": 0.002}
     spec = SCREENED | {"model": MODEL, "start_from": str(folder / "base"), "lora": {"r": 4}}
     spec |= {"data": {"path": str((data or folder) / "out")}, "inner": inner}
     spec |= {"publish": {"eval_pages": 2}}
@@ -32,7 +32,7 @@ async def upload(world, scratch):
 
 
 @pytest.mark.soak
-def test_new_chats_are_packed_trained_on_and_proven(folder, tmp_path, monkeypatch):  # noqa: F811
+def test_new_chats_are_packed_trained_on_and_replayed(folder, tmp_path, monkeypatch):  # noqa: F811
     chatty.prepare(tmp_path, chatty.write(tmp_path / "new.jsonl", chatty.squares(600)))
     tokenizer, step, has_new = chatty.tokenizer(), Trainer.step, {}
 
@@ -52,7 +52,7 @@ def test_new_chats_are_packed_trained_on_and_proven(folder, tmp_path, monkeypatc
     statuses, reports = lora_run(story, folder, miners=2)
     assert not any(has_new[2]) and all(has_new[4])
     assert (statuses["m0"], statuses["m1"]) == ("SUCCESS", "SUCCESS")
-    assert [[check.paid for check in each.receipts] for each in reports] == [[1, 1]] * 3
+    assert {audit.outcome for each in reports for audit in each.audits} == {"passed"}
     assert all(each.held_out.sources.keys() == {"chats", "prose"} for each in reports)
 
 

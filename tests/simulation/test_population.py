@@ -10,16 +10,16 @@ import pytest
 from node.devnet.misbehaving.miners import Idle
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
-from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, build_miner, simulate
+from tests.simulation.world import SCREENED, build_miner, simulate
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "llama-1b.config.json"
 FAILURES = [
     ("kill", "seal"),
-    ("kill", "all-reduce"),
-    ("freeze", "seal"),
-    ("freeze", "all-reduce"),
-    ("serves wrong bytes", "all-reduce"),
-    ("truncates", "all-reduce"),
+    ("kill", "sending"),
+    ("freeze", "contribute"),
+    ("freeze", "sending"),
+    ("serves wrong bytes", "sending"),
+    ("truncates", "sending"),
 ]
 
 
@@ -53,12 +53,8 @@ def test_all_58_succeed_and_then_a_failing_third_costs_only_itself():
         assert [first[node.name] for node in joiners] == ["SUCCESS"] * 58
         assert len(storm.spells) == len(failing) == 20
         assert [second[node.name] for node in joiners if node not in failing] == ["SUCCESS"] * 38
-        # A member with no part to reduce owes nothing more, so failing costs it nothing.
-        seal = world.seal(2)
-        reducers = set(map(seal.reducer_of, range(len(seal.reduced))))
-        owing = [n for n in failing if n.address in reducers or n.address not in seal.members]
-        assert {node.address for node in owing} & reducers
-        assert "SUCCESS" not in {second[node.name] for node in owing}
+        # What a member had merged before it failed still counts.
+        assert {second[node.name] for node in failing} >= {"FAIL", "NOT_ALIVE"}
         invariants.check_safety(world)
         invariants.check_rates(world)
         invariants.check_nobody_honest_is_caught(world)
@@ -68,7 +64,7 @@ def test_all_58_succeed_and_then_a_failing_third_costs_only_itself():
     model |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 16}
     spec = {
         "model": model,
-        "update": {"parts": 17},
+        "update": {"fragments": 2},
         "incentives": SCREENED["incentives"] | {"audits": 8},
     }
-    simulate(story, validators=1, miners=0, spec=spec, step_blocks=SCREENED_STEP_BLOCKS)
+    simulate(story, validators=1, miners=0, spec=spec, step_blocks=12)
