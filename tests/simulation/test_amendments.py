@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from transformers import TrainerState
 
+from node.miner.inner_loop import InnerLoop
 from node.owner.data.prepare import prepare
 from node.owner.launching.amend import amend, rollback_to, take_over
 from node.owner.launching.new_data import upload_new_data
@@ -14,7 +15,6 @@ from protocol.base.errors import OperatorError
 from protocol.commitments.owner import ownership_problem
 from protocol.messages import Amendment
 from protocol.training.config import RateSchedule
-from protocol.training.trainer import Trainer
 from tests.protocol.runs import key
 from tests.simulation import invariants
 from tests.simulation.services import SimChain, SimHub
@@ -227,14 +227,14 @@ def test_seats_that_would_break_the_hubs_budget_are_refused():
 def test_new_data_is_trained_on_tried_and_audited_from_its_round(tmp_path, monkeypatch):
     (tmp_path / "new.txt").write_text("".join(f"WORD {n:X} OF NEW TEXT\n" for n in range(1500)))
     prepare([str(tmp_path / "new.txt")], tmp_path / "new", shard_tokens=2000)
-    texts, step = defaultdict(bytes), Trainer.step
+    texts, step = defaultdict(bytes), InnerLoop._train
 
     async def story(world):
-        def noting(trainer, page, *rest):
+        def noting(loop, page, *rest):
             texts[world.run.round_at(world.block) + 1] += bytes(page.flatten().tolist())
-            return step(trainer, page, *rest)
+            return step(loop, page, *rest)
 
-        monkeypatch.setattr(Trainer, "step", noting)
+        monkeypatch.setattr(InnerLoop, "_train", noting)
         world.start_all()
         data = await upload_new_data(world.run, tmp_path / "new", SimHub(world, None), tmp_path)
         with pytest.raises(OperatorError, match="amend from round 3 on"):

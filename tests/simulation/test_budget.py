@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from node.miner.inner_loop import InnerLoop
 from node.owner.launching.amend import read_amendments
 from node.owner.launching.commands import _amend
 from protocol.base.errors import OperatorError
 from protocol.state.archive import INDEX, Index
-from protocol.training.trainer import Trainer
 from tests.simulation import invariants
 from tests.simulation.services import SimChain, SimHub
 from tests.simulation.world import SPEC, simulate
@@ -21,8 +21,8 @@ ALONE = {"validators": 1, "miners": 1, "spec": RUN}
 @pytest.fixture
 def rates(monkeypatch):
     """The rate factor of each step."""
-    seen, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda *args: seen.append(args[2]) or step(*args))
+    seen, step = [], InnerLoop._train
+    monkeypatch.setattr(InnerLoop, "_train", lambda *args: seen.append(args[2]) or step(*args))
     return seen
 
 

@@ -6,7 +6,6 @@ import random
 
 import pytest
 import torch
-from node.tools.verify.replay import verify
 from peft import PeftModel
 from safetensors.torch import load, load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
@@ -16,6 +15,7 @@ from node.monitor.observer import observe
 from node.owner.launching.corpus import open_folder, prepare_data
 from node.tools.download import save_checkpoint
 from node.tools.explain.gathering import explain
+from node.tools.verify.checks import verify
 from protocol.base.errors import OperatorError, UnavailableError
 from protocol.state.archive import BASE_PATH
 from protocol.state.frozen_base import fetch_base

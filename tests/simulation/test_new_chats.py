@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+from node.miner.inner_loop import InnerLoop
 from node.owner.launching.corpus import prepare_data
 from node.owner.launching.new_data import upload_new_data
 from protocol.base.errors import OperatorError
 from protocol.state.archive import Archive
 from protocol.training.data.shards import without_flags
-from protocol.training.trainer import Trainer
 from tests.node.owner.data import chatty
 from tests.simulation import invariants
 from tests.simulation.services import SimHub
@@ -34,15 +34,15 @@ async def upload(world, scratch):
 @pytest.mark.soak
 def test_new_chats_are_packed_trained_on_and_replayed(folder, tmp_path, monkeypatch):  # noqa: F811
     chatty.prepare(tmp_path, chatty.write(tmp_path / "new.jsonl", chatty.squares(600)))
-    tokenizer, step, has_new = chatty.tokenizer(), Trainer.step, {}
+    tokenizer, step, has_new = chatty.tokenizer(), InnerLoop._train, {}
 
     async def story(world):
-        def noting(trainer, page, *rest):
+        def noting(loop, page, *rest):
             text = tokenizer.decode(without_flags(page[0].numpy()))
             has_new.setdefault(world.run.round_at(world.block) + 1, []).append("Square" in text)
-            return step(trainer, page, *rest)
+            return step(loop, page, *rest)
 
-        monkeypatch.setattr(Trainer, "step", noting)
+        monkeypatch.setattr(InnerLoop, "_train", noting)
         world.start_all()
         await amend_as_owner(world, from_round=3, data=await upload(world, tmp_path))
         await world.finish_round(4)
