@@ -250,14 +250,15 @@ def test_new_data_is_trained_on_tried_and_audited_from_its_round(tmp_path, monke
         tried = [corpus.fresh_page("trial", n * 46, "", 0).flatten().tolist() for n in (2, 3)]
         return world.statuses(4), [world.report(n).audits for n in (2, 3, 4)], tried
 
-    statuses, audits, tried = simulate(story, validators=1, miners=2, step_blocks=9)
+    everybody = {"incentives": {"audits": 8, "check_rows": 0}}
+    statuses, audits, tried = simulate(story, validators=1, miners=2, step_blocks=9, spec=everybody)
     assert [b"times" in texts[number] for number in (1, 2, 4)] == [True, True, False]
     assert [b"TEXT" in texts[number] for number in (1, 2, 3)] == [False, False, True]
     assert [bytes(each).isupper() for each in tried] == [False, True]
     assert (statuses["m0"], statuses["m1"]) == ("SUCCESS", "SUCCESS")
     audits = [audit for each in audits for audit in each]
     assert all(audit.passed for audit in audits)
-    assert any(audit.round >= 3 and audit.outcome == "passed" for audit in audits)
+    assert any(audit.round >= 3 and audit.outcome == "passed" for audit in audits), audits
 
 
 def test_new_data_of_another_tokenizer_is_refused_before_it_is_uploaded(tmp_path):

@@ -134,8 +134,10 @@ def test_a_round_that_was_cut_while_anchoring_is_judged_and_paid(away):
 
         world.when(validator, 1, "anchoring", cut)
         world.start_all()
-        await world.finish_round(2 if away > 30 else 1)
-        return world.statuses(1), world.report(1).shares
+        await world.finish_round(last := 3 if away > 30 else 2)
+        assert world.report(1).accounts[1].waiting  # until the miner's next replay
+        assert not world.report(last).accounts[1].waiting
+        return world.statuses(1), world.report(last).shares
 
     statuses, shares = simulate(story, **SMALL)
     assert statuses == dict.fromkeys(["v0", "m0", "m1"], "SUCCESS")
