@@ -1,13 +1,49 @@
 """The syncs of a swarm in one process: the product's rule and bytes, with no network."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
-from protocol.replay import Progress, Tensors
 from protocol.update.config import UpdateConfig
 from protocol.update.layout import Layout, Span
 from protocol.update.rule import Sent, UpdateRule
 from protocol.update.sizes import MIN_PART_VALUES
+
+Tensors = Mapping[str, Tensor]
+
+
+class Progress:
+    """A miner's live weights, and as flat weights the reference from which its progress counts."""
+
+    def __init__(self, weights: Tensors) -> None:
+        self._live: list[tuple[Span, Tensor]] = []
+        start = 0
+        for name in sorted(weights):
+            values = weights[name].view(-1)
+            self._live.append((Span(start, start := start + len(values)), values))
+        self.reference = torch.cat([values for _, values in self._live])
+
+    def send(self, span: Span) -> Tensor:
+        """The progress since that span's last send, unrounded, with a gradient's sign."""
+        live, reference = torch.cat(self._views(span)), self.reference[span.slice]
+        progress = reference - live
+        reference.copy_(live)
+        return progress
+
+    def apply(self, span: Span, public: Tensor) -> None:
+        """Moves to the span's new public weights, and keeps the progress that is not yet sent."""
+        views, reference = self._views(span), self.reference[span.slice]
+        moved = torch.cat(views).sub_(reference).add_(public)
+        torch._foreach_copy_(views, moved.split([len(view) for view in views]))
+        reference.copy_(public)
+
+    def _views(self, span: Span) -> list[Tensor]:
+        return [
+            values[inside.within(own).slice]
+            for own, values in self._live
+            if (inside := own.overlap(span))
+        ]
 
 
 class Exchange:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import lab, report
-from benchmarks.syncs import Plan, Swarm, Trainers
+from benchmarks.syncs import Plan, Step, Swarm, Trainers
 from examples.pirate_chats import chats
 from node.owner.data.examples import training_examples
 from node.owner.data.prepare import prepare
@@ -26,7 +26,6 @@ from node.owner.launching.corpus import open_folder, prepare_data
 from node.owner.launching.launch import first_model
 from node.owner.planning.builder import Choices, draft_spec
 from node.owner.planning.fleet import Fleet
-from protocol.replay import Step
 from protocol.state.frozen_base import model_config
 from protocol.training.data.shards import UNTRAINED
 from protocol.training.devices import holds_bfloat16

@@ -1,108 +1,184 @@
-"""Is honest training the best-paid strategy? Swarms of five honest miners and up to six cheaters.
+"""Is honest training the best-paid strategy, and what does it cost to check?
 
-Even seeds use the dense codec, odd ones the sparse. Cheaters join in round 1 or, under two seeds in
-four, once the run has settled. Finished swarms are cached.
+Swarms play in the simulation: see `incentives_swarm`. How often each cheat passes a replay there
+gives what it can expect in a career under `llama-1b`'s plan: see `incentives_careers`. Finished
+swarms are cached. It downloads pythia-14m and SmolLM2-135M-Instruct.
 """
 
 import math
+import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
+from pathlib import Path
+from typing import Any
 
-from benchmarks.incentives_figures import Outcome, tables
-from benchmarks.incentives_swarm import SIBLING, Setup, run
-from benchmarks.lab import text
+from benchmarks import lab
+from benchmarks.incentives_careers import best_pay
+from benchmarks.incentives_swarm import KINDS, SUBTLE, Setup, run
 from benchmarks.report import Cache, parser, publish
-from protocol.spec import SPARSE_AUDIT_ROWS, IncentiveSpec
-from protocol.training.config import InnerConfig
-from protocol.update.config import MUON_MOMENTUM, PRESETS, TUNED
+from node.devnet.misbehaving.cheats import CHEATS
+from node.owner.planning.builder import Choices, draft_spec
+from node.owner.planning.fleet import Fleet
+from node.owner.planning.hardware import CARDS
+from node.owner.planning.plan import Plan
+from validator.history.vesting import Vesting
 
 NAME = "incentives"
-SEEDS = (12, 13, 14, 23)
-"""The thresholds were set on seeds 11, 15 and 19, and on seeds from 100 up."""
-HONEST = ("honest", "honest", "honest", "slow", "fast")
-CRUDE = ("noise", "zero", "flip", "scale", "spike", "lazy")
-SLY = ("copy", "echo", "wrong-data", SIBLING, "twin", "on-off")
-STUBBORN = ("padded", "boast", "poison", "poison", "poison")
-"""Aimed at what the screening misses."""
-THRIFTY = ("braggart", "skimmer", "flicker", "shallow", "receipts-only", "audit-trained")
-"""Aimed at receipts, and at the mark test."""
-INVENTED = ("prefix", "blurred", "one-matrix")
-DILUTED = ("narrow", "sliver", "ungated", "thinned")
-"""But for the last, these two lists are by models that had read only docs/incentives.md."""
-ROUNDS, SETTLED = 20, 11
-AUDIT_ROWS = (IncentiveSpec().audit_rows, SPARSE_AUDIT_ROWS)
-RULES = {
-    "version-1": tuple(
-        (
-            InnerConfig(batch_size=4, learning_rate=rate, muon_momentum=MUON_MOMENTUM[codec]),
-            replace(PRESETS[codec], parts=2),
-        )
-        for codec, rate in (("dense", 0.012), ("sparse", 0.006))
-    ),
-    "tuned": tuple(
-        (InnerConfig(batch_size=4, learning_rate=0.01), replace(update, parts=2))
-        for update in TUNED.values()
-    ),
+ONE_LAYER = {"num_hidden_layers": 1}
+CONDITIONS: dict[str, dict[str, Any]] = {
+    "bfloat16": {},
+    "dropout in its config": {"changes": {"attention_dropout": 0.1}},
+    "LoRA": {"lora": True},
+    "experts": {"changes": {"model_type": "mixtral", "num_local_experts": 4}},
+    "restarts": {"miners": ("bfloat16", "restarted")},
+    "late syncs": {"miners": ("bfloat16", "bfloat16#2", "late")},
 }
-"""The inner and outer settings, for `dense` and for `sparse`."""
+PRETRAINED = ("bfloat16", "thinned", "wrong-data")
+LARGEST_PASSING = "adds 0.1"
+
+Outcomes = Sequence[tuple[Setup, dict[str, Any]]]
 
 
-def setups(rules: str, seeds: Sequence[int], rounds: int) -> Iterator[Setup]:
-    """Audits are half of the cost, so swarms that the screening settles get few."""
-
-    def setup(seed: int, cast: tuple[str, ...], audits: int, validators: int = 1) -> Setup:
-        inner, update = RULES[rules][seed % 2]
-        config = {"audits": audits, "audit_rows": AUDIT_ROWS[seed % 2]}
-        joins = min(SETTLED, rounds - 5) if seed % 4 >= 2 else 1
-        return Setup(
-            HONEST + cast,
-            inner,
-            update,
-            seed,
-            rounds,
-            12,
-            validators,
-            joins=joins,
-            incentives=config,
-        )
-
+def setups(seeds: Sequence[int]) -> Iterator[Setup]:
+    kinds = [kind for kind in CHEATS if kind not in ("twin", "zero")]
+    casts = [("twin", "twin-sibling"), *(kinds[n : n + 4] for n in range(0, len(kinds), 4))]
+    for cast in casts:
+        yield Setup("cheats", ("float32", "float32#2", *cast), 2, 4, step_blocks=4)
+    for cast in ([*SUBTLE][:3], [*SUBTLE][3:]):
+        yield Setup("cheats", ("float32", *cast), 3, 8, steps_per_sync=2)
     for seed in seeds:
-        yield setup(seed, THRIFTY, 6, validators=2)
-        yield setup(seed, INVENTED, 4)
-        yield setup(seed, DILUTED, 4)
-        yield setup(seed, SLY, 4)
-        yield setup(seed, STUBBORN, 2)
-        yield setup(seed, CRUDE, 1)
-        yield setup(seed, (), 0)
+        for cast in (("float32#3", "float32#4"), (LARGEST_PASSING, f"{LARGEST_PASSING}#2")):
+            yield Setup("harm", ("float32", "float32#2", *cast), 3, 0, steps_per_sync=2, seed=seed)
+    small = partial(Setup, miners=PRETRAINED, rounds=1, draws=2, length=12, step_blocks=4)
+    yield small("pythia-14m", model="EleutherAI/pythia-14m", rate=2e-4)
+    yield small("SmolLM2, LoRA", model="HuggingFaceTB/SmolLM2-135M-Instruct", lora=True, rate=1e-3)
+    for seed in seeds:
+        for name, given in CONDITIONS.items():
+            fields = {"miners": ("bfloat16", "bfloat16#2")} | given
+            fields["changes"] = ONE_LAYER | given.get("changes", {})
+            yield Setup(name, rounds=6, draws=None, seed=seed, **fields)
 
 
-def measure(setup: Setup, until: float = math.inf) -> Outcome | None:
+def measure(setup: Setup, until: float = math.inf) -> dict[str, Any] | None:
     cache, key = Cache(NAME), asdict(setup)
     if key not in cache and time.time() > until:
         return None
-    return Outcome(setup, **cache.get(key, partial(run, setup)))
+    found: dict[str, Any] = cache.get(key, partial(run, setup))
+    return found
+
+
+def cheats(outcomes: Outcomes, plan: Plan) -> list[dict[str, Any]]:
+    rows = []
+    for setup, outcome in outcomes:
+        for name, miner in outcome["miners"].items():
+            if name not in KINDS or setup.name == "harm":
+                continue
+            cheat, replays = KINDS[name], miner["replays"]
+            passes = sum(each["passed"] for each in replays) / len(replays) if replays else 0.0
+            cost, earns = cheat.effort * cheat.step_cost, miner["earned"] / (miner["claimed"] or 1)
+            earns *= 1 + cheat.unsent
+            rows.append(
+                {
+                    "kind": name if setup.name == "cheats" else f"{name}, {setup.name}",
+                    "cost": cost,
+                    "replays": len(replays),
+                    "passed": passes,
+                    "best score": max((each["score"] for each in replays), default=None),
+                    "lowest bar": min((each["bar"] for each in replays), default=None),
+                    "pay for compute": best_pay(plan.spec, cost, passes, min(earns, 1.0)),
+                }
+            )
+    return rows
+
+
+def honest(outcomes: Outcomes) -> list[dict[str, Any]]:
+    groups = defaultdict(list)
+    for setup, outcome in outcomes:
+        miners = [
+            each for name, each in outcome["miners"].items() if name.split("#")[0] not in KINDS
+        ]
+        if setup.name not in ("cheats", "harm"):
+            groups[setup.name] += miners
+    rows = []
+    for name, miners in (groups | {"all": [e for each in groups.values() for e in each]}).items():
+        replays = [replay for miner in miners for replay in miner["replays"]]
+        earned, claimed, taken = (
+            sum(e[key] for e in miners) for key in ("earned", "claimed", "taken")
+        )
+        rows.append(
+            {
+                "case": name,
+                "replays": len(replays),
+                "parts": sum(each["parts"] for each in replays),
+                "failed": sum(not each["passed"] for each in replays),
+                "lapsed": sum(each["lapsed"] for each in replays),
+                "made twice": sum(each["first"] < 0.95 for each in replays),
+                "worst score": min((each["score"] for each in replays), default=None),
+                "claims unpaid": f"{1 - earned / (claimed or 1):.2%}",
+                "steps unclaimed": f"{1 - claimed / (taken or 1):.2%}",
+            }
+        )
+    return rows
+
+
+def harm(outcomes: Outcomes) -> list[dict[str, Any]]:
+    return [
+        {
+            "seed": setup.seed,
+            "two of four miners": setup.miners[-1].split("#")[0],
+            "loss": e["loss"],
+        }
+        for setup, e in outcomes
+        if setup.name == "harm"
+    ]
+
+
+def load(plan: Plan) -> list[dict[str, Any]]:
+    vesting, seats = Vesting.of(plan.spec), plan.spec.roster.seats
+    replays = seats * vesting.chance(1, vesting.rounds - 1)
+    of_one = replays * plan.replay_steps / plan.steps_per_round
+    return [
+        {
+            "steps a round": plan.steps_per_round,
+            "steps a replay": plan.replay_steps,
+            "replays a round": replays,
+            "rounds of vesting": vesting.rounds,
+            "of one miner's compute": f"{of_one:.0%}",
+            "of the swarm's": f"{of_one / seats:.2%}",
+        }
+    ]
 
 
 def main() -> None:
     flags = parser(__doc__)
-    flags.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
-    flags.add_argument("--rules", choices=RULES, default="tuned")
+    flags.add_argument("--seeds", type=int, nargs="+", default=(0,))
+    flags.add_argument("--cases", default="", metavar="REGEX", help="only swarms with such a name")
     flags.add_argument("--workers", type=int, default=2)
     flags.add_argument("--seconds", type=float, default=math.inf, help="then start no new swarm")
     args = flags.parse_args()
     Cache(NAME, args.fresh)
-    text()
-    seeds, rounds = (args.seeds[:1], 6) if args.quick else (args.seeds, ROUNDS)
-    wanted = list(setups(args.rules, seeds, rounds))
+    wanted = [each for each in setups(args.seeds) if re.search(args.cases, each.name)]
+    wanted = wanted[:1] if args.quick else wanted
+    for model in {each.model for each in wanted}:  # once, before the workers would race for it
+        lab.text(None if model == "toy" else model)
     with ProcessPoolExecutor(args.workers) as pool:
         found = pool.map(partial(measure, until=time.time() + args.seconds), wanted)
-        outcomes = [outcome for outcome in found if outcome]
+        outcomes = [(setup, each) for setup, each in zip(wanted, found, strict=True) if each]
     if len(outcomes) < len(wanted):
-        raise SystemExit(f"{len(outcomes)} of {len(wanted)} swarms are done; run again to go on")
-    publish(NAME, tables(outcomes), args)
+        print(f"{len(outcomes)} of {len(wanted)} swarms are done; run again to go on")
+    fleet = Fleet(64, CARDS["rtx4090"], link=100)
+    plan = draft_spec("llama-1b", Choices(fleet=fleet, tokens=100e9), Path()).plan
+    tables = {
+        "Cheats: the best career's pay for its compute, where honest is 1": cheats(outcomes, plan),
+        "Honest miners": honest(outcomes),
+        "Held-out loss, with the largest direction that passes": harm(outcomes),
+        "A validator of llama-1b with 64 miners": load(plan),
+    }
+    publish(NAME, {title: rows for title, rows in tables.items() if rows}, args)
 
 
 if __name__ == "__main__":

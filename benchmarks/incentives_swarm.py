@@ -1,265 +1,215 @@
-"""One swarm of the incentives benchmark: real training, cheaters, and the product's validator."""
+"""One swarm in the simulation, whose validator then replays far more than it would have drawn.
 
-import asyncio
-import hashlib
-import math
-import random
-from collections.abc import Callable, Mapping, Sequence
+The miners, the traces, the earnings and the replays are the product's. Only the draw is held back
+during the run, so that nobody is barred and a cheater can be measured again and again.
+"""
+
+import json
+from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cache
-from statistics import median
+from functools import partial
+from itertools import groupby
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import torch
+from huggingface_hub import snapshot_download
 from torch import Tensor
 
-from benchmarks.lab import CPU, MODEL, GlobalState, Lab, Miner
-from node.devnet.misbehaving.cheats import CHEATS, Cheat, Seen, decode
-from protocol.base.interfaces import Neuron
-from protocol.messages import Audit, ReceiptCheck, Status, Verdict
-from protocol.spec import IncentiveSpec, RunSpec
-from protocol.training.config import InnerConfig, RateSchedule
-from protocol.training.data.pages import Place
-from protocol.training.evaluator import Evaluator
-from protocol.training.receipts import salt_of
-from protocol.update.config import UpdateConfig
-from protocol.update.rule import UpdateRule
-from validator.auditing.mark_test import Auditor
-from validator.auditing.receipt_scores import Question, load_midpoint, questions
-from validator.auditing.round_receipts import ReceiptRound
-from validator.history import History
-from validator.history.standing import grade_audits
-from validator.measuring.inputs import Base, Claim, Contribution
-from validator.screening.screener import Screener, Screening
+from benchmarks import lab
+from node.devnet.misbehaving.cheating import Shirker, cheater_for
+from node.devnet.misbehaving.cheats import CHEATS, Cheat, poison
+from node.miner.loop import Miner
+from protocol.training.data.pages import PageStream
+from protocol.training.model.causal_lm import fresh_weights, parse_config
+from protocol.training.model.model_files import save_model
+from protocol.training.trainer import Trainer
+from tests.simulation.world import LOCAL, SimTrainingThread, simulate
+from validator.auditing import sums
+from validator.auditing.auditor import Auditor
+from validator.auditing.replay import Case, InconclusiveError, Replayer
 
-SPEEDS = {"slow": 0.25, "fast": 2.0}
-OVERLAP = 0.4
-"""The share of a round that passes before the last one is applied, as in a planned run."""
-SHORT_OF_TIME_EVERY = 5
-"""In one round of so many, the second validator has the time for only half of its audits."""
-FOUNDERS = 5
-SIBLING = "sibling"
-"""The UID of a pair of twins that does the training."""
+TOY = lab.MODEL | {"hidden_size": 32, "intermediate_size": 128, "num_key_value_heads": 4}
+"""49,312 parameters."""
+SUBTLE = {
+    "skips 1% of steps": Cheat(effort=0.99),
+    "skips 3% of tokens": Cheat(prefix=31 / 33, step_cost=31 / 32),
+    "skips 6% of tokens": Cheat(prefix=30 / 33, step_cost=30 / 32),
+    "adds 0.1": Cheat(forge=poison(0.1)),
+    "adds 0.15": Cheat(forge=poison(0.15)),
+    "adds 0.2": Cheat(forge=poison(0.2)),
+}
+"""Near the bar, for rows of 32 tokens."""
+PARTS = 12
+"""That one replay of an honest miner compares. A validator's compares a few."""
+KINDS = CHEATS | SUBTLE
+HONEST = ("bfloat16", "float32", "late", "restarted")
+"""All but `float32` train in bfloat16, and the validator replays in float32."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    kinds: tuple[str, ...]
-    """By UID: honest, slow, fast, sibling, or a cheat."""
-    inner: InnerConfig
-    update: UpdateConfig
-    seed: int
+    name: str
+    miners: tuple[str, ...]
+    """Kinds of honest miner and of cheater. A `#` and a number tell two of one kind apart."""
     rounds: int
-    steps: int
-    """Of an honest miner in a round."""
-    validators: int = 1
-    schedule: RateSchedule = field(default_factory=RateSchedule)
-    joins: int = 1
-    """The round in which all but the first `FOUNDERS` UIDs join."""
-    incentives: Mapping[str, int] = field(default_factory=dict)
-
-    @property
-    def spec(self) -> RunSpec:
-        config = IncentiveSpec.model_validate(self.incentives)
-        rules = {"inner": self.inner, "update": self.update, "incentives": config}
-        return RunSpec.model_validate({"version": 2, "name": "bench", "model": MODEL} | rules)
-
-    @property
-    def neurons(self) -> list[Neuron]:
-        return [Neuron(uid, hotkey_of(uid), 0, 0.0, False) for uid in range(len(self.kinds))]
+    draws: int | None
+    """For each miner. With none, every part that was sampled is replayed. With 0, the held-out
+    loss is measured instead."""
+    model: str = "toy"
+    changes: dict[str, Any] = field(default_factory=dict)
+    """To the toy's config."""
+    lora: bool = False
+    rate: float = 0.01
+    length: int = 32
+    step_blocks: int = 1
+    steps_per_sync: int = 1
+    seed: int = 0
 
 
-def hotkey_of(uid: int) -> str:
-    return "".join("abcdefgh"[int(digit, 8)] for digit in f"{uid:03o}").ljust(47, "z")
+class _InBfloat16(Trainer):
+    def step(self, page: Tensor, rate_factor: float) -> None:
+        with self.other_precision():
+            super().step(page, rate_factor)
+
+    def refresh_factors(self, rows: Tensor, fresh: bool = False) -> None:
+        with self.other_precision():
+            super().refresh_factors(rows, fresh)
 
 
-class Player:
-    """A miner, and what it does in place of honest work."""
-
-    def __init__(self, setup: Setup, lab: Lab, rule: UpdateRule, uid: int) -> None:
-        self.kind = setup.kinds[uid]
-        self._trainer = lab.trainer() if setup.spec.has_receipts else None
-        self.miner = Miner(lab, rule, hotkey_of(uid), self._trainer)
-        self.cheat = CHEATS.get(self.kind, Cheat())
-        self.pages = round(setup.steps * SPEEDS.get(self.kind, 1) * self.cheat.boast)
-        self.generator = torch.Generator().manual_seed(setup.seed * 256 + uid)
-        self.receipts = bytearray()
-        self._guess = random.Random(setup.seed * 256 + uid).randbytes
-        self._steps = 0
-
-    def train(self, round: int, weights: Tensor, rate_factor: float) -> float:
-        """Returns its compute, in honest steps."""
-        cheat, miner, trained = self.cheat.in_round(round), self.miner, 0
-        salt = salt_of(miner.hotkey, "lab")
-        size = miner.lab.inner.receipts_bytes
-        self.receipts = bytearray(self._guess(self.pages * size))
-        for page in range(self.pages):
-            if page == math.floor(OVERLAP * self.pages):
-                miner.apply(weights)
-            if cheat.trains_on(round * self.pages + page):
-                rows = miner.lab.corpus.page(cheat.pages_of(miner.hotkey), round, "lab", page)
-                if self._trainer is None:  # the lab's faster one, which makes no receipts
-                    miner.trainer.step(rows, rate_factor)
-                elif (
-                    made := cheat.step(self._trainer, self._steps, rows, rate_factor, salt)
-                ) is not None:
-                    self.receipts[page * size : (page + 1) * size] = made.numpy().tobytes()
-                trained, self._steps = trained + 1, self._steps + 1
-        return trained * cheat.step_cost
+def _kind(name: str) -> str:
+    return name.removesuffix("-sibling").partition("#")[0]
 
 
-class Swarm:
-    def __init__(self, setup: Setup, lab: Lab | None = None) -> None:
-        self.setup = setup
-        self.lab = lab or Lab(setup.inner, setup.seed)
-        self.state = GlobalState(self.lab, setup.update)
-        self.rule = self.state.rule
-        self.players: list[Player] = []
-        self.evaluator = Evaluator(self.lab.model, CPU)
-        parts = (setup.spec, self.rule, self.evaluator, self.lab.corpus)
-        self.screener, self.auditor = Screener(*parts, secret=str(setup.seed)), Auditor(*parts)
-        self.histories = [History() for _ in range(setup.validators)]
-        self.base = Base(0, self.state.pieces.__getitem__, None)
-        self.last_honest: Tensor | None = None
+def _build(setup: Setup, name: str, process: Any, shards: Any) -> Miner:
+    peer = process.peer
+    is_half = _kind(name) in {*HONEST} - {"float32"} or setup.model != "toy"
+    trainer = (_InBfloat16 if is_half else Trainer)(peer.config, peer.run.spec.inner, LOCAL)
+    loop = Shirker(trainer, PageStream(shards.corpus, peer.me, ahead=0))
+    with mock.patch.dict(CHEATS, SUBTLE | dict.fromkeys(HONEST, Cheat())):
+        thread = SimTrainingThread(process)
+        cheater = cheater_for(_kind(name), name, process.world.folder, peer, loop, thread)
+    return Miner(peer, cheater, shards)
 
-    def play(self, round: int) -> dict[str, Any]:
-        """What happened, as JSON data from which every figure is worked out later."""
-        weights, share = self.state.weights(), self.setup.schedule.share(round)
-        present = self.setup.kinds[: None if round >= self.setup.joins else FOUNDERS]
-        for uid in range(len(self.players), len(present)):
-            self.players.append(Player(self.setup, self.lab, self.rule, uid))
-            self.players[-1].miner.apply(weights)
-        trained = [player.train(round, weights, share) for player in self.players]
-        payloads = self._contribute(round)
-        tokens = self.setup.inner.page_tokens
-        contributions = [
-            Contribution(player.miner.hotkey, player.pages * tokens, parts.__getitem__)
-            for player, parts in zip(self.players, payloads, strict=True)
-        ]
-        screening = self.screener.screen(
-            round, self.base, contributions, self._entropy(round), self.histories[0]
-        )
-        verdicts = [_verdict(uid, each, screening) for uid, each in enumerate(contributions)]
-        merged = [contributions[verdict.uid] for verdict in verdicts if verdict.merged]
-        audits = self._audits(round, merged)
-        before = list(self.state.pieces)
-        self._apply(round, screening, payloads)
-        checks = asyncio.run(self._check_receipts(round, merged, before))
-        if merged:
-            pairs = zip(self.histories, audits, strict=True)
-            self.histories = [
-                history.after(round, verdicts, found, checks) for history, found in pairs
-            ]
-        return {
-            "sealed": bool(merged),
-            "trained": trained,
-            "verdicts": [verdict.model_dump(mode="json") for verdict in verdicts],
-            "audits": [[audit.model_dump() for audit in found] for found in audits],
-            "receipts": [each.model_dump(mode="json") for each in checks],
+
+def _spec(setup: Setup) -> dict[str, Any]:
+    spec: dict[str, Any] = {
+        "model": TOY | setup.changes,
+        "seed": setup.seed,
+        "inner": {"batch_size": 4, "sequence_length": setup.length, "learning_rate": setup.rate},
+        "update": {"fragments": 4, "steps_per_sync": setup.steps_per_sync},
+        "publish": {"eval_pages": 64 if setup.draws == 0 else 0, "checkpoint_every": 16},
+    }
+    if setup.model != "toy":
+        folder = Path(snapshot_download(setup.model, allow_patterns=["*.json", "*.safetensors"]))
+        spec |= {
+            "model": json.loads((folder / "config.json").read_text()),
+            "start_from": str(folder),
         }
-
-    def _contribute(self, round: int) -> list[list[bytes]]:
-        """Cheaters are granted more than they could know: this round's usual norm."""
-        honest = [player.miner.contribute() for player in self.players]
-        updates = [decode(self.rule, parts) for parts in honest]
-        by_kind = list(zip(self.setup.kinds, updates, strict=False))
-        usual = [update for kind, update in by_kind if kind == "honest"]
-        norm, result, sent = median(float(each.norm()) for each in usual), self._result(), []
-        for player, parts, update in zip(self.players, honest, updates, strict=True):
-            stolen = dict(by_kind)[SIBLING] if player.kind == "twin" else self.last_honest
-            seen = Seen(update, norm, player.generator, result, stolen)
-            sent.append(player.cheat.in_round(round).payloads(self.rule, parts, seen))
-        self.last_honest = usual[round % len(usual)]
-        return sent
-
-    def _result(self) -> Tensor | None:
-        if (part := self.base.result) is None:
-            return None
-        parts = range(self.rule.layout.parts)
-        return torch.cat([self.rule.decode_result(index, part(index)) for index in parts])
-
-    def _audits(self, round: int, merged: Sequence[Contribution]) -> list[list[Audit]]:
-        """Each validator's mark tests.
-
-        An audit is a pure function of the round, so one that several draw is computed once.
-        """
-        entropy, by_hotkey = self._entropy(round, 1), {each.hotkey: each for each in merged}
-        claims = {each.hotkey: each.tokens for each in merged}
-
-        @cache
-        def measure(hotkey: str) -> Audit:
-            pages = [Claim(round, "lab", claims[hotkey] // self.setup.inner.page_tokens)]
-            return self.auditor.measure(round, self.base, by_hotkey[hotkey], pages, entropy)
-
-        audits = []
-        for validator, history in enumerate(self.histories):
-            drawn = self.auditor.draw(round, list(by_hotkey), history, entropy)
-            if validator and (round + self.setup.seed) % SHORT_OF_TIME_EVERY == 0:
-                drawn = drawn[: len(drawn) // 2]
-            audits.append(grade_audits(history, [measure(hotkey) for hotkey in drawn], claims))
-        return audits
-
-    async def _check_receipts(
-        self, round: int, merged: Sequence[Contribution], before: Sequence[bytes]
-    ) -> list[ReceiptCheck]:
-        spec, corpus = self.setup.spec, self.lab.corpus
-        players = {player.miner.hotkey: player for player in self.players}
-
-        async def ask(hotkey: str, count: int) -> list[Question]:
-            claims, committed = (
-                [Claim(round, "lab", players[hotkey].pages)],
-                players[hotkey].receipts,
-            )
-            return questions(
-                corpus, hotkey, claims, bytes(committed), self._entropy(round, 1), count
-            )
-
-        async def read(places: Sequence[Place]) -> Tensor:
-            return corpus.read(places)
-
-        async def on_model(work: Callable[[Evaluator], None]) -> None:
-            for index, piece in enumerate(before):
-                load_midpoint(self.rule, self.evaluator, index, piece, self.base.piece(index))
-            work(self.evaluator)
-
-        claims = {each.hotkey: each.tokens for each in merged if spec.has_receipts}
-        receipts = ReceiptRound(
-            spec.incentives, claims, ask, read, on_model, is_first_round=round == 1
-        )
-        await receipts.run(claims)
-        return receipts.checks()
-
-    def _apply(self, round: int, screening: Screening, payloads: Sequence[list[bytes]]) -> None:
-        for player, parts in zip(self.players, payloads, strict=True):
-            if player.miner.hotkey in screening.rejections:
-                player.miner.feedback.clear()
-            elif not screening.accepted:
-                for index, payload in enumerate(parts):
-                    player.miner.feedback.give_back(index, payload)
-        if screening.accepted:
-            self.state.step(screening.reduced)
-            self.base = Base(round, self.state.pieces.__getitem__, screening.reduced.__getitem__)
-
-    def _entropy(self, *key: int) -> str:
-        return hashlib.sha256(repr((self.setup.seed, key)).encode()).hexdigest()
+    elif setup.lora:
+        config, folder = parse_config(spec["model"]), lab.RESULTS / "incentives-base"
+        save_model(config, fresh_weights(config, 0), folder)
+        spec["start_from"] = str(folder)
+    return spec | ({"lora": {"r": 4}} if setup.lora else {})
 
 
-def _verdict(uid: int, contribution: Contribution, screening: Screening) -> Verdict:
-    merged = any(member.hotkey == contribution.hotkey for member in screening.accepted)
-    return Verdict(
-        uid=uid,
-        hotkey=contribution.hotkey,
-        registered_at=0,
-        status=Status.SUCCESS if merged else Status.FAIL,
-        reason=screening.rejections.get(contribution.hotkey, ""),
-        merged=merged,
-        rejected=contribution.hotkey in screening.rejections,
-        tokens=contribution.tokens if merged else 0,
-    )
+async def _judge(replayer: Replayer, cases: list[Case]) -> dict[str, Any]:
+    """As `Replays` does."""
+    found = zip(await replayer.first(cases), cases, strict=True)
+    worst, case = min(found, key=lambda each: each[0].score - each[0].bar)
+    first, lapsed = worst.score, False
+    try:
+        worst = worst if worst.passes else await replayer.second(case, worst)
+    except InconclusiveError:
+        lapsed = True
+    passed = (worst.passes or lapsed) and not any(each.false_header for each in cases)
+    return {
+        "parts": len(cases),
+        "passed": passed,
+        "lapsed": lapsed,
+        "first": first,
+        "score": worst.score,
+        "bar": worst.bar,
+    }
+
+
+async def _trouble(world: Any, rounds: int, nodes: dict[str, Any]) -> None:
+    """In each round, a late miner is cut off from the others for some syncs; and one is killed."""
+    late = [node for name, node in nodes.items() if _kind(name) == "late"]
+    links = [frozenset((e.name, other.name)) for e in late for other in nodes.values()]
+    for number in range(rounds):
+        await world.reach(world.run.boundary(number) + 12)
+        world.cut.update(links)
+        if number == 1 and "restarted" in nodes:
+            nodes["restarted"].kill()
+            nodes["restarted"].start()
+        await world.reach(world.block + 10)
+        world.cut.subtract(links)
 
 
 def run(setup: Setup) -> dict[str, Any]:
-    torch.set_num_threads(1)
-    swarm = Swarm(setup)
-    rounds = [swarm.play(round) for round in range(1, setup.rounds + 1)]
-    return {"rounds": rounds, "loss": swarm.lab.held_out_loss(swarm.state.weights())}
+    """By miner: the tokens that it took steps on, claimed and earned, and its replays."""
+    drawn: defaultdict[str, list[list[Case]]] = defaultdict(list)
+
+    def draw(auditor: Auditor, round: int, verdicts: object) -> None:
+        for hotkey, (_, claim) in auditor._claims.items():
+            if round % KINDS.get(_kind(names[hotkey]), Cheat()).period == 0:
+                lots = range(setup.draws or 0)
+                drawn[hotkey] += filter(None, (auditor._cases(lot, claim) for lot in lots))
+            if setup.draws is None:
+                alone = (mock.Mock(wraps=claim, sends=[e], path=claim.path) for e in claim.sends)
+                cases = [case for each in alone for case in auditor._cases(round, each)]
+                for _, run in groupby(cases, lambda e: e.path.moments[e.send.cut].floor):
+                    some = list(run)
+                    drawn[hotkey] += [some[n : n + PARTS] for n in range(0, len(some), PARTS)]
+        auditor._last_boundary = auditor._boundary
+
+    async def story(world: Any) -> dict[str, Any]:
+        nodes = {
+            name: world.add(f"m{n}", partial(_build, setup, name))
+            for n, name in enumerate(setup.miners)
+        }
+        names.update({node.address: name for name, node in nodes.items()})
+        await world.reach(world.ledger.head)
+        world.start_all()
+        await _trouble(world, setup.rounds, nodes)
+        await world.reach(world.run.boundary(setup.rounds) - 12)
+        for node in nodes.values():  # so that all of the last claim is sent
+            node.role.contributor.inner_loop.max_steps = 0
+        await world.finish_round(setup.rounds)
+        reports = [each.message for each in world.validators[0].role.records.reports]
+        replayer, found = world.validators[0].role.steps.auditor.replays._replayer, {}
+        world._ticking.cancel()
+        for node in nodes.values():
+            node.kill()
+        for name, node in nodes.items():
+            verdicts = [e for each in reports for e in each.verdicts if e.hotkey == node.address]
+            cases = drawn[node.address]
+            if _kind(name) == "float32":  # it only fills the roster
+                cases = []
+            elif setup.draws:
+                cases = cases[:: max(len(cases) // setup.draws, 1)][: setup.draws]
+            found[name] = {
+                "claimed": sum(each.tokens for each in verdicts),
+                "earned": sum(each.earned or 0 for each in verdicts),
+                "taken": node.steps * world.run.spec.inner.page_tokens,
+                "replays": [await _judge(replayer, each) for each in cases],
+            }
+        return {"miners": found, "loss": reports[-1].held_out and reports[-1].held_out.loss}
+
+    names: dict[str, str] = {}
+    with (
+        mock.patch.object(Auditor, "draw", draw),
+        mock.patch.object(sums, "LEAST_SAMPLES", 10**6),
+    ):
+        outcome: dict[str, Any] = simulate(
+            story,
+            setup.seed,
+            sample_tokens=8 * setup.length,
+            validators=1,
+            miners=0,
+            spec=_spec(setup),
+            step_blocks=setup.step_blocks,
+            data=lambda *_: lab.text(None if setup.model == "toy" else setup.model)[0],
+        )
+    return outcome

@@ -10,19 +10,50 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from benchmarks.exchange import Exchange
+from benchmarks.exchange import Exchange, Tensors
 from benchmarks.lab import Lab
 from benchmarks.stacked import StackedMiners
-from protocol.replay import Apply, Event, Refresh, Send, Step, Tensors
 from protocol.training import factors
 from protocol.training.config import InnerConfig
 from protocol.training.model.causal_lm import unflatten
 from protocol.training.optimizers import Muon
 from protocol.training.trainer import Trainer
 from protocol.update.config import UpdateConfig
+from protocol.update.layout import Span
 
 SLOWDOWN = 4
 """A slow member takes one step while the others take this many."""
+
+
+@dataclass(frozen=True)
+class Step:
+    page: Tensor
+    rate_factor: float
+
+
+@dataclass(frozen=True)
+class Refresh:
+    """The factors' roots from here on, as `InnerOptimizer.roots` lists them."""
+
+    roots: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class Send:
+    """The miner sends its progress on one fragment."""
+
+    span: Span
+
+
+@dataclass(frozen=True)
+class Apply:
+    """The miner moves one fragment to the public weights that a sync gave."""
+
+    span: Span
+    weights: Tensor
+
+
+Event = Step | Refresh | Send | Apply
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from protocol.sync.log import Entry, Tally
 from protocol.training.evaluator import Evaluator
 from protocol.validity import check_manifest
 from validator.admission import Announcement
+from validator.auditing.favouritism import shunning
 from validator.judging import Observations, judge
 from validator.judging.peer_checker import Problems
 from validator.publishing.records import Judged
@@ -97,7 +98,8 @@ class Validator:
         if seal.message.hotkey == peer.me:
             self.steps.publisher.note_sealed(seal.message, base.message)
         if round.number > self.records.history.round:
-            self.records.note_round(round.number, verdicts)
+            due = {each.hotkey for each in auditor.replays.queue}
+            self.records.note_round(round.number, verdicts, due)
             auditor.draw(round.number, verdicts)
             qualities, _ = await both(self._measure(seal), self._await_replays(round))
             _log(self._report(judged, disputes, qualities), seal.message)
@@ -195,6 +197,7 @@ class Validator:
             upheld=upheld,
             outvoted=self._outvoted(seal),
             silent=silent,
+            shunning=shunning(entries),
         )
         return judge(peer.view.neurons.values(), seal, seen)
 
@@ -277,6 +280,8 @@ class Validator:
         if neuron := self.peer.view.neurons.get(audit.hotkey):
             self.records.note_audit(neuron, audit)
             self.steps.weight_setter.job.request()
+        if not audit.passed:
+            self.steps.planner.unseat(audit.hotkey)
 
     async def _measure(self, seal: Signed[Seal]) -> tuple[Quality | None, Quality | None]:
         """The loss is only for the record, so the next round does not wait for it."""

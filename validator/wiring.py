@@ -70,7 +70,7 @@ class Steps:
         repo = RunRepo(peer.hub_plan, peer.config, peer.archive, records)
         self.publisher = RunPublisher(peer, records, repo)
         self.own_publisher = OwnPublisher(
-            run, peer.config, peer.store, peer.own_repo, clock.block_seconds, records
+            run, peer.config, peer.store, peer.own_repo, clock.block_seconds, records, folder
         )
 
     def answer_requests(self, peer: Peer) -> None:
@@ -79,5 +79,6 @@ class Steps:
         peer.rpc.on(Kind.RECORD, self.sequencer.answer_record)
         peer.rpc.on(Kind.TIP, self.sequencer.answer_tip)
         peer.rpc.on(Kind.COMPLAINT, Complaints(peer, self.planner, self.sums.caught).answer)
+        peer.rpc.on(Kind.ACCUSE, self.auditor.accusations.answer)
         peer.rpc.on(Kind.VOTE, self.voter.answer)
         peer.rpc.on(Kind.DIAL_BACK, DialBack(peer.clients.transport).answer)

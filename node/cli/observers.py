@@ -109,6 +109,12 @@ def verify_command(
     round: Annotated[
         int | None, typer.Option(min=0, help="By default, the last round on the Hub.")
     ] = None,
+    evidence: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, file_okay=False, help="A folder with evidence that is not on the Hub."
+        ),
+    ] = None,
     as_json: options.JsonOption = False,
     repo: options.RepoOption = None,
     network: options.NetworkOption = None,
@@ -117,7 +123,7 @@ def verify_command(
     join: options.JoinOption = None,
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
-    """Check a round's seal, verdicts and checkpoint. Needs no wallet.
+    """Check a round's seal, verdicts, failed replays and checkpoint. Needs no wallet.
 
     Exits with 3 if something differs, and with 4 if something is missing or disputed.
     """
@@ -130,7 +136,7 @@ def verify_command(
 
             show = (lambda _: None) if as_json else _show_check
             with tempfile.TemporaryDirectory(prefix="verify-", dir=home.root) as scratch:
-                return await verify(observer, round, Path(scratch), show)
+                return await verify(observer, round, Path(scratch), show, evidence)
 
     set_up_logging()
     result = run_until_stopped(check(Home.open(home)))

@@ -59,8 +59,8 @@ _ADVICE: dict[str, str] = {
         f"What it sent was not what it had signed. Check its disk and memory. {_UNCHANGED}"
     ),
     Code.BARRED: (
-        "Keep it running: it is merged again when those rounds have passed. Train on every page "
-        "that it claims, because each further failure bars it for longer."
+        "Keep it running: it is merged again when those rounds have passed. Run an unchanged "
+        "node, since a failed replay forfeits all pay that has not vested."
     ),
     Code.DIVERGED: _DIVERGED,
     Code.HARMFUL: _DIVERGED,

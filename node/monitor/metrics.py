@@ -27,7 +27,10 @@ GAUGES = {
     "loss": "The mean training loss of this miner's last round.",
     "held_out_loss": "The global model's held-out loss.",
     "disputes": "Errors found in the last judged seal.",
-    "missed_checks": "Audits that were left undone in the last judged round.",
+    "missed_checks": "Replays that lapsed in the last judged round.",
+    "failed_replays": "Audits that miners failed in the last judged round.",
+    "waiting_tokens": "What this miner has earned that waits for a replay.",
+    "unvested_tokens": "What this miner has earned that is vesting.",
 }
 
 

@@ -64,5 +64,8 @@ class NodeStatus(BaseModel):
     held_out_loss: float | None = None
     disputes: int = 0
     missed_checks: int = 0
+    failed_replays: int = 0
+    waiting_tokens: float | None = None
+    unvested_tokens: float | None = None
     bytes_sent: int = 0
     bytes_received: int = 0

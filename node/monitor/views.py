@@ -99,6 +99,9 @@ def verdict_view(feed: Feed, number: int, uid: int) -> Json | None:
         "verdict": verdict.model_dump(mode="json"),
         "share": report.shares.get(uid, 0.0),
         "audit": audit.model_dump(mode="json") | {"outcome": audit.outcome} if audit else None,
+        "account": account.model_dump(mode="json")
+        if (account := report.accounts.get(uid))
+        else None,
         "advice": advice_for(verdict),
     }
 

@@ -84,6 +84,10 @@ class Vitals:
         status.held_out_loss = report.held_out.loss if report and report.held_out else None
         status.disputes = len(report.disputes) if report else 0
         status.missed_checks = sum(each.lapsed for each in report.audits) if report else 0
+        status.failed_replays = sum(not each.passed for each in report.audits) if report else 0
+        if report and self.peer.neuron and (account := report.accounts.get(self.peer.neuron.uid)):
+            status.waiting_tokens = sum(account.waiting.values())
+            status.unvested_tokens = account.unvested
         status.bytes_sent = self._sent + journal.current.bytes_sent
         status.bytes_received = self._received + journal.current.bytes_received
 

@@ -20,9 +20,10 @@ class IncentiveSpec(StrictModel):
     reducer_bonus: float = Field(0.05, ge=0, le=0.25)
     """How much more a round's work earns when the miner also served as a reducer."""
     memory_rounds: int = Field(8, ge=2, le=16)
-    """Pay is a moving average over about this many periods: see `RunSpec.period`."""
+    """Pay vests over this many periods at least: see `RunSpec.period`."""
     audits: int = Field(8, ge=0, le=256)
-    """The most members whose work a validator replays in one round."""
+    """How many replays a validator can make in a period. With `roster.seats` it gives the time of
+    vesting: see `validator.history.vesting`."""
     check_rows: int = Field(16, ge=0, le=1024)
     """Fresh rows on which a round's model is tried before its seal; under 8, it tries nothing."""
 

@@ -53,6 +53,8 @@ class Kind(IntEnum):
     us another than the record names. We show that one to whoever asks us for the `RESULT`."""
     RECORDS = 13
     """The reply is the last `round` records up to the digest's, with a zero byte between two."""
+    ACCUSE = 14
+    """Between validators: the digest names an accusation, which the caller serves as a blob."""
 
 
 class Request(NamedTuple):

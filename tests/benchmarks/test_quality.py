@@ -6,8 +6,7 @@ import torch
 from benchmarks import linear_cost, quality, rival, trials
 from benchmarks.lab import MODELS, Lab
 from benchmarks.stacked import StackedMiners
-from benchmarks.syncs import Plan, Swarm, Trainers, deal
-from protocol.replay import Apply, Send, Step
+from benchmarks.syncs import Apply, Plan, Send, Step, Swarm, Trainers, deal
 from protocol.training.config import InnerConfig
 from protocol.training.model.causal_lm import shapes, unflatten
 from protocol.update.config import UpdateConfig

@@ -1,14 +1,19 @@
 """The demo's cheating peers, in the real loops. Whether cheating pays is the benchmark's matter."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import pytest
 
 from node.devnet.misbehaving.cheating import Shirker, cheater_for
+from node.devnet.misbehaving.cheats import CHEATS
 from node.miner.loop import Miner
+from protocol.base.errors import OperatorError
 from protocol.training.data.pages import PageStream
 from protocol.training.trainer import Trainer
 from tests.simulation.world import LOCAL, SPEC, SimTrainingThread, simulate
+from validator.auditing.auditor import UNTRACED_ROUNDS
+from validator.sealing.harm import HarmCheck
 
 CAUGHT = ("narrow", "ungated", "thinned", "poison", "inflated")
 MOSTLY_MLP = {"model": SPEC["model"] | {"intermediate_size": 256, "initializer_range": 0.1}}
@@ -73,3 +78,84 @@ def test_steps_that_are_claimed_and_never_sent_earn_nothing():
 def test_a_round_with_no_trace_earns_nothing():
     verdict = crowd()[2][2]["deserter"]
     assert verdict.tokens and verdict.earned == 0 and "served no trace" in verdict.reason
+
+
+def test_a_reducer_that_favours_itself_is_named_and_those_it_leaves_out_lose_nothing():
+    async def story(world):
+        await start_with(world, "favouring")
+        await world.finish_round(2)
+        return world.verdicts(1), world.verdicts(2)
+
+    first, second = simulate(story, validators=1, miners=2, step_blocks=4, spec=MOSTLY_MLP)
+    assert "left out most of the others" in second["favouring"].reason
+    assert [second[name].reduced for name in ("favouring", "m0")] == [False, True]
+    earned = first["m0"].earned + second["m0"].earned
+    assert earned > 0.9 * (first["m0"].tokens + second["m0"].tokens)
+
+
+def test_a_cheater_that_one_validator_has_caught_fails_with_the_other_too():
+    async def story(world):
+        (cheater,) = await start_with(world, "poison")
+        await world.reach(world.run.boundary(1))
+        auditor = world.validators[1].role.steps.auditor
+        draw = auditor._draw
+        auditor._draw = lambda round, key, *rest: key == cheater.address or draw(round, key, *rest)
+        await world.finish_round(3)
+        return [audits_of(world, cheater, 3, each) for each in world.validators]
+
+    own, repeated = simulate(story, miners=1, step_blocks=8)
+    failures = [[each.stretch for each in audits if not each.passed] for audits in (own, repeated)]
+    assert len(failures[0]) == 1 and failures[0] == failures[1]
+
+
+def test_those_who_poison_a_round_that_is_undone_are_found_and_the_run_goes_on(monkeypatch):
+    async def rise(self, base, seal, entropy):
+        return 1.0 if seal.round == 2 else 0.0
+
+    async def story(world):
+        (poisoner,) = await start_with(world, "flicker")  # honest in round 1
+        await world.finish_round(4)
+        assert world.seal(2) is None and world.seal(4).members == {world.miners[0].address}
+        failed = [each.round for each in audits_of(world, poisoner, 4) if not each.passed]
+        assert failed == [2]
+        assert world.report(4).shares == {world.miners[0].uid: 1.0}
+        assert world.verdicts(4)["m0"].earned
+
+    monkeypatch.setattr(HarmCheck, "rise", rise)
+    simulate(story, validators=1, miners=1, step_blocks=6)
+
+
+def test_a_member_that_is_merged_and_never_shows_a_trace_loses_its_seat(monkeypatch):
+    async def story(world):
+        await start_with(world, "deserter")
+        await world.finish_round(UNTRACED_ROUNDS + 2)
+        return world.verdicts(UNTRACED_ROUNDS + 2)
+
+    monkeypatch.setitem(CHEATS, "deserter", replace(CHEATS["deserter"], period=1))
+    verdicts = simulate(story, validators=1, miners=1, step_blocks=8)
+    assert (verdicts["deserter"].code, verdicts["m0"].code) == ("barred", "merged")
+
+
+@pytest.mark.parametrize("fault", ["wrong", "no memory"])
+def test_a_fault_of_the_validators_machine_fails_nobody(monkeypatch, fault):
+    def step(self, page, rate_factor):
+        if not any(self is node.role.steps.worker._trainer for node in validators):
+            return true_step(self, page, rate_factor)
+        if fault == "no memory":
+            raise OperatorError("cuda:0 has too little memory")
+        return true_step(self, page.flip(1), rate_factor)
+
+    async def story(world):
+        validators.extend(world.validators)
+        world.start_all()
+        await world.finish_round(2)
+        validators.clear()
+        await world.finish_round(4)
+        audits = [audit for node in world.miners for audit in audits_of(world, node, 4)]
+        assert world.report(1).shares == {} and all(audit.passed for audit in audits)
+        accounts = world.report(4).accounts.values()
+        assert [each.waiting for each in accounts] == [{}, {}], "once it is mended, all is paid"
+
+    true_step, validators = Trainer.step, []
+    monkeypatch.setattr(Trainer, "step", step)
+    simulate(story, validators=1, miners=2, step_blocks=8)

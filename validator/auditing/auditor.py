@@ -35,6 +35,7 @@ from protocol.run import Round
 from protocol.sync.log import Entry
 from protocol.training.linear_step import BURN_IN
 from protocol.update.layout import Span
+from validator.auditing.accusations import Accusations
 from validator.auditing.claims import Claim, Settled, Terms
 from validator.auditing.past import Chain, Past
 from validator.auditing.path import Path, open_trace
@@ -42,6 +43,7 @@ from validator.auditing.replay import QUICK_BURN_IN, Case
 from validator.auditing.replays import Drawn, Replays
 from validator.auditing.sums import Sample
 from validator.history import History
+from validator.history.accounts import earnings
 from validator.history.vesting import Vesting
 from validator.measuring.sampling import chance
 
@@ -68,6 +70,7 @@ class Auditor:
     def __init__(self, peer: Peer, replays: Replays, history: Callable[[], History]) -> None:
         self.replays = replays
         self.past = Past(peer.log, peer.store, len(peer.rule.layout.fragments))
+        self.accusations = Accusations(peer, self.past, replays)
         self._peer, self._history = peer, history
         self._vesting = Vesting.of(peer.run.spec)
         self._secret = peer.signer.secret(f"replays {peer.clock.block}")
@@ -83,8 +86,7 @@ class Auditor:
         self._undone_at, self._era = -math.inf, peer.log.era
 
     async def run(self) -> None:
-        if self._peer.run.spec.is_replayed:
-            await all_of(self.past.run(), self.replays.run())
+        await all_of(self.past.run(), self.replays.run(), self.accusations.run())
 
     def keep(self, sample: Sample) -> None:
         store, plan = self._peer.store, sample.sync.plan.id
@@ -139,10 +141,10 @@ class Auditor:
             account, hotkey = history.account_of(verdict), verdict.hotkey
             if not account or account.barred or not verdict.tokens or not self._vesting.patience:
                 continue
-            stake = max(account.unvested - account.pace * (round not in account.waiting), 0)
-            is_due = account.pace and (round in account.waiting or hotkey in self.replays.owed)
-            lot = chance(self._secret, "miner", round, hotkey)
-            if is_due or lot < self._vesting.chance(account.pace, stake):
+            earned = earnings(self._peer.run.spec, verdict)
+            is_due = earned and (account.waiting or hotkey in self.replays.owed)
+            odds = self._vesting.chance(earned, max(account.unvested - earned, 0))
+            if is_due or chance(self._secret, "miner", round, hotkey) < odds:
                 self._draw(round, hotkey, claims.get(hotkey), verdict.earned or verdict.tokens)
         self._forget()
 
@@ -238,7 +240,8 @@ class Auditor:
             cases = []
         if claimed and cases:
             covers = min(claimed[1].tokens / earned, 1.0) if earned else 0.0
-            self.replays.add(Drawn(round, claimed[0], cases, covers))
+            wait = -math.log(chance(self._secret, "turn", round, hotkey)) / max(earned, 1)
+            self.replays.add(Drawn(round, claimed[0], cases, covers, wait))
         else:
             self.replays.lapse(hotkey, round, "we hold no sample of its work that we can replay")
 

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from protocol.messages import Seal, Signed, mark_of
 from protocol.messages.parts import read_result
-from protocol.messages.records import Mark
 from protocol.state.blobs import BlobStore
 from protocol.sync.log import Entry, Log
 from protocol.training.linear_step import BURN_IN
@@ -26,7 +25,7 @@ class Chain:
 
     def __init__(self, entries: Sequence[Entry], states: Mapping[int, Signed[Seal]]) -> None:
         self.entries, self.states = entries, states
-        self.marks = [mark_of(states[0]), *(Mark.of(entry.record) for entry in entries)]
+        self.marks = [mark_of(states[0]), *(entry.mark for entry in entries)]
         self.places = {mark.digest: place for place, mark in enumerate(self.marks)}
         asked = (n if e.record.message.refresh else 0 for n, e in enumerate(entries, 1))
         self.last_refresh = list(accumulate(asked, max, initial=0))

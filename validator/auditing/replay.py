@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from protocol.base.errors import OwnFaultError
 from protocol.messages.parts import Contribution
 from protocol.messages.report import Stretch
 from protocol.messages.trace import Cut, Refresh, Shift, Steps
@@ -41,7 +40,9 @@ BAR = 0.95
 QUICK_BURN_IN = math.ceil(math.log(1 - BAR) / math.log(MOMENTUM))
 """For the first replay: the momentum that is left then costs under half of the way to the bar."""
 WITHOUT_MOMENTUM = 0.4
-"""The least that honest work scores against a replay with no burn-in at all."""
+"""About what honest work scores against a replay with no burn-in at all."""
+UNRELATED = 0.1
+"""After a short burn-in only a score below this fails, as noise and other rows do."""
 KEPT_SAMPLES = math.ceil(math.log(0.01) / math.log(factors.MEMORY))
 """Earlier measurements make up under a hundredth of a factor."""
 NEXT_TO_ZERO = 2**-5
@@ -52,6 +53,10 @@ _PAGES_AT_ONCE = 16
 Factors = tuple[Refresh, ...]
 Turn = Callable[[Callable[[Trainer], Any]], Awaitable[Any]]
 """Calls its argument on a thread, with a trainer that stays as the last call left it."""
+
+
+class InconclusiveError(Exception):
+    """The replay can show nothing, and another try would not."""
 
 
 def score(sent: Tensor, replayed: Tensor, rounded: Tensor) -> float:
@@ -160,8 +165,13 @@ class Replayer:
         best = max(first.score, score(sent, exact, ours))
         agreement = score(first.replayed, exact, ours)
         if best < BAR and agreement < WITHOUT_MOMENTUM:
-            raise OwnFaultError(f"our own two replays agree by only {agreement:.2f}")
-        return Finding(best, bar_for(script, agreement), ours)
+            raise InconclusiveError(f"our own two replays agree by only {agreement:.2f}")
+        found = Finding(best, bar_for(script, agreement), ours)
+        if UNRELATED < best < found.bar and bar_for(script) < BAR:
+            raise InconclusiveError(
+                f"it scored {best:.2f} after a burn-in of only {script.burn_in} steps"
+            )
+        return found
 
     def _sent(self, case: Case) -> Tensor:
         return self.rule.decode(case.span, case.contribution.payload)
@@ -173,7 +183,7 @@ class Replayer:
         scripts, rule = [case.script(burn_in) for case in cases], self.rule
         parts = await _Replay(self, cases[0].path, scripts, other_precision).run()
         if not all(math.isfinite(values.abs().sum()) for values in parts):
-            raise OwnFaultError("our replay is not finite")
+            raise InconclusiveError("our replay is not finite")
         return [
             (values, rule.decode(case.span, rule.encode(case.span, values)))
             for case, values in zip(cases, parts, strict=True)

@@ -1,9 +1,11 @@
 """The replays that were drawn, one after the other, beside the rounds.
 
-Those come first that somebody's pay waits for, and the shortest of them. One that finds no turn
-within `Vesting.patience` lapses, which is nothing against its miner, who is drawn again instead.
+Those come first that somebody's pay waits for, and the shortest of them; the rest go by lot. One
+that finds no turn within `Vesting.patience` lapses. That is nothing against its miner, who is drawn
+again instead.
 """
 
+import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,10 +16,11 @@ import torch
 from protocol.base.errors import OperatorError, UnavailableError
 from protocol.base.schema import as_reason
 from protocol.base.tasks import Signal
-from protocol.messages import Audit, Manifest, Signed
+from protocol.messages import Audit, BlobRef, Manifest, Signed
 from protocol.peer import Peer
 from protocol.state.shard_cache import ShardCache
-from validator.auditing.replay import QUICK_BURN_IN, Case, Finding, Replayer
+from validator.auditing import evidence
+from validator.auditing.replay import BAR, QUICK_BURN_IN, Case, Finding, InconclusiveError, Replayer
 from validator.history import History
 from validator.history.vesting import Vesting
 from validator.measuring.worker import ModelWorker
@@ -32,6 +35,10 @@ class Drawn:
     cases: Sequence[Case]
     """The part that was drawn, and others that the same replay gives."""
     covers: float
+    wait: float = 0.0
+    """Its lot for a turn, which favours larger earnings."""
+    accuser: str | None = None
+    """The validator in whose replay it failed, if it is not our own draw."""
     miss: Finding | None = None
     """What the first replay found, while the second is due."""
     problem: object = "this validator had no time for it"
@@ -52,6 +59,9 @@ class Replays:
         self, peer: Peer, shards: ShardCache, worker: ModelWorker, history: Callable[[], History]
     ) -> None:
         self.on_audit: Callable[[Audit], None] = lambda audit: None
+        self.on_evidence: Callable[[BlobRef], None] = lambda accusation: None
+        self.slanderers: set[str] = set()
+        """The validators that have accused a miner of what passes here with ease."""
         self.owed: set[str] = set()
         """The miners whose last draw lapsed."""
         self.queue: list[Drawn] = []
@@ -60,6 +70,7 @@ class Replays:
         turn = partial(worker.with_trainer, peer.run.spec.inner)
         self._replayer = Replayer(peer.rule, shards, peer.clock.hash_of, peer.store.get, turn)
         self._patience = Vesting.of(peer.run.spec).patience
+        self._accused = 0
         self._has_passed = False
         """Until somebody has, a miss may be this machine's, and nobody fails."""
 
@@ -68,9 +79,17 @@ class Replays:
         first, last = min(e.first_place for e in cases), max(e.send.place for e in cases)
         blobs = cases[0].path.chain.blobs(first, last)
         self._peer.store.hold(drawn, [*blobs, *([trace.digest] if trace else [])])
-        self.owed.discard(drawn.hotkey)
+        if not drawn.accuser:
+            self.owed.discard(drawn.hotkey)
         self.queue.append(drawn)
         self.changed.notify()
+
+    def is_settled(self, hotkey: str, round: int) -> bool:
+        """Whether another failure of that miner in that round would change nothing."""
+        account, now = self._history().miners.get(hotkey), self._peer.clock.block
+        is_taken_up = any(each.accuser and each.hotkey == hotkey for each in self.queue)
+        is_forfeit = account is None or (bool(account.barred) and not account.unvested)
+        return is_taken_up or is_forfeit or now >= self._deadline(round)
 
     def lapse(self, hotkey: str, round: int, problem: object) -> None:
         self.owed.add(hotkey)
@@ -89,7 +108,7 @@ class Replays:
         clock = self._peer.clock
         while True:
             await self.changed.wait_for(lambda: self.queue)
-            for drawn in [each for each in self.queue if clock.block >= self._deadline(each)]:
+            for drawn in [each for each in self.queue if clock.block >= self._deadline(each.round)]:
                 self._drop(drawn)
                 self.lapse(drawn.hotkey, drawn.round, drawn.problem)
             due = [e for e in self.queue if e.not_before <= clock.block]
@@ -99,6 +118,9 @@ class Replays:
             drawn = min(due, key=self._rank)
             try:
                 await self._look(drawn)
+            except InconclusiveError as error:
+                self._drop(drawn)
+                self.lapse(drawn.hotkey, drawn.round, error)
             except (UnavailableError, OperatorError, OSError, torch.OutOfMemoryError) as error:
                 log.warning("round %d: we could not replay a miner: %s", drawn.round, error)
                 drawn.problem = error
@@ -115,14 +137,15 @@ class Replays:
 
         await self.changed.wait_for(lambda: not any(map(is_due, self.queue)))
 
-    def _deadline(self, drawn: Drawn) -> int:
-        return self._peer.run.boundary(drawn.round + self._patience + 1)
+    def _deadline(self, round: int) -> int:
+        return self._peer.run.boundary(round + self._patience + 1)
 
-    def _rank(self, drawn: Drawn) -> tuple[int, int]:
+    def _rank(self, drawn: Drawn) -> tuple[int, float]:
         account = self._history().miners.get(drawn.hotkey)
         is_in_doubt = any(each.miss and each.hotkey == drawn.hotkey for each in self.queue)
-        is_awaited = account is not None and drawn.round in account.waiting
-        return 1 if drawn.miss else 3 if is_in_doubt else 0 if is_awaited else 2, drawn.steps
+        if not is_in_doubt and account and account.waiting:
+            return 0, drawn.steps
+        return 1 if drawn.miss else 3 if is_in_doubt else 2, drawn.wait
 
     async def _look(self, drawn: Drawn) -> None:
         if false := [case for case in drawn.cases if case.false_header]:
@@ -131,13 +154,10 @@ class Replays:
         elif drawn.miss:
             found = await self._replayer.second(drawn.cases[0], drawn.miss)
             if not found.passes and not self._has_passed:
-                self._drop(drawn)
-                problem = (
-                    f"it scored {found.score:.3f}, but no miner has passed on this machine yet"
+                raise InconclusiveError(
+                    f"it scored {found.score:.3f}, but nobody has passed here yet"
                 )
-                self.lapse(drawn.hotkey, drawn.round, problem)
-            else:
-                await self._end(drawn, found)
+            await self._end(drawn, found)
         else:
             findings = zip(await self._replayer.first(drawn.cases), drawn.cases, strict=True)
             worst, case = min(findings, key=lambda each: each[0].score - each[0].bar)
@@ -148,6 +168,11 @@ class Replays:
     async def _end(self, drawn: Drawn, found: Finding | None) -> None:
         passed = found is not None and found.passes
         self._has_passed |= passed
+        if drawn.accuser and passed:  # it was no fair draw, so it vouches for nothing
+            if found and found.score >= BAR:
+                self.slanderers.add(drawn.accuser)
+            self._drop(drawn)
+            return
         audit = Audit(
             hotkey=drawn.hotkey,
             passed=passed,
@@ -157,9 +182,26 @@ class Replays:
             bar=found.bar if found else None,
             stretch=drawn.cases[0].stretch,
             covers=drawn.covers,
+            evidence=None if passed else await self._keep_evidence(drawn),
         )
         self._drop(drawn)
         self.conclude(audit)
+
+    async def _keep_evidence(self, drawn: Drawn) -> BlobRef | None:
+        peer, (case, *_), trace = self._peer, drawn.cases, drawn.manifest.message.trace
+        accusation, blobs = evidence.accuse(drawn.manifest, case)
+        folder, ref = peer.settings.folder / evidence.FOLDER, BlobRef.of(accusation.blob)
+        try:
+            held = [*map(peer.store.put, blobs), *([trace.digest] if trace else [])]
+            self._accused += 1
+            peer.store.hold(("accusation", self._accused % peer.run.spec.roster.seats), held)
+            if not drawn.accuser:
+                self.on_evidence(ref)
+            await asyncio.to_thread(evidence.write, folder, drawn.manifest, case, peer.store.get)
+        except (OSError, UnavailableError) as error:
+            log.error("round %d: we keep no evidence of a failed replay: %s", drawn.round, error)
+            return None
+        return ref
 
     def _drop(self, drawn: Drawn) -> None:
         if drawn in self.queue:

@@ -1,6 +1,6 @@
 """Each miner's account, as verdicts and audits change it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -9,10 +9,12 @@ from protocol.base.interfaces import Neuron
 from protocol.base.schema import Ss58, StrictModel
 from protocol.messages import Account, Audit, Status, Verdict
 from protocol.spec import RunSpec
-from validator.history.vesting import Vesting
+from validator.history.vesting import GROWTH, Vesting
 
 PAID_WHEN_FAILED = 0.5
 """For merged work, from a member that then fell silent or failed as a reducer."""
+VOUCHES_FOR = 4
+"""Times its size. A miner's first round is often a short one."""
 
 
 class History(StrictModel):
@@ -37,8 +39,13 @@ class History(StrictModel):
         kept = {key: account for key, account in self.miners.items() if id(account) not in found}
         return self.model_copy(update={"miners": kept | moved})
 
-    def after(self, spec: RunSpec, round: int, verdicts: Sequence[Verdict]) -> "History":
-        """With one more sealed round. A hotkey with no verdict has lost its UID: it is dropped."""
+    def after(
+        self, spec: RunSpec, round: int, verdicts: Sequence[Verdict], due: Container[str] = ()
+    ) -> "History":
+        """With one more sealed round. A hotkey with no verdict has lost its UID: it is dropped.
+
+        `due` are the miners whose replays have not ended.
+        """
         if round <= self.round:
             return self
         vesting, miners = Vesting.of(spec), {}
@@ -48,17 +55,21 @@ class History(StrictModel):
                 continue
             account = account or _opened(verdict)
             earned = 0.0 if account.barred else earnings(spec, verdict)
-            waiting = {n: e for n, e in account.waiting.items() if round - n < vesting.rounds}
             vests = account.unvested / vesting.rounds
+            stake = account.unvested - vests
+            is_due = verdict.hotkey in due and bool(account.unvested)
+            has_grown = is_due and earned > GROWTH * account.pace
+            waits = {round: earned} if has_grown or vesting.chance(earned, stake) == 1 else {}
+            waiting = {n: e for n, e in account.waiting.items() if round - n < 2 * vesting.rounds}
             changes = {
                 "uid": verdict.uid,
-                "waiting": waiting | ({round: earned} if earned else {}),
-                "unvested": account.unvested - vests,
+                "waiting": waiting | waits,
+                "unvested": stake if waits else stake + earned,
                 "vested": account.vested + vests,
-                "pace": earned if has_delivered else account.pace,
+                "pace": earned if has_delivered and not is_due else account.pace,
                 "barred": max(account.barred - 1, 0),
             }
-            miners[verdict.hotkey] = _vouched(vesting, account.model_copy(update=changes))
+            miners[verdict.hotkey] = account.model_copy(update=changes)
         return History(round=round, miners=miners)
 
     def audited(self, spec: RunSpec, neuron: Neuron, audit: Audit) -> "History":
@@ -67,8 +78,8 @@ class History(StrictModel):
         if not audit.passed:
             forfeit = {} if audit.score is None else {"waiting": {}, "unvested": 0.0}
             account = account.model_copy(update={"barred": vesting.rounds, **forfeit})
-        elif not audit.lapsed and audit.round in account.waiting:
-            account = _vouched(vesting, _staked(account, audit.round, audit.covers))
+        elif not audit.lapsed:
+            account = _freed(account, audit)
         history = self.after_swaps([neuron])
         return history.model_copy(update={"miners": history.miners | {neuron.hotkey: account}})
 
@@ -84,18 +95,12 @@ def _opened(neuron: Neuron | Verdict) -> Account:
     return Account(uid=neuron.uid, registered_at=neuron.registered_at)
 
 
-def _vouched(vesting: Vesting, account: Account) -> Account:
-    """Earnings join the stake unseen, where a chance of a replay is enough to keep them honest."""
-    for round, earned in sorted(account.waiting.items()):
-        if vesting.chance(earned, account.unvested) < 1:
-            account = _staked(account, round)
-    return account
-
-
-def _staked(account: Account, round: int, share: float = 1.0) -> Account:
-    waiting = dict(account.waiting)
-    earned = waiting.pop(round)
-    if share < 1:
-        waiting[round] = (1 - share) * earned
-    changes = {"waiting": waiting, "unvested": account.unvested + share * earned}
-    return account.model_copy(update=changes)
+def _freed(account: Account, audit: Audit) -> Account:
+    """A pass frees what it stood for. It also frees earnings of about that size whose own replays
+    we have not got to, or a busy validator would keep an honest miner waiting for ever."""
+    vouched = audit.covers * account.waiting.get(audit.round, account.pace)
+    waiting = {n: e for n, e in account.waiting.items() if e > VOUCHES_FOR * vouched}
+    if audit.round in waiting:
+        waiting[audit.round] -= vouched
+    freed = sum(account.waiting.values()) - sum(waiting.values())
+    return account.model_copy(update={"waiting": waiting, "unvested": account.unvested + freed})

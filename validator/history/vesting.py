@@ -9,10 +9,12 @@ of the round saves f·c of work, and costs f·p·(S + c) on average. No f gains,
 That holds round by round, so it holds for any strategy over time. Nothing in it depends on other
 miners or on who the miner was before. A new hotkey has S = 0, and is replayed for certain.
 
-Two things follow. A replay may end `PATIENCE` periods late, and what has vested by then is out of
-reach, so p is raised by that `margin`. And a steady miner's stake is `rounds` times its earnings,
-so a full roster calls for about seats / (rounds - patience) replays a round. The spec says how many
-a validator can make, which gives the time of vesting.
+A replay may end `patience` rounds late. By then some of S + c has vested, and so has some of what
+the miner earned meanwhile, at most `GROWTH` times c a round. `chance` takes both off the stake.
+
+A steady miner's stake is `rounds` times its earnings, so a full roster calls for about
+seats / (rounds - patience) replays a round. The spec says how many a validator can make, and that
+gives the time of vesting.
 """
 
 import math
@@ -23,6 +25,8 @@ from protocol.spec import RunSpec
 
 PATIENCE = 2
 """Periods for which a drawn replay may wait its turn: one for a busy round, and one to catch up."""
+GROWTH = 2
+"""While a miner's replay is due, earnings that have grown by more wait for one of their own."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +38,16 @@ class Vesting:
 
     @classmethod
     def of(cls, spec: RunSpec) -> Self:
-        least = spec.incentives.memory_rounds * spec.period
+        least, period = spec.incentives.memory_rounds, spec.period
         if not spec.is_replayed:
-            return cls(least)
-        patience, turns = PATIENCE * spec.period, spec.roster.seats / spec.incentives.audits
-        return cls(max(least, math.ceil(turns) + patience), patience)
-
-    @property
-    def margin(self) -> float:
-        return (1 - 1 / self.rounds) ** -self.patience
+            return cls(least * period)
+        turns = math.ceil(spec.roster.seats / spec.incentives.audits)
+        return cls(max(least, turns + PATIENCE) * period, PATIENCE * period)
 
     def chance(self, earned: float, stake: float) -> float:
         """Of a replay of those earnings. `stake` does not include them."""
         if not self.patience or not earned:
             return 0.0
-        return min(self.margin * earned / (stake + earned), 1.0)
+        left = (stake + earned) * (1 - 1 / self.rounds) ** (self.patience + 1)
+        meanwhile = GROWTH * earned * sum(range(self.patience + 1)) / self.rounds
+        return earned / max(left - meanwhile, earned)

@@ -28,6 +28,8 @@ class Observations:
     """For each coordinator whose seal or anchor did not count because it was false, why."""
     silent: Collection[str] = ()
     """The members that were in none of the round's last syncs."""
+    shunning: Collection[str] = ()
+    """The reducers that left out most of the members whom the others took."""
 
     @classmethod
     def missed(cls, hotkeys: Iterable[str]) -> "Observations":
@@ -58,7 +60,9 @@ def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Ver
                 reason=as_reason(reason),
                 code=code,
                 merged=member is not None,
-                reduced=member is not None and member.reduced and not reducers.get(hotkey),
+                reduced=member is not None
+                and member.reduced
+                and not (reducers.get(hotkey) or hotkey in seen.shunning),
                 rejected=rejection is not None and rejection.screened_out,
                 tokens=_merged_tokens(member) if member else seen.upheld.get(hotkey, 0),
             )
@@ -80,6 +84,8 @@ def _of_member(
     if member.hotkey in seen.silent and probe and not is_ours:
         return Status.FAIL, Code.NOT_SERVED, f"it announced, and then fell silent: {probe}"
     reduced = ", and it served as a reducer" if member.reduced else ""
+    if member.hotkey in seen.shunning:
+        reduced = "; as a reducer it left out most of the others, and earns no bonus"
     return Status.SUCCESS, Code.MERGED, f"its contributions were merged{reduced}"
 
 

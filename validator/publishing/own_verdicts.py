@@ -1,6 +1,7 @@
 """A validator's verdicts in its own Hub repo, where no coordinator can leave them out."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from transformers import PretrainedConfig
 
@@ -14,6 +15,7 @@ from protocol.state.blobs import BlobStore
 from protocol.state.checkpoint import CONFIG, encode_config
 from protocol.state.own_repo import OwnRepo
 from protocol.training.model.model_files import hub_config
+from validator.auditing.evidence import FOLDER, PUBLISHED_BYTES
 from validator.publishing.records import Records
 from validator.publishing.run_repo import Files
 
@@ -29,6 +31,7 @@ class OwnPublisher:
         repo: OwnRepo | None,
         block_seconds: float,
         records: Records,
+        folder: Path,
     ) -> None:
         self.job = BackgroundJob("publish our verdicts", self._publish, block_seconds)
         self._run = run
@@ -38,6 +41,8 @@ class OwnPublisher:
         self._records = records
         self._published = 0
         self._evidence: Files = {}
+        self._replays = folder / FOLDER
+        self._published_replays: set[str] = set()
 
     def add_evidence(self, seal: Signed[Seal], digests: Iterable[str]) -> None:
         store, number = self._store, seal.message.round
@@ -60,8 +65,12 @@ class OwnPublisher:
         first = self._published or reports[0].message.round - 1
         expired = range(max(first - kept, 0) + 1, last.round - kept + 1)
         delete = [round_path(number, paths.REPORT) for number in expired[:kept]]
+        small = (e for e in self._replays.glob("*.zip") if e.stat().st_size <= PUBLISHED_BYTES)
+        replays = {f"{FOLDER}/{path.name}": path for path in sorted(small)}
+        files |= {name: e for name, e in replays.items() if name not in self._published_replays}
+        delete += sorted(self._published_replays - replays.keys())
         tag = f"{self._run.spec.name}.{last.round}.0"
         await self._repo.publish(files, tag, delete)
-        self._published = last.round
+        self._published, self._published_replays = last.round, set(replays)
         if self._evidence is evidence:
             self._evidence = {}

@@ -100,6 +100,9 @@ class Planner:
         if not self.is_full and (new := [key for key in asking if not self.is_barred(key)]):
             self._seat([*seated, *new][: self._seats])
 
+    def unseat(self, hotkey: str) -> None:
+        self._seat([key for key in self.roster.places if key != hotkey])
+
     def reseat(self, since: float, entropy: str) -> None:
         """Once a round, among all who have asked since that time."""
         self.heard = {key: each for key, each in self.heard.items() if each.time >= since}

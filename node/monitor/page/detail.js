@@ -14,12 +14,23 @@ const withCode = (text) =>
 
 const OUTCOMES = { passed: "Passed", inconclusive: "Showed nothing", failed: "Failed" };
 
-function describe({ verdict, share, audit, advice, round }) {
+function vesting({ waiting, unvested, vested, barred }) {
+  const held = Object.values(waiting).reduce((sum, tokens) => sum + tokens, 0);
+  const parts = [
+    held && `${whole(held)} tokens wait for a replay`,
+    `${whole(unvested)} tokens vesting, ${whole(vested)} vested`,
+    barred && `barred for ${whole(barred)} more rounds`,
+  ];
+  return parts.filter(Boolean).join("; ");
+}
+
+function describe({ verdict, share, audit, account, advice, round }) {
   const letter = Object.keys(STATUSES).find((key) => STATUSES[key] === verdict.status);
   const facts = {
     "To change": advice && withCode(advice),
     Tokens: verdict.merged && whole(verdict.tokens),
     Pay: `${percent(share)} of the chain's weights`,
+    Account: account && vesting(account),
     Audit: audit && `${OUTCOMES[audit.outcome]}: ${audit.reason}`,
     Hotkey: html("code", {}, verdict.hotkey),
     More: html("code", {}, `node explain ${verdict.uid} --round ${round}`),

@@ -11,6 +11,8 @@ from node.owner.recipes.needs import BLOCK_SECONDS, Needs
 from node.owner.recipes.recipe import StepSchedule
 from node.owner.recipes.traffic import Traffic
 from protocol.spec import RunSpec
+from protocol.training.factors import sample_rows
+from protocol.training.linear_step import BURN_IN
 from protocol.training.memory import ModelSize
 
 Document = dict[str, Any]
@@ -157,6 +159,14 @@ class Plan:
         """However soon miners rest, one outer step carries what they did."""
         outer = self.outer_seconds
         return max(self.training_seconds, min(outer, self.round_seconds)) / outer
+
+    @property
+    def replay_steps(self) -> float:
+        """What one replay costs a validator: a burn-in or a shorter one and some more parts, the
+        outer step before that and the one that was drawn, and a few measurements of the factors."""
+        inner, outer = self.spec.inner, self.steps_per_round / self.outer_steps_per_round
+        measuring = sample_rows(inner.batch_size, inner.sequence_length) / inner.batch_size
+        return BURN_IN + 2 * outer + 12 * measuring
 
     @property
     def catch_up_seconds(self) -> float:

@@ -90,7 +90,16 @@ def _plan_with(update: Document, request: Request) -> Plan:
     steps = round((draft.tokens or request.wanted_tokens) / draft.tokens_per_round)
     rate = training.learning_rate(draft.spec, request.size, steps * draft.steps_per_round)
     chosen["inner"] = {"optimizer": "kron", "learning_rate": rate} | inner
-    return _draft(chosen | {"publish": _hub_budget(draft)}, request)
+    return _draft(chosen | {"publish": _hub_budget(draft)} | _audits(draft), request)
+
+
+def _audits(draft: Plan) -> Document:
+    """As many replays as keep a card like a miner's three quarters busy. Fewer than the
+    default lengthen the time of vesting."""
+    steps = draft.spec.period * draft.round_seconds / draft.step_seconds
+    fit = max(math.floor(0.75 * steps / draft.replay_steps), 1)
+    is_fewer = draft.spec.is_replayed and fit < draft.spec.incentives.audits
+    return {"incentives": {"audits": fit}} if is_fewer else {}
 
 
 def _batch_size(draft: Plan) -> int:

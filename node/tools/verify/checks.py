@@ -3,11 +3,13 @@
 The Hub holds seals, verdicts and checkpoints, and nothing of the syncs between two seals. So we can
 show that a round is the one that the chain anchored, and that its verdicts and weights belong to
 it. Whether its syncs were added up rightly is checked by validators, while the round is played.
+A replay that a miner failed comes with its own evidence, and we repeat it.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +17,7 @@ from pydantic import BaseModel
 
 from node.monitor.observer import Observer
 from node.tools.verify.lineage import Lineage
+from node.tools.verify.replays import Repeater
 from node.tools.verify.round_files import RoundFiles
 from protocol.base.errors import InvalidError, NotFoundError, OperatorError
 from protocol.base.reasons import Code
@@ -61,12 +64,13 @@ async def verify(
     round: int | None,
     scratch: Path,
     on_check: Callable[[Check], object] = lambda _: None,
+    evidence: Path | None = None,
 ) -> Verification:
     """By default the newest round that the Hub holds. Stops at the first thing that differs."""
     head = observer.view.head.round
     if round is not None and round > head:
         raise OperatorError(f"round {round} is not sealed; choose a --round up to {head}")
-    checker = _Checker(observer, round, scratch)
+    checker = _Checker(observer, round, scratch, evidence)
     result = checker.result
     for name, check in checker.checks().items():
         try:
@@ -89,12 +93,16 @@ async def verify(
 class _Checker:
     """Each check returns what it found, or None if this round has no such thing."""
 
-    def __init__(self, observer: Observer, round: int | None, scratch: Path) -> None:
+    def __init__(
+        self, observer: Observer, round: int | None, scratch: Path, evidence: Path | None
+    ) -> None:
         self._observer, self._run, self._wanted = observer, observer.run, round
         self._files = RoundFiles(observer.archive, scratch)
         self._lineage = Lineage(self._files)
         self._signed = self._run.genesis
         self._report: Report | None = None
+        self._reports: list[Report] = []
+        self._repeater = partial(Repeater, observer, self._files, scratch, evidence)
         number = observer.view.head.round if round is None else round
         self.result = Verification(run=self._run.repo, round=number)
 
@@ -108,6 +116,7 @@ class _Checker:
             "roster": self._check_roster,
             "verdicts": self._check_verdicts,
             "disputes": self._check_disputes,
+            "replays": self._check_replays,
             "checkpoint": self._check_checkpoint,
         }
 
@@ -175,13 +184,28 @@ class _Checker:
         if self._report is None:
             return None
         others = await self._observer.other_reports(self._seal.round, self._report.hotkey)
-        reports = [self._report, *(each for each in others if isinstance(each, Report))]
+        self._reports = reports = [
+            self._report,
+            *(each for each in others if isinstance(each, Report)),
+        ]
         for report in reports:
             if report.seal != self._signed.ref.digest:
                 raise NotFoundError(f"validator {report.hotkey} judged another seal")
             if report.disputes:
                 raise NotFoundError(f"validator {report.hotkey} disputes it: {report.disputes[0]}")
         return f"none, in the reports of {len(reports)} validator(s)"
+
+    async def _check_replays(self) -> str | None:
+        """Each miner's failure once, whichever validators report it."""
+        audits = ((report.hotkey, each) for report in self._reports[::-1] for each in report.audits)
+        failed = {
+            each.hotkey: (by, each) for by, each in audits if not each.passed and each.stretch
+        }
+        if not failed:
+            return None
+        repeater = self._repeater()
+        found = [await repeater.repeat(by, audit, self._signed) for by, audit in failed.values()]
+        return f"the {len(found)} that failed fail here too. {'; '.join(found)}"
 
     async def _check_checkpoint(self) -> str | None:
         """The weights that people download for this round, where it has any."""

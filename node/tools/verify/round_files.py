@@ -60,6 +60,14 @@ class RoundFiles:
             await _ask(partial(download, name, folder / name, size))
         return folder
 
+    async def download(self, repo: str, path: str, limit: int) -> Path:
+        """From the newest commit of any repo."""
+        hub, to = self._archive.hub, self._scratch / Path(path).name
+        await _ask(
+            partial(hub.download, repo, await _ask(partial(hub.resolve, repo)), path, to, limit)
+        )
+        return to
+
     async def _newest(self) -> str:
         if (commit := await self.commit()) is None:
             raise NotFoundError(f"{self.run.repo} is gone")

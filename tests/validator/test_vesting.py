@@ -1,0 +1,48 @@
+import pytest
+
+from benchmarks.incentives_careers import best_pay
+from tests.validator.records import SPEC, audit, key, merged, played, spec_with
+from validator.history.vesting import Vesting
+
+SPECS = [
+    spec_with(roster={"seats": seats}, incentives={"audits": audits}, **pace)
+    for seats, audits in ((64, 8), (64, 2), (4, 8), (1024, 8))
+    for pace in (
+        {},
+        {
+            "blocks_per_round": 30,
+            "deadlines": {"announce": 4, "collect": 4, "reduce": 4, "anchor": 4, "slot": 20},
+        },
+    )
+]
+
+
+@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize("cost", [0, 0.5, 0.9])
+def test_no_career_and_no_rate_of_cheating_pays_better_than_honest_work(spec, cost):
+    assert best_pay(spec, cost, passes=0) <= 1 + 1e-12
+
+
+def test_honest_work_is_paid_in_full_and_a_cheat_that_no_replay_shows_would_win():
+    assert best_pay(SPEC, cost=1, passes=1) == pytest.approx(1)
+    assert best_pay(SPEC, cost=0.5, passes=1) == pytest.approx(2)
+
+
+@pytest.mark.parametrize("spec", SPECS[:4])
+def test_a_full_roster_calls_for_about_as_many_replays_as_the_spec_allows(spec):
+    vesting = Vesting.of(spec)
+    replays = spec.roster.seats * vesting.chance(1, vesting.rounds - 1) * spec.period
+    assert replays == pytest.approx(spec.incentives.audits, rel=0.25)
+
+
+def test_a_newcomer_is_always_drawn_and_more_earned_means_more_drawn():
+    vesting = Vesting.of(SPEC)
+    assert vesting.chance(1, 0) == 1
+    assert 0 < vesting.chance(1, 9) < vesting.chance(2, 9) < vesting.chance(1000, 9) == 1
+
+
+def test_earnings_cannot_be_run_up_while_a_replay_is_due():
+    history = played([merged(0)], [audit(0)], rounds=30)
+    for round, tokens in enumerate((1900, 3000, 1000), 31):
+        history = history.after(SPEC, round, [merged(0, tokens)], due={key(0)})
+    assert history.miners[key(0)].waiting == {32: 3000}
