@@ -28,7 +28,7 @@ def commands():
 
 
 def memory_of(nodes):
-    """Of the nodes, their p2pd and the devnet; shared pages count once."""
+    """Of the nodes and their p2pd; shared pages count once."""
     total = 0
     for node in map(psutil.Process, (each.pid for each in nodes)):
         for process in (node, *node.children(recursive=True)):
@@ -51,12 +51,13 @@ def test_the_model_answers_in_the_new_way(tmp_path):
 
     try:
         for line in commands():
-            program, name, *_ = line.split()
-            command = line.replace(program, python + " -m node" * (program == "node"), 1)
-            if name == "run":
+            name = line.split()[1]
+            command = re.sub(r"(^|\()node ", rf"\1{python} -m node ", line)
+            command = re.sub("^python ", f"{python} ", command)
+            if name in ("host", "run"):
                 with (tmp_path / f"node-{len(nodes)}.log").open("wb") as log:
-                    own_terminal = {"stderr": log, "start_new_session": True}
-                    nodes.append(subprocess.Popen(shlex.split(command), **own_terminal, **options))
+                    own_terminal = {"stderr": log, "start_new_session": True, "shell": True}
+                    nodes.append(subprocess.Popen(f"exec {command}", **own_terminal, **options))
                 continue
             while nodes and not is_over():
                 peak = max(peak, memory_of(nodes))
