@@ -116,6 +116,9 @@ class AnyCommitments:
                     written[hotkey] = replace(each, data=data)
         return written
 
+    async def commit(self, data: bytes) -> None:
+        await self.chain.commit(data)
+
 
 def _read_commitment(data: bytes) -> Commitment:
     fields = _ANCHORS.unpack_from(data)

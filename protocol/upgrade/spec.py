@@ -6,7 +6,6 @@ The inner rate stays: Muon, AdamW and the linear rule all move a tensor by about
 """
 
 import copy
-from dataclasses import asdict
 
 from protocol.spec import LATEST_VERSION, RunSpec
 from protocol.spec.signed import Document
@@ -23,6 +22,7 @@ _GONE = {
     ),
     "publish": ("keep_contributions",),
 }
+_TUNING = ("bits", "result_bits", "result_norm", "outer_rate", "outer_momentum", "lookahead")
 _OLD_RESULT_BITS = 4
 
 
@@ -69,19 +69,22 @@ def _retune(document: Document, *, was_sparse: bool) -> list[str]:
     update, inner = _section(document, "update"), _section(document, "inner")
     is_custom = _section(document, "model").get("model_type") == "custom"
     is_plain_mean = update.get("outer_momentum") == 0 and not was_sparse
-    if is_custom:
-        preset = asdict(PLAIN_MEAN if is_plain_mean else OWN_LOOP)
-        document["update"] = preset | {"parts": update.get("parts")}
-        return ["update has today's settings for a model's own loop"]
+    has_few_bits = was_sparse or update.get("bits", 2) in (1, 2)
+    said = []
+    if (was_sparse or "optimizer" not in inner) and inner.pop("muon_momentum", ...) is not ...:
+        said.append("dropped inner.muon_momentum")
+    # Without an error buffer, only the linear step rounds well to one or two bits.
+    if is_custom or (has_few_bits and inner.get("optimizer") in ("muon", "adamw")):
+        preset = PLAIN_MEAN if is_custom and is_plain_mean else OWN_LOOP
+        document["update"] = update | {key: getattr(preset, key) for key in _TUNING}
+        return [*said, "update has today's bits and outer step for its optimizer"]
     stale = ["outer_rate", "result_norm", *["outer_momentum"] * (not is_plain_mean)]
     if was_sparse:  # its bits were for a few large values, and an error buffer did momentum's work
         stale += ["bits", "result_bits"]
-    elif update.get("result_bits") == _OLD_RESULT_BITS and update.get("bits", 2) in (1, 2):
+    elif update.get("result_bits") == _OLD_RESULT_BITS and has_few_bits:
         stale.append("result_bits")
     reset = [f"update.{key}" for key in stale if update.pop(key, ...) is not ...]
-    if (was_sparse or "optimizer" not in inner) and inner.pop("muon_momentum", ...) is not ...:
-        reset.append("inner.muon_momentum")
-    said = [f"today's defaults for {', '.join(reset)}"] if reset else []
+    said += [f"today's defaults for {', '.join(reset)}"] if reset else []
     if "optimizer" not in inner:
         said.append("the optimizer, which was muon by default, is kron at the same rate")
     return said

@@ -16,7 +16,9 @@ from node.monitor.feed import Feed
 from node.monitor.observer import observe
 from node.monitor.views import rounds_view
 from node.owner.launching.amend import rollback_to
+from node.owner.launching.edits import changes_from
 from node.owner.launching.upgrade import upgrade
+from node.owner.spec_file import validate_spec
 from node.stores.ledger import Ledger
 from node.system.backend import find_run
 from node.system.home import Home
@@ -272,6 +274,16 @@ def test_an_upgraded_run_rolls_back_as_far_as_its_first_seal(play):
             await rollback_to(world.run, 3, world.hub)
         result = await verify(await world.observer(), 3, world.folder)
         assert result.outcome == "unchecked" and "before the run's upgrade" in result.checks[0].text
+
+    play(story)
+
+
+def test_the_owners_old_file_still_amends_the_schedule(play):
+    async def story(world):
+        await world.upgrade()
+        edited = world.old.document | {"schedule": {"warmup_rounds": 2}}
+        changes, untaken = changes_from(world.run, validate_spec(edited, "run.yaml"))
+        assert changes["schedule"].warmup_rounds == 2 and "inner.optimizer" in untaken
 
     play(story)
 

@@ -12,6 +12,8 @@ from protocol.spec import RunSpec
 _FIXED = ("seed", "sharding", "model", "lora", "freeze", "base", "inner", "update", "roster")
 _FITTED = ("blocks_per_round", "deadlines", "incentives", "publish", "lora", "freeze")
 """A launch may fill in or fit these, so a file that differs in them need not have been edited."""
+_UPGRADED = ("update", "inner.optimizer", "inner.muon_momentum")
+"""The same goes for these, which `node upgrade` chooses anew."""
 
 
 def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, Any], list[str]]:
@@ -19,12 +21,12 @@ def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, Any], list[str]]:
     ours = run.spec.model_dump()
     theirs = edited.model_dump(exclude_unset=True)
     rate = theirs.get("inner", {}).pop("learning_rate", None)
-    if run.spec.upgraded_from:  # the file may still name the optimizer that the upgrade replaced
-        theirs.get("inner", {}).pop("optimizer", None)
     seats = theirs.get("roster", {}).pop("seats", None)
     if "max_steps_per_round" in edited.model_fields_set:  # A null is not dumped.
         theirs["max_steps_per_round"] = edited.max_steps_per_round
-    if fixed := _differing(ours, theirs, (*_FIXED, "max_steps_per_round")):
+    differing = _differing(ours, theirs, (*_FIXED, "max_steps_per_round"))
+    upgraded = [key for key in differing if run.spec.upgraded_from and key.startswith(_UPGRADED)]
+    if fixed := [key for key in differing if key not in upgraded]:
         raise OperatorError(
             f"{', '.join(fixed)} cannot be amended; undo that edit, or launch another run and "
             "name it as --successor"
@@ -37,7 +39,7 @@ def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, Any], list[str]]:
     if edited.rounds != run.spec.rounds:
         changes["rounds"] = edited.rounds
     taken = {name: value for name, value in changes.items() if value is not None}
-    return taken, _differing(ours, theirs, _FITTED)
+    return taken, [*upgraded, *_differing(ours, theirs, _FITTED)]
 
 
 def describe_changes(run: Run, amendment: Amendment) -> list[str]:

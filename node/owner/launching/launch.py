@@ -40,6 +40,7 @@ from protocol.training.model.custom_files import save_base
 from protocol.training.model.model_files import hub_config, load_checkpoint
 from protocol.training.model.partial_files import ADAPTER_CONFIG_FILE
 from protocol.training.model.whole import split, write_adapter_config
+from protocol.update.config import OWN_LOOP, UpdateConfig
 from validator.publishing.training_log import TRAINING_LOG, extend_log
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,11 @@ def needs_linear_rule(spec: RunSpec) -> bool:
 
 def with_linear_rule(spec: RunSpec) -> RunSpec:
     """At the same rate, since all three optimizers scale their steps alike."""
-    return spec.model_copy(update={"inner": replace(spec.inner, optimizer="kron")})
+    update, parts, fragments = spec.update, spec.update.parts, spec.update.fragments
+    if update == replace(OWN_LOOP, parts=parts, fragments=fragments):  # it suits the others only
+        update = UpdateConfig(parts=parts, fragments=fragments)
+    inner = replace(spec.inner, optimizer="kron")
+    return spec.model_copy(update={"inner": inner, "update": update})
 
 
 def check_replayable(spec: RunSpec) -> None:

@@ -9,11 +9,10 @@ import asyncio
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from node.owner.launching.amend import commit_pin
-from node.owner.launching.launch import revise, with_linear_rule
+from node.owner.launching.launch import with_linear_rule
 from node.owner.launching.limits import check_limits
 from node.system.backend import PRIVATE_NETWORK
 from protocol.base.errors import NotFoundError, OperatorError
@@ -34,7 +33,6 @@ from protocol.training.model.model_files import hub_config
 from protocol.upgrade.first_seal import rounds_spent, sign_first_seal
 from protocol.upgrade.home import last_applied
 from protocol.upgrade.run import AnyCommitments, OldRun, WholeArchive
-from protocol.upgrade.spec import upgrade_spec
 from protocol.upgrade.weights import OldState
 from validator.publishing import training_log
 
@@ -88,8 +86,7 @@ async def upgrade(
 
 def _new_spec(old: OldRun, owner: str) -> tuple[RunSpec, list[str]]:
     """It follows from the old spec alone, so that a second attempt signs the same."""
-    spec, notes = old.spec, [f"The spec: {upgrade_spec(old.document)[1]}."]
-    was = spec.inner.optimizer
+    spec, was, notes = old.spec, old.spec.inner.optimizer, []
     if old.network != PRIVATE_NETWORK and not spec.has_custom_model:
         spec = with_linear_rule(spec)
         notes.append(
@@ -98,9 +95,13 @@ def _new_spec(old: OldRun, owner: str) -> tuple[RunSpec, list[str]]:
         )
     elif not spec.has_custom_model:
         notes.append(f"Miners go on with {was}. It cannot be replayed, so members are trusted.")
+    notes.append(
+        f"A round is now many syncs, at {spec.update.bits} bit(s) up and {spec.update.result_bits} "
+        f"down, with an outer momentum of {spec.update.outer_momentum:g}."
+    )
     if spec.votes_needed > old.quorum(0):
         notes.append(f"A seal now needs {spec.votes_needed} of the coordinators behind it.")
-    return revise(spec, owner=owner, upgraded_from=old.id, inner=asdict(spec.inner)), notes
+    return spec.model_copy(update={"owner": owner, "upgraded_from": old.id}), notes
 
 
 async def _read_amendments(

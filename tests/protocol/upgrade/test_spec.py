@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from node.owner.launching.launch import check_replayable
+from node.owner.launching.launch import check_replayable, with_linear_rule
 from node.owner.spec_file import load_spec, validate_spec
 from protocol.base.errors import OperatorError
 from protocol.update.config import OWN_LOOP, PLAIN_MEAN, UpdateConfig
@@ -69,6 +69,14 @@ def test_muon_by_default_becomes_the_linear_rule_at_its_rate():
 def test_muon_by_name_stays_with_a_momentum_that_needs_no_error_buffer():
     inner = {"optimizer": "muon", "muon_momentum": 0.6}
     assert read(update=SPARSE, inner=inner).inner == replace(read().inner, optimizer="muon")
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("update", [SPARSE, DENSE])
+def test_the_bits_and_the_outer_step_follow_the_optimizer(optimizer, update):
+    spec = read(version=2, update=update | {"parts": 4}, inner={"optimizer": optimizer})
+    assert spec.update == replace(OWN_LOOP, parts=4)
+    assert with_linear_rule(spec).update == UpdateConfig(parts=4)
 
 
 @pytest.mark.parametrize(
