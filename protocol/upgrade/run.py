@@ -50,6 +50,12 @@ class OldRun(Run):
     def skipped(self) -> int:
         return 0
 
+    def _turn(self, number: int) -> tuple[str, ...]:
+        """Coordinators took turns only if a round had no room for all of their slots."""
+        coordinators = self.spec_for(number).coordinators
+        has_room = self.spec.deadlines.slots_in(self.spec.blocks_per_round) >= len(coordinators)
+        return coordinators if has_room else super()._turn(number)
+
     def quorum(self, number: int) -> int:
         return 1 if self.document["version"] == 1 else super().quorum(number)
 
