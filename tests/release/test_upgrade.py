@@ -254,6 +254,17 @@ def test_an_upgrade_that_was_cut_off_at_any_write_is_repeated(play, cut):
     play(story, "d4929f9")
 
 
+def test_a_chain_that_has_lost_the_head_takes_no_run_back(play):
+    async def story(world):
+        world.ledger.deregister(world.validators[0].address)
+        world.ledger.advance(300)
+        with pytest.raises(OperatorError, match="the Hub has round 5"):
+            await world.upgrade(at_home=False)
+        assert "weights of round 5" in await world.upgrade()
+
+    play(story)
+
+
 def test_it_waits_for_a_round_with_no_seal_and_takes_only_the_owners_key(play):
     async def story(world):
         with pytest.raises(OperatorError, match="only the run's owner"):

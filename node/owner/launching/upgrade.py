@@ -65,6 +65,11 @@ async def upgrade(
     await clock.read()
     await view.read()
     now, index = old.round_at(clock.block), await archive.index(await archive.latest())
+    if index.round > view.head.round and not old.is_void(index.round):
+        raise OperatorError(
+            f"the Hub has round {index.round}, and the chain names only round {view.head.round} by "
+            "now; give a coordinator's or a miner's home with --home. Nothing was changed"
+        )
     has_ended = index.final and old.is_over(now + 1)
     spent = rounds_spent(old, view.head.round, now, has_ended=has_ended)
     if not (is_stopped or old.is_over(spent + 1)):
