@@ -25,6 +25,7 @@ from node.owner.planning.builder import Choices, draft_spec
 from node.owner.planning.fleet import Fleet
 from node.owner.planning.hardware import CARDS
 from node.owner.planning.plan import Plan
+from validator.auditing.replay import BAR
 from validator.history.vesting import Vesting
 
 NAME = "incentives"
@@ -86,7 +87,8 @@ def cheats(outcomes: Outcomes, plan: Plan) -> list[dict[str, Any]]:
                     "kind": name if setup.name == "cheats" else f"{name}, {setup.name}",
                     "cost": cost,
                     "replays": len(replays),
-                    "passed": passes,
+                    "passed or lapsed": passes,
+                    "lapsed": sum(each["lapsed"] for each in replays),
                     "best score": max((each["score"] for each in replays), default=None),
                     "lowest bar": min((each["bar"] for each in replays), default=None),
                     "pay for compute": best_pay(plan.spec, cost, passes, min(earns, 1.0)),
@@ -116,7 +118,8 @@ def honest(outcomes: Outcomes) -> list[dict[str, Any]]:
                 "parts": sum(each["parts"] for each in replays),
                 "failed": sum(not each["passed"] for each in replays),
                 "lapsed": sum(each["lapsed"] for each in replays),
-                "made twice": sum(each["first"] < 0.95 for each in replays),
+                "made twice": sum(each["first"] < BAR for each in replays),
+                "worst first score": min((each["first"] for each in replays), default=None),
                 "worst score": min((each["score"] for each in replays), default=None),
                 "claims unpaid": f"{1 - earned / (claimed or 1):.2%}",
                 "steps unclaimed": f"{1 - claimed / (taken or 1):.2%}",

@@ -27,7 +27,7 @@ from protocol.training.trainer import Trainer
 from tests.simulation.world import LOCAL, SimTrainingThread, simulate
 from validator.auditing import sums
 from validator.auditing.auditor import Auditor
-from validator.auditing.replay import Case, InconclusiveError, Replayer
+from validator.auditing.replay import BAR, Case, InconclusiveError, Replayer
 
 TOY = lab.MODEL | {"hidden_size": 32, "intermediate_size": 128, "num_key_value_heads": 4}
 """49,312 parameters."""
@@ -115,7 +115,10 @@ def _spec(setup: Setup) -> dict[str, Any]:
 
 async def _judge(replayer: Replayer, cases: list[Case]) -> dict[str, Any]:
     """As `Replays` does."""
-    found = zip(await replayer.first(cases), cases, strict=True)
+    try:
+        found = zip(await replayer.first(cases), cases, strict=True)
+    except InconclusiveError:
+        return {"parts": 0, "passed": True, "lapsed": True, "first": 1, "score": 1, "bar": BAR}
     worst, case = min(found, key=lambda each: each[0].score - each[0].bar)
     first, lapsed = worst.score, False
     try:

@@ -28,7 +28,7 @@ from protocol.state.factor_rows import factor_rows
 from protocol.state.shard_cache import ShardCache
 from protocol.training import factors
 from protocol.training.data.stretches import count
-from protocol.training.linear_step import BURN_IN, MOMENTUM
+from protocol.training.linear_step import BURN_IN, MOMENTUM, STEP_RMS
 from protocol.training.trainer import Trainer
 from protocol.update.layout import Span
 from protocol.update.rule import UpdateRule
@@ -46,8 +46,10 @@ UNRELATED = 0.1
 KEPT_SAMPLES = math.ceil(math.log(0.01) / math.log(factors.MEMORY))
 """Earlier measurements make up under a hundredth of a factor."""
 NEXT_TO_ZERO = 2**-5
-"""Of the least code. One value in a hundred is, if they are normally distributed."""
+"""Of the least code, or of a step. Of normally distributed values, one in a hundred is."""
 CACHE_BYTES = 2**28
+_FLOAT32_ERRORS = 2**-19
+"""Of a weight: a few times its last bit, over the root of what the bar allows."""
 _PAGES_AT_ONCE = 16
 
 Factors = tuple[Refresh, ...]
@@ -59,16 +61,29 @@ class InconclusiveError(Exception):
     """The replay can show nothing, and another try would not."""
 
 
-def score(sent: Tensor, replayed: Tensor, rounded: Tensor) -> float:
+class Replayed(NamedTuple):
+    exact: Tensor
+    rounded: Tensor
+    faint: float = 0.0
+    """A sum of squares that is next to nothing for this part."""
+
+    @property
+    def is_empty(self) -> bool:
+        """As the rows of tokens that did not occur are."""
+        return float(self.rounded.square().sum()) < self.faint
+
+
+def score(sent: Tensor, ours: Replayed) -> float:
     """Of what was sent, against a replay that is rounded alike. For equal lengths it is their
     cosine, but a wrong length counts too, and sending nothing scores 0.
 
-    No code stands for zero, so a value that is next to it is rounded up or down by chance.
+    No code stands for zero, so a value that is next to it is rounded up or down by chance. And a
+    part that training left alone holds only the rounding errors of float32.
     """
-    is_either = replayed.abs() < NEXT_TO_ZERO * rounded.abs()
-    due, sent = rounded.copysign(sent).where(is_either, rounded).double(), sent.double()
-    squares = float(sent.square().sum() + due.square().sum())
-    return min(max(2 * float(sent @ due) / squares, -1.0), 1.0) if squares else 1.0
+    is_either = ours.exact.abs() < NEXT_TO_ZERO * ours.rounded.abs()
+    due, sent = ours.rounded.copysign(sent).where(is_either, ours.rounded).double(), sent.double()
+    squares = float(sent.square().sum() + due.square().sum()) + ours.faint
+    return max(1 - float((sent - due).square().sum()) / squares, -1.0) if squares else 1.0
 
 
 def bar_for(script: Script, agreement: float = 1.0) -> float:
@@ -141,32 +156,38 @@ class Replayer:
     def __init__(
         self,
         rule: UpdateRule,
+        learning_rate: float,
         shards: ShardCache,
         hash_of: Callable[[int], Awaitable[str]],
         read: Callable[[str], bytes],
         turn: Turn,
     ) -> None:
         self.rule, self.shards, self.hash_of, self.read = rule, shards, hash_of, read
-        self.turn = turn
+        self.learning_rate, self.turn = learning_rate, turn
         self.cache: OrderedDict[tuple[object, ...], list[Tensor]] = OrderedDict()
         """Factors, which most miners share."""
 
     async def first(self, cases: Sequence[Case]) -> list[Finding]:
         """Of one miner's parts, all in one replay."""
         replayed = await self._repeat(cases, QUICK_BURN_IN, other_precision=False)
-        return [
-            Finding(score(self._sent(case), exact, ours), bar_for(case.script(QUICK_BURN_IN)), ours)
-            for case, (exact, ours) in zip(cases, replayed, strict=True)
+        found = [
+            Finding(
+                score(self._sent(case), ours), bar_for(case.script(QUICK_BURN_IN)), ours.rounded
+            )
+            for case, ours in zip(cases, replayed, strict=True)
         ]
+        if all(each.is_empty for each in replayed) and all(each.passes for each in found):
+            raise InconclusiveError("its training left the drawn part alone")
+        return found
 
     async def second(self, case: Case, first: Finding) -> Finding:
         script, sent = case.script(BURN_IN), self._sent(case)
-        ((exact, ours),) = await self._repeat([case], BURN_IN, other_precision=True)
-        best = max(first.score, score(sent, exact, ours))
-        agreement = score(first.replayed, exact, ours)
+        (ours,) = await self._repeat([case], BURN_IN, other_precision=True)
+        best = max(first.score, score(sent, ours))
+        agreement = score(first.replayed, ours)
         if best < BAR and agreement < WITHOUT_MOMENTUM:
             raise InconclusiveError(f"our own two replays agree by only {agreement:.2f}")
-        found = Finding(best, bar_for(script, agreement), ours)
+        found = Finding(best, bar_for(script, agreement), ours.rounded)
         if UNRELATED < best < found.bar and bar_for(script) < BAR:
             raise InconclusiveError(
                 f"it scored {best:.2f} after a burn-in of only {script.burn_in} steps"
@@ -178,16 +199,9 @@ class Replayer:
 
     async def _repeat(
         self, cases: Sequence[Case], burn_in: int, *, other_precision: bool
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Each part unrounded, and rounded."""
-        scripts, rule = [case.script(burn_in) for case in cases], self.rule
-        parts = await _Replay(self, cases[0].path, scripts, other_precision).run()
-        if not all(math.isfinite(values.abs().sum()) for values in parts):
-            raise InconclusiveError("our replay is not finite")
-        return [
-            (values, rule.decode(case.span, rule.encode(case.span, values)))
-            for case, values in zip(cases, parts, strict=True)
-        ]
+    ) -> list[Replayed]:
+        scripts = [case.script(burn_in) for case in cases]
+        return await _Replay(self, cases[0].path, scripts, other_precision).run()
 
 
 class _Replay:
@@ -201,11 +215,12 @@ class _Replay:
         self._other_precision = other_precision
         self._indices = range(min(e.start for e in scripts), max(e.end for e in scripts) + 1)
         self._cuts: dict[tuple[int, int | None], Tensor] = {}
+        self._rate_factor = 0.0
         self._wanted: set[int] = set()
         self._held: dict[int, Tensor] = {}
         """The public weights of the wanted places that we have passed, to measure factors at."""
 
-    async def run(self) -> list[Tensor]:
+    async def run(self) -> list[Replayed]:
         path, start = self._path, self._path.moments[self._indices.start]
         assert start.place is not None and start.factors is not None
         known, due = self._plan(start.factors)
@@ -223,10 +238,10 @@ class _Replay:
             await self._measure(each, fresh=each[-1].fresh or (known is None and each is due[0]))
         await self._advance(start.place)
         await self._turn(self._begin)
-        found: dict[Script, Tensor] = {}
+        found: dict[Script, Replayed] = {}
         for index in self._indices:
             for script in (each for each in self._scripts if each.end == index):
-                found[script] = await self._turn(partial(self._progress, script.span))
+                found[script] = await self._turn(partial(self._part, script.span))
             await self._play(index)
         return [found[script] for script in self._scripts]
 
@@ -249,6 +264,7 @@ class _Replay:
         event, after = self._path.events[index], self._path.moments[index + 1]
         match event:
             case Steps():
+                self._rate_factor = event.rate_factor
                 for first in range(0, event.count, _PAGES_AT_ONCE):
                     for page in await self._pages(event, first):
                         await self._turn(
@@ -277,6 +293,15 @@ class _Replay:
     def _progress(self, span: Span, trainer: Trainer) -> Tensor:
         trainer.read_weights(values := torch.empty(span.size), span.start)
         return self._public[span].sub_(values)
+
+    def _part(self, span: Span, trainer: Trainer) -> Replayed:
+        rule, values = self._tools.rule, self._progress(span, trainer)
+        if not math.isfinite(values.abs().sum()):
+            raise InconclusiveError("our replay is not finite")
+        step = STEP_RMS * self._tools.learning_rate * self._rate_factor
+        faint = span.size * (NEXT_TO_ZERO * step) ** 2
+        faint += _FLOAT32_ERRORS**2 * float(self._public[span].square().sum())
+        return Replayed(values, rule.decode(span, rule.encode(span, values)), faint)
 
     def _take_out(self, event: Shift, sent: Tensor, trainer: Trainer) -> None:
         fragment = self._layout.fragments[event.fragment]

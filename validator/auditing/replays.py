@@ -68,7 +68,14 @@ class Replays:
         self.changed = Signal()
         self._peer, self._worker, self._history = peer, worker, history
         turn = partial(worker.with_trainer, peer.run.spec.inner)
-        self._replayer = Replayer(peer.rule, shards, peer.clock.hash_of, peer.store.get, turn)
+        self._replayer = Replayer(
+            peer.rule,
+            peer.run.spec.inner.learning_rate,
+            shards,
+            peer.clock.hash_of,
+            peer.store.get,
+            turn,
+        )
         self._patience = Vesting.of(peer.run.spec).patience
         self._accused = 0
         self._has_passed = False

@@ -63,7 +63,14 @@ class Repeater:
             return f"{audit.hotkey}: {case.describe(None)}"
         await fetch_base(run.spec, hub, run.repo, self._scratch / BASE_FILE)
         shards = await open_corpus(run, hub, self._scratch / "data")
-        replayer = Replayer(self._rule, shards, self._observer.clock.hash_of, read, self._turn)
+        replayer = Replayer(
+            self._rule,
+            run.spec.inner.learning_rate,
+            shards,
+            self._observer.clock.hash_of,
+            read,
+            self._turn,
+        )
         (found,) = await replayer.first([case])
         if found.passes or (found := await replayer.second(case, found)).passes:
             raise InvalidError(f"{audit.hotkey} is said to fail, but {case.describe(found)}")

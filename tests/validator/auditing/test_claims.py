@@ -16,7 +16,7 @@ from tests.simulation.world import simulate
 from validator.auditing.auditor import Auditor
 from validator.auditing.claims import Claim, Settled
 from validator.auditing.path import Path
-from validator.auditing.replay import BAR, score
+from validator.auditing.replay import BAR, Replayed, score
 
 
 @cache
@@ -138,10 +138,16 @@ def test_no_garbling_of_a_trace_earns_more_than_its_claim_or_breaks_the_reader()
 @pytest.mark.parametrize(("factor", "wanted"), [(1, 1), (0, 0), (-1, -1), (0.5, 0.8), (2, 0.8)])
 def test_a_wrong_length_lowers_the_score(factor, wanted):
     values = torch.tensor([1.0, -3.0, 3.0, 1.0])
-    assert score(factor * values, values, values) == pytest.approx(wanted)
+    assert score(factor * values, Replayed(values, values)) == pytest.approx(wanted)
 
 
 def test_the_sign_of_a_value_that_is_next_to_zero_does_not_count_but_its_size_does():
     exact, rounded = torch.tensor([0.0, 0.0, 3.0]), torch.tensor([1.0, 1.0, 3.0])
-    assert score(torch.tensor([-1.0, 1.0, 3.0]), exact, rounded) == 1
-    assert score(torch.tensor([3.0, 3.0, 3.0]), exact, rounded) < BAR
+    assert score(torch.tensor([-1.0, 1.0, 3.0]), Replayed(exact, rounded)) == 1
+    assert score(torch.tensor([3.0, 3.0, 3.0]), Replayed(exact, rounded)) < BAR
+
+
+def test_a_part_that_training_left_alone_may_hold_rounding_errors_and_nothing_more():
+    ours, theirs = 1e-9 * torch.randn(2, 100, generator=torch.Generator().manual_seed(0))
+    empty = Replayed(ours, ours, faint=100 * 1e-5**2)
+    assert empty.is_empty and score(theirs, empty) > BAR > score(1e5 * theirs, empty)
