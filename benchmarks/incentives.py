@@ -59,7 +59,7 @@ def setups(seeds: Sequence[int]) -> Iterator[Setup]:
     yield small("SmolLM2, LoRA", model="HuggingFaceTB/SmolLM2-135M-Instruct", lora=True, rate=1e-3)
     for seed in seeds:
         for name, given in CONDITIONS.items():
-            fields = {"miners": ("bfloat16", "bfloat16#2")} | given
+            fields: dict[str, Any] = {"miners": ("bfloat16", "bfloat16#2")} | given
             fields["changes"] = ONE_LAYER | given.get("changes", {})
             yield Setup(name, rounds=6, draws=None, seed=seed, **fields)
 
@@ -98,7 +98,7 @@ def cheats(outcomes: Outcomes, plan: Plan) -> list[dict[str, Any]]:
 
 
 def honest(outcomes: Outcomes) -> list[dict[str, Any]]:
-    groups = defaultdict(list)
+    groups = defaultdict[str, list[Any]](list)
     for setup, outcome in outcomes:
         miners = [
             each for name, each in outcome["miners"].items() if name.split("#")[0] not in KINDS

@@ -24,6 +24,9 @@ class IncentiveSpec(StrictModel):
     audits: int = Field(8, ge=0, le=256)
     """How many replays a validator can make in a period. With `roster.seats` it gives the time of
     vesting: see `validator.history.vesting`."""
+    replay_share: Annotated[float, Field(ge=0, le=1)] | None = later_key()
+    """For a validator that shares the miners' machine: it draws no more replays, but those that pay
+    waits for, once they have taken this share of the swarm's steps. Cheating may then pay."""
     check_rows: int = Field(16, ge=0, le=1024)
     """Fresh rows on which a round's model is tried before its seal; under 8, it tries nothing."""
 

@@ -159,3 +159,13 @@ def test_a_fault_of_the_validators_machine_fails_nobody(monkeypatch, fault):
     true_step, validators = Trainer.step, []
     monkeypatch.setattr(Trainer, "step", step)
     simulate(story, validators=1, miners=2, step_blocks=8)
+
+
+def test_a_validator_with_no_share_of_the_compute_replays_only_newcomers():
+    async def story(world):
+        world.start_all()
+        await world.finish_round(4)
+        return [[audit.round for audit in audits_of(world, node, 4)] for node in world.miners]
+
+    spec = {"incentives": SPEC["incentives"] | {"replay_share": 0.0}}
+    assert simulate(story, validators=1, miners=3, step_blocks=8, spec=spec) == [[1]] * 3

@@ -79,6 +79,7 @@ class Auditor:
         self._settled: dict[str, Settled] = {}
         self._claims: dict[str, tuple[Signed[Manifest], Claim]] = {}
         self._untraced = Counter[str]()
+        self._spare_steps = 0.0
         self._boundary = self._last_boundary = (0, 0)
         """The records' number and steps at this round's boundary, and at the last sealed one's."""
         self._sampled_from = 0
@@ -137,11 +138,15 @@ class Auditor:
     def draw(self, round: int, verdicts: Sequence[Verdict]) -> None:
         """After `settle`, once the history has that round."""
         history, claims, self._claims = self._history(), self._claims, {}
-        for verdict in verdicts:
+        spec, share = self._peer.run.spec, self._peer.run.spec.incentives.replay_share
+        self._spare_steps += (share or 0) * sum(e.tokens for e in verdicts) / spec.inner.page_tokens
+        for verdict in sorted(verdicts, key=lambda each: chance(self._secret, round, each.hotkey)):
             account, hotkey = history.account_of(verdict), verdict.hotkey
             if not account or account.barred or not verdict.tokens or not self._vesting.patience:
                 continue
-            earned = earnings(self._peer.run.spec, verdict)
+            if share is not None and self._spare_steps < QUICK_BURN_IN and not account.waiting:
+                continue
+            earned = earnings(spec, verdict)
             is_due = earned and (account.waiting or hotkey in self.replays.owed)
             odds = self._vesting.chance(earned, max(account.unvested - earned, 0))
             if is_due or chance(self._secret, "miner", round, hotkey) < odds:
@@ -241,7 +246,8 @@ class Auditor:
         if claimed and cases:
             covers = min(claimed[1].tokens / earned, 1.0) if earned else 0.0
             wait = -math.log(chance(self._secret, "turn", round, hotkey)) / max(earned, 1)
-            self.replays.add(Drawn(round, claimed[0], cases, covers, wait))
+            self.replays.add(drawn := Drawn(round, claimed[0], cases, covers, wait))
+            self._spare_steps -= drawn.steps
         else:
             self.replays.lapse(hotkey, round, "we hold no sample of its work that we can replay")
 

@@ -32,6 +32,6 @@ def demo_spec(rounds: int = DEMO_ROUNDS) -> RunSpec:
             batch_size=16,
             sequence_length=64,
         ),
-        incentives=IncentiveSpec(audits=2),
+        incentives=IncentiveSpec(audits=2, replay_share=0.1),
         schedule=RateSchedule(decay="linear", decay_rounds=rounds, final_share=0.15),
     )
