@@ -66,6 +66,8 @@ def play(seed, faults=None, *, with_liars=False):
         options["spec"] |= SCREENED
         options |= {"validators": count, "coordinators": count}
         options["liars"] = {place: draw.choice(list(LIARS)) for place in places}
+        if "unseat" in options["liars"].values():
+            options["step_blocks"] = 3  # its victim needs an outer step within `deadlines.collect`
         if draw.random() < 0.5:
             options |= {"miners": 4, "reducers": {draw.randrange(3): draw.choice(list(REDUCERS))}}
         logging.info("%s", options)
@@ -104,7 +106,9 @@ def main(first, count, with_liars):
     failure_of(first)  # so that the workers inherit what transformers imports lazily
     gc.freeze()
     gc.set_threshold(100_000)
-    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0)), maxtasksperchild=20) as pool:
+    with multiprocessing.get_context("fork").Pool(
+        len(os.sched_getaffinity(0)), maxtasksperchild=20
+    ) as pool:
         results = pool.imap(failure_of, range(first, first + count), 2)
         for done, failure in enumerate(results, 1):
             if failure:

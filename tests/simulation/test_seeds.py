@@ -28,7 +28,7 @@ def test_the_invariants_hold_through_a_storm(seed):
     play(seed)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(1, 5))
 def test_they_hold_with_lying_coordinators_too(seed):
     play(seed, with_liars=True)
 
@@ -141,7 +141,8 @@ def keep_the_term_after_a_restart(patch):
             seal_without_waiting_for_the_earlier_slot,
             [
                 Fault("chain congested", "v0", 1, "manifests", 10),
-                Fault("chain down", "m0", 1, "seal", 30),
+                Fault("partition", "v0", 1, "manifests", 40, others=("m0", "m1")),
+                Fault("chain down", "m0", 1, "seal", 30, delay=15),
             ],
             "two seals|no ancestors",
         ),

@@ -18,6 +18,10 @@ KINDS = [pytest.param(e, marks=[] if e in QUICK else [pytest.mark.soak]) for e i
 def test_a_lying_sequencer_costs_nobody_a_round_and_the_run_at_most_its_own_turn(kind):
     async def story(world):
         world.start_all()
+        await world.finish_round(2)
+        world.step_blocks = 2  # an outer step must fit into `deadlines.collect` at a takeover
+        await world.reach(world.run.boundary(3) + 6)
+        world.step_blocks = 13
         await world.finish_round(3)
         invariants.check_safety(world)
         invariants.check_nobody_honest_is_caught(world)
