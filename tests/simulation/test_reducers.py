@@ -2,8 +2,10 @@
 
 import asyncio
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from node.devnet.demo import peers
 from node.devnet.misbehaving.reducers import REDUCERS
@@ -120,14 +122,12 @@ class Hasty(Miner):
     steps = 0
 
     async def start(self):
+        async def progress(fragment):
+            values = torch.full([self.peer.rule.layout.fragments[fragment].size], 1e-4)
+            return Progress(values if self.steps else None, self.steps, 0)
+
         await super().start()
-        self.peer.follower.source = self
-
-    has_work = True
-
-    async def progress(self, fragment):
-        values = self.contributor.weights.reference[self.peer.rule.layout.fragments[fragment].slice]
-        return Progress(values * 1e-3 if self.steps else None, self.steps, 0)
+        self.peer.follower.source = SimpleNamespace(has_work=True, progress=progress)
 
 
 @pytest.mark.parametrize("steps", [0, 1])
@@ -141,8 +141,19 @@ def test_a_quick_pass_or_input_makes_no_reducer_close_with_a_minority(steps):
         await world.finish_round(1)
         plans = (plan for e in world.witness.records.values() for plan in e.message.open)
         full = {plan.id for plan in plans if plan.expected == "f"} - early
-        results = [e for (plan, _), es in world.witness.results.items() if plan in full for e in es]
-        assert len(results) > 8 and min(sizes := [len(e.members) for e in results]) >= 2, sizes
+        witness, parts, sizes = world.witness, invariants.parts_by_plan(world), []
+        for (plan, index), [result] in witness.results.items():
+            sent = [
+                e for node in world.miners[1:] for e in witness.contributions[plan, index, node]
+            ]
+            values = (
+                witness.rule.decode(parts[plan][index].span, e.payload) for e in sent if e.steps
+            )
+            # A part may hold only the rows of tokens that nobody has read.
+            if plan in full and all(each.any() for each in values):
+                assert witness.contributions[plan, index, hasty]
+                sizes.append(len(result.members))
+        assert len(sizes) > 5 and min(sizes) >= 2, sizes
 
     simulate(story, validators=1, step_blocks=8)  # twice `deadlines.collect`
 
