@@ -36,7 +36,7 @@ CONDITIONS: dict[str, dict[str, Any]] = {
     "LoRA": {"lora": True},
     "experts": {"changes": {"model_type": "mixtral", "num_local_experts": 4}},
     "restarts": {"miners": ("bfloat16", "restarted")},
-    "late syncs": {"miners": ("bfloat16", "bfloat16#2", "late")},
+    "late syncs": {"miners": ("bfloat16", "late")},
 }
 PRETRAINED = ("bfloat16", "thinned", "wrong-data")
 LARGEST_PASSING = "adds 0.1"
@@ -50,7 +50,7 @@ def setups(seeds: Sequence[int]) -> Iterator[Setup]:
     for cast in casts:
         yield Setup("cheats", ("float32", "float32#2", *cast), 2, 4, step_blocks=4)
     for cast in ([*SUBTLE][:3], [*SUBTLE][3:]):
-        yield Setup("cheats", ("float32", *cast), 3, 8, steps_per_sync=2)
+        yield Setup("cheats", ("float32", *cast), 2, 6, steps_per_sync=2)
     for seed in seeds:
         for cast in (("float32#3", "float32#4"), (LARGEST_PASSING, f"{LARGEST_PASSING}#2")):
             yield Setup("harm", ("float32", "float32#2", *cast), 3, 0, steps_per_sync=2, seed=seed)
@@ -61,7 +61,7 @@ def setups(seeds: Sequence[int]) -> Iterator[Setup]:
         for name, given in CONDITIONS.items():
             fields: dict[str, Any] = {"miners": ("bfloat16", "bfloat16#2")} | given
             fields["changes"] = ONE_LAYER | given.get("changes", {})
-            yield Setup(name, rounds=6, draws=None, seed=seed, **fields)
+            yield Setup(name, rounds=4, draws=None, seed=seed, **fields)
 
 
 def measure(setup: Setup, until: float = math.inf) -> dict[str, Any] | None:
@@ -118,7 +118,7 @@ def honest(outcomes: Outcomes) -> list[dict[str, Any]]:
                 "parts": sum(each["parts"] for each in replays),
                 "failed": sum(not each["passed"] for each in replays),
                 "lapsed": sum(each["lapsed"] for each in replays),
-                "made twice": sum(each["first"] < BAR for each in replays),
+                "under 0.95 at first": sum(each["first"] < BAR for each in replays),
                 "worst first score": min((each["first"] for each in replays), default=None),
                 "worst score": min((each["score"] for each in replays), default=None),
                 "claims unpaid": f"{1 - earned / (claimed or 1):.2%}",
@@ -158,7 +158,7 @@ def load(plan: Plan) -> list[dict[str, Any]]:
 
 def main() -> None:
     flags = parser(__doc__)
-    flags.add_argument("--seeds", type=int, nargs="+", default=(0,))
+    flags.add_argument("--seeds", type=int, nargs="+", default=(0, 1))
     flags.add_argument("--cases", default="", metavar="REGEX", help="only swarms with such a name")
     flags.add_argument("--workers", type=int, default=2)
     flags.add_argument("--seconds", type=float, default=math.inf, help="then start no new swarm")

@@ -24,6 +24,7 @@ from torch import Tensor
 from protocol.messages.parts import Contribution
 from protocol.messages.report import Stretch
 from protocol.messages.trace import Cut, Refresh, Shift, Steps
+from protocol.spec import RunSpec
 from protocol.state.factor_rows import factor_rows
 from protocol.state.shard_cache import ShardCache
 from protocol.training import factors
@@ -37,6 +38,9 @@ from validator.auditing.path import Path, Script, Send
 
 BAR = 0.95
 """At two bits, an error of an eighth of a contribution's length."""
+BAR_WITH_EXPERTS = 0.7
+"""A token that is routed otherwise in the miner's arithmetic alone moves a rare expert by much.
+Our own two replays need not show that. The worst of 500 honest parts on a toy scored 0.81."""
 QUICK_BURN_IN = math.ceil(math.log(1 - BAR) / math.log(MOMENTUM))
 """For the first replay: the momentum that is left then costs under half of the way to the bar."""
 WITHOUT_MOMENTUM = 0.4
@@ -86,11 +90,11 @@ def score(sent: Tensor, ours: Replayed) -> float:
     return max(1 - float((sent - due).square().sum()) / squares, -1.0) if squares else 1.0
 
 
-def bar_for(script: Script, agreement: float = 1.0) -> float:
+def bar_for(script: Script, agreement: float = 1.0, most: float = BAR) -> float:
     """`agreement` is the score between our own two replays. Two results that each stray that far
     from the truth agree by its square."""
     lacking = 0.0 if script.burn_in is None else (1 - WITHOUT_MOMENTUM) * MOMENTUM**script.burn_in
-    return min(BAR, max(agreement, 0.0) ** 2 * (1 - lacking))
+    return min(most, max(agreement, 0.0) ** 2 * (1 - lacking))
 
 
 @dataclass(frozen=True)
@@ -156,14 +160,16 @@ class Replayer:
     def __init__(
         self,
         rule: UpdateRule,
-        learning_rate: float,
+        spec: RunSpec,
         shards: ShardCache,
         hash_of: Callable[[int], Awaitable[str]],
         read: Callable[[str], bytes],
         turn: Turn,
     ) -> None:
         self.rule, self.shards, self.hash_of, self.read = rule, shards, hash_of, read
-        self.learning_rate, self.turn = learning_rate, turn
+        self.learning_rate, self.turn = spec.inner.learning_rate, turn
+        has_experts = any(value for key, value in spec.model.items() if key.endswith("experts"))
+        self._bar_for = partial(bar_for, most=BAR_WITH_EXPERTS if has_experts else BAR)
         self.cache: OrderedDict[tuple[object, ...], list[Tensor]] = OrderedDict()
         """Factors, which most miners share."""
 
@@ -172,7 +178,9 @@ class Replayer:
         replayed = await self._repeat(cases, QUICK_BURN_IN, other_precision=False)
         found = [
             Finding(
-                score(self._sent(case), ours), bar_for(case.script(QUICK_BURN_IN)), ours.rounded
+                score(self._sent(case), ours),
+                self._bar_for(case.script(QUICK_BURN_IN)),
+                ours.rounded,
             )
             for case, ours in zip(cases, replayed, strict=True)
         ]
@@ -187,7 +195,7 @@ class Replayer:
         agreement = score(first.replayed, ours)
         if best < BAR and agreement < WITHOUT_MOMENTUM:
             raise InconclusiveError(f"our own two replays agree by only {agreement:.2f}")
-        found = Finding(best, bar_for(script, agreement), ours.rounded)
+        found = Finding(best, self._bar_for(script, agreement), ours.rounded)
         if UNRELATED < best < found.bar and bar_for(script) < BAR:
             raise InconclusiveError(
                 f"it scored {best:.2f} after a burn-in of only {script.burn_in} steps"

@@ -70,7 +70,7 @@ class Replays:
         turn = partial(worker.with_trainer, peer.run.spec.inner)
         self._replayer = Replayer(
             peer.rule,
-            peer.run.spec.inner.learning_rate,
+            peer.run.spec,
             shards,
             peer.clock.hash_of,
             peer.store.get,

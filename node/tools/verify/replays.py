@@ -65,7 +65,7 @@ class Repeater:
         shards = await open_corpus(run, hub, self._scratch / "data")
         replayer = Replayer(
             self._rule,
-            run.spec.inner.learning_rate,
+            run.spec,
             shards,
             self._observer.clock.hash_of,
             read,
