@@ -26,12 +26,13 @@ def cases(usual: Setup) -> dict[str, Setup]:
     """A catch-up is timed on a smaller model, whose state crosses the link within a round."""
     smaller = "5M" if usual.size == "25M" else usual.size
     returning = replace(usual, size=smaller, round_seconds=50, rounds=3)
+    short = replace(usual, round_seconds=min(usual.round_seconds, 40))
     return {
         "1-bit": usual,
-        "2-bit": replace(usual, bits=2, result_bits=2),
-        "real": replace(usual, odd_one="real"),
-        "lossy": replace(usual, latency_ms=50, loss_percent=1),
-        "slow": replace(usual, odd_one="slow"),
+        "2-bit": replace(short, bits=2, result_bits=2),
+        "real": replace(short, odd_one="real"),
+        "lossy": replace(short, latency_ms=50, loss_percent=1),
+        "slow": replace(short, odd_one="slow"),
         "new": replace(returning, odd_one="new"),
         "killed": replace(returning, odd_one="killed"),
     }

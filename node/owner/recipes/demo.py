@@ -4,10 +4,12 @@ from protocol.spec import LATEST_VERSION, IncentiveSpec, RunSpec
 from protocol.training.config import InnerConfig, RateSchedule
 
 DEMO_ROUNDS = 8
+WARM_UP_ROUNDS = 2
+"""The first steps have the stalest factors."""
 
 
 def demo_spec(rounds: int = DEMO_ROUNDS) -> RunSpec:
-    """The learning rate falls over that many rounds, and the run goes on after them."""
+    """The learning rate rises and falls in that many rounds, and the run goes on after them."""
     return RunSpec(
         version=LATEST_VERSION,
         name="demo",
@@ -27,11 +29,16 @@ def demo_spec(rounds: int = DEMO_ROUNDS) -> RunSpec:
         },
         inner=InnerConfig(
             optimizer="kron",
-            learning_rate=0.014,
+            learning_rate=0.012,
             weight_decay=0.0,
             batch_size=16,
             sequence_length=64,
         ),
         incentives=IncentiveSpec(audits=2, replay_share=0.1),
-        schedule=RateSchedule(decay="linear", decay_rounds=rounds, final_share=0.15),
+        schedule=RateSchedule(
+            warmup_rounds=WARM_UP_ROUNDS,
+            decay="linear",
+            decay_rounds=max(rounds - WARM_UP_ROUNDS, 1),
+            final_share=0.15,
+        ),
     )
