@@ -39,7 +39,7 @@ CONDITIONS: dict[str, dict[str, Any]] = {
     "late syncs": {"miners": ("bfloat16", "late")},
 }
 PRETRAINED = ("bfloat16", "thinned", "wrong-data")
-LARGEST_PASSING = "adds 0.1"
+LARGEST_PASSING = "adds 0.25"
 
 Outcomes = Sequence[tuple[Setup, dict[str, Any]]]
 
@@ -118,7 +118,7 @@ def honest(outcomes: Outcomes) -> list[dict[str, Any]]:
                 "parts": sum(each["parts"] for each in replays),
                 "failed": sum(not each["passed"] for each in replays),
                 "lapsed": sum(each["lapsed"] for each in replays),
-                "under 0.95 at first": sum(each["first"] < BAR for each in replays),
+                "under the bar at first": sum(each["first"] < BAR for each in replays),
                 "worst first score": min((each["first"] for each in replays), default=None),
                 "worst score": min((each["score"] for each in replays), default=None),
                 "claims unpaid": f"{1 - earned / (claimed or 1):.2%}",

@@ -5,6 +5,7 @@ with no sampling error. A new hotkey only starts the same career again, and what
 changes the worth of every token alike.
 """
 
+import math
 from functools import cache
 from itertools import product
 
@@ -30,7 +31,7 @@ def best_pay(spec: RunSpec, cost: float, passes: float, earns: float = 1.0) -> f
     found = []
     for honest, cheating, rate in product(HONEST_FIRST, CHEATING_FOR, RATES):
         pay, compute = _career(spec.model_dump_json(), honest, cheating, rate, cost, passes, earns)
-        found.append(pay / compute if pay else 0.0)
+        found.append(pay / compute if compute else math.inf if pay else 0.0)
     return max(found)
 
 

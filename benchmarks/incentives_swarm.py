@@ -36,8 +36,8 @@ SUBTLE = {
     "skips 3% of tokens": Cheat(prefix=31 / 33, step_cost=31 / 32),
     "skips 6% of tokens": Cheat(prefix=30 / 33, step_cost=30 / 32),
     "adds 0.1": Cheat(forge=poison(0.1)),
-    "adds 0.15": Cheat(forge=poison(0.15)),
-    "adds 0.2": Cheat(forge=poison(0.2)),
+    "adds 0.25": Cheat(forge=poison(0.25)),
+    "adds 0.4": Cheat(forge=poison(0.4)),
 }
 """Near the bar, for rows of 32 tokens."""
 PARTS = 12

@@ -36,13 +36,14 @@ from protocol.update.rule import UpdateRule
 from validator.auditing.past import PublicWeights
 from validator.auditing.path import Path, Script, Send
 
-BAR = 0.95
-"""At two bits, an error of an eighth of a contribution's length."""
+BAR = 0.9
+"""At two bits, an error of a quarter of a contribution's length. In bfloat16, one honest part in
+some hundreds is off by a sixth."""
 BAR_WITH_EXPERTS = 0.7
 """A token that is routed otherwise in the miner's arithmetic alone moves a rare expert by much.
 Our own two replays need not show that. The worst of 500 honest parts on a toy scored 0.81."""
-QUICK_BURN_IN = math.ceil(math.log(1 - BAR) / math.log(MOMENTUM))
-"""For the first replay: the momentum that is left then costs under half of the way to the bar."""
+QUICK_BURN_IN = math.ceil(math.log(0.05) / math.log(MOMENTUM))
+"""For the first replay: the twentieth of the momentum that is left then costs 0.02 at most."""
 WITHOUT_MOMENTUM = 0.4
 """About what honest work scores against a replay with no burn-in at all."""
 UNRELATED = 0.1
@@ -196,7 +197,8 @@ class Replayer:
         if best < BAR and agreement < WITHOUT_MOMENTUM:
             raise InconclusiveError(f"our own two replays agree by only {agreement:.2f}")
         found = Finding(best, self._bar_for(script, agreement), ours.rounded)
-        if UNRELATED < best < found.bar and bar_for(script) < BAR:
+        is_hasty = script.burn_in is not None and script.burn_in < QUICK_BURN_IN
+        if UNRELATED < best < found.bar and is_hasty:
             raise InconclusiveError(
                 f"it scored {best:.2f} after a burn-in of only {script.burn_in} steps"
             )

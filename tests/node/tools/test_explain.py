@@ -90,9 +90,16 @@ async def test_a_uid_that_changed_hands_means_its_holder_at_the_time(played):
         await explain(observer, old.uid, None)
 
 
+def first_pass(played):
+    """The report in which m0 passes a replay. One may lapse in so short a round."""
+    reports = (played.world.report(number) for number in (1, 2, 4, 5))
+    audits = ((each, each.audit_of(played.nodes["m0"].address)) for each in reports)
+    return next(report for report, audit in audits if audit and audit.outcome == "passed")
+
+
 def test_a_failed_audit_and_a_dispute_are_spelt_out(played):
     node, reports = played.nodes["m0"], [played.world.report(n) for n in (1, 2, 4, 5)]
-    audit = reports[0].audit_of(node.address)
+    audit = first_pass(played).audit_of(node.address)
     audit = audit.model_copy(update={"passed": False, "reason": "too low", "round": 4})
     account = Account(uid=node.uid, registered_at=0, barred=7)
     changes = {"audits": (audit,), "disputes": ("part 3",), "accounts": {node.uid: account}}
@@ -106,11 +113,11 @@ def test_a_failed_audit_and_a_dispute_are_spelt_out(played):
 
 
 def test_a_newcomer_sees_what_it_has_earned_and_when_that_vests(played):
-    node, report = played.nodes["m0"], played.world.report(1)
+    node, report = played.nodes["m0"], first_pass(played)
     said = words(explain_from(played.run.spec, [report], node.address))
     assert f"{report.accounts[node.uid].unvested:,.0f} tokens vesting" in said["Share"]
     assert f"1/{Vesting.of(played.run.spec).rounds} in each sealed round" in said["Share"]
-    assert re.search(r"steps \d+-\d+, in record \d+, score 1.000 .* bar is 0.950", said["Audits"])
+    assert re.search(r"steps \d+-\d+, in record \d+, score 1.000 .* bar is 0.900", said["Audits"])
     account = Account(uid=node.uid, registered_at=0, waiting={1: 1234.0})
     early = report.model_copy(update={"accounts": {node.uid: account}, "audits": ()})
     said = words(explain_from(played.run.spec, [early], node.address))
