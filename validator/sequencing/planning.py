@@ -2,7 +2,7 @@
 
 Miners ask every coordinator for its next record, and so tell each where they are and whether they
 have work. A member is waited for while it keeps up. One that was waited for in vain sits out, for
-twice as long each time, so that a slow link or a liar costs the others ever less. Sitting out costs
+four times as long each time, so that a slow link or a liar costs the others ever less. Sitting out costs
 it nothing: what it sends in time is still merged.
 """
 
@@ -31,6 +31,7 @@ LAG = OPEN_SYNCS + 1
 """A member that is more records behind has not seen the open syncs."""
 LONGEST_REST = 256
 """In syncs."""
+_MOST_MISSES = 4
 
 
 class Heard(NamedTuple):
@@ -47,8 +48,8 @@ class _Rest:
 
     def miss(self, sync: int) -> None:
         if sync >= self.until:  # the open syncs were planned before its last miss
-            self.misses += 1
-            self.until = sync + OPEN_SYNCS + min(2 ** min(self.misses, 16), LONGEST_REST)
+            self.misses = min(self.misses + 1, _MOST_MISSES)
+            self.until = sync + OPEN_SYNCS + min(4**self.misses, LONGEST_REST)
 
     def hit(self) -> None:
         self.misses = max(self.misses - 1, 0)
@@ -78,6 +79,7 @@ class Planner:
         self._as_member: defaultdict[str, _Rest] = defaultdict(_Rest)
         self._as_reducer: defaultdict[str, _Rest] = defaultdict(_Rest)
         self._as_withholder: defaultdict[str, _Rest] = defaultdict(_Rest)
+        self._was_empty = False
         self._now = asyncio.get_running_loop().time
 
     def hear(self, hotkey: str, number: int, has_work: bool) -> None:
@@ -142,6 +144,8 @@ class Planner:
             if self.roster.seats[places[key]].share
             and max(self._as_reducer[key].until, self._as_withholder[key].until) <= sync
             and key not in self._distrusted
+            # Whoever is too slow to send would be far too slow to reduce.
+            and not self._as_member[key].misses
         ]
         fragment = self._layout.fragments[sync % len(self._layout.fragments)]
         count = min(max(fragment.size // MIN_PART_VALUES, 1), len(able))
@@ -157,10 +161,12 @@ class Planner:
         """How a sync went. A result that leaves most of its members out is as bad as none."""
         merged = set(entry.members())
         delivered = {each.part for each in entry.outcomes if 2 * len(each.members) >= len(merged)}
+        # With no result at all, it is likelier that the members' steps are slow.
+        is_excused, self._was_empty = not (entry.outcomes or self._was_empty), not entry.outcomes
         for index, (_, reducer) in enumerate(sync.parts):
             if index in delivered:
                 self._as_reducer[reducer].hit()
-            else:
+            elif index in sync.failed or not is_excused:
                 self._as_reducer[reducer].miss(sync.plan.sync)
         for hotkey in sync.roster.hotkeys(sync.plan.expected) if merged else ():
             if hotkey in merged:
