@@ -108,6 +108,7 @@ class Contributor:
         is_void = self._base is not None and run.is_void(self._base.round)
         if is_void and self._base != self._state.applied:
             self.pending, inner_loop.announced = None, 0
+            run.note_head(head)  # the schedule goes back too
             await self._start_afresh()
         if self.pending and self._has_settled(self.pending.message.round):
             self._settle(self.pending.message)

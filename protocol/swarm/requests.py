@@ -121,6 +121,8 @@ def open_reply(reply: bytes) -> bytes:
     text = as_reason(payload[:MAX_REASON].decode("latin-1"))
     if status == _NOT_FOUND:
         raise NotFoundError(text)
+    if status == WHO_ARE_YOU:
+        raise RefusedError("refused: the caller has shown no record")
     if status == _REFUSED:
         raise RefusedError(f"refused: {text}")
     raise InvalidError("the reply is malformed")

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from protocol.base.errors import InvalidError, RefusedError, UnavailableError, disk_trouble
 from protocol.base.retry import retry
-from protocol.base.tasks import Signal
+from protocol.base.tasks import Signal, first_of
 from protocol.messages import Anchor, Seal, Signed, anchor_of, mark_of
 from protocol.run import Round, Run
 from protocol.state.archive import open_seal
@@ -96,7 +96,24 @@ class Seals:
 
     async def catch_up(self) -> None:
         """Return only once we hold the head's state."""
-        await retry("catch up", self._reach_head, self._clock.block_seconds, None)
+        failed_at: list[Anchor] = []
+
+        async def attempt() -> None:
+            failed_at.clear()
+            try:
+                await self._reach_head()
+            except UnavailableError:
+                failed_at.append(self._view.head)
+                raise
+
+        async def head_moves() -> None:
+            """A new head may be within reach at once, however long we have come to pause."""
+            await self._view.changed.wait_for(lambda: failed_at and failed_at != [self._view.head])
+
+        pace = self._clock.block_seconds
+        while not self.is_at(self._view.head):
+            failed_at.clear()
+            await first_of(retry("catch up", attempt, pace, None), head_moves())
 
     def is_at(self, head: Anchor) -> bool:
         ours = self._log

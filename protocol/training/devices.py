@@ -74,6 +74,9 @@ class QuickBfloat16(TorchDispatchMode):
     """A product of bfloat16 matrices as cards take it, summed in float32 and then rounded. A device
     without bfloat16 is ten times slower at torch's own."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS and args[0].dtype == torch.bfloat16:
             return func(*(each.float() for each in args), **(kwargs or {})).bfloat16()

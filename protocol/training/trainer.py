@@ -53,7 +53,9 @@ class Trainer(InnerTrainer):
         self.device = devices.choose_device(local.device)
         model = beside.network.model if beside else blank_model(model_config)
         self._flat = beside.flat if beside else place_flat(model, self.device)
-        self._parameters = {name: e.requires_grad_() for name, e in parameters(model).items()}
+        self._parameters = parameters(model)
+        for parameter in self._parameters.values():
+            parameter.requires_grad_()
         try:
             self.network = beside.network if beside else Network(model, compile=local.compile)
             self.network.train(inner.has_dropout)

@@ -170,9 +170,10 @@ def test_a_round_that_harms_the_model_is_undone_and_not_sealed(count):
         await world.reach(world.run.boundary(1) - 5)
         world.miners[0].kill()
         await world.finish_round(1)
-        assert not world.signed and invariants.chain_head(world).round == 0
+        assert ("v0", 1) not in world.signed
+        # A later slot may seal what has been merged since the undoing.
+        assert invariants.chain_head(world).round == (count > 1)
         await world.finish_round(2)
-        assert world.seal(2).previous.round == 0
         assert {world.statuses(2)[node.name] for node in world.miners[1:]} == {"SUCCESS"}
         weights = world.validators[0].peer.state.weights(world.seal(2))
         assert weights.abs().max() < 1.5

@@ -134,14 +134,29 @@ def test_a_round_that_was_cut_while_anchoring_is_judged_and_paid(away):
 
         world.when(validator, 1, "anchoring", cut)
         world.start_all()
-        await world.finish_round(last := 3 if away > 30 else 2)
-        assert world.report(1).accounts[1].waiting  # until the miner's next replay
-        assert not world.report(last).accounts[1].waiting
-        return world.statuses(1), world.report(last).shares
+        await world.finish_round(2)
+        return world.statuses(1), world.report(1).shares
 
-    statuses, shares = simulate(story, **SMALL)
+    statuses, shares = simulate(story, **SMALL, spec={"incentives": {"audits": 0, "check_rows": 0}})
     assert statuses == dict.fromkeys(["v0", "m0", "m1"], "SUCCESS")
     assert shares[1] == shares[2] == 0.5
+
+
+def test_earnings_that_a_restart_kept_from_their_replay_wait_for_a_later_one():
+    """That needs a burn-in of steps which the validator has followed."""
+
+    async def story(world):
+        (validator,) = world.validators
+        world.when(validator, 1, "anchoring", lambda: (validator.kill(), validator.start()))
+        world.start_all()
+        await world.reach(world.run.boundary(1))
+        world.step_blocks = 1
+        await world.finish_round(3)
+        assert world.report(1).accounts[1].waiting
+        account = world.report(3).accounts[1]
+        assert not account.waiting and account.unvested
+
+    simulate(story, validators=1, miners=1)
 
 
 def test_the_owners_uid_is_no_dead_miner():

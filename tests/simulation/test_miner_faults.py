@@ -17,8 +17,8 @@ def play_one_round(*faults, prepare=lambda world: None, borderline=()):
         for fault in faults:
             storm.schedule(fault)
         world.start_all()
-        await world.reach(world.run.boundary(1) - 1)
-        world.step_blocks = 1  # so that the closing outer step has work to merge
+        await world.reach(world.run.boundary(1) - 5)
+        world.step_blocks = 1  # so that the closing outer step has work, and short graces
         await world.reach(world.run.boundary(1) + 6)
         world.step_blocks = 20
         await world.finish_round(1)

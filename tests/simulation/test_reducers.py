@@ -81,7 +81,8 @@ def signed_by(world, node):
 def test_a_reducer_that_serves_the_others_badly_gets_ever_fewer_parts(kind):
     def check(world, liar, verdicts):
         liars, *others = (share_of_turns(world, node) for node in world.miners)
-        assert liars < 0.35 and min(others) > 0.75, (liars, others)
+        # A member that the liar has made late sits out a few syncs too.
+        assert liars < 0.35 and min(others) >= 0.75, (liars, others)
 
     play(kind, 2, check)
 

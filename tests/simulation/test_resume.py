@@ -106,7 +106,8 @@ def test_disk_use_is_bounded():
         await world.finish_round(12)
         assert all(now <= 1.2 * then for now, then in zip(blobs_held(), early, strict=True))
 
-    simulate(story, miners=2, validators=1)
+    # Replays keep some hundreds of steps more, which these slow miners would take 100 rounds for.
+    simulate(story, miners=2, validators=1, spec={"incentives": {"audits": 0, "check_rows": 0}})
 
 
 def test_state_from_a_newer_release_is_left_alone(tmp_path):

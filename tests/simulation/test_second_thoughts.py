@@ -59,7 +59,8 @@ def test_a_run_that_is_rolled_back_at_its_end_ends_on_the_targets_weights(any_si
         wanted = files_at(world, f"sim.{target}.0")[WEIGHTS]
         assert files_at(world)[WEIGHTS] != wanted
         world.validators[0].freeze()
-        assert "run ends on the weights" in await command(world, 7, rollback=target)
+        said = await command(world, 7, rollback=target, rounds=target)
+        assert "run ends on the weights" in said
         assert await downloaded(world, "main") == wanted
         world.validators[0].thaw()
         await world.finish_round(7)
@@ -77,17 +78,18 @@ def test_a_finished_run_is_extended_and_then_rolled_back_past_its_first_end(any_
         assert index_at(world, "final").checkpoint == 3
         with pytest.raises(OperatorError, match="has ended with round 3"):
             await command(world, learning_rate=0.001)
-        assert "rounds: 3 -> 16" in await command(world, extend=10)
+        assert "rounds: 3 -> 13" in await command(world, extend=10)
         await world.finish_round(8)
         assert world.statuses(8)["m0"] == "SUCCESS" and not index_at(world).final
         assert world.seal(7).previous.round == 3
-        assert world.run.rate_factor(8) > 0.5 > world.run.rate_factor(16) == 0
+        run = world.miners[0].peer.run
+        assert run.last_round == 16 and run.rate_factor(8) > 0.5 > run.rate_factor(16) == 0
         invariants.check_safety(world)
 
-        await command(world, rollback=2)
+        await command(world, rollback=2, rounds=2)
         await world.finish_round(9)
         assert index_at(world).checkpoint == index_at(world, "final").checkpoint == 2
-        await command(world, rounds=12)
+        await command(world, rounds=4)
         await world.finish_round(13)
         assert index_at(world, "final").checkpoint == invariants.chain_head(world).round == 12
 
@@ -180,6 +182,6 @@ def test_a_coordinator_that_has_not_yet_read_a_rollback_does_not_prune_its_targe
 
 def test_an_extension_from_a_later_round_still_has_all_its_rounds():
     async def story(world):
-        assert "rounds: 3 -> 12" in await command(world, 8, extend=5)
+        assert "rounds: 3 -> 8" in await command(world, 8, extend=5)
 
     simulate(story, validators=1, miners=0, spec={"rounds": 3})

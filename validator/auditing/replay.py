@@ -367,7 +367,7 @@ class _Replay:
         counters = range(event.first, event.first + event.count)[first : first + _PAGES_AT_ONCE]
         pages = (corpus.places(hotkey, event.block, block_hash, n, dealt) for n in counters)
         rows = await self._tools.shards.rows([place for page in pages for place in page])
-        return rows.split(corpus.batch_size)
+        return tuple(rows.split(corpus.batch_size))
 
     async def _turn(self, work: Callable[[Trainer], Any]) -> Any:
         def in_precision(trainer: Trainer) -> Any:

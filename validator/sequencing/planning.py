@@ -2,8 +2,8 @@
 
 Miners ask every coordinator for its next record, and so tell each where they are and whether they
 have work. A member is waited for while it keeps up. One that was waited for in vain sits out, for
-four times as long each time, so that a slow link or a liar costs the others ever less. Sitting out costs
-it nothing: what it sends in time is still merged.
+four times as long each time, so that a slow link or a liar costs the others ever less. Sitting
+out costs it nothing: what it sends in time is still merged.
 """
 
 import asyncio

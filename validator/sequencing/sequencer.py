@@ -11,6 +11,7 @@ then plan the open syncs anew, since the old plans may name reducers that are de
 
 import asyncio
 import logging
+import math
 import random
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -61,7 +62,8 @@ class Sequencer:
         self._now = asyncio.get_running_loop().time
         self._yields_until = 0.0
         self._yielded_to: Slot | None = None
-        self._refreshed_at = 0
+        self._refreshed_at: float = -math.inf
+        """After a restart we can replay nobody until the next refresh, so one comes at once."""
         self._timeouts = 0
         self._reseated_at = self._now()
         self._unsealed: dict[int, str] = {}
@@ -299,6 +301,8 @@ class Sequencer:
 
     def _is_refresh_due(self, steps: int) -> bool:
         inner, count = self._run.spec.inner, self._fragments
+        if not steps:  # Miners measure the first factors by themselves.
+            self._refreshed_at = 0
         gap = refresh_gap(steps // count, inner.batch_size, inner.sequence_length)
         if inner.optimizer != "kron" or abs(steps - self._refreshed_at) < gap * count:
             return False

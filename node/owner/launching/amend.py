@@ -113,7 +113,7 @@ async def amend(
         _check_later_limits(revised, amendment.from_round, await chain.rules())
     if amendment.seats:
         parameters = sum(map(math.prod, shapes(model_config(run.spec)).values()))
-        check_seats(run.spec, parameters, amendment.seats, (await chain.rules()).block_seconds)
+        check_seats(run.spec, parameters, amendment.seats)
     await put_in_force(run, revised, amendment.from_round, owner, hub, chain)
 
 

@@ -34,13 +34,13 @@ def test_a_validator_whose_miners_left_says_that_the_run_has_stalled():
         monitor = monitor_of(world.validators[0], RoleName.VALIDATOR)
         live = shown(monitor.status())
         world.miners[0].kill()
-        await world.finish_round(5)
+        await world.finish_round(7)  # round 3 seals what the miner left
         return live, shown(monitor.status())
 
     live, stalled = simulate(story, validators=1, miners=1)
     assert "by all" in live
     assert "stalled" not in live
-    assert "The run has stalled after round 1: 4 rounds in a row were skipped" in stalled
+    assert "The run has stalled after round 3: 4 rounds in a row were skipped" in stalled
     assert "by all" not in stalled
 
 

@@ -125,7 +125,7 @@ def test_a_mistake_in_a_spec_names_the_file_the_key_and_the_cure(addition, messa
 
 
 def test_a_version_in_quotes_is_that_version():
-    assert parse_spec(f'{SPEC}version: "2"'.encode(), "run.yaml").version == 2
+    assert parse_spec(f'{SPEC}version: "3"'.encode(), "run.yaml").version == 3
 
 
 def test_a_model_config_is_not_taken_for_a_spec():

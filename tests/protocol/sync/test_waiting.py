@@ -1,6 +1,5 @@
 """How long a sync waits, on a virtual clock."""
 
-
 import pytest
 
 from protocol.base.tasks import Signal

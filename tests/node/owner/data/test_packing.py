@@ -79,8 +79,6 @@ def test_a_family_that_cannot_keep_examples_apart_gets_one_to_a_row(folder, tmp_
 def test_a_run_that_cannot_hold_the_examples_is_refused(folder, tmp_path):
     with pytest.raises(OperatorError, match=r"all 57 examples are longer.*sequence_length"):
         prepare_data(spec_for(folder, length=8), tmp_path)
-    with pytest.raises(OperatorError, match="set `version: 2`"):
-        prepare_data(spec_for(folder, version=1), tmp_path)
 
 
 def test_a_large_corpus_draws_no_warning(folder):

@@ -17,13 +17,11 @@ from tests.protocol.runs import spec_of
 from tests.protocol.training.model.test_families import BIAS, config, pretrained
 
 
-def test_learned_buffers_go_into_a_version_2_spec_and_version_1_refuses_them(tmp_path):
+def test_learned_buffers_go_into_the_spec(tmp_path):
     bias = pretrained("glm4_moe", tmp_path).get_buffer(BIAS)
     start = {"model": hub_config(config("glm4_moe")), "start_from": str(tmp_path)}
-    spec, _ = first_model(spec_of(version=2, **start))
+    spec, _ = first_model(spec_of(**start))
     assert blank_model(parse_config(spec.model)).get_buffer(BIAS).equal(bias)
-    with pytest.raises(OperatorError, match="version: 2"):
-        first_model(spec_of(version=1, **start))
 
 
 def test_a_launch_settles_the_adapters_of_a_spec_that_was_written_by_hand(tmp_path):
@@ -38,7 +36,7 @@ def test_a_launch_settles_the_adapters_of_a_spec_that_was_written_by_hand(tmp_pa
 def test_experts_in_mxfp4_are_read_and_other_quantised_weights_are_refused(tmp_path):
     model = parse_config(shrunken("gpt_oss"))
     save_model(model, fresh_weights(model, 0), tmp_path)
-    spec = spec_of(version=2, model=hub_config(model), start_from=str(tmp_path))
+    spec = spec_of(model=hub_config(model), start_from=str(tmp_path))
     file, name = tmp_path / "model.safetensors", "model.layers.0.mlp.experts.gate_up_proj"
     tensors = {key: value.clone() for key, value in load_file(file).items() if key != name}
     # A byte has the codes 2 and 15, for 1 and -6, and an exponent of 126 halves them.

@@ -25,11 +25,9 @@ def test_the_lead_counts_from_when_round_0_has_been_uploaded():
     assert blocks_taken > 40 and lead >= 0
 
 
-def test_several_coordinators_need_an_organizations_repo(caplog):
+def test_several_coordinators_need_an_organizations_repo():
     with pytest.raises(OperatorError, match="create an organization"):
         launch_another(repo="sim/personal")
-    launch_another(repo="sim/personal", version=1)
-    assert "is a personal repo" in caplog.text
 
 
 def test_a_corpus_with_more_shards_than_a_folder_holds_is_refused(monkeypatch):

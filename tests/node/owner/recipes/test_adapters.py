@@ -85,8 +85,8 @@ def test_a_target_that_gives_no_adapter_is_refused(family, keys, cause):
 
 def test_a_spec_that_was_signed_without_the_later_keys_keeps_its_adapters():
     lora = {"r": 2, "target_modules": ["q_proj", "v_porj", "down_proj"]}
-    text = dump_spec(spec_of(version=2, model=shrunken("gpt_oss"), start_from="a/b", lora=lora))
-    assert b"task_type: CAUSAL_LM\nfreeze:" in text
+    text = dump_spec(spec_of(model=shrunken("gpt_oss"), start_from="a/b", lora=lora))
+    assert b"target_parameters: null" in text
     names = shapes(model_config(parse_signed_spec(text)))
     assert len(names) == 4 and all(".q_proj.lora_" in name for name in names)
 

@@ -70,17 +70,21 @@ def test_only_rows_that_the_data_needs_and_the_base_lacks_are_trained(spoil, row
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_the_model_learns_to_end_its_turn(tied, data, tmp_path):
+@pytest.mark.parametrize(("optimizer", "rate"), [("adamw", 0.01), ("kron", 0.05)])
+def test_the_model_learns_to_end_its_turn(tied, optimizer, rate, data, tmp_path):
     save_base(tmp_path, lambda head, _: head[1:5].fill_(1e-4), tied)
-    inner = {"inner.learning_rate": 0.01, "inner.batch_size": 2, "inner.sequence_length": 32}
+    inner = {"inner.learning_rate": rate, "inner.batch_size": 2, "inner.sequence_length": 32}
+    inner["inner.optimizer"] = optimizer
     spec, whole = first_model(drafted(tmp_path, data, LORA | inner).plan.spec)
     config = model_config(spec, tmp_path / "frozen")
     weights = split(config, whole, 0)
     trainer = Trainer(config, spec.inner, LocalConfig("cpu"))
     trainer.write_weights(weights)
     corpus = open_folder(spec, prepare_data(spec, tmp_path))
-    for step in range(120):
-        trainer.step(corpus.page("miner", 0, "hash", step), 1.0)
+    for step in range(120):  # A step of fixed length needs a falling rate to come to rest.
+        if step in (0, 4, 8, 16, 32, 64):  # as a miner does
+            trainer.refresh_factors(torch.cat([corpus.page("all", step, "", n) for n in range(8)]))
+        trainer.step(corpus.page("miner", 0, "hash", step), 1 - step / 120 * (optimizer == "kron"))
     trainer.read_weights(weights)
     save_model(whole_config(config), merge(config, weights), tmp_path / "tuned")
     ids, mask = map(torch.tensor, next(training_examples(data, None)))
