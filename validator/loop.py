@@ -183,9 +183,10 @@ class Validator:
         self, round: Round, signed: Signed[Seal], base: Signed[Seal], probes: Problems
     ) -> list[Verdict]:
         peer, seal = self.peer, signed.message
-        entries, count = peer.log.entries_of(signed), len(peer.rule.layout.fragments)
+        entries, heard = peer.log.entries_of(signed), self.steps.planner.heard
         moved = [entry for entry in entries if entry.members()]
-        silent = seal.members - Tally.of(moved[-count:]).fragments.keys() if moved else ()
+        done = {key for key, each in heard.items() if not each.has_work}  # and so may leave
+        silent = seal.members - done - set(moved[-1].members()) if moved else ()
         upheld = self._left_out(round, seal, base.message, entries)
         followers = await self.steps.checker.followers(signed, probes)
         seen = Observations(

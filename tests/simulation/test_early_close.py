@@ -78,7 +78,7 @@ def test_an_idle_peer_holds_up_few_rounds_and_gets_in_once_it_works():
         early = [was_early(world, number) for number in range(1, last + 1)]
         assert early == [False] * PATIENCE_ROUNDS + [True]
         for validator in world.validators:
-            assert world.statuses(last, validator)["m0"] == "NON_PARTICIPATING"
+            assert world.statuses(last, validator)["m0"] == "SUCCESS"  # merged, so waited for
             assert world.statuses(last + 1, validator)["m0"] == "SUCCESS"
 
     simulate(story, miners=2, spec=LONG_WAIT)

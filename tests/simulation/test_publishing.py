@@ -60,7 +60,7 @@ def test_every_repo_stays_under_30_writes_an_hour_and_gets_every_round():
             assert "sim.0.0" not in repo.tags and "sim.2.0" not in repo.tags
 
     publish = SPEC["publish"] | {"max_commits": 4}
-    simulate_short(story, miners=1, spec=SHORT | {"publish": publish}, step_blocks=12)
+    simulate_short(story, miners=1, spec=SHORT | {"publish": publish}, step_blocks=6)
 
 
 def test_on_a_budget_the_hub_gets_some_weights_and_a_newcomer_reaches_the_head():
