@@ -1,3 +1,3 @@
 """What all peers must agree on."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

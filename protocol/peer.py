@@ -37,6 +37,7 @@ from protocol.swarm.serving import BlobServer
 from protocol.sync.catch_up import CatchUp
 from protocol.sync.follower import Follower
 from protocol.sync.log import Log
+from protocol.sync.reduced import ReducedPlans
 from protocol.sync.seals import Seals
 from protocol.sync.sync import Context
 
@@ -118,7 +119,8 @@ class Peer:
             bandwidth=settings.bandwidth,
         )
         self.log = Log(run, me, state)
-        context = Context(run, self.rule, signer, clock, rpc, self.fetcher)
+        reduced = ReducedPlans(folder / "reduced.json")
+        context = Context(run, self.rule, signer, clock, rpc, self.fetcher, reduced)
         self.follower = follower = Follower(context, view, self.log)
         state_bytes = run.spec.update.state_bytes(self.rule.layout.size)
         self.server = BlobServer(me, run, state_bytes, store, clock, view, follower.is_seated)

@@ -36,7 +36,6 @@ from protocol.messages import parts as wire
 from protocol.messages.parts import Contribution, PartId, Result
 from protocol.messages.records import (
     LIST_LIMIT,
-    OPEN_SYNCS,
     Listed,
     Listing,
     Plan,
@@ -50,6 +49,7 @@ from protocol.state.clock import Clock
 from protocol.swarm.fetching import Fetcher
 from protocol.swarm.requests import Kind, Request
 from protocol.swarm.rpc import Rpc
+from protocol.sync.reduced import ReducedPlans
 from protocol.sync.waiting import count_arrived, wait_for_most
 from protocol.update.layout import Layout, Span
 from protocol.update.mean import usual_steps
@@ -86,6 +86,7 @@ class Context:
     clock: Clock
     rpc: Rpc
     fetcher: Fetcher
+    reduced: ReducedPlans
 
 
 class Part(NamedTuple):
@@ -240,21 +241,11 @@ class Sync:
 
         await first_of(collect_all(), close())
         merged = {key: arrived[key] for key in self.roster.places if key in arrived}
-        if self._is_first_result():
+        if self._context.reduced.note(self.plan.id):
             self.results[index] = await asyncio.to_thread(self.merge, index, merged)
         else:
             self.failed.add(index)
         self._offer()
-
-    def _is_first_result(self) -> bool:
-        """A second one, after a restart, would be evidence against us. So we note it on disk."""
-        store, note = self._context.fetcher.store, f"reduced {self.plan.id}".encode()
-        if store.has(digest := digest_of(note)):
-            return False
-        store.hold(("reduced", self.plan.sync % (2 * OPEN_SYNCS)), [digest])
-        with suppress(OSError):
-            store.put(note, digest)
-        return True
 
     async def _contribution_of(
         self, member: str, index: int, on_failure: Callable[[], None]

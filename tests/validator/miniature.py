@@ -3,6 +3,10 @@
 import math
 
 import torch
+from protocol.update.feedback import ErrorFeedback
+from validator.auditing.mark_test import Auditor
+from validator.measuring.inputs import Base, Contribution
+from validator.screening.screener import Screener
 
 from benchmarks.lab import CPU, Lab
 from node.devnet.misbehaving.cheats import encode
@@ -10,14 +14,10 @@ from protocol.training.config import InnerConfig
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes
 from protocol.training.trainer import Trainer
-from protocol.update.feedback import ErrorFeedback
 from protocol.update.layout import Layout
 from protocol.update.rule import UpdateRule
 from tests.validator.records import key, spec_with
-from validator.auditing.mark_test import Auditor
 from validator.history import History
-from validator.measuring.inputs import Base, Contribution
-from validator.screening.screener import Screener
 
 TINY = {
     "model_type": "llama",
