@@ -23,13 +23,13 @@ class Code(StrEnum):
     MISSED_COORDINATOR = "missed_coordinator"
     NOT_CHECKED = "not_checked"
     OWNER = "owner"
-    # FAIL, before the screening
+    # FAIL, for its manifest or its silence
     LATE = "late"
     MALFORMED = "malformed"
     STALE_BASE = "stale_base"
     NOT_SERVED = "not_served"
     WRONG_BYTES = "wrong_bytes"
-    # FAIL, in the screening
+    # FAIL, for what it sent
     BARRED = "barred"
     DIVERGED = "diverged"
     ALL_ZERO = "all_zero"

@@ -112,7 +112,7 @@ def _prepare_mixture(
             prepare_source([sources[index]], folder, own, overwrite, skipped, kinds)
             parts.append(_Part(name, folder, read_manifest(folder), end))
         manifest = _mix(parts, weights, settings, out)
-        if not weights and not manifest.examples:  # so that a version 1 run can still read it
+        if not weights and not manifest.examples:  # a plain corpus needs no list of sources
             manifest = replace(manifest, sources=())
         for part in sorted(parts, key=lambda part: part.manifest.examples):
             shutil.copytree(
