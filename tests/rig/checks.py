@@ -33,7 +33,8 @@ def conclude(swarm: Swarm, round: Round) -> Outcome:
     swarm.recover()
     _follow_the_seals(swarm)
     _journals_agree(swarm)
-    first, swarm.checked = swarm.checked + 1, round.number
+    first = max(swarm.checked, swarm.run.genesis.message.round) + 1  # an upgrade begins later
+    swarm.checked = round.number
     for number in range(first, round.number + 1):
         reports = _reports(swarm, number)
         _has_one_seal(swarm, number, reports)

@@ -203,10 +203,25 @@ class Sequencer:
             self._await_results(sync), self._changes(lambda: not is_open() or is_in_vain())
         )
         if is_in_vain():
+            if not expected:
+                await self._let_others_ask()
             await self._write(is_open, replan=True)
         elif entry := await self._write(is_open, done=sync):
             planner.note(sync, entry)
             self._note_unsealed()
+
+    async def _let_others_ask(self) -> None:
+        """Miners begin at the same block, and tell us within the next. The first to ask would
+        otherwise be the only reducer, and all would fetch whole fragments over its one link."""
+        view, heard = self._peer.view, self.planner.heard
+
+        def all_have() -> bool:
+            miners = (key for key in view.commitments if not view.is_validator(key))
+            return all(key in heard and heard[key].has_work for key in miners)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2 * self._block):
+                await self.planner.changed.wait_for(all_have)
 
     async def _await_results(self, sync: Sync) -> None:
         planner, parts = self.planner, set(range(len(sync.parts)))
