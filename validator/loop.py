@@ -184,9 +184,9 @@ class Validator:
     ) -> list[Verdict]:
         peer, seal = self.peer, signed.message
         entries, heard = peer.log.entries_of(signed), self.steps.planner.heard
-        moved = [entry for entry in entries if entry.members()]
+        moved = [e.members() for e in entries if e.block > round.boundary and e.members()]
         done = {key for key, each in heard.items() if not each.has_work}  # and so may leave
-        silent = seal.members - done - set(moved[-1].members()) if moved else ()
+        silent = seal.members - done - set(moved[-1] if moved else ())
         upheld = self._left_out(round, seal, base.message, entries)
         followers = await self.steps.checker.followers(signed, probes)
         seen = Observations(

@@ -50,9 +50,8 @@ def seal_without_waiting_for_the_earlier_slot(patch):
 
     def all_at_once(self, number):
         round = honest(self, number)
-        return replace(
-            round, slots=tuple(replace(s, start=round.start, end=round.end) for s in round.slots)
-        )
+        starts = enumerate(round.slots, round.start)  # a slot's start names its term
+        return replace(round, slots=tuple(replace(s, start=n, end=round.end) for n, s in starts))
 
     patch.setattr(Run, "round", all_at_once)
 

@@ -79,6 +79,7 @@ class Auditor:
         self._settled: dict[str, Settled] = {}
         self._claims: dict[str, tuple[Signed[Manifest], Claim]] = {}
         self._untraced = Counter[str]()
+        self._traced: set[str] = set()
         self._spare_steps = 0.0
         self._boundary = self._last_boundary = (0, 0)
         """The records' number and steps at this round's boundary, and at the last sealed one's."""
@@ -284,7 +285,9 @@ class Auditor:
         lacking = [key for key, count in merged.items() if 2 * traced.get(key, 0) < count]
         if len(lacking) == len(merged):  # as when nobody can fetch the factors' rows
             return
-        self._untraced = Counter({key: self._untraced[key] + 1 for key in lacking})
+        # The first sends after a round with no trace still hold that round's steps.
+        returned, self._traced = traced.keys() - self._traced, set(traced)
+        self._untraced = Counter({k: self._untraced[k] + (k not in returned) for k in lacking})
         for hotkey in [key for key in lacking if self._untraced[key] >= UNTRACED_ROUNDS]:
             del self._untraced[hotkey]
             reason = f"for {UNTRACED_ROUNDS} rounds, most of what it sent was in no valid trace"

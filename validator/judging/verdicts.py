@@ -27,7 +27,7 @@ class Observations:
     outvoted: Mapping[str, str] = field(default_factory=dict)
     """For each coordinator whose seal or anchor did not count because it was false, why."""
     silent: Collection[str] = ()
-    """The members that still had work, and were not in the round's last sync."""
+    """The members that still had work, and were in no last sync after the boundary."""
     shunning: Collection[str] = ()
     """The reducers that left out most of the members whom the others took."""
 
