@@ -28,7 +28,7 @@ from benchmarks.round_setup import MINERS, PATIENCE_SECONDS, Setup
 from benchmarks.round_trainer import SleepingTrainer
 from node.app.roles import build_role
 from node.app.runtime import run_node
-from node.cli.backends import backend_for
+from node.backends import backend_for
 from node.devnet.client import DevnetBackend
 from node.devnet.owner import fit_to_devnet, launch_on_devnet
 from node.devnet.server import Devnet, Keys, hosting

@@ -1,7 +1,7 @@
 """What an operator runs. Imports point down this list.
 
-- `api`: the public Python API.
-- `cli`: the commands. It alone chooses between the public chain, a devnet and a private run.
+- `api`, `cli`: the public Python API, and the commands. Neither imports the other.
+- `backends`: chooses between the public chain, a devnet and a private run.
 - `devnet`: a chain and a Hub on this machine, and the demo.
 - `host`: a private run's host, and a guest's link to it.
 - `tools`: doctor, explain, verify, eval and the other commands that look on from outside.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from node.api.background import Background, StrPath, locate
 from node.app.runtime import run_node
-from node.cli.backends import backend_for
+from node.backends import backend_for
 from node.miner.contributor import Contributor
 from node.miner.own_model import OwnLoop, OwnMiner, OwnThread, OwnTrainer, check_unaudited
 from node.system.settings import Listening, NodeSettings, RoleName, Target

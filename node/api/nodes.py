@@ -7,7 +7,7 @@ from typing import TypedDict, Unpack
 
 from node.api.background import Background, StrPath, locate
 from node.app.runtime import run_node
-from node.cli.backends import backend_for
+from node.backends import backend_for
 from node.system.settings import Listening, NodeSettings, RoleName, Target, WalletChoice
 from protocol.training.config import LocalConfig
 

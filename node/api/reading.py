@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from node.api.background import Background, StrPath, locate
-from node.cli.backends import open_observer
+from node.backends import open_observer
 from node.monitor.observer import Observer
 from node.system.home import Home
 from node.system.settings import Target

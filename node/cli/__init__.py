@@ -2,6 +2,5 @@
 
 `main` registers the commands, which are grouped by who types them: `operators`, `owners`, `data`,
 `observers` and `devnet`. They share `options`, and those that start a node share `node_options`.
-`backends` opens the chain and the Hub that the options name. A command imports what is slow only
-once it runs, so that `--help` answers at once.
+A command imports what is slow only once it runs, so that `--help` answers at once.
 """

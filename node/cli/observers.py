@@ -40,7 +40,7 @@ def dashboard_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Serve the dashboard of any run, from its Hub repo. Needs no wallet."""
-    from node.cli.backends import feed_dashboard
+    from node.backends import feed_dashboard
     from node.monitor.dashboard import Dashboard, local_url
     from node.system.serving import bind, check_dashboard_is_local, serving
 
@@ -74,7 +74,7 @@ def explain_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Say why a miner earns what it does, and what to change. Needs no wallet."""
-    from node.cli.backends import open_observer
+    from node.backends import open_observer
     from node.tools.explain.gathering import explain, parse_subject
 
     subject = parse_subject(who)
@@ -127,7 +127,7 @@ def verify_command(
 
     Exits with 3 if something differs, and with 4 if something is missing or disputed.
     """
-    from node.cli.backends import open_observer
+    from node.backends import open_observer
 
     async def check(home: Home) -> "Verification":
         target = Target(repo, network, netuid, devnet, join)
@@ -176,7 +176,7 @@ def pages_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Rebuild the batches that a miner's published config claims. Needs no wallet."""
-    from node.cli.backends import open_backend
+    from node.backends import open_backend
     from node.tools.pages import rebuild
 
     target = Target(repo, network, devnet=devnet, join=join)
@@ -196,7 +196,7 @@ def download_command(
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Save a run's published checkpoint as a folder that transformers loads."""
-    from node.cli.backends import open_backend
+    from node.backends import open_backend
     from node.tools.download import download
 
     target = Target(repo, devnet=devnet, join=join)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 @takes_settings(default_role=RoleName.MINER)
 def doctor_command(settings: NodeSettings, as_json: options.JsonOption = False) -> None:
     """Check a set-up, before you pay to register. Takes the options of `node run`."""
-    from node.cli.backends import open_backend
+    from node.backends import open_backend
     from node.tools.doctor import Examination
 
     def show(finding: Finding) -> None:
@@ -97,7 +97,7 @@ def _show_speed(spec: "RunSpec", speed: "Speed", gpus: int, as_json: bool) -> No
 
 
 async def _fetch_spec(settings: NodeSettings) -> "RunSpec":
-    from node.cli.backends import open_backend
+    from node.backends import open_backend
     from node.system.backend import find_run
 
     home = Home.open(settings.home)
@@ -131,7 +131,7 @@ def _run(settings: NodeSettings) -> None:
 
     from node.app.roles import build_role
     from node.app.runtime import run_node
-    from node.cli.backends import backend_for
+    from node.backends import backend_for
     from protocol.peer import Peer, Role
     from protocol.state.shard_cache import ShardCache
 

@@ -51,7 +51,7 @@ def launch_command(
     spec = load_spec(file)
     set_up_logging()
 
-    from node.cli.backends import launch
+    from node.backends import launch
 
     target, choice = Target(repo, network, netuid), WalletChoice(wallet, wallet_hotkey, wallet_path)
     print(run_until_stopped(launch(Home.open(home), spec, target, choice)))
@@ -134,7 +134,7 @@ def amend_command(
     if withdraw and (from_round or len(given) > 1):
         raise OperatorError("--withdraw takes no other change; run it first, on its own")
 
-    from node.cli.backends import amend
+    from node.backends import amend
 
     target, choice = Target(repo, network), WalletChoice(wallet, wallet_hotkey, wallet_path)
     print(run_until_stopped(amend(Home.open(home), changes, from_round, target, choice)))

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from functools import partial
 
-from node.cli.backends import open_backend
+from node.backends import open_backend
 from node.devnet.access import IfAbsent, reach_devnet, running_devnet
 from node.devnet.client import OwnerBackend
 from node.host.members import HOST_NAME

@@ -22,7 +22,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 _PRELOADED = (
     "node.cli.main",
-    "node.cli.backends",
+    "node.backends",
     "node.app.runtime",
     "node.devnet.owner",
     "node.host.hosting",

@@ -9,7 +9,7 @@ from safetensors.torch import load
 from torch import nn
 
 from node import api
-from node.cli.backends import amend
+from node.backends import amend
 from node.host.backend import join
 from node.host.hosting import HostSettings, serving_run
 from node.host.identity import Identity

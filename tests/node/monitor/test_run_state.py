@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from rich.console import Console
 
-from node.cli.backends import feed_dashboard
+from node.backends import feed_dashboard
 from node.cli.status import render
 from node.devnet.access import IfAbsent, reach_devnet
 from node.devnet.owner import ensure_run
@@ -63,7 +63,7 @@ def test_rate_and_countdown_follow_a_slow_chain_and_end_with_the_run(monkeypatch
 
 async def test_an_open_dashboard_lets_a_stopped_devnet_start_and_follows_it(tmp_path, monkeypatch):
     monkeypatch.setattr("protocol.state.block_times.LEAST_PATIENCE_SECONDS", 0.1)
-    monkeypatch.setattr("node.cli.backends.WATCH_SECONDS", 0.05)
+    monkeypatch.setattr("node.backends.WATCH_SECONDS", 0.05)
     home, dashboard = Home.open(tmp_path), Dashboard()
     async with hosting(home, block_seconds=0.05) as devnet:
         await ensure_run(home, devnet, None)

@@ -3,7 +3,7 @@
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from node.cli.backends import open_backend
+from node.backends import open_backend
 from node.devnet.chain.substrate import register
 from node.devnet.client import DevnetBackend
 from node.devnet.owner import ensure_run
