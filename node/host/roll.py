@@ -1,44 +1,29 @@
-"""The host's guests by name, beside what the run's last verdicts say of their UIDs, and what the
-run loses with a guest that coordinated."""
+"""The host's guests by name, with what each has contributed, and what the run loses with a guest
+that coordinated."""
 
 from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import dataclass
 
 from node.host.members import Members, find_host
 from node.host.membership import own_member
 from node.host.serving import open_own_run
+from node.monitor.guests import Guest, read_guests
 from node.monitor.observer import observe
 from node.owner.launching.revising import earliest_round
 from node.system.backend import find_run
 from node.system.home import Home
-from protocol.base.errors import NotFoundError
-from protocol.messages import Report
 from protocol.run import Run
 from protocol.state.archive import Archive
 from protocol.state.progress import note_progress
 
 
-@dataclass
-class Row:
-    name: str
-    role: str
-    state: str
-    hotkey: str | None
-    uid: int | None = None
-    verdict: str | None = None
-    share: float | None = None
-
-
-async def read_roll(home: Home) -> list[Row]:
-    is_launched, rows = find_host(home).repo, [Row(**each) for each in Members(home).guests()]
-    if is_launched and (report := await _last_report(home)):
-        verdicts = {verdict.hotkey: verdict for verdict in report.verdicts}
-        for row in rows:
-            if row.hotkey and (verdict := verdicts.get(row.hotkey)):
-                row.uid, row.verdict = verdict.uid, verdict.status
-                row.share = report.shares.get(verdict.uid, 0.0)
-    return rows
+async def read_roll(home: Home) -> list[Guest]:
+    is_launched, listed = find_host(home).repo, Members(home).guests()
+    if not is_launched:
+        return [Guest(**each) for each in listed]
+    async with open_own_run(home, "validator") as backend:
+        hub = backend.hub(None)
+        run = await find_run(home, hub, await backend.repo())
+        return await read_guests(listed, Archive(run, hub))
 
 
 async def read_coordinator_warning(home: Home) -> str | None:
@@ -71,14 +56,4 @@ def coordinator_warning(run: Run, present: Collection[str], number: int) -> str 
         hotkeys = ",".join(left or run.spec.coordinators)
         when = f" --from-round {first}" if first > number else ""
         return f"{count}, and {effect} until you run:\n  node amend --coordinators {hotkeys}{when}"
-    return None
-
-
-async def _last_report(home: Home) -> Report | None:
-    async with open_own_run(home, "validator") as backend:
-        hub = backend.hub(None)
-        archive = Archive(await find_run(home, hub, await backend.repo()), hub)
-        with suppress(NotFoundError):  # no round is judged yet
-            commit = await archive.latest()
-            return await archive.report(commit, (await archive.index(commit)).judged)
     return None

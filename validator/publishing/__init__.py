@@ -2,5 +2,5 @@
 
 `records` keeps signed reports until they are published, and every validator publishes its
 `own_verdicts`. A coordinator's `publisher` decides when to write to the `run_repo`, which makes
-the commits and extends the `training_log`. Checkpoints wait in the `outbox`.
+the commits and extends the `training_log` and the `totals`. Checkpoints wait in the `outbox`.
 """

@@ -17,6 +17,7 @@ from protocol.state.checkpoint import CONFIG, encode_config
 from protocol.training.model.model_files import hub_config
 from validator.publishing import training_log
 from validator.publishing.records import Records
+from validator.publishing.totals import TOTALS, read_totals
 
 log = logging.getLogger(__name__)
 
@@ -163,6 +164,8 @@ class RunRepo:
             files[path] = training_log.extend_log(
                 self._run, save_steps, so_far, messages, records.first_quality, records.turns
             )
+            totals = await read_totals(self._archive, head.commit)
+            files[TOTALS] = totals.after(messages).model_dump_json().encode()
         return files
 
     def _expired(self, old: Index, new: Index) -> list[str]:
