@@ -13,7 +13,6 @@ from node.system.settings import NodeSettings, RoleName
 from protocol.peer import Peer, Role
 from protocol.state.shard_cache import ShardCache
 from protocol.training.data.pages import PageStream
-from protocol.training.devices import choose_device
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import size_of
 from protocol.training.parallel import open_trainer
@@ -39,11 +38,10 @@ async def build_inner_loop(
     peer: Peer, shards: ShardCache, settings: NodeSettings
 ) -> tuple[InnerLoop, BackgroundTrainingThread]:
     set_threads(size_of(peer.config).total, settings)
-    on_gpu = choose_device(settings.local.device).type == "cuda"
     trainer = await asyncio.to_thread(
         open_trainer, peer.config, peer.run.spec.inner, settings.local
     )
-    pages = PageStream(shards.corpus, peer.me, pin=on_gpu)
+    pages = PageStream(shards.corpus, peer.me)
     return InnerLoop(trainer, pages), BackgroundTrainingThread()
 
 

@@ -2,19 +2,20 @@
 and is throttled or killed at its own quota, which only its control groups tell."""
 
 import math
-import os
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from protocol.base.platform import linux
 
 _ROOT = Path("/")
 
 
 def memory_bytes(root: Path = _ROOT) -> int:
     limits = [psutil.virtual_memory().total]
-    for group in _groups(root, "memory"):
+    for group in linux.control_groups(root, "memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # No such file, or "max".
                 limits.append(int((group / name).read_text()))
@@ -24,7 +25,7 @@ def memory_bytes(root: Path = _ROOT) -> int:
 def cpu_quota(root: Path = _ROOT) -> float:
     """In cores; infinite if there is none."""
     limits = [math.inf]
-    for group in _groups(root, "cpu"):
+    for group in linux.control_groups(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):
                 quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
@@ -35,17 +36,5 @@ def cpu_quota(root: Path = _ROOT) -> float:
 def fit_threads(environment: MutableMapping[str, str], root: Path = _ROOT) -> None:
     """Call it before torch and numpy are imported: they start a thread for each core of the host,
     and threads beyond the quota spend it on waiting for each other."""
-    quota = cpu_quota(root)  # only Linux has quotas, or can be asked for its cores
-    if quota < math.inf and quota < len(os.sched_getaffinity(0)):
+    if (quota := cpu_quota(root)) < linux.usable_cores():
         environment.setdefault("OMP_NUM_THREADS", str(max(int(quota), 1)))
-
-
-def _groups(root: Path, controller: str) -> Iterator[Path]:
-    """Our control group and those above it, in versions 1 and 2. Any of them may set a limit."""
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-                own = Path(path.lstrip("/"))
-                yield from (mount / each for each in (own, *own.parents))

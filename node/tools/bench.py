@@ -12,6 +12,7 @@ from transformers import PretrainedConfig
 
 from node.app.roles import set_threads
 from node.system.settings import NodeSettings
+from protocol.base.platform import gpu
 from protocol.spec import RunSpec
 from protocol.state.frozen_base import BASE_FILE, model_config
 from protocol.training.devices import choose_device
@@ -62,8 +63,7 @@ def measure(spec: RunSpec, settings: NodeSettings, seconds: float) -> Speed:
             # A GPU runs ahead of us, so waiting for it after every step would slow it.
             more = max(min(steps, int((seconds - spent) * steps / (spent or 1))), 1)
             steps, spent = steps + more, spent + _time_steps(trainer, page, more)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-    return Speed(name, parameters, steps, steps * inner.page_tokens, spent)
+    return Speed(gpu.name(device), parameters, steps, steps * inner.page_tokens, spent)
 
 
 def _time_steps(trainer: InnerTrainer, page: torch.Tensor, steps: int) -> float:

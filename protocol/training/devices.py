@@ -1,5 +1,6 @@
 """Where a model computes, and in which precision."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,45 +9,39 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from protocol.base.errors import OperatorError
-from protocol.training import drivers
+from protocol.base.platform import drivers, gpu
+from protocol.base.platform.gpu import has_bfloat16 as has_bfloat16
 from protocol.training.memory import CPU_PASS_BYTES, ModelSize, largest_micro_batch
 
 Precision = Callable[[torch.device], AbstractContextManager[object]]
 
+_NAME = re.compile(r"auto|(?P<kind>cuda|mps|xpu)(:(?P<index>[0-9]{1,9}))?")
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
 def choose_device(name: str) -> torch.device:
+    """`auto` is the first of whichever GPUs torch was built for and finds, or else the CPU."""
     if name == "cpu":
         return torch.device("cpu")
-    if name == "mps":
-        if not torch.backends.mps.is_available():
-            raise OperatorError(
-                f"device 'mps' is absent: it needs a Mac with Apple silicon, and torch "
-                f"{torch.__version__} sees none; choose cpu"
-            )
-        return torch.device("mps")
-    kind, _, index = ("cuda:0" if name in ("auto", "cuda") else name).partition(":")
-    if kind != "cuda" or not index.isdecimal():
-        raise OperatorError(f"device {name!r} is unknown; choose auto, cpu, cuda, cuda:N or mps")
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not cards:
-        drivers.refuse_idle_gpu()
-        if name == "auto":
-            return torch.device("cpu")
-    if int(index) >= cards:
+    if not (parts := _NAME.fullmatch(name)):
         raise OperatorError(
-            f"device {name!r} is absent: torch {torch.__version__} sees "
-            f"{cards} GPU(s); check nvidia-smi, or choose cpu"
+            f"device {name!r} is unknown; choose auto, cpu, cuda, cuda:N, mps or xpu"
         )
-    device = torch.device("cuda", int(index))
+    kind, index = parts["kind"], int(parts["index"] or 0)
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if not found and kind in (None, "cuda"):
+        drivers.refuse_idle_gpu()
+        if not kind:
+            return torch.device("cpu")
+    cards = torch.accelerator.device_count() if found and kind in (None, found.type) else 0
+    if not found or index >= cards:
+        raise OperatorError(
+            f"device {name!r} is absent: {gpu.build()} sees {cards} GPU(s) of that kind; check "
+            "the driver (nvidia-smi, for NVIDIA's) and torch's build, or choose cpu"
+        )
+    device = torch.device(found.type, index)
     drivers.check_kernels(device)
     return device
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Cards before Ampere only emulate it, more slowly than they compute in float32."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def holds_bfloat16(device: torch.device) -> bool:
@@ -87,10 +82,7 @@ def guess_micro_batch(
     device: torch.device, size: ModelSize, sequence_length: int, checkpointing: bool, reserve: int
 ) -> int:
     """The sequences that should fit in a pass, if `reserve` bytes are still to be allocated."""
-    room = CPU_PASS_BYTES
-    if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        room = torch.cuda.mem_get_info(device)[0] + unused - reserve
+    room = CPU_PASS_BYTES if device.type == "cpu" else gpu.free_bytes(device) - reserve
     half = has_bfloat16(device)
     fit = largest_micro_batch(size, sequence_length, room, checkpointing=checkpointing, half=half)
     return max(fit, 1)

@@ -16,7 +16,8 @@ from protocol.training.model.causal_lm import blank_model, check_flat
 from protocol.training.model.network import Network, place_flat
 from protocol.training.steps import check_page
 
-_PASS_TOKENS = {"cpu": 2**10, "mps": 2**12, "cuda": 2**14}
+_PASS_TOKENS = {"cpu": 2**10, "mps": 2**12}
+_CARD_PASS_TOKENS = 2**14
 """With no micro-batch given: a CPU is fastest within its cache, a GPU when it is full."""
 _DEFAULT_CONTEXT = 2048
 
@@ -125,7 +126,8 @@ class Evaluator:
     def _measure(self, rows: Tensor, measure: _Measure) -> Tensor:
         """The measure of every trained token, in order."""
         check_page(rows)
-        size = self._micro_batch or max(_PASS_TOKENS[self.device.type] // (rows.shape[1] - 1), 1)
+        tokens = _PASS_TOKENS.get(self.device.type, _CARD_PASS_TOKENS)
+        size = self._micro_batch or max(tokens // (rows.shape[1] - 1), 1)
         while True:
             try:
                 results = []

@@ -181,20 +181,21 @@ def _open_rank(opening: Mapping[str, Any]) -> Rank:
     inner = InnerConfig(**{**opening["inner"], "betas": tuple(opening["inner"]["betas"])})
     local = LocalConfig(**opening["local"])
     device = _device(local.device, int(os.environ["LOCAL_RANK"]))
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
     config = parse_config(opening["model"])
     setattr(config, selection.KEY, opening["trainable"])
     return Rank(config, inner, local, device)
 
 
 def _device(name: str, local_rank: int) -> torch.device:
-    if name.startswith("cuda:"):
+    if ":" in name:
         raise OperatorError(
             f"device {name!r} names one GPU, but each rank needs its own; "
             "choose cuda, and pick the cards with CUDA_VISIBLE_DEVICES"
         )
-    return choose_device("cpu" if choose_device(name).type == "cpu" else f"cuda:{local_rank}")
+    kind = choose_device(name).type
+    return choose_device("cpu" if kind == "cpu" else f"{kind}:{local_rank}")
 
 
 def _is_sharded() -> bool:

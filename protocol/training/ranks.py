@@ -42,7 +42,7 @@ class Rank:
     ) -> None:
         self._device = device
         self._index, self._count = distributed.get_rank(), distributed.get_world_size()
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        backend = distributed.get_default_backend_for_device(device)
         self._group = distributed.new_group(backend=backend, timeout=_COLLECTIVE_TIMEOUT)
         self._network = Network(blank_model(model_config), compile=local.compile)
         self._network.train(inner.has_dropout)
@@ -135,7 +135,6 @@ class Rank:
     def _passes(self, some: Tensor, page: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """This rank's share of the loss and of the gradient that some of the page's rows give."""
         loss = torch.zeros((), device=self._device)
-        some = some.pin_memory() if self._device.type == "cuda" else some
         for span in self._own_rows(len(some)):
             rows = some[span]
             # A rank with no rows still has to take part in the pass, with a weight of nothing.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
+from protocol.base.platform import gpu
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.data.batch import Batch, loss_share
@@ -167,7 +168,7 @@ class Trainer(InnerTrainer):
 
     def _back_off(self) -> None:
         self.network.zero_grad()
-        torch.cuda.empty_cache()
+        gpu.empty_cache(self.device)
         if self.micro_batch > 1:
             self.micro_batch //= 2
             log.warning("out of memory: going on with a micro-batch of %d", self.micro_batch)

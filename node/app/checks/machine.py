@@ -14,6 +14,7 @@ from node.owner.recipes.footprint import disk_bytes, host_bytes
 from node.owner.recipes.needs import CPU_PARAMETERS, validator_gpu_bytes
 from node.system import quotas
 from node.system.settings import NodeSettings, RoleName
+from protocol.base.platform import gpu
 from protocol.spec import RunSpec
 from protocol.state.frozen_base import model_config
 from protocol.training.devices import choose_device
@@ -37,18 +38,20 @@ class Machine:
     """Free, or taken by this node's own state for the run."""
     open_files: int = OPEN_FILES
     """The hard limit, to which the node raises its own."""
+    maker: str = "NVIDIA"
+    """The card's."""
 
     @classmethod
     def survey(cls, device_name: str, home: Path, state: Path | None) -> Self:
         device = choose_device(device_name)
-        card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         return cls(
-            card.name if card else None,
-            card.total_memory if card else 0,
-            torch.cuda.device_count(),
+            None if device.type == "cpu" else gpu.name(device),
+            gpu.total_bytes(device),
+            torch.accelerator.device_count(),
             quotas.memory_bytes(),
             shutil.disk_usage(home).free + (_size_of(state) if state else 0),
             resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+            gpu.maker(device),
         )
 
 
@@ -80,8 +83,6 @@ def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeS
     model = f"a model of {size.total:,} parameters"
     if spec.has_custom_model:
         return ok("gpu", "the node needs none: only the members' own code runs this model")
-    if settings.local.device == "mps":
-        return warn("gpu", "Apple's GPU has never been tested; if it fails, use --device cpu")
     if machine.card is None:
         if size.total < CPU_PARAMETERS:
             return ok("gpu", f"none is used; the CPU will do for {model}")
@@ -101,6 +102,9 @@ def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeS
         if settings.role is RoleName.MINER:
             cure += ", or shard the model over more with --gpus"
         return fail("gpu", f"{has}, and this run needs about {_gib(least)}; {cure}")
+    if machine.maker != "NVIDIA":
+        untried = f"{machine.maker}'s GPUs have never been tested"
+        return warn("gpu", f"{has}, but {untried}; if it fails, use --device cpu")
     if spec.sharding and settings.role is RoleName.MINER and settings.gpus == 1 < machine.cards:
         return warn(
             "gpu",

@@ -1,9 +1,7 @@
 """The demo's node processes, and longer blocks when they get too little of the CPU."""
 
 import asyncio
-import ctypes
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -16,9 +14,9 @@ import psutil
 from node.devnet.demo.peers import ABSENT, CRASH, HONEST, VALIDATOR, Player
 from node.system.home import Home
 from protocol.base.errors import OperatorError
+from protocol.base.platform import linux
 
 STOP_SECONDS = 5.0
-_PR_SET_PDEATHSIG = 1
 
 LEAST_CORE_SHARE = 0.3
 LONGEST_STRETCH = 8
@@ -43,7 +41,7 @@ class Processes:
                 stdout=log,
                 stderr=log,
                 env=_environment(),
-                preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+                preexec_fn=linux.end_with_parent,
             )
         if not player.validates:
             psutil.Process(self._running[player].pid).nice(os.nice(0) + MINERS_NICENESS)
@@ -112,11 +110,8 @@ def _environment() -> dict[str, str]:
     package_root = str(Path(__file__).parents[3])
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))
     deaf = {"SWARM_CONFIG": "none", "SWARM_PROVIDER": "none"}
+    kept["SWARM_COMPILE"] = "false"  # Compiling takes longer than the demo's rounds.
     return kept | deaf | {"OMP_NUM_THREADS": "1", "SWARM_THREADS": "1", "PYTHONPATH": path}
-
-
-def _end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 class Pace:

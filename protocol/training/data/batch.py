@@ -13,6 +13,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from protocol.base.platform.gpu import upload
 from protocol.training.data.shards import FIRST, TOKEN_ID, UNTRAINED
 
 
@@ -32,13 +33,11 @@ class Batch:
         """`rows` are on the CPU, where their flags can be read without waiting for the device."""
         device = device or rows.device
         mask, is_packed = loss_mask(rows), (rows.numpy()[:, 1:-1] & FIRST).any()
-        rows = rows.to(device, non_blocking=True)
+        rows = upload(rows, device)
         inputs, targets = rows[:, :-1] & TOKEN_ID, (rows[:, 1:] & TOKEN_ID).flatten()
         trained = positions = None
         if not mask.all():
-            trained = torch.from_numpy(np.flatnonzero(mask))
-            if device.type == "cuda":
-                trained = trained.pin_memory().to(device, non_blocking=True)
+            trained = upload(torch.from_numpy(np.flatnonzero(mask)), device)
             targets = targets[trained]
         if is_packed:
             places = torch.arange(inputs.shape[1], device=device)

@@ -220,11 +220,10 @@ class PageStream:
     With `ahead=0` there are no threads, and `next` reads the page itself.
     """
 
-    def __init__(self, corpus: Corpus, hotkey: str, *, ahead: int = 8, pin: bool = False) -> None:
+    def __init__(self, corpus: Corpus, hotkey: str, *, ahead: int = 8) -> None:
         self._corpus = corpus
         self._hotkey = hotkey
         self._ahead = ahead
-        self._pin = pin and torch.cuda.is_available()
         self._changed = threading.Condition()
         self._coming: _Seed | None = None
         self._current: _Seed | None = None
@@ -303,10 +302,9 @@ class PageStream:
                 self._accept(seed, page)
 
     def _read(self, seed: _Seed) -> Tensor:
-        page = self._corpus.page(
+        return self._corpus.page(
             self._hotkey, seed.block, seed.block_hash, seed.counter, seed.dealt
         )
-        return page.pin_memory() if self._pin else page
 
     def _accept(self, seed: _Seed, page: Tensor) -> None:
         self._ready.append((seed.block, page))

@@ -113,7 +113,7 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
 def place_flat(model: PreTrainedModel, device: torch.device) -> Tensor:
     """Move a blank model to the device: what trains as views of one zeroed vector in flat order,
     and the frozen base from its file."""
-    if device.type == "cuda":
+    if device.type != "cpu":
         gc.collect()  # An earlier run's network is a reference cycle that still holds the memory.
     named = parameters(model)
     size = sum(value.numel() for value in named.values())

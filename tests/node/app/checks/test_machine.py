@@ -89,3 +89,9 @@ def test_the_bench_counts_the_tokens_of_the_steps_that_it_timed():
     speed = measure(spec, MINER, seconds=0.05)
     assert speed.tokens == 16 * speed.steps > 0
     assert speed.seconds >= 0.05
+
+
+def test_another_makers_card_is_called_untested_and_must_be_large_enough_too():
+    (finding,) = complaints(replace(AMPLE, maker="AMD"))
+    assert finding.level is Level.WARN and "AMD's GPUs have never been tested" in finding.text
+    assert complaints(replace(AMPLE, maker="Apple", card_bytes=GIB))[0].level is Level.FAIL

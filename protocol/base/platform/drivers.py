@@ -1,4 +1,4 @@
-"""Why torch cannot use a GPU that the machine has. Torch says only that there is none."""
+"""Why torch cannot use an NVIDIA GPU that the machine has. Torch says only that there is none."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import subprocess
 import torch
 
 from protocol.base.errors import OperatorError
+from protocol.base.platform import gpu
 
 OLDEST_DRIVERS = {"12": 525, "13": 580}
 """By CUDA's major version."""
@@ -44,6 +45,8 @@ def refuse_idle_gpu() -> None:
 
 def check_kernels(device: torch.device) -> None:
     """A card outside the range that torch was built for fails only at its first kernel."""
+    if gpu.maker(device) != "NVIDIA":
+        return
     names = [name.partition("_") for name in torch.cuda.get_arch_list()]
     built = [(kind, int(number.rstrip("af"))) for kind, _, number in names if number]
     major, minor = torch.cuda.get_device_capability(device)

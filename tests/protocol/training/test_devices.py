@@ -1,13 +1,23 @@
 """With no GPU to test on, a script plays nvidia-smi, and torch is told what it would find."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
 from protocol.base.errors import OperatorError
+from protocol.base.platform import gpu
 from protocol.training.devices import choose_device
 
 CUDA_12 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
+
+
+def built_for(monkeypatch, kind):
+    monkeypatch.setattr(
+        torch._C, "_accelerator_getAccelerator", lambda: kind and torch.device(kind)
+    )
 
 
 @pytest.fixture
@@ -19,6 +29,7 @@ def host(tmp_path, monkeypatch):
         monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(torch.version, "cuda", cuda)
+        built_for(monkeypatch, "cuda" if cuda else None)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # It asks the driver, not CUDA.
 
@@ -78,3 +89,26 @@ def test_a_card_needs_kernels_in_this_build(host, monkeypatch, built, card, cure
     else:
         with pytest.raises(OperatorError, match=cure):
             choose_device("auto")
+
+
+@pytest.mark.parametrize(("kind", "maker"), [("cuda", "AMD"), ("mps", "Apple"), ("xpu", "Intel")])
+def test_any_makers_gpu_is_found_and_never_taken_for_another(host, monkeypatch, kind, maker):
+    host(None, cuda=None)
+    built_for(monkeypatch, kind)
+    monkeypatch.setattr(torch.version, "hip", "7.1" if maker == "AMD" else None)
+    monkeypatch.setattr(torch.get_device_module(kind), "is_available", lambda: True)
+    monkeypatch.setattr(torch.get_device_module(kind), "device_count", lambda: 1)
+    assert choose_device("auto") == choose_device(kind) == torch.device(kind, 0)
+    assert gpu.maker(choose_device("auto")) == maker
+    assert not gpu.has_flash_attention(choose_device("auto"))
+    for absent in {f"{kind}:1", "cuda", "mps", "xpu"} - {kind}:
+        with pytest.raises(OperatorError, match="is absent"):
+            choose_device(absent)
+
+
+def test_only_the_platform_package_makes_calls_that_one_system_has():
+    calls = re.compile(r"torch\.(backends\.)?(cuda|mps|xpu)\b|ctypes|os\.sched_|proc/self|sys/fs")
+    root = Path(gpu.__file__).parents[3]
+    sources = (f for each in ("node", "validator", "protocol") for f in (root / each).rglob("*.py"))
+    folders = {path.parent for path in sources if calls.search(path.read_text())}
+    assert folders == {root / "protocol/base/platform"}
