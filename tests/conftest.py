@@ -9,6 +9,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 for name in [name for name in os.environ if name.startswith(("SWARM_", "BT_"))]:
     del os.environ[name]
 os.environ["SWARM_CONFIG"] = "none"
+# What a command prints must not depend on how busy this machine is.
+os.environ["SWARM_PROGRESS"] = "none"
 
 pytest.register_assert_rewrite("tests.rig", "tests.simulation")
 

@@ -60,7 +60,7 @@ def host_command(
     from node.host.start import open_premises
     from node.owner.spec_file import load_spec
 
-    set_up_logging(log_level, as_json=log_json)
+    options.set_up_log(log_level, log_json)
     _check_numbers({"--round-seconds": round_seconds, "--history-gb": history_gb})
     address = parse_address(bind) if bind else None
     spec, opened = load_spec(run) if run else None, Home.open(home)

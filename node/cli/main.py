@@ -12,11 +12,13 @@ from node.cli import data, devnet, hosts, observers, operators, owners, planning
 from node.cli.nodejs import hand_over, is_for_nodejs
 from node.cli.options import setting
 from node.system.configuration import load_files
+from node.system.heartbeat import beating
 from node.system.providers import find_rental
 from node.system.quotas import fit_threads
 from node.system.redaction import keep_secret
 from node.system.signals import run_program
 from protocol import __version__
+from protocol.base.progress import doing
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -54,6 +56,32 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 for name, command in _COMMANDS.items():
     app.command(name)(command)
 app.add_typer(data.app, name="data")
+
+_DOING = {
+    "doctor": "checking",
+    "bench": "measuring this machine's speed",
+    "run": "starting the node",
+    "host": "starting the host",
+    "invite": "waiting for the host to start",
+    "revoke": "reading the run",
+    "members": "reading the run",
+    "restore": "restoring the run",
+    "explain": "reading the run's verdicts",
+    "verify": "fetching and checking the round",
+    "plan": "planning",
+    "init": "planning",
+    "inspect": "reading the model",
+    "launch": "launching the run",
+    "amend": "amending the run",
+    "upgrade": "upgrading the run",
+    "pages": "rebuilding the pages",
+    "download": "fetching and saving the model",
+    "eval": "loading and scoring the model",
+    "sample": "loading the model, and sampling",
+    "data": "working through the data",
+}
+"""What a command says during a silence that no part of it has named. Those that serve or watch
+until they are stopped have no entry."""
 
 OLDER_FLAGS = {
     "--wallet.name": "--wallet",
@@ -98,6 +126,11 @@ def _root(
     rental = find_rental(os.environ)
     if rental and rental.home and not os.environ.get("SWARM_HOME"):
         os.environ["SWARM_HOME"] = str(rental.home)
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    if is_first_rank and os.environ.get("SWARM_PROGRESS") != "none":
+        context.with_resource(beating())
+    if what := _DOING.get(context.invoked_subcommand or ""):
+        context.with_resource(doing(what))
 
 
 def _variables(command: object) -> set[str]:

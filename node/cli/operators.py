@@ -117,7 +117,7 @@ def run_command(
 ) -> None:
     """Run a miner or a validator. With no run named, in this home's private run or devnet."""
     start_ranks(settings)
-    set_up_logging(log_level, as_json=log_json)
+    options.set_up_log(log_level, log_json)
     with suppress(Stopped):  # being told to stop is how a node ends well
         _run(replace(settings, wandb=wandb))
 

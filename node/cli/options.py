@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 import typer
 
 from node.system.configuration import variables_of
+from node.system.heartbeat import hush
+from node.system.logs import set_up_logging
 from protocol.base.errors import OperatorError
 
 
@@ -30,6 +32,13 @@ class LogLevel(StrEnum):
     DEBUG = "debug"
     INFO = "info"
     WARNING = "warning"
+
+
+def set_up_log(level: LogLevel, as_json: bool) -> None:
+    """For the commands that run a node."""
+    set_up_logging(level, as_json=as_json)
+    if level is LogLevel.WARNING:
+        hush()
 
 
 HomeOption = Annotated[Path, setting("--home", "The folder for all state.")]

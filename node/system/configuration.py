@@ -24,6 +24,7 @@ BTCLI_VARIABLES = {
 FLAGLESS_VARIABLES = {
     "SWARM_HOTKEY": "The hotkey itself: its mnemonic, its seed as `0x…`, or its file's content.",
     "SWARM_PROVIDER": "`none` ignores the variables of Vast.ai and RunPod.",
+    "SWARM_PROGRESS": "`none` drops the lines that say what a silent command is doing.",
     "HF_TOKEN": "A Hub token that may write. By default, the one from `hf auth login`.",
     "WANDB_API_KEY": "The key for Weights & Biases.",
 }

@@ -9,10 +9,10 @@ from datetime import UTC, datetime
 from typing import TextIO
 
 from node.system.redaction import redact, redact_json
-from protocol.base.progress import Step
+from protocol.base.progress import INTERVAL_SECONDS, Step
 
 OUR_PACKAGES = ("node", "validator", "protocol")
-PROGRESS_LINE_SECONDS = 15.0
+PROGRESS_LINE_SECONDS = 2.0
 REPEAT_SECONDS = 60.0
 MOST_REPEATS = 3
 _REMEMBERED_LINES = 256
@@ -27,13 +27,29 @@ def set_up_logging(level: str = "info", *, as_json: bool = False) -> None:
         logging.getLogger(name).setLevel(level.upper())
 
 
+def line_gap(seconds: float) -> float:
+    """Between two lines of progress in a pipe, for a job that has lasted so long. A day's wait
+    takes 250 lines."""
+    return max(PROGRESS_LINE_SECONDS, seconds / 30)
+
+
+def as_line(message: str, level: int = logging.INFO) -> str:
+    """As the log would show it, whatever the log's level."""
+    record = logging.LogRecord("node", level, "", 0, message, (), None)
+    return (_json_formatter() or _PlainFormatter()).format(record)
+
+
+def _json_formatter() -> logging.Formatter | None:
+    formatters = (handler.formatter for handler in logging.getLogger().handlers)
+    return next((each for each in formatters if isinstance(each, _JsonFormatter)), None)
+
+
 def last_words(message: str) -> str:
     """The error with which the program ends, as a record of the log if that is JSON."""
-    formatters = (handler.formatter for handler in logging.getLogger().handlers)
-    if as_json := next((each for each in formatters if isinstance(each, _JsonFormatter)), None):
-        return as_json.format(logging.LogRecord("node", logging.ERROR, "", 0, message, (), None))
+    if _json_formatter():
+        return as_line(message, logging.ERROR)
     # Further lines are indented, so that a file's name cannot pass for a second error.
-    lines = (_printable(line).removeprefix("  ") for line in redact(message).split("\n"))
+    lines = (printable(line).removeprefix("  ") for line in redact(message).split("\n"))
     return "error: " + "\n  ".join(lines)
 
 
@@ -67,14 +83,14 @@ class LogHandler(logging.StreamHandler[TextIO]):
                 self._bar.live.stop()
                 super().emit(record)
             elif self._draws:
-                text = _printable(redact(record.getMessage()))
+                text = printable(redact(record.getMessage()))
                 self._bar.update(
                     self._task, completed=step.done, total=step.total, description=text
                 )
                 self._bar.start()
                 self._bar.refresh()
                 self._bar.console.show_cursor()  # the process may be killed with the bar up
-            elif record.created - self._last_line >= PROGRESS_LINE_SECONDS:
+            elif record.created - self._last_line >= line_gap(step.seconds) - INTERVAL_SECONDS:
                 self._last_line = record.created
                 super().emit(record)
 
@@ -114,7 +130,7 @@ class _PlainFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         """Further lines are indented, so that a peer's text cannot pass for a record."""
-        return "\n    ".join(map(_printable, redact(super().format(record)).split("\n")))
+        return "\n    ".join(map(printable, redact(super().format(record)).split("\n")))
 
 
 class _JsonFormatter(logging.Formatter):
@@ -132,5 +148,5 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(redact_json(line))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(char if char.isprintable() else "?" for char in text)

@@ -1,8 +1,11 @@
-"""The progress of a long job, as log records. The log's handler decides how they look."""
+"""What a command is doing, and the progress of a long job, as log records. The log's handler
+decides how they look."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 log = logging.getLogger(__name__)
@@ -10,6 +13,38 @@ log = logging.getLogger(__name__)
 QUIET_SECONDS = 3.0
 """A job that ends sooner than this logs no progress."""
 INTERVAL_SECONDS = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Activity:
+    what: str | Callable[[], str | None]
+    """A function gives the words anew each time, from another thread; None if there are none."""
+    began: float
+
+    @property
+    def is_live(self) -> bool:
+        return callable(self.what)
+
+    def describe(self) -> str | None:
+        return self.what() if callable(self.what) else self.what
+
+
+_activities: list[Activity] = []
+
+
+@contextmanager
+def doing(what: str | Callable[[], str | None]) -> Iterator[None]:
+    """Names what is being loaded, fetched or waited for. A command says so if it takes long."""
+    _activities.append(activity := Activity(what, time.monotonic()))
+    try:
+        yield
+    finally:
+        _activities.remove(activity)
+
+
+def current_activity() -> Activity | None:
+    """The one that began last."""
+    return next(iter(_activities[-1:]), None)
 
 
 class Step(NamedTuple):

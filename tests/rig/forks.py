@@ -37,7 +37,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def environment() -> dict[str, str]:
     """A developer's own settings must not send a test's nodes to a real network."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("SWARM_", "BT_", "HF_"))}
-    return kept | {"SWARM_CONFIG": "none", "SWARM_PROVIDER": "none", "OMP_NUM_THREADS": "1"}
+    ours = dict.fromkeys(("SWARM_CONFIG", "SWARM_PROVIDER", "SWARM_PROGRESS"), "none")
+    return kept | ours | {"OMP_NUM_THREADS": "1"}
 
 
 def run_program(*arguments) -> subprocess.CompletedProcess:

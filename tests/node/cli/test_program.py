@@ -18,6 +18,7 @@ ECOSYSTEM = Path(__file__).parents[3] / "deploy" / "pm2" / "ecosystem.config.js"
 
 def shell(*command, path=(), **variables):
     environment = {"PATH": os.pathsep.join(map(str, [BIN, *path])), "SWARM_CONFIG": "none"}
+    environment["SWARM_PROGRESS"] = "none"
     return subprocess.run(
         command, env=environment | variables, capture_output=True, text=True, timeout=60
     )
