@@ -59,7 +59,7 @@ class Steps:
             run, me, peer.rule.layout, view, peer.directory.bandwidth, history, self.sums.distrusted
         )
         self.sequencer = sequencer(peer, self.planner)
-        harm = HarmCheck(run.spec, peer.state, self.worker, shards.corpus)
+        harm = HarmCheck(run.spec, peer.state, self.worker, shards.corpus, self.sums.distrusted)
         self.builder = SealBuilder(peer, self.sequencer, harm)
         self.coordinator = coordinator(peer, self.sequencer, self.builder)
         self.voter = Voter(peer, harm)

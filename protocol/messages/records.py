@@ -15,6 +15,7 @@ from protocol.spec import MAX_SEATS
 OPEN_SYNCS = 2
 """While one sync's results travel, so do the next one's contributions, and the link never rests."""
 MAX_SHARE = 1000
+FAN_OUT = 16
 LIST_LIMIT = 200 * MAX_SEATS
 """The bytes of a roster or a listing."""
 
@@ -63,6 +64,13 @@ class Roster(StrictModel):
     @cached_property
     def blob(self) -> bytes:
         return self.model_dump_json().encode()
+
+    def relay_of(self, hotkey: str) -> str | None:
+        """Rosters and seals grow with the members, so they spread down a tree of those that can be
+        called. The first `FAN_OUT` members get them from the coordinator."""
+        place = self.places.get(hotkey, 0)
+        earlier = [seat.hotkey for seat in self.seats[:place] if seat.share]
+        return earlier[rank - 1] if 0 < (rank := place // FAN_OUT) <= len(earlier) else None
 
     def hotkeys(self, bits: str) -> list[str]:
         return [self.seats[place].hotkey for place in places_in(bits, len(self.seats))]

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 from protocol.base.errors import InvalidError, UnavailableError
 from protocol.base.reasons import Code
@@ -20,6 +21,8 @@ class Fetcher:
     def __init__(self, rpc: Rpc, store: BlobStore, clock: Clock, stride: int) -> None:
         self.stride = stride
         """Blocks that a holder gets, at first, before the next one is asked."""
+        self.relay: str | None = None
+        """The member that passes on to us what a coordinator has for everybody."""
         self._rpc = rpc
         self.store = store
         self._clock = clock
@@ -34,6 +37,15 @@ class Fetcher:
         if len(blob) > limit or digest_of(blob) != request.digest:
             raise InvalidError("it served bytes that do not match their digest", Code.WRONG_BYTES)
         return blob
+
+    async def broadcast(self, holder: str, digest: str, limit: int) -> bytes:
+        """Download what all members want at once. A relay that fails costs us one block."""
+        request = Request(Kind.BLOB, digest, wait=True)
+        if self.relay:
+            with suppress(UnavailableError, InvalidError, TimeoutError):
+                async with asyncio.timeout(self._clock.block_seconds):
+                    return await self.download(self.relay, request, limit)
+        return await self.download(holder, request, limit)
 
     async def find(
         self, ref: BlobRef, holders: Sequence[str], passes: int, *, doubled: int = 0

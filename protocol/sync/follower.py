@@ -270,7 +270,7 @@ class Follower:
             lacking = min(last.number - self._log.tip.number - 1, MAX_RUN)
             if lacking > 1 and last.previous not in run:
                 run = await self._run_of_records(last.previous, lacking, holder)
-            blob = run.get(last.previous) or await self._blob(last.previous, Record.LIMIT, holder)
+            blob = run.get(last.previous) or await self._record(last.previous, holder)
             chain.append(open_signed(Record, blob, self._run.id))
             self._note_fork(chain[-1])
         return chain[::-1]
@@ -365,15 +365,21 @@ class Follower:
 
     async def _roster(self, plan: Plan, holder: str) -> Roster:
         if plan.roster not in self._rosters:
-            self.know(open_list(Roster, await self._blob(plan.roster, LIST_LIMIT, holder)))
+            fetcher = self._context.fetcher
+            try:
+                blob = await fetcher.store.read(plan.roster)
+            except NotFoundError:
+                blob = await fetcher.broadcast(holder, plan.roster, LIST_LIMIT)
+            self.know(roster := open_list(Roster, blob))
+            fetcher.relay = roster.relay_of(self._context.signer.address)
         self._rosters.move_to_end(plan.roster)
         return self._rosters[plan.roster]
 
-    async def _blob(self, digest: str, limit: int, holder: str) -> bytes:
+    async def _record(self, digest: str, holder: str) -> bytes:
         fetcher = self._context.fetcher
         with suppress(NotFoundError):
             return await fetcher.store.read(digest)
-        return await fetcher.download(holder, Request(Kind.BLOB, digest, wait=True), limit)
+        return await fetcher.download(holder, Request(Kind.BLOB, digest, wait=True), Record.LIMIT)
 
     def _start(self, plan: Plan, roster: Roster, *, is_open: bool = False) -> Sync:
         if plan.id not in self._tasks:

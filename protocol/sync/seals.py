@@ -16,7 +16,7 @@ from protocol.state.chain_view import ChainView
 from protocol.state.clock import Clock
 from protocol.state.global_state import GlobalState
 from protocol.swarm.fetching import Fetcher
-from protocol.swarm.requests import Kind, Request, long_poll
+from protocol.swarm.requests import Request, long_poll
 from protocol.sync.catch_up import CatchUp
 from protocol.sync.log import Log, Tally
 
@@ -52,8 +52,7 @@ class Seals:
         if not now <= number <= now + 1 or not self._run.round(number).slot_of(caller):
             raise RefusedError(f"the caller may not seal round {number} now")
         if (number, caller) not in self.offers:
-            asked = Request(Kind.BLOB, request.digest)
-            blob = await self._fetcher.download(caller, asked, Seal.LIMIT)
+            blob = await self._fetcher.broadcast(caller, request.digest, Seal.LIMIT)
             if (seal := open_seal(self._run, blob, number)).message.hotkey != caller:
                 raise InvalidError("the seal is not the caller's")
             await self._state.store.add(blob)

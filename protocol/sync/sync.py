@@ -22,7 +22,7 @@ import logging
 import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -87,6 +87,8 @@ class Context:
     rpc: Rpc
     fetcher: Fetcher
     reduced: ReducedPlans
+    withholders: set[str] = field(default_factory=set)
+    """Reducers whose last result we had to fetch elsewhere. We do not wait for their next."""
 
 
 class Part(NamedTuple):
@@ -363,13 +365,18 @@ class Sync:
         """By part, the results that the record names. `holder` has applied it."""
         named = set(range(len(self.parts))) - set(places_in(record.missing, len(self.parts)))
         was_applied = self._context.fetcher.store.has(record.listing or "")  # before a restart
+        withholders = self._context.withholders
         if not was_applied and not self._is_settled(record, named):
             patience = self._context.run.spec.deadlines.reduce * self._block
-            await self.wait_for_results(named, patience, slack=0.5)
+            awaited = {i for i in named if self.parts[i].reducer not in withholders}
+            await self.wait_for_results(awaited, patience, slack=0.5)
         if not self._is_settled(record, named):
             await self._mend(record, sorted(named), holder)
         if not self._is_settled(record, named):
             raise InvalidError("the record's listing does not fit its plan")
+        withholders &= self.roster.places.keys() - {self.parts[i].reducer for i in self.served}
+        if not was_applied:
+            withholders |= {self.parts[i].reducer for i in named - self.served} - {self._me}
         return {index: self.results[index] for index in sorted(named)}
 
     def _is_settled(self, record: Record, named: set[int]) -> bool:

@@ -195,6 +195,8 @@ def check_fairness(world, storm):
         seal, fit = world.seal(number), {}
         for node in world.nodes.values():
             fit[node] = in_peace(node, number) and _was_at_head(world, node, number)
+        if seal is None and number in world.witness.falsified:
+            continue
         if seal is None:
             miners = [node for node in world.miners if fit[node] and node not in world.liars]
             window = run.boundary(number), run.boundary(number + 1)

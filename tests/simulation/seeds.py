@@ -44,9 +44,10 @@ def play(seed, faults=None, *, with_liars=False):
         await storm.passed()
         last = world.run.round_at(max([world.block, *(end for *_, end in storm.spells)]))
         last += CALM_ROUNDS
-        while not _has_an_honest_slot(world, last):
-            last += 1
         await world.finish_round(last)
+        while not _has_an_honest_slot(world, last) or {last - 1, last} & world.witness.falsified:
+            assert len(world.witness.falsified) <= 3, "a liar has round after round undone"
+            await world.finish_round(last := last + 1)
         struck = {world.nodes[name].address for name, *_ in storm.spells}
         world.never_disturbed = set(world.by_address) - struck
         invariants.check_safety(world)

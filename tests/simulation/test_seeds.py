@@ -20,6 +20,7 @@ from tests.simulation.chaos import Fault
 from tests.simulation.seeds import play
 from tests.simulation.virtual import PROCESS
 from validator.auditing.sums import SumChecker
+from validator.sealing.coordinator import Coordinator
 from validator.sequencing.sequencer import Sequencer
 
 
@@ -30,6 +31,12 @@ def test_the_invariants_hold_through_a_storm(seed):
 
 @pytest.mark.parametrize("seed", range(1, 5))
 def test_they_hold_with_lying_coordinators_too(seed):
+    play(seed, with_liars=True)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", [8, 37, 76])
+def test_they_hold_in_the_hardest_storms_that_are_known(seed):
     play(seed, with_liars=True)
 
 
@@ -54,6 +61,7 @@ def seal_without_waiting_for_the_earlier_slot(patch):
         return replace(round, slots=tuple(replace(s, start=n, end=round.end) for n, s in starts))
 
     patch.setattr(Run, "round", all_at_once)
+    patch.setattr(Coordinator, "_peers_hold", lambda *_: True)  # which alone would prevent it
 
 
 def forget_the_head_when_writing(patch):
@@ -139,9 +147,10 @@ def keep_the_term_after_a_restart(patch):
         (
             seal_without_waiting_for_the_earlier_slot,
             [
-                Fault("chain congested", "v0", 1, "manifests", 10),
-                Fault("partition", "v0", 1, "manifests", 40, others=("m0", "m1")),
-                Fault("chain down", "m0", 1, "seal", 30, delay=15),
+                Fault("chain congested", "v0", 1, "manifests", 14),
+                Fault("partition", "v0", 1, "manifests", 44, others=("m0", "m1")),
+                Fault("freeze", "v1", 1, "manifests", 5),
+                Fault("chain down", "m0", 1, "seal", 36, delay=15),
             ],
             "two seals|no ancestors",
         ),

@@ -9,9 +9,13 @@ from tests.simulation.world import simulate
 
 ROOMY = {"blocks_per_round": 65}
 """Each of the three has a slot in every round."""
-NAMED = {"fork": "signed two records", "standby-sum": "not its inputs' sum"}
+NAMED = {"fork": "signed two records"}
 QUICK = ("fork", "stall-syncs", "unseat", "rewind")
-KINDS = [pytest.param(e, marks=[] if e in QUICK else [pytest.mark.soak]) for e in SEQUENCERS]
+KINDS = [
+    pytest.param(kind, marks=[] if kind in QUICK else [pytest.mark.soak])
+    for kind in SEQUENCERS
+    if kind != "standby-sum"
+]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -42,3 +46,21 @@ def test_a_lying_sequencer_costs_nobody_a_round_and_the_run_at_most_its_own_turn
 
     three = {"validators": 3, "coordinators": 3, "miners": 3, "step_blocks": 13}
     simulate(story, liars={1: kind}, spec=ROOMY, **three)
+
+
+def test_a_round_that_a_coordinator_has_falsified_as_its_only_reducer_is_never_sealed():
+    async def story(world):
+        liar, judge = world.liars[0], world.honest_validators[0]
+        world.start_all()
+        await world.finish_round(4)
+        invariants.check_safety(world)
+        assert world.witness.falsified and world.seal(4)
+        later = (world.seal(round) for round in range(min(world.witness.falsified), 5))
+        assert liar.address not in {seal.hotkey for seal in later if seal}
+        for entries in judge.peer.log.sealed:
+            reducers = [each.reducer for entry in entries for each in entry.outcomes]
+            assert 2 * reducers.count(liar.address) <= len(reducers)
+        assert {world.statuses(4, judge)[node.name] for node in world.miners} == {"SUCCESS"}
+
+    three = {"validators": 3, "coordinators": 3, "miners": 2, "step_blocks": 13}
+    simulate(story, liars={0: "standby-sum"}, replays=False, **three)

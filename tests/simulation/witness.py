@@ -9,6 +9,7 @@ from protocol.messages import parts as wire
 from protocol.messages.records import Record
 from protocol.update.layout import Span
 from tests.simulation.virtual import PROCESS
+from validator.sealing.harm import HarmCheck
 
 
 class Witness:
@@ -27,6 +28,8 @@ class Witness:
         self.drifts = []
         self.resets = []
         """The nodes that gave up unmerged work, each with the block."""
+        self.falsified = set()
+        """The rounds in which a coordinator found that liars had reduced most."""
         self.rule = None
         self._world = world
         self._written = Counter()
@@ -34,6 +37,7 @@ class Witness:
     def patches(self):
         """For `mock.patch.object`."""
         contribution, result = wire.sign_contribution, wire.sign_result
+        check = HarmCheck.is_falsified
 
         def sign_contribution(signer, where, *rest):
             signed, process = contribution(signer, where, *rest), PROCESS.get()
@@ -50,7 +54,16 @@ class Witness:
                 self._world.trigger(process.node, "reducing")
             return signed
 
-        return (wire, "sign_contribution", sign_contribution), (wire, "sign_result", sign_result)
+        def is_falsified(*args):
+            if found := check(*args):
+                self.falsified.add(self._world.run.round_at(self._world.block))
+            return found
+
+        return (
+            (wire, "sign_contribution", sign_contribution),
+            (wire, "sign_result", sign_result),
+            (HarmCheck, "is_falsified", is_falsified),
+        )
 
     def watch(self, node, peer):
         log, world, self.rule = peer.log, self._world, peer.rule

@@ -51,7 +51,11 @@ class SealBuilder:
         if not (self._is_abandoned(round) or announcements):
             return None
         peer.journal.enter("merge")
-        await self._sequencer.merge(admitted, self._clock.block + self._run.spec.deadlines.collect)
+        if self._harm.is_falsified(peer.log.entries):
+            log.error("round %d: a liar reduced most of it, so we undo its syncs", round.number)
+            await self._sequencer.undo()
+            return None
+        await self._sequencer.merge(admitted)
         merged = Tally.of(peer.log.entries).fragments
         unseated = [key for key in admitted if not merged[key] and key not in planner.roster.places]
         unseated = [key for key in unseated if planner.is_full and not planner.is_barred(key)]

@@ -1,7 +1,8 @@
-"""Whether a round has harmed the model, by the loss on rows that no miner could foresee."""
+"""Whether a round has harmed the model: by who reduced it, and by the loss on rows that no miner
+could foresee."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from protocol.messages import Seal
 from protocol.spec import RunSpec
 from protocol.state.global_state import GlobalState
+from protocol.sync.log import Entry
 from protocol.training.data.pages import Corpus
 from protocol.training.evaluator import Evaluator
 from validator.measuring.worker import ModelWorker
@@ -21,12 +23,25 @@ SURE_ERRORS = 3
 
 class HarmCheck:
     def __init__(
-        self, spec: RunSpec, state: GlobalState, worker: ModelWorker, corpus: Corpus
+        self,
+        spec: RunSpec,
+        state: GlobalState,
+        worker: ModelWorker,
+        corpus: Corpus,
+        distrusted: Container[str],
     ) -> None:
+        self.distrusted = distrusted
+        """The reducers that have signed something false."""
         self._spec = spec
         self._state = state
         self._worker = worker
         self._corpus = corpus
+
+    def is_falsified(self, entries: Iterable[Entry]) -> bool:
+        """Whether proven liars reduced most of it, as a lying coordinator can arrange."""
+        moved = [each for entry in entries for each in entry.outcomes if each.members]
+        theirs = sum(each.span.size for each in moved if each.reducer in self.distrusted)
+        return 2 * theirs > sum(each.span.size for each in moved)
 
     async def rise(self, base: Seal, seal: Seal, entropy: str) -> float:
         """The share by which `seal`'s state surely raises the loss; 0 if the run tries no rows."""

@@ -95,7 +95,10 @@ class Voter:
         await asyncio.to_thread(check_seal, self._run, base, seal, peer.state.manifests(seal))
         await peer.log.changed.wait_for(lambda: peer.seals.has_followed(signed))
         peer.seals.check_against_records(signed)
-        merged = Tally.of(peer.log.up_to(mark_of(signed).digest)).fragments
+        entries = peer.log.up_to(mark_of(signed).digest)
+        if seal.hotkey in self._harm.distrusted or self._harm.is_falsified(entries):
+            raise InvalidError("its signer, or who reduced most of it, has signed a false sum")
+        merged = Tally.of(entries).fragments
         unmerged = (e.hotkey for e in seal.rejections if e.screened_out or e.code in _UNMERGED)
         if wronged := next((key for key in (*unmerged, *seal.unseated) if merged[key]), None):
             raise InvalidError(f"it says that {wronged[:8]} was not merged, which is plainly false")

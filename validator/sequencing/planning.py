@@ -119,6 +119,9 @@ class Planner:
         for hotkey in hotkeys:
             self._as_member[hotkey].until = 0
 
+    def has_missed(self, hotkey: str) -> bool:
+        return self._as_member[hotkey].misses > 0
+
     def with_work(self, tip: Mark) -> list[str]:
         """The members that have work and keep up."""
         heard = ((key, self.heard.get(key)) for key in self.roster.places)
@@ -145,7 +148,7 @@ class Planner:
             and max(self._as_reducer[key].until, self._as_withholder[key].until) <= sync
             and key not in self._distrusted
             # Whoever is too slow to send would be far too slow to reduce.
-            and not self._as_member[key].misses
+            and not self.has_missed(key)
         ]
         fragment = self._layout.fragments[sync % len(self._layout.fragments)]
         count = min(max(fragment.size // MIN_PART_VALUES, 1), len(able))

@@ -128,17 +128,21 @@ class Sequencer:
         self._yields_until = 0.0
         await self._write(lambda: self._log.tip.term[0] <= slot.start, slot=slot.start)
 
-    async def merge(self, hotkeys: Collection[str], by: int) -> None:
-        """Wait, until that block, for an outer step that holds these members' work so far."""
-        self.planner.wait_again_for(hotkeys)
-        tip = self._log.tip
-        first = tip.syncs + len(self._log.open)
+    async def merge(self, hotkeys: Collection[str]) -> None:
+        """Wait for an outer step that holds these members' work so far, within `collect`.
 
-        def is_done() -> bool:
-            later = (e for e in self._log.entries if e.record.message.syncs > first)
+        One that is in no sync yet, and has missed none, gets half of `reduce` more. The last
+        coordinator may have refused it a seat.
+        """
+        planner, by = self.planner, self._clock.block + self._deadlines.collect
+        planner.wait_again_for(hotkeys)
+        first = self._log.tip.syncs + len(self._log.open)
+
+        def lacking(since: int, fragments: int) -> list[str]:
+            later = (e for e in self._log.entries if e.record.message.syncs > since)
             merged = Tally.of(later).fragments
-            working = set(self.planner.with_work(self._log.tip)).intersection(hotkeys)
-            return not self.leads or all(len(merged[key]) == self._fragments for key in working)
+            working = set(planner.with_work(self._log.tip) if self.leads else ())
+            return [key for key in hotkeys if key in working and len(merged[key]) < fragments]
 
         if self._is_paused():  # Only newcomers need a sync to get on the seal.
             known = Tally.of(self._log.entries).fragments
@@ -146,7 +150,9 @@ class Sequencer:
         self._merging = hotkeys
         try:
             async with self._clock.until(by):
-                await self._changes(is_done)
+                await self._changes(lambda: not lacking(first, self._fragments))
+            async with self._clock.until(by + self._deadlines.reduce // 2):
+                await self._changes(lambda: all(map(planner.has_missed, lacking(0, 1))))
         finally:
             self._merging = ()
 
@@ -243,7 +249,7 @@ class Sequencer:
         # Or a few members that were quicker after some hiccup would leave the rest behind for good.
         since = self._now() - patience
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._deadlines.collect * self._block):
+            async with asyncio.timeout(patience):
                 await self._changes(
                     lambda: not self.leads or planner.most_keep_up(self._log.tip, since)
                 )

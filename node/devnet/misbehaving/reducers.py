@@ -19,7 +19,7 @@ class Backwards(Sync):
 
     def add_up(self, index: int, inputs: Sequence[Contribution]) -> tuple[int, bytes]:
         steps, payload = super().add_up(index, inputs)
-        if not inputs:
+        if not inputs or self.parts[index].reducer != self._me:
             return steps, payload
         rule, span = self._rule, self.parts[index].span
         false = rule.encode(span, self.FACTOR * rule.decode_result(span, payload))

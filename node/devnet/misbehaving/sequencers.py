@@ -48,10 +48,10 @@ class Stalling(LyingSequencer):
         super().__init__(peer, planner)
         self._is_merging, self._began = False, Signal()
 
-    async def merge(self, hotkeys: Collection[str], by: int) -> None:
+    async def merge(self, hotkeys: Collection[str]) -> None:
         self._is_merging = True
         self._began.notify()
-        await super().merge(hotkeys, by)
+        await super().merge(hotkeys)
         self._is_merging = False
 
     async def _next(self) -> None:
