@@ -17,7 +17,7 @@ from protocol.spec import MAX_SEATS
 _VERSION = 1
 _SIGNATURE = 64
 _CONTRIBUTION = struct.Struct("<BIQ")
-_RESULT = struct.Struct("<BI32sB")
+_RESULT = struct.Struct("<BI32sHIB")
 
 CONTRIBUTION_HEADER = _SIGNATURE + _CONTRIBUTION.size
 MAX_RESULT_HEADER = _SIGNATURE + _RESULT.size + MAX_SEATS // 8
@@ -27,6 +27,17 @@ class PartId(NamedTuple):
     run: str
     plan: str
     part: int
+
+
+class Wait(NamedTuple):
+    """Whom a reducer waited for last, and for how long after half of the members had come. It is
+    shown to people, and nothing is decided by it."""
+
+    place: int = 0
+    milliseconds: int = 0
+
+
+NO_WAIT = Wait()
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,7 @@ class Result:
     members: frozenset[int]
     """Their places on the roster."""
     payload: memoryview
+    wait: Wait
 
     @cached_property
     def digest(self) -> str:
@@ -86,11 +98,18 @@ def read_contribution(blob: bytes) -> Contribution:
 
 
 def sign_result(
-    signer: Signer, where: PartId, steps: int, inputs: str, members: Collection[int], payload: bytes
+    signer: Signer,
+    where: PartId,
+    steps: int,
+    inputs: str,
+    members: Collection[int],
+    payload: bytes,
+    wait: Wait = NO_WAIT,
 ) -> Result:
     bits = sum(1 << place for place in members)
     places = bits.to_bytes((bits.bit_length() + 7) // 8, "little")
-    body = _RESULT.pack(_VERSION, steps, bytes.fromhex(inputs), len(places)) + places + payload
+    header = _RESULT.pack(_VERSION, steps, bytes.fromhex(inputs), *wait, len(places))
+    body = header + places + payload
     return read_result(signer.endorse(_statement("result", where, body)) + body)
 
 
@@ -102,14 +121,14 @@ def open_result(blob: bytes, where: PartId, reducer: str) -> Result:
 def read_result(blob: bytes) -> Result:
     """Without its signature, for a result that a seal vouches for."""
     try:
-        _, steps, inputs, length = _RESULT.unpack_from(blob, _SIGNATURE)
+        _, steps, inputs, *wait, length = _RESULT.unpack_from(blob, _SIGNATURE)
     except struct.error:
         raise InvalidError("wrong length: the result has no header") from None
     rest = memoryview(blob)[_SIGNATURE + _RESULT.size :]
     members = _places(int.from_bytes(rest[:length], "little"))
     if not bool(members) == bool(steps) == bool(rest[length:]):
         raise InvalidError("the result has members, steps or values without the others")
-    return Result(blob, steps, inputs.hex(), members, rest[length:])
+    return Result(blob, steps, inputs.hex(), members, rest[length:], Wait(*wait))
 
 
 @lru_cache(64)

@@ -1,8 +1,9 @@
 """How long a sync waits for its stragglers. Reducers, coordinators and followers all go by this."""
 
 import asyncio
-from collections.abc import Container, Set
+from collections.abc import Container, Iterable, Mapping, Set
 from contextlib import suppress
+from statistics import median_low
 from typing import TypeVar
 
 from protocol.base.tasks import Signal
@@ -14,6 +15,15 @@ def count_arrived(expected: Set[T], arrived: Container[T], failed: Set[T]) -> tu
     """How many have come, and how many have or still may."""
     alive = [each for each in expected if each in arrived or each not in failed]
     return sum(each in arrived for each in alive), len(alive)
+
+
+def last_to_come(came_at: Mapping[T, float], awaited: Iterable[T]) -> tuple[T, float] | None:
+    """Who came last, or is still awaited, and how many seconds after half of those who came."""
+    if not came_at:
+        return None
+    times = dict.fromkeys(awaited, asyncio.get_running_loop().time()) | dict(came_at)
+    last = max(times, key=times.__getitem__)
+    return last, times[last] - median_low(came_at.values())
 
 
 async def wait_for_most(

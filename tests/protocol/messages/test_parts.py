@@ -61,3 +61,9 @@ def test_the_header_of_a_full_rosters_result_is_within_its_limit():
     result = wire.sign_result(SIGNER, WHERE, 2**32 - 1, INPUTS, range(MAX_SEATS), b"x")
     assert len(result.blob) - 1 <= wire.MAX_RESULT_HEADER
     assert result.members == set(range(MAX_SEATS))
+
+
+def test_a_result_says_whom_its_reducer_waited_for():
+    wait = wire.Wait(MAX_SEATS - 1, 2**32 - 1)
+    blob = wire.sign_result(SIGNER, WHERE, 1, INPUTS, [1], b"x", wait).blob
+    assert wire.open_result(blob, WHERE, address("a")).wait == wait
