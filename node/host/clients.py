@@ -36,6 +36,9 @@ class PrivateChain:
     async def finalized_block(self) -> int:
         return await self._poll(self._block)
 
+    async def next_block(self) -> int:
+        return await self._poll(self._block)
+
     async def block_hash(self, block: int) -> str:
         return await self._link.ask(wire.BLOCK_HASH, wire.AtBlock(block=block))
 

@@ -20,6 +20,8 @@ from validator.publishing import training_log
 log = logging.getLogger(__name__)
 
 SHOWN_ROUNDS = 48
+CHAIN_PAUSE_BLOCKS = 3
+"""A reading costs 5 or 6 RPCs, so this keeps a dashboard under 0.2 a second on the real chain."""
 HUB_PAUSE_BLOCKS = 2.5
 """30 s on the real chain, so at most 10 of the Hub's rationed API calls in 5 minutes."""
 LEAST_PAUSE_SECONDS = 0.5
@@ -69,7 +71,8 @@ class Feed:
         try:
             if self._reads_chain and now() >= self._chain_due:
                 await observer.read_chain()
-                self._chain_due = now() + max(block_seconds, LEAST_PAUSE_SECONDS)
+                pause = CHAIN_PAUSE_BLOCKS * block_seconds
+                self._chain_due = now() + max(pause, LEAST_PAUSE_SECONDS)
             if self.judged >= observer.view.head.round:
                 self.problem = None
             elif now() >= self._hub_due:

@@ -64,6 +64,10 @@ class BlockSource(Protocol):
 
     async def finalized_block(self) -> int: ...
 
+    async def next_block(self) -> int:
+        """Waits for the finalized block to move, and returns it. If it does not move for a few
+        blocks' time, returns the same one again. It serves one caller, the clock."""
+
     async def block_hash(self, block: int) -> str: ...
 
 

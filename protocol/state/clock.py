@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from protocol.base.interfaces import BlockSource
@@ -13,12 +13,9 @@ from protocol.state.block_times import BlockTimes
 
 log = logging.getLogger(__name__)
 
-POLLS_PER_BLOCK = 3
+TRIES_PER_BLOCK = 3
 LEAP_BLOCKS = 3
 TOLD_LEAP_BLOCKS = 8
-_PAUSES = (4 / 12, 4 / 12, 3 / 12, 1 / 12, 1 / 12)
-"""In blocks, between the polls that follow a new block. They crowd around the time when the next is
-due, so that on a steady chain we soon see each block within a twelfth of its time."""
 
 
 class Clock:
@@ -35,10 +32,11 @@ class Clock:
         self._alarms: dict[asyncio.Timeout, int] = {}
 
     async def read(self) -> None:
+        await self._take(self._blocks.finalized_block)
+
+    async def _take(self, ask: Callable[[], Awaitable[int]]) -> None:
         self.times.ask()
-        block = await retry(
-            "read the finalized block", self._blocks.finalized_block, self.block_seconds, None
-        )
+        block = await retry("read the finalized block", ask, self.block_seconds, None)
         self.times.answer(block)
         if block >= self.block + LEAP_BLOCKS:
             self.unseen = range(self.block + 1, block)
@@ -48,11 +46,11 @@ class Clock:
             self._ring()
 
     async def run(self) -> None:
-        now, pauses = asyncio.get_running_loop().time, iter(_PAUSES)
+        now = asyncio.get_running_loop().time
         answered_at = now()
         while True:
             seen, asked_at = self.block, now()
-            await self.read()
+            await self._take(self._blocks.next_block)
             away, answered_at = now() - answered_at, now()
             if min(self.block - seen, away / self.block_seconds) >= TOLD_LEAP_BLOCKS:
                 log.warning(
@@ -60,10 +58,8 @@ class Clock:
                     "read the chain. What we missed in that time is no peer's fault",
                     *(seen + 1, self.block, duration(away)),
                 )
-            if self.block > seen:
-                pauses = iter(_PAUSES)
-            pause = next(pauses, 1 / POLLS_PER_BLOCK) * self.block_seconds
-            await asyncio.sleep(max(asked_at + pause - now(), pause / 2))
+            if self.block == seen:  # an endpoint may answer at once, again and again
+                await asyncio.sleep(asked_at + self.block_seconds / TRIES_PER_BLOCK - now())
 
     def when(self, block: int) -> str:
         """Such as "in 25 blocks (5 min)"."""
@@ -72,7 +68,7 @@ class Clock:
 
     async def pause(self) -> None:
         """Wait a fraction of a block, as between two tries."""
-        await asyncio.sleep(self.block_seconds / POLLS_PER_BLOCK)
+        await asyncio.sleep(self.block_seconds / TRIES_PER_BLOCK)
 
     async def reach(self, block: int) -> None:
         await self._ticked.wait_for(lambda: self.block >= block)

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import math
+from contextlib import suppress
 from pathlib import Path
 
 from protocol.base.errors import (
@@ -14,6 +15,7 @@ from protocol.base.errors import (
     RefusedError,
     UnavailableError,
 )
+from protocol.clients.chain.heads import PATIENCE_BLOCKS
 from protocol.commitments import Commitment
 
 QUOTA_LAG_SECONDS = 36 * 3600
@@ -49,10 +51,24 @@ class SimChain:
         await self._request(1 if self._polled == last else 2)
         return max(self._finalized(), 0)
 
+    async def next_block(self):
+        """The endpoint pushes blocks. After silence the real client subscribes again."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_BLOCKS * self.ledger.rules.block_seconds):
+                await self.world.ticked.wait_for(lambda: self._finalized() != self._polled)
+        is_pushed = self._finalized() - 1 == self._polled
+        await self._request(0 if is_pushed else 2)
+        self._polled = block = self._finalized()
+        self._hashes[max(block, 0)] = self.ledger.block_hash(max(block, 0))
+        if is_pushed and self._known == block - 1:
+            self._known = block
+        return max(block, 0)
+
     async def _read(self, cost, block, read):
-        # The first read at a block also asks for its hash and its runtime.
-        self._known, last = block, self._known
-        await self._request(cost if block == last else cost + 3)
+        # The first read at a block asks for its hash and its runtime, unless they were pushed.
+        cost += (block not in self._hashes) + 2 * (block != self._known)
+        self._known = max(block, self._known or 0)
+        await self._request(cost)
         if block > max(self._finalized(), 0):
             raise NotFoundError("the endpoint does not know that block")
         return read(block)

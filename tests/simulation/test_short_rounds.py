@@ -36,7 +36,7 @@ def test_no_round_is_lost_and_no_write_refused_in_more_than_two_tempos(coordinat
             weights_set_at.add(world.ledger.weights_set_at(0))
         assert not world.refused
         assert len(weights_set_at - {0}) >= rounds * BLOCKS // 110
-        assert all(node.chain_requests <= world.now for node in world.nodes.values())
+        assert all(node.chain_requests < 0.2 * world.now for node in world.nodes.values())
         invariants.one_chain_of_seals(world)
 
     simulate(story, miners=1, **short_rounds(coordinators))

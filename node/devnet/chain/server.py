@@ -1,8 +1,10 @@
 """Shares one ledger between processes over HTTP, makes its blocks and keeps it on disk."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 VALIDATOR_STAKE = 10_000.0
 MAX_REQUEST_BYTES = 64 * 1024
 MAX_EXTRINSICS_PER_BLOCK = 1024
+_SILENT_BLOCKS = 4
 
 _Body = TypeVar("_Body", bound=BaseModel)
 
@@ -76,6 +79,7 @@ class ChainServer:
         self.app.add_routes(
             [
                 web.get("/head", self._head),
+                web.get("/finalized", self._push_finalized),
                 web.get(r"/hash/{block:-?\d{1,18}}", self._hash),
                 web.get("/weights", self._weights),
                 web.post("/read", self._read),
@@ -148,10 +152,27 @@ class ChainServer:
             {
                 "head": head,
                 "hash": self.ledger.block_hash(head),
-                "finalized": max(0, head - self.ledger.finality_lag),
+                "finalized": self._visible_finalized(),
                 "block_seconds": self.ledger.rules.block_seconds,
             }
         )
+
+    async def _push_finalized(self, request: web.Request) -> web.StreamResponse:
+        """A subscription: a line for the current block, and one whenever it moves."""
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        await response.prepare(request)
+        sent = None
+        # Only a write shows that a client has gone, so a chain that stands still hangs up.
+        with suppress(ConnectionError, TimeoutError):
+            while not self._stopping and self._fault in (None, Fault.STALE):
+                changed, block = self._changed, self._visible_finalized()
+                if block != sent:
+                    header = {"number": block, "hash": self.ledger.block_hash(block)}
+                    await response.write(json.dumps(header).encode() + b"\n")
+                    sent = block
+                async with asyncio.timeout(_SILENT_BLOCKS * self.ledger.rules.block_seconds):
+                    await changed.wait()
+        return response
 
     async def _hash(self, request: web.Request) -> web.Response:
         block = self._visible(int(request.match_info["block"]))
@@ -213,6 +234,9 @@ class ChainServer:
 
     def _visible_head(self) -> int:
         return self._fault_began if self._fault is Fault.STALE else self.ledger.head
+
+    def _visible_finalized(self) -> int:
+        return max(0, self._visible_head() - self.ledger.finality_lag)
 
     def _visible(self, block: int) -> int:
         if block > self._visible_head():

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import aiohttp
@@ -46,6 +48,12 @@ class DevnetSubstrate(bt.RpcSubstrate):
         if block is None:
             return str((await self.request("head"))["hash"])
         return str(await self.request(f"hash/{block}"))
+
+    async def blocks(self, *, finalized: bool = False) -> AsyncIterator[dict[str, Any]]:
+        """Only the finalized ones, whatever is asked."""
+        async with self._response("finalized", None) as response:
+            async for line in response.content:
+                yield {"header": json.loads(line)}
 
     async def query(
         self,
@@ -113,6 +121,13 @@ class DevnetSubstrate(bt.RpcSubstrate):
         return bt.ExtrinsicResult(True, "Success", outcome["hash"])
 
     async def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        async with self._response(path, body) as response:
+            return json.loads(await response.read())
+
+    @asynccontextmanager
+    async def _response(
+        self, path: str, body: dict[str, Any] | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """GET, or POST a body, and fail as the client's own backend would."""
         if self._session is None:
             raise bt.RpcConnectionError("the connection to the devnet is closed")
@@ -127,13 +142,14 @@ class DevnetSubstrate(bt.RpcSubstrate):
                     raise bt.RpcPolicyError("too many requests", retry_after=wait)
                 if response.content_type != "application/json":
                     raise bt.RpcConnectionError(f"{url} answered {status} {response.reason}")
-                answer = json.loads(await response.read())
+                if status != 200:
+                    code = (
+                        bt.ErrorCode.NOT_FOUND if status == 404 else bt.ErrorCode.INVALID_ARGUMENT
+                    )
+                    raise bt.ChainError(str((await response.json()).get("error")), code=code)
+                yield response
         except (aiohttp.ClientError, ValueError) as error:
             raise bt.RpcConnectionError(f"no answer from {self.endpoint}: {error}") from error
-        if status != 200:
-            code = bt.ErrorCode.NOT_FOUND if status == 404 else bt.ErrorCode.INVALID_ARGUMENT
-            raise bt.ChainError(str(answer.get("error")), code=code)
-        return answer
 
     async def _state(
         self, kind: str, item: str, keys: list[Any] | None, block_hash: str | None

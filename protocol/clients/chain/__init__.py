@@ -1,9 +1,9 @@
 """The subnet on a Bittensor chain, through the official client.
 
 `connection` bounds each call and names its failures, `websocket` mends the client's own backend,
-and `reads` and `writes` hold the calls. Public endpoints allow about one request a second, so each
-call states its cost in RPCs. Reading state at a block costs the client 2 more, once per block, to
-learn that block's runtime.
+`heads` follows the finalized blocks, and `reads` and `writes` hold the calls. Public endpoints
+allow an address about one request a second, so each call states its cost in RPCs. The first read at
+a block that `heads` did not bring costs the client 2 more, to learn that block's runtime.
 """
 
 import os
@@ -44,4 +44,5 @@ class BittensorChain(Reads, Writes):
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._heads.close()
         await self._connection.close()

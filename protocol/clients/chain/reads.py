@@ -7,6 +7,7 @@ import bittensor as bt
 
 from protocol.base.interfaces import Neuron, SubnetRules, Written
 from protocol.clients.chain.connection import Connection
+from protocol.clients.chain.heads import Heads
 
 _RAO = 1e9
 _KEPT_HASHES = 4096
@@ -15,6 +16,7 @@ _KEPT_HASHES = 4096
 class Reads:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._heads = Heads()
         self._finalized = -1
         self._hashes: dict[int, str] = {}
 
@@ -45,6 +47,16 @@ class Reads:
         """1 RPC, or 2 for a new block. It never goes back, even if an endpoint lags."""
         async with self._connection.attempt("read the finalized block") as substrate:
             block = int(await substrate.finalized_block_number())
+            self._finalized = max(self._finalized, block)
+            return self._finalized
+
+    async def next_block(self) -> int:
+        """No RPC while the endpoint pushes the blocks, and none for their hashes afterwards."""
+        header = await self._heads.next()
+        async with self._connection.attempt("read the finalized block") as substrate:
+            header = header or await self._heads.subscribe(substrate)
+            block = int(header["number"])
+            self._remember(block, str(header["hash"]))
             self._finalized = max(self._finalized, block)
             return self._finalized
 
@@ -90,10 +102,13 @@ class Reads:
         final = block <= self._finalized
         block_hash = await substrate.block_hash(block)
         if final:
-            self._hashes[block] = block_hash
-            if len(self._hashes) > _KEPT_HASHES:
-                del self._hashes[next(iter(self._hashes))]
+            self._remember(block, block_hash)
         return block_hash
+
+    def _remember(self, block: int, block_hash: str) -> None:
+        self._hashes[block] = block_hash
+        if len(self._hashes) > _KEPT_HASHES:
+            del self._hashes[next(iter(self._hashes))]
 
 
 def _parse(entry: Any) -> Written | None:

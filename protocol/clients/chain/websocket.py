@@ -1,6 +1,8 @@
 """The client's own backend, mended where a node that runs for months needs it."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from hashlib import blake2b
 from typing import Any
 
 import bittensor as bt
@@ -9,6 +11,8 @@ from bittensor import settings
 from protocol.base.errors import NotSentError
 
 _NEWER_ITEMS = ("SubnetEpochConsensus", "ActivityCutoffFactorMilli")
+_RUNTIME_UPDATED = "0x08"
+"""The digest item with which a block says that its children run another runtime."""
 
 
 class Websocket(bt.RpcSubstrate):
@@ -28,6 +32,18 @@ class Websocket(bt.RpcSubstrate):
     async def close(self) -> None:
         """The client forgets a connection that is cancelled while it opens."""
         await asyncio.gather(*(opened.close() for opened in self._opened), return_exceptions=True)
+
+    async def blocks(self, *, finalized: bool = False) -> AsyncIterator[dict[str, Any]]:
+        """Adds each header's `hash`, and tells the client which runtime the block has, if that is
+        its parent's. The client would spend up to 5 RPCs a block on those two."""
+        runtimes, previous = self.raw._runtimes._spec_by_block_hash, None
+        async for block in super().blocks(finalized=finalized):
+            header = block["header"]
+            header["hash"] = hash_of(header)
+            if header["parentHash"] == previous and (runtime := runtimes.get(previous)):
+                runtimes.set(header["hash"], runtime)
+            previous = None if _RUNTIME_UPDATED in header["digest"]["logs"] else header["hash"]
+            yield block
 
     async def query(
         self,
@@ -70,3 +86,22 @@ class Websocket(bt.RpcSubstrate):
             wait_for_inclusion=wait_for_inclusion,
             wait_for_finalization=wait_for_finalization,
         )
+
+
+def hash_of(header: dict[str, Any]) -> str:
+    """A block's hash is the BLAKE2b-256 of its header in SCALE. Digest items arrive in SCALE."""
+    logs = header["digest"]["logs"]
+    parent, state, extrinsics, *items = (
+        bytes.fromhex(each.removeprefix("0x"))
+        for each in (header["parentHash"], header["stateRoot"], header["extrinsicsRoot"], *logs)
+    )
+    fields = parent, _compact(header["number"]), state, extrinsics, _compact(len(logs)), *items
+    return "0x" + blake2b(b"".join(fields), digest_size=32).hexdigest()
+
+
+def _compact(number: int) -> bytes:
+    """SCALE's compact form of a 32-bit number. The low two bits say how long it is."""
+    for mode, length in enumerate((1, 2, 4)):
+        if number < 1 << (8 * length - 2):
+            return (number << 2 | mode).to_bytes(length, "little")
+    return b"\3" + number.to_bytes(4, "little")

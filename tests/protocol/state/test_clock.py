@@ -7,30 +7,24 @@ from tests.simulation.virtual import VirtualLoop
 BLOCK_SECONDS = 12
 
 
-class SteadyChain:
+class HastyChain:
+    """Answers at once, with no news."""
+
     polls = 0
 
-    async def finalized_block(self):
+    async def next_block(self):
         self.polls += 1
-        return int((asyncio.get_running_loop().time() + 11.7) // BLOCK_SECONDS)
+        await asyncio.sleep(0.01)
+        return 5
 
 
-def test_on_a_steady_chain_a_block_is_seen_within_a_twelfth_of_its_time():
-    chain, loop = SteadyChain(), VirtualLoop(0)
-
-    async def watch(clock):
-        lags = []
-        for block in range(1, 41):
-            await clock.reach(block)
-            lags.append(loop.time() + 11.7 - block * BLOCK_SECONDS)
-        return lags
-
-    clock = Clock(chain, BLOCK_SECONDS)
-    lags = loop.run_until_complete(first_of(watch(clock), clock.run()))
+def test_an_endpoint_that_does_not_wait_for_news_is_asked_three_times_a_block():
+    chain, loop = HastyChain(), VirtualLoop(0)
+    loop.run_until_complete(
+        first_of(asyncio.sleep(10 * BLOCK_SECONDS), Clock(chain, BLOCK_SECONDS).run())
+    )
     loop.close()
-    assert max(lags) <= BLOCK_SECONDS / 3
-    assert max(lags[4:]) <= BLOCK_SECONDS / 12
-    assert chain.polls <= 4 * 40
+    assert 30 <= chain.polls <= 32
 
 
 class ScriptedChain:
@@ -40,7 +34,8 @@ class ScriptedChain:
         self.block, self.answers = 100, asyncio.Event()
         self.answers.set()
 
-    async def finalized_block(self):
+    async def next_block(self):
+        await asyncio.sleep(0.5)
         await self.answers.wait()
         return self.block
 

@@ -21,6 +21,7 @@ from bittensor._transport.codec import RuntimeCodec, strip_option_opaque_metadat
 from node.devnet.chain.runtime import Extrinsic, Runtime
 from protocol.base.errors import RefusedError
 from protocol.base.signing import signature_is_valid
+from protocol.clients.chain.websocket import hash_of
 
 METADATA = lzma.decompress((Path(__file__).parent / "subtensor-461.metadata.xz").read_bytes())
 VERSION = {"specName": "node-subtensor", "specVersion": 461, "transactionVersion": 1}
@@ -62,6 +63,25 @@ class RpcNode:
         self.requests, self.nonces = Counter(), Counter()
         self.before_submit = lambda: None
         self._blocks = {}
+        self.upgraded_in = None
+        """The block that brings the next runtime."""
+        self.subscribers = {}
+        ledger.block_hash = cache(lambda block: hash_of(self._header(block)))
+
+    def _header(self, block):
+        return {
+            "number": block,
+            "parentHash": self.ledger.block_hash(block - 1) if block else to_hex(bytes(32)),
+            "stateRoot": to_hex(block.to_bytes(32)),
+            "extrinsicsRoot": to_hex(bytes(32)),
+            "digest": {"logs": ["0x08"] if block == self.upgraded_in else []},
+        }
+
+    async def push_finalized(self):
+        header = self.chain_getHeader(self.chain_getFinalizedHead())
+        for subscription, socket in list(self.subscribers.items()):
+            params = {"subscription": subscription, "result": header}
+            await socket.send_json({"method": "chain_finalizedHead", "params": params})
 
     async def serve(self, request):
         socket = web.WebSocketResponse()
@@ -73,6 +93,9 @@ class RpcNode:
                 if call["method"] == "author_submitAndWatchExtrinsic":
                     updates = ["ready", {"inBlock": self._submit(*call["params"])}]
                     reply = {"result": f"watch {call['id']}"}
+                elif call["method"] == "chain_subscribeFinalizedHeads":
+                    reply = {"result": f"heads {call['id']}"}
+                    self.subscribers[reply["result"]] = socket
                 else:
                     reply = {"result": getattr(self, call["method"])(*call["params"])}
             except PoolError as error:
@@ -82,7 +105,12 @@ class RpcNode:
             for update in updates:
                 params = {"subscription": reply["result"], "result": update}
                 await socket.send_json({"method": "author_extrinsicUpdate", "params": params})
+            if call["method"] == "chain_subscribeFinalizedHeads":
+                await self.push_finalized()
         return socket
+
+    def chain_unsubscribeFinalizedHeads(self, subscription):
+        return self.subscribers.pop(subscription, None) is not None
 
     def chain_getBlockHash(self, block):
         return self.ledger.block_hash(block) if block <= self.ledger.head else None
@@ -95,8 +123,7 @@ class RpcNode:
 
     def chain_getHeader(self, at):
         block = self._block(at)
-        parent = self.ledger.block_hash(block - 1) if block else to_hex(bytes(32))
-        return {"number": hex(block), "parentHash": parent}
+        return self._header(block) | {"number": hex(block)}
 
     def chain_getBlock(self, at):
         extrinsic, _ = self._blocks[at]

@@ -198,6 +198,30 @@ async def test_a_fault_is_unavailability_and_leaks_nothing(devnet, fault):
                 pass
 
 
+@pytest.mark.parametrize("fault", [Fault.ERROR, Fault.HANG, Fault.THROTTLE])
+async def test_a_fault_ends_a_subscription_and_leaks_nothing(devnet, fault):
+    async with leaking_nothing(), await devnet.client(timeout=0.5) as chain:
+        devnet.ledger.advance(10)
+        assert await chain.next_block() == 10 - LAG
+        devnet.server.inject(fault)
+        with pytest.raises(UnavailableError):
+            await chain.next_block()
+        devnet.server.inject(None)
+        devnet.server.tick()
+        assert await chain.next_block() == 11 - LAG
+
+
+async def test_after_a_freeze_the_next_block_is_the_latest_and_not_the_backlog(tmp_path):
+    async with local_chain(tmp_path, block_seconds=0.02) as devnet:
+        chain = await devnet.client()
+        await chain.next_block()
+        for _ in range(10):
+            devnet.server.tick()
+            await asyncio.sleep(0.02)
+        assert await chain.next_block() == 10 - LAG
+        assert await chain.next_block() == 10 - LAG, "a chain that stands still is an answer too"
+
+
 async def test_the_endpoints_wait_is_passed_on(devnet):
     devnet.server.inject(Fault.THROTTLE)
     with pytest.raises(UnavailableError) as raised:

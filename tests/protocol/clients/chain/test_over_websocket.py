@@ -1,16 +1,20 @@
 """Our reads and writes through the client's own websocket, codec and signing."""
 
+import json
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from hashlib import blake2b
+from pathlib import Path
 
 import pytest
 
 from protocol.base.errors import NotSentError, RefusedError
 from protocol.base.interfaces import Written
 from protocol.clients.chain import BittensorChain
+from protocol.clients.chain.websocket import hash_of
 from protocol.clients.wallet import address_of, create_throwaway
 from tests.node.devnet.chain.local_chain import NETUID, new_ledger
-from tests.protocol.clients.chain.rpc_node import rpc_node
+from tests.protocol.clients.chain.rpc_node import codec, rpc_node
 
 MINERS = [address_of(bytes([n]) * 32) for n in (1, 2)]
 
@@ -97,3 +101,64 @@ async def test_a_write_that_loses_the_race_for_its_nonce_is_known_not_to_have_ha
         with pytest.raises(NotSentError):
             await chain.commit(b"anchor")
         assert not node.ledger.commitments(node.ledger.head)
+
+
+def test_a_real_blocks_hash_follows_from_its_header():
+    """Polkadot's block 1. Substrate chains share the header's form."""
+    header = json.loads((Path(__file__).parent / "polkadot-header.json").read_text())
+    assert hash_of(header) == "0xc0096358534ec8d21d01d34b836eed476a1c343f8724fa2153dc0725ad797a90"
+
+
+@pytest.mark.parametrize("number", [63, 64, 2**14 - 1, 2**14, 8_700_000, 2**30 - 1, 2**30])
+def test_a_headers_number_is_hashed_as_the_clients_codec_writes_it(number):
+    zero = "00" * 32
+    header = dict.fromkeys(("parentHash", "stateRoot", "extrinsicsRoot"), zero)
+    encoded = bytes(32) + codec().encode_compact(number) + bytes(65)
+    expected = "0x" + blake2b(encoded, digest_size=32).hexdigest()
+    assert hash_of(header | {"number": number, "digest": {"logs": []}}) == expected
+
+
+async def finalize(node, chain, blocks=1):
+    node.ledger.advance(blocks)
+    await node.push_finalized()
+    assert await chain.next_block() == node.ledger.finalized
+    return node.ledger.finalized
+
+
+async def test_the_busiest_validator_asks_less_than_once_in_five_seconds(tmp_path):
+    """It reads at every block, anchors in the shortest rounds, and sets weights when it may."""
+    rules = {"commit_reveal": True, "commitment_quota": 3100}
+    async with subnet(tmp_path, **rules) as (node, chain, me):
+        node.ledger.advance(20)
+        await chain.next_block()
+        node.requests.clear()
+        for count in range(100):
+            block = await finalize(node, chain)
+            assert await chain.block_hash(block) == node.ledger.block_hash(block)
+            await chain.commitments(block, [me])
+            if count % 10 == 0:
+                await chain.neurons(block)
+            if count % 24 == 0:
+                await chain.commit(b"anchor")
+        await chain.set_weights({1: 1.0})
+        assert node.requests.total() < 0.2 * 12 * 100, node.requests
+
+
+async def test_a_blocks_runtime_is_asked_for_only_after_an_upgrade_or_a_gap(tmp_path):
+    async with subnet(tmp_path) as (node, chain, me):
+        node.upgraded_in, asked = node.ledger.head + 1, []
+        await chain.commitments(await chain.next_block(), [me])
+        for blocks in (1, 1, 1, 1, 1, 2, 1):
+            node.requests.clear()
+            await chain.commitments(block := await finalize(node, chain, blocks), [me])
+            if node.requests["state_getRuntimeVersion"]:
+                asked.append(block)
+        assert asked == [node.upgraded_in + 1, node.upgraded_in + 4]
+
+
+async def test_a_subscription_that_dies_with_its_connection_is_renewed(tmp_path):
+    async with subnet(tmp_path) as (node, chain, _):
+        await chain.next_block()
+        await node.subscribers.popitem()[1].close(code=1011)
+        node.ledger.advance(5)
+        assert await chain.next_block() == node.ledger.finalized
