@@ -116,9 +116,9 @@ def run_command(
     ] = None,
 ) -> None:
     """Run a miner or a validator. With no run named, in this home's private run or devnet."""
-    start_ranks(settings)
     options.set_up_log(log_level, log_json)
     with suppress(Stopped):  # being told to stop is how a node ends well
+        start_ranks(settings)
         _run(replace(settings, wandb=wandb))
 
 
@@ -151,14 +151,15 @@ def _run(settings: NodeSettings) -> None:
 
 
 def start_ranks(settings: NodeSettings) -> None:
-    """For `--gpus N`, replaces this process with torchrun, which runs the command once a GPU."""
+    """For `--gpus N`, runs the command once for each GPU, and does not return."""
     if settings.gpus == 1 or "RANK" in os.environ:
         return
     if settings.role is not RoleName.MINER:
         raise OperatorError("a validator uses one GPU; drop --gpus")
-    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={settings.gpus}"]
-    meeting = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    os.execv(sys.executable, [sys.executable, *torchrun, *meeting, "-m", "node", *sys.argv[1:]])
+
+    from node.system.torchrun import run_ranks
+
+    run_ranks(settings.gpus, ["-m", "node", *sys.argv[1:]])
 
 
 def status_command(
