@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SEEDS ?= 1000
 
-.PHONY: demo test lint format soak soak-simulation soak-tests bench bench-quick
+.PHONY: demo test lint format soak soak-simulation soak-tests bench bench-quick image image-demo
 
 demo: $(INSTALLED)
 	$(BIN)/node demo $(ARGS)
@@ -42,6 +42,13 @@ bench: $(INSTALLED)
 
 bench-quick:
 	$(MAKE) bench ARGS="--quick $(ARGS)"
+
+# The CPU image, built with buildah. Neither target needs Docker or .venv.
+image:
+	deploy/buildah.sh build
+
+image-demo: image
+	deploy/buildah.sh run demo $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \

@@ -5,7 +5,7 @@ name: swarm-miner
 
 services:
   miner:
-    image: ${IMAGE:-swarm-node}
+    image: ${IMAGE:-swarm-node:${FLAVOUR:-cuda}}
     build:
       context: ../..
       dockerfile: deploy/Dockerfile
@@ -21,6 +21,7 @@ services:
     volumes: ["state:/state"]
     restart: unless-stopped
     stop_grace_period: 5m
+    user: "1000:1000"
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     logging:

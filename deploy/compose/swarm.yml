@@ -5,19 +5,22 @@ name: swarm-local
 
 x-node: &node
   image: swarm-node:cpu
-  build:
-    context: ../..
-    dockerfile: deploy/Dockerfile
-    args: {FLAVOUR: cpu}
+  pull_policy: never
   environment:
     SWARM_DEVNET: http://devnet:7570
     SWARM_THREADS: "1"
   stop_grace_period: 20s
+  user: "1000:1000"
   cap_drop: [ALL]
 
 services:
   devnet:
     <<: *node
+    # The only service that builds: several that build one tag at once fail.
+    build:
+      context: ../..
+      dockerfile: deploy/Dockerfile
+      args: {FLAVOUR: cpu}
     command: [devnet, --bind, "0.0.0.0:7570"]
     healthcheck:
       disable: true

@@ -5,7 +5,7 @@ name: swarm-validator
 
 services:
   validator:
-    image: ${IMAGE:-swarm-node}
+    image: ${IMAGE:-swarm-node:${FLAVOUR:-cuda}}
     build:
       context: ../..
       dockerfile: deploy/Dockerfile
@@ -21,7 +21,8 @@ services:
     ports: ["${SWARM_PORT:-7575}:${SWARM_PORT:-7575}"]
     volumes: ["state:/state"]
     restart: unless-stopped
-    stop_grace_period: 20s
+    stop_grace_period: 5m
+    user: "1000:1000"
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     logging:

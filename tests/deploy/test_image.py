@@ -1,11 +1,17 @@
 import json
+import os
+import re
 import subprocess
+import tempfile
 import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from node.system.torchrun import SHUTDOWN_SECONDS
 
 ROOT = Path(__file__).parents[2]
 IMAGE = ROOT / "deploy" / "image"
@@ -85,3 +91,77 @@ def test_a_guests_templates_are_a_miners_with_one_variable():
             for kind in ("", "-guest")
         )
         assert guest == miner | {"name": "swarm-node guest", "env": variables}
+
+
+def services(name):
+    return yaml.safe_load((ROOT / f"deploy/compose/{name}.yml").read_text())["services"].values()
+
+
+@pytest.mark.parametrize("name", ["guest", "miner", "validator", "swarm"])
+def test_one_service_builds_each_tag_and_the_tag_names_the_flavour(name):
+    [builder] = (each for each in services(name) if "build" in each)
+    assert f"swarm-node:{builder['build']['args']['FLAVOUR']}" in builder["image"]
+    for each in services(name):
+        assert each["image"] == builder["image"]
+        assert each["user"] == "1000:1000", "with no capabilities, root cannot become that user"
+
+
+def test_every_supervisor_waits_for_a_miner_to_save():
+    unit = (ROOT / "deploy/systemd/swarm-node@.service").read_text()
+    pm2 = (ROOT / "deploy/pm2/ecosystem.config.js").read_text()
+    waits = [
+        int(re.search(r"TimeoutStopSec=(\d+)", unit)[1]),
+        int(re.search(r"kill_timeout: (\d+)", pm2)[1]) / 1000,
+        *(
+            60 * int(each["stop_grace_period"].removesuffix("m"))
+            for name in ("guest", "miner", "validator")
+            for each in services(name)
+        ),
+    ]
+    assert min(waits) > SHUTDOWN_SECONDS
+
+
+@pytest.fixture
+def container():
+    """A folder that stands for the container's root, which UID 1000 can enter."""
+    if os.geteuid():
+        pytest.skip("only root can change its user")
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        root.chmod(0o755)
+        for name in ("state", "workspace", "bin"):
+            (root / name).mkdir()
+            (root / name).chmod(0o755)
+        script = (IMAGE / "as-user.sh").read_text().replace("/opt/swarm-node", folder)
+        (root / "node").write_text(script.replace("/workspace", f"{folder}/workspace"))
+        (root / "bin/node").write_text('#!/bin/sh\nid -u && mkdir "$1"\n')
+        (root / "bin/node").chmod(0o755)
+        yield root
+
+
+def make_folder_in(container, path, **variables):
+    variables |= {"PATH": f"{container}/bin:/usr/bin:/bin", "HOME": f"{container}/state"}
+    command = ["sh", container / "node", container / path]
+    return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+
+def test_the_node_runs_as_uid_1000_and_can_write_to_volumes_that_were_roots(container):
+    for path, variables in (
+        ("state/.swarm-node", {}),
+        ("workspace/swarm-node", {"RUNPOD_POD_ID": "x"}),
+        ("data/home/nodes", {"SWARM_HOME": f"{container}/data/home"}),
+    ):
+        done = make_folder_in(container, path, **variables)
+        assert (done.returncode, done.stdout) == (0, "1000\n"), done.stderr
+
+
+def test_another_users_folder_stays_theirs(container):
+    os.chown(container / "state", 1234, 1234)
+    assert make_folder_in(container, "state/.swarm-node").returncode
+    assert (container / "state").stat().st_uid == 1234
+
+
+def test_a_volume_that_cannot_change_hands_is_written_as_root(container):
+    (container / "bin/chown").symlink_to("/bin/false")
+    done = make_folder_in(container, "workspace/swarm-node", RUNPOD_POD_ID="x")
+    assert (done.returncode, done.stdout) == (0, "0\n")
