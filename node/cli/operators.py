@@ -14,6 +14,7 @@ from node.cli import options
 from node.cli.display import show_rows, show_wrapped
 from node.cli.node_options import takes_settings
 from node.cli.options import LogLevel, setting
+from node.system.heartbeat import hush
 from node.system.home import Home
 from node.system.logs import set_up_logging
 from node.system.redaction import redact, redact_json
@@ -159,6 +160,7 @@ def start_ranks(settings: NodeSettings) -> None:
 
     from node.system.torchrun import run_ranks
 
+    hush()  # rank 0 says what it is doing
     run_ranks(settings.gpus, ["-m", "node", *sys.argv[1:]])
 
 
