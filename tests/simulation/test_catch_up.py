@@ -39,9 +39,10 @@ def test_a_newcomer_loads_the_hubs_checkpoint_and_replays_the_rest(caplog):
         late = await late_joiner(world, 3)
         caplog.clear()
         late.start()
-        await world.finish_round(5)
+        await world.finish_round(4)
         assert "checkpoint of round 2" in caplog.text
-        assert received(late) < state_bytes(late)
+        assert late.peer.state.applied.round == 4 and received(late) < state_bytes(late)
+        await world.finish_round(5)
         invariants.check_recovery(world, 5)
 
     simulate(story, miners=3, validators=1)

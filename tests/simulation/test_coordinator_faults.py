@@ -8,6 +8,7 @@ import pytest
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
 from tests.simulation.world import SPEC, simulate
+from validator.auditing.sums import SumChecker
 from validator.measuring.worker import ModelWorker
 
 
@@ -162,8 +163,9 @@ def test_a_state_that_nobody_holds_is_not_anchored_while_another_could_go_on():
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_a_round_that_harms_the_model_is_undone_and_not_sealed(count):
+def test_a_round_that_harms_the_model_is_undone_and_not_sealed(count, monkeypatch):
     """A reducer's lie passes the public bound where a run trusts its members' steps."""
+    monkeypatch.setattr(SumChecker, "caught", lambda *_: None)  # as if no sample drew it
 
     async def story(world):
         world.start_all()

@@ -142,7 +142,8 @@ class WorkAccount:
         if is_new and log.base and self._reset_at is not None and not self._weights.is_detached:
             self._checked, unmerged = now, self._totals[-1] - self._merged
             error = float((log.public(self._whole) - unmerged - self._read()).abs().max())
-            if error > 1e-5:  # a step is 6e-4
+            # A step is 6e-4. Weights that a liar has made huge are rounded more coarsely.
+            if error > max(1e-5, 1e-6 * float(self._read().abs().max())):
                 world = self._process.world
                 world.witness.drifts.append((self._process.node.name, world.block, error))
 
