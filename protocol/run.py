@@ -7,7 +7,16 @@ from dataclasses import dataclass, replace
 from protocol.base.errors import InvalidError
 from protocol.base.interfaces import Neuron
 from protocol.base.signing import digest_of
-from protocol.messages import Amendment, Anchor, Seal, Signed, anchor_of, open_signed, version_key
+from protocol.messages import (
+    Amendment,
+    Anchor,
+    Member,
+    Seal,
+    Signed,
+    anchor_of,
+    open_signed,
+    version_key,
+)
 from protocol.spec import RunSpec
 from protocol.spec.signed import parse_signed_spec
 
@@ -56,7 +65,7 @@ class Run:
         self.id = digest_of(text)
         self.genesis, self.spec = self._open(first_seal)
         self.amendments: Sequence[Amendment] = ()
-        self._sealed = self.genesis.message.round, self.genesis.message.turn
+        self._head = self.genesis.message
         self._settled = self.genesis.message.round
         spec, seal = self.spec, self.genesis.message
         if seal.previous is not None or seal.hotkey != spec.owner:
@@ -136,9 +145,11 @@ class Run:
         `turn` is its seal's, if it has one.
         """
         peak, launched = self.peak_rate(number), self.spec.inner.learning_rate
-        return self.spec_for(number).schedule.share(turn or self.turn_of(number)) * (
-            peak / launched
-        )
+        place: float = turn or self.turn_of(number)
+        is_amended = any(each.schedule and each.from_round <= number for each in self.amendments)
+        if self.spec.epochs and not is_amended:
+            place = self._planned_place(place)
+        return self.spec_for(number).schedule.share(place) * (peak / launched)
 
     def peak_rate(self, number: int) -> float:
         rates = (e.learning_rate for e in self.amendments[::-1] if e.from_round <= number)
@@ -151,13 +162,59 @@ class Run:
 
     def note_head(self, head: Seal, settled: int | None = None) -> None:
         """The head, and the last round that is known to have passed with no later seal."""
-        self._sealed, self._settled = (head.round, head.turn), max(head.round, settled or 0)
+        self._head, self._settled = head, max(head.round, settled or 0)
+
+    @property
+    def _sealed(self) -> tuple[int, int]:
+        return self._head.round, self._head.turn
 
     @property
     def budget(self) -> int | None:
         """How many rounds are to be sealed, by the owner's latest word."""
-        ends = (entry.rounds for entry in self.amendments[::-1] if entry.rounds is not None)
-        return next(ends, self.spec.rounds)
+        return self.budget_at(self._head)
+
+    def budget_at(self, head: Seal, number: float = math.inf) -> int | None:
+        """The same with that head, and the amendments up to that round.
+
+        A run of `epochs` has as many more rounds as it needs at the pace of the head's. So it ends
+        with the seal that comes nearest to them, and every peer knows that from the seal alone.
+        """
+        amended = (entry.rounds for entry in self.amendments[::-1] if entry.from_round <= number)
+        if (rounds := next((each for each in amended if each is not None), None)) is not None:
+            return rounds
+        if not self.spec.epochs:
+            return self.spec.rounds
+        done, pace = self._progress(head)
+        return head.turn + max(math.floor((1 - done) / pace + 0.5), 0)
+
+    def tokens_after(self, base: Seal, roster: Sequence[Member]) -> int | None:
+        """What a seal with that roster counts."""
+        tokens = (base.tokens or 0) + sum(member.tokens for member in roster)
+        return tokens if self.spec.epochs else None
+
+    def step_limit(self, miners: int) -> int | None:
+        """Where so many share a run of `epochs`, each rests once it has done its part of a planned
+        round. Otherwise a crowd would be through before the rate had fallen."""
+        spec = self.spec
+        if not (spec.epochs and spec.rounds):
+            return spec.max_steps_per_round
+        part = math.ceil(self._all_tokens / (spec.rounds * miners * spec.inner.page_tokens))
+        return min(part, spec.max_steps_per_round or part)
+
+    @property
+    def _all_tokens(self) -> float:
+        spec = self.spec
+        return (spec.epochs or 1) * (spec.data.rows or 1) * spec.inner.sequence_length
+
+    def _progress(self, head: Seal) -> tuple[float, float]:
+        """The share of the epochs that is sealed, and that which a round adds."""
+        last = sum(member.tokens for member in head.roster) / self._all_tokens
+        return (head.tokens or 0) / self._all_tokens, last or 1 / (self.spec.rounds or 1)
+
+    def _planned_place(self, turn: float) -> float:
+        """The planned round that would begin with as much read as this one does."""
+        done, pace = self._progress(self._head)
+        return 1 + (self.spec.rounds or 1) * (done + pace * (turn - 1 - self._head.turn))
 
     @property
     def has_ended(self) -> bool:
@@ -194,7 +251,7 @@ class Run:
     def is_idle(self, number: int) -> bool:
         """Whether nobody trains for that round: it lies beyond the last, or before an extension."""
         turn = self.turn_of(number)
-        return self.is_over(number) or turn > (self.spec_for(number).rounds or turn)
+        return self.is_over(number) or turn > (self.budget_at(self._head, number) or turn)
 
     def quorum(self, number: int) -> int:
         return self.spec_for(number).votes_needed

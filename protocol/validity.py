@@ -74,6 +74,8 @@ def check_seal(run: Run, base: Seal | None, seal: Seal, manifests: Mapping[str, 
             _check_member(run, base, seal, member, blob)
     if base and seal.turn != base.turn + 1:
         raise InvalidError(f"it counts {seal.turn} sealed rounds, after {base.turn}")
+    if base and seal.tokens != run.tokens_after(base, seal.roster):
+        raise InvalidError("its count of tokens does not follow from the last seal and its roster")
     _check_table(run, base, seal)
 
 

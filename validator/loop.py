@@ -5,6 +5,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from protocol.base.errors import InvalidError, OperatorError, UnavailableError
 from protocol.base.reasons import Cause
 from protocol.base.schema import as_reason
 from protocol.base.tasks import both
-from protocol.messages import Audit, Quality, Report, Seal, Signed, Verdict
+from protocol.messages import Audit, Manifest, Quality, Report, Seal, Signed, Verdict
 from protocol.peer import Peer
 from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
@@ -51,6 +52,7 @@ class Validator:
         self.steps.answer_requests(peer)
         self.records = self.steps.records
         self.steps.auditor.replays.on_audit = self._note_audit
+        self.is_measuring = False
         self._idle_after: int | None = None
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
@@ -62,18 +64,18 @@ class Validator:
         return [*steps.publisher.background_tasks(), *syncing, *(job.run() for job in jobs)]
 
     async def start(self) -> None:
-        self._make_up()
+        await self._make_up()
         self.steps.own_publisher.job.request()
 
     async def play_round(self, round: Round) -> None:
         peer, auditor = self.peer, self.steps.auditor
         peer.journal.show("wait")
         self.steps.pins.job.request()
-        await both(self._look_ahead(round), peer.clock.reach(round.boundary))
+        await both(self._measure_start(round), peer.clock.reach(round.boundary))
         peer.journal.enter("manifests")
         auditor.note_boundary()
         await peer.seals.catch_up()
-        self._make_up(before=round.number)
+        await self._make_up(before=round.number)
         self._mend_run_repo(round)
         self.records.note_swaps(peer.view.neurons.values())
         base = peer.state.head
@@ -102,13 +104,18 @@ class Validator:
             self.records.note_round(round.number, verdicts, due)
             auditor.draw(round.number, verdicts)
             qualities, _ = await both(self._measure(seal), self._await_replays(round))
+            if not peer.run.spec.publish.eval_pages:
+                first, last = _reported_quality(noted, seal.message)
+                qualities = last, None
+                if first and base.message.round == 0:
+                    self.records.note_first_quality(first)
             _log(self._report(judged, disputes, qualities), seal.message)
             if seal.message.hotkey == peer.me:
                 self.steps.publisher.request()
         peer.journal.enter("wait")
 
     async def finish(self) -> None:
-        self._make_up()
+        await self._make_up()
         await self.steps.publisher.finish()
 
     async def close(self) -> None:
@@ -124,29 +131,25 @@ class Validator:
             log.info(text + "rounds or schedule", round.number)
             self.steps.publisher.note_idle()
 
-    async def _look_ahead(self, round: Round) -> None:
-        async with self.peer.clock.until(round.boundary):
-            await self._measure_start()
-
-    def _make_up(self, before: float = math.inf) -> None:
+    async def _make_up(self, before: float = math.inf) -> None:
         """Report a round in which we were cut off: from its saved verdicts or, if we had only
         anchored it, from our seal alone."""
         peer, seal = self.peer, self.peer.state.head
         if judged := self.records.unreported():
-            self._report(judged, (), (None, None))
+            is_head = judged.seal == seal.ref.digest
+            self._report(judged, (), await self._measure(seal) if is_head else (None, None))
         number, neurons = seal.message.round, peer.view.neurons
         if seal.message.hotkey == peer.me and self.records.history.round < number < before:
             verdicts = tuple(judge(neurons.values(), seal.message, Observations.missed(neurons)))
             judged = Judged(round=number, seal=seal.ref.digest, verdicts=verdicts, grad_norm=None)
-            _log(self._report(judged, (), (None, None)), seal.message)
+            _log(self._report(judged, (), await self._measure(seal)), seal.message)
             self.steps.publisher.request()
 
-    async def _measure_start(self) -> None:
+    async def _measure_start(self, round: Round) -> None:
         """The loss before any training, against which a run's progress is read."""
         peer, records = self.peer, self.records
         if peer.state.head.message.round == 0 and records.first_quality is None:
-            await self.steps.pins.job.idle()
-            held_out, _ = await self._measure(peer.state.head)
+            held_out, _ = await self._measure(peer.state.head, round.number)
             if held_out:
                 log.info("round 0: held-out loss %.3f", held_out.loss)
                 records.note_first_quality(held_out)
@@ -284,28 +287,49 @@ class Validator:
         if not audit.passed:
             self.steps.planner.unseat(audit.hotkey)
 
-    async def _measure(self, seal: Signed[Seal]) -> tuple[Quality | None, Quality | None]:
-        """The loss is only for the record, so the next round does not wait for it."""
-        peer, message = self.peer, seal.message
-        coming = 1 + (message.round or peer.run.round_at(peer.clock.block))
-        problem = "no time was left"
-        if peer.clock.block < peer.run.boundary(coming) or peer.run.is_over(coming):
-            try:
-                async with peer.clock.until(peer.run.round(coming).close - 1):
-                    pages = peer.run.spec.publish.eval_pages
-                    return await self.steps.worker.evaluate(message, pages, seal.ref.digest)
-            except (UnavailableError, OSError) as error:
-                problem = str(error)
+    async def _measure(
+        self, seal: Signed[Seal], coming: int | None = None
+    ) -> tuple[Quality | None, Quality | None]:
+        """The next round waits for this if nobody else would seal it, which costs no miner any
+        work. Otherwise we give up at its close, since we must take part."""
+        peer, message, steps = self.peer, seal.message, self.steps
+        if not (pages := peer.run.spec.publish.eval_pages):
+            return None, None
+        coming = coming or message.round + 1
+        close, problem = peer.run.round(coming).close - 1, "no time was left"
+        can_wait = peer.run.is_over(coming) or peer.run.spec_for(coming).coordinators == (peer.me,)
+        async with peer.clock.until(close):
+            await steps.pins.held_out_ready()
+        self.is_measuring = True
+        try:
+            async with nullcontext() if can_wait else peer.clock.until(close):
+                return await steps.worker.evaluate(message, pages, seal.ref.digest)
+        except (UnavailableError, OSError) as error:
+            problem = str(error)
+        finally:
+            self.is_measuring = False
         log.warning("round %d: could not measure the model: %s", message.round, problem)
         return None, None
 
 
+def _reported_quality(
+    announcements: Mapping[str, Announcement], seal: Seal
+) -> tuple[Quality | None, Quality | None]:
+    """The medians of the first and of the last held-out losses that own loops have reported."""
+    reported = [each.held_out for each in _manifests_of(announcements, seal) if each.held_out]
+    if not reported:
+        return None, None
+    first, last = (Quality(loss=statistics.median_low(e)) for e in zip(*reported, strict=True))
+    return first, last
+
+
+def _manifests_of(announcements: Mapping[str, Announcement], seal: Seal) -> list[Manifest]:
+    found = (announcements.get(hotkey) for hotkey in seal.members)
+    return [each.message for each in found if each and not isinstance(each, Cause)]
+
+
 def _median_grad_norm(announcements: Mapping[str, Announcement], seal: Seal) -> float | None:
-    declared = [
-        each.message.grad_norm
-        for hotkey, each in announcements.items()
-        if hotkey in seal.members and not isinstance(each, Cause)
-    ]
+    declared = (each.grad_norm for each in _manifests_of(announcements, seal))
     norms = [norm for norm in declared if norm is not None]
     return statistics.median_low(norms) if norms else None
 

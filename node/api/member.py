@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from node.api.background import Background, StrPath, locate
@@ -89,6 +90,19 @@ class Member:
                 self._trainer.note_step(loss)
                 self._parts[1].count_step()
                 self._take_turn()
+
+    def report(self, held_out_loss: Tensor | float) -> None:
+        """Give the model's loss on data that you hold out, best once a round or more often.
+
+        The run shows the median of its members' last figures for each round. Their first ones
+        stand for round 0, so report once before the first step.
+        """
+        if not math.isfinite(
+            loss := float(torch.as_tensor(held_out_loss).detach().double().mean())
+        ):
+            log.warning("a held-out loss of %s is not reported", loss)
+        else:
+            self._parts[1].note_held_out(loss)
 
     @property
     def round(self) -> int:

@@ -4,25 +4,35 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import Literal
 
+from node.app.activity import describe
 from node.app.checks.standing import default_repo
 from node.app.checks.startup import check_early, check_fit, checking_reach, learn_address
 from node.app.listening import listen
+from node.app.outcome import Ending
 from node.app.roles import BuildRole, build_role
 from node.miner.loop import Miner
 from node.monitor.dashboard import Guests
 from node.monitor.server import Monitor
-from node.system.backend import Backend, OpenBackend, find_run, read_ownership_problem
+from node.system.backend import (
+    PRIVATE_NETWORK,
+    Backend,
+    OpenBackend,
+    find_run,
+    read_ownership_problem,
+)
 from node.system.home import Home, exclusive
 from node.system.settings import NodeSettings
 from node.system.signals import time_to_save
 from protocol.base import stored
 from protocol.base.errors import OperatorError, RefusedError, UnavailableError
 from protocol.base.interfaces import Hub
+from protocol.base.progress import doing
 from protocol.base.retry import retry
 from protocol.base.schema import RepoId, StrictModel
-from protocol.base.tasks import cancel
+from protocol.base.tasks import cancel, in_background
 from protocol.clients.wallet import Wallet
 from protocol.peer import HEAD, Clients, Peer, PeerSettings, Role
 from protocol.run import Run
@@ -44,12 +54,14 @@ async def run_node(
     open_backend: OpenBackend,
     build: BuildRole = build_role,
     guests: Guests | None = None,
+    ending: Ending | None = None,
 ) -> None:
     home = Home.open(settings.home)
     check_early(settings)
     async with AsyncExitStack() as stack:
         monitor = await stack.enter_async_context(Monitor(settings, guests).serving())
-        backend = await stack.enter_async_context(open_backend(home, settings.target))
+        with doing("reaching the host" if settings.target.is_private else "finding the run"):
+            backend = await stack.enter_async_context(open_backend(home, settings.target))
         wallet = await backend.wallet(settings.wallet, settings.role)
         hotkey = wallet.hotkey.ss58_address
         taken = f"a node with hotkey {hotkey} already runs in {home.root}; stop it first"
@@ -59,16 +71,32 @@ async def run_node(
         while True:
             async with _open_peer(home, backend, wallet, repo, settings) as peer:
                 await asyncio.to_thread(check_fit, home, peer, settings)
-                role = await build(peer, await peer.open(), settings)
+                with doing("fetching the run's data, and any frozen weights"):
+                    shards = await peer.open()
+                with doing("building the model"):
+                    role = await build(peer, shards, settings)
                 monitor.watch(peer, role)
                 try:
-                    async with checking_reach(peer, settings):
+                    telling = _telling(peer, role, ending or Ending(settings.home))
+                    async with checking_reach(peer, settings), telling:
                         repo = await _play(peer, role)
                 finally:
                     peer.store.drop_spares()
                     with time_to_save():
                         await role.close()
             log.info("the owner has named %s as the next run; joining it", repo)
+
+
+@asynccontextmanager
+async def _telling(peer: Peer, role: Role, ending: Ending) -> AsyncIterator[None]:
+    """What the node is doing, and how a private run has turned out."""
+    is_private = peer.run.network == PRIVATE_NETWORK
+    watching = [in_background("the run's summary", ending.watch(peer))] if is_private else []
+    try:
+        with doing(partial(describe, peer, role)):
+            yield
+    finally:
+        await cancel(*watching)
 
 
 async def _play(peer: Peer, role: Role) -> str:
@@ -101,13 +129,14 @@ async def _open_peer(
     identity, listening = home.node(hotkey) / "identity.key", settings.listening
     async with AsyncExitStack() as stack:
         chain = await stack.enter_async_context(backend.chain(run.network, run.netuid, wallet))
-        rules = await retry("read the subnet's rules", chain.rules, 2.0, None)
+        rules = await retry("read the run's rules", chain.rules, 2.0, None)
         if problem := await read_ownership_problem(run, rules.owner, chain):
             if not (folder / HEAD).exists():
                 raise OperatorError(problem)
             log.warning("we go on with the run that we know, although %s", problem)
         if not backend.is_loopback:
-            listening = await learn_address(settings, backend, run, chain, wallet.hotkey)
+            with doing("having our port checked from outside"):
+                listening = await learn_address(settings, backend, run, chain, wallet.hotkey)
         transport = await stack.enter_async_context(
             listen(wallet.hotkey, identity, listening, backend, remembered.port)
         )
@@ -124,7 +153,7 @@ async def _open_peer(
 
 async def _default_repo(hub: Hub, run: Run, hotkey: str, remembered: str | None) -> str | None:
     try:
-        user = await retry("ask the Hub who we are", hub.whoami, 0.5, 1 if remembered else 3)
+        user = await retry("ask for our account's name", hub.whoami, 0.5, 1 if remembered else 3)
     except RefusedError as error:
         if hotkey in run.spec.coordinators:
             raise OperatorError(

@@ -3,8 +3,9 @@
 import json
 import math
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,13 +18,41 @@ from node.system.signals import Stopped, run_until_stopped
 from protocol.base.errors import OperatorError
 from protocol.training.config import LocalConfig
 
+if TYPE_CHECKING:
+    from node.host.start import Premises
+
 Name = Annotated[str, typer.Argument(help="The guest's name, such as ada.")]
 
 
+FIRST_GUESTS = "guest-1,guest-2"
+
+
 def host_command(
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Fine-tune this model: its name, or its folder."),
+    ] = None,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="With --model: chats, text, or prepared shards."),
+    ] = None,
+    lora: Annotated[
+        int | None,
+        typer.Option(metavar="RANK", min=1, help="With --model: train only LoRA adapters."),
+    ] = None,
+    epochs: Annotated[
+        float | None,
+        typer.Option(min=0.001, max=1000, help="With --model: passes over the data; 3 by default."),
+    ] = None,
+    invite: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME,…", help=f"Print their invitations; with --model, {FIRST_GUESTS}."
+        ),
+    ] = None,
     run: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The run spec; without it, the home's run goes on."),
+        typer.Option(metavar="FILE", help="A run spec; with neither, the home's run goes on."),
     ] = None,
     bind: Annotated[
         str | None,
@@ -55,17 +84,26 @@ def host_command(
     log_json: options.LogJsonOption = False,
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
-    """Serve a private run to people whom you invite, and coordinate it. Needs no chain or Hub."""
+    """Train with people whom you invite: fine-tune --model on --data, or host any --run."""
     from node.host.identity import Identity
+    from node.host.members import check_name
     from node.host.start import open_premises
     from node.owner.spec_file import load_spec
 
     options.set_up_log(log_level, log_json)
-    _check_numbers({"--round-seconds": round_seconds, "--history-gb": history_gb})
+    _check_numbers(
+        {"--round-seconds": round_seconds, "--history-gb": history_gb, "--epochs": epochs}
+    )
+    _check_tuning(model, data, run, {"--lora": lora, "--epochs": epochs})
+    listed = (FIRST_GUESTS if model and invite is None else invite or "").split(",")
+    names = [*dict.fromkeys(check_name(each) for each in listed if each.strip())]
     address = parse_address(bind) if bind else None
     spec, opened = load_spec(run) if run else None, Home.open(home)
-    if spec is None and Identity.find(opened) is None:
-        raise OperatorError("name the run's spec with --run FILE; `node init demo` writes one")
+    if spec is None and model is None and Identity.find(opened) is None:
+        raise OperatorError(
+            "say what to train: --model NAME --data FILE, or a spec with --run FILE, which "
+            "`node init demo` writes"
+        )
     node = NodeSettings(
         RoleName.VALIDATOR,
         home,
@@ -76,10 +114,34 @@ def host_command(
     )
     with suppress(Stopped), open_premises(opened, address, external_ip) as premises:
         from node.host.hosting import HostSettings, host
+        from node.owner.planning.friends import Tuning
 
         mirror = "" if mirror and mirror.lower() == "none" else mirror
-        settings = HostSettings(spec, round_seconds, history_gb, mirror)
-        run_until_stopped(host(premises, settings, node))
+        tuning = Tuning(model, data, lora, epochs) if model and data else None
+        settings = HostSettings(spec, round_seconds, history_gb, mirror, tuning)
+        run_until_stopped(host(premises, settings, node, partial(_invite_all, premises, names)))
+
+
+def _check_tuning(
+    model: str | None, data: str | None, run: Path | None, flags: dict[str, float | None]
+) -> None:
+    given = [flag for flag, value in {"--data": data, **flags}.items() if value is not None]
+    if run and (model or given):
+        other = "--model" if model else given[0]
+        raise OperatorError(f"--run names a whole spec, which leaves no room for {other}; drop one")
+    if given and not model:
+        raise OperatorError(f"{given[0]} needs a model to fine-tune; add --model NAME")
+    if model and not data:
+        raise OperatorError("--model needs something to learn from; add --data FILE")
+
+
+def _invite_all(premises: "Premises", names: list[str]) -> None:
+    """On standard output, since the log hides invitations."""
+    from node.host.members import invite_missing
+
+    for name, invitation in invite_missing(premises.home, names, premises.has_moved).items():
+        print(f"\n# For {name}, on one machine. Send it as you would a password.")
+        print(f"node run --role miner --join {invitation.encode()}", flush=True)
 
 
 def invite_command(

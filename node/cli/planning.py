@@ -87,7 +87,7 @@ def plan_command(
     as_json: options.JsonOption = False,
 ) -> None:
     """Plan a run for your miners and budget: its settings, days, traffic and cost."""
-    from node.owner.planning.builder import Choices, draft_spec
+    from node.owner.planning.builder import Choices, draft_spec, lora_keys
     from node.owner.planning.fleet import Fleet
     from node.owner.planning.wording import check_range, parse_count
 
@@ -97,7 +97,7 @@ def plan_command(
     if out:
         _check_free(out, overwrite)
     check_range("--price", price or 0, 0, 1e9)
-    values = _values({"name": name, "data.tokenizer": tokenizer} | _lora(lora), assignments)
+    values = _values({"name": name, "data.tokenizer": tokenizer} | lora_keys(lora), assignments)
     fleet = Fleet(
         miners=_seats(values) if miners is None else miners,
         card=None if gpu is None else find_card(gpu),
@@ -167,7 +167,7 @@ def init_command(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a run spec from a preset, a model or another trainer's config."""
-    from node.owner.planning.builder import Choices, draft_spec
+    from node.owner.planning.builder import Choices, draft_spec, lora_keys
     from node.owner.planning.fleet import Fleet
     from node.owner.recipes.readers import is_preset
 
@@ -181,11 +181,16 @@ def init_command(
         "inner.batch_size": batch_size,
         "inner.learning_rate": learning_rate,
     }
-    values = _values(flags | _lora(lora), assignments)
+    values = _values(flags | lora_keys(lora), assignments)
     steps = steps_per_round or (None if is_preset(source) else _STEPS_PER_ROUND)
     fleet, guesses = Fleet(miners=_seats(values)), "roster.seats" not in values
     choices = Choices(values, pretrained, data, steps, fleet, guesses_miners=guesses)
     draft = draft_spec(source, choices, out.parent)
+    if pretrained and not draft.weights:
+        raise OperatorError(
+            f"{source} has no weights; with --pretrained, name a Hub model or a checkpoint's "
+            "folder, or add --set start_from=MODEL. `node plan` needs none"
+        )
     _write(draft, out)
     _show_import(draft, source)
     show_wrapped(_next_step(draft, out))
@@ -217,12 +222,6 @@ def _values(flags: Mapping[str, object], assignments: list[str] | None) -> dict[
 
     given = {key: value for key, value in flags.items() if value is not None}
     return given | dict(map(parse_assignment, assignments or []))
-
-
-def _lora(rank: int | None) -> dict[str, object]:
-    if rank is None:
-        return {}
-    return {"lora.r": rank, "lora.lora_alpha": 2 * rank, "lora.target_modules": "all-linear"}
 
 
 def _seats(values: Mapping[str, object]) -> int:

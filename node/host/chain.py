@@ -61,6 +61,8 @@ class HostChain:
         self.rules = self._ledger.rules
         self.block = self._saved = self._ledger.head
         """The last that members may see."""
+        self.must_wait: Callable[[], bool] = lambda: False
+        """Whether the run's clock stands still for the host's own validator."""
         self._path = path
         self._members = members
         self._unsaved_blocks = int(UNSAVED_SECONDS / self.rules.block_seconds)
@@ -91,7 +93,7 @@ class HostChain:
             guests = self._members.joined()
             guests.pop(self.rules.owner, None)
             has_news = bool(self._writers) or guests.keys() != self._uids().keys()
-            if has_news or self._has_miners():
+            if has_news or (self._has_miners() and not self.must_wait()):
                 self._writers.clear()
                 self._ledger.advance()
                 self._seat(guests)

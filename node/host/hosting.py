@@ -5,12 +5,14 @@ import logging
 import math
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from node.app.checks.startup import check_early
+from node.app.outcome import Ending
 from node.app.roles import build_role
 from node.app.runtime import run_node
 from node.host.backend import connect
@@ -20,7 +22,7 @@ from node.host.link import Link
 from node.host.members import HOST_NAME, Members
 from node.host.membership import make_default, own_member
 from node.host.mirror import Mirror, claim_mirror
-from node.host.pace import default_round_seconds, fit_to_host
+from node.host.pace import default_round_seconds, fit_to_host, tuning_round_seconds
 from node.host.server import HostServer
 from node.host.serving import ledger_path, listening, open_server, own_membership
 from node.host.start import Premises
@@ -28,9 +30,11 @@ from node.host.timeline import timeline_path
 from node.owner.data.prepare import prepare
 from node.owner.launching.corpus import prepare_data
 from node.owner.launching.launch import launch
+from node.owner.planning.friends import Tuning, write_tuning_spec
 from node.system.backend import Guard, check_repo, find_run
-from node.system.settings import NodeSettings, Target
+from node.system.settings import NodeSettings, RoleName, Target
 from protocol.base.errors import OperatorError
+from protocol.base.progress import doing
 from protocol.base.signing import digest_of
 from protocol.base.tasks import first_of
 from protocol.clients.hub import HuggingFaceHub
@@ -38,9 +42,12 @@ from protocol.peer import Peer, Role
 from protocol.spec import RunSpec
 from protocol.state.archive import Archive
 from protocol.state.chain_view import REFRESH_BLOCKS
+from protocol.state.frozen_base import model_config
 from protocol.state.shard_cache import ShardCache
-from protocol.training.model.causal_lm import parse_config, shapes
+from protocol.training.devices import choose_device
+from protocol.training.model.causal_lm import parse_config, shapes, size_of
 from protocol.upgrade.spec import is_same_run
+from validator.loop import Validator
 
 log = logging.getLogger(__name__)
 
@@ -53,28 +60,67 @@ class HostSettings:
     history_gb: float | None = None
     mirror: str | None = None
     """Empty for no mirror. This and `history_gb`, if None, are as they were last time."""
+    tuning: Tuning | None = None
+    """In place of a spec."""
 
 
-async def host(premises: Premises, settings: HostSettings, node: NodeSettings) -> None:
-    """`node` are the settings of the host's own validator."""
+async def host(
+    premises: Premises,
+    settings: HostSettings,
+    node: NodeSettings,
+    on_open: Callable[[], None] = lambda: None,
+) -> None:
+    """`node` are the settings of the host's own validator. `on_open` is called once guests can
+    join."""
     premises.identity.peer_port = node.listening.port or premises.identity.peer_port
     node = _on_premises(premises, node)
     check_early(node)
     if settings.mirror:
         check_repo(settings.mirror, "--mirror")
         await claim_mirror(HuggingFaceHub(None, None), settings.mirror)
-    async with serving_run(premises, settings) as server:
+    if settings.tuning:
+        spec = await asyncio.to_thread(_spec_for, settings.tuning, premises)
+        settings = replace(settings, spec=spec)
+    async with serving_run(premises, settings, node.local.device) as server:
         _announce(premises, node)
-        coordinating = _coordinate(premises, server, node)
-        await first_of(server.chain.run(), server.timeline.watch(), coordinating)
+        on_open()
+        ending = Ending(node.home, partial(_names, server.members))
+        coordinating = _coordinate(premises, server, node, ending)
+        try:
+            await first_of(server.chain.run(), server.timeline.watch(), coordinating)
+        except asyncio.CancelledError:
+            if ending.told and (failure := ending.told.failure):
+                raise OperatorError(failure) from None
+            raise
+
+
+def _names(members: Members) -> dict[str, str]:
+    miners = (each for each in members.all() if each.role is RoleName.MINER)
+    return {each.hotkey: each.name for each in miners if each.hotkey}
+
+
+def _spec_for(tuning: Tuning, premises: Premises) -> RunSpec | None:
+    """None if the home's run came from the same command, and goes on."""
+    identity, digest = premises.identity, tuning.digest()
+    if identity.repo is None:
+        identity.tuned_from = digest
+        return write_tuning_spec(tuning, premises.home.host)
+    if digest != identity.tuned_from:
+        raise OperatorError(
+            f"this home hosts {identity.repo}, which began with another model, data or settings; "
+            "`node host` alone goes on with that run. For a new one, choose another --home"
+        )
+    return None
 
 
 @asynccontextmanager
-async def serving_run(premises: Premises, settings: HostSettings) -> AsyncIterator[HostServer]:
+async def serving_run(
+    premises: Premises, settings: HostSettings, device: str = "cpu"
+) -> AsyncIterator[HostServer]:
     """Blocks come only while its chain runs."""
     home, identity, spec = premises.home, premises.identity, None
     if identity.repo is None:
-        spec = await asyncio.to_thread(_begin, premises, settings)
+        spec = await asyncio.to_thread(_begin, premises, settings, device)
     repo = str(spec.repo if spec else identity.repo)
     if settings.history_gb is not None:
         identity.history_gb = settings.history_gb
@@ -93,13 +139,17 @@ async def serving_run(premises: Premises, settings: HostSettings) -> AsyncIterat
         yield server
 
 
-def _begin(premises: Premises, settings: HostSettings) -> RunSpec:
+def _begin(premises: Premises, settings: HostSettings, device: str) -> RunSpec:
     """Fit the spec, and start a ledger for it, in place of what an unfinished launch has left."""
     home, identity = premises.home, premises.identity
     if (spec := settings.spec) is None:
-        raise OperatorError(f"{home.root} hosts no run yet; name its spec with --run FILE")
+        raise OperatorError(f"{home.root} hosts no run yet; give --model and --data, or --run FILE")
     parameters = sum(map(math.prod, shapes(parse_config(spec.model)).values()))
-    seconds = settings.round_seconds or default_round_seconds(spec, parameters)
+    seconds = settings.round_seconds or (
+        tuning_round_seconds(spec, size_of(model_config(spec)), choose_device(device).type == "cpu")
+        if spec.epochs
+        else default_round_seconds(spec, parameters)
+    )
     spec = fit_to_host(spec, str(own_member(identity, "validator").hotkey), seconds)
     shutil.rmtree(home.host / "repos", ignore_errors=True)
     timeline_path(home).unlink(missing_ok=True)
@@ -113,10 +163,14 @@ async def _launch(premises: Premises, spec: RunSpec) -> None:
     membership = own_membership(premises.identity, "owner", premises.bound)
     link = Link(membership.addresses, membership.fingerprint, membership.token)
     with tempfile.TemporaryDirectory(dir=premises.home.root) as folder:
-        data = await asyncio.to_thread(_prepare_data, spec, Path(folder))
+        with doing("packing the data"):
+            data = await asyncio.to_thread(_prepare_data, spec, Path(folder))
         async with aclosing(link):
             hub, chain, owner = PrivateHub(link, HOST_NAME), PrivateChain(link), membership.wallet
-            await launch(spec, data, owner.hotkey, hub, chain, Path(folder), lead=REFRESH_BLOCKS)
+            with doing("loading the first weights, and storing them for the guests"):
+                await launch(
+                    spec, data, owner.hotkey, hub, chain, Path(folder), lead=REFRESH_BLOCKS
+                )
 
 
 def _prepare_data(spec: RunSpec, scratch: Path) -> Path:
@@ -188,20 +242,36 @@ class _OwnGuard:
         await self.guard.vouch_for(peer_id)
 
 
-async def _coordinate(premises: Premises, server: HostServer, node: NodeSettings) -> None:
+async def _coordinate(
+    premises: Premises, server: HostServer, node: NodeSettings, ending: Ending
+) -> None:
     async def build(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
         server.follow(peer.run)
-        return await build_role(peer, shards, settings)
+        role = await build_role(peer, shards, settings)
+        if isinstance(role, Validator):
+            server.chain.must_wait = partial(_is_late_measuring, role, server.chain)
+        return role
 
     home = premises.home
     async with connect(own_membership(premises.identity, "validator", premises.bound)) as backend:
         backend.is_loopback = premises.is_loopback
         backend.guard = _OwnGuard(server.chain, backend.guard)
         guests = Members(home).guests
-        tasks = [run_node(node, lambda home, target: nullcontext(backend), build, guests)]
+        tasks = [run_node(node, lambda home, target: nullcontext(backend), build, guests, ending)]
         if mirror := premises.identity.mirror:
             hub = backend.hub(None)
             archive = Archive(await find_run(home, hub, await backend.repo()), hub)
             scratch, real_hub = home.host / "mirror", HuggingFaceHub(None, None)
             tasks.append(Mirror(server.files, archive, real_hub, mirror, scratch).run())
-        await first_of(*tasks)
+        try:
+            await first_of(*tasks)
+        except asyncio.CancelledError:
+            await ending.tell_so_far()
+            raise
+
+
+def _is_late_measuring(validator: Validator, chain: HostChain) -> bool:
+    """The next boundary waits for the last round's held-out loss, so that a slow host drops no loss
+    and skips no round. Miners train on meanwhile."""
+    peer = validator.peer
+    return validator.is_measuring and peer.run.round_at(chain.block + 1) > peer.view.head.round

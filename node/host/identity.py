@@ -33,6 +33,8 @@ class Identity(BaseModel):
     """Set once the run is launched, like `launched_from`."""
     launched_from: Digest | None = None
     """The digest of the spec as its owner wrote it."""
+    tuned_from: Digest | None = None
+    """Of `--model`, `--data` and their flags, if the host wrote the spec itself."""
     history_gb: float = 20.0
     """Like the next two, as `node host` was last told."""
     mirror: str | None = None

@@ -9,7 +9,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -27,6 +27,7 @@ from protocol.base.schema import Digest, Ss58
 HOST_NAME = "host"
 MAX_MEMBERS = 255
 """With the host's own validator, as many as a subnet has UIDs."""
+INVITATION_HOURS = 72.0
 KEPT_RECORDS = 1024
 """Of those who were revoked or never came, so that they can be told why they are refused."""
 
@@ -106,7 +107,7 @@ class Members:
 
     def invite(self, name: str, role: RoleName, hours: float) -> str:
         """Returns the secret. An earlier invitation for that name, if it is unused, is void."""
-        name, secret = _check_name(name), secrets.token_hex(SECRET_BYTES)
+        name, secret = check_name(name), secrets.token_hex(SECRET_BYTES)
         with self._changing() as members:
             if earlier := _find(members, name):
                 if earlier.hotkey:
@@ -124,7 +125,7 @@ class Members:
         return secret
 
     def revoke(self, name: str) -> Member:
-        name = _check_name(name)
+        name = check_name(name)
         with self._lock():
             listed = self._load()
             if (member := _find(listed.members, name)) is None:
@@ -207,13 +208,22 @@ def invite(home: Home, name: str, role: RoleName, hours: float) -> Invitation:
     return Invitation(identity.addresses, identity.fingerprint, secret)
 
 
+def invite_missing(home: Home, names: Sequence[str], anew: bool) -> dict[str, Invitation]:
+    """Those who have joined or were revoked get none. An invitation that may have been sent stays
+    good, unless it is to be made `anew`."""
+    states = {each["name"]: each["state"] for each in Members(home).guests()}
+    wanted = (None, "expired", "invited") if anew else (None, "expired")
+    missing = (name for name in names if states.get(name) in wanted)
+    return {name: invite(home, name, RoleName.MINER, INVITATION_HOURS) for name in missing}
+
+
 def find_host(home: Home) -> Identity:
     """Waits a moment, for the script that has only just started `node host`."""
     deadline = time.monotonic() + _START_SECONDS
     while (identity := Identity.find(home)) is None:
         if time.monotonic() > deadline:
             raise OperatorError(
-                f"{home.root} hosts no run; start one with `node host --run FILE`, or check --home"
+                f"{home.root} hosts no run; start one with `node host`, or check --home"
             )
         time.sleep(0.05)
     return identity
@@ -223,7 +233,7 @@ def _find(members: list[Member], name: str) -> Member | None:
     return next((each for each in members if each.name == name and not each.is_revoked), None)
 
 
-def _check_name(name: str) -> str:
+def check_name(name: str) -> str:
     """It also names the member's folder on the host, where case may not count."""
     name = name.strip().lower()
     if name == HOST_NAME:

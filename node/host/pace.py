@@ -2,13 +2,18 @@
 
 import math
 
+import torch
+
 from node.host.chain import NETUID
 from node.host.members import HOST_NAME
 from node.owner.launching.launch import revise
+from node.owner.planning.fleet import UTILISATION
+from node.owner.planning.hardware import CARDS, CPU
 from node.owner.recipes.needs import BLOCK_SECONDS
 from node.system.backend import PRIVATE_NETWORK
 from protocol.spec import LATEST_VERSION, Deadlines, RunSpec
 from protocol.spec.deadlines import fit_deadlines
+from protocol.training.memory import ModelSize
 
 SHORTEST_ROUND = 10.0
 SHORTEST_BLOCK = 0.25
@@ -19,11 +24,29 @@ QUICK_PARAMETERS = 2_000_000
 """Up to this size, laptops keep up with the shortest round."""
 PLANNED_PARAMETERS = 10_000_000
 """From this size on, a spec's own round is taken to be planned for its miners' links."""
+MOST_CORES = 8
+"""Small batches gain little from more."""
+SLOWEST_CARD = CARDS["rtx3090"]
 
 
 def default_round_seconds(spec: RunSpec, parameters: int) -> float:
     if parameters >= PLANNED_PARAMETERS and "blocks_per_round" in spec.model_fields_set:
         return max(spec.blocks_per_round * BLOCK_SECONDS, SHORTEST_ROUND)
+    return _by_size(parameters)
+
+
+def tuning_round_seconds(spec: RunSpec, size: ModelSize, on_cpu: bool) -> float:
+    """For a run of `epochs`, whose length does not depend on it. A round holds what the host
+    measures and a step on a machine like the host's, so the run is no slower than its work."""
+    inner, cores = spec.inner, min(torch.get_num_threads(), MOST_CORES)
+    flops = UTILISATION * 1e12 * (CPU.teraflops * cores if on_cpu else SLOWEST_CARD.teraflops)
+    measured = 2 * spec.incentives.check_rows + (spec.publish.eval_pages + 1) * inner.batch_size
+    # Two operations for each weight in a forward pass, and six in a step.
+    work = size.total * inner.sequence_length * (2 * measured + 6 * inner.batch_size)
+    return max(_by_size(size.parameters), SHORTEST_ROUND * math.ceil(work / flops / SHORTEST_ROUND))
+
+
+def _by_size(parameters: int) -> float:
     return SHORTEST_ROUND * math.ceil(math.pow(max(parameters / QUICK_PARAMETERS, 1), 0.6))
 
 

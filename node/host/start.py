@@ -23,6 +23,8 @@ class Premises:
     home: Home
     identity: Identity
     listener: socket.socket
+    has_moved: bool = False
+    """Whether earlier invitations name other addresses."""
 
     @property
     def bound(self) -> tuple[str, int]:
@@ -48,13 +50,13 @@ def open_premises(
         if not port:
             port = last[1] if last else DEFAULT_PORT if _has_room(host, DEFAULT_PORT) else 0
         with bind(host, port, "--bind") as listener:
-            premises = Premises(home, identity, listener)
-            identity.bound = host, port = premises.bound
+            identity.bound = host, port = listener.getsockname()[:2]
+            before = identity.addresses
             identity.external_host = external_host or (None if address else identity.external_host)
             hosts = [identity.external_host] if identity.external_host else _own_addresses(host)
             identity.addresses = tuple(address_of(each, port) for each in hosts)
             identity.save(home)
-            yield premises
+            yield Premises(home, identity, listener, not set(before) & set(identity.addresses))
 
 
 def hold_home(home: Home) -> AbstractContextManager[None]:

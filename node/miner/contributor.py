@@ -97,6 +97,7 @@ class Contributor:
             block_list=tuple(claims),
             page_counts=tuple(claims.values()),
             grad_norm=stats.grad_norm if stats.steps and math.isfinite(stats.grad_norm) else None,
+            held_out=self.inner_loop.take_held_out(),
             trace=BlobRef.of(trace) if trace else None,
             uid=uid,
             rows=None if uid is None else tuple(rows.values()),
@@ -116,6 +117,10 @@ class Contributor:
         if self._base == self._state.applied:
             return
         self._base, self._steps_at_base = self._state.applied, inner_loop.steps
+        if run.spec.epochs:
+            view = self._peer.view
+            miners = head.members or {key for key in view.neurons if not view.is_validator(key)}
+            inner_loop.max_steps = run.step_limit(len({*miners, self._peer.me} - {view.owner}))
         if inner_loop.is_seeded_before(run.boundary(head.round)):
             # We missed that boundary, and pages of the old seed could not be claimed.
             await self.begin(run.round_at(self._clock.block) + 1)

@@ -51,6 +51,7 @@ class LocalWork:
         """Those that have ended, since this process began."""
         self._block: int | None = None
         self._round_stats = self._recent_stats = NO_STEPS
+        self._held_out: tuple[float, float] | None = None
 
     def begin(self, block: int, block_hash: str, rate_factor: float, rows: Stretches = ()) -> None:
         self._block = block
@@ -96,6 +97,16 @@ class LocalWork:
         """Of the steps that were gathered since the last call, for a manifest."""
         stats, self._round_stats = self._round_stats, NO_STEPS
         return stats
+
+    def note_held_out(self, loss: float) -> None:
+        with self.lock:
+            self._held_out = (self._held_out or (loss,))[0], loss
+
+    def take_held_out(self) -> tuple[float, float] | None:
+        """The first and the last loss that an own loop has reported since the last call."""
+        with self.lock:
+            losses, self._held_out = self._held_out, None
+        return losses
 
     def take_recent_stats(self) -> StepStats:
         """On the training thread: the same for the log, which keeps its own count."""

@@ -231,7 +231,11 @@ class Miner:
             return
         message = seal.message
         merged = manifest is not None and self.peer.me in message.members
-        ours = f"our {manifest.message.tokens:,} tokens" if manifest and merged else "none of ours"
+        unit = self.progress.unit
+        ours = "none of ours"
+        if manifest and merged:
+            work = manifest.message.tokens if unit == "tokens" else manifest.message.inner_step
+            ours = f"our {work:,} {unit}"
         text = "round %d applied: %d members, %s, %g outer steps, state %s"
         steps, state = message.outer_steps, message.state_digest[:12]
         log.info(text, round.number, len(message.roster), ours, steps, state)

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import math
 
-from node.miner.inner_loop import LocalWork
+from node.miner.inner_loop import InnerLoop, LocalWork
 from node.miner.training_thread import TrainingThread
 from protocol.run import Run
 from protocol.state.clock import Clock
 from protocol.training.steps import StepStats
+from protocol.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +22,17 @@ class ProgressLog:
     ) -> None:
         self.trouble: str | None = None
         """Set while none of our steps has a finite gradient."""
+        self.unit = "tokens" if isinstance(inner_loop, InnerLoop) else "steps"
+        """An own loop's batches are not ours to count."""
         self._run = run
         self._clock = clock
         self._inner_loop = inner_loop
         self._thread = thread
 
     async def run(self) -> None:
+        if isinstance(trainer := self._inner_loop.trainer, Trainer):
+            text = "training on %s: a step has %d row(s), and a pass holds %d"
+            log.info(text, trainer.device, self._run.spec.inner.batch_size, trainer.micro_batch)
         now = asyncio.get_running_loop().time
         since = now()
         while True:
@@ -42,10 +48,12 @@ class ProgressLog:
         has_failed = stats.skipped == stats.steps
         boundary = f"round {coming}'s boundary is {self._clock.when(self._run.boundary(coming))}"
         log.info(
-            "step %s: loss %s, %s tokens/s; %s",
+            "step %s: loss %s, %s; %s",
             f"{self._inner_loop.steps:,}",
             "nan" if has_failed else "unknown" if math.isnan(stats.loss) else f"{stats.loss:.3f}",
-            f"{stats.tokens / seconds:,.0f}",
+            f"{stats.tokens / seconds:,.0f} tokens/s"
+            if self.unit == "tokens"
+            else f"{stats.steps / seconds:,.1f} steps/s",
             "no round is left to train for" if self._run.is_over(coming) else boundary,
         )
         problem = (

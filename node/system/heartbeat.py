@@ -2,7 +2,7 @@
 
 What it says is the innermost `protocol.base.progress.doing`. In a terminal that is one line, which
 the next output erases. In a pipe or a file it is a line every two seconds, and ever fewer once the
-same thing has lasted a minute, so that a night's wait does not fill a log. It goes to standard
+same thing has lasted for minutes, so that a night's wait does not fill a log. It goes to standard
 error, and never into the middle of another line.
 """
 
@@ -32,12 +32,12 @@ def hush() -> None:
 
 
 class Heartbeat:
-    def __init__(self, stream: TextIO, now: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, stream: TextIO, now: Callable[[], float] = time.monotonic, age: float = 0.0) -> None:
         self._stream = stream
         self._now = now
         self._is_terminal = stream.isatty()
         self._lock = threading.RLock()
-        self._began = self._spoke = now()
+        self._began = self._spoke = now() - age
         self._is_in_line = self._is_drawn = False
 
     def write(self, stream: TextIO, text: str) -> int:
@@ -96,7 +96,7 @@ class _Watched:
 @contextmanager
 def beating() -> Iterator[None]:
     streams, has_ended = (sys.stdout, sys.stderr), threading.Event()
-    heartbeat = Heartbeat(sys.stderr)
+    heartbeat = Heartbeat(sys.stderr, age=time.process_time())  # the program's own imports
 
     def beat() -> None:
         while not has_ended.wait(_TICK_SECONDS):

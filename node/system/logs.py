@@ -29,8 +29,8 @@ def set_up_logging(level: str = "info", *, as_json: bool = False) -> None:
 
 def line_gap(seconds: float) -> float:
     """Between two lines of progress in a pipe, for a job that has lasted so long. A day's wait
-    takes 250 lines."""
-    return max(PROGRESS_LINE_SECONDS, seconds / 30)
+    takes 1,300 lines."""
+    return max(PROGRESS_LINE_SECONDS, seconds / 200)
 
 
 def as_line(message: str, level: int = logging.INFO) -> str:

@@ -107,11 +107,13 @@ SourceName = Annotated[str, StringConstraints(pattern=f"^{SOURCE_NAME}$")]
 
 
 class Quality(StrictModel):
-    loss: Amount
-    entropy: Amount
-    accuracy: Amount
-    tokens: int
-    seconds: Amount
+    """What a validator measured. Of a figure that members reported, it knows only the loss."""
+
+    loss: float
+    entropy: Amount = 0.0
+    accuracy: Amount = 0.0
+    tokens: int = 0
+    seconds: Amount = 0.0
     sources: Annotated[dict[SourceName, Amount], Field(max_length=MAX_SOURCES)] | None = later_key()
     """The loss on each source of a mixture. The other figures then weigh them as training does."""
 

@@ -60,6 +60,8 @@ class Manifest(Message):
     page_counts: tuple[Number, ...] = Field(min_length=1, max_length=MAX_BLOCK_LIST)
     grad_norm: Amount | None = None
     """For the training log only; nothing is decided by it."""
+    held_out: tuple[float, float] | None = later_key()
+    """Likewise: the first and the last held-out loss that an own loop reported for this round."""
     trace: BlobRef | None = later_key()
     """Where work is replayed: the `Trace` of these steps."""
     uid: Uid | None = later_key()
@@ -114,6 +116,8 @@ class Seal(Message):
     round: Number
     turn: Number = 0
     """How many rounds have been sealed, with this one. The budget and the schedule go by it."""
+    tokens: Annotated[int, Field(ge=0)] | None = later_key()
+    """In a run of `epochs`: those of all rosters so far, with this one's."""
     block: Number
     """The finalized block at signing."""
     previous: Anchor | None

@@ -111,6 +111,9 @@ class RunSpec(StrictModel):
     blocks_per_round: int = Field(500, ge=4)
     rounds: int | None = Field(None, ge=1)
     """How many rounds are sealed before the run ends; with none, it does not."""
+    epochs: Annotated[float, Field(gt=0, le=1000)] | None = later_key()
+    """The run ends when its data has been read this often, however many miners come and however
+    fast they are. `rounds` are then only planned, and the schedule stretches to the real ones."""
     max_steps_per_round: Annotated[int, Field(ge=1)] | None = later_key()
     """A miner rests once it has taken this many inner steps. With none, it trains by the clock."""
 
@@ -171,6 +174,15 @@ class RunSpec(StrictModel):
     def _adapters_have_a_model(self) -> Self:
         if self.lora and not self.start_from:
             raise ValueError("lora adapts a trained model; set start_from, or add --pretrained")
+        return self
+
+    @model_validator(mode="after")
+    def _epochs_can_be_counted(self) -> Self:
+        if self.epochs and (self.is_replayed or self.has_custom_model or not self.rounds):
+            raise ValueError(
+                "epochs counts the rows that trusted miners claim; set incentives.audits to 0, "
+                "name the rounds that the schedule is written for, and use no custom model"
+            )
         return self
 
     @model_validator(mode="after")

@@ -17,8 +17,9 @@ def note_newest(run: Run, newest: Seal, head: Anchor, block: int) -> None:
     a seal that we have read can end the run.
     """
     if newest.round < head.round:
+        budget = run.budget_at(newest)
         turn = newest.turn + head.round - newest.round
-        turn = min(turn, max(run.budget - 1, newest.turn)) if run.budget else turn
+        turn = min(turn, max(budget - 1, newest.turn)) if budget else turn
         newest = newest.model_copy(update={"round": head.round, "turn": turn})
     run.note_head(newest, run.passed_at(block))
 

@@ -75,7 +75,7 @@ class RateSchedule:
         _check_range("decay_rounds", self.decay_rounds, int(self.decay != "constant"), MAX_ROUNDS)
         _check_range("final_share", self.final_share, 0, 1)
 
-    def share(self, round: int) -> float:
+    def share(self, round: float) -> float:
         """Rounds count from 1. The warm-up's last round has the full rate."""
         round = max(round, 1)
         if round < self.warmup_rounds:

@@ -17,6 +17,11 @@ class ShardPins:
         self._clock = clock
         self._shards = shards
 
+    async def held_out_ready(self) -> None:
+        corpus = self._shards.corpus
+        while not all(map(corpus.has, corpus.manifest.held_out)):
+            await self._clock.pause()
+
     async def _fetch(self) -> None:
         corpus, run = self._shards.corpus, self._run
         block = run.round_at(self._clock.block) * run.spec.blocks_per_round

@@ -104,7 +104,8 @@ class RunPublisher:
         self._state.store.hold("weights", seal.pieces)
 
     def _is_last(self, number: int) -> bool:
-        head, budget = self._state.head.message, self._run.budget
+        head = self._state.head.message
+        budget = self._run.budget_at(head)
         is_spent = budget is not None and head.turn >= budget
         return is_spent and number == head.round and not self._run.is_void(number)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from protocol.messages import Quality, Report
 from protocol.run import Run
+from protocol.state.archive import Archive
 
 TRAINING_LOG = "trainer_state.json"
 LIMIT = 2**23
@@ -66,6 +67,13 @@ def extend_log(
     return f"{json.dumps(state, indent=1)}\n".encode()
 
 
+async def read_losses(archive: Archive, commit: str) -> dict[int, float]:
+    """The held-out loss of each round that the log has one for."""
+    history, _, _ = _read(await archive.read(commit, TRAINING_LOG, LIMIT))
+    losses = ((entry["step"], entry.get("eval_loss")) for entry in history)
+    return {step: loss for step, loss in losses if isinstance(loss, float)}
+
+
 def _read(old: bytes) -> tuple[list[Any], int, int]:
     try:
         state = json.loads(old)
@@ -113,6 +121,8 @@ def _entries(run: Run, report: Report, turn: int, tokens: int) -> list[dict[str,
 
 
 def _evaluation(run: Run, held_out: Quality, tokens: int) -> dict[str, Any]:
+    if not held_out.tokens:
+        return {"eval_loss": held_out.loss}
     inner, seconds = run.spec.inner, max(held_out.seconds, 1e-6)
     rows = held_out.tokens / inner.sequence_length
     return {

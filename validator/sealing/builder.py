@@ -117,6 +117,7 @@ class SealBuilder:
             hotkey=peer.me,
             round=round.number,
             turn=head.message.turn + 1,
+            tokens=self._run.tokens_after(head.message, roster),
             block=self._clock.block,
             previous=anchor_of(head),
             record=Mark.of(closing.record),

@@ -24,7 +24,7 @@ def changes_from(run: Run, edited: RunSpec) -> tuple[dict[str, Any], list[str]]:
     seats = theirs.get("roster", {}).pop("seats", None)
     if "max_steps_per_round" in edited.model_fields_set:  # A null is not dumped.
         theirs["max_steps_per_round"] = edited.max_steps_per_round
-    differing = _differing(ours, theirs, (*_FIXED, "max_steps_per_round"))
+    differing = _differing(ours, theirs, (*_FIXED, "max_steps_per_round", "epochs"))
     upgraded = [key for key in differing if run.spec.upgraded_from and key.startswith(_UPGRADED)]
     if fixed := [key for key in differing if key not in upgraded]:
         raise OperatorError(

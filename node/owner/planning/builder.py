@@ -62,6 +62,8 @@ class SpecBuilder:
     plan: Plan
     corpus: Corpus | None
     notes: list[str]
+    weights: str | None
+    """Those that a pretrained run starts from, unless the source was only a config."""
 
 
 def parse_assignment(text: str) -> tuple[str, object]:
@@ -71,13 +73,17 @@ def parse_assignment(text: str) -> tuple[str, object]:
     return key, _mapping(parse_document(f"value: {value}".encode(), f"--set {key}"), key)["value"]
 
 
+def lora_keys(rank: int | None) -> dict[str, object]:
+    """What `--lora` stands for."""
+    if rank is None:
+        return {}
+    return {"lora.r": rank, "lora.lora_alpha": 2 * rank, "lora.target_modules": "all-linear"}
+
+
 def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
     """`folder` is where the spec will lie, which its relative paths start from."""
     recipe = read_source(source)
-    if choices.pretrained and (is_preset(source) or Path(source).expanduser().is_file()):
-        raise OperatorError(
-            f"{source} has no weights; with --pretrained, name a Hub model or a checkpoint's folder"
-        )
+    weights = _weights_of(source, choices)
     if choices.pretrained and recipe.quantisation not in (None, READABLE_QUANTISATION):
         raise OperatorError(
             f"{source}: quantization_config says that its weights are in {recipe.quantisation}, "
@@ -93,14 +99,14 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
 
     architecture = build(recipe, source)
     try_a_pass(architecture.config, source)
-    stated = _stated(source, recipe, choices, folder) | {"model": architecture.settings}
+    stated = _stated(source, weights, recipe, choices, folder) | {"model": architecture.settings}
     trainable = _trainable(source, recipe, stated, choices)
-    trainable, remarks = _settle(architecture.config, trainable, source, choices)
+    trainable, remarks = _settle(architecture.config, trainable, weights, choices.data)
     if trainable.lora:
         settled = asdict(trainable.lora).items()
         stated["lora"] |= {k: list(v) for k, v in settled if isinstance(v, tuple)}
     size = architecture.size_with(trainable)
-    corpus, lengths = _read_data(source, choices, size)
+    corpus, lengths = _read_data(weights, choices, size)
     fleet = choices.fleet
     if choices.guesses_miners and choices.pretrained and len(lengths):
         fleet = replace(fleet, miners=FRIENDS, seats=FRIENDS_SEATS)
@@ -115,21 +121,40 @@ def draft_spec(source: str, choices: Choices, folder: Path) -> SpecBuilder:
     notes = [*recipe.notes, *architecture.notes, *remarks, *_explain(plan)]
     if plan.request.fleet != fleet:
         notes.append("One H100 cannot hold this run, so larger miners are assumed (--gpu).")
-    notes += _check_data(choices.data, plan.spec, source if choices.pretrained else None, size)
+    if choices.pretrained and not weights:
+        notes.append(
+            f"{source} has no weights, which a plan does not need. Before the launch, put the "
+            f"checkpoint in {plan.spec.start_from}, or name it with --set start_from=MODEL."
+        )
+    notes += _check_data(choices.data, plan.spec, weights, size)
     if too_long := int((lengths > plan.spec.inner.sequence_length + 1).sum()):
         notes.append(
             f"{too_long:,} of {len(lengths):,} examples are too long for the sequence length, and "
             f"will be left out; the longest has {lengths.max():,} tokens."
         )
-    return SpecBuilder(recipe, plan, corpus, notes)
+    return SpecBuilder(recipe, plan, corpus, notes, weights)
 
 
-def _stated(source: str, recipe: Recipe, choices: Choices, folder: Path) -> dict[str, Any]:
+def _weights_of(source: str, choices: Choices) -> str | None:
+    """The Hub model or the folder that a pretrained run starts from, if it is known."""
+    if not choices.pretrained:
+        return None
+    if isinstance(named := choices.values.get("start_from"), str):
+        return named
+    if not (path := Path(source).expanduser()).is_file():
+        return None if is_preset(source) else source
+    has_weights = path.name == "config.json" and any(path.parent.glob("*.safetensors"))
+    return str(path.parent) if has_weights else None
+
+
+def _stated(
+    source: str, weights: str | None, recipe: Recipe, choices: Choices, folder: Path
+) -> dict[str, Any]:
     stated = {"name": _name(source)} | copy.deepcopy(recipe.spec)
     if choices.tokens:
         stated.pop("rounds", None)
     if choices.pretrained:
-        stated["start_from"] = _reference(source, folder)
+        stated["start_from"] = _reference(weights, folder) or f".{os.sep}{_name(source)}-weights"
     if choices.data:
         stated["data"] = {"path": _relative(choices.data, folder)}
     for key, value in choices.values.items():
@@ -141,7 +166,7 @@ def _stated(source: str, recipe: Recipe, choices: Choices, folder: Path) -> dict
 def _trainable(source: str, recipe: Recipe, stated: dict[str, Any], choices: Choices) -> Trainable:
     """A base is held in bfloat16 if it was published so, which then loses nothing."""
     if choices.pretrained and (stated.get("lora") or stated.get("freeze")):
-        published = read_mapping(locate_config(source))
+        published = {} if is_preset(source) else read_mapping(locate_config(source))
         dtypes = (published.get("dtype"), published.get("torch_dtype"))
         if recipe.quantisation or "bfloat16" in dtypes:
             stated.setdefault("base", {"dtype": "bfloat16"})
@@ -151,7 +176,7 @@ def _trainable(source: str, recipe: Recipe, stated: dict[str, Any], choices: Cho
 
 
 def _settle(
-    config: "PretrainedConfig", trainable: Trainable, source: str, choices: Choices
+    config: "PretrainedConfig", trainable: Trainable, weights: str | None, data: Path | None
 ) -> tuple[Trainable, list[str]]:
     """As the launch will. Weights that are not on this machine yet are left for it to look at."""
     if not trainable.has_base:
@@ -159,28 +184,28 @@ def _settle(
     from node.owner.recipes.adapters import settle_targets
     from node.owner.recipes.untrained import settle_rows, stored_weights
 
-    remarks, data, folder = [], choices.data, Path(source).expanduser()
+    remarks, folder = [], Path(weights or "").expanduser()
     if trainable.lora:
         trainable = replace(trainable, lora=(lora := settle_targets(config, trainable.lora)))
         if lora.target_parameters:
             remarks.append("The stacked experts get adapters too (lora.target_parameters).")
-    if choices.pretrained and folder.is_dir() and data and is_prepared(data):
+    if weights and any(folder.glob("*.safetensors")) and data and is_prepared(data):
         trainable, remark = settle_rows(config, trainable, stored_weights(folder), data)
         remarks += filter(None, [remark])
     return trainable, remarks
 
 
 def _read_data(
-    source: str, choices: Choices, size: ModelSize
+    weights: str | None, choices: Choices, size: ModelSize
 ) -> tuple[Corpus | None, npt.NDArray[np.int64]]:
     """The corpus, if its size is known, and the length of each chat in it."""
     data, corpus, lengths = choices.data, None, np.empty(0, np.int64)
+    tokenizer = choices.values.get("data.tokenizer") or weights
     if data and is_prepared(data):
         corpus, lengths = _corpus(data), chat_lengths(data)
-    elif data and choices.pretrained and data.exists() and _is_small(data):
-        tokenizer = str(choices.values.get("data.tokenizer") or source)
+    elif data and choices.pretrained and tokenizer and data.exists() and _is_small(data):
         with tempfile.TemporaryDirectory() as scratch:
-            prepare([str(data)], folder := Path(scratch, "data"), tokenizer=tokenizer)
+            prepare([str(data)], folder := Path(scratch, "data"), tokenizer=str(tokenizer))
             corpus, lengths = _corpus(folder), chat_lengths(folder)
     if tokens := choices.data_tokens:
         width = token_dtype(size.vocab_size).itemsize

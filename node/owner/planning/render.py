@@ -1,7 +1,7 @@
 """A drafted run spec as the short, commented YAML that its owner goes on to edit."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from node.owner.planning.builder import SpecBuilder
@@ -22,6 +22,7 @@ _NO_DATA = "# data:\n#   path: ./data  # Text or prepared shards; without it, Py
 _REMARKS = {
     "blocks_per_round": "A block is 12 s on the real chain.",
     "rounds": "How many are sealed. Skipped ones do not count.",
+    "epochs": "The run ends after these, in as many rounds as its miners need.",
     "max_steps_per_round": "A miner then rests, so that the run keeps to its budget.",
     "sharding": "The model is meant for several GPUs: a miner that leaves some unused is warned.",
     "start_from": "Round 0 has these weights.",
@@ -31,12 +32,12 @@ _REMARKS = {
     "inner": "Each miner's own steps.",
     "inner.batch_size": "Sequences in one step, over as many passes as it takes.",
     "schedule": "The share of the learning rate in each round.",
-    "inner.optimizer": "Only kron can be replayed, so a public subnet takes no other.",
+    "inner.optimizer": "Only kron can be replayed; any other trusts its miners.",
     "update": "How progress is rounded and merged.",
     "update.steps_per_sync": "The fewest inner steps between two syncs. More saves traffic.",
     "deadlines": "In blocks.",
     "roster.seats": "The most miners at a time.",
-    "publish": "The most that the run puts on the Hub.",
+    "publish": "What the run measures and uploads.",
     "model": "A transformers config.",
 }
 
@@ -44,19 +45,29 @@ _REMARKS = {
 def render(draft: SpecBuilder) -> str:
     plan, needs = draft.plan, draft.plan.needs
     parameters = plan.request.size.total
+    header = (
+        f"A run of {parameters:,} parameters, from {draft.recipe.kind}.",
+        *(f"{topic}: {text}." for topic, text in outline(plan, Forecast.of(plan)).items()),
+        *(f"{topic}: {needs.describe()[topic]}." for topic in ("GPU memory", "Host memory")),
+    )
+    hints = [f"{key}: {hint}" for key, hint in _HINTS.items() if key not in plan.document]
+    return render_document(plan.document, header, draft.notes, hints)
+
+
+def render_document(
+    keys: Mapping[str, Any],
+    header: Sequence[str],
+    notes: Sequence[str] = (),
+    hints: Sequence[str] = (),
+) -> str:
     paragraphs = [
-        _comment(
-            f"A run of {parameters:,} parameters, from {draft.recipe.kind}.",
-            *(f"{topic}: {text}." for topic, text in outline(plan, Forecast.of(plan)).items()),
-            *(f"{topic}: {needs.describe()[topic]}." for topic in ("GPU memory", "Host memory")),
-            "Keys that are left out have the defaults of docs/run-spec.md.",
-        ),
-        *([_comment(*draft.notes)] if draft.notes else []),
+        _comment(*header, "Keys that are left out have the defaults of docs/run-spec.md."),
+        *([_comment(*notes)] if notes else []),
     ]
-    document = {key: plan.document[key] for key in RunSpec.model_fields if key in plan.document}
+    document = {key: keys[key] for key in RunSpec.model_fields if key in keys}
     sections = {key: value for key, value in document.items() if isinstance(value, dict)}
     paragraphs.append("\n".join(_lines({k: v for k, v in document.items() if k not in sections})))
-    if hints := [f"{key}: {hint}" for key, hint in _HINTS.items() if key not in document]:
+    if hints:
         paragraphs.append(_comment("The devnet or `node launch` fills these in.", *hints))
     if "data" not in sections:
         paragraphs.append(_NO_DATA)

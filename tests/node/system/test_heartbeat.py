@@ -34,16 +34,16 @@ class Command:
 
 def test_a_pipe_hears_of_a_wait_within_three_seconds_and_ever_less_of_a_long_one():
     command = Command(io.StringIO())
-    assert max(b - a for a, b in pairwise([0, *command.work(80), 80])) < 3
+    assert max(b - a for a, b in pairwise([0, *command.work(500), 500])) < 3
     assert command.stream.getvalue().splitlines()[1].endswith("INFO    fetching the base (4 s)")
-    assert len(command.work(3600)) < 120
+    assert len(command.work(3600)) < 500
 
 
 def test_a_command_that_speaks_or_is_in_a_line_is_not_interrupted():
     command = Command(io.StringIO())
     for _ in range(5):
         command.say("a line\n")
-        assert not command.work(1.5)
+        assert not command.work(1.25)
     command.say("Arr, ")
     assert not command.work(10)
 
