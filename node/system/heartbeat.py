@@ -32,7 +32,9 @@ def hush() -> None:
 
 
 class Heartbeat:
-    def __init__(self, stream: TextIO, now: Callable[[], float] = time.monotonic, age: float = 0.0) -> None:
+    def __init__(
+        self, stream: TextIO, now: Callable[[], float] = time.monotonic, age: float = 0.0
+    ) -> None:
         self._stream = stream
         self._now = now
         self._is_terminal = stream.isatty()
