@@ -211,7 +211,10 @@ def check_fairness(world, storm):
                 verdicts = world.verdicts(number, validator)
                 for node in (e for e in world.miners if fit[e] and e not in world.liars):
                     verdict = verdicts[node.name]
-                    if verdict.code == Code.NOT_SERVED and _only_liars_wrote(world, seal, fit):
+                    # After an undo, a miner has nothing to send until its next step.
+                    is_early = number - 1 in world.witness.falsified
+                    is_excused = is_early or _only_liars_wrote(world, seal, fit)
+                    if verdict.code == Code.NOT_SERVED and is_excused:
                         continue
                     assert verdict.status == "SUCCESS" and verdict.tokens, (
                         f"round {number}: {validator.name} blames {node.name}: {verdict.reason}"
