@@ -1,13 +1,14 @@
-"""Who trains on which rows: a pure function of the seals, so that no row of an epoch is read twice.
+"""Assigns the corpus's rows to miners, so that no row is read twice in an epoch.
 
-Rows are positions in the deck (`protocol.training.data.deck`). Each seal carries a table of those
-that are still free, and of a hand for each member, with rows for its next few rounds. The next seal
-strikes out what it merged, and fills each hand up again at its miner's own pace. So a fast miner
-takes the rows that a slow one leaves, and all reach the end of an epoch together.
+The assignment is a pure function of the seals, so every peer can check it. Rows are positions in
+the shuffled corpus (`protocol.training.data.deck`). Each seal has a table of the free rows, and of
+each member's hand: the rows reserved for its next few rounds. The next seal removes the rows that
+it merged, and refills each hand at that miner's pace. So a fast miner takes the rows that a slow
+one leaves, and all finish an epoch together.
 
-A miner starts before any seal has heard of it. Each UID therefore has a room, a fixed stretch of
-every epoch, and reads the free rows there when it has no hand or has used it up. And a miner starts
-each round before the last one is sealed, so a seal also repeats the table that it replaces.
+A new miner has no hand yet. So each UID also has a room, a fixed range of every epoch, whose free
+rows it reads when it has no hand or has used it up. Miners start a round before the last one is
+sealed, so a seal also repeats the previous table.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,11 +23,14 @@ ROUNDS_IN_HAND = 4
 """The round under way, the next, and two more for a round that is skipped or a miner that speeds
 up. It also gives a miner two rounds in which to fetch the shards."""
 MAX_PACE = 8
-"""Times the median claim. Claims are not yet audited, and a false one must not empty the deck."""
+"""A hand is sized for at most this many times the median claim. Claims are not audited yet, and a
+false one must not reserve the whole corpus."""
 ROOM_EPOCHS = 8
-"""With a quarter of each, a friend can read the corpus twice before it has a hand."""
+"""Epochs in which a UID has a room. Among four UIDs, that lets a miner with no hand read as many
+rows as two epochs have."""
 _DECK_SPAN = 2**48
-"""Each of a run's corpora has positions of its own, so no row of one is taken for another's."""
+"""Each corpus of a run gets its own range of positions, so that amended data cannot be confused
+with the old."""
 
 
 class _Deck(NamedTuple):
@@ -45,7 +49,8 @@ def hand_at(run: Run, table: Table | None, uid: int, block: int, uids: int) -> S
 
 
 def next_rows(hand: Stretches, spent: Stretches) -> Stretches:
-    """What one claim may read. Beyond these, its rows are drawn with replacement."""
+    """The unread rows of a hand, as many ranges as one claim may name. Any further rows are drawn
+    with replacement."""
     return without(hand, spent)[:MAX_STRETCHES]
 
 
@@ -113,7 +118,7 @@ def next_table(run: Run, base: Seal, round: int, roster: Sequence[Member]) -> Ta
 
 
 def _deck_of(run: Run, round: int) -> _Deck | None:
-    """None in a run whose pages are all drawn."""
+    """The corpus of that round, or None if the run draws its rows with replacement."""
     amended = (each.data for each in run.amendments if each.data and each.from_round <= round)
     sizes = [run.spec.data.rows, *(data.rows for data in amended)]
     if not sizes[0] or not (rows := sizes[-1]):
@@ -142,8 +147,11 @@ def _hand(deck: _Deck, table: Table, uid: int) -> Stretches:
 
 
 def _room(deck: _Deck, uids: int, free: Stretches, uid: int) -> Stretches:
-    """Its free rows. A room starts at the UID's bits in reverse, as a share of the epoch: 1/2, 1/4,
-    3/4, 1/8 and so on. Those starts lie far apart however many UIDs there turn out to be."""
+    """The free rows in this UID's room.
+
+    A room's start, as a fraction of the epoch, is the UID with its bits reversed: 1/2, 1/4, 3/4,
+    1/8 and so on. Those starts are far apart however many UIDs register later.
+    """
     bits, first = max(uid, uids - 1).bit_length(), free[0][0] // deck.rows if free else 0
     number = int(f"{uid:0{bits}b}"[::-1], 2)
     low, high = (each * deck.rows >> bits for each in (number, number + 1))
@@ -152,8 +160,11 @@ def _room(deck: _Deck, uids: int, free: Stretches, uid: int) -> Stretches:
 
 
 def _fresh_rows(deck: _Deck, free: Stretches, hand: Stretches, missing: int) -> Stretches:
-    """From the oldest epoch. A hand reads on where it can, as that needs no other shards.
-    Otherwise it moves to the middle of the widest gap, whose start another may be reading."""
+    """Picks `missing` free rows from the oldest unfinished epoch.
+
+    It prefers the rows right after the hand, which need no new shards. Otherwise it starts in the
+    middle of the widest free range, since another miner may be reading from that range's start.
+    """
     gaps = between(free, 0, (free[0][0] // deck.rows + 1) * deck.rows) if free else ()
     ahead = taken((gap for gap in gaps if hand and gap[0] == hand[-1][1]), missing)
     if (missing := missing - count(ahead)) == 0:

@@ -27,8 +27,8 @@ def choose_evicted(
 
 
 def _emission(neurons: Sequence[Neuron], weights: Weights, active_since: int) -> dict[int, float]:
-    """A sketch of the consensus: an active validator's stake pays it and, as much again, the UIDs
-    that it weighs. A weight on itself pays nobody."""
+    """Approximates the chain's emission. An active validator earns in proportion to its stake, and
+    the UIDs that it weighs share as much again. A weight on itself pays nobody."""
     emission: dict[int, float] = defaultdict(float)
     for neuron in neurons:
         if neuron.permit and neuron.last_update >= active_since:

@@ -32,7 +32,7 @@ MAX_FILES = 100_000
 MAX_FOLDER_ENTRIES = 10_000
 MAX_TAGS = 10_000
 MAX_COMMITS = 8192
-"""That `trim` leaves. Each may have a tag, and there must be room for the next."""
+"""The most commits that `trim` keeps. Each may have a tag, and there must be room for one more."""
 
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _REPO = re.compile(f"{_NAME}/{_NAME}")
@@ -72,8 +72,11 @@ class Commit(BaseModel, frozen=True):
 
 
 class _Step(BaseModel, frozen=True):
-    """What it takes to keep a commit's parent too. A tree names two files for each round so far,
-    and a commit changes a few, so `trim` reads these and no old tree."""
+    """The extra disk that keeping a commit's parent costs.
+
+    A tree names two files for each round so far, while a commit changes only a few. So `trim` reads
+    these small records, and no old trees.
+    """
 
     version: Literal[1] = 1
     parent: str
@@ -228,7 +231,7 @@ class Repo:
         return spent
 
     def drop_uploads(self, seconds: float) -> None:
-        """Those that have waited so long for their commit."""
+        """Deletes the uploads that no commit has named for that long."""
         for path in self._folder.glob("uploads/*"):
             with suppress(FileNotFoundError):  # a draft, whose upload has just ended
                 if path.stat().st_mtime < time.time() - seconds:
@@ -262,7 +265,7 @@ class Repo:
         return {file.sha256: file.size for file in self.read(commit_id).files.values()}
 
     def _steps_back(self, commit_id: str) -> Iterator[_Step]:
-        """As far as commits are left."""
+        """Yields the steps back through the history, down to the oldest commit that is kept."""
         left = {path.stem for path in self._folder.glob("commits/*.json")}
         while step := self._steps.get(commit_id) or self._find_step(commit_id, left):
             self._steps[commit_id] = step
@@ -301,7 +304,7 @@ class HubStore:
         self, folder: Path, organizations: Mapping[str, str], *, durable: bool = False
     ) -> None:
         self.organizations = organizations
-        """Each one's administrator. Every other namespace is a user's."""
+        """Maps each organization to its administrator. Every other namespace belongs to a user."""
         self.quota = math.inf
         """Bytes in one namespace, beyond which large files are refused."""
         make_folder(folder, durable=durable)

@@ -11,7 +11,7 @@ from pathlib import Path
 from protocol.base.errors import OperatorError
 
 NO_FILES = "none"
-"""As the config file's name: read no file, and no `.env` either."""
+"""Given as the config file's name, this means: read no file, not even `.env`."""
 DOTENV = Path(".env")
 MAX_FILE_BYTES = 64 * 1024
 

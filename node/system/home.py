@@ -82,13 +82,16 @@ class Home:
         return self.node(hotkey) / run[:16]
 
     def states(self, run: str) -> list[Path]:
-        """Those of all hotkeys."""
+        """The state folders of every hotkey in this home for that run."""
         return sorted(self.root.glob(f"nodes/*/{run[:16]}"))
 
 
 def _keep_private(root: Path) -> None:
-    """A folder that has other uses, such as /tmp or /workspace, is not ours to close. There we
-    close our own files and folders, these before anything is in them."""
+    """Makes the home readable by its user alone.
+
+    A shared folder, such as /tmp or /workspace, keeps its mode. There only our own files and
+    folders are restricted, and the folders before anything is written to them.
+    """
     mode = root.stat().st_mode
     if not mode & 0o077:
         return

@@ -33,9 +33,9 @@ EXIT_UNAVAILABLE = 75
 
 
 STOP_SECONDS = 8.0
-"""For a stop, without the time that saving takes."""
+"""How long a stop may take, not counting the time spent saving."""
 SAVE_SECONDS = 280.0
-"""A miner ends the step that it is in, and writes up to twice the model."""
+"""How long saving may take. A miner finishes its step, and writes up to twice the model's size."""
 _TICK_SECONDS = 0.1
 
 _saving = threading.Event()
@@ -47,7 +47,7 @@ class Stopped(BaseException):
 
 
 def stop_on_signals() -> None:
-    """For the time before a loop runs, or without one."""
+    """Makes SIGINT and SIGTERM raise `Stopped`, for code that runs outside an event loop."""
 
     def stop(number: int, _: object) -> None:
         raise Stopped(number)

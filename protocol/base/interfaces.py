@@ -97,7 +97,8 @@ class Payments(Protocol):
 
 
 class Chain(BlockSource, Membership, CommitmentLog, Payments, Protocol):
-    """A Bittensor subnet serves as all four. Only wiring code needs to know that."""
+    """All four interfaces in one, as a Bittensor subnet provides them. Only code that builds a node
+    should ask for this."""
 
 
 class Hub(Protocol):

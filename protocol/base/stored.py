@@ -20,7 +20,7 @@ class _Versioned(BaseModel):
 
 
 def load(kind: type[M], path: Path) -> M | None:
-    """None if the file is missing. A corrupt one is reported and set aside."""
+    """Returns None if the file is missing. A corrupt file is reported and set aside."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:

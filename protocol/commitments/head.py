@@ -1,8 +1,9 @@
-"""Which seal the commitments of one block make the head. Each function is pure.
+"""Finds the latest valid seal, the head, from the chain's commitments at one block.
 
-An anchor that lands in its signer's slot, with the votes that its round needs, is proof. But a
-commitment can be replaced or deleted, so peers also name the head that they know. A coordinator's
-word is enough where it alone decides a round. Otherwise such witnesses are counted.
+An anchor proves a seal if it was written in its signer's slot, with the votes that its round needs.
+But a later write or an eviction can erase it, so peers also repeat the head that they know. If one
+coordinator alone decides a round, its repetition is believed. Otherwise the peers that repeat it,
+the witnesses, must outnumber those that deny it. All functions here are pure.
 """
 
 from collections import defaultdict
@@ -29,7 +30,8 @@ def find_head(run: Run, written: Mapping[str, Written]) -> Anchor:
 
 
 def coordinators_head(run: Run, written: Mapping[str, Written], *, repeats: bool) -> Head:
-    """With `repeats`, a coordinator's word counts too. An anchor outranks it."""
+    """The best head that coordinators' commitments show. With `repeats`, a head that a coordinator
+    only repeats counts too, though an anchor of the same round wins."""
     best: tuple[tuple[int, bool, int], Head] = (run.origin.round, True, 1), Head(run.origin)
     for hotkey in run.all_coordinators:
         for head, is_proof in _offered(run, hotkey, written.get(hotkey)):
@@ -44,8 +46,10 @@ def coordinators_head(run: Run, written: Mapping[str, Written], *, repeats: bool
 def witnessed_head(
     run: Run, written: Mapping[str, Written], neurons: Mapping[str, Neuron], after: int
 ) -> tuple[Head, int] | None:
-    """The latest head beyond round `after` that more peers name than deny, and the block since
-    which it has been named. To deny one is to name an earlier, or another, once its round is over.
+    """Returns the latest head after round `after` that has more witnesses for it than against, and
+    the block since which it has had one.
+
+    A witness is against a head if, after that round ended, it wrote an earlier or a different one.
     """
     naming: defaultdict[Anchor, list[tuple[int, bytes]]] = defaultdict(list)
     for hotkey in neurons.keys() & written.keys():
@@ -98,7 +102,7 @@ def _offered(run: Run, hotkey: str, written: Written | None) -> Iterator[tuple[H
 
 
 def _head(run: Run, anchor: Anchor, votes: bytes) -> Head:
-    """Votes that were not needed have not been checked."""
+    """Drops the votes of a round that needs none, because nobody has verified them."""
     return Head(anchor, votes if run.quorum(anchor.round) > 1 else NO_VOTES)
 
 
@@ -118,7 +122,8 @@ def _is_credible(run: Run, anchor: Anchor, block: int, votes: bytes) -> bool:
 def _needs_witnesses(
     run: Run, number: int, written: Mapping[str, Written], neurons: Mapping[str, Neuron]
 ) -> bool:
-    """Not while the commitment of whoever could have sealed that round alone still stands."""
+    """False if the round needs no votes and its coordinators' commitments are all still on the
+    chain, since those then show the head."""
     return run.quorum(number) > 1 or any(
         slot.hotkey not in neurons.keys() & written.keys()
         or neurons[slot.hotkey].registered_at > slot.start

@@ -13,8 +13,8 @@ _PIN = struct.Struct("<II32s")
 
 
 class Pin(StrictModel):
-    """Names the subnet's run, and the run's current amendments, so that no Hub can hold one
-    back."""
+    """The owner's commitment: the run, and the digest of its amendments. With that digest on the
+    chain, a Hub cannot hide an amendment."""
 
     repo: RepoId
     count: Number = 0
@@ -28,7 +28,7 @@ class Pin(StrictModel):
 
     @classmethod
     def parse(cls, data: bytes, run: str = "") -> Self | None:
-        """With no `run`, any run's."""
+        """Accepts a pin for any run unless `run` is given."""
         if not data.startswith(prefix(b"o", 1, run)):
             return None
         try:

@@ -27,7 +27,7 @@ SHORT_LENGTH = 180
 """Room for an Ed25519 peer id, an IPv6 address, and either both anchors or one
 with a vote."""
 SPARE_WRITES = 1
-"""Kept in hand in each tempo, for a change of address."""
+"""Writes in each tempo that the quota leaves free for a change of address."""
 
 _VERSION = 2
 _ANCHOR = struct.Struct("<I32s")
@@ -44,7 +44,7 @@ class Commitment(StrictModel):
     head: Anchor | None = None
     anchor: Anchor | None = None
     votes: bytes = NO_VOTES
-    """Those for `anchor` or, with none, for `head`."""
+    """The votes for `anchor`, or for `head` if there is no anchor."""
 
     def encode(self, run: Run, limit: int = MAX_LENGTH) -> bytes:
         """To fit `limit`, the second address goes first, then the repo, and the first address
@@ -66,7 +66,7 @@ class Commitment(StrictModel):
     @classmethod
     @lru_cache(2048)
     def _read(cls, data: bytes) -> Self | None:
-        """Most commitments stand for many blocks, and are read in each."""
+        """Cached, because the same commitment is read at many blocks."""
         try:
             return cls._from_fields(data)
         except (struct.error, ValueError, IndexError):

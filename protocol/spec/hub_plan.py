@@ -21,7 +21,8 @@ QUOTA_LAG_DAYS = 1.5
 QUICK_BYTES = 2**26
 """A checkpoint up to this size goes into the commit of its verdicts, which it hardly delays."""
 HOURLY_PRUNE_WRITES = 2
-"""A squash, and one more deleted tag than were made, so that no backlog lasts."""
+"""Writes an hour that pruning needs: one squash, and one more tag deleted than is made, so that a
+backlog of tags shrinks."""
 
 # The shortest periods, in blocks. Together they stay within WRITES_AN_HOUR.
 _COMMIT_BLOCKS = 30
@@ -55,7 +56,8 @@ class HubPlan:
     """The most that the Hub counts for the run's repo, history included, beside the corpus."""
     records_per_day: int = 0
     records_stored: int = 0
-    """The shares of those two that are seals, verdicts and the training log."""
+    """How much of the bytes a day, and of the bytes stored, is seals, verdicts and the training
+    log."""
 
     def fits(self, spec: RunSpec) -> bool:
         daily, stored = spec.publish.gb_per_day or math.inf, spec.publish.gb_stored or math.inf
@@ -63,10 +65,8 @@ class HubPlan:
 
 
 def hub_plan(spec: RunSpec, parameters: int) -> HubPlan:
-    """With as many checkpoints as the spec and its budget allow.
-
-    If even one a week is over the budget, that is returned, and does not `fit`.
-    """
+    """The plan with the most checkpoints that the spec's budget allows. If even one a week is over
+    the budget, returns that plan, for which `fits` is false."""
     apart = _checkpoint_bytes(spec, parameters) > QUICK_BYTES
     every = rounds_in(spec, _UPLOAD_BLOCKS) if apart else commit_period(spec)
     tag_every = every * math.ceil(rounds_in(spec, _TAG_BLOCKS) / every)
@@ -122,7 +122,7 @@ def _with_totals(plan: HubPlan, spec: RunSpec, parameters: int) -> HubPlan:
         return math.ceil(day / period) if day >= period else day / period
 
     def an_hour(period: int) -> int:
-        """One more than is due, since the last of the hour before may have come late."""
+        """Counts one extra write, because the last one of the previous hour may be late."""
         return math.ceil(HOUR_BLOCKS / (period * spec.blocks_per_round)) + 1
 
     round_records = round_bytes(spec)

@@ -110,7 +110,8 @@ class Archive:
         return report
 
     async def amendments(self, pin: Pin) -> Sequence[Amendment]:
-        """Kept on disk, so that a restart does not need the Hub."""
+        """The list of amendments that the pin names. It is cached on disk, so that a restart does
+        not need the Hub."""
         blob = self._cache.read_bytes() if self._cache and self._cache.exists() else b""
         if digest_of(blob) != pin.digest:
             blob = await self.read(
@@ -124,7 +125,7 @@ class Archive:
         return open_signed(Amendments, blob, self.run.id).message.entries
 
     def remembered_amendments(self) -> Sequence[Amendment]:
-        """The list that the chain named when we last looked."""
+        """The amendments that we saved when we last read the chain."""
         with suppress(OSError, InvalidError):
             blob = self._cache.read_bytes() if self._cache else b""
             return open_signed(Amendments, blob, self.run.id).message.entries

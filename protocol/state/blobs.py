@@ -16,7 +16,8 @@ from protocol.base.tasks import Signal
 log = logging.getLogger(__name__)
 
 _LARGE = 2**18
-"""Worth a thread, and worth keeping its file for the next blob of that length."""
+"""From this size on, a blob is handled in a worker thread, and its file is reused for the next blob
+of that length."""
 
 
 class BlobStore:

@@ -1,4 +1,4 @@
-"""When a clock's readings were made, for people to read. No deadline depends on it."""
+"""Measures the chain's real pace, for status pages and estimates. No deadline depends on it."""
 
 import asyncio
 import math

@@ -20,7 +20,8 @@ REFRESH_BLOCKS = 10
 
 
 class ChainView:
-    """Reads as little as it can: public endpoints allow about one request a second."""
+    """Reads the chain rarely, because public endpoints allow an address about one request a
+    second."""
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class ChainView:
         """The repo of another run, if the owner's commitment names one."""
         self.changed = Signal()
         self.follow_amendments: Callable[[], Awaitable[None]] | None = None
-        """Fetches what they name. Until it has, this view does not move on."""
+        """Fetches the data that amendments name. The view does not advance until it returns."""
         self._pinned = ""
         self._run = run
         self._members = members
@@ -165,6 +166,7 @@ def _log_changes(old: Sequence[Amendment], new: Sequence[Amendment]) -> None:
 
 
 def _owner_among(neurons: Mapping[str, Neuron], last: str | None) -> str | None:
-    """An owner need not be registered, but then cannot have written anything new."""
+    """The subnet owner's hotkey. The metagraph shows it only while it is registered, and an
+    unregistered owner cannot write, so we keep the last one that we saw."""
     owners = (hotkey for hotkey, neuron in neurons.items() if neuron.owns_subnet)
     return next(owners, None if last in neurons else last)

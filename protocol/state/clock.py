@@ -74,8 +74,11 @@ class Clock:
         await self._ticked.wait_for(lambda: self.block >= block)
 
     async def allow(self, deadline: int) -> None:
-        """Wait for another peer's deadline. If one leap takes half of its time, the fault may be
-        ours, and it gets what it had left again, once."""
+        """Waits until a deadline that another peer must meet.
+
+        If the clock jumps over half of the wait at once, we may have been frozen or offline. The
+        peer then gets the time that it had left a second time, but only once.
+        """
         leap = max((deadline - self.block) // 2, LEAP_BLOCKS)
         while (seen := self.block) < deadline:
             await self.reach(seen + 1)

@@ -1,4 +1,8 @@
-"""Following the head through the chain's blocks, whatever is later written over it or deleted."""
+"""Tracks the latest anchored seal across blocks, even after its anchor is overwritten or deleted.
+
+The chain keeps only each hotkey's last commitment. So the tracker remembers the best head that it
+has seen, and reads earlier blocks for writes that were replaced between two readings.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -14,17 +18,18 @@ CONTEST_BLOCKS = 25
 
 
 class HeadTracker:
-    """Where it has seen every write of a round's slots, only an anchor moves the head. Others' word
-    counts only for rounds that it was blind to."""
+    """For a round whose every write we saw, only an anchor can move the head. For rounds that we
+    missed, heads that other peers repeat count too."""
 
     def __init__(
         self, run: Run, commitments: CommitmentLog, applied: Callable[[], Anchor | None]
     ) -> None:
         self.head = Head(run.origin)
         self.in_doubt = False
-        """Witnesses name a later head, and others still have time to deny it."""
+        """True while witnesses name a later head, and other peers still have time to deny it."""
         self.testify_after: int | None = None
-        """If a newcomer would take another head, ours should be written after this block."""
+        """Set if the chain now shows newcomers another head than ours. We should then write ours in
+        our commitment, after this block."""
         self.falsehoods: dict[str, str] = {}
         """By coordinator: a lie in its commitment. Whoever reports one removes it."""
         self._run = run
@@ -95,7 +100,8 @@ class HeadTracker:
                     break
 
     def _open_slot(self, hotkey: str, since: int, last: int) -> Slot | None:
-        """Its last slot, of a round beyond our head, that has blocks after `since` up to `last`."""
+        """The hotkey's latest slot that overlaps the blocks from `since` to `last`, in a round
+        after our head."""
         run = self._run
         first = max(self._known.anchor.round + 1, run.round_at(since))
         for number in range(run.round_at(last), first - 1, -1):
@@ -105,7 +111,8 @@ class HeadTracker:
         return None
 
     def _note_falsehoods(self, written: Mapping[str, Written]) -> None:
-        """Only in writes that are new to us, and of which we have seen enough to judge."""
+        """Records coordinators' lies. It checks only new writes, and only if we saw the whole round
+        after our head, since we could not tell otherwise."""
         run = self._run
         for hotkey in written.keys() & run.all_coordinators:
             entry = written[hotkey]

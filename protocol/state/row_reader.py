@@ -26,7 +26,7 @@ class RowReader:
         self._turns = asyncio.Semaphore(_READS_AT_ONCE)
 
     async def read(self, places: Sequence[tuple[Shard, int]], tokens: int) -> list[bytes]:
-        """So many tokens from each of these shards and positions."""
+        """Reads that many tokens at each of these shards and positions."""
         commit, train = await self._hub.resolve(self._repo), self._manifest.train
         if not self._table_digests:
             span = range(DIGEST_BYTES * len(train))

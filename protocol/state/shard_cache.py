@@ -126,7 +126,8 @@ class ShardCache:
         return corpus.decode(places, [found[place] for place in places])
 
     def _locate(self, shard: Shard) -> Path:
-        """Blocks a worker thread for a shard that nobody foresaw, but never the loop's own."""
+        """Returns a shard's file. If it was not prefetched, a worker thread waits for the download,
+        and the event loop gets `UnavailableError`."""
         path = self._path(shard)
         if not self._is_verified(shard) and _is_sound(shard, path):
             self._verified[shard] = _stamp(path)

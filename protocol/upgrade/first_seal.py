@@ -13,10 +13,11 @@ from protocol.upgrade.run import OldRun
 
 
 def rounds_spent(old: OldRun, head: int, now: int, *, has_ended: bool) -> int:
-    """Where the old run stands in its budget and schedule, which went by the rounds' numbers.
+    """How many rounds of its budget and schedule the old run has used.
 
-    The rounds that passed after its head are given back, unless it has ended. Those before a
-    rollback or a reopening takes effect are not: the amendment has made up for them already.
+    Old runs counted every round number, sealed or not. Rounds that passed after the head are not
+    counted here, unless the run has ended. Rounds before a rollback or an extension takes effect
+    are counted, because that amendment already added rounds for them.
     """
     spent, end = head, old.spec.rounds
     for entry in old.amendments:

@@ -1,8 +1,8 @@
-"""A validator's history of version 1, which listed each miner's rounds, as today's accounts.
+"""Converts a validator's history of version 1, a list of each miner's rounds, to today's accounts.
 
-Old pay was a fading sum of believed tokens, which is what a stake is now. How much of a claim was
-believed took the old audits' statistics, so the stakes are divided as the validator's last report
-divided the weights.
+Old pay was a decaying sum of credited tokens, which is what a stake is now. Recomputing that credit
+would need the old audits' statistics, so the stakes are split in the proportions of the validator's
+last reported weights.
 """
 
 from contextlib import suppress

@@ -91,6 +91,6 @@ def _retune(document: Document, *, was_sparse: bool) -> list[str]:
 
 
 def _section(document: Document, name: str) -> Document:
-    """What is no mapping is left for the spec's own checks to explain."""
+    """Leaves a section that is not a mapping alone, so that the spec's validation reports it."""
     section = document.get(name)
     return section if isinstance(section, dict) else {}
