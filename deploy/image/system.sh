@@ -14,7 +14,8 @@ rm -rf /var/lib/apt/lists/*
 
 # 1000 is the first user on most hosts, so that user's hotkey file is readable when mounted.
 useradd --uid 1000 --user-group --home-dir /state --no-create-home swarm
-install --directory --owner swarm --group swarm --mode 700 /state
+# Root without capabilities must be able to enter it, to be told about --user.
+install --directory --owner swarm --group swarm --mode 711 /state
 
 # First on the PATH, so that `docker exec CONTAINER node …` leaves no files of root's in the home.
 install --directory /opt/image/bin
