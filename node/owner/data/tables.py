@@ -42,7 +42,7 @@ def no_field(place: str, field: str, present: Collection[str]) -> OperatorError:
     if key := next(filter(_OF_PAIRS.search, present), None):
         return OperatorError(
             f"{place} has {key[:40]!r}: these are preference pairs, for DPO, which we do not do; "
-            "to fine-tune on the better answers, write them as messages, as in docs/chats.md"
+            "to fine-tune on the better answers, write them as messages, as in docs/data.md"
         )
     return OperatorError(
         f"{place} has no field {field!r}; name one of {str(list(present))[:200]} with "

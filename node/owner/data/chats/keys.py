@@ -149,7 +149,7 @@ def unread(values: dict[str, Any], owner: str, texts: list[str], *, is_answer: b
             raise BadRecordError(
                 f"{owner} has the key {key[:40]!r}, which we do not read there, and which may "
                 "change what is trained",
-                f"use the keys in docs/chats.md, or {ignoring(key[:40])}",
+                f"use the keys in docs/data.md, or {ignoring(key[:40])}",
             )
         if name and not is_metadata:
             found.add(key.strip()[:40])
