@@ -38,11 +38,14 @@ def accuracy(model: nn.Module) -> float:
 
 def train(model: nn.Module, rounds: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    held_out, its_arms = draw_points(256)
 
     with api.join(model) as swarm:  # the model now holds the run's weights
         seen = {swarm.round}  # rounds in which nobody trained are skipped, so numbers may jump
         print(f"joined at round {swarm.round}: accuracy {accuracy(model):.1%}")
         while len(seen) <= rounds and not swarm.is_over:
+            with torch.no_grad():  # a larger model would do this every few hundred steps
+                swarm.report(nn.functional.cross_entropy(model(held_out), its_arms))
             points, arms = draw_points(128)
             loss = nn.functional.cross_entropy(model(points), arms)
             optimizer.zero_grad()

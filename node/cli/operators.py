@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from node.tools.bench import Speed
     from protocol.spec import RunSpec
 
+_PRIVATE_CHECKS = {"coldkey": "", "hub": "storage", "chain": "host"}
+"""How `doctor` shows these checks in a private run."""
+
 
 @takes_settings(default_role=RoleName.MINER)
 def doctor_command(settings: NodeSettings, as_json: options.JsonOption = False) -> None:
@@ -34,11 +37,14 @@ def doctor_command(settings: NodeSettings, as_json: options.JsonOption = False) 
     from node.tools.doctor import Examination
 
     def show(finding: Finding) -> None:
-        if not as_json:
+        check = finding.check
+        if settings.target.is_private:
+            check = _PRIVATE_CHECKS.get(check, check)
+        if check and not as_json:
             level = (
                 finding.level if finding.level in (Level.OK, Level.SKIP) else finding.level.upper()
             )
-            show_wrapped(redact(finding.text), f"{level:<5} {finding.check:<13} ")
+            show_wrapped(redact(finding.text), f"{level:<5} {check:<13} ")
 
     set_up_logging("error")
     findings = run_until_stopped(Examination(settings, open_backend, show).run())

@@ -83,7 +83,9 @@ def _the_one(statuses: list[Status]) -> Status:
     candidates = statuses if len(statuses) == 1 else unnamed
     if len(candidates) != 1:
         names = ", ".join(status["name"] for status in statuses)
-        raise OperatorError(f"several nodes are running ({names}); choose one with --wallet-hotkey")
+        # The members of a private run have no wallet, and so no name of their own.
+        cure = "drop --json" if len(unnamed) == len(statuses) else "choose one with --wallet-hotkey"
+        raise OperatorError(f"several nodes are running ({names}); {cure}")
     if candidates[0]["state_digest"] is None:
         raise OperatorError(f"{candidates[0]['name']} is still starting; ask again in a moment")
     return candidates[0]
@@ -132,7 +134,7 @@ def _rows(status: Status) -> Iterator[tuple[str, str | Text]]:
             "swarm_tokens_per_second": "{:,.0f} by all",
         },
         "loss": {"loss": "{:.3f} in our training", "held_out_loss": "{:.3f} held out"},
-        "share": {"share": "{:.2%} of the weights"} if status["role"] == "miner" else {},
+        "share": {"share": "{:.2%}"} if status["role"] == "miner" else {},
     }
     for label, forms in figures.items():
         known = [form.format(status[k]) for k, form in forms.items() if status.get(k) is not None]

@@ -145,6 +145,8 @@ class MinerPublisher:
         for report in reports:
             for verdict in report.verdicts:
                 if verdict.hotkey == self._me:
-                    share = 100 * report.shares.get(verdict.uid, 0)
-                    text = "round %d: %s (%s); %.1f%% of the weights"
-                    log.info(text, report.round, verdict.status, verdict.reason, share)
+                    share = f"; {report.shares.get(verdict.uid, 0):.1%} of the weights"
+                    pay = "" if self._run.spec.is_private else share
+                    log.info(
+                        "round %d: %s (%s)%s", report.round, verdict.status, verdict.reason, pay
+                    )

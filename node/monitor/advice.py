@@ -25,7 +25,7 @@ _ADVICE: dict[str, str] = {
     Code.JUST_REGISTERED: "Nothing: it registered during that round, and is judged from the next.",
     Code.NO_ADDRESS: (
         "No node has run with this hotkey in this run. Start one with `node run`, and check that "
-        "--repo names this run and --wallet-hotkey this hotkey."
+        "it joins this run under this hotkey."
     ),
     Code.NO_ANSWER: (
         f"Check with `node status` that the node runs, and have it restarted when it ends. {_PORT}"

@@ -110,7 +110,7 @@ class Feed:
             report = await self.observer.report(commit, number)
         except (NotFoundError, InvalidError) as error:
             if isinstance(error, InvalidError):
-                log.warning("round %d's verdicts on the Hub are not trusted: %s", number, error)
+                log.warning("round %d's published verdicts are not trusted: %s", number, error)
             self.rounds[number] = None
             return
         outer_steps = None

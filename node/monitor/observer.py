@@ -83,7 +83,7 @@ def settled_round(run: Run, view: ChainView) -> int:
 
 
 async def observe(run: Run, hub: Hub, chain: Chain) -> Observer:
-    rules = await retry("read the subnet's rules", chain.rules, 1.0, START_ATTEMPTS)
+    rules = await retry("read the run's rules", chain.rules, 1.0, START_ATTEMPTS)
     if problem := await read_ownership_problem(run, rules.owner, chain):
         raise OperatorError(problem)
     if isinstance(run, OldRun):

@@ -144,7 +144,9 @@ async def find_run(home: Home, hub: Hub, repo: str, *, to_read: bool = False) ->
         with suppress(OSError, InvalidError):
             seal, _, text = copy.read_bytes().partition(b"\n")
             run = Run(text, seal)
-            log.warning("the Hub is not answering (%s); using our copy of the run spec", error)
+            log.warning(
+                "the run's repo is not answering (%s); using our copy of the run spec", error
+            )
             return run
         raise OperatorError(
             f"cannot read {repo}: {error}; check the network, and try again"
@@ -161,5 +163,5 @@ async def read_ownership_problem(run: Run, owner: str, chain: Chain) -> str | No
     if owner == run.owner:
         return None
     return ownership_problem(
-        run, owner, await retry("read the chain", attempt, 1.0, START_ATTEMPTS)
+        run, owner, await retry("read the run's blocks", attempt, 1.0, START_ATTEMPTS)
     )

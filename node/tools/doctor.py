@@ -93,7 +93,8 @@ class Examination:
                 self._note(ok("hotkey", str(self._hotkey)))
             except OperatorError as error:
                 self._note(fail("hotkey", error))
-        self._note(check_coldkeys(settings.wallet))
+        unused = ok("coldkey", "a private run uses none")
+        self._note(unused if settings.target.is_private else check_coldkeys(settings.wallet))
         try:
             choose_device(settings.local.device)
         except OperatorError as error:
@@ -126,7 +127,10 @@ class Examination:
         except (OperatorError, InvalidError) as error:
             self._note(fail(step, error))
         except UnavailableError as error:
-            cure = "check the connection, or name an endpoint with --network"
+            other = (
+                "ask the host" if settings.target.is_private else "name an endpoint with --network"
+            )
+            cure = f"check the connection, or {other}"
             self._note(fail(step, f"{error}; {cure}"))
 
     def _check_machine(self, home: Home, run: Run, size: ModelSize) -> None:
@@ -164,7 +168,8 @@ class Examination:
             rules, subnet = await chain.rules(), await Subnet.read(chain, run)
         block, neurons, written = subnet.block, subnet.neurons, subnet.written
         number = run.round_at(block)
-        self._note(ok("chain", f"subnet {run.netuid} on {run.network} is at block {block:,}"))
+        source = "the host" if run.spec.is_private else f"subnet {run.netuid} on {run.network}"
+        self._note(ok("chain", f"{source} is at block {block:,}"))
         pin = Pin.parse(written[rules.owner].data, run.id) if rules.owner in written else None
         try:
             if pin and pin.count:

@@ -31,7 +31,10 @@ async def download(
         try:
             await save_checkpoint(backend.hub(None), repo, revision, folder.absolute(), adapter)
         except NotFoundError as error:
-            raise OperatorError(f"{error}; check --repo and --revision") from None
+            flags = (
+                "--revision" if target.in_home(home.root).is_private else "--repo and --revision"
+            )
+            raise OperatorError(f"{error}; check {flags}") from None
 
 
 async def save_checkpoint(

@@ -37,6 +37,7 @@ MAX_QUORUM = 5
 MAX_SEATS = 1024
 PERIOD_BLOCKS = 100
 LATEST_VERSION: Final = 3
+PRIVATE_NETWORK = "private"
 
 
 class DataSpec(StrictModel):
@@ -157,6 +158,11 @@ class RunSpec(StrictModel):
     @property
     def trusts_claims(self) -> bool:
         return not self.is_replayed
+
+    @property
+    def is_private(self) -> bool:
+        """Whether a host stands in for the chain and the Hub, so that nobody is paid."""
+        return self.network == PRIVATE_NETWORK
 
     @property
     def has_custom_model(self) -> bool:

@@ -58,4 +58,6 @@ class BlobServer:
         # A validator is the last stop for every newcomer.
         if self._spent[None] < (8 if self._view.is_validator(self._me) else 1) * self._allowance:
             return None
-        raise RefusedError("this peer has served its bytes for the round; ask another, or the Hub")
+        raise RefusedError(
+            "this peer has served its bytes for the round; ask another, or the run's repo"
+        )

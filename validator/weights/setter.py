@@ -64,6 +64,8 @@ class WeightSetter:
         return max(self._included_by, neuron.last_update if neuron else 0)
 
     async def _set_weights(self) -> None:
+        if self._run.spec.is_private:
+            return
         await self._clock.reach(self._last_update + self._rules.weights_rate_limit)
         weights, neuron = self.shares(), self._view.neurons.get(self._me)
         if not (neuron and neuron.permit):

@@ -47,8 +47,8 @@ async def measure_link(hub: Hub, run: Run, own_repo: str | None, scratch: Path, 
 def check_link(link: Link, need: int) -> Finding:
     up = "up not measured, for want of a Hub token" if link.up is None else f"{_mbit(link.up)} up"
     text = (
-        f"at least {_mbit(link.down)} down and {up}, to the Hub; a round needs {_mbit(need)} each "
-        "way, and keeping up with faster peers takes more"
+        f"at least {_mbit(link.down)} down and {up}, to the run's repo; a round needs "
+        f"{_mbit(need)} each way, and keeping up with faster peers takes more"
     )
     if min(link.down, link.down if link.up is None else link.up) < need:
         return warn("link", f"{text}. If a speed test agrees, rent another host, or miss syncs")

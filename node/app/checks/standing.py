@@ -50,7 +50,8 @@ def check_signer(run: Run, owner: str, written: Mapping[str, Written], number: i
     if run.has_ended:
         cure = f"join {run.successor}" if run.successor else "wait for the owner's next run"
         return warn("run", f"{run.repo} has no round left to train for; {cure}")
-    return ok("run", f"{run.repo}, signed by subnet {run.netuid}'s owner, is in round {number}")
+    signer = "its host" if run.spec.is_private else f"subnet {run.netuid}'s owner"
+    return ok("run", f"{run.repo}, signed by {signer}, is in round {number}")
 
 
 def check_registration(
@@ -79,7 +80,8 @@ def check_registration(
             f"UID {neuron.uid} coordinates, but earns nothing without stake and a permit, so a "
             "full subnet evicts it first; add stake",
         )
-    return ok("registration", f"UID {neuron.uid} on subnet {run.netuid}")
+    subnet = "" if run.spec.is_private else f" on subnet {run.netuid}"
+    return ok("registration", f"UID {neuron.uid}{subnet}")
 
 
 async def check_hub(hub: Hub, run: Run, hotkey: str, own_repo: str | None) -> Finding:

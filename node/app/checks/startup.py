@@ -50,8 +50,8 @@ def check_early(settings: NodeSettings) -> None:
     check_listening(settings)
     check_port_is_free(settings.listening)
     if reason := settings.listening.closed_because:
-        log.warning("we open no port, so we earn but reduce no part: %s", reason)
-    if not settings.target.is_on_this_machine:
+        log.warning("we open no port, so we train but reduce no part: %s", reason)
+    if not (settings.target.is_on_this_machine or settings.target.is_private):
         _log([check_coldkeys(settings.wallet)])
 
 

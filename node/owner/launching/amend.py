@@ -94,7 +94,7 @@ async def _checkpoint_of(archive: Archive, number: int) -> str:
     if (newest := (await archive.index(commit)).checkpoint) == number:
         return commit
     raise OperatorError(
-        f"the Hub has no checkpoint of round {number}; choose a round N that has the tag "
+        f"the run's repo has no checkpoint of round {number}; choose a round N that has the tag "
         f"{archive.run.spec.name}.N.0 and was a checkpoint, as round {newest} was"
     )
 

@@ -86,7 +86,7 @@ async def launch(
     """`spec` names its chain, repo and coordinators. With no `start_block`, the run starts `lead`
     blocks after round 0 is up. Until the last commit there is no run, so it can be repeated."""
     spec, repo = revise(spec, owner=owner.ss58_address, upgraded_from=None), str(spec.repo)
-    rules = await retry("read the subnet's rules", chain.rules, 2.0, ATTEMPTS)
+    rules = await retry("read the run's rules", chain.rules, 2.0, ATTEMPTS)
     if rules.owner != spec.owner:
         raise OperatorError(
             f"subnet {spec.netuid} belongs to hotkey {rules.owner}, and peers follow no other; "

@@ -77,9 +77,24 @@ def explain_from(spec: RunSpec, reports: Sequence[Report], hotkey: str) -> Expla
         uid=last.verdict.uid,
         hotkey=hotkey,
         rounds=shown,
-        pay=_pay(spec, past, rounds),
+        pay=_work(spec, past, rounds) if spec.is_private else _pay(spec, past, rounds),
         advice=_advice(shown),
     )
+
+
+def _work(spec: RunSpec, reports: Sequence[Report], rounds: Sequence[Judged]) -> list[str]:
+    """A private run pays nobody."""
+    if rounds[-1].verdict.reason.startswith("a validator"):
+        return ["It is a validator, which does not train."]
+    merged, unit = (
+        [e.verdict.tokens for e in rounds],
+        "steps" if spec.has_custom_model else "tokens",
+    )
+    total = sum(verdict.tokens for report in reports for verdict in report.verdicts)
+    return [
+        f"It was merged in {sum(map(bool, merged))} of the last {len(reports)} sealed rounds.",
+        f"In those it did {sum(merged) / max(total, 1):.2%} of the work, {sum(merged):,} {unit}.",
+    ]
 
 
 def _pay(spec: RunSpec, reports: Sequence[Report], rounds: Sequence[Judged]) -> list[str]:

@@ -34,12 +34,13 @@ async def explain(observer: Observer, subject: int | str, round: int | None) -> 
     explanation = explain_from(observer.run.spec, reports, hotkey)
     neuron = observer.view.neurons.get(hotkey)
     if explanation is None or (round is not None and judged_in(last, hotkey) is None):
+        flag = "" if observer.run.spec.is_private else " and --repo"
         raise OperatorError(
             f"{hotkey} registered at block {neuron.registered_at}, and has no verdict in round "
             f"{last.round}; ask about a later round, once it is judged"
             if neuron
-            else f"{hotkey} is not registered on subnet {observer.run.netuid}, and has no verdict "
-            f"in round {last.round}; check the hotkey and --repo"
+            else f"{hotkey} is not registered in {observer.run.repo}, and has no verdict "
+            f"in round {last.round}; check the hotkey{flag}"
         )
     if neuron is None:
         notes.append("This hotkey is no longer registered, and earns nothing now.")
@@ -64,7 +65,7 @@ async def _read_reports(observer: Observer, round: int | None) -> tuple[list[Rep
         except NotFoundError:
             return None
         except InvalidError as error:
-            notes.append(f"Round {number}'s verdicts on the Hub are not trusted: {error}.")
+            notes.append(f"Round {number}'s published verdicts are not trusted: {error}.")
             return None
 
     numbers = range(max(last - _READ_ROUNDS, 0) + 1, last + 1)
@@ -79,7 +80,7 @@ async def _read_reports(observer: Observer, round: int | None) -> tuple[list[Rep
 
 def _why_none(number: int, judged: int, kept: int, notes: Sequence[str]) -> str:
     if number <= judged - kept:
-        return f"round {number}'s verdicts are gone, as the Hub keeps {kept} rounds of them"
+        return f"round {number}'s verdicts are gone, as the run's repo keeps {kept} rounds of them"
     distrust = next((note for note in notes if note.startswith(f"Round {number}'")), None)
     if distrust:
         return distrust.removesuffix(".")
@@ -96,7 +97,7 @@ def _hotkey_of(observer: Observer, subject: int | str, report: Report, *, by_tod
             return holder.hotkey
     when = "" if by_today else f" in round {report.round}"
     raise OperatorError(
-        f"subnet {observer.run.netuid} has no UID {subject}{when}; choose one from 0 to "
+        f"{observer.run.repo} has no UID {subject}{when}; choose one from 0 to "
         f"{max((holder.uid for holder in holders), default=0)}"
     )
 

@@ -29,8 +29,8 @@ from protocol.state.frozen_base import model_config, update_rule
 from protocol.validity import check_seal
 
 _HEADERS_SLACK = 2**24
-_SYNCS = "the sums of its syncs and its members' manifests, which the Hub does not hold"
-_WEIGHTS = "its weights, since the Hub has no checkpoint of this round"
+_SYNCS = "the sums of its syncs and its members' manifests, which the run's repo does not hold"
+_WEIGHTS = "its weights, since the run's repo has no checkpoint of this round"
 
 
 class Outcome(StrEnum):
@@ -121,7 +121,7 @@ class _Checker:
         }
 
     async def _check_lineage(self) -> str:
-        text = f"signed with the run spec by the subnet's owner, {self._run.owner}"
+        text = f"signed with the run spec by its owner, {self._run.owner}"
         if self.result.round != self._seal.round:
             self._signed, newest = await self._find_seal()
             link = f"an ancestor of round {newest}'s, which is " * (self._seal.round != newest)
@@ -148,7 +148,7 @@ class _Checker:
             last = newest.message.round
             number = last if self._wanted is None else self._wanted
             if number > last or newest.message.previous is None:
-                raise NotFoundError(f"round {view.head.round}'s seal is not on the Hub yet")
+                raise NotFoundError(f"round {view.head.round}'s seal is not published yet")
             seals = await self._lineage.back_to(number, newest)
         except NotFoundError as error:
             kept = hub_rounds(self._run.spec)
@@ -213,11 +213,11 @@ class _Checker:
         for commit in (await self._files.commit(), await self._files.commit(number)):
             if commit and await self._files.checkpoint_round(commit) == number:
                 await self._compare_checkpoint(commit)
-                return "the weights and outer state on the Hub are the sealed state"
+                return "the published weights and outer state are the sealed state"
         if self._seal.previous is None:
             raise NotFoundError(
-                f"round {number}'s checkpoint is no longer on the Hub, whose history has been "
-                "squashed since"
+                f"round {number}'s checkpoint is no longer in the run's repo, whose history has "
+                "been squashed since"
             )
         self.result.not_public.append(_WEIGHTS)
         return None

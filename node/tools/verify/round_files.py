@@ -44,7 +44,7 @@ class RoundFiles:
         try:
             return await _ask(partial(observer.report, await self._newest(), number))
         except NotFoundError:
-            raise NotFoundError(f"round {number}'s verdicts are not on the Hub") from None
+            raise NotFoundError(f"round {number}'s verdicts are not published") from None
 
     async def checkpoint_round(self, commit: str) -> int:
         return (await _ask(partial(self._archive.index, commit))).checkpoint
@@ -83,7 +83,7 @@ async def _ask(attempt: Callable[[], Awaitable[T]]) -> T:
         except NotFoundError as error:
             return error
 
-    result = await retry("read the Hub", answer, 1.0, START_ATTEMPTS)
+    result = await retry("read the run's repo", answer, 1.0, START_ATTEMPTS)
     if isinstance(result, UnavailableError):
         raise result
     return result

@@ -38,7 +38,7 @@ async def test_a_sound_set_up_passes_every_check(clinic):
     findings = await clinic.examine()
     assert {each.level for each in findings.values()} == {Level.OK}
     assert "a validator reached us at 127.0.0.1" in findings["port"].text
-    assert "Mbit/s up, to the Hub; a round needs" in findings["link"].text
+    assert "Mbit/s up, to the run's repo; a round needs" in findings["link"].text
 
 
 async def test_everything_else_is_checked_before_registering(clinic):
