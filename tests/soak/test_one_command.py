@@ -16,7 +16,7 @@ FOREIGN = re.compile(r"subnet|wallet|--repo|\bhub\b|of the weights|set weights",
 
 def stop(run, name):
     process = run.processes[name]
-    process.send(signal.SIGINT)
+    process.signal(signal.SIGINT)
     run.wait(lambda: process.exit_code is not None, f"{name}'s exit")
     return process.exit_code
 
@@ -24,12 +24,14 @@ def stop(run, name):
 def test_two_guests_tune_a_model_and_everybody_hears_who_did_what(tmp_path):
     flags = ("--model", save_tiny_model(tmp_path / "tiny"), "--data", chats(tmp_path), "--lora", 4)
     with PrivateRun(tmp_path) as run:
+        everybody = ("host", "ada", "bob")
+        for name in everybody:
+            (tmp_path / f"{name}.log").touch()
         run.host("host", *flags, "--invite", "ada,bob")
         run.wait(lambda: run.log("host").count("--join") == 2, "the invitations")
         lines = re.findall("^node (run .*)", run.log("host"), re.MULTILINE)
         for name, line in zip(("ada", "bob"), lines, strict=True):
             run.start(name, *line.split())
-        everybody = ("host", "ada", "bob")
         run.wait(lambda: all("to fetch" in run.log(n) for n in everybody), "the end", 170)
 
         for name in everybody:

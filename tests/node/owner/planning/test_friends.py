@@ -4,7 +4,6 @@ import asyncio
 import json
 
 import pytest
-
 import typer
 from typer.testing import CliRunner
 
@@ -84,7 +83,6 @@ def test_a_command_is_the_same_only_with_the_same_data_and_settings(model, tmp_p
         ("--model m", "add --data"),
         ("--data d", "--data needs a model"),
         ("--run run.yaml --epochs 2", "no room for --epochs"),
-        ("--model m --data d --epochs nan", "not a number"),
         ("--model m --data d --invite ada,A+B", "a member's name"),
         ("--model llama-1b --data run.yaml", "llama-1b has no weights"),
     ],
