@@ -330,7 +330,7 @@ class HubStore:
             if not _REPO.fullmatch(name) or ".." in name or name.endswith(".git"):
                 raise HubError(400, "Invalid repo name")
             if len(self._repos) >= MAX_REPOS:
-                raise HubError(403, f"This Hub holds at most {MAX_REPOS} repos")
+                raise HubError(403, f"This repo holds at most {MAX_REPOS} repos")
             self._repos[name] = Repo(self._folder / name, durable=self._durable)
         return self._repos[name]
 

@@ -98,7 +98,7 @@ class Archive:
             blob = await self.read(commit, round_path(anchor.round, SEAL), Seal.LIMIT)
             if digest_of(blob) == anchor.digest:
                 return blob
-        raise NotFoundError(f"the Hub does not hold round {anchor.round}'s seal")
+        raise NotFoundError(f"the run's repo does not hold round {anchor.round}'s seal")
 
     async def report(self, commit: str, number: int, repo: str | None = None) -> Report:
         """A round's verdicts: the coordinator's, or those in another validator's `repo`."""
@@ -118,7 +118,7 @@ class Archive:
                 await self.latest(), amendments_path(pin.digest), Amendments.LIMIT
             )
             if digest_of(blob) != pin.digest:
-                raise InvalidError("the amendments on the Hub are not those that the chain names")
+                raise InvalidError("the published amendments are not those that the chain names")
             if self._cache:
                 with suppress(OSError):
                     write_atomically(self._cache, blob)

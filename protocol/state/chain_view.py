@@ -60,7 +60,7 @@ class ChainView:
         return self.tracker.head.anchor
 
     async def read(self) -> None:
-        await retry("read the subnet", self._read, self._clock.block_seconds, None)
+        await retry("read the run's members", self._read, self._clock.block_seconds, None)
 
     async def run(self) -> None:
         while True:

@@ -62,4 +62,4 @@ class RowReader:
 
 def _check(found: bytes, expected: bytes, name: str) -> None:
     if found != expected:
-        raise UnavailableError(f"{name} on the Hub is not the one that the run spec names")
+        raise UnavailableError(f"{name} in the run's repo is not the one that the run spec names")

@@ -74,7 +74,9 @@ class Tuning:
         model = Path(self.model).expanduser()
         facts = [str(model.resolve()) if model.is_dir() else self.model, self.lora]
         versions = [(each.size, each.version) for each in files]
-        return digest_of(json.dumps([facts, float(self.epochs or training.EPOCHS), versions]).encode())
+        return digest_of(
+            json.dumps([facts, float(self.epochs or training.EPOCHS), versions]).encode()
+        )
 
 
 def write_tuning_spec(tuning: Tuning, folder: Path) -> RunSpec:
