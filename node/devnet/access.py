@@ -33,7 +33,7 @@ class IfAbsent(Enum):
     OPEN = auto()
     """Serve what is on disk, with the clock standing still."""
     SHOW = auto()
-    """The same for one who only reads, and must not keep a node from starting the devnet."""
+    """Like `OPEN`, but takes no lock, so that a node can still start the devnet."""
 
 
 _STANDING = (IfAbsent.OPEN, IfAbsent.SHOW)
@@ -83,7 +83,8 @@ async def reach_devnet(
 
 
 def check_run_is_current(home: Home) -> None:
-    """From the disk, since a node may be waiting for a devnet that would refuse to start."""
+    """Reads the run from disk, because a devnet with an outdated run refuses to start, and a node
+    would wait for it for ever."""
     if (name := Keys(home).state.global_repo) is None:
         return
     with suppress(HubError, KeyError, OSError, InvalidError):  # whoever serves it reports those

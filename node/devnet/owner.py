@@ -33,8 +33,11 @@ FROZEN_WORK = 1 / 4
 def fit_to_devnet(
     spec: RunSpec, keys: Keys, seats: int = SEATS, block_seconds: float = BLOCK_SECONDS
 ) -> RunSpec:
-    """With the devnet's chain, repo and hotkeys, and its pace in place of the default one, or of
-    one that was planned for GPUs and real blocks and is too quick for a laptop."""
+    """Returns the spec with the devnet's chain, repo and hotkeys filled in.
+
+    It also gets the devnet's round length and deadlines, if its own are the defaults, or were
+    planned for GPUs and are too short for a laptop.
+    """
     if needs_linear_rule(spec):
         log.warning(
             "a devnet is a subnet, whose validators cannot replay %s, so this run trains with kron "

@@ -12,7 +12,8 @@ from protocol.state.clock import Clock
 HISTORY_BYTES = 20 * GB
 """A repo with weights in it is squashed at about this size, before it has `max_commits`."""
 _BURST = 4
-"""Writes by which we may be ahead of our pace when we begin a commit, which takes up to as many."""
+"""How many writes we may be ahead of our pace when a commit begins. A commit itself takes at most
+as many."""
 _BLOCKS_A_WRITE = HOUR_BLOCKS / (WRITES_AN_HOUR - 2 * _BURST)
 
 
@@ -26,7 +27,8 @@ class OwnRepo:
         self._paid_until: float | None = None
 
     async def wait_for_turn(self) -> None:
-        """Choose what to publish only after this, so that it is the newest."""
+        """Waits until the pace allows a commit. Decide what to publish afterwards, so that it is
+        the newest."""
         await self._clock.reach(int((self._paid_until or 0) - _BURST * _BLOCKS_A_WRITE) + 1)
 
     async def publish(

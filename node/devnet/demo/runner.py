@@ -262,5 +262,5 @@ class Demo:
 
 
 def _agree(on_chain: dict[int, float], shares: dict[int, float]) -> bool:
-    """The chain keeps 16 bits of each weight."""
+    """Whether the chain's weights equal these shares, allowing for its 16-bit rounding."""
     return all(abs(on_chain.get(uid, 0) - shares.get(uid, 0)) < 1e-4 for uid in on_chain | shares)

@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 MAX_THREADS = 16
 SLOW_PATIENCES = 4
-"""For what the Hub works on in silence: it allows itself 60 s for a commit."""
+"""Multiplies the timeout for requests on which the Hub works in silence. It allows itself 60 s for
+a commit."""
 
 _DEFAULT_PATIENCE = 30.0
 _POLL_SECONDS = 0.05
@@ -78,7 +79,8 @@ class Attempts:
 
 
 def stop_if_abandoned() -> None:
-    """Called before each effect, so that a call that nobody awaits does nothing more."""
+    """Call this before each write, so that a call whose caller has given up changes nothing
+    more."""
     attempt = _attempt.get()
     if attempt is not None and attempt.abandoned.is_set():
         raise UnavailableError("it was cancelled")

@@ -66,7 +66,7 @@ def download(url: str, headers: Mapping[str, str], to: Path, limit: int) -> None
 
 
 class _MisfitError(UnavailableError):
-    """What we hold is not the start of this file."""
+    """The partial file on disk does not match the start of this file."""
 
 
 def _fetch(url: str, headers: Mapping[str, str], out: BinaryIO, start: int, limit: int) -> None:

@@ -1,4 +1,4 @@
-"""huggingface_hub's many errors, as our few."""
+"""Translates huggingface_hub's errors into ours."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Sends requests, and replaces connections that lead to a peer's former self."""
+"""Sends requests to peers, and replaces connections that went stale when a peer restarted."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -121,8 +121,11 @@ class Caller:
         return has_room, allowance, early is not None
 
     async def _ends(self, stream: Stream, peer: Address) -> tuple[bytes, ...]:
-        """A sync calls every member at once, and the list is as long as the roster. So calls share
-        any list that was asked for after they came here."""
+        """The remote addresses of our connections to a peer.
+
+        p2pd can only list all connections, and a sync calls every member at once. So concurrent
+        calls share any listing that was requested after they began.
+        """
         before = self._listings
         async with asyncio.timeout(_GREETING_SECONDS), self._listing:
             if self._listed <= before:

@@ -27,7 +27,8 @@ PROTOCOL = "/swarm-node/introduce/1"
 MAX_INTRODUCTION_BYTES = 2048
 
 _MAX_CONTACTS = 512
-"""Holds separately for the peers given to `meet`, and for those that we only heard of."""
+"""This limit applies once to the peers passed to `meet`, and once to those that others told us
+of."""
 _MAX_REPLY_BYTES = 256 << 10
 _MAX_INTRODUCTIONS = 128
 _MEET_SECONDS = 3.0
@@ -48,7 +49,7 @@ class Contact:
     place: int
     """Its position among the keys. It follows from the peer id, so a restart keeps it."""
     vouched: bool = False
-    """It was given to `meet`, so it is more than a stranger with a fresh key."""
+    """True if it was passed to `meet`. Any other peer may be a stranger with a new key."""
     alive: bool = False
     failures: int = 0
     retry_at: float = 0.0

@@ -42,12 +42,14 @@ _BACKLOG = 8192
 _MAC_OPEN_FILES = 10_240
 """macOS has no hard limit, but may refuse a higher soft one."""
 _CONNECTIONS = {"connLo": 3072, "connHi": 4096}
-"""p2pd closes some beyond these. Each of 1,024 members may have dialled us as we dialled it."""
+"""p2pd's limits on open connections. They allow for two to each of 1,024 members, since both sides
+may dial at once."""
 _CONFIG = Path(__file__).with_name("p2pd.json")
 
 
 class _P2P(P2P):  # type: ignore[misc]
-    """What hivemind has no public way to do. Its version is pinned."""
+    """Adds what hivemind's public interface lacks. It uses private names, so hivemind's version is
+    pinned."""
 
     _child: asyncio.subprocess.Process
     """p2pd itself, which we watch to learn that it has died."""
@@ -195,7 +197,8 @@ class Daemon:
 
 
 async def _undo(launch: asyncio.Task[_P2P]) -> None:
-    """Let the launch finish if it can: cancelled half-way, it leaves p2pd to the collector."""
+    """Cleans up after a cancelled launch. It first lets the launch finish, because one that is
+    cancelled half-way leaves p2pd running until garbage collection."""
     with suppress(*DAEMON_ERRORS):
         async with asyncio.timeout(_STOP_SECONDS):
             await (await launch).shutdown()

@@ -113,7 +113,8 @@ class Dht:
         return {hotkey: entry.value for hotkey, entry in found.items() if entry}
 
     async def _find(self, holder: Contact, keys: Sequence[DHTID]) -> bool:
-        """Shelve what the holder has. An answer that comes late serves the next lookup."""
+        """Asks one holder, and caches its entries. An answer that comes late still serves the next
+        lookup."""
         answers = await self._protocol.call_find(PeerID(holder.raw_id), keys)
         if answers is None:
             holder.alive = False
@@ -165,7 +166,8 @@ class Dht:
 
 
 def _holders(key: DHTID, alive: Collection[Contact]) -> dict[str, Contact]:
-    """The nearest peers, and the nearest vouched ones: strangers cannot surround a key."""
+    """The peers that store a key: the nearest ones, plus the nearest vouched ones, so that
+    strangers cannot take all of its places."""
     target = int(key)
     return {
         contact.address.peer_id: contact
