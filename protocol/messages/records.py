@@ -49,7 +49,7 @@ class Roster(StrictModel):
     version: Literal[1] = 1
     seats: tuple[Seat, ...] = Field(max_length=MAX_SEATS)
     standby: Ss58
-    """The coordinator, which reduces a whole fragment when no member can."""
+    """A coordinator, which reduces a whole fragment when no member can."""
 
     @model_validator(mode="after")
     def _names_each_once(self) -> Self:

@@ -9,8 +9,8 @@ record may write the next. And the owner of a slot may take over once that slot 
 seal anchored, which starts a later term. If it goes on from an earlier record than our tip, we go
 back. The next seal settles any doubt, since it names a record.
 
-Where coordinators vote, one of them may lie. So nobody follows one that drops the records which
-another wrote before the boundary, and that round falls to the next slot.
+Where coordinators vote, one of them may lie. So nobody follows one that reduces for itself, or
+drops the records which another wrote before the boundary. That round falls to the next slot.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from protocol.run import Run
 from protocol.state.chain_view import ChainView
 from protocol.swarm.requests import LONG_POLL_SECONDS, Kind, Request, long_poll
 from protocol.sync.log import Log, usual_steps_of
-from protocol.sync.sync import Context, Reduced, Source, Sync
+from protocol.sync.sync import Context, Reduced, Source, Sync, parts_of
 
 log = logging.getLogger(__name__)
 
@@ -360,8 +360,11 @@ class Follower:
         await self.append(signed, sync, results, rank)
 
     async def _learn_rosters(self, record: Record, holder: str) -> None:
-        for plan in record.open:
-            await self._roster(plan, holder)
+        is_voted = self._run.quorum(self._run.round_at(max(record.term))) > 1
+        for plan in (*record.open, *filter(None, [record.done])):
+            parts = parts_of(plan, await self._roster(plan, holder), self._context.rule.layout)
+            if is_voted and any(part.reducer == record.hotkey for part in parts):
+                raise InvalidError(f"in record {record.number} it makes itself a reducer")
 
     async def _roster(self, plan: Plan, holder: str) -> Roster:
         if plan.roster not in self._rosters:

@@ -10,12 +10,8 @@ from tests.simulation.world import simulate
 ROOMY = {"blocks_per_round": 65}
 """Each of the three has a slot in every round."""
 NAMED = {"fork": "signed two records"}
-QUICK = ("fork", "stall-syncs", "unseat", "rewind")
-KINDS = [
-    pytest.param(kind, marks=[] if kind in QUICK else [pytest.mark.soak])
-    for kind in SEQUENCERS
-    if kind != "standby-sum"
-]
+QUICK = ("fork", "stall-syncs", "unseat", "rewind", "standby-sum")
+KINDS = [pytest.param(e, marks=[] if e in QUICK else [pytest.mark.soak]) for e in SEQUENCERS]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -38,6 +34,8 @@ def test_a_lying_sequencer_costs_nobody_a_round_and_the_run_at_most_its_own_turn
                 assert all(each[miner.name].status == "SUCCESS" for each in verdicts)
                 tokens = sum(each[miner.name].tokens for each in verdicts)
                 assert tokens >= 3 * 65 // 13 * world.run.spec.inner.page_tokens
+            reducers = {e.reducer for r in judge.peer.log.sealed for s in r for e in s.outcomes}
+            assert world.liars[0].address not in reducers
             if kind in NAMED:
                 named = (
                     e["v1"] for e in verdicts if e["v1"].code in (Code.OUTVOTED, Code.FALSE_SUM)
@@ -48,19 +46,34 @@ def test_a_lying_sequencer_costs_nobody_a_round_and_the_run_at_most_its_own_turn
     simulate(story, liars={1: kind}, spec=ROOMY, **three)
 
 
-def test_a_round_that_a_coordinator_has_falsified_as_its_only_reducer_is_never_sealed():
+def test_a_round_that_a_coordinator_has_a_friend_falsify_is_never_sealed(monkeypatch):
     async def story(world):
-        liar, judge = world.liars[0], world.honest_validators[0]
+        friend, judge = world.miners[0], world.honest_validators[0]
+        monkeypatch.setattr(SEQUENCERS["standby-sum"], "reducer", friend.address)
         world.start_all()
-        await world.finish_round(4)
+        await world.finish_round(3)
         invariants.check_safety(world)
-        assert world.witness.falsified and world.seal(4)
-        later = (world.seal(round) for round in range(min(world.witness.falsified), 5))
-        assert liar.address not in {seal.hotkey for seal in later if seal}
+        assert 1 in world.witness.falsified and not world.seal(1)
         for entries in judge.peer.log.sealed:
-            reducers = [each.reducer for entry in entries for each in entry.outcomes]
-            assert 2 * reducers.count(liar.address) <= len(reducers)
-        assert {world.statuses(4, judge)[node.name] for node in world.miners} == {"SUCCESS"}
+            assert friend.address not in {e.reducer for each in entries for e in each.outcomes}
+        assert {world.statuses(3, judge)[node.name] for node in world.miners[1:]} == {"SUCCESS"}
 
-    three = {"validators": 3, "coordinators": 3, "miners": 2, "step_blocks": 13}
-    simulate(story, liars={0: "standby-sum"}, replays=False, **three)
+    three = {"validators": 3, "coordinators": 3, "miners": 3, "step_blocks": 13}
+    simulate(story, liars={0: "standby-sum"}, reducers={0: "false-sum"}, replays=False, **three)
+
+
+def test_where_no_miner_can_be_called_a_coordinator_that_is_alive_reduces_for_the_writer():
+    async def story(world):
+        for miner in world.miners:
+            miner.inbound = False
+        world.start_all()
+        await world.reach(world.run.start_block)
+        world.validators[1].kill()
+        await world.finish_round(1)
+        assert {world.statuses(1)[node.name] for node in world.miners} == {"SUCCESS"}
+        entries = world.validators[0].peer.log.sealed[-1]
+        assert {e.reducer for each in entries for e in each.outcomes} == {
+            world.validators[2].address
+        }
+
+    simulate(story, validators=3, coordinators=3, miners=2, step_blocks=8, replays=False)

@@ -70,7 +70,7 @@ class Planner:
         self.heard: dict[str, Heard] = {}
         """By miner that has had work."""
         self.changed = Signal()
-        self._run = run
+        self._run, self._me = run, me
         self._layout = layout
         self._view = view
         self._bandwidth_of = bandwidth_of
@@ -101,6 +101,14 @@ class Planner:
         asking = (key for key, each in self.heard.items() if each.has_work and key not in seated)
         if not self.is_full and (new := [key for key in asking if not self.is_barred(key)]):
             self._seat([*seated, *new][: self._seats])
+
+    def choose_standby(self) -> None:
+        """Where coordinators vote, it is another than we: the one that has failed longest ago."""
+        spec = self._run.spec_for(self._run.round_at(self._view.block))
+        others = [key for key in spec.coordinators if key != self._me and spec.votes_needed > 1]
+        others.sort(key=lambda key: (key in self._distrusted, self._as_reducer[key].until))
+        if (standby := next(iter(others), self._me)) != self.roster.standby:
+            self.roster = Roster(seats=self.roster.seats, standby=standby)
 
     def unseat(self, hotkey: str) -> None:
         self._seat([key for key in self.roster.places if key != hotkey])
@@ -157,7 +165,7 @@ class Planner:
             roster=roster,
             reducers=bitmap(able[(sync * count + each) % len(able)] for each in range(count)),
             expected=bitmap(places[key] for key in expected),
-            salt=digest_of(f"{tip.digest} {self.roster.standby} {self._now()}".encode())[:16],
+            salt=digest_of(f"{tip.digest} {self._me} {self._now()}".encode())[:16],
         )
 
     def note(self, sync: Sync, entry: Entry) -> None:

@@ -316,6 +316,7 @@ class Sequencer:
 
     def _plans(self, tip: Mark, syncs: int, kept: list[Plan]) -> tuple[Plan, ...]:
         self.planner.seat_newcomers()
+        self.planner.choose_standby()
         roster = self._follower.know(self.planner.roster)
         numbers = range(syncs + len(kept), syncs + min(OPEN_SYNCS, self._fragments))
         return (*kept, *(self.planner.plan(number, tip, roster) for number in numbers))

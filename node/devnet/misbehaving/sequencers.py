@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from node.devnet.misbehaving.reducers import Backwards
 from protocol.base.tasks import Signal
 from protocol.messages import Signed
-from protocol.messages.records import Mark, Plan, Record
+from protocol.messages.records import Mark, Plan, Record, Roster
 from protocol.peer import Peer
 from protocol.run import Slot
 from protocol.swarm.requests import Request
@@ -128,10 +128,13 @@ class Reducing(LyingSequencer):
 
     def _plans(self, tip: Mark, syncs: int, kept: list[Plan]) -> tuple[Plan, ...]:
         plans = super()._plans(tip, syncs, kept)
-        return tuple(
-            plan.model_copy(update={"reducers": "0"}) if plan not in kept else plan
-            for plan in plans
-        )
+        roster = Roster(seats=self.planner.roster.seats, standby=self.reducer)
+        ours = {"reducers": "0", "roster": self._follower.know(roster)}
+        return tuple(plan if plan in kept else plan.model_copy(update=ours) for plan in plans)
+
+    @property
+    def reducer(self) -> str:
+        return self._peer.me
 
 
 SEQUENCERS: dict[str, type[LyingSequencer]] = {
