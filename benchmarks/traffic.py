@@ -115,10 +115,10 @@ async def _story(case: Case, world: World) -> dict[str, float]:
     before, after = await play(WARM_UP_SYNCS), await play(WARM_UP_SYNCS + 1)
     coordinator, *others = (late - early for early, late in zip(before, after, strict=True))
     rule, entry = nodes[0].peer.rule, nodes[0].peer.log.entries[-1]
-    weights = nodes[0].peer.log.public(rule.layout.whole)
+    weights = nodes[0].peer.log.weights.public(rule.layout.whole)
     if len(entry.members()) != case.members:
         raise RuntimeError(f"the sync merged {len(entry.members())} of {case.members} members")
-    if not all(torch.equal(e.peer.log.public(rule.layout.whole), weights) for e in members):
+    if not all(torch.equal(e.peer.log.weights.public(rule.layout.whole), weights) for e in members):
         raise RuntimeError("the members hold different weights")
     return {
         "parameters": rule.layout.size,

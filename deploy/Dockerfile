@@ -25,10 +25,8 @@ COPY deploy/image/system.sh deploy/image/entrypoint.sh deploy/image/healthcheck.
 RUN /opt/image/system.sh "$FLAVOUR"
 COPY --from=build /opt/swarm-node /opt/swarm-node
 
-# NCCL would put its buffers in /dev/shm, which may have only 64 MB.
 ENV PATH=/opt/image/bin:/opt/swarm-node/bin:$PATH \
     HOME=/state \
-    NCCL_SHM_DISABLE=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     SWARM_HTTP_PORT=7576 \
     SWARM_REQUIRE_RUN=true

@@ -170,7 +170,7 @@ class Member:
         await self._thread.between_steps(lambda: self._trainer.adopt(peer.config, base))
         inner_loop = OwnLoop(self._trainer)
         contributor = Contributor(peer, inner_loop, self._thread)
-        self._trainer.reference = contributor.weights.reference
+        self._trainer.public = peer.log.weights.public
         miner = OwnMiner(peer, contributor, shards)
         self._built = miner, inner_loop
         return miner

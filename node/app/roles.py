@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import torch
 
@@ -9,13 +10,19 @@ from node.miner.contributor import Contributor
 from node.miner.inner_loop import InnerLoop
 from node.miner.loop import Miner
 from node.miner.training_thread import BackgroundTrainingThread
+from node.owner.recipes import footprint
+from node.system import quotas
 from node.system.settings import NodeSettings, RoleName
+from protocol.base.platform import gpu
+from protocol.base.platform.linux import usable_cores
 from protocol.peer import Peer, Role
 from protocol.state.shard_cache import ShardCache
 from protocol.training.data.pages import PageStream
+from protocol.training.devices import choose_device
 from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import size_of
 from protocol.training.parallel import open_trainer
+from protocol.update.outer_state import OuterState
 from validator.loop import Validator
 
 BuildRole = Callable[[Peer, ShardCache, NodeSettings], Awaitable[Role]]
@@ -25,6 +32,7 @@ ONE_THREAD_PARAMETERS = 10_000_000
 
 
 async def build_role(peer: Peer, shards: ShardCache, settings: NodeSettings) -> Role:
+    await asyncio.to_thread(make_room, peer, settings)
     if settings.role is RoleName.VALIDATOR:
         set_threads(size_of(peer.config).total, settings)
         evaluator = await asyncio.to_thread(Evaluator, peer.config, settings.local)
@@ -45,7 +53,23 @@ async def build_inner_loop(
     return InnerLoop(trainer, pages), BackgroundTrainingThread()
 
 
+def make_room(peer: Peer, settings: NodeSettings) -> None:
+    """Before the model takes what is left: put the global state on the card if it fits there, and
+    give passing copies half of the host's memory that the run can spare."""
+    spec, size, device = peer.run.spec, size_of(peer.config), choose_device(settings.local.device)
+    # Of the other kinds of device, some round subnormal values to zero.
+    if device.type == "cuda" and footprint.card_holds_state(spec, size, gpu.total_bytes(device)):
+        peer.log.weights = OuterState(peer.rule, partial(torch.empty, device=device))
+    gpus = 0 if device.type == "cpu" else settings.gpus
+    spare = quotas.memory_bytes() - footprint.host_bytes(spec, size, settings.role, gpus=gpus)
+    peer.state.scratch.allowance = footprint.scratch_bytes(spec, size) + max(spare, 0) / 2
+
+
 def set_threads(parameters: int, settings: NodeSettings) -> None:
     small = parameters < ONE_THREAD_PARAMETERS
     if threads := settings.threads or int(small):
         torch.set_num_threads(threads)
+    elif settings.gpus > 1 and settings.local.device != "cpu":
+        # torchrun leaves each rank one thread, and ours takes the outer step for them all.
+        cores = int(min(usable_cores(), quotas.cpu_quota()))
+        torch.set_num_threads(max(cores - settings.gpus, 1))

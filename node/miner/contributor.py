@@ -39,7 +39,12 @@ class Contributor:
         self.thread = thread
         self.hand = OwnHand(run, peer.me, peer.view, peer.state, inner_loop)
         self.weights = weights(
-            run, peer.rule.layout, peer.log, inner_loop, peer.clock.block_seconds
+            run,
+            peer.rule.layout,
+            peer.log,
+            peer.state.scratch,
+            inner_loop,
+            peer.clock.block_seconds,
         )
         peer.log.listener = peer.follower.source = self.weights
         self.pending: Signed[Manifest] | None = None

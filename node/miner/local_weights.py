@@ -1,9 +1,12 @@
 """A miner's side of a sync: cutting its progress, and moving its weights by the results.
 
-The `reference` is the public weights as we last applied them. A fragment's progress is the
-reference less our own weights. When a sync moves the public weights, ours move by as much, and
-whatever of our progress was merged leaves them. So they always differ from the public ones by
-exactly the work that nobody else has yet.
+A fragment's progress is the public weights less our own. When a sync moves the public weights, ours
+move by as much, and whatever of our progress was merged leaves them. So they always differ from the
+public ones by exactly the work that nobody else has yet.
+
+We hold no copy of the public weights. The log moves them under our lock, and we note by how much.
+A cut lies where the log's state does, on the card or the host, and becomes its fragment's shift
+once it is merged. So while syncs keep their pace, two fragments are all that we need.
 
 Three threads meet here. The event loop asks for progress, the log's worker brings results, and only
 the training thread touches the trainer, in `tend`, between two steps. None waits for another's
@@ -14,8 +17,8 @@ import asyncio
 import logging
 import math
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -26,10 +29,11 @@ from protocol.base.tasks import Signal
 from protocol.messages import trace
 from protocol.messages.records import Mark
 from protocol.run import Run
+from protocol.state.scratch import Scratch
 from protocol.sync.log import Entry, Log
 from protocol.sync.sync import Progress
+from protocol.training.steps import swap_weights
 from protocol.update.layout import Layout, Span
-from protocol.update.rule import empty
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +71,14 @@ class Measurement:
 
 class LocalWeights:
     def __init__(
-        self, run: Run, layout: Layout, log: Log, work: LocalWork, block_seconds: float
+        self,
+        run: Run,
+        layout: Layout,
+        log: Log,
+        scratch: Scratch,
+        work: LocalWork,
+        block_seconds: float,
     ) -> None:
-        self.reference = torch.zeros(layout.size)
         self.is_detached = False
         """While set, the trainer is left alone."""
         self.merged_in = 0
@@ -78,7 +87,7 @@ class LocalWeights:
         self.changed = Signal()
         self._run, spec = run, run.spec
         self._layout = layout
-        self._log = log
+        self._log, self._scratch = log, scratch
         self._work = work
         self._steps_per_sync = spec.update.steps_per_sync
         self._has_factors = spec.inner.optimizer == "kron" and isinstance(work, InnerLoop)
@@ -132,53 +141,74 @@ class LocalWeights:
 
     # On the log's worker
 
-    def on_load(self, mark: Mark) -> None:
+    def on_load(self, mark: Mark, move: Callable[[], None]) -> None:
         """Unsent work outlives a jump, unless the run is rolled back or a replay must follow us.
         What an open sync had may lie in the new weights, so that is given up."""
         era = self._run.era
         with self._lock:
             self._must_reset |= self._run.spec.is_replayed or self._era != era
-            for fragment in self._fragments:
-                public, lent = self._log.public(fragment.span), fragment.lent
-                if self._must_reset:
-                    self.reference[fragment.span.slice] = public
-                else:
-                    self._shift(fragment, public, lent, [fragment.span])
-                    self._take_back(fragment, lent, was_merged=True)
-                fragment.ready = fragment.lent = None
+            self._record = None  # If the load fails, there are no public weights until the next.
+            with ExitStack() as shifts:
+                for fragment in self._fragments:
+                    if not self._must_reset:
+                        lent = fragment.lent
+                        shifts.enter_context(self._shifting(fragment, mark, lent, [fragment.span]))
+                        self._take_back(fragment, lent, was_merged=True)
+                    fragment.ready = fragment.lent = None
+                move()
             self._record, self._era, self._has_closed = mark, era, True
             self.merged_in = min(self.merged_in, mark.number)
             self._ask_for_factors()
 
-    def on_entry(self, entry: Entry, sent: Progress | None, merged: list[Span]) -> None:
+    def on_entry(
+        self, entry: Entry, sent: Progress | None, merged: list[Span], move: Callable[[], None]
+    ) -> None:
         fragment, record = self._fragments[entry.fragment], entry.record.message
-        has_moved = any(each.members for each in entry.outcomes)
-        public = self._log.public(fragment.span) if has_moved else None
         with self._lock:
             self._record = Mark.of(entry.record)
             self.merged_in = record.number if merged else self.merged_in
+            sent = sent if sent is fragment.lent else None
+            if any(each.members for each in entry.outcomes):
+                with self._shifting(fragment, self._record, sent, merged, may_overwrite=True):
+                    move()
             if record.done:
-                sent = sent if sent is fragment.lent else None
-                if public is not None:
-                    self._shift(fragment, public, sent, merged if sent else [])
                 self._take_back(fragment, sent, bool(merged))
             self._has_closed |= record.closes is not None
             if record.refresh:
                 self._ask_for_factors()
 
-    def _shift(
-        self, fragment: _Fragment, public: Tensor, sent: Progress | None, merged: list[Span]
-    ) -> None:
-        reference, trained = self.reference[fragment.span.slice], self._trained(fragment)
-        shift = torch.sub(public, reference, out=empty(self._longest)[: len(public)])
-        reference.copy_(public)
-        if sent and sent.values is not None:
-            for start, stop in (span.within(fragment.span) for span in merged):
-                middle = min(max(trained, start), stop)
-                shift[start:middle] += sent.values[start:middle]
-                shift[middle:stop] = public[middle:stop] - sent.values[middle:stop]
-        fragment.shift = shift if fragment.shift is None else fragment.shift.add_(shift)
-        fragment.causes.append((self._tip.digest, sent.at if sent and merged else None))
+    @contextmanager
+    def _shifting(
+        self,
+        fragment: _Fragment,
+        mark: Mark,
+        sent: Progress | None,
+        merged: list[Span],
+        *,
+        may_overwrite: bool = False,
+    ) -> Iterator[None]:
+        """Add to the fragment's shift what is merged of that cut, and how far the public weights
+        move meanwhile. The cut may be overwritten once it has been rounded."""
+        whole, cut = fragment.span, sent.values if sent and merged else None
+        if fragment.shift is None and cut is not None and may_overwrite:
+            edges = [whole.start, *(edge for span in sorted(merged) for edge in span), whole.stop]
+            for unmerged in map(Span, edges[::2], edges[1::2]):
+                cut[unmerged.within(whole).slice].zero_()
+            shift = cut
+        else:
+            shift = self._room_for(fragment).zero_() if fragment.shift is None else fragment.shift
+            if cut is not None:
+                for inside in (span.within(whole).slice for span in merged):
+                    shift[inside].add_(cut[inside].to(shift.device))
+        fragment.shift = shift
+        fragment.causes.append((mark.digest, sent.at if sent and merged else None))
+        for own, public in self._beside_public(shift, whole):
+            own.sub_(public)
+        try:
+            yield
+        finally:
+            for own, public in self._beside_public(shift, whole):
+                own.add_(public)
 
     def _take_back(self, fragment: _Fragment, sent: Progress | None, was_merged: bool) -> None:
         fragment.lent = None
@@ -195,7 +225,10 @@ class LocalWeights:
     def _ask_for_factors(self) -> None:
         if self._has_factors:
             fresh = self._has_closed or bool(self.measurement and self.measurement.fresh)
-            self.measurement = Measurement(self._tip, self.reference.clone(), fresh)
+            weights = self._scratch.empty(self._layout.size)
+            for span, public in self._log.weights.stretches(self._layout.whole):
+                weights[span.slice] = public
+            self.measurement = Measurement(self._tip, weights, fresh)
             self._has_closed = False
             self._wake()
 
@@ -209,6 +242,8 @@ class LocalWeights:
         if not self._lock.acquire(blocking=self._must_reset):
             return
         try:
+            if self._record is None:
+                return
             if self._must_reset:
                 self._reset()
             for number, fragment in enumerate(self._fragments):
@@ -225,31 +260,32 @@ class LocalWeights:
         with self._lock:
             if self._record is None or self.is_detached or self._must_reset or not self.has_unsent:
                 return None
-            work, trained = self._work, self._layout.trained
+            work, values = self._work, self._scratch.empty(self._layout.size)
             for number, fragment in enumerate(self._fragments):
                 self._move(number, fragment)
-            work.trainer.read_weights(values := torch.empty(self._layout.size))
-            torch.sub(self.reference[:trained], values[:trained], out=values[:trained])
+            work.trainer.read_weights(values)
+            self._take_from_public(values, self._layout.whole)
             for fragment in self._fragments:
                 if fragment.lent and (lent := fragment.lent.values) is not None:
-                    count = self._trained(fragment)
-                    values[fragment.span.slice][:count] -= lent[:count]
+                    for span in self._trained(fragment.span).stretches():
+                        values[span.slice] -= lent[span.within(fragment.span).slice].cpu()
             return Progress(values, work.steps - min(e.merged_at for e in self._fragments), 0)
 
     def resume(self, cut: Progress) -> None:
         """Take up what `unmerged` gave before a stop. Our weights must have no work in them."""
         assert cut.values is not None
-        values, trained = cut.values, self._layout.trained
         with self._lock:
             for number, fragment in enumerate(self._fragments):
                 self._move(number, fragment)
-            torch.sub(self.reference[:trained], values[:trained], out=values[:trained])
-            self._work.trainer.write_weights(values)
+            for span in self._layout.whole.stretches():
+                self._take_from_public(values := cut.values[span.slice].clone(), span)
+                self._work.trainer.write_weights(values, span.start)
             self._work.steps += cut.steps
 
     def _reset(self) -> None:
         work, self._must_reset = self._work, False
-        work.trainer.write_weights(self.reference)
+        for span, public in self._log.weights.stretches(self._layout.whole):
+            work.trainer.write_weights(public, span.start)
         work.trainer.reset_optimizer()
         for fragment in self._fragments:
             fragment.ready = fragment.lent = fragment.shift = None
@@ -262,7 +298,9 @@ class LocalWeights:
             for record, merged in fragment.causes:
                 at = self._work.steps
                 self._work.note(trace.Shift(at=at, fragment=number, record=record, merged=merged))
-            self._spare, fragment.shift, fragment.causes = fragment.shift, None, []
+            if not self._scratch.is_on_disk(fragment.shift):
+                self._spare = fragment.shift
+            fragment.shift, fragment.causes = None, []
 
     def _cut_what_is_due(self) -> None:
         steps, is_idle = self._work.steps, not self._work.is_stepping
@@ -287,11 +325,9 @@ class LocalWeights:
         return steps >= self._steps_per_sync and seconds >= LEAST_SYNC_SECONDS
 
     def _cut(self, number: int, fragment: _Fragment) -> None:
-        work, span, trained = self._work, fragment.span, self._trained(fragment)
-        values = (empty(self._longest) if self._spare is None else self._spare).resize_(span.size)
-        self._spare = None
-        work.trainer.read_weights(values, span.start)
-        torch.sub(self.reference[span.slice][:trained], values[:trained], out=values[:trained])
+        work, fragment.ready = self._work, None
+        work.trainer.read_weights(values := self._room_for(fragment), fragment.span.start)
+        self._take_from_public(values, fragment.span)
         fragment.ready = Progress(values, work.steps - fragment.merged_at, work.steps)
         work.note(trace.Cut(at=work.steps, fragment=number))
         work.gather_stats()
@@ -300,10 +336,9 @@ class LocalWeights:
     def _measure(self, due: Measurement, rows: Tensor) -> None:
         work = self._work
         assert isinstance(work, InnerLoop)
-        work.trainer.read_weights(own := empty(self._layout.size))
-        work.trainer.write_weights(due.weights)
+        swap_weights(work.trainer, due.weights)
         work.trainer.refresh_factors(rows, due.fresh)
-        work.trainer.write_weights(own)
+        work.trainer.write_weights(due.weights)
         record = due.record.digest
         work.note(trace.Refresh(at=work.steps, record=record, block=due.block, fresh=due.fresh))
         with self._lock:
@@ -316,9 +351,25 @@ class LocalWeights:
         assert self._record
         return self._record
 
-    def _trained(self, fragment: _Fragment) -> int:
-        """How many of its values are no statistics."""
-        return min(max(self._layout.trained - fragment.span.start, 0), fragment.span.size)
+    def _room_for(self, fragment: _Fragment) -> Tensor:
+        spare, self._spare = self._spare, None
+        if spare is None:
+            spare = self._scratch.empty(self._longest, self._log.weights.device)
+        return spare.resize_(fragment.span.size)
+
+    def _take_from_public(self, values: Tensor, span: Span) -> None:
+        """Turns that span's weights into progress, or back. Statistics stay what they are."""
+        for own, public in self._beside_public(values, self._trained(span)):
+            torch.sub(public, own, out=own)
+
+    def _beside_public(self, values: Tensor, span: Span) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of values that begin with that span, each with the public weights there."""
+        for each, public in self._log.weights.stretches(span):
+            yield values[each.within(span).slice], public.to(values.device)
+
+    def _trained(self, span: Span) -> Span:
+        """Without the statistics."""
+        return Span(span.start, max(min(self._layout.trained, span.stop), span.start))
 
     def _wake(self) -> None:
         notify: Callable[[], None] = self.changed.notify

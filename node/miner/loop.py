@@ -7,8 +7,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import torch
-
 from node.miner import unmerged
 from node.miner.contributor import Contributor
 from node.miner.own_hand import rows_by_block
@@ -211,7 +209,7 @@ class Miner:
             claims = dict(zip(manifest.block_list, manifest.page_counts, strict=True))
             rows = rows_by_block(manifest)
         if self._publish_weights:
-            weights = torch.empty(self.peer.rule.layout.size)
+            weights = self.peer.state.scratch.empty(self.peer.rule.layout.size)
             read = partial(inner_loop.trainer.read_weights, weights)
             await self.contributor.thread.between_steps(read)
         self.publisher.publish(self.peer.state.head.message.round, claims, digests, rows, weights)

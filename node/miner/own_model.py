@@ -7,7 +7,7 @@ weights. The round is the same as any miner's.
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +39,7 @@ from protocol.training.model.buffers import persistent
 from protocol.training.model.causal_lm import shapes
 from protocol.training.model.custom import STATISTICS, CustomConfig, Shapes
 from protocol.training.steps import NO_STEPS, LocalModel, StepStats, overlaps
+from protocol.update.layout import Span
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,8 @@ class _Overlap(NamedTuple):
     own: Tensor
     part: slice
     """Of that tensor, flattened."""
-    values: Tensor
+    inside: slice
+    """Of the stretch."""
     sent: Tensor | None
     """Only for a statistic."""
 
@@ -65,8 +67,8 @@ class OwnTrainer(LocalModel):
         self._loss: Tensor | float = 0.0
         self._sent = torch.empty(0)
         """The statistics as they were last read, or NaN where they have been moved since."""
-        self.reference = torch.empty(0)
-        """The run's public weights, which whoever applies the syncs keeps up to date."""
+        self.public: Callable[[Span], Tensor] = lambda span: torch.zeros(span.size)
+        """The run's public weights, as of the last delta."""
 
     def adopt(self, config: PretrainedConfig, base: Path) -> None:
         """Check that the model is the run's, and give it the run's frozen tensors."""
@@ -112,16 +114,16 @@ class OwnTrainer(LocalModel):
 
     def read_weights(self, out: Tensor, start: int = 0) -> None:
         self._watch.check_when_due()
-        for own, part, values, sent in self._within(out, start):
-            values.copy_(own.detach().flatten()[part])
+        for own, part, inside, sent in self._within(start, len(out)):
+            out[inside] = own.detach().flatten()[part]
             if sent is not None:
-                sent.copy_(values)
+                sent.copy_(out[inside])
         if not math.isfinite(out.sum()):
             self._watch.check_all()
 
     def write_weights(self, flat: Tensor, start: int = 0) -> None:
-        for own, part, values, sent in self._within(flat, start):
-            _set_part(own, part, values)
+        for own, part, inside, sent in self._within(start, len(flat)):
+            _set_part(own, part, flat[inside])
             if sent is not None:
                 sent.fill_(math.nan)
 
@@ -129,23 +131,17 @@ class OwnTrainer(LocalModel):
     def add_to_weights(self, flat_delta: Tensor, start: int = 0) -> None:
         """Statistics are measurements, and another member's are no progress to add to ours. So
         they move only after they were sent, and go by the run's values, not by the delta."""
-        public = self._within(self.reference[start : start + len(flat_delta)], start)
-        for (own, part, delta, sent), (_, _, mean, _) in zip(
-            self._within(flat_delta, start), public, strict=True
-        ):
+        for own, part, inside, sent in self._within(start, len(flat_delta)):
             if sent is None and own.is_contiguous():
-                own.view(-1)[part].add_(delta.to(own.device))
+                own.view(-1)[part].add_(flat_delta[inside].to(own.device))
                 continue
             now = own.flatten()[part].cpu().double()
-            _set_part(own, part, now + delta if sent is None else _carried(now, sent, mean))
-            if sent is not None:
+            if sent is None:
+                _set_part(own, part, now + flat_delta[inside])
+            else:
+                mean = self.public(Span(start + inside.start, start + inside.stop))
+                _set_part(own, part, _carried(now, sent, mean))
                 sent.fill_(math.nan)
-
-    def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        return {}
-
-    def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
-        pass
 
     def reset_optimizer(self) -> None:
         pass
@@ -153,16 +149,16 @@ class OwnTrainer(LocalModel):
     def close(self) -> None:
         pass
 
-    def _within(self, flat: Tensor, start: int) -> Iterator[_Overlap]:
+    def _within(self, start: int, length: int) -> Iterator[_Overlap]:
         """The model's tensors in that stretch of the flat weights."""
         sizes = {key: (entry.size,) for key, entry in self._config.statistics.items()}
-        for name, inside, part in overlaps(self._shapes, start, len(flat)):
+        for name, inside, part in overlaps(self._shapes, start, length):
             if name != STATISTICS:
-                yield _Overlap(self._parameters[name], part, flat[inside], None)
+                yield _Overlap(self._parameters[name], part, inside, None)
                 continue
             for key, at, its in overlaps(sizes, part.start, part.stop - part.start):
-                own = self._watch.statistic(key)
-                yield _Overlap(own, its, flat[inside][at], self._sent[part][at])
+                place = slice(inside.start + at.start, inside.start + at.stop)
+                yield _Overlap(self._watch.statistic(key), its, place, self._sent[part][at])
 
     def _warn_of_unshared(self) -> None:
         held = (*self._model.named_parameters(), *persistent(self._model).items())
@@ -193,7 +189,9 @@ def _set(tensor: Tensor, value: Tensor) -> None:
 
 
 def _set_part(tensor: Tensor, part: slice, values: Tensor) -> None:
-    if len(values) < tensor.numel():
+    if tensor.is_contiguous():
+        tensor = tensor.detach().view(-1)[part]
+    elif len(values) < tensor.numel():
         whole = tensor.detach().to("cpu", torch.float64, copy=True).flatten()
         whole[part] = values
         values = whole

@@ -7,11 +7,11 @@ import logging
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 
 from protocol.base import stored
 from protocol.base.errors import disk_trouble
-from protocol.base.files import write_atomically
+from protocol.base.files import replacing
 from protocol.base.signing import digest_of
 from protocol.sync.sync import Progress
 
@@ -26,9 +26,11 @@ def put(path: Path, work: Progress, era: int) -> None:
     assert work.values is not None
     notes = {"version": VERSION, "era": era, "steps": work.steps, "digest": _digest(work)}
     try:
-        write_atomically(path, save({"values": work.values}, {k: str(v) for k, v in notes.items()}))
-    except OSError as error:
-        log.error("%d step(s) are neither merged nor saved: %s", work.steps, disk_trouble(error))
+        with replacing(path) as draft:
+            save_file({"values": work.values}, draft, {k: str(v) for k, v in notes.items()})
+    except (OSError, SafetensorError) as error:
+        cause = disk_trouble(error) if isinstance(error, OSError) else error
+        log.error("%d step(s) are neither merged nor saved: %s", work.steps, cause)
     else:
         log.info("saved %d step(s) that are not merged yet", work.steps)
 
@@ -40,7 +42,7 @@ def take(path: Path, era: int) -> Progress | None:
         with safe_open(path, "pt") as file:
             notes = file.metadata() or {}
             stored.check_version(path, int(notes["version"]), VERSION)
-            work = Progress(file.get_tensor("values").clone(), int(notes["steps"]), 0)
+            work = Progress(file.get_tensor("values"), int(notes["steps"]), 0)
         if _digest(work) != notes["digest"]:
             raise ValueError("it does not match its digest")
         is_void = int(notes["era"]) != era
@@ -53,4 +55,4 @@ def take(path: Path, era: int) -> Progress | None:
 
 def _digest(work: Progress) -> str:
     assert work.values is not None
-    return digest_of(work.values.numpy().tobytes())
+    return digest_of(work.values.numpy().data.cast("B"))

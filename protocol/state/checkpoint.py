@@ -55,12 +55,16 @@ def write_weights(config: PretrainedConfig, weights: Tensor, folder: Path) -> di
 
 
 def write_checkpoint(
-    config: PretrainedConfig, rule: UpdateRule, piece: Callable[[int], bytes], folder: Path
+    config: PretrainedConfig,
+    rule: UpdateRule,
+    piece: Callable[[int], bytes],
+    folder: Path,
+    allocate: Callable[[int], Tensor] = torch.empty,
 ) -> dict[str, Path]:
     """The weights and the outer momentum."""
     layout = rule.layout
-    weights = torch.empty(layout.size)
-    momentum = torch.empty(layout.size if rule.config.outer_momentum else 0)
+    weights = allocate(layout.size)
+    momentum = allocate(layout.size) if rule.config.outer_momentum else torch.empty(0)
     for index, span in enumerate(layout.pieces):
         weights[span.slice], its_momentum = rule.open_piece(index, piece(index))
         if its_momentum is not None:
@@ -73,9 +77,14 @@ def write_checkpoint(
         raise OSError(f"writing {folder}: {error}") from None
 
 
-def read_checkpoint(config: PretrainedConfig, rule: UpdateRule, folder: Path) -> Iterator[bytes]:
+def read_checkpoint(
+    config: PretrainedConfig,
+    rule: UpdateRule,
+    folder: Path,
+    allocate: Callable[[int], Tensor] = torch.empty,
+) -> Iterator[bytes]:
     """Its pieces, in order. Whether they are the right ones is for a seal to say."""
-    layout, weights = rule.layout, load_weights(config, folder)
+    layout, weights = rule.layout, load_weights(config, folder, allocate)
     momentum = _read_momentum(folder, layout.size) if rule.config.outer_momentum else None
     for span in layout.pieces:
         yield rule.piece(weights[span.slice], None if momentum is None else momentum[span.slice])

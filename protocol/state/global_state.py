@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from protocol.base import stored
@@ -14,6 +13,7 @@ from protocol.base.errors import NotFoundError
 from protocol.base.schema import StrictModel
 from protocol.messages import Anchor, Seal, Signed, anchor_of
 from protocol.state.blobs import BlobStore
+from protocol.state.scratch import Scratch
 from protocol.update.rule import UpdateRule
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class GlobalState:
     def __init__(self, rule: UpdateRule, store: BlobStore, path: Path) -> None:
         self.rule = rule
         self.store = store
+        self.scratch = Scratch(path.parent)
         self.recent: Sequence[Signed[Seal]] = ()
         """The head and its ancestors, newest first. Empty until the first catch-up."""
         self._path = path
@@ -87,7 +88,7 @@ class GlobalState:
         return self.seal_of(number) is None and (oldest is None or oldest.round < number)
 
     def weights(self, seal: Seal, out: Tensor | None = None) -> Tensor:
-        flat = torch.empty(self.rule.layout.size) if out is None else out
+        flat = self.scratch.empty(self.rule.layout.size) if out is None else out
         for index, span in enumerate(self.rule.layout.pieces):
             flat[span.slice] = self.rule.open_piece(index, self.store.get(seal.pieces[index]))[0]
         return flat

@@ -260,12 +260,8 @@ class CatchUp:
         def replay(blobs: Sequence[bytes]) -> None:
             weights, momentum = rule.open_piece(index, self._store.get(base.pieces[index]))
             for (span, _), result in zip(wanted, map(read_result, blobs), strict=True):
-                if result.members and (both := span.overlap(piece)):
-                    values = rule.decode_result(span, result.payload)[both.within(span).slice]
-                    ours = both.within(piece).slice
-                    rule.step(
-                        both, weights[ours], None if momentum is None else momentum[ours], values
-                    )
+                if result.members:
+                    rule.apply(span, result.payload, piece, weights, momentum)
             if digest_of(stepped := rule.piece(weights, momentum)) != seal.pieces[index]:
                 raise InvalidError(f"its records give another piece {index} than it names")
             self._store.put(stepped, seal.pieces[index])
@@ -345,7 +341,7 @@ class CatchUp:
         shutil.rmtree(folder, ignore_errors=True)
 
     def _import_checkpoint(self, folder: Path, seal: Seal) -> None:
-        pieces = read_checkpoint(self._config, self._state.rule, folder)
+        pieces = read_checkpoint(self._config, self._state.rule, folder, self._state.scratch.empty)
         wrong = 0
         for piece, digest in zip(pieces, seal.pieces, strict=True):
             if digest_of(piece) == digest:

@@ -146,7 +146,8 @@ class Follower:
     async def answer_result(self, caller: str, request: Request) -> bytes:
         """The one that its reducer gave us, whichever the record names."""
         part = request.round
-        if request.digest not in self.syncs and (digest := self._log.result(request.digest, part)):
+        is_held = (known := self.syncs.get(request.digest)) and part in known.results
+        if not is_held and (digest := self._log.result(request.digest, part)):
             with suppress(NotFoundError):
                 return await self._context.fetcher.store.read(digest)
         sync = await self._sync_for(request)
@@ -426,4 +427,6 @@ class Follower:
             for name in [name for name in self.syncs if name not in self._tasks][:-kept]:
                 if (self.syncs[name].kept_until or 0) < asyncio.get_running_loop().time():
                     del self.syncs[name]
+                elif self.source:  # A validator's own checks may still need its results.
+                    self.syncs[name].keep_only_inputs()
             await self._log.changed.wait_for(lambda: self._log.entries is not entries)  # noqa: B023

@@ -15,9 +15,6 @@ from functools import cached_property
 from statistics import median_low
 from typing import Any, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
-
 from protocol.base.errors import disk_trouble
 from protocol.base.signing import digest_of
 from protocol.base.tasks import Signal
@@ -28,6 +25,7 @@ from protocol.run import Run
 from protocol.state.global_state import GlobalState
 from protocol.sync.sync import Progress, Reduced, Sync
 from protocol.update.layout import Span
+from protocol.update.outer_state import OuterState
 
 log = logging.getLogger(__name__)
 
@@ -109,12 +107,15 @@ def usual_steps_of(results: Iterable[Reduced]) -> int:
 
 
 class Listener(Protocol):
-    """Called on a worker thread, while nothing else changes the log."""
+    """Called on a worker thread, while nothing else changes the log. Each method calls `move` once,
+    which changes the weights. So it can see them before and after, and keep others out between."""
 
-    def on_load(self, mark: Mark) -> None:
-        """The weights have jumped to that record's."""
+    def on_load(self, mark: Mark, move: Callable[[], None]) -> None:
+        """The weights jump to that record's."""
 
-    def on_entry(self, entry: Entry, sent: Progress | None, merged: list[Span]) -> None:
+    def on_entry(
+        self, entry: Entry, sent: Progress | None, merged: list[Span], move: Callable[[], None]
+    ) -> None:
         """With what we sent in its sync, and where that went in."""
 
 
@@ -127,13 +128,13 @@ class Log:
         """Since the base, oldest first."""
         self.sealed: list[Sequence[Entry]] = []
         """Those of the last sealed rounds, as far back as we followed without a gap."""
+        self.weights = OuterState(state.rule)
+        """At the tip. It may be replaced until the first catch-up."""
         self.listener: Listener | None = None
         self.changed = Signal()
         self._run = run
         self._me = me
         self._state, self._store, self._rule = state, state.store, state.rule
-        self._weights = torch.empty(self._rule.layout.size)
-        self._momentum = torch.empty_like(self._weights) if run.spec.update.outer_momentum else None
         self._places: dict[str, int] = {}
         self._open_at_base: Sequence[Plan] = ()
         self._closings = Counter[str]()
@@ -177,10 +178,6 @@ class Log:
         """The records of a sealed round; none unless we followed them."""
         digest = mark_of(seal).digest
         return next((each for each in self.sealed if each[-1].record.ref.digest == digest), ())
-
-    def public(self, span: Span) -> Tensor:
-        """For listeners."""
-        return self._rule.public(*self._view(span))
 
     async def append(
         self,
@@ -283,21 +280,16 @@ class Log:
         """If a blob turns out to be rotten, we are left with no base, and must catch up."""
         assert seal
 
+        def move() -> None:
+            self.weights.load(lambda index: self._store.get(seal.message.pieces[index]))
+            for each in (each for entry in entries for each in entry.outcomes if each.steps):
+                self.weights.step(each.span, read_result(self._store.get(each.digest)).payload)
+
         def load() -> None:
-            for index, span in enumerate(self._rule.layout.pieces):
-                piece = self._rule.open_piece(index, self._store.get(seal.message.pieces[index]))
-                for ours, values in zip(self._view(span), piece, strict=True):
-                    if ours is not None and values is not None:
-                        ours.copy_(values)
-            for span, digest in (
-                (e.span, e.digest) for x in entries for e in x.outcomes if e.steps
-            ):
-                values = self._rule.decode_result(
-                    span, read_result(self._store.get(digest)).payload
-                )
-                self._rule.step(span, *self._view(span), values)
             if self.listener:
-                self.listener.on_load(entries[-1].mark if entries else mark_of(seal))
+                self.listener.on_load(entries[-1].mark if entries else mark_of(seal), move)
+            else:
+                move()
 
         era = self._run.era
         try:
@@ -317,18 +309,22 @@ class Log:
                 sync.fragment,
                 [
                     Outcome(index, *sync.parts[index], result.digest, result.members, result.steps)
-                    for index, (result, _, _) in results.items()
+                    for index, (result, _) in results.items()
                 ],
             )
             blobs += [sync.roster.blob, sync.listing(results).blob]
-            for index, (result, values, _) in results.items():
-                blobs.append(result.blob)
-                if result.members:
-                    assert values is not None, "a sync was ended before it was applied"
-                    span = sync.parts[index].span
-                    self._rule.step(span, *self._view(span), values)
+            blobs += [each.result.blob for each in results.values()]
+
+        def move() -> None:
+            for each in entry.outcomes:
+                if each.members:
+                    self.weights.step(each.span, results[each.part].result.payload)
+
         if self.listener:
-            self.listener.on_entry(entry, sync.sent if sync else None, entry.merged(self._me))
+            sent = sync.sent if sync else None
+            self.listener.on_entry(entry, sent, entry.merged(self._me), move)
+        else:
+            move()
         entry.blobs = [digest_of(blob) for blob in blobs]
         with suppress(OSError):  # others serve them too, and a full disk is reported below
             for blob, digest in zip(blobs, entry.blobs, strict=True):
@@ -340,14 +336,10 @@ class Log:
         return entry
 
     def _piece(self, span: Span, keeps: bool) -> str:
-        digest = digest_of(piece := self._rule.piece(*self._view(span)))
+        digest = digest_of(piece := self.weights.piece(span))
         try:
             if keeps:
                 self._store.put(piece, digest)
         except OSError as error:
             log.error("could not store the round's state: %s", disk_trouble(error))
         return digest
-
-    def _view(self, span: Span) -> tuple[Tensor, Tensor | None]:
-        momentum = None if self._momentum is None else self._momentum[span.slice]
-        return self._weights[span.slice], momentum

@@ -97,10 +97,9 @@ class Part(NamedTuple):
 
 
 class Reduced(NamedTuple):
-    """A result that has been checked and decoded."""
+    """A result that has been checked."""
 
     result: Result
-    values: Tensor | None
     rms: float
 
 
@@ -161,7 +160,10 @@ class Sync:
         kept = self._context.run.spec.deadlines.collect * self._block
         self.sent, self.kept_until = None, asyncio.get_running_loop().time() + kept
         self._offer()
-        self.results = {i: each._replace(values=None) for i, each in self.results.items()}
+
+    def keep_only_inputs(self) -> None:
+        """Validators may still ask for those. The results that count are in the log's store."""
+        self.contributions, self.results, self.contradictions = (), {}, {}
 
     def part_id(self, index: int) -> PartId:
         return PartId(self._context.run.id, self.plan.id, index)
@@ -276,7 +278,7 @@ class Sync:
         members = [self.roster.places[member] for member in merged]
         where, digest = self.part_id(index), wire.inputs_digest(inputs)
         signed = wire.sign_result(self._context.signer, where, steps, digest, members, payload)
-        return self._decode(index, signed)
+        return self._checked(index, signed)
 
     def add_up(self, index: int, inputs: Sequence[Contribution]) -> tuple[int, bytes]:
         """A result's steps and payload. Anybody who has the inputs gets the same."""
@@ -326,14 +328,12 @@ class Sync:
         result = wire.open_result(blob, self.part_id(index), self.parts[index].reducer)
         if max(result.members, default=-1) >= len(self.roster.seats):
             raise InvalidError("the result names a member that has no seat")
-        return self._decode(index, result)
+        return self._checked(index, result)
 
-    def _decode(self, index: int, result: Result) -> Reduced:
+    def _checked(self, index: int, result: Result) -> Reduced:
         if not result.members:
-            return Reduced(result, None, 0.0)
-        span = self.parts[index].span
-        values = self._rule.decode_result(span, result.payload)
-        return Reduced(result, values, self._rule.rms(span, values))
+            return Reduced(result, 0.0)
+        return Reduced(result, self._rule.rms(self.parts[index].span, result.payload))
 
     def _result_limit(self, index: int) -> int:
         return wire.MAX_RESULT_HEADER + self._rule.result_length(self.parts[index].span)

@@ -11,6 +11,7 @@ three dimensions is a stack of experts, each with its own.
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Literal
 
 import torch
@@ -68,6 +69,9 @@ class Factor:
 
     Values come as `[tensors, copies, experts, rows, columns]`. The copies are samples or miners,
     and share the factor. A refresh is `begin`, any number of `add`s, and `finish`.
+
+    A `lean` one takes a quarter of the room on its device, at the same precision: it stores one
+    triangle of each block, which is symmetric, and leaves the running mean on the host.
     """
 
     def __init__(
@@ -76,6 +80,8 @@ class Factor:
         shape: tuple[int, int, int, int],
         device: torch.device,
         diagonal_damping: float | None = None,
+        *,
+        lean: bool = False,
     ) -> None:
         """`shape` has no copies. With `diagonal_damping`, only the diagonal is kept."""
         tensors, experts, rows, columns = shape
@@ -83,22 +89,26 @@ class Factor:
         self._size, other = (rows, columns) if self._is_left else (columns, rows)
         count, width = (self._size, 1) if diagonal_damping else factor_blocks(self._size, other)
         self._damping = diagonal_damping or DAMPING
-        self._mean = torch.zeros(tensors, experts, count, width, width, device=device)
-        self.root = torch.eye(width, device=device).expand_as(self._mean).clone()
+        self._count, self._width, self._is_packed = count, width, lean and width > 1
+        eye = self._packed(torch.eye(width, device=device))
+        self.root = eye.expand(tensors, experts, count, *eye.shape).clone()
         """The factor to the power of -1/2. During a refresh it holds the sample's sum instead."""
+        self._mean = torch.zeros_like(self.root, device="cpu" if lean else device)
 
     @property
     def state(self) -> tuple[Tensor, Tensor]:
         return self._mean, self.root
 
     def apply(self, values: Tensor) -> Tensor:
-        if self.root.shape[-1] == 1:
+        """It may overwrite the values."""
+        if self._width == 1:
             scales = self.root.flatten(2)[:, None]
-            return values * (scales[..., None] if self._is_left else scales[..., None, :])
+            return values.mul_(scales[..., None] if self._is_left else scales[..., None, :])
+        root = self._unpacked(self.root)
         if self._is_left:
-            mixed = torch.einsum("tebij,tsebjc->tsebic", self.root, self._blocks(values))
+            mixed = torch.einsum("tebij,tsebjc->tsebic", root, self._blocks(values))
             return mixed.flatten(3, 4)[..., : self._size, :]
-        mixed = torch.einsum("tserbi,tebij->tserbj", self._blocks(values), self.root)
+        mixed = torch.einsum("tserbi,tebij->tserbj", self._blocks(values), root)
         return mixed.flatten(4)[..., : self._size]
 
     def begin(self, *, fresh: bool = False) -> None:
@@ -108,11 +118,11 @@ class Factor:
 
     def add(self, gradients: Tensor) -> None:
         blocks = self._blocks(gradients)
-        if self.root.shape[-1] == 1:
+        if self._width == 1:
             self.root += blocks.square().sum((1, 5 if self._is_left else 3))[..., None]
         else:
             formula = "tsebic,tsebjc->tebij" if self._is_left else "tserbi,tserbj->tebij"
-            self.root += torch.einsum(formula, blocks, blocks)
+            self.root += self._packed(torch.einsum(formula, blocks, blocks))
 
     def finish(self) -> None:
         """Each sample counts alike, however large the gradients of its time were.
@@ -120,22 +130,44 @@ class Factor:
         The damping is a share of all experts' mean. So an expert that few rows reached is damped
         more, and one that none reached has no preconditioner.
         """
-        sample = self.root / self._level(self.root).mean(1, keepdim=True)
-        level = self._level(self._mean.lerp_(sample.nan_to_num_(0, 0, 0), 1 - MEMORY))
+        sample, mean = self._unpacked(self.root), self._unpacked(self._mean.to(self.root.device))
+        sample /= self._level(sample).mean(1, keepdim=True)
+        level = self._level(mean.lerp_(sample.nan_to_num_(0, 0, 0), 1 - MEMORY))
+        self._mean.copy_(self._packed(mean))
         damping = (self._damping * level.mean(1, keepdim=True) / level).nan_to_num_(1).clamp_max_(1)
-        damped = (self._mean / level).nan_to_num_(0, 0, 0)
+        damped = torch.div(mean, level, out=sample).nan_to_num_(0, 0, 0)
         damped.diagonal(dim1=-2, dim2=-1).add_(damping[..., 0])
-        self.root.copy_(damped.rsqrt() if damped.shape[-1] == 1 else inverse_root(damped))
+        self.root.copy_(damped.rsqrt() if self._width == 1 else self._packed(inverse_root(damped)))
+
+    def _packed(self, blocks: Tensor) -> Tensor:
+        if not self._is_packed:
+            return blocks
+        return blocks.flatten(-2).index_select(-1, _triangle(self._width, blocks.device)[0])
+
+    def _unpacked(self, stored: Tensor) -> Tensor:
+        if not self._is_packed:
+            return stored
+        blocks = stored.index_select(-1, _triangle(self._width, stored.device)[1])
+        return torch.unflatten(blocks, -1, (self._width, self._width))
 
     def _level(self, blocks: Tensor) -> Tensor:
         """Each matrix's mean eigenvalue."""
         return blocks.diagonal(dim1=-2, dim2=-1).sum((-2, -1))[..., None, None, None] / self._size
 
     def _blocks(self, values: Tensor) -> Tensor:
-        count, width = self.root.shape[2:4]
+        count, width = self._count, self._width
         if spare := count * width - self._size:
             values = functional.pad(values, (0, 0, 0, spare) if self._is_left else (0, spare))
         return torch.unflatten(values, 3 if self._is_left else 4, (count, width))
+
+
+@cache
+def _triangle(width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where the lower triangle's values lie in a flat square, and where the square's lie in it."""
+    rows, columns = torch.tril_indices(width, width, device=device)
+    each = torch.arange(width, device=device)
+    lower, left = torch.maximum(each, each[:, None]), torch.minimum(each, each[:, None])
+    return rows * width + columns, (lower * (lower + 1) // 2 + left).flatten()
 
 
 def inverse_root(matrices: Tensor) -> Tensor:

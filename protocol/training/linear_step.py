@@ -22,6 +22,9 @@ That damps the oscillation which momentum and a sync's delay cause together.
 
 Along the vocabulary, and for vectors, the factor is diagonal. Dropout is off, since its masks
 cannot be repeated on another kind of device.
+
+A `lean` step stores its momentum in bfloat16, and takes gradients that are. It computes in float32
+all the same. Momentum forgets each rounding error, and a pass in bfloat16 makes larger ones.
 """
 
 import math
@@ -59,29 +62,31 @@ class LinearStep:
     A weight's values may have a first dimension more, for several miners that share the factors.
     """
 
-    def __init__(self, weights: Sequence[Weight], config: InnerConfig, sharding: Sharding) -> None:
+    def __init__(
+        self, weights: Sequence[Weight], config: InnerConfig, sharding: Sharding, lean: bool
+    ) -> None:
         self.weights = weights
         self._config = config
         self._sharding = sharding
         self._values = [weight.values for weight in weights]
-        self._momentum = self._values[0].new_zeros(len(weights), *self._values[0].shape)
+        first, dtype = self._values[0], torch.bfloat16 if lean else None
+        self._momentum = first.new_zeros(len(weights), *first.shape, dtype=dtype)
         self.state = {"momentum": list(self._momentum)}
         shape, device = weights[0].shape, self._momentum.device
         *experts, rows, columns = shape if len(shape) > 1 else (math.prod(shape), 1)
         self._shape = (sharding.share(len(weights)), math.prod(experts), rows, columns)
         is_table = len(shape) == 2 and not weights[0].hidden_matrix
         left = factors.DAMPING if columns == 1 else factors.VOCABULARY_DAMPING if is_table else None
-        self.factors = [Factor("left", self._shape, device, left)]
+        self.factors = [Factor("left", self._shape, device, left, lean=lean)]
         if columns > 1:
-            self.factors.append(Factor("right", self._shape, device))
+            self.factors.append(Factor("right", self._shape, device, lean=lean))
 
     def step(
         self, gradients: list[Tensor], rate: float | Tensor, divisor: Tensor, skip: Tensor
     ) -> None:
         taken = 1 - skip
-        stack = torch.stack(gradients).div_(divisor).nan_to_num_(0, 0, 0).mul_(taken)
-        self._momentum.lerp_(stack, taken * (1 - MOMENTUM))
-        whole = self._sharding.gather(stack.lerp_(self._momentum, MOMENTUM_SHARE), self._each)
+        stack = torch.stack(gradients).float().div_(divisor).nan_to_num_(0, 0, 0).mul_(taken)
+        whole = self._sharding.gather(self._direction(stack, taken), self._each)
         update = self._as_matrices(whole)
         for factor in self.factors:
             update = factor.apply(update)
@@ -95,9 +100,16 @@ class LinearStep:
 
     def measure(self, gradients: list[Tensor]) -> None:
         """Add one public row's gradients, or a stack of several rows', to the factors' sample."""
-        stack = self._sharding.gather(torch.stack(gradients).nan_to_num_(0, 0, 0), self._each)
+        stack = torch.stack(gradients).float().nan_to_num_(0, 0, 0)
+        whole = self._as_matrices(self._sharding.gather(stack, self._each))
         for factor in self.factors:
-            factor.add(self._as_matrices(stack))
+            factor.add(whole)
+
+    def _direction(self, gradients: Tensor, taken: Tensor) -> Tensor:
+        """In the gradients' place."""
+        momentum = self._momentum.float().lerp_(gradients, taken * (1 - MOMENTUM))
+        self._momentum.copy_(momentum)
+        return gradients.lerp_(momentum, MOMENTUM_SHARE)
 
     @property
     def _each(self) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from protocol.training.config import MAX_BATCH_SIZE, InnerConfig, LocalConfig
 
 CHUNK_LOGITS = 2**26
 """The loss holds this many logits at a time."""
-STACK_VALUES = 2**26
+STACK_VALUES = 2**25
 """Muon and the linear step stack equal matrices up to this many values."""
 FACTOR_BLOCK = 512
 """The linear step's factors are cut into diagonal blocks no wider than this."""
@@ -127,6 +127,11 @@ def factor_blocks(size: int, other_side: int) -> tuple[int, int]:
     """
     count = math.ceil(size / min(FACTOR_BLOCK, 4 * other_side))
     return count, math.ceil(size / count)
+
+
+def offloaded_bytes(size: ModelSize, inner: InnerConfig) -> int:
+    """What a trainer on GPUs keeps on the host."""
+    return 0
 
 
 def cpu_bytes(size: ModelSize, inner: InnerConfig) -> int:

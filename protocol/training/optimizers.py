@@ -6,7 +6,7 @@ AdamW and Muon are here, and the linear step is in `linear_step`.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,12 @@ def describe(model: nn.Module, local: Callable[[Tensor], Tensor] = Tensor.detach
         Weight(name, tuple(value.shape), local(value), scales.get(name, 1.0), name in matrices)
         for name, value in parameters(model).items()
     ]
+
+
+def is_lean(inner: InnerConfig, device: torch.device) -> bool:
+    """Whether gradients and momentum are stored in bfloat16: wherever the linear step's passes
+    are in it."""
+    return inner.optimizer == "kron" and has_bfloat16(device)
 
 
 def orthogonalise(stack: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -143,7 +149,12 @@ class InnerOptimizer:
     """AdamW or the linear step throughout; or Muon on hidden matrices, and AdamW on all else."""
 
     def __init__(
-        self, weights: Sequence[Weight], config: InnerConfig, sharding: Sharding = UNSHARDED
+        self,
+        weights: Sequence[Weight],
+        config: InnerConfig,
+        sharding: Sharding = UNSHARDED,
+        *,
+        lean: bool = False,
     ) -> None:
         self._config = config
         plain: dict[object, list[Weight]] = defaultdict(list)
@@ -157,10 +168,12 @@ class InnerOptimizer:
         self.groups: list[_AdamW | Muon | LinearStep] = [
             _AdamW(group, config) for group in plain.values()
         ]
+        kind = partial(LinearStep, lean=lean) if is_linear else Muon
         for group in stacked.values():
-            count = max(STACK_VALUES // math.prod(group[0].shape), 1)
+            # A whole tensor for each rank, or the others would hold factors of padding.
+            count = max(STACK_VALUES // math.prod(group[0].shape), 1) * sharding.count
             self.groups += [
-                (LinearStep if is_linear else Muon)(group[start : start + count], config, sharding)
+                kind(group[start : start + count], config, sharding)
                 for start in range(0, len(group), count)
             ]
         self._linear = [group for group in self.groups if isinstance(group, LinearStep)]
@@ -183,6 +196,7 @@ class InnerOptimizer:
         for gradients in samples:
             for group in self._linear:
                 group.measure([gradients[weight.name] for weight in group.weights])
+            del gradients  # or the next row's would lie beside them
         for factor in self._factors:
             factor.finish()
 

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import asdict
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,17 +21,13 @@ from protocol.training.model import selection
 from protocol.training.model.causal_lm import check_fits, parse_config
 from protocol.training.model.model_files import hub_config
 from protocol.training.ranks import Rank
-from protocol.training.steps import (
-    InnerTrainer,
-    StepStats,
-    WholeTensors,
-    check_optimizer_state,
-    check_page,
-)
+from protocol.training.steps import InnerTrainer, StepStats, check_page
 from protocol.training.trainer import Trainer
 
 _PATIENCE = timedelta(days=20)
 """Followers wait as long as the miner does. gloo counts milliseconds in 32 bits."""
+_SHARED_BYTES_A_RANK = 2**27
+"""NVIDIA advises a gigabyte for a machine of eight."""
 
 
 def is_follower() -> bool:
@@ -51,13 +49,13 @@ def follow_rank_zero() -> None:
     torchrun sends them to every rank, and rank 0 needs the others' shares to save its state.
     """
     _meet()
-    opening = _receive()
+    opening = receive()
     if opening["do"] == "open":
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         rank = _open_rank(opening)
-        while (command := _receive())["do"] != "close":
-            _obey(rank, command, {})
+        while (command := receive())["do"] != "close":
+            _obey(rank, command, None)
     distributed.destroy_process_group()
 
 
@@ -65,7 +63,7 @@ def dismiss_followers() -> None:
     """For a rank 0 that ends without having opened a trainer: its followers would wait on."""
     if _is_sharded():
         _meet()
-        _send({"do": "close"})
+        send({"do": "close"})
         distributed.destroy_process_group()
 
 
@@ -85,96 +83,82 @@ class ShardedTrainer(InnerTrainer):
             "local": asdict(local),
         }
         _meet()
-        _send(opening)
+        send(opening)
         self._rank = _open_rank(opening)
         self._ready = True
 
     def step(self, page: Tensor, rate_factor: float) -> None:
         check_page(page)
-        self._command("step", {"page": page.contiguous()}, shape=page.shape, rate=rate_factor)
+        self._command("step", page.contiguous(), rate=rate_factor)
 
     def refresh_factors(self, rows: Tensor, fresh: bool = False) -> None:
         check_page(rows)
-        self._command("refresh_factors", {"page": rows.contiguous()}, shape=rows.shape, fresh=fresh)
+        self._command("refresh_factors", rows.contiguous(), fresh=fresh)
 
     def take_stats(self) -> StepStats:
         return self._rank.tally.take()
 
     def read_weights(self, out: Tensor, start: int = 0) -> None:
-        stretch = WholeTensors(self._rank.weight_shapes, start, len(out))
-        self._command("read_weights", stretch.tensors, names=list(stretch.tensors))
-        out.copy_(stretch.values)
+        self._command("read_weights", out, start=start)
 
     def write_weights(self, flat: Tensor, start: int = 0) -> None:
-        stretch = WholeTensors(self._rank.weight_shapes, start, len(flat))
-        if stretch.is_partial:
-            self._command("read_weights", stretch.tensors, names=list(stretch.tensors))
-        stretch.values.copy_(flat)
-        self._command("write_weights", stretch.tensors, names=list(stretch.tensors))
+        self._command("write_weights", flat, start=start)
 
     def add_to_weights(self, flat_delta: Tensor, start: int = 0) -> None:
-        stretch = WholeTensors(self._rank.weight_shapes, start, len(flat_delta))
-        stretch.values.copy_(flat_delta)
-        self._command("add_to_weights", stretch.tensors, names=list(stretch.tensors))
-
-    def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        state = spare or {key: torch.empty(shape) for key, shape in self._rank.state_shapes.items()}
-        self._command("read_optimizer", state)
-        return state
-
-    def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
-        check_optimizer_state(state, self._rank.state_shapes)
-        self._command("write_optimizer", state)
+        self._command("add_to_weights", flat_delta, start=start)
 
     def reset_optimizer(self) -> None:
-        self._command("reset_optimizer", {})
+        self._command("reset_optimizer", torch.empty(0))
 
     def close(self) -> None:
         # After a failed command the followers are stuck inside it. torchrun ends them when we exit.
         if self._ready:
             self._ready = False
-            _send({"do": "close"})
+            send({"do": "close"})
             distributed.destroy_process_group()
 
-    def _command(self, do: str, tensors: Mapping[str, Tensor], **arguments: object) -> None:
+    def _command(self, do: str, given: Tensor, **arguments: object) -> None:
         if not self._ready:
             raise RuntimeError("the sharded trainer is closed, or an earlier call to it failed")
-        command = {"do": do, **arguments}
+        command = {"do": do, "shape": given.shape, **arguments}
         self._ready = False
-        _send(command)
-        _obey(self._rank, command, tensors)
+        send(command)
+        _obey(self._rank, command, given)
         self._ready = True
 
 
-def _obey(rank: Rank, command: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    """Every rank's side of a command. Only rank 0 has tensors to give or to fill."""
-    weights = {name: rank.weights[name] for name in command.get("names", ())}
-    match command["do"]:
+def _obey(rank: Rank, command: Mapping[str, Any], given: Tensor | None) -> None:
+    """Every rank's side of a command. Only rank 0 has a tensor to give or to fill."""
+    match do := command["do"]:
         case "step":
-            rank.step(_page(command, tensors), command["rate"])
+            rank.step(_page(command, given), command["rate"])
         case "refresh_factors":
-            rank.refresh_factors(_page(command, tensors), command["fresh"])
+            rank.refresh_factors(_page(command, given), command["fresh"])
         case "read_weights":
-            rank.gather(weights, rank.weight_shapes, tensors)
-        case "write_weights":
-            rank.scatter(weights, rank.weight_shapes, tensors, add=False)
-        case "add_to_weights":
-            rank.scatter(weights, rank.weight_shapes, tensors, add=True)
-        case "read_optimizer":
-            rank.gather(rank.state, rank.state_shapes, tensors)
-        case "write_optimizer":
-            rank.scatter(rank.state, rank.state_shapes, tensors, add=False)
+            rank.read(command["start"], command["shape"][0], given)
+        case "write_weights" | "add_to_weights":
+            rank.write(command["start"], command["shape"][0], given, add=do == "add_to_weights")
         case "reset_optimizer":
-            for value in rank.state.values():
+            for value in rank.optimizer.state().values():
                 value.zero_()
-        case unknown:
-            raise ValueError(f"rank 0 sent the unknown command {unknown!r}")
+        case _:
+            raise ValueError(f"rank 0 sent the unknown command {do!r}")
 
 
-def _page(command: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
-    page = tensors["page"] if tensors else torch.empty(command["shape"], dtype=torch.long)
+def _page(command: Mapping[str, Any], given: Tensor | None) -> Tensor:
+    page = torch.empty(command["shape"], dtype=torch.long) if given is None else given
     distributed.broadcast(page, src=0)
     return page
+
+
+def choose_transport(
+    environment: MutableMapping[str, str], memory: Path = Path("/dev/shm")
+) -> None:
+    """Cards that cannot reach each other directly trade through shared memory, and NCCL fails if it
+    runs out. A container has 64 MB by default, and there only the slower sockets will do."""
+    size = shutil.disk_usage(memory).total if memory.is_dir() else 0
+    if size < _SHARED_BYTES_A_RANK * int(environment["WORLD_SIZE"]):
+        environment.setdefault("NCCL_SHM_DISABLE", "1")
 
 
 def _open_rank(opening: Mapping[str, Any]) -> Rank:
@@ -183,6 +167,7 @@ def _open_rank(opening: Mapping[str, Any]) -> Rank:
     device = _device(local.device, int(os.environ["LOCAL_RANK"]))
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
+    choose_transport(os.environ)
     config = parse_config(opening["model"])
     setattr(config, selection.KEY, opening["trainable"])
     return Rank(config, inner, local, device)
@@ -207,16 +192,15 @@ def _meet() -> None:
     distributed.init_process_group("gloo", timeout=_PATIENCE)
 
 
-def _send(message: Mapping[str, object]) -> None:
+def send(message: Mapping[str, object], group: distributed.ProcessGroup | None = None) -> None:
+    """From rank 0 to the others, over gloo."""
     data = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
-    distributed.broadcast(torch.tensor(len(data)), src=0)
-    distributed.broadcast(data, src=0)
+    distributed.broadcast(torch.tensor(len(data)), 0, group)
+    distributed.broadcast(data, 0, group)
 
 
-def _receive() -> dict[str, Any]:
-    length = torch.tensor(0)
-    distributed.broadcast(length, src=0)
-    data = torch.empty(int(length), dtype=torch.uint8)
-    distributed.broadcast(data, src=0)
+def receive(group: distributed.ProcessGroup | None = None) -> dict[str, Any]:
+    distributed.broadcast(length := torch.tensor(0), 0, group)
+    distributed.broadcast(data := torch.empty(int(length), dtype=torch.uint8), 0, group)
     message: dict[str, Any] = json.loads(data.numpy().tobytes())
     return message

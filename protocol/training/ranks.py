@@ -1,32 +1,33 @@
 """One process's share of a model that FSDP2 shards by rows over several devices.
 
-Every rank must make the same calls in the same order. Whole tensors go in and come out on rank 0
-alone; the other ranks pass none.
+Every rank must make the same calls in the same order. Flat weights go in and come out on rank 0
+alone. The other ranks pass none, and keep nothing of the model's size on the host.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
 from torch import Tensor, distributed
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from transformers import PretrainedConfig
 
 from protocol.base.errors import OperatorError
+from protocol.base.platform import gpu
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.data.batch import Batch, loss_share
 from protocol.training.memory import unsharded_bytes
-from protocol.training.model.causal_lm import Shapes, blank_model, model_size, parameters
+from protocol.training.model.causal_lm import blank_model, model_size, parameters
 from protocol.training.model.network import Network
 from protocol.training.model.partial_files import read_base
-from protocol.training.optimizers import InnerOptimizer, describe
+from protocol.training.optimizers import InnerOptimizer, describe, is_lean
 from protocol.training.sharding import Sharding
-from protocol.training.steps import Tally, take_gradients
+from protocol.training.steps import STRETCH_VALUES, Tally, overlaps, take_gradients
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 """Long enough for one rank to compile while another waits."""
@@ -53,18 +54,12 @@ class Rank:
             rows.copy_(whole[self._index * self._rows_each(len(whole)) :][: len(rows)])
         self._parameters = parameters(self._network.model)
         described = describe(self._network.model, _local)
-        self._optimizer = InnerOptimizer(described, inner, RowSharding(self._group))
-        self._micro_batch = local.micro_batch or self._guess_fit(inner)
+        sharding, lean = RowSharding(self._group), is_lean(inner, device)
+        self.optimizer = InnerOptimizer(described, inner, sharding, lean=lean)
+        self._micro_batch, self._reduces_once = self._plan_passes(inner, local)
         self.tally = Tally(device)
-        self.weights = {weight.name: weight.values for weight in described}
-        self.weight_shapes = {weight.name: weight.shape for weight in described}
-        self.state = self._optimizer.state()
-        self.state_shapes = {
-            key: self.weight_shapes[key.rpartition("/")[0]] if value.ndim else ()
-            for key, value in self.state.items()
-        }
-        for values in self.weights.values():
-            values.zero_()
+        self._weights = {weight.name: weight.values.zero_() for weight in described}
+        self._shapes = {weight.name: weight.shape for weight in described}
 
     def step(self, page: Tensor, rate_factor: float) -> None:
         try:
@@ -73,7 +68,7 @@ class Rank:
             sums = torch.stack([loss, squares])
             distributed.all_reduce(sums, group=self._group)
             loss, norm = sums[0], sums[1].sqrt()
-            self._optimizer.step(gradients, norm, rate_factor)
+            self.optimizer.step(gradients, norm, rate_factor)
         except torch.OutOfMemoryError as error:
             # The other ranks are inside a collective by now, so there is no starting the step over.
             raise OperatorError(
@@ -84,29 +79,41 @@ class Rank:
 
     def refresh_factors(self, rows: Tensor, fresh: bool) -> None:
         """One rank takes each row's pass while the others idle, so factors are one device's."""
-        self._optimizer.refresh_factors((self._passes(e, rows)[1] for e in rows.split(1)), fresh)
+        self.optimizer.refresh_factors((self._passes(e, rows)[1] for e in rows.split(1)), fresh)
 
-    def gather(self, live: Mapping[str, Tensor], shapes: Shapes, out: Mapping[str, Tensor]) -> None:
-        for key, rows in live.items():
-            if rows.ndim:
-                padded = _padded(rows[None], 1, self._rows_each(shapes[key][0]))[0]
-                whole = padded.new_empty(self._count, *padded.shape)
-                distributed.all_gather(list(whole), padded, group=self._group)
-                rows = whole.flatten(0, 1)[: shapes[key][0]]
-            if out:
-                out[key].copy_(rows)
+    def read(self, start: int, length: int, out: Tensor | None) -> None:
+        """Each value is one rank's, and the others add a zero to it."""
+        for at, stretch, owned in self._stretches(start, length):
+            for own, inside in owned:
+                stretch[inside] = own
+            distributed.reduce(stretch, 0, group=self._group)
+            if out is not None:
+                out[at] = stretch
 
-    def scatter(
-        self, live: Mapping[str, Tensor], shapes: Shapes, given: Mapping[str, Tensor], *, add: bool
-    ) -> None:
-        for key, rows in live.items():
-            whole = rows.new_empty(shapes[key])
-            if given:
-                whole.copy_(given[key])
-            distributed.broadcast(whole, src=0, group=self._group)
-            if rows.ndim:
-                whole = whole[self._index * self._rows_each(len(whole)) :][: len(rows)]
-            (rows.add_ if add else rows.copy_)(whole)
+    def write(self, start: int, length: int, given: Tensor | None, *, add: bool) -> None:
+        for at, stretch, owned in self._stretches(start, length):
+            if given is not None:
+                stretch.copy_(given[at])
+            distributed.broadcast(stretch, 0, group=self._group)
+            for own, inside in owned:
+                (own.add_ if add else own.copy_)(stretch[inside])
+
+    def _stretches(
+        self, start: int, length: int
+    ) -> Iterator[tuple[slice, Tensor, Iterator[tuple[Tensor, slice]]]]:
+        """Each stretch of those flat weights, zeros for it on the device, and our values in it."""
+        for done in range(0, length, STRETCH_VALUES):
+            zeros = torch.zeros(min(STRETCH_VALUES, length - done), device=self._device)
+            yield slice(done, done + len(zeros)), zeros, self._owned(start + done, len(zeros))
+
+    def _owned(self, start: int, length: int) -> Iterator[tuple[Tensor, slice]]:
+        for name, inside, part in overlaps(self._shapes, start, length):
+            (rows, *row), own = self._shapes[name], self._weights[name].view(-1)
+            first = self._index * self._rows_each(rows) * math.prod(row)
+            low, high = max(part.start, first), min(part.stop, first + len(own))
+            if low < high:
+                offset = inside.start - part.start
+                yield own[low - first : high - first], slice(low + offset, high + offset)
 
     def _shard(self) -> None:
         mesh = DeviceMesh.from_group(self._group, self._device.type)
@@ -118,24 +125,32 @@ class Rank:
             fully_shard(block, mesh=mesh, mp_policy=policy)
         fully_shard(self._network, mesh=mesh)
 
-    def _guess_fit(self, inner: InnerConfig) -> int:
-        size = model_size(self._network.model)
-        gradients = sum(_local(value).nbytes for value in self._parameters.values())
-        fit = devices.guess_micro_batch(
-            self._device,
-            size,
-            inner.sequence_length,
-            self._network.checkpointing,
-            reserve=gradients + unsharded_bytes(size),
-        )
-        least = torch.tensor(fit)
+    def _plan_passes(self, inner: InnerConfig, local: LocalConfig) -> tuple[int, bool]:
+        """The micro-batch, and whether to sum a step's passes before the ranks' gradients are
+        reduced. That takes the whole gradient on each card, so it must leave half of the room."""
+        size, device = model_size(self._network.model), self._device
+        whole, checkpointing = 4 * size.parameters, self._network.checkpointing
+
+        def fit(reserve: int) -> int:
+            return local.micro_batch or devices.guess_micro_batch(
+                device, size, inner.sequence_length, checkpointing, reserve
+            )
+
+        reserve = whole // self._count + unsharded_bytes(size)
+        has_room = device.type == "cpu" or 2 * whole < gpu.free_bytes(device) - reserve
+        least = torch.tensor([fit(reserve), fit(reserve + whole), has_room])
         distributed.all_reduce(least, distributed.ReduceOp.MIN)
-        return int(least)
+        most, beside_whole, all_have_room = least.tolist()
+        reduces_once = bool(all_have_room) and most * self._count < inner.batch_size
+        return beside_whole if reduces_once else most, reduces_once
 
     def _passes(self, some: Tensor, page: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """This rank's share of the loss and of the gradient that some of the page's rows give."""
         loss = torch.zeros((), device=self._device)
-        for span in self._own_rows(len(some)):
+        spans = self._own_rows(len(some))
+        assert isinstance(self._network, FSDPModule)
+        for count, span in enumerate(spans, 1):
+            self._network.set_requires_gradient_sync(count == len(spans) or not self._reduces_once)
             rows = some[span]
             # A rank with no rows still has to take part in the pass, with a weight of nothing.
             given = Batch.of(rows if len(rows) else some[:1], self._device)
@@ -160,20 +175,17 @@ class RowSharding(Sharding):
     """Ranks trade their rows of all tensors for some whole tensors, so each is worked on once."""
 
     def __init__(self, group: distributed.ProcessGroup) -> None:
-        self._group, self._count = group, distributed.get_world_size()
-
-    def share(self, count: int) -> int:
-        return math.ceil(count / self._count)
+        self._group, self.count = group, distributed.get_world_size()
 
     def gather(self, stack: Tensor, shape: tuple[int, ...]) -> Tensor:
         each = self.share(len(stack))
-        padded = _padded(stack, each * self._count, self.share(shape[0]))
-        theirs = torch.unflatten(self._trade(padded), 0, (self._count, each))
+        padded = _padded(stack, each * self.count, self.share(shape[0]))
+        theirs = torch.unflatten(self._trade(padded), 0, (self.count, each))
         return theirs.transpose(0, 1).flatten(1, 2)[:, : shape[0]].contiguous()
 
     def scatter(self, whole: Tensor, like: Tensor) -> Tensor:
-        padded = _padded(whole, len(whole), self.share(whole.shape[1]) * self._count)
-        done = padded.unflatten(1, (self._count, -1)).transpose(0, 1).flatten(0, 1)
+        padded = _padded(whole, len(whole), self.share(whole.shape[1]) * self.count)
+        done = padded.unflatten(1, (self.count, -1)).transpose(0, 1).flatten(0, 1)
         return self._trade(done)[: len(like), : like.shape[1]]
 
     def _trade(self, sent: Tensor) -> Tensor:

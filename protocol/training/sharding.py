@@ -23,9 +23,12 @@ class Sharding:
     the stack's tensors: see `ranks`.
     """
 
+    count = 1
+    """Of processes."""
+
     def share(self, count: int) -> int:
         """How many whole tensors of a stack this process gets."""
-        return count
+        return -(-count // self.count)
 
     def gather(self, stack: Tensor, shape: tuple[int, ...]) -> Tensor:
         return stack

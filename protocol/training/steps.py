@@ -8,8 +8,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from protocol.base.errors import InvalidError
 from protocol.training.model.causal_lm import Shapes
+
+STRETCH_VALUES = 2**24
+"""Weights go to and from a device in stretches of this size, so that they need no room there."""
+_HALF_SUM = "half_gradient"
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,6 @@ class LocalModel(Protocol):
 
     def add_to_weights(self, flat_delta: Tensor, start: int = 0) -> None: ...
 
-    def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """CPU copies, fit for safetensors, and the same for any number of GPUs.
-
-        `spare` is an earlier result to copy into: fresh memory takes several times as long.
-        """
-
-    def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
-        """Raises `InvalidError`, and changes nothing, if the state does not fit."""
-
     def reset_optimizer(self) -> None: ...
 
     def close(self) -> None: ...
@@ -78,6 +72,15 @@ class InnerTrainer(LocalModel, Protocol):
         """
 
 
+def swap_weights(model: LocalModel, flat: Tensor) -> None:
+    """Exchange all of the model's weights with those, without a third copy."""
+    for start in range(0, len(flat), STRETCH_VALUES):
+        theirs = flat[start : start + STRETCH_VALUES]
+        model.read_weights(own := torch.empty_like(theirs), start)
+        model.write_weights(theirs, start)
+        theirs.copy_(own)
+
+
 def overlaps(shapes: Shapes, start: int, length: int) -> Iterator[tuple[str, slice, slice]]:
     """The tensors within a stretch of the flat weights: where each lies in that stretch, and where
     the stretch lies in the flattened tensor."""
@@ -87,19 +90,6 @@ def overlaps(shapes: Shapes, start: int, length: int) -> Iterator[tuple[str, sli
         if low < high:
             yield name, slice(low, high), slice(low - offset, high - offset)
         offset += math.prod(shapes[name])
-
-
-class WholeTensors:
-    """Zeros for the tensors that a stretch of the flat weights touches. `values` is the stretch."""
-
-    def __init__(self, shapes: Shapes, start: int, length: int) -> None:
-        found = list(overlaps(shapes, start, length))
-        sizes = {name: math.prod(shapes[name]) for name, _, _ in found}
-        flat = torch.zeros(sum(sizes.values()))
-        pieces = zip(sizes, flat.split(list(sizes.values())), strict=True)
-        self.tensors = {name: piece.view(shapes[name]) for name, piece in pieces}
-        self.values = flat[found[0][2].start :][:length]
-        self.is_partial = length < len(flat)
 
 
 class Tally:
@@ -124,26 +114,31 @@ class Tally:
         return stats
 
 
+def sum_in_bfloat16(parameter: Tensor) -> None:
+    """A hook that moves each pass's gradient into a sum of half its size, as soon as it is there.
+    torch's own `grad_dtype` would break the compiled graph."""
+    if (gradient := parameter.grad) is not None:
+        total, parameter.grad = getattr(parameter, _HALF_SUM, None), None
+        setattr(
+            parameter, _HALF_SUM, gradient.bfloat16() if total is None else total.add_(gradient)
+        )
+
+
 def take_gradients(parameters: Mapping[str, torch.nn.Parameter]) -> dict[str, Tensor]:
     """Move the gradients out of the parameters. One that the pass never used has zeros."""
     gradients = {}
     for name, value in parameters.items():
-        gradients[name] = torch.zeros_like(value) if value.grad is None else value.grad
-        value.grad = None
+        gradient, value.grad = vars(value).pop(_HALF_SUM, value.grad), None
+        gradients[name] = torch.zeros_like(value) if gradient is None else gradient
     return gradients
+
+
+def drop_gradients(parameters: Mapping[str, torch.nn.Parameter]) -> None:
+    for value in parameters.values():
+        value.grad = None
+        vars(value).pop(_HALF_SUM, None)
 
 
 def check_page(page: Tensor) -> None:
     if page.ndim != 2 or page.dtype != torch.long or not page[:, 1:].numel():
         raise ValueError(f"a page is rows of two or more int64 ids, not {page.dtype} {page.shape}")
-
-
-def check_optimizer_state(state: Mapping[str, Tensor], expected: Shapes) -> None:
-    if state.keys() != expected.keys():
-        raise InvalidError("the optimizer state is of another model or optimizer")
-    for key, value in state.items():
-        if value.shape != expected[key] or value.dtype != torch.float32:
-            raise InvalidError(f"the optimizer's {key} is not float32 of shape {expected[key]}")
-        signed = key.endswith(("/mean", "/momentum"))
-        if not value.isfinite().all() or (not signed and (value < 0).any()):
-            raise InvalidError(f"the optimizer's {key} has values that no step gives")

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -21,20 +21,19 @@ from protocol.training.model.causal_lm import (
     parameters,
 )
 from protocol.training.model.network import Network, place_flat
-from protocol.training.optimizers import InnerOptimizer, describe
+from protocol.training.optimizers import InnerOptimizer, describe, is_lean
 from protocol.training.steps import (
+    STRETCH_VALUES,
     InnerTrainer,
     StepStats,
     Tally,
-    check_optimizer_state,
     check_page,
+    drop_gradients,
+    sum_in_bfloat16,
     take_gradients,
 )
 
 log = logging.getLogger(__name__)
-
-_UPLOAD_VALUES = 2**24
-"""A delta goes to the device in pieces of this size, so that it needs no room there."""
 
 
 class Trainer(InnerTrainer):
@@ -55,12 +54,15 @@ class Trainer(InnerTrainer):
         model = beside.network.model if beside else blank_model(model_config)
         self._flat = beside.flat if beside else place_flat(model, self.device)
         self._parameters = parameters(model)
+        lean = is_lean(inner, self.device)
         for parameter in self._parameters.values():
             parameter.requires_grad_()
+            if lean:
+                parameter.register_post_accumulate_grad_hook(sum_in_bfloat16)
         try:
             self.network = beside.network if beside else Network(model, compile=local.compile)
             self.network.train(inner.has_dropout)
-            self.optimizer = InnerOptimizer(described := describe(model), inner)
+            self.optimizer = InnerOptimizer(described := describe(model), inner, lean=lean)
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
         self.weights = {weight.name: weight.values for weight in described}
@@ -71,7 +73,7 @@ class Trainer(InnerTrainer):
             model_size(model),
             inner.sequence_length,
             local.activation_checkpointing,
-            reserve=self._flat.nbytes,  # For the gradients.
+            reserve=self._flat.nbytes // (2 if lean else 1),  # For the gradients.
         )
         self.micro_batch = min(fit, inner.batch_size)
         self._tally = Tally(self.device)
@@ -81,7 +83,8 @@ class Trainer(InnerTrainer):
         while (loss := self._try_passes(page, page)) is None:
             self._back_off()
         gradients = take_gradients(self._parameters)
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*gradients.values()])))
+        norms = torch._foreach_norm([*gradients.values()], 2, torch.float32)
+        norm = torch.linalg.vector_norm(torch.stack(norms))
         try:
             self.optimizer.step(gradients, norm, rate_factor)
         except torch.OutOfMemoryError as error:
@@ -125,21 +128,9 @@ class Trainer(InnerTrainer):
         self._stretch(start, flat).copy_(flat)
 
     def add_to_weights(self, flat_delta: Tensor, start: int = 0) -> None:
-        ours = self._stretch(start, flat_delta).split(_UPLOAD_VALUES)
-        for piece, delta in zip(ours, flat_delta.split(_UPLOAD_VALUES), strict=True):
+        ours = self._stretch(start, flat_delta).split(STRETCH_VALUES)
+        for piece, delta in zip(ours, flat_delta.split(STRETCH_VALUES), strict=True):
             piece.add_(delta.to(self.device))
-
-    def optimizer_state(self, spare: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-        live = self.optimizer.state()
-        if spare:
-            return {key: spare[key].copy_(value) for key, value in live.items()}
-        return {key: value.to("cpu", copy=True) for key, value in live.items()}
-
-    def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
-        live = self.optimizer.state()
-        check_optimizer_state(state, {key: tuple(value.shape) for key, value in live.items()})
-        for key, value in live.items():
-            value.copy_(state[key])
 
     def reset_optimizer(self) -> None:
         for value in self.optimizer.state().values():
@@ -167,7 +158,7 @@ class Trainer(InnerTrainer):
         return loss
 
     def _back_off(self) -> None:
-        self.network.zero_grad()
+        drop_gradients(self._parameters)
         gpu.empty_cache(self.device)
         if self.micro_batch > 1:
             self.micro_batch //= 2

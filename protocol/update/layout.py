@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from protocol.update.sizes import MAX_PIECES, Shape, block_width, piece_bounds
 
+STRETCH_VALUES = 2**22
+
 
 class Span(NamedTuple):
     """A stretch of the flat weights."""
@@ -35,6 +37,11 @@ class Span(NamedTuple):
     def within(self, outer: "Span") -> "Span":
         """Counted from the start of `outer`."""
         return Span(self.start - outer.start, self.stop - outer.start)
+
+    def stretches(self) -> list["Span"]:
+        """Itself, in steps that are small enough to copy without a thought."""
+        starts = range(self.start, self.stop, STRETCH_VALUES)
+        return [Span(start, min(start + STRETCH_VALUES, self.stop)) for start in starts]
 
 
 class Segment(NamedTuple):

@@ -79,21 +79,21 @@ def pack_codes(codes: NDArray[Any], bits: int) -> bytes:
     return octets.tobytes()
 
 
-def unpack_levels(data: Bytes, bits: int, start: int, stop: int) -> Floats:
-    """What the codes from `start` to `stop` stand for, in a new array."""
-    table, words = _levels(bits), np.frombuffer(data, "<u2" if bits == 16 else np.uint8)
-    first, skipped = divmod(start, per_word := table.shape[1])
-    levels: Floats = table.take(words[first : -(-stop // per_word)], axis=0, mode="wrap")
-    return levels.reshape(-1)[skipped : skipped + stop - start]
+def words_of(data: Bytes, bits: int, codes: slice) -> tuple[NDArray[Any], slice]:
+    """The words that hold those codes, and where the codes lie among all that are in them."""
+    words, per_word = np.frombuffer(data, "<u2" if bits == 16 else np.uint8), max(8 // bits, 1)
+    first, skipped = divmod(codes.start, per_word)
+    inside = slice(skipped, skipped + codes.stop - codes.start)
+    return words[first : -(-codes.stop // per_word)], inside
 
 
 @cache
-def _levels(bits: int) -> Floats:
+def levels(bits: int) -> Floats:
     """For each byte, or word of 16 bits, the levels of the codes in it.
 
     A code's highest bit is its sign, and the others count the odd numbers from 1.
     """
     word, half = max(bits, 8), 2 ** (bits - 1)
     codes = (np.arange(2**word)[:, None] >> np.arange(0, word, bits)) % 2**bits
-    levels: Floats = np.where(codes < half, 2 * codes + 1, 2 * (half - codes) - 1).astype("f4")
-    return levels
+    table: Floats = np.where(codes < half, 2 * codes + 1, 2 * (half - codes) - 1).astype("f4")
+    return table

@@ -10,11 +10,12 @@ token that nobody saw would otherwise move with its neighbours.
 
 The same values give the same bytes on any device: every sum is of whole numbers that its type
 holds exactly, and all else is one IEEE operation at a time. Rounding runs on the values' device.
-Decoding is a table look-up on the host, where the bytes are.
+Decoding is a table look-up and one product, on the device that wants the values.
 """
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -107,6 +108,22 @@ class Rounded:
             rows = out[chunk.values].reshape(-1, chunk.width)
             np.multiply(self._levels(chunk), self.scales[chunk.blocks, None], out=rows)
 
+    def decoded(self, chunk: Chunk, device: torch.device) -> Tensor:
+        """That chunk's values, flat."""
+        scales = torch.from_numpy(self.scales[chunk.blocks, None]).to(device)
+        if device.type == "cpu":  # numpy's look-up is the quicker one there
+            levels = torch.from_numpy(self._levels(chunk))
+        else:
+            levels = self.levels_on(chunk, device)
+        return levels.mul_(scales).view(-1)
+
+    def levels_on(self, chunk: Chunk, device: torch.device) -> Tensor:
+        """Only the packed codes go to the device."""
+        words, inside = packing.words_of(self._codes, self._bits, chunk.values)
+        indices = torch.from_numpy(words.astype("i4" if self._bits == 16 else "u1")).to(device)
+        levels = _table(self._bits, device).index_select(0, indices.int())
+        return levels.view(-1)[inside].view(-1, chunk.width)
+
     def add_to(self, total: Floats, factors: Iterable[float]) -> None:
         """Adds the values, those of each tensor times its factor."""
         scales = self.scales * self._blocks.spread(factors)
@@ -127,8 +144,14 @@ class Rounded:
         return self._blocks.norms(squares)
 
     def _levels(self, chunk: Chunk) -> Floats:
-        start, stop = chunk.values.start, chunk.values.stop
-        return packing.unpack_levels(self._codes, self._bits, start, stop).reshape(-1, chunk.width)
+        words, inside = packing.words_of(self._codes, self._bits, chunk.values)
+        levels: Floats = packing.levels(self._bits).take(words, axis=0, mode="wrap")
+        return levels.reshape(-1)[inside].reshape(-1, chunk.width)
+
+
+@cache
+def _table(bits: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(packing.levels(bits)).to(device)
 
 
 def encode(values: Tensor, blocks: Blocks, bits: Bits) -> bytes:

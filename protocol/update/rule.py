@@ -13,8 +13,8 @@ in float32, and the weighted mean replaces the old ones.
 """
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -76,14 +76,13 @@ class UpdateRule:
         result = np.zeros(span.size, np.float32)
         self._merge([each for each, _ in opened], shares, blocks, result[: blocks.size])
         result[blocks.size :] = _mean_of_statistics([each for _, each in opened], shares)
-        bits, most = self.config.result_bits, max_rms * math.sqrt(span.size)
         while True:
-            encoded = self._encode(span, torch.from_numpy(result), bits)
+            encoded = self._encode(span, torch.from_numpy(result), self.config.result_bits)
             # Rounding adds noise, and so length: the limit is for what peers will decode.
-            norm = _total(self._open(span, encoded, bits)[0].norms()) if most < math.inf else 0
-            if norm <= most or not norm:
+            rms = self.rms(span, encoded) if max_rms < math.inf else 0
+            if rms <= max_rms or not rms:
                 return encoded
-            result[: blocks.size] *= 0.99 * most / norm
+            result[: blocks.size] *= 0.99 * max_rms / rms
 
     def step(self, span: Span, weights: Tensor, momentum: Tensor | None, result: Tensor) -> None:
         """Nesterov's method in place, with the result as the gradient. All three are the span's."""
@@ -102,6 +101,24 @@ class UpdateRule:
                 moved = momentum[chunk].mul_(beta).add_(update)
                 update = torch.mul(moved, beta, out=spare).add_(update)
             weights[chunk].sub_(update if rate == 1 else torch.mul(update, rate, out=spare))
+
+    def apply(
+        self, span: Span, result: Bytes, held: Span, weights: Tensor, momentum: Tensor | None
+    ) -> None:
+        """`step` with a span's result, where it overlaps the `held` weights and momentum. It is
+        decoded on their device, a chunk at a time."""
+        trained, statistics = self._open(span, result, self.config.result_bits)
+
+        def step(inside: Span, decode: Callable[[], Tensor]) -> None:
+            whole = Span(span.start + inside.start, span.start + inside.stop)
+            if both := whole.overlap(held):
+                ours, values = both.within(held).slice, decode()[both.within(whole).slice]
+                self.step(both, weights[ours], None if momentum is None else momentum[ours], values)
+
+        for chunk in (blocks := _blocks(self.layout, span)).chunks(weights.device):
+            inside = Span(chunk.values.start, chunk.values.stop)
+            step(inside, partial(trained.decoded, chunk, weights.device))
+        step(Span(blocks.size, span.size), partial(torch.tensor, statistics))
 
     def public(self, weights: Tensor, momentum: Tensor | None) -> Tensor:
         """The weights that miners train from, and at which the factors are measured."""
@@ -137,10 +154,10 @@ class UpdateRule:
         weights, *momentum = (torch.from_numpy(row.copy()) for row in rows)
         return weights, momentum[0] if momentum else None
 
-    def rms(self, span: Span, values: Tensor) -> float:
-        """Of a span's trained values. Its last digits differ between machines."""
-        norm = float(torch.linalg.vector_norm(values[: self._trained(span)]))
-        return norm / math.sqrt(max(span.size, 1))
+    def rms(self, span: Span, result: Bytes) -> float:
+        """Of a result's trained values. It checks the result, and keeps nothing of it."""
+        norms = self._open(span, result, self.config.result_bits)[0].norms()
+        return _total(norms) / math.sqrt(max(span.size, 1))
 
     def _trained(self, span: Span) -> int:
         return min(max(self.layout.trained - span.start, 0), span.size)

@@ -30,7 +30,8 @@ def test_plain_torch_gives_the_same_global_weights():
         cuts, sign = {}, Sync.sign
 
         def noting(sync, progress):
-            cuts[sync.plan.id, PROCESS.get().node.address] = progress.values
+            if progress.values is not None:  # Its memory is used again.
+                cuts[sync.plan.id, PROCESS.get().node.address] = progress.values.clone()
             return sign(sync, progress)
 
         with mock.patch.object(Sync, "sign", noting):

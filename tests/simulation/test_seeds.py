@@ -92,8 +92,8 @@ def blame_every_member_for_one(patch):
 
 
 def keep_what_was_merged(patch):
-    honest = LocalWeights._shift
-    patch.setattr(LocalWeights, "_shift", lambda *args: honest(*args[:-1], []))
+    honest = LocalWeights._shifting
+    patch.setattr(LocalWeights, "_shifting", lambda *args, **_: honest(*args[:-1], []))
 
 
 def apply_each_result_twice(patch, *, is_ours=lambda: True):
@@ -101,9 +101,8 @@ def apply_each_result_twice(patch, *, is_ours=lambda: True):
 
     def twice(self, entry, sync, results):
         for index, each in results.items() if is_ours() else ():
-            if each.values is not None:
-                span = sync.parts[index].span
-                self._rule.step(span, *self._view(span), each.values)
+            if each.result.members:
+                self.weights.step(sync.parts[index].span, each.result.payload)
         return honest(self, entry, sync, results)
 
     patch.setattr(Log, "_apply", twice)

@@ -72,7 +72,7 @@ class Witness:
         def setting_entries(entries):
             set_entries(entries)
             if log.base:
-                state = peer.rule.piece(*log._view(Span(0, peer.rule.layout.size)))
+                state = log.weights.piece(peer.rule.layout.whole)
                 self.weights[log.tip.digest].setdefault(digest_of(state), node)
 
         def signing(message):
@@ -122,7 +122,7 @@ class WorkAccount:
                 for span in entry.merged(process.node.address):
                     self._merged[span.slice] = self._totals[at][span.slice]
 
-        def loading(mark):
+        def loading(mark, move):
             """Where a miner keeps its work through a jump, it gives up what open syncs had."""
             process.sent.clear()
             for fragment in self._weights._fragments:
@@ -130,7 +130,7 @@ class WorkAccount:
                     span = fragment.span.slice
                     self._merged[span] = self._totals[fragment.lent.at][span]
                     process.world.witness.resets.append((process.node, process.world.block))
-            on_load(mark)
+            on_load(mark, move)
 
         on_load, self._weights.on_load = self._weights.on_load, loading
         self._trainer.step, self._work.note, self._weights.on_entry = stepping, noting, entering
@@ -141,7 +141,7 @@ class WorkAccount:
         is_new = not self._checked or now[0] is not self._checked[0] or now[1] != self._checked[1]
         if is_new and log.base and self._reset_at is not None and not self._weights.is_detached:
             self._checked, unmerged = now, self._totals[-1] - self._merged
-            error = float((log.public(self._whole) - unmerged - self._read()).abs().max())
+            error = float((log.weights.public(self._whole) - unmerged - self._read()).abs().max())
             # A step is 6e-4. Weights that a liar has made huge are rounded more coarsely.
             if error > max(1e-5, 1e-6 * float(self._read().abs().max())):
                 world = self._process.world

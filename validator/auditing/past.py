@@ -8,7 +8,6 @@ steps, not rounds. And the miners that harmed a round must be found on the branc
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, takewhile
 
-import torch
 from torch import Tensor
 
 from protocol.messages import Seal, Signed, mark_of
@@ -17,6 +16,7 @@ from protocol.state.blobs import BlobStore
 from protocol.sync.log import Entry, Log
 from protocol.training.linear_step import BURN_IN
 from protocol.update.layout import Span
+from protocol.update.outer_state import OuterState
 from protocol.update.rule import UpdateRule
 
 
@@ -52,30 +52,18 @@ class PublicWeights:
         self, rule: UpdateRule, chain: Chain, read: Callable[[str], bytes], before: int
     ) -> None:
         self.place = chain.state_before(before)
-        self._rule, self._chain, self._read = rule, chain, read
-        self._weights = torch.empty(rule.layout.size)
-        self._momentum = torch.empty_like(self._weights) if rule.config.outer_momentum else None
-        pieces = chain.states[self.place].message.pieces
-        for index, span in enumerate(rule.layout.pieces):
-            piece = rule.open_piece(index, read(pieces[index]))
-            for ours, values in zip(self._view(span), piece, strict=True):
-                if ours is not None and values is not None:
-                    ours.copy_(values)
+        self._chain, self._read = chain, read
+        self._state, pieces = OuterState(rule), chain.states[self.place].message.pieces
+        self._state.load(lambda index: read(pieces[index]))
 
     def __getitem__(self, span: Span) -> Tensor:
-        return self._rule.public(*self._view(span))
+        return self._state.public(span)
 
     def step(self) -> None:
         self.place += 1
         for each in self._chain.entry(self.place).outcomes:
             if each.members:
-                payload = read_result(self._read(each.digest)).payload
-                values = self._rule.decode_result(each.span, payload)
-                self._rule.step(each.span, *self._view(each.span), values)
-
-    def _view(self, span: Span) -> tuple[Tensor, Tensor | None]:
-        momentum = None if self._momentum is None else self._momentum[span.slice]
-        return self._weights[span.slice], momentum
+                self._state.step(each.span, read_result(self._read(each.digest)).payload)
 
 
 class Past:

@@ -48,7 +48,8 @@ class ModelWorker:
                 try:
                     evaluator.check_wanted()
                     if self._is_replaying and self._parked is None:
-                        self._parked = evaluator.flat.to("cpu", copy=True)
+                        room = self._state.scratch.empty(len(evaluator.flat))
+                        self._parked = room.copy_(evaluator.flat)
                     return work(*args, **kwargs)
                 finally:
                     evaluator.is_abandoned = lambda: False
@@ -91,7 +92,7 @@ class ModelWorker:
             if not all(map(self._corpus.has, self._corpus.manifest.held_out)):
                 raise UnavailableError("the held-out shards have not been fetched yet")
             page = partial(self._corpus.fresh_page, VALIDATORS, seal.block, entropy)
-            self._evaluator.load(self._state.weights(seal))
+            self._state.weights(seal, out=self._evaluator.flat)
             train = [page(counter) for counter in range(max(pages // 8, 1))]
             return self._held_out(pages), self._quality(train)
 

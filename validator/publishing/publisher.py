@@ -185,8 +185,10 @@ class RunPublisher:
         return LargeFiles()
 
     def _write_weights(self, seal: Seal, folder: Path) -> None:
-        store, rule = self._state.store, self._state.rule
-        files = write_checkpoint(self._config, rule, lambda i: store.get(seal.pieces[i]), folder)
+        store, rule, room = self._state.store, self._state.rule, self._state.scratch.empty
+        files = write_checkpoint(
+            self._config, rule, lambda i: store.get(seal.pieces[i]), folder, room
+        )
         for path in folder.iterdir():
             if path.is_file() and path.name not in files:
                 path.unlink()

@@ -54,7 +54,7 @@ class HarmCheck:
             rows = torch.cat([corpus.fresh_page("trial", block, entropy, n) for n in range(pages)])
             losses = []
             for each in (base, seal):
-                evaluator.load(self._state.weights(each))
+                self._state.weights(each, out=evaluator.flat)
                 losses.append(evaluator.token_losses(rows[:wanted]).mean(1))
             return losses
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -96,11 +97,15 @@ class Forger(LocalWeights):
         seen = Seen(true.values, norm, self._generator, self._results.get(fragment), stolen)
         return Progress(cheat.sent(seen), true.steps * cheat.header_steps, true.at)
 
-    def on_entry(self, entry: Entry, sent: Progress | None, merged: list[Span]) -> None:
+    def on_entry(
+        self, entry: Entry, sent: Progress | None, merged: list[Span], move: Callable[[], None]
+    ) -> None:
         span, true = self._layout.fragments[entry.fragment], self._true.get(entry.fragment)
-        before = self.reference[span.slice].clone()
-        super().on_entry(entry, true if sent and true and sent.at == true.at else None, merged)
-        if (moved := before - self.reference[span.slice]).any():
+        before = self._log.weights.public(span)
+        super().on_entry(
+            entry, true if sent and true and sent.at == true.at else None, merged, move
+        )
+        if (moved := before - self._log.weights.public(span)).any():
             self._results[entry.fragment] = moved
 
     def _swap(self, fragment: int, values: Tensor) -> Tensor | None:

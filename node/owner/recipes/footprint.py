@@ -6,9 +6,14 @@ the pace is taken from its deadlines.
 
 from node.system.settings import RoleName
 from protocol.spec import RunSpec
-from protocol.training.memory import RUNTIME_BYTES, ModelSize, cpu_bytes
+from protocol.training.config import LocalConfig
+from protocol.training.memory import RUNTIME_BYTES, ModelSize, cpu_bytes, estimate, offloaded_bytes
+from protocol.update.sizes import BLOCK
 
 _FLOAT = 4
+_OPEN_SYNCS = 2
+_KEPT_OUTER_STEPS = 2
+"""Of ended syncs, and two syncs more. Beyond those a miner keeps only its inputs as a reducer."""
 _OUTER_STEPS_IN_COLLECT = 6
 """A planned `deadlines.collect` holds at least three, and seldom more than this."""
 _RECORDS_BYTES = 2**25
@@ -20,6 +25,21 @@ def usual_outer_steps(spec: RunSpec) -> float:
     return _OUTER_STEPS_IN_COLLECT * spec.blocks_per_round / spec.deadlines.collect
 
 
+def card_holds_state(spec: RunSpec, size: ModelSize, card_bytes: int) -> bool:
+    """Whether the global state, with a cut of each fragment, takes no more than a quarter of the
+    card, and leaves it room to train without checkpointing."""
+    needed = spec.update.state_bytes(size.parameters) + _FLOAT * size.parameters
+    left = card_bytes - estimate(size, spec.inner, LocalConfig()).device
+    return needed <= min(card_bytes / 4, left)
+
+
+def scratch_bytes(spec: RunSpec, size: ModelSize) -> int:
+    """The passing copies that always get memory: the open syncs' cuts. Others may go to disk."""
+    # Fragments end between blocks, so the longest has a little more than its share.
+    fragment = -(-size.parameters // spec.update.fragments) + 2 * BLOCK
+    return _OPEN_SYNCS * _FLOAT * fragment
+
+
 def host_bytes(
     spec: RunSpec,
     size: ModelSize,
@@ -28,25 +48,33 @@ def host_bytes(
     gpus: int = 1,
     outer_steps: float | None = None,
 ) -> int:
-    """With no `gpus` it trains on the CPU. A validator replays as a miner with a second state."""
-    update, count = spec.update, size.parameters
-    model, state = _FLOAT * count, update.state_bytes(count)
-    # The two open syncs' decoded results. Ended ones keep their bytes for `collect`.
-    kept = (outer_steps or usual_outer_steps(spec)) * spec.deadlines.collect / spec.blocks_per_round
-    syncs = min(2 / update.fragments, 1) * model
-    syncs += max(kept, 3) * (2 * update.contribution_bytes(count) + update.result_bytes(count))
-    # The reference, the cuts and shifts, and two copies while the factors are measured.
-    own = 4 * model + (state if role is RoleName.VALIDATOR and spec.is_replayed else 0)
+    """With no `gpus` it trains on the CPU. Several share one state, which rank 0 holds."""
+    held = spec.update.state_bytes(size.parameters) + scratch_bytes(spec, size)
     # CUDA's libraries take about as much of each rank's host memory as Python does.
-    training = (2 * gpus - 1) * RUNTIME_BYTES if gpus else cpu_bytes(size, spec.inner)
-    return state + int(syncs) + own + training + RUNTIME_BYTES
+    on_gpus = (2 * gpus - 1) * RUNTIME_BYTES + offloaded_bytes(size, spec.inner)
+    training = on_gpus if gpus else cpu_bytes(size, spec.inner)
+    return held + sync_bytes(spec, size, role, outer_steps) + training + RUNTIME_BYTES
+
+
+def sync_bytes(spec: RunSpec, size: ModelSize, role: RoleName, outer_steps: float | None) -> int:
+    """Those of the open syncs, and of the ended ones that others may still ask for."""
+    update, count = spec.update, size.parameters
+    sent, result = update.contribution_bytes(count), update.result_bytes(count)
+    whole = _KEPT_OUTER_STEPS + 2 * _OPEN_SYNCS / update.fragments
+    pace = (outer_steps or usual_outer_steps(spec)) / spec.blocks_per_round
+    kept = max(pace * spec.deadlines.collect + _OPEN_SYNCS / update.fragments, whole)
+    part = _FLOAT * count / update.fragments / min(spec.roster.seats, 2)  # A reducer's sum.
+    if role is RoleName.VALIDATOR:
+        return int(kept * result + (whole * sent / 2 + part))  # It reduces when no member can.
+    return int(whole * (sent + result) + kept * sent + part)
 
 
 def disk_bytes(
     spec: RunSpec, size: ModelSize, role: RoleName, outer_steps: float | None = None
 ) -> int:
     """At its fullest, a miner that was away holds its old state, a checkpoint from the Hub and the
-    new state. A validator holds a fourth for an upload, and two more to replay from.
+    new state. A validator holds a fourth for an upload, and two more to replay from. A host that is
+    short of memory also takes the passing copies: the weights, and for a replay five times that.
 
     The results of two sealed rounds stay, or as many as a share of the state allows, beside those
     of the round that is being sealed and of the next.
@@ -55,8 +83,8 @@ def disk_bytes(
     state = spec.update.state_bytes(count)
     a_round = int((outer_steps or usual_outer_steps(spec)) * spec.update.result_bytes(count))
     results = max(2 * a_round, state // 4 if is_miner else state) + 2 * a_round
-    states = 3 if is_miner else 6 if spec.is_replayed else 4
-    return states * state + results + size.base_bytes + _RECORDS_BYTES
+    states, copies = (3, 1) if is_miner else (6, 5) if spec.is_replayed else (4, 2)
+    return states * state + copies * _FLOAT * count + results + size.base_bytes + _RECORDS_BYTES
 
 
 def miner_disk_bytes(spec: RunSpec, size: ModelSize, outer_steps: float | None = None) -> int:

@@ -32,6 +32,13 @@ def control_groups(root: Path, controller: str) -> Iterator[Path]:
                 yield from (mount / each for each in (own, *own.parents))
 
 
+def reserve_disk(descriptor: int, length: int) -> None:
+    """Give a file that length. Elsewhere a full disk shows only once the file is written to."""
+    os.ftruncate(descriptor, length)
+    if sys.platform == "linux":
+        os.posix_fallocate(descriptor, 0, length)
+
+
 def end_with_parent() -> None:
     """Have this process sent SIGTERM when its parent dies. Elsewhere it outlives a killed one."""
     if sys.platform == "linux":

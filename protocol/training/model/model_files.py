@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +70,11 @@ def save_model(config: PretrainedConfig, weights: Tensor, folder: Path) -> None:
     write_atomically(folder / CONFIG_FILE, content.encode())
 
 
-def load_weights(config: PretrainedConfig, folder: Path) -> Tensor:
+def load_weights(
+    config: PretrainedConfig, folder: Path, allocate: Callable[[int], Tensor] = torch.empty
+) -> Tensor:
     """The flat weights of a safetensors checkpoint. Nothing else in the folder is read."""
-    return _load(config, folder)[0]
+    return _load(config, folder, allocate)[0]
 
 
 def load_checkpoint(config: PretrainedConfig, folder: Path) -> tuple[PretrainedConfig, Tensor]:
@@ -85,7 +88,9 @@ def load_checkpoint(config: PretrainedConfig, folder: Path) -> tuple[PretrainedC
     return config, weights
 
 
-def _load(config: PretrainedConfig, folder: Path) -> tuple[Tensor, dict[str, Tensor]]:
+def _load(
+    config: PretrainedConfig, folder: Path, allocate: Callable[[int], Tensor] = torch.empty
+) -> tuple[Tensor, dict[str, Tensor]]:
     """The flat weights, and the stored buffers."""
     layout = shapes(config)
     if selection.trainable_of(config).has_base:
@@ -98,7 +103,7 @@ def _load(config: PretrainedConfig, folder: Path) -> tuple[Tensor, dict[str, Ten
     for name, shape in layout.items():
         if tensors[name].shape != shape or not tensors[name].is_floating_point():
             raise InvalidError(f"the checkpoint's {name} is not a float tensor of shape {shape}")
-    flat = torch.empty(sum(map(math.prod, layout.values())), dtype=torch.float32)
+    flat = allocate(sum(map(math.prod, layout.values()))).float()
     for name, view in unflatten(flat, layout).items():
         if not view.copy_(tensors.pop(name)).isfinite().all():
             raise InvalidError(f"the checkpoint's {name} has values that are not finite")

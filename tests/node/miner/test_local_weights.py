@@ -1,6 +1,7 @@
 """A miner's weights differ from the public ones by exactly the work that nobody else has yet."""
 
 import asyncio
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,9 @@ import torch
 from node.miner import local_weights, unmerged
 from node.miner.inner_loop import LocalWork
 from node.miner.local_weights import LocalWeights
+from protocol.base.errors import NotFoundError
 from protocol.messages.records import Mark
+from protocol.state.scratch import Scratch
 from protocol.sync.log import Entry, Outcome
 from protocol.update.layout import Layout, Span
 from tests.protocol.runs import address, run_of
@@ -22,18 +25,23 @@ FIRST, SECOND = LAYOUT.fragments
 class Miner:
     """It stands in for the log too. Each step adds 1 to every weight, so all sums are exact."""
 
-    def __init__(self, audits=1, **update):
+    device = torch.device("cpu")
+
+    def __init__(self, audits=1, scratch=None, **update):
         self.weights_of_run, self.work = torch.zeros(LAYOUT.size), LocalWork(tiny.trainer())
         self.run = run_of(update=update, incentives={"audits": audits})
-        self.local = LocalWeights(self.run, LAYOUT, self, self.work, 12)
+        log = SimpleNamespace(weights=self)
+        self.local = LocalWeights(self.run, LAYOUT, log, scratch or Scratch(Path()), self.work, 12)
         self.work.begin(100, "", 1)
         self.load()
 
-    def public(self, span):
-        return self.weights_of_run[span.slice].clone()
+    def stretches(self, span):
+        for each in LAYOUT.cut(span, [1, 2]):
+            yield each, self.weights_of_run[each.slice].clone()
 
-    def load(self):
-        self.local.on_load(Mark(digest="0" * 64, hotkey=address("first")))
+    def load(self, jump=0):
+        mark = Mark(digest="0" * 64, hotkey=address("first"))
+        self.local.on_load(mark, lambda: self.weights_of_run.add_(jump))
         self.local.tend()
 
     def step(self, count=1, change=1.0):
@@ -53,13 +61,12 @@ class Miner:
 
     def apply(self, sent, merged, move=10, fragment=0):
         span = LAYOUT.fragments[fragment]
-        self.weights_of_run[span.slice] += move
         place = {"hotkey": address("a"), "term": (0, 0), "number": 1, "syncs": 1, "steps": 1}
         record = SimpleNamespace(**place, done=True, closes=None, refresh=False)
         signed = SimpleNamespace(message=record, ref=SimpleNamespace(digest="1" * 64))
         outcome = Outcome(0, span, address("a"), "", frozenset([1] if move else []), 1)
         entry = Entry(signed, fragment=fragment, outcomes=[outcome])
-        self.local.on_entry(entry, sent, merged)
+        self.local.on_entry(entry, sent, merged, lambda: self.weights_of_run[span.slice].add_(move))
         self.local.tend()
 
     def ahead(self, span):
@@ -142,8 +149,7 @@ async def test_a_miner_that_has_stopped_sends_the_rest_and_then_has_no_work(mine
 async def test_a_cut_from_before_a_jump_of_the_public_weights_is_not_taken_out_again(miner):
     miner.step(3)
     sent = await miner.send()
-    miner.weights_of_run += 100
-    miner.load()
+    miner.load(jump=100)
     miner.apply(sent, [FIRST])
     assert miner.ahead(LAYOUT.whole) == {0}
 
@@ -153,8 +159,7 @@ async def test_where_members_are_trusted_unsent_work_outlives_a_jump_but_no_roll
     miner.step(3)
     sent = await miner.send()
     miner.step(2)
-    miner.weights_of_run += 100
-    miner.load()
+    miner.load(jump=100)
     miner.apply(sent, [FIRST])
     assert (miner.ahead(FIRST), miner.ahead(SECOND)) == ({2}, {5})
     miner.run.amendments = [SimpleNamespace(rollback=True)]
@@ -197,3 +202,42 @@ async def test_weights_that_have_diverged_give_way_to_the_runs(miner):
     miner.step(change=torch.nan)
     miner.apply(await miner.send(), [])
     assert miner.ahead(LAYOUT.whole) == {0}
+
+
+async def test_syncs_that_keep_their_pace_take_two_fragments_of_memory_and_no_disk(tmp_path):
+    two_fragments = 8 * max(FIRST.size, SECOND.size)
+    miner = Miner(scratch=Scratch(tmp_path / "absent", two_fragments))
+    miner.local._scratch._mapped = lambda size: pytest.fail("a third fragment")
+    miner.step()
+    flying = await miner.send(0)
+    for fragment in (1, 0, 1, 0):
+        miner.step()
+        sent, flying = flying, await miner.send(fragment)
+        miner.apply(sent, [LAYOUT.fragments[1 - fragment]], fragment=1 - fragment)
+    assert (miner.ahead(FIRST), miner.ahead(SECOND)) == ({2}, {1})
+
+
+async def test_copies_on_disk_do_as_those_in_memory(tmp_path):
+    miner = Miner(audits=0, scratch=Scratch(tmp_path, allowance=0))
+    miner.step(3)
+    sent = await miner.send()
+    assert miner.local._scratch.is_on_disk(sent.values)
+    miner.step(2)
+    miner.apply(sent, [Span(100, 300)])
+    miner.load(jump=100)
+    assert list(map(miner.ahead, (Span(0, 100), Span(100, 300), SECOND))) == [{5}, {2}, {5}]
+    assert not list(tmp_path.iterdir())
+
+
+async def test_nothing_is_cut_from_a_state_that_was_only_half_loaded():
+    def fail():
+        miner.weights_of_run[:100] += 7
+        raise NotFoundError("a piece is rotten")
+
+    miner = Miner(audits=0)
+    miner.step(3)
+    with pytest.raises(NotFoundError):
+        miner.local.on_load(Mark(digest="0" * 64, hotkey=address("first")), fail)
+    assert await miner.send() is None
+    miner.load(jump=100)
+    assert miner.ahead(LAYOUT.whole) == {3}

@@ -100,7 +100,7 @@ def test_a_model_without_statistics_keeps_the_usual_codec(tmp_path):
 def test_statistics_take_the_mean_and_keep_what_was_measured_since_they_were_sent(tmp_path):
     run = Run(tmp_path, nn.BatchNorm1d(1))
     trainer = run.join(model := nn.BatchNorm1d(1))
-    trainer.reference = torch.tensor([0, 1, 9.0, 2, 60])
+    trainer.public = lambda span: torch.tensor([0, 1, 9.0, 2, 60])[span.slice]
     model.running_var.fill_(100)
     trainer.add_to_weights(torch.tensor([0, 0, 9.0, 2, 59]))
     assert [each.item() for each in model.buffers()] == [0, 100, 0], "none was sent yet"
@@ -118,7 +118,8 @@ def test_any_stretches_of_the_weights_are_read_and_moved_as_the_whole_is(tmp_pat
     run = Run(tmp_path, Everything())
     trainer = run.join(model := Everything())
     model.layer.weight.data = model.layer.weight.data.T.contiguous().T
-    trainer.reference = wanted = run.weights + torch.arange(len(run.weights))
+    wanted = run.weights + torch.arange(len(run.weights))
+    trainer.public = lambda span: wanted[span.slice]
     found = torch.empty_like(wanted)
     for start in range(0, len(found), size):
         trainer.read_weights(part := found[start : start + size], start)

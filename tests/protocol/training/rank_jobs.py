@@ -33,17 +33,15 @@ def exercise(trainer, family):
     trainer.write_weights(start[2001:2003] + 0.1, 2001)
     trainer.add_to_weights(start[-2500:-3] * 0.02, len(start) - 2500)
     trainer.step(pages[1], 0.5)
-    state = trainer.optimizer_state()
     trainer.reset_optimizer()
     trainer.step(pages[2][:1], 1.0)  # Fewer rows than ranks.
-    trainer.load_optimizer_state(state)
     trainer.add_to_weights(start * 0.01)
     trainer.step(pages[3], 1.0)
     seen["change"] = tiny.read(trainer, family) - start
     stats = trainer.take_stats()
     seen["stats"] = start.new_tensor([stats.steps, stats.tokens, stats.loss, stats.grad_norm])
     trainer.close()
-    return seen | state
+    return seen
 
 
 def inner(optimizer):
@@ -58,9 +56,23 @@ def run_rank(family, optimizer, file, **local):
         save_file(exercise(trainer, family), file)
 
 
-def run_bfloat16_rank(file):
+def run_bfloat16_rank(optimizer, file):
     devices.has_bfloat16 = optimizers.has_bfloat16 = lambda device: True
-    run_rank("llama", "muon", file, activation_checkpointing=True)
+    run_rank("llama", optimizer, file, activation_checkpointing=True, micro_batch=2)
+
+
+def run_counting_rank():
+    if is_follower():
+        follow_rank_zero()
+        return
+    trainer = open_trainer(tiny.config(), tiny.inner(), LocalConfig("cpu", micro_batch=1))
+    counts = []
+    for rows in (2, 6):
+        with torch.profiler.profile() as profile:
+            trainer.step(tiny.pages(1, rows)[0], 1.0)
+        counts.append(sum(each.name == "c10d::_reduce_scatter_base_" for each in profile.events()))
+    trainer.close()
+    assert counts == [4, 4], "three blocks and the rest, for one pass and for three"
 
 
 def tune(folder):

@@ -1,9 +1,10 @@
+from copy import deepcopy
 from itertools import pairwise
 
 import pytest
 import torch
 
-from protocol.training import factors, memory
+from protocol.training import factors, memory, optimizers
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.linear_step import peak_rate
 from protocol.training.model.causal_lm import parse_config, shapes, unflatten
@@ -150,10 +151,10 @@ def test_both_of_an_adapters_factors_train(tmp_path, base):
 
 def test_a_refresh_changes_neither_weights_nor_momentum():
     trainer = tiny.trainer(inner_config=tiny.inner(optimizer="kron"))
-    before, state = tiny.change(trainer), trainer.optimizer_state()
+    before, state = tiny.change(trainer), deepcopy(trainer.optimizer.state())
     trainer.refresh_factors(tiny.pages(1)[0])
     assert torch.equal(tiny.change(trainer, steps=0), before)
-    torch.testing.assert_close(trainer.optimizer_state(), state, rtol=0, atol=0)
+    torch.testing.assert_close(trainer.optimizer.state(), state, rtol=0, atol=0)
 
 
 def test_what_is_not_finite_spoils_neither_a_step_nor_the_factors():
@@ -173,3 +174,19 @@ def test_dropout_is_off():
         trainer.write_weights(tiny.weights("gpt2"))
         changes.append(tiny.change(trainer, "gpt2"))
     assert torch.equal(*changes) and changes[0].any()
+
+
+@pytest.mark.parametrize("family", ["llama-tied", "experts"])
+def test_a_lean_trainer_holds_half_as_much_and_takes_nearly_the_same_steps(monkeypatch, family):
+    def train():
+        trainer = tiny.trainer(family, micro_batch=1)
+        for rows in tiny.pages(2):
+            trainer.refresh_factors(rows)
+        held = [*trainer.optimizer.state().values(), *trainer.optimizer.roots()]
+        return tiny.change(trainer, family), sum(each.nbytes for each in held)
+
+    exact, full = train()
+    monkeypatch.setattr(optimizers, "has_bfloat16", lambda device: True)
+    lean, half = train()
+    assert 1e-4 < tiny.distance(lean, exact) < 0.03
+    assert half < 0.52 * full

@@ -1,9 +1,11 @@
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from safetensors.torch import load_file
 
 from protocol.base.errors import OperatorError
 from protocol.training.config import LocalConfig
-from protocol.training.parallel import is_follower, open_trainer
+from protocol.training.parallel import choose_transport, is_follower, open_trainer
 from protocol.training.trainer import Trainer
 from tests.protocol.training import rank_jobs, tiny
 
@@ -63,10 +65,15 @@ def test_ranks_over_gloo_train_like_one_process(tmp_path, ranks, family, optimiz
     assert_like_one_process(tmp_path / "seen", family, optimizer)
 
 
-def test_ranks_in_a_gpus_precision_train_nearly_like_one_process(tmp_path):
-    run_ranks(2, partial(rank_jobs.run_bfloat16_rank, tmp_path / "seen"))
+def test_ranks_reduce_their_gradients_once_a_step():
+    run_ranks(2, rank_jobs.run_counting_rank)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "kron"])
+def test_ranks_in_a_gpus_precision_train_nearly_like_one_process(tmp_path, optimizer):
+    run_ranks(2, partial(rank_jobs.run_bfloat16_rank, optimizer, tmp_path / "seen"))
     sharded = load_file(tmp_path / "seen")
-    alone = rank_jobs.exercise(tiny.trainer("llama", rank_jobs.inner("muon")), "llama")
+    alone = rank_jobs.exercise(tiny.trainer("llama", rank_jobs.inner(optimizer)), "llama")
     torch.testing.assert_close(sharded["stats"], alone["stats"], rtol=0.05, atol=0)
     assert 2e-3 < tiny.distance(sharded["change"], alone["change"]) < 0.3
 
@@ -112,3 +119,10 @@ def test_ranks_cannot_share_one_named_gpu(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(OperatorError, match="CUDA_VISIBLE_DEVICES"):
         open_trainer(tiny.config(), tiny.inner(), LocalConfig(device="cuda:0"))
+
+
+@pytest.mark.parametrize(("ranks", "disabled"), [(2, None), (8, "1")])
+def test_shared_memory_is_used_where_there_is_enough(monkeypatch, tmp_path, ranks, disabled):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=2**29))
+    choose_transport(environment := {"WORLD_SIZE": str(ranks)}, tmp_path)
+    assert environment.get("NCCL_SHM_DISABLE") == disabled

@@ -1,8 +1,7 @@
 import pytest
 import torch
-from safetensors.torch import load, save
 
-from protocol.base.errors import InvalidError, OperatorError
+from protocol.base.errors import OperatorError
 from protocol.training import devices, optimizers
 from protocol.training.steps import StepStats
 from tests.protocol.training import tiny
@@ -133,41 +132,12 @@ def test_a_stretch_that_begins_and_ends_inside_tensors_moves_alone():
             trainer.write_weights(torch.zeros(2), start)
 
 
-@both_optimizers
-def test_a_restart_from_saved_state_goes_on_bit_for_bit(optimizer):
-    first, second = (tiny.trainer(inner_config=tiny.inner(optimizer=optimizer)) for _ in range(2))
-    tiny.change(first)
-    state = first.optimizer_state()
-    second.write_weights(tiny.read(first))
-    later = tiny.change(first)
-    second.load_optimizer_state(load(save(state)))
-    assert torch.equal(tiny.change(second), later)
-
-
 def test_a_reset_optimizer_is_a_fresh_one():
     trainer = tiny.trainer()
     first = tiny.change(trainer)
     trainer.write_weights(tiny.weights())
     trainer.reset_optimizer()
     assert torch.equal(tiny.change(trainer), first)
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        {"model.norm.weight/extra": torch.zeros(24)},
-        {"model.norm.weight/mean": torch.zeros(1)},
-        {"model.norm.weight/mean": torch.zeros(24).double()},
-        {"model.norm.weight/mean": torch.full([24], torch.nan)},
-        {"model.norm.weight/square": -torch.ones(24)},
-    ],
-)
-def test_optimizer_state_that_does_not_fit_is_refused_whole(damage):
-    used, fresh = tiny.trainer(), tiny.trainer()
-    tiny.change(used, steps=1)
-    with pytest.raises(InvalidError):
-        fresh.load_optimizer_state(used.optimizer_state() | damage)
-    assert not any(value.any() for value in fresh.optimizer_state().values())
 
 
 @needs_cuda
@@ -190,13 +160,3 @@ def test_a_gpu_step_never_synchronises(optimizer):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.take_stats().steps == 2
-
-
-def test_the_optimizer_state_can_be_copied_into_an_earlier_copy():
-    trainer = tiny.trainer()
-    spare = trainer.optimizer_state()
-    tiny.change(trainer)
-    copied, expected = trainer.optimizer_state(spare), trainer.optimizer_state()
-    assert any(value.any() for value in expected.values())
-    assert all(copied[key] is spare[key] for key in expected)
-    assert all(torch.equal(copied[key], value) for key, value in expected.items())

@@ -62,7 +62,7 @@ def test_a_result_is_shortened_to_its_limit():
 @pytest.mark.parametrize("limit", [0, 1e-30, 0.1])
 def test_the_limit_holds_for_the_rounded_result_even_of_spikes(bits, limit):
     rule = rule_of({"w": (SIZE,)}, bits=16, result_bits=bits)
-    assert rule.rms(rule.layout.whole, merged(rule, [noise(SIZE) ** 9], max_rms=limit)) <= limit
+    assert merged(rule, [noise(SIZE) ** 9], max_rms=limit).double().square().mean() <= limit**2
 
 
 def test_members_that_cancel_give_zeros():

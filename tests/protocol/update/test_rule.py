@@ -37,7 +37,7 @@ def digest_of_two_syncs(bits, result_bits, device="cpu"):
                 for scale, steps in ROSTER
             ]
             digest.update(result := rule.reduce(span, sent, max_rms))
-            rule.step(span, weights, momentum, rule.decode_result(span, memoryview(result)))
+            rule.apply(span, memoryview(result), span, weights, momentum)
         digest.update(rule.piece(rule.public(weights, momentum), momentum))
     return digest.hexdigest()[:16]
 

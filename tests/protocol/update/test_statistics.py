@@ -20,7 +20,7 @@ def test_statistics_become_the_weighted_mean_under_any_codec_and_outer_step(bits
         public = rule.public(weights, momentum)[1000:]
         assert public.tolist() == pytest.approx([2e12, 2e-9, -2, 0.1], rel=1e-6, abs=0)
     assert public[3] == sent[0, 3]
-    assert rule.rms(rule.layout.whole, result) <= 0.01
+    assert result[:1000].norm() / 1004**0.5 <= 0.01
 
 
 def test_a_part_may_hold_nothing_but_statistics():

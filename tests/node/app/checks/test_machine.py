@@ -55,12 +55,12 @@ def test_the_largest_roster_needs_more_files():
     assert finding.check == "files"
 
 
-def test_a_validator_needs_a_miners_card_and_more_memory_and_disk_to_replay():
+def test_a_validator_needs_a_miners_card_and_memory_and_more_disk_to_replay():
     machine = replace(AMPLE, card_bytes=24 * GIB, memory_bytes=34 * GIB, disk_bytes=100 * GIB)
     settings = replace(MINER, data_cache_gb=1)
     assert not complaints(machine, settings=settings)
     validator = replace(settings, role=RoleName.VALIDATOR)
-    assert [each.check for each in complaints(machine, settings=validator)] == ["memory", "disk"]
+    assert [each.check for each in complaints(machine, settings=validator)] == ["disk"]
     assert complaints(replace(AMPLE, card_bytes=12 * GIB), settings=validator)[0].check == "gpu"
 
 

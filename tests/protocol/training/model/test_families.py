@@ -105,7 +105,7 @@ def test_the_estimate_counts_all_of_muons_state(family):
     inner = tiny.inner(optimizer="muon")
     trainer = Trainer(config(family), inner, LocalConfig("cpu"))
     size = size_of(config(family))
-    moments = sum(each.nbytes for each in trainer.optimizer_state().values() if each.ndim)
+    moments = sum(each.nbytes for each in trainer.optimizer.state().values() if each.ndim)
     assert estimate(size, inner, LocalConfig()).state == 8 * size.parameters + moments
 
 

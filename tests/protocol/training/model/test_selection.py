@@ -111,7 +111,7 @@ def test_only_what_trains_is_held_by_the_optimizer_and_stored(tmp_path):
     size = size_of(config)
     assert (size.parameters, size.total) == (len(first), len(tiny.weights("llama-tied")))
     trainer, trained = train(config, first, activation_checkpointing=True)
-    assert {key.partition("/")[0] for key in trainer.optimizer_state()} == names
+    assert {key.partition("/")[0] for key in trainer.optimizer.state()} == names
     save_model(config, trained, tmp_path / "run")
     assert load_file(tmp_path / "run/trained.safetensors").keys() == names
     assert hub_config(config) == hub_config(tiny.config("llama-tied"))

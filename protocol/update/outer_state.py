@@ -1,0 +1,48 @@
+"""The global weights and the outer momentum, where a peer steps them.
+
+The arithmetic goes to the state, and not the state to the arithmetic. On a card, only a result's
+two bits a value cross the bus. A state that is too large for the card stays on the host, since to
+carry it over and back takes longer than to step it there. Both give the same bits.
+"""
+
+from collections.abc import Callable, Iterator
+
+from torch import Tensor
+
+from protocol.update.layout import Span
+from protocol.update.packing import Bytes
+from protocol.update.rule import UpdateRule, empty
+
+
+class OuterState:
+    """Its values are arbitrary until `load`. It copies no more than it is asked for."""
+
+    def __init__(self, rule: UpdateRule, allocate: Callable[[int], Tensor] = empty) -> None:
+        self._rule, size = rule, rule.layout.size
+        self._rows = allocate(size * (2 if rule.config.outer_momentum else 1)).view(-1, size)
+        self.device = self._rows.device
+
+    def load(self, piece: Callable[[int], bytes]) -> None:
+        for index, span in enumerate(self._rule.layout.pieces):
+            stored = self._rule.open_piece(index, piece(index))
+            for ours, values in zip(self._view(span), stored, strict=True):
+                if ours is not None and values is not None:
+                    ours.copy_(values)
+
+    def piece(self, span: Span) -> bytes:
+        return self._rule.piece(*self._view(span))
+
+    def step(self, span: Span, result: Bytes) -> None:
+        self._rule.apply(span, result, span, *self._view(span))
+
+    def public(self, span: Span) -> Tensor:
+        """A copy, on the state's device."""
+        return self._rule.public(*self._view(span))
+
+    def stretches(self, span: Span) -> Iterator[tuple[Span, Tensor]]:
+        """The public weights of a span of any size, a little at a time."""
+        return ((each, self.public(each)) for each in span.stretches())
+
+    def _view(self, span: Span) -> tuple[Tensor, Tensor | None]:
+        weights, *momentum = self._rows[:, span.slice]
+        return weights, momentum[0] if momentum else None
