@@ -35,7 +35,7 @@ DAEMON_ERRORS = (P2PDaemonError, OSError, EOFError)
 _START_SECONDS = 60
 _STOP_SECONDS = 1.0
 _RESTART_PAUSES = (0.5, 1.0, 2.0)
-_ASKED_TO_STOP = (0, -signal.SIGINT, -signal.SIGTERM)
+_ASKED_TO_STOP = (0, -signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 _SEED_BYTES = 32
 _BACKLOG = 8192
@@ -122,7 +122,7 @@ class Daemon:
         while True:
             status = await self._p2p._child.wait()
             self.died_at = time.monotonic()
-            # Ctrl-C reaches the whole process group. Then we stop too, and this is no news.
+            # Ctrl-C and torchrun signal the whole process group. Then we are stopping too.
             level = logging.DEBUG if status in _ASKED_TO_STOP else logging.WARNING
             log.log(level, "p2pd ended with status %d; restarting it", status)
             await self.stop()
