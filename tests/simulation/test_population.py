@@ -1,13 +1,15 @@
 """The 256 UIDs of a real subnet's checkpoint, where 57 of the 58 that joined failed."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 from node.devnet.misbehaving.miners import Idle
+from protocol.messages import records
+from protocol.swarm.fetching import Fetcher
 from tests.simulation import invariants
 from tests.simulation.chaos import Fault, Storm
 from tests.simulation.world import SCREENED, build_miner, simulate
@@ -68,3 +70,31 @@ def test_all_58_succeed_and_then_a_failing_third_costs_only_itself():
         "incentives": SCREENED["incentives"] | {"audits": 8},
     }
     simulate(story, validators=1, miners=0, spec=spec, step_blocks=12)
+
+
+@pytest.mark.parametrize("is_relay_lying", [False, True])
+def test_a_seal_spreads_down_a_tree_and_a_false_relay_costs_nobody_else(
+    monkeypatch, is_relay_lying
+):
+    monkeypatch.setattr(records, "FAN_OUT", 2)
+    download, sources = Fetcher.download, defaultdict(list)
+
+    async def noted(self, holder, request, limit):
+        blob = await download(self, holder, request, limit)
+        sources[request.digest].append(holder)
+        return blob
+
+    async def story(world):
+        world.start_all()
+        await world.reach(world.run.boundary(1))
+        relay = world.validators[0].peer.log.entries[-1].roster.seats[0].hotkey
+        world.by_address[relay].faults["serves wrong bytes"] = int(is_relay_lying)
+        await world.finish_round(1)
+        holders = sources[world.validators[0].peer.state.seal_of(1).ref.digest]
+        assert len(holders) == 6
+        assert holders.count(world.validators[0].address) == (4 if is_relay_lying else 2)
+        others = [node for node in world.miners if node.address != relay]
+        assert [world.statuses(1)[node.name] for node in others] == ["SUCCESS"] * 5
+
+    monkeypatch.setattr(Fetcher, "download", noted)
+    simulate(story, validators=1, miners=6, replays=False)
