@@ -111,7 +111,8 @@ class Member:
 
     @property
     def state_digest(self) -> str:
-        """Of the run's weights and outer momentum after that round: the same for all members."""
+        """Hashes the run's weights and outer momentum after that round. All members get the
+        same."""
         return self._parts[0].peer.state.head.message.state_digest
 
     @property
@@ -211,7 +212,7 @@ class Member:
 
 
 def _save_and_leave(member: Member) -> None:
-    """On the way out, where an error of ours would hide the program's own."""
+    """Runs while the program is ending, where an error of ours would hide its own."""
     try:
         member.leave(wait=False)
     except OperatorError as error:

@@ -79,11 +79,11 @@ class RunReader:
 
     @property
     def spec(self) -> RunSpec:
-        """As it was launched."""
+        """The run's spec as it was launched, without amendments."""
         return self._observer.run.spec
 
     def last_round(self) -> int:
-        """The last whose verdicts are published; 0 if there is none."""
+        """The last round whose verdicts are published, or 0."""
 
         async def read() -> int:
             archive = self._observer.archive

@@ -91,7 +91,7 @@ async def read_outcome(peer: Peer, names: Names) -> Outcome:
 
 
 def names_in(peer: Peer) -> dict[str, str]:
-    """As a guest knows them: a host files each member's repo under its name."""
+    """Members' names as a guest learns them: the host files each one's repo under its name."""
     view = peer.view
     repos = {key: each.repo for key, each in view.commitments.items() if not view.is_validator(key)}
     return {key: repo.partition("/")[0] for key, repo in repos.items() if repo}
@@ -120,14 +120,14 @@ class Ending:
                     log.error("%s", failure)
 
     async def tell_so_far(self) -> None:
-        """For a host that is stopped before the end, which is how a run with none ends."""
+        """Gives the summary when a host is stopped early, or its run has no set end."""
         if self.told is None:
             with suppress(TimeoutError, UnavailableError):
                 async with asyncio.timeout(CONCLUDING_SECONDS):
                     await self._tell()
 
     async def _tell(self) -> Outcome | None:
-        """Nothing, before the first seal."""
+        """Logs the summary, unless no round has been sealed."""
         peer = self._peer
         if peer is None or not peer.state.recent or not peer.state.head.message.turn:
             return None

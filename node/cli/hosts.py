@@ -136,7 +136,7 @@ def _check_tuning(
 
 
 def _invite_all(premises: "Premises", names: list[str]) -> None:
-    """On standard output, since the log hides invitations."""
+    """Prints the invitations on standard output, since the log would redact them."""
     from node.host.members import invite_missing
 
     for name, invitation in invite_missing(premises.home, names, premises.has_moved).items():
@@ -217,7 +217,7 @@ def members_command(
 
 
 def _check_numbers(numbers: dict[str, float | None]) -> None:
-    """NaN is within every range that the parser checks."""
+    """Refuses NaN, which passes the parser's range checks."""
     for flag, number in numbers.items():
         if number is not None and math.isnan(number):
             raise OperatorError(f"{flag} is not a number; give one")

@@ -248,7 +248,7 @@ def _write(draft: "SpecBuilder", out: Path) -> None:
 
 
 def _next_step(draft: "SpecBuilder", out: Path) -> str:
-    """The demo holds every node's GPU and host memory on this one machine."""
+    """Suggests the demo only if one machine can hold all of its nodes."""
     from node.owner.recipes.needs import CPU_PARAMETERS
 
     needs, path = draft.plan.needs, shlex.quote(str(out))

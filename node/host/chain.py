@@ -32,7 +32,7 @@ _NEVER = 10**9
 
 
 def create_ledger(path: Path, owner: str, block_seconds: float, seed: bytes) -> None:
-    """Nobody pays for a place here, so nobody is evicted, and the quota is never felt."""
+    """Places are free in a private run, so its rules evict nobody, and its quota is ample."""
     rules = SubnetRules(
         owner=owner,
         block_seconds=block_seconds,
@@ -71,7 +71,7 @@ class HostChain:
         self._shown = Signal()
 
     async def resume(self) -> None:
-        """Before anybody is served."""
+        """Call it before serving. It skips any blocks that members saw but that were not saved."""
         self._ledger.advance(self._unsaved_blocks if self._has_miners() else 0)
         await self._show(must_save=True)
 
@@ -174,7 +174,7 @@ class HostChain:
         self._shown.notify()
 
     def _members_peers(self) -> frozenset[str]:
-        """A revoked member's go at once: with a full disk, no block would come to drop them."""
+        """Leaves revoked members out at once: on a full disk, no block would come to drop them."""
         guests = self._members.joined().keys() - {self.rules.owner}
         self._peer_ids = {key: named for key, named in self._peer_ids.items() if key in guests}
         return frozenset(each for named in self._peer_ids.values() for each in named)

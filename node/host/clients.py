@@ -128,7 +128,8 @@ class PrivateHub:
         await self._link.ask(wire.TAG, wire.Tag(repo=repo, revision=commit, name=name))
 
     async def prune(self, repo: str, max_commits: int | None, writes: int) -> int:
-        """The host rations no writes, so this takes none."""
+        """Returns how many of the Hub's rationed writes it used: none, since a host rations
+        none."""
         if max_commits is not None:
             await self._link.ask(wire.PRUNE, wire.Prune(repo=repo, max_commits=max_commits))
         return 0

@@ -32,7 +32,7 @@ _OWNERS_PATHS = (SPEC, "rounds/0/", "amendments/", "base/", "data/")
 
 
 class HostFiles:
-    """The store is not made for several threads, and flushes, so it has one thread of its own."""
+    """The store is not thread-safe and waits for the disk, so it runs on a thread of its own."""
 
     def __init__(self, folder: Path, members: Members, run_repo: str, history_bytes: int) -> None:
         self.coordinators: Callable[[], Collection[str]] = tuple
@@ -91,7 +91,7 @@ class HostFiles:
         return await self._in_turn(link)
 
     async def last_change(self) -> float:
-        """When the run's repo got its newest commit, by the clock of the wall."""
+        """The Unix time of the newest commit in the run's repo."""
 
         def read() -> float:
             repo = self._store.find(self._run_repo)
@@ -108,7 +108,7 @@ class HostFiles:
         return await self._in_turn(lacking)
 
     async def take(self, member: Member, upload: wire.Upload, body: AsyncIterator[bytes]) -> None:
-        """Under a quota they take turns, or several would pass the same check."""
+        """Receives an upload. Those under a quota take turns, or several would pass one check."""
         is_rationed = self._is_rationed(member, upload.repo)
         async with self._uploading[member.name] if is_rationed else nullcontext():
             repo = await self._in_turn(lambda: self._writable(member, upload.repo, upload.size))
@@ -150,8 +150,8 @@ class HostFiles:
         await self._in_turn(move)
 
     async def prune(self, member: Member, prune: wire.Prune) -> None:
-        """Better than the Hub's squash: the newest commits stay, with whoever is reading them.
-        A count of commits is the Hub's limit, so the run's repo goes by its bytes alone."""
+        """Drops a member's oldest commits, so that readers of the newest are not disturbed. The
+        run's repo is limited by its bytes instead, in `_trim_run`."""
 
         def trim() -> None:
             repo = self._writable(member, prune.repo)
@@ -167,7 +167,7 @@ class HostFiles:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def _trim_run(self, repo: Repo) -> None:
-        """History gives way before the disk is full, which would stop the run."""
+        """Drops old commits beyond the history's budget, or sooner if the disk is nearly full."""
         room = self._history_taken + shutil.disk_usage(self._folder).free - FREE_BYTES
         limit = min(self._history_bytes, room)
         self._history_taken = repo.trim(history_bytes=limit, keep=(ROLLBACK_TAG, FINAL_TAG))
@@ -191,7 +191,8 @@ class HostFiles:
         return member.name != HOST_NAME and name != self._run_repo
 
     def _make_room(self, member: Member) -> None:
-        """A guest has one repo, and those who were revoked have none."""
+        """Removes this guest's earlier repo, since it may have only one, and revoked guests'
+        repos."""
         others = {each.name for each in self._members.joined().values()} - {member.name}
         for name in self._store.names():
             if name.partition("/")[0] not in {HOST_NAME, *others}:
@@ -199,7 +200,8 @@ class HostFiles:
 
 
 def _check_not_owners(paths: Collection[str]) -> None:
-    """Or a coordinator could delete the amendment that dismisses it."""
+    """Refuses the owner's files, so that a coordinator cannot delete the amendment that dismisses
+    it."""
     if any(path.startswith(_OWNERS_PATHS) for path in paths):
         raise RefusedError("only the host changes the run's spec, amendments, base and data")
 

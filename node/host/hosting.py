@@ -100,7 +100,7 @@ def _names(members: Members) -> dict[str, str]:
 
 
 def _spec_for(tuning: Tuning, premises: Premises) -> RunSpec | None:
-    """None if the home's run came from the same command, and goes on."""
+    """Writes the spec. Returns None if the same command began the home's run, which resumes."""
     identity, digest = premises.identity, tuning.digest()
     if identity.repo is None:
         identity.tuned_from = digest
@@ -117,7 +117,8 @@ def _spec_for(tuning: Tuning, premises: Premises) -> RunSpec | None:
 async def serving_run(
     premises: Premises, settings: HostSettings, device: str = "cpu"
 ) -> AsyncIterator[HostServer]:
-    """Blocks come only while its chain runs."""
+    """Launches the run if it is new, and serves it. The caller runs the chain, which makes
+    blocks."""
     home, identity, spec = premises.home, premises.identity, None
     if identity.repo is None:
         spec = await asyncio.to_thread(_begin, premises, settings, device)
@@ -202,7 +203,7 @@ async def _check_unchanged(premises: Premises, settings: HostSettings, chain: Ho
 
 
 def _digest(spec: RunSpec) -> str:
-    """Of what its owner wrote, since a later release may know more keys."""
+    """Covers only the keys that the owner wrote, since a later release may add defaults."""
     return digest_of(spec.model_dump_json(exclude_unset=True).encode())
 
 
@@ -230,7 +231,8 @@ def _announce(premises: Premises, node: NodeSettings) -> None:
 
 @dataclass(frozen=True)
 class _OwnGuard:
-    """A guest dials our validator the moment that it has named its peer id to us."""
+    """Asks the host's chain directly whom to admit. A guest dials our validator as soon as it has
+    named its peer id, which the validator would otherwise learn only with the next block."""
 
     chain: HostChain
     guard: Guard

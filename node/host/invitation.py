@@ -1,4 +1,5 @@
-"""An invitation: one word that says where the host is, how to know it, and what to show it."""
+"""An invitation is one word with the host's addresses, its certificate's fingerprint and a
+secret."""
 
 import hashlib
 import re
@@ -69,5 +70,5 @@ def is_address(text: str) -> bool:
 
 
 def hash_secret(secret: str) -> str:
-    """The host keeps only this of an invitation or a token, so its list admits nobody."""
+    """The host stores only hashes of invitations and tokens, so a stolen list admits nobody."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

@@ -79,7 +79,8 @@ class Link:
         headers: Mapping[str, str] | None = None,
         **options: Any,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """`moves` is about how many bytes it may carry. The host flushes an upload in silence."""
+        """`moves` is about how many bytes it carries. The timeout grows with that, since the host
+        sends nothing while it flushes an upload."""
         address, total = self.addresses[0], _CALL_SECONDS + moves / _SLOWEST_BYTES_PER_SECOND
         silence = None if method == "PUT" else SILENCE_SECONDS
         timeout = aiohttp.ClientTimeout(total, sock_connect=CONNECT_SECONDS, sock_read=silence)

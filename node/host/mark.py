@@ -1,5 +1,5 @@
-"""A member's copy of its host's last mark, by which a host learns that it is behind: see
-`timeline`. To a member it is only text."""
+"""The host signs a mark of its progress into each answer, and a member sends the last one back.
+That is how a restored host learns that it is behind: see `timeline`. Members do not parse it."""
 
 import re
 import time

@@ -81,14 +81,14 @@ class Members:
         return [*self._own, *self._current().members]
 
     def guests(self) -> list[dict[str, Any]]:
-        """What may be shown of them. Of a name that was invited several times, the last."""
+        """The guests without their secrets. A name that was invited several times appears once."""
         last = {each.name: each for each in self._current().members}.values()
         return [
             {"name": e.name, "role": e.role, "state": e.state, "hotkey": e.hotkey} for e in last
         ]
 
     def changes(self) -> int:
-        """A count that never falls: a record is made, and is then at most taken up and revoked."""
+        """Counts invitations, joins and revocations. It never falls, so a stale list has fewer."""
         listed = self._current()
         steps = (1 + bool(each.hotkey) + each.is_revoked for each in listed.members)
         return sum(steps) + 3 * listed.forgotten
@@ -144,7 +144,7 @@ class Members:
                 each.is_revoked |= not (each.hotkey and each.name in names)
 
     def check_invitation(self, secret: str, hotkey: str, token: str) -> Member:
-        """Its own key may show it again, since our answer may have been lost."""
+        """The key that used an invitation may show it again, in case our answer was lost."""
         hashed, members = hash_secret(secret), self.all()
         member = next((each for each in members if each.invitation == hashed), None)
         if member is None:

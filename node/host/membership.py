@@ -46,7 +46,7 @@ class Membership(BaseModel):
 
     @classmethod
     def for_invitation(cls, home: Home, invitation: Invitation) -> Self:
-        """On disk before the host hears of it: an invitation admits no second key."""
+        """Saves the new key before the host sees it, since an invitation admits no second key."""
         path = home.memberships / f"{invitation.id}.json"
         make_folder(home.memberships)
         with FileLock(home.memberships / "lock"):

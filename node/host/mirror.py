@@ -41,7 +41,7 @@ class Mirror:
         self._due = 0.0
 
     async def run(self) -> None:
-        """The Hub's troubles never reach the run."""
+        """Logs the Hub's errors and goes on, so that they never stop the run."""
         while True:
             try:
                 await self.copy_if_due()

@@ -39,7 +39,7 @@ async def read_coordinator_warning(home: Home) -> str | None:
 
 
 def coordinator_warning(run: Run, present: Collection[str], number: int) -> str | None:
-    """If, from that round on, the run counts on coordinators that are no longer members."""
+    """Warns if a round from `number` on needs coordinators that are no longer members."""
     later = {each.from_round for each in run.amendments if each.from_round > number}
     for first in sorted({number, *later}):
         spec = run.spec_for(first)

@@ -40,7 +40,8 @@ class Premises:
 def open_premises(
     home: Home, address: tuple[str, int] | None, external_host: str | None
 ) -> Iterator[Premises]:
-    """What is not given is as it was last time, since members know no other address."""
+    """Locks the home and opens the port. Addresses that are not given stay as they were, since
+    members know no others."""
     if external_host and not is_address(address_of(external_host, 0)):
         raise OperatorError("--external-ip takes an IP address or a DNS name, without a port")
     with hold_home(home):

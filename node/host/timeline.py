@@ -73,12 +73,12 @@ class Timeline:
 
     @property
     def known_block(self) -> int:
-        """The furthest that the run is known to have come."""
+        """The highest block that the run is known to have reached."""
         return max(self._record.last.block, self._record.behind or 0)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Refuses, unless the home is current for all that we know."""
+        """Raises if the home is a copy, or is known to be behind the run."""
         self._check_not_behind()
         if self._is_copy():
             raise OperatorError(
@@ -129,7 +129,7 @@ class Timeline:
         self._save()
 
     def begin_again(self) -> None:
-        """The run has left behind whatever earlier marks could tell of."""
+        """Forgets earlier starts, once a restore has moved the run past all of their marks."""
         self._record = _Record()
         self._note_start()
 
@@ -162,7 +162,8 @@ class Timeline:
         return name
 
     def _save(self) -> None:
-        """With a new stamp, since a restore may pass over the files that have not changed."""
+        """Writes a new stamp file each time, since a restore may skip files that have not
+        changed."""
         write_atomically(stamp := self._home.host / f"{secrets.token_hex(8)}.stamp", b"")
         self._record.last = self._position()
         self._record.stamp = Stamp.of(stamp)

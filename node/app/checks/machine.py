@@ -117,7 +117,7 @@ def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeS
 
 
 def _gpu_bytes(spec: RunSpec, size: ModelSize, settings: NodeSettings) -> tuple[int, int]:
-    """At full speed, and at the least."""
+    """The memory needed at full speed, and with the most frugal settings."""
     if settings.role is RoleName.VALIDATOR:
         needed = validator_gpu_bytes(spec, size)
         return needed, needed

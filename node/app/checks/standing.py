@@ -85,7 +85,7 @@ def check_registration(
 
 
 async def check_hub(hub: Hub, run: Run, hotkey: str, own_repo: str | None) -> Finding:
-    """Only a write proves that a token may write. Neither of these changes what a peer reads."""
+    """Tests the token by writing. Neither write changes anything that a peer reads."""
     is_coordinator = hotkey in run.all_coordinators
     try:
         user = await hub.whoami()

@@ -41,7 +41,7 @@ LEARN_SECONDS = 30.0
 
 
 def check_early(settings: NodeSettings) -> None:
-    """What can be refused at once must not wait behind a devnet or a download."""
+    """Makes the checks that need no network, so that a mistake shows before any download."""
     check_repo(settings.own_repo, "--own-repo")
     check_dashboard_is_local(settings.target, settings.http_host)
     choose_device(settings.local.device)
@@ -100,7 +100,7 @@ def check_fit(home: Home, peer: Peer, settings: NodeSettings) -> None:
 
 @asynccontextmanager
 async def checking_reach(peer: Peer, settings: NodeSettings) -> AsyncIterator[None]:
-    """In the background, since a closed port takes seconds to show."""
+    """Checks our port in the background, since a closed one takes seconds to time out."""
     checking = in_background("the check of our port", _check_reach(peer, settings))
     try:
         yield

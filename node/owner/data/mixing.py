@@ -142,7 +142,8 @@ class _Part:
         return sum(shard.tokens for shard in self.manifest.train)
 
     def blocks(self, size: int, seed: int, *, flags: bool) -> Iterator[tuple[Tokens, int]]:
-        """Without end, in a new order in each epoch; each with its bytes of text."""
+        """Yields blocks for ever, reshuffled in each epoch, each with the size of its text in
+        bytes."""
         shards = self.manifest.train
         starts = np.cumsum([0, *(math.ceil(shard.tokens / size) for shard in shards)])
         for epoch in count():
@@ -217,7 +218,7 @@ def _mix(
 
 
 def _names(sources: Sequence[str]) -> list[str]:
-    """Short ones, fit to be keys of the training log. They give away no path."""
+    """Short names for the sources, as keys of the training log. They reveal no path."""
     stems = []
     for source in sources:
         hub = re.match(r"hf://datasets/[^/]+/([^/]+)", source)

@@ -66,7 +66,8 @@ class Settings:
     skip_bad: bool = False
 
     def key(self) -> list[object]:
-        """What a resumed preparation must share. Defaults add nothing to older resume points'."""
+        """The settings that must match for a preparation to resume. Defaults are left out, so that
+        older resume points still match."""
         how, later = astuple(self.reading), astuple(self)[4:]
         how = how[: max([2, *(n for n, each in enumerate(how, 1) if each)])]
         first: list[object] = [self.tokenizer or BYTES, how, self.held_out_share, self.shard_tokens]

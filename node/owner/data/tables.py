@@ -52,7 +52,7 @@ def no_field(place: str, field: str, present: Collection[str]) -> OperatorError:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A nested field has the keys of all rows, and nulls for those that this one lacks."""
+    """Drops the nulls with which a table pads a nested field to the keys of all rows."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -113,7 +113,7 @@ def _end(child: int, parent: int) -> int | None:
 
 
 def _serve(pipe: Connection, subject: object) -> NoReturn:
-    """Until the parent is gone."""
+    """Answers calls in the child process until the parent is gone."""
     try:
         _detach(pipe.fileno())
         while True:

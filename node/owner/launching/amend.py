@@ -45,7 +45,7 @@ async def _read_pin(run: Run, chain: Chain, hotkey: str) -> Pin | None:
 
 
 async def read_amendments(run: Run, owner: str, hub: Hub, chain: Chain) -> None:
-    """As the subnet's owner, about to add one. The run also learns how far it has come."""
+    """Loads the run's amendments and progress, for an owner who is about to add one."""
     await _check_owns_subnet(run, owner, chain)
     pin = await _read_pin(run, chain, owner)
     if pin is None and owner != run.owner:

@@ -65,7 +65,7 @@ def train_rows(spec: RunSpec, folder: Path) -> int:
 
 
 def weak_audits(spec: RunSpec, corpus_tokens: int) -> str:
-    """A warning, if rows come round again before pay has forgotten the last time."""
+    """A warning if rows repeat so soon that a miner could pass off earlier work as new."""
     a_round = spec.roster.seats * spec.blocks_per_round * STEPS_A_BLOCK * spec.inner.page_tokens
     rounds = min(spec.incentives.memory_rounds, spec.rounds or spec.incentives.memory_rounds)
     if not spec.incentives.audits or corpus_tokens >= rounds * a_round:

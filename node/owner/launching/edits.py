@@ -64,7 +64,7 @@ def describe_changes(run: Run, amendment: Amendment) -> list[str]:
 
 
 def describe_effects(run: Run, amendment: Amendment) -> list[str]:
-    """What its values do not show, once the run has the amendment."""
+    """The consequences of an amendment that its values do not show."""
     number, lines = amendment.from_round, []
     for later in run.amendments:
         if later.from_round > number and (keys := later.changes.keys() & amendment.changes):

@@ -71,7 +71,7 @@ def with_linear_rule(spec: RunSpec) -> RunSpec:
 
 
 def check_replayable(spec: RunSpec) -> None:
-    """For a subnet, where anybody may mine."""
+    """Refuses an optimizer that cannot be replayed, since anybody may mine on a subnet."""
     if needs_linear_rule(spec):
         raise OperatorError(
             f"validators cannot replay {spec.inner.optimizer}, so on a subnet any claim would be "
@@ -163,7 +163,7 @@ def _with_rows(spec: RunSpec, whole: Tensor, data: Path) -> RunSpec:
 
 
 def _as_published(spec: RunSpec, data: Path, chunks: str | None, start_block: int) -> RunSpec:
-    """Without the owner's own paths, which mean nothing to anyone else."""
+    """The spec without the owner's local paths, which mean nothing to anyone else."""
     manifest = hashlib.sha256((data / MANIFEST_FILE).read_bytes()).hexdigest()
     rows = train_rows(spec, data) if not spec.has_custom_model else None
     local = spec.start_from is not None and Path(spec.start_from).is_absolute()

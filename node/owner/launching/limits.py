@@ -100,7 +100,8 @@ def check_budget(spec: RunSpec, parameters: int) -> None:
 
 
 def check_seats(spec: RunSpec, parameters: int, seats: int) -> None:
-    """An amendment does not move the Hub's pace. `spec` is as it was launched."""
+    """Checks new seats against the upload pace of `spec` as launched, which no amendment
+    changes."""
     launched, plan = spec.roster.seats, with_seats(spec, parameters, seats)
     if seats > launched and not plan.fits(spec):
         fitting = (n for n in range(launched, seats) if with_seats(spec, parameters, n).fits(spec))

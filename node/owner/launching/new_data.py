@@ -33,7 +33,7 @@ _CURE = "fetch that with `node download --out FOLDER`, and prepare the data with
 
 
 async def upload_new_data(run: Run, folder: Path, hub: Hub, scratch: Path) -> NewData:
-    """Into a repo of its own, since audits and `node pages` still read the old shards."""
+    """Uploads to a new repo, since audits and `node pages` still read the old shards."""
     if run.spec.has_custom_model:
         raise OperatorError("this run's members bring their own data; ask them to change it")
     if not is_prepared(folder):

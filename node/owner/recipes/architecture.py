@@ -109,7 +109,7 @@ def _settings(config: PretrainedConfig) -> dict[str, Any]:
 def _doubts(
     config: PretrainedConfig, given: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> list[str]:
-    """transformers takes any key, and fills in any that is missing, without a word."""
+    """Warns of unknown and missing keys, both of which transformers accepts silently."""
     aliases, kind = config.attribute_map, config.model_type
     declared = {field.name for field in dataclasses.fields(config)}
     declared |= {aliases[key] for key in declared & aliases.keys()}

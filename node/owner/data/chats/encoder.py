@@ -164,7 +164,7 @@ class _Encoder:
         return replace(example, endless=endless, forgets=fitted.forgets)
 
     def _stops(self, content: Chat | Completion, example: Example) -> tuple[int, ...]:
-        """The end of a turn, EOS, and the ends of calls, which in some families are others."""
+        """The tokens that end a turn, the text or a tool call. Some families have one for each."""
         found = [self._eos]
         if isinstance(content, Chat):
             found.insert(0, self._end_of_turn)
@@ -223,7 +223,7 @@ class _Encoder:
     def _closed(
         self, text: str, tokens: _Tokens, trained: npt.NDArray[np.bool_], opening: str | None
     ) -> tuple[str, _Tokens, npt.NDArray[np.bool_]]:
-        """With a trained stop token after the last answer, for which the template wrote none."""
+        """Adds a trained stop token after the last answer, if the template wrote none."""
         if not (ending := opening or self._tokenizer.eos_token):
             raise BadRecordError(
                 "the chat template ends no answer with a special token, and the tokenizer has no "
@@ -329,7 +329,7 @@ def _outcome(
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    """The first is of one record, so that a template that always loops is tried only once."""
+    """The first batch has one record, so that a template that always hangs is tried only once."""
     batch, room = [], 0
     try:
         for record in records:

@@ -82,7 +82,7 @@ def _outline(chat: Chat) -> object:
 
 
 def _translated(chat: Chat, source: str) -> Chat:
-    """Without the roles and wrappings of other templates, which this one would drop or repeat."""
+    """Removes other templates' roles and wrappings, which this one would drop or repeat."""
     messages = []
     for number, message in enumerate(chat.messages, 1):
         role, content = message["role"], message["content"]
@@ -109,7 +109,7 @@ def _translated(chat: Chat, source: str) -> Chat:
 
 
 def _shapes(template: Template, chat: Chat) -> Iterator[Chat]:
-    """The usual one first."""
+    """The forms in which a template may take this chat, starting with the usual one."""
     has_calls = any("tool_calls" in message for message in chat.messages)
     for as_json, as_none in product([False, True][: 1 + has_calls], repeat=2):
         messages = [_with_calls(message, as_json, as_none) for message in chat.messages]

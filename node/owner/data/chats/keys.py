@@ -92,7 +92,8 @@ def take_switches(values: dict[str, Any], owner: str) -> bool | None:
 
 
 def is_unwanted(values: dict[str, Any]) -> bool:
-    """Takes a whole record's switches. Its `label` may be a class, and its `loss` a measurement."""
+    """Whether a whole record is switched off. Its `label` may be a class, and its `loss` a
+    measurement."""
     label = str(values.get("label")).strip()
     if flag(label) is False and not label.isalpha():
         raise BadRecordError(
@@ -157,7 +158,7 @@ def unread(values: dict[str, Any], owner: str, texts: list[str], *, is_answer: b
 
 
 def _switches_off(key: str, value: object) -> bool:
-    """Among metadata, where a label of 0 is a class."""
+    """Whether a key of the metadata turns training off. There a label of 0 is only a class."""
     name = _plain(key)
     is_class = name == "label" and not isinstance(value, bool)
     return name in _SWITCHES and not is_class and flag(value) is (not _SWITCHES[name])

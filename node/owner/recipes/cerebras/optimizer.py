@@ -54,7 +54,7 @@ def _stretch(piece: TrainerConfig) -> _Stretch:
 
 
 def read_schedule(optimizer: TrainerConfig, notes: list[str]) -> tuple[float, StepSchedule]:
-    """The peak rate, and the way to and from it."""
+    """The peak rate, and its warm-up and decay."""
     pieces = [_stretch(piece) for piece in optimizer.sections("learning_rate")]
     if not pieces:
         return optimizer.take("learning_rate", Positive), StepSchedule()
