@@ -118,7 +118,7 @@ class Archive:
                 await self.latest(), amendments_path(pin.digest), Amendments.LIMIT
             )
             if digest_of(blob) != pin.digest:
-                raise InvalidError("the published amendments are not those that the chain names")
+                raise InvalidError("the published amendments are not those that the owner named")
             if self._cache:
                 with suppress(OSError):
                     write_atomically(self._cache, blob)

@@ -55,7 +55,7 @@ class Clock:
             if min(self.block - seen, away / self.block_seconds) >= TOLD_LEAP_BLOCKS:
                 log.warning(
                     "we saw nothing of blocks %d to %d (%s): this machine was frozen, or could not "
-                    "read the chain. What we missed in that time is no peer's fault",
+                    "read them. What we missed in that time is no peer's fault",
                     *(seen + 1, self.block, duration(away)),
                 )
             if self.block == seen:  # an endpoint may answer at once, again and again

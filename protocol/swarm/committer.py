@@ -79,7 +79,7 @@ class Committer:
             try:
                 await self._commit(None)
             except UnavailableError as error:
-                log.warning("could not write our address on the chain: %s; will try again", error)
+                log.warning("could not publish our address: %s; will try again", error)
                 await asyncio.sleep(REFRESH_BLOCKS * self._clock.block_seconds)
             else:
                 await self._view.head_at(self._clock.block + REFRESH_BLOCKS)

@@ -106,7 +106,7 @@ class CatchUp:
             if not self._is_head(seals):
                 raise NotFoundError(f"a later round was sealed, with {len(lacking)} pieces to go")
             raise NotFoundError(
-                f"neither a peer nor the Hub gave {len(lacking)} of {len(self._parts)} pieces"
+                f"neither a peer nor the repo gave {len(lacking)} of {len(self._parts)} pieces"
             )
         lengths = map(self._store.length, seals[0].message.pieces)
         if list(lengths) != list(map(self._state.rule.piece_length, self._parts)):
@@ -329,15 +329,15 @@ class CatchUp:
             names = [name for name in files if is_weights_file(name)]
             if sum(files[name] for name in names) > 8 * self._size + _HEADERS_SLACK:
                 raise InvalidError("its files are larger than the model")
-            log.info("downloading the checkpoint of round %d from the Hub", round)
+            log.info("downloading the checkpoint of round %d", round)
             for name in names:
                 await archive.hub.download(self._run.repo, commit, name, folder / name, files[name])
             await asyncio.to_thread(self._import_checkpoint, folder, seal)
         except UnavailableError as error:
-            log.warning("could not get the checkpoint from the Hub: %s", error)
+            log.warning("could not get the published checkpoint: %s", error)
             return
         except InvalidError as error:
-            log.warning("the checkpoint on the Hub is not the sealed one: %s", error)
+            log.warning("the published checkpoint is not the sealed one: %s", error)
         shutil.rmtree(folder, ignore_errors=True)
 
     def _import_checkpoint(self, folder: Path, seal: Seal) -> None:

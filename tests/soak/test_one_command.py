@@ -11,7 +11,9 @@ from tests.rig.private import PrivateRun
 
 pytestmark = pytest.mark.soak
 
-FOREIGN = re.compile(r"subnet|wallet|--repo|\bhub\b|of the weights|set weights", re.IGNORECASE)
+FOREIGN = re.compile(
+    r"subnet|wallet|chain|--repo|\bhub\b|of the weights|set weights", re.IGNORECASE
+)
 
 
 def stop(run, name):

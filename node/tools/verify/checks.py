@@ -128,7 +128,7 @@ class _Checker:
             if self._seal.previous:
                 text = (
                     f"round {self._seal.round}'s is signed by {self._seal.hotkey}, and "
-                    f"{link}anchored on the chain"
+                    f"{link}anchored"
                 )
                 self.result.not_public.append(_SYNCS)
         self.result.round, self.result.outer_steps = self._seal.round, self._seal.outer_steps
@@ -141,7 +141,7 @@ class _Checker:
         if self.result.round < first:
             raise NotFoundError(
                 f"it was sealed before the run's upgrade, whose first seal, of round {first}, is "
-                "the earliest that the chain leads to"
+                "the earliest that later seals lead to"
             )
         try:
             newest = await self._lineage.newest(view)

@@ -47,8 +47,7 @@ class Lineage:
         blob = await self._round_files.read(path, Seal.LIMIT)
         if (found := digest_of(blob)) != anchor.digest:
             raise InvalidError(
-                f"{path} has the digest {found}, and the seal that the chain vouches for has "
-                f"{anchor.digest}"
+                f"{path} has the digest {found}, and the anchored seal has {anchor.digest}"
             )
         return open_seal(self._run, blob, anchor.round)
 
