@@ -1,8 +1,10 @@
-"""Prints chats in which a pirate explains Python's standard library, as JSON Lines."""
+"""Prints chats in which a pirate explains Python's standard library, as JSON Lines: as many
+as its argument says, or all 1,500."""
 
 import ast
 import json
 import random
+import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,5 +36,5 @@ def _summaries() -> Iterator[tuple[str, str]]:
 
 
 if __name__ == "__main__":
-    for chat in chats():
+    for chat in chats()[: int(sys.argv[1]) if sys.argv[1:] else None]:
         print(json.dumps(chat))

@@ -47,6 +47,8 @@ MEASURED_TOKENS = 2048
 TEXT_LENGTH = 1024
 ADAMW_SHARE = 0.5
 """Of the linear step's rate. Their best rates on the fine-tuning benchmark were 0.006 and 0.012."""
+LORA_SHARE = 1 / 3
+"""Adapters stay further below the rate that ruins them, which was twice their best."""
 
 _KEYS: Document = {
     # The linear step exists to be replayed, which friends do not need. It spends a good part of a
@@ -68,7 +70,8 @@ class Tuning:
     epochs: float | None = None
 
     def digest(self) -> str:
-        """The same for the same command, as long as its data is unchanged."""
+        """Identifies the command and the state of its data, so that repeating it resumes the
+        run."""
         data = Path(self.data).expanduser()
         files = list_files([str(data / MANIFEST_FILE) if is_prepared(data) else self.data])
         model = Path(self.model).expanduser()
@@ -80,7 +83,7 @@ class Tuning:
 
 
 def write_tuning_spec(tuning: Tuning, folder: Path) -> RunSpec:
-    """Into that folder, beside the prepared data."""
+    """Prepares the data and writes the spec, both in `folder`."""
     model, epochs = tuning.model, tuning.epochs or training.EPOCHS
     if is_preset(model) or Path(model).expanduser().is_file():
         raise OperatorError(
@@ -129,11 +132,12 @@ def _with_whose_flags(message: str, tuning: Tuning) -> str:
     if " --" not in message:
         return message
     command = shlex.join(["node", "data", "prepare", tuning.data, "--tokenizer", tuning.model])
-    return f"{message}\nThat flag belongs to `{command} --out data`; then host with --data data"
+    return f"{message}\nGive that flag to `{command} --out data`, and host with --data data"
 
 
 def _for_friends(plan: Plan, manifest: ShardIndex, epochs: float) -> Document:
-    """The host chooses the round's length, and keeps no budget for uploads."""
+    """Fits the batch and the rate to the data. The round's length is left for the host to
+    choose."""
     spec, tokens = plan.spec, plan.request.wanted_tokens
     length = spec.inner.sequence_length
     if not manifest.examples:
@@ -141,8 +145,7 @@ def _for_friends(plan: Plan, manifest: ShardIndex, epochs: float) -> Document:
         length = min(length, TEXT_LENGTH, _power_of_two(held_out - 1))
     batch = _power_of_two(min(tokens / (FRIENDS * STEPS), BATCH_TOKENS) / length)
     steps = tokens / (FRIENDS * batch * length)
-    linear = spec.model_copy(update={"inner": replace(spec.inner, optimizer="kron")})
-    rate = ADAMW_SHARE * training.learning_rate(linear, plan.request.size, round(steps))
+    rate = _rate(plan, round(steps), epochs)
     inner = {"batch_size": batch, "sequence_length": length, "learning_rate": float(f"{rate:.2g}")}
     kept = {k: v for k, v in plan.document.items() if k not in ("blocks_per_round", "deadlines")}
     return kept | {
@@ -151,6 +154,16 @@ def _for_friends(plan: Plan, manifest: ShardIndex, epochs: float) -> Document:
         "inner": plan.document["inner"] | inner,
         "publish": {"eval_pages": math.ceil(MEASURED_TOKENS / (batch * length))},
     }
+
+
+def _rate(plan: Plan, steps: int, epochs: float) -> float:
+    """The planner's rates are for rows that are read once. At those, adapters learn a small file by
+    heart: three epochs of 150 chats ended at a held-out loss of 1.94, and at a quarter of the rate
+    at 1.65."""
+    spec = plan.spec
+    linear = spec.model_copy(update={"inner": replace(spec.inner, optimizer="kron")})
+    share = LORA_SHARE / min(max(epochs, 1), training.EPOCHS) if spec.lora else ADAMW_SHARE
+    return share * training.learning_rate(linear, plan.request.size, steps)
 
 
 def _power_of_two(most: float) -> int:

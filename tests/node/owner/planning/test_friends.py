@@ -43,10 +43,12 @@ def chats(folder, count=100):
 
 
 def test_the_spec_counts_epochs_trusts_its_members_and_is_written(model, tmp_path):
-    spec = write_tuning_spec(Tuning(model, chats(tmp_path), lora=4, epochs=2), tmp_path / "host")
+    spec = write_tuning_spec(Tuning(model, chats(tmp_path), lora=4), tmp_path / "host")
+    once = write_tuning_spec(Tuning(model, chats(tmp_path), lora=4, epochs=1), tmp_path / "once")
     assert spec == load_spec(tmp_path / "host/run.yaml")
-    assert (spec.epochs, spec.lora.r, spec.start_from, spec.is_replayed) == (2, 4, model, False)
+    assert (spec.epochs, spec.lora.r, spec.start_from, spec.is_replayed) == (3, 4, model, False)
     assert (spec.inner.batch_size, spec.inner.sequence_length) == (1, 64)
+    assert spec.inner.learning_rate < once.inner.learning_rate / 2
     assert tuning_round_seconds(spec, size_of(model_config(spec)), on_cpu=True) == 10
 
 
