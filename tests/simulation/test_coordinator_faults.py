@@ -244,4 +244,5 @@ def test_a_slow_evaluation_costs_the_loss_figure_and_not_the_next_round(monkeypa
         assert [sealer(world, 1), sealer(world, 2)] == ["v0", "v0"]
         assert world.report(1).held_out is None
 
-    run_with([], 2, check, validators=1, spec={"publish": {"eval_pages": 1}})
+    # A lone coordinator would finish measuring, since no round can close without it.
+    run_with([], 2, check, spec={"publish": {"eval_pages": 1}})

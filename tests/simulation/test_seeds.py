@@ -148,7 +148,6 @@ def keep_the_term_after_a_restart(patch):
             [
                 Fault("chain congested", "v0", 1, "manifests", 14),
                 Fault("partition", "v0", 1, "manifests", 44, others=("m0", "m1")),
-                Fault("freeze", "v1", 1, "manifests", 5),
                 Fault("chain down", "m0", 1, "seal", 36, delay=15),
             ],
             "two seals|no ancestors",

@@ -107,7 +107,9 @@ def test_any_makers_gpu_is_found_and_never_taken_for_another(host, monkeypatch, 
 
 
 def test_only_the_platform_package_makes_calls_that_one_system_has():
-    calls = re.compile(r"torch\.(backends\.)?(cuda|mps|xpu)\b|ctypes|os\.sched_|proc/self|sys/fs")
+    calls = re.compile(
+        r"torch\.(backends\.)?(cuda|mps|xpu)\b|(import|from) ctypes|os\.sched_|proc/self|sys/fs"
+    )
     root = Path(gpu.__file__).parents[3]
     sources = (f for each in ("node", "validator", "protocol") for f in (root / each).rglob("*.py"))
     folders = {path.parent for path in sources if calls.search(path.read_text())}

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import psutil
@@ -53,6 +54,9 @@ class Peers:
     def freeze(self, number):
         (daemon,) = self.daemons(number)
         daemon.suspend()
+        # A signal reaches the threads one by one, and the others go on serving meanwhile.
+        while any(psutil.Process(t.id).status() != psutil.STATUS_STOPPED for t in daemon.threads()):
+            time.sleep(0.001)
         self._stack.callback(lambda: daemon.is_running() and daemon.resume())
         return daemon
 
