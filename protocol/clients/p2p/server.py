@@ -19,7 +19,8 @@ MAX_STREAMS = 512
 MAX_CALL_STREAMS = 8192
 """In each of two open syncs, each of 1,024 members waits for a contribution and for a result. As
 many again are left for all else."""
-MAX_STREAMS_PER_PEER = 48
+MAX_STREAMS_PER_PEER = 80
+"""A caller has 32 calls open, and we may not have seen the end of the 32 before them yet."""
 REQUEST_SECONDS = 10.0
 
 
@@ -80,12 +81,14 @@ class Server:
         hang_up = self._tasks.start(_hang_up(wire.reader))
         try:
             await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done() or answer.cancelled() or (reply := answer.result()) is None:
+                return
+            await wire.send(reply)
+            # p2pd may reset a stream that we close, and the caller then loses what it has not read.
+            await asyncio.wait([hang_up], timeout=self._patience)
         finally:
             answer.cancel()
             hang_up.cancel()
-        if not answer.done() or answer.cancelled() or (reply := answer.result()) is None:
-            return
-        await wire.send(reply)
         wire.writer.close()
         async with asyncio.timeout(self._patience):
             await wire.writer.wait_closed()
