@@ -4,14 +4,21 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SEEDS ?= 1000
 
-.PHONY: demo test lint format soak soak-simulation soak-tests bench bench-quick image image-demo
+.PHONY: demo test test-real-time test-simulation lint format soak soak-simulation soak-tests bench bench-quick image image-demo
 
 demo: $(INSTALLED)
 	$(BIN)/node demo $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 -m "not soak and not swarm"
-	$(BIN)/pytest -q -m "swarm and not soak"
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-real-time test-simulation
+
+test-real-time: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 -m "not soak and not swarm" --ignore tests/simulation
+	$(BIN)/pytest -q -m "swarm and not soak" --ignore tests/simulation
+
+# These run on a virtual clock, so they can take whatever time the others leave.
+test-simulation: $(INSTALLED)
+	nice -n 19 $(BIN)/pytest -q -n 2 --dist worksteal tests/simulation
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
