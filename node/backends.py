@@ -20,7 +20,7 @@ from node.host.backend import connect, join
 from node.host.invitation import Invitation
 from node.host.members import HOST_NAME, Members
 from node.host.membership import Membership
-from node.host.serving import open_own_run
+from node.host.serving import is_hosting, open_own_run
 from node.monitor.dashboard import Dashboard
 from node.monitor.feed import Feed
 from node.monitor.observer import Observer, observe
@@ -41,8 +41,7 @@ async def open_backend(
     check_repo(target.repo, "--repo")
     target = target.in_home(home.root)
     if target.is_private:
-        wait = if_absent in (IfAbsent.WAIT, IfAbsent.START)
-        async with _open_private(home, target, wait=wait) as private:
+        async with _open_private(home, target, if_absent) as private:
             yield private
     elif target.is_devnet:
         async with open_devnet(home, target, if_absent) as backend:
@@ -54,8 +53,9 @@ async def open_backend(
 
 
 def _open_private(
-    home: Home, target: Target, *, wait: bool
+    home: Home, target: Target, if_absent: IfAbsent
 ) -> AbstractAsyncContextManager[Backend]:
+    wait = if_absent in (IfAbsent.WAIT, IfAbsent.START)
     if target.join:
         return join(home, Invitation.parse(target.join), wait=wait)
     if target.membership != HOST_NAME:
@@ -65,7 +65,7 @@ def _open_private(
             "this home hosts a run, and `node host` is its validator; to take part from here too, "
             "run `node invite NAME`, and give the line that it prints with --join"
         )
-    return open_own_run(home, "validator")
+    return open_own_run(home, "validator", only_reads=if_absent is IfAbsent.SHOW)
 
 
 def backend_for(role: RoleName) -> OpenBackend:
@@ -88,19 +88,25 @@ async def open_observer(
 async def feed_dashboard(
     home: Home, target: Target, dashboard: Dashboard, opened: Callable[[str], None]
 ) -> None:
-    """For ever. It follows the home's own devnet through its stops and starts, and tells `opened`
-    the run's repo each time."""
-    if target.membership == HOST_NAME:
+    """For ever. It follows the home's own devnet or host through their stops and starts, and tells
+    `opened` the run's repo each time."""
+    is_host = target.membership == HOST_NAME
+    if is_host:
         dashboard.guests = Members(home).guests
+
+    async def server(before: object = None) -> object:
+        """Who serves the run; nothing, if we must read it from the disk."""
+        if is_host:  # It comes back at the same address, so we go on asking there.
+            return before or await asyncio.to_thread(is_hosting, home)
+        return await running_devnet(home) if target.is_devnet and not target.devnet else target
+
     while True:
-        devnet = await running_devnet(home)
+        serving = await server()
         async with open_observer(home, target) as observer:
-            dashboard.feed = feed = Feed(observer, reads_chain=True)
+            dashboard.feed = feed = Feed(observer, reads_chain=True, at_rest=not serving)
             opened(observer.run.repo)
             try:
-                if target.devnet or not target.is_devnet:
-                    await asyncio.Event().wait()
-                while await running_devnet(home) == devnet:
+                while await server(serving) == serving:
                     await asyncio.sleep(WATCH_SECONDS)
             finally:
                 dashboard.feed = None

@@ -14,7 +14,7 @@ from node.app.listening import listen
 from node.app.outcome import Ending
 from node.app.roles import BuildRole, build_role
 from node.miner.loop import Miner
-from node.monitor.dashboard import Guests
+from node.monitor.guests import Guests
 from node.monitor.server import Monitor
 from node.system.backend import (
     PRIVATE_NETWORK,

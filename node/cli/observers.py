@@ -36,18 +36,24 @@ def dashboard_command(
     devnet: options.DevnetOption = None,
     join: options.JoinOption = None,
     http_host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    http_port: Annotated[int, typer.Option(min=0, max=65535, help="By default any.")] = 0,
+    http_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="By default the same each time.")
+    ] = 0,
     home: options.HomeOption = DEFAULT_HOME,
 ) -> None:
     """Serve the dashboard of any run, from its Hub repo. Needs no wallet."""
     from node.backends import feed_dashboard
-    from node.monitor.dashboard import Dashboard, local_url
+    from node.monitor.dashboard import Dashboard, bind_usual, local_url
     from node.system.serving import bind, check_dashboard_is_local, serving
 
     async def serve() -> None:
         dashboard, target = Dashboard(), Target(repo, network, netuid, devnet, join).in_home(home)
         check_dashboard_is_local(target, http_host)
-        listener = bind(http_host, http_port, "--http-port")
+        listener = (
+            bind(http_host, http_port, "--http-port")
+            if http_port
+            else bind_usual(http_host, home, "dashboard")
+        )
         async with serving(dashboard.app(http_host), listener) as port:
 
             def announce(run: str) -> None:

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from pathlib import Path
 
 from node.host.backend import PrivateBackend, connect
@@ -16,6 +16,7 @@ from node.host.membership import Membership, OwnKey, own_member
 from node.host.server import HostServer
 from node.host.start import hold_home
 from node.host.timeline import Position, Timeline
+from node.monitor.running import ask_status, listings
 from node.system.home import Home, TakenError
 from node.system.serving import bind, serving
 from protocol.base.errors import OperatorError
@@ -63,13 +64,23 @@ def find_launched(home: Home) -> Identity:
     return identity
 
 
+def is_hosting(home: Home) -> bool:
+    """By asking its validator, since a try for the lock could turn a starting host away."""
+    hotkey = own_member(find_launched(home), "validator").hotkey
+    return any(ask_status(each) for each in listings(home.running) if each.hotkey == hotkey)
+
+
 @asynccontextmanager
-async def open_own_run(home: Home, key: OwnKey) -> AsyncIterator[PrivateBackend]:
-    """If the host has stopped, its run can still be read: we serve it to ourselves meanwhile."""
+async def open_own_run(
+    home: Home, key: OwnKey, *, only_reads: bool = False
+) -> AsyncIterator[PrivateBackend]:
+    """If the host has stopped, its run can still be read: we serve it to ourselves meanwhile. One
+    who `only_reads`, as a dashboard may for days, does not keep the host from starting."""
     identity = find_launched(home)
     async with AsyncExitStack() as stack:
+        lock = stack.enter_context(ExitStack())
         try:
-            stack.enter_context(hold_home(home))
+            lock.enter_context(hold_home(home))
         except TakenError:
             bound = identity.bound or ("127.0.0.1", 0)
         else:
@@ -78,5 +89,7 @@ async def open_own_run(home: Home, key: OwnKey) -> AsyncIterator[PrivateBackend]
             listener = stack.enter_context(bind("127.0.0.1", 0, "--home"))
             server = open_server(home, identity, str(identity.repo), identity.history_bytes)
             bound = listener.getsockname()
+            if only_reads:
+                lock.close()
             await stack.enter_async_context(answering(home, server, listener))
         yield await stack.enter_async_context(connect(own_membership(identity, key, bound)))

@@ -87,9 +87,18 @@ _ADVICE: dict[str, str] = {
         "given fewer parts, or use --no-inbound to be given none."
     ),
 }
+_BUSY = "Keep its machine's CPU and disk free, and check its link to the host."
+_IN_PRIVATE: dict[str, str] = {
+    Code.NO_ADDRESS: "It has joined, and has yet to start its node with `node run --role miner`.",
+    Code.MISSED_COORDINATOR: f"What it announced reached the host too late. {_BUSY}",
+    Code.LATE: f"What it announced reached the host too late. {_BUSY}",
+    Code.STALE_BASE: f"It had not caught up with the last round. That mends itself. {_BUSY}",
+}
+"""A private run has no wallet, repo or chain endpoint to check."""
 UNKNOWN = "This release has no advice for that reason. Upgrade swarm-node, and read the node's log."
 
 
-def advice_for(verdict: Verdict) -> str | None:
+def advice_for(verdict: Verdict, *, private: bool = False) -> str | None:
     """None if all is well."""
-    return None if verdict.status is Status.SUCCESS else _ADVICE.get(verdict.code, UNKNOWN)
+    advice = _ADVICE | _IN_PRIVATE if private else _ADVICE
+    return None if verdict.status is Status.SUCCESS else advice.get(verdict.code, UNKNOWN)

@@ -1,21 +1,32 @@
 """The dashboard's page and its API, for a node or for an outsider. Everything is read-only."""
 
-from collections.abc import Callable
+import logging
+import socket
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib.resources import files
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from aiohttp import web
 from pydantic_core import to_json
 
 from node.monitor.feed import Feed
+from node.monitor.guests import Guests
 from node.monitor.status import NodeStatus
-from node.monitor.views import now_view, rounds_view, verdict_view
+from node.monitor.views import guests_view, now_view, rounds_view, verdict_view
 from node.system.host_names import own_names_only
 from node.system.redaction import redact_json
-from node.system.serving import url_of
+from node.system.serving import bind, url_of
+from protocol.base.errors import OperatorError
 from protocol.state.journal import Journal
 
+log = logging.getLogger(__name__)
+
+USUAL_PORTS = range(20_000, 32_000)
+"""Below those that Linux and macOS give to outgoing connections."""
+PORTS_TRIED = 8
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -34,13 +45,18 @@ _TYPES = {
 }
 
 
+def bind_usual(host: str, home: Path, name: str) -> socket.socket:
+    """On a port that follows from the home and the name, so an open page outlasts a restart."""
+    first = zlib.crc32(bytes(home.expanduser().resolve() / name))
+    for attempt in range(first, first + PORTS_TRIED):
+        with suppress(OperatorError):
+            return bind(host, USUAL_PORTS[attempt % len(USUAL_PORTS)], "")
+    return bind(host, 0, "--http-host")
+
+
 def local_url(host: str, port: int) -> str:
     """Where this machine reaches a server that listens there."""
     return url_of({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
-
-
-Guests = Callable[[], list[dict[str, Any]]]
-"""A host's: for each, its name, role, state and hotkey."""
 
 
 def answer_json(content: Any) -> web.Response:
@@ -55,13 +71,10 @@ class Dashboard:
         """None until the node has found its run."""
         self.journal: Journal | None = None
         self.guests: Guests | None = None
+        self.activities: Callable[[], Mapping[str, str] | None] = lambda: None
         self._status = status
         # Read now, so that an upgrade under a running node cannot mix two versions.
-        self._assets = {
-            each.name: each.read_bytes()
-            for each in (files("node.monitor") / "page").iterdir()
-            if PurePath(each.name).suffix in _TYPES
-        }
+        self._assets = _read_assets()
 
     def app(self, host: str = "127.0.0.1") -> web.Application:
         """`host` is where it will listen."""
@@ -89,9 +102,7 @@ class Dashboard:
             self.feed.look()
             view |= now_view(self.feed, self.journal)
         if self.guests:
-            neurons = self.feed.observer.view.neurons if self.feed else {}
-            uids: dict[str | None, int] = {hotkey: each.uid for hotkey, each in neurons.items()}
-            view["guests"] = [each | {"uid": uids.get(each["hotkey"])} for each in self.guests()]
+            view["guests"] = guests_view(self.guests(), self.feed, self.activities())
         return answer_json(view)
 
     async def _answer_rounds(self, _: web.Request) -> web.Response:
@@ -106,6 +117,17 @@ class Dashboard:
         if view is None:
             raise web.HTTPNotFound(text="no such verdict is shown\n")
         return answer_json({"version": 1, **view})
+
+
+def _read_assets() -> dict[str, bytes]:
+    try:
+        found = (files("node.monitor") / "page").iterdir()
+        return {
+            each.name: each.read_bytes() for each in found if PurePath(each.name).suffix in _TYPES
+        }
+    except OSError as error:
+        log.error("the dashboard's page cannot be read (%s); install swarm-node again", error)
+        return {}
 
 
 async def _answer_health(_: web.Request) -> web.Response:

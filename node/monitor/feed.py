@@ -10,12 +10,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from node.monitor.observer import Observer
+from node.monitor.run_state import RunState, is_private, run_state
 from protocol.base.errors import InvalidError, NotFoundError, UnavailableError
 from protocol.base.retry import LONGEST_RETRY_AFTER
 from protocol.base.schema import as_reason
 from protocol.base.tasks import all_of, cancel
 from protocol.messages import Report, Seal
 from validator.publishing import training_log
+from validator.publishing.totals import Totals, read_totals
 
 log = logging.getLogger(__name__)
 
@@ -33,26 +35,39 @@ class JudgedRound:
     report: Report
     outer_steps: float | None
     """None if the Hub lacks the seal that the report is about."""
+    since: int
+    """The round of the seal before it."""
 
 
 class Feed:
-    def __init__(self, observer: Observer, *, reads_chain: bool) -> None:
-        """`reads_chain` is false inside a node, which follows the chain and the head itself."""
+    def __init__(self, observer: Observer, *, reads_chain: bool, at_rest: bool = False) -> None:
+        """`reads_chain` is false inside a node, which follows the chain and the head itself.
+        `at_rest` is as for `run_state`."""
         self.observer = observer
         self.judged = 0
         self.rounds: dict[int, JudgedRound | None] = {}
         """None for a round with no verdicts that we trust."""
         self.losses: dict[int, float] = {}
+        self.totals = Totals()
+        """Read only for a private run, whose members are shown their work in place of pay."""
         self.revision = 0
         """Goes up whenever the rounds or the losses change."""
         self.problem: str | None = None
         self.outer_step_bytes: int | None = None
         """About what each peer downloads in results for one outer step."""
         self._newest = observer.run.genesis.message
-        self._reads_chain = reads_chain
+        self._reads_chain, self._at_rest = reads_chain, at_rest
         self._chain_due = self._hub_due = -math.inf
-        self._has_early_losses = False
         self._reading: asyncio.Task[None] | None = None
+
+    @property
+    def state(self) -> RunState:
+        observer = self.observer
+        return run_state(observer.run, observer.clock, observer.view, at_rest=self._at_rest)
+
+    @property
+    def last(self) -> JudgedRound | None:
+        return next(filter(None, map(self.rounds.get, sorted(self.rounds, reverse=True))), None)
 
     def look(self) -> None:
         """Starts a reading if one is due, and does not wait for it."""
@@ -100,10 +115,14 @@ class Feed:
             batch = unread[start : start + _READS_AT_ONCE]
             await all_of(*(self._read_round(commit, number) for number in batch))
             self.revision += 1
-        if not self._has_early_losses:
+        if self.outer_step_bytes is None:
             await self._read_size(commit)
+        if not self.judged or self.judged + 1 < shown[-1]:  # nobody looked for a long time
             await self._read_early_losses(commit, shown[-1])
+        if is_private(self.observer.run):
+            self.totals = await read_totals(archive, commit)
         self.judged = judged
+        self.revision += 1
 
     async def _read_round(self, commit: str, number: int) -> None:
         try:
@@ -113,13 +132,14 @@ class Feed:
                 log.warning("round %d's published verdicts are not trusted: %s", number, error)
             self.rounds[number] = None
             return
-        outer_steps = None
+        outer_steps, since = None, number - 1
         with suppress(NotFoundError, InvalidError):
             seal = await self.observer.archive.seal(commit, number)
             if seal.ref.digest == report.seal:
                 outer_steps = seal.message.outer_steps
+                since = seal.message.previous.round if seal.message.previous else since
                 self._note_seal(seal.message)
-        self.rounds[number] = JudgedRound(report, outer_steps)
+        self.rounds[number] = JudgedRound(report, outer_steps, since)
         if report.held_out:
             self.losses[number] = report.held_out.loss
 
@@ -146,5 +166,3 @@ class Feed:
                     number, loss = int(entry["step"]), float(entry["eval_loss"])
                     if 0 <= number < before and 0 <= loss < math.inf:
                         self.losses.setdefault(number, loss)
-        self._has_early_losses = True
-        self.revision += 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Self
@@ -9,8 +10,9 @@ from typing import Self
 from aiohttp import web
 
 from node.monitor import metrics
-from node.monitor.dashboard import Dashboard, Guests, answer_json, local_url
+from node.monitor.dashboard import Dashboard, answer_json, bind_usual, local_url
 from node.monitor.feed import Feed
+from node.monitor.guests import Guests
 from node.monitor.observer import Observer
 from node.monitor.running import Listing
 from node.monitor.status import NodeStatus
@@ -20,6 +22,7 @@ from node.system.home import Home
 from node.system.redaction import redact, redact_json
 from node.system.serving import bind, serving
 from node.system.settings import NodeSettings
+from protocol.base.errors import OperatorError
 from protocol.base.files import write_atomically
 from protocol.base.tasks import cancel, in_background
 from protocol.peer import Peer, Role
@@ -49,7 +52,7 @@ class Monitor:
         app.router.add_get("/status", self._answer_status)
         app.router.add_get("/readyz", self._answer_readiness)
         app.router.add_get("/metrics", self._answer_metrics)
-        async with serving(app, bind(host, self._settings.http_port, "--http-port")) as port:
+        async with serving(app, self._bind()) as port:
             self.url = local_url(host, port)
             log.info("dashboard: %s", self.url)
             sampling = in_background("the monitor", self._sample())
@@ -78,6 +81,7 @@ class Monitor:
         observer = Observer(WholeArchive(peer.run, peer.archive.hub), peer.clock, peer.view)
         self._dashboard.feed = Feed(observer, reads_chain=False)
         self._dashboard.journal = peer.journal
+        self._dashboard.activities = self._vitals.activities
 
     def status(self) -> NodeStatus:
         role = self._settings.role.value
@@ -85,6 +89,16 @@ class Monitor:
         if self._vitals:
             self._vitals.fill(status)
         return status
+
+    def _bind(self) -> socket.socket:
+        """A run does not stay down for its dashboard's sake."""
+        settings = self._settings
+        if settings.http_port:
+            try:
+                return bind(settings.http_host, settings.http_port, "--http-port")
+            except OperatorError as error:
+                log.error("the dashboard takes another port, since we %s", error)
+        return bind_usual(settings.http_host, settings.home, self._name)
 
     async def _sample(self) -> None:
         while True:

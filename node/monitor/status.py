@@ -16,6 +16,31 @@ class OwnVerdict(BaseModel):
     share: float
 
 
+class Straggler(BaseModel):
+    uid: int
+    hotkey: str
+    share_of_syncs: float
+    """Those in which it came last."""
+    seconds: float
+    """By which it did so, on average."""
+    share_of_time: float
+    """Of all syncs' time, what was spent waiting for it."""
+
+
+class Syncs(BaseModel):
+    seconds: float
+    """How far back the rates and the stragglers go."""
+    outer_steps: float
+    """Since the last seal."""
+    seconds_per_outer_step: float | None
+    sent_bytes_per_second: float
+    received_bytes_per_second: float
+    link_bytes_per_second: float
+    """As `--bandwidth` states it."""
+    stragglers: list[Straggler]
+    """The worst first."""
+
+
 class NodeStatus(BaseModel):
     """What is not known yet is None."""
 
@@ -53,6 +78,8 @@ class NodeStatus(BaseModel):
     members: int | None = None
     outer_steps: float | None = None
     """Of the last round that this node applied, as is `members`."""
+    syncs: Syncs | None = None
+    """None unless blocks come, like both rates of tokens."""
     steps: int | None = None
     """A miner's inner steps since this process started."""
     resting: bool | None = None

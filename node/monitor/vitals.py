@@ -5,15 +5,17 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from node.miner.loop import Miner
-from node.monitor.run_state import run_state
+from node.monitor.run_state import RunState, is_private, run_state, seconds_of
 from node.monitor.status import NodeStatus, OwnVerdict
-from node.system.backend import PRIVATE_NETWORK
+from node.monitor.syncs import SyncWatch
 from protocol.messages import Report, Status
 from protocol.peer import Peer, Role
+from protocol.swarm.requests import LONG_POLL_SECONDS
 from validator.loop import Validator
 
 KEPT_VERDICTS = 8
 RATE_SECONDS = 60.0
+ASKS_WITHIN_SECONDS = 1.25 * LONG_POLL_SECONDS
 SILENT_CHAIN_BLOCKS = 20
 SILENT_CHAIN_SECONDS = 60.0
 
@@ -29,6 +31,7 @@ class Vitals:
         self._block_seen = peer.clock.block, _now()
         self._counted_round = max((entry.round for entry in peer.journal.entries), default=0)
         self._sent = self._received = 0
+        self._syncs = SyncWatch(peer)
 
     def sample(self) -> None:
         """Call it every second or so."""
@@ -40,6 +43,7 @@ class Vitals:
                 self._counted_round = entry.round
                 self._sent += entry.bytes_sent
                 self._received += entry.bytes_received
+        self._syncs.count_bytes(*self._bytes())
         for report in self._reports():
             if self._report is None or report.round > self._report.round:
                 self._note(report)
@@ -53,9 +57,9 @@ class Vitals:
         peer, run, block = self.peer, self.peer.run, self.peer.clock.block
         status.uid = peer.neuron.uid if peer.neuron else None
         status.run, status.repo = run.repo, peer.settings.repo
-        status.phase, status.trouble = peer.journal.phase, self._trouble()
         status.block, status.block_seconds = block, peer.clock.times.block_seconds
         status.run_state = state = run_state(run, peer.clock, peer.view)
+        status.phase, status.trouble = peer.journal.phase, self._trouble(state)
         status.blocks_per_round = run.spec.blocks_per_round
         status.head_round = peer.view.head.round
         if state.has_countdown and not run.is_over(coming := run.round_at(block) + 1):
@@ -64,19 +68,34 @@ class Vitals:
             head = peer.state.head.message
             status.round, status.state_digest = head.round, head.state_digest
             status.members, status.outer_steps = len(head.roster), head.outer_steps
-            seconds = run.spec.blocks_per_round * peer.clock.times.block_seconds
             if head.previous and state.name == "live":
-                tokens = sum(member.tokens for member in head.roster)
-                rounds = head.round - head.previous.round
-                status.swarm_tokens_per_second = tokens / (rounds * seconds)
+                tokens = sum(member.tokens * member.share for member in head.roster)
+                seconds = seconds_of(run, peer.clock, head.round, head.previous.round)
+                status.swarm_tokens_per_second = tokens / seconds
+        if state.has_countdown:
+            status.tokens_per_second, status.syncs = self._rate(), self._syncs.summary()
         self._fill_results(status)
+
+    def activities(self) -> dict[str, str] | None:
+        """By hotkey, what the miners do that have just asked us for a record. None unless we are a
+        coordinator, since they ask nobody else."""
+        peer = self.peer
+        coordinators = peer.run.coordinators_since(peer.run.round_at(peer.clock.block))
+        if not isinstance(self._role, Validator) or peer.me not in coordinators:
+            return None
+        planner = self._role.steps.planner
+        working, since = planner.with_work(peer.log.tip), _now() - ASKS_WITHIN_SECONDS
+        return {
+            hotkey: "training" if hotkey in working else "behind" if heard.has_work else "resting"
+            for hotkey, heard in planner.heard.items()
+            if heard.time >= since
+        }
 
     def _fill_results(self, status: NodeStatus) -> None:
         journal, report = self.peer.journal, self._report
         status.verdicts, status.verdict_counts = list(self._verdicts), dict(self._counts)
         status.share = self._verdicts[-1].share if self._verdicts else None
         status.steps = self._steps[-1][1] if self._steps else None
-        status.tokens_per_second = self._rate()
         if isinstance(self._role, Miner):
             status.resting = self._role.contributor.inner_loop.is_resting
         losses = (entry.loss for entry in (journal.current, *reversed(journal.entries)))
@@ -88,8 +107,11 @@ class Vitals:
         if report and self.peer.neuron and (account := report.accounts.get(self.peer.neuron.uid)):
             status.waiting_tokens = sum(account.waiting.values())
             status.unvested_tokens = account.unvested
-        status.bytes_sent = self._sent + journal.current.bytes_sent
-        status.bytes_received = self._received + journal.current.bytes_received
+        status.bytes_sent, status.bytes_received = self._bytes()
+
+    def _bytes(self) -> tuple[int, int]:
+        current = self.peer.journal.current
+        return self._sent + current.bytes_sent, self._received + current.bytes_received
 
     def _reports(self) -> Sequence[Report]:
         if isinstance(self._role, Validator):
@@ -120,12 +142,12 @@ class Vitals:
         tokens = (last - first) * self.peer.run.spec.inner.page_tokens
         return tokens / (now - began) if now > began else None
 
-    def _trouble(self) -> str | None:
+    def _trouble(self, state: RunState) -> str | None:
         peer, (block, seen_at) = self.peer, self._block_seen
         patience = max(SILENT_CHAIN_BLOCKS * peer.rules.block_seconds, SILENT_CHAIN_SECONDS)
-        if _now() - seen_at > patience:
-            if peer.run.network == PRIVATE_NETWORK:
-                return f"no block since {block}: the host is away, or waits for its first miner"
+        if _now() - seen_at > patience and state.name != "waiting":
+            if is_private(peer.run):
+                return f"no block since {block}: the host is away, or its log says why"
             return f"the chain has shown no block since {block}; check the network and --network"
         # The head may lead by the one seal that is being applied right now.
         applied = peer.state.applied if peer.state.recent else None

@@ -39,8 +39,9 @@ function frame(box, { rounds: [first, last], values: [low, high], label, title, 
 const decimals = (level, levels) =>
   level.toFixed(Math.min(Math.max(Math.ceil(-Math.log10(levels[1] - levels[0]) - 1e-6), 1), 4));
 
-export function drawLoss(losses, unread) {
+export function drawLoss(losses, unit, unread) {
   const box = byId("loss");
+  fill(byId("loss-note"));
   if (!losses.length) return fill(box, empty(unread ?? "The first sealed round will be measured here."));
   const values = losses.map(([, loss]) => loss);
   const { plot, x, y, floor } = frame(box, {
@@ -58,7 +59,7 @@ export function drawLoss(losses, unread) {
   const choose = ([round, loss]) => {
     chosen.setAttribute("cx", x(round));
     chosen.setAttribute("cy", y(loss));
-    fill(byId("loss-note"), `round ${round}: ${loss.toFixed(4)} nats a token`);
+    fill(byId("loss-note"), `round ${round}: ${loss.toFixed(4)}${unit}`);
   };
   plot.append(
     svg("polygon", { class: "area", points: `${line} ${base}` }),

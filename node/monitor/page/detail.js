@@ -1,16 +1,12 @@
-// One verdict in full, with its reason.
+// The panel with one verdict in full, and its reason.
 
-import { ask, byId, fill, html, percent, whole } from "./dom.js";
+import { ask, byId, facts, fill, html, percent, whole, withCode } from "./dom.js";
+import { nameOf } from "./people.js";
 
 export const STATUSES = { S: "SUCCESS", F: "FAIL", N: "NON_PARTICIPATING", A: "NOT_ALIVE" };
+const PATIENCE_SECONDS = 5;
 
-let wanted = null;
-
-// Commands and flags stay on one line, in the type in which they are typed.
-const withCode = (text) =>
-  text
-    .split(/(`[^`]+`|--[a-z-]+)/)
-    .map((piece, n) => (n % 2 ? html("code", { class: "typed" }, piece.replaceAll("`", "")) : piece));
+let shown = null; // the round, the peer and the run, and whether asking for its verdict has failed
 
 const OUTCOMES = { passed: "Passed", inconclusive: "Showed nothing", failed: "Failed" };
 
@@ -24,37 +20,54 @@ function vesting({ waiting, unvested, vested, barred }) {
   return parts.filter(Boolean).join("; ");
 }
 
-function describe({ verdict, share, audit, account, advice, round }) {
+function describe({ verdict, share, audit, account, advice, round }, run) {
   const letter = Object.keys(STATUSES).find((key) => STATUSES[key] === verdict.status);
-  const facts = {
+  const rows = facts({
     "To change": advice && withCode(advice),
-    Tokens: verdict.merged && whole(verdict.tokens),
-    Pay: `${percent(share)} of the chain's weights`,
-    Account: account && vesting(account),
+    Merged: verdict.merged && `${whole(verdict.tokens)} ${run.unit}s`,
+    Pay: !run.is_private && `${percent(share)} of the chain's weights`,
+    Account: !run.is_private && account && vesting(account),
     Audit: audit && `${OUTCOMES[audit.outcome]}: ${audit.reason}`,
     Hotkey: html("code", {}, verdict.hotkey),
     More: html("code", {}, `node explain ${verdict.uid} --round ${round}`),
-  };
-  const rows = Object.entries(facts).filter(([, fact]) => fact);
+  });
   return [
     html("p", { class: "status" }, html("span", { class: `mark ${letter}` }), verdict.status),
     html("p", { class: "reason" }, verdict.reason),
-    html("dl", {}, rows.flatMap(([name, fact]) => [html("dt", {}, name), html("dd", {}, fact)])),
+    html("dl", { class: "facts" }, rows),
   ];
 }
 
-export async function showDetail(round, uid, onClose) {
-  const path = (wanted = `api/rounds/${round}/${uid}`);
-  const body = await ask(path).then(describe, () => html("p", {}, "This verdict cannot be read now."));
-  if (wanted !== path) return;
-  const close = html("button", { type: "button" }, "Close");
-  close.addEventListener("click", onClose);
-  const title = html("h2", {}, `UID ${uid}, round ${round}`);
-  fill(byId("detail"), html("div", { class: "heading" }, title, close), body);
+async function load() {
+  const asked = Object.assign(shown, { hasFailed: false });
+  const found = await ask(`api/rounds/${asked.round}/${asked.peer.uid}`, PATIENCE_SECONDS).catch(() => null);
+  if (shown !== asked) return;
+  asked.hasFailed = !found;
+  // The UID may have been another's in that round.
+  if (found) fill(byId("detail-title"), `${nameOf(found.verdict)}, round ${asked.round}`);
+  fill(byId("verdict"), found ? describe(found, asked.run) : html("p", {}, "This verdict cannot be read now."));
+}
+
+// The last peer's verdict goes at once, however long the next one takes.
+export async function showDetail(round, peer, run) {
+  if (shown?.round === round && shown.peer.uid === peer.uid) return;
+  shown = { round, peer, run };
+  fill(byId("detail-title"), `${nameOf(peer)}, round ${round}`);
+  fill(byId("verdict"), html("p", {}, "Reading…"));
   byId("detail").hidden = false;
+  await load();
+}
+
+export function retryDetail() {
+  if (shown?.hasFailed) load();
 }
 
 export function hideDetail() {
-  wanted = null;
+  shown = null;
   byId("detail").hidden = true;
 }
+
+// The panel lies over the page, which gets as much room at its end.
+new ResizeObserver(() => {
+  document.documentElement.style.setProperty("--panel", `${byId("detail").offsetHeight}px`);
+}).observe(byId("detail"));

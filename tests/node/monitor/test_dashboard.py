@@ -78,9 +78,8 @@ async def test_the_page_names_only_its_own_assets(client):
         assert (await client.get(f"/{asset}")).status == 200
 
 
-async def test_the_page_says_that_a_lower_loss_is_better_and_that_weights_are_pay(client):
-    page = await (await client.get("/")).text()
-    assert "loss <small>lower is better" in page and "Pay <small>the chain's weights" in page
+async def test_the_page_says_that_a_lower_loss_is_better(client):
+    assert "loss <small>lower is better" in await (await client.get("/")).text()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,14 @@
+import re
+
 import pytest
 
+from node.monitor.advice import advice_for
+from node.monitor.feed import Feed
 from node.monitor.guests import read_guests
+from node.monitor.views import guests_view, rounds_view
+from node.system.backend import PRIVATE_NETWORK
+from protocol.base.reasons import Code
+from protocol.messages import Amendment
 from tests.node.tools.played import LAST, SKIPPED
 from validator.publishing.totals import TOTALS
 
@@ -39,3 +47,38 @@ async def test_guests_are_named_before_any_round_and_with_damaged_totals(played)
     played.repo.head = played.repo.tags["sim.0.0"]
     rows = await read_guests(listed(played), archive)
     assert [(row.tokens, row.share, row.verdict) for row in rows] == [(0, None, None)] * 5
+
+
+async def hosts_view(played, live=None):
+    played.run.network = PRIVATE_NETWORK
+    feed = Feed(await played.observer(), reads_chain=False)
+    await feed.refresh()
+    return feed, {each["name"]: each for each in guests_view(listed(played), feed, live)}
+
+
+async def test_a_hosts_api_says_who_trains_who_is_away_and_who_has_not_joined(played):
+    feed, guests = await hosts_view(played, {played.nodes["m0"].address: "training"})
+    assert {name: (each["state"], each["activity"]) for name, each in guests.items()} == {
+        "ada": ("joined", "training"),
+        "grace": ("joined", "away"),
+        "mallory": ("joined", "starting"),
+        "alan": ("joined", "not started"),
+        "linus": ("invited", None),
+    }
+    assert guests["ada"]["share"] + guests["grace"]["share"] == pytest.approx(1)
+    by_uid = {each["uid"]: each["share"] for each in rounds_view(feed)["peers"]}
+    assert by_uid[guests["ada"]["uid"]] == guests["ada"]["share"]
+
+
+async def test_nobody_is_training_once_the_run_has_ended(played):
+    feed, guests = await hosts_view(played)
+    assert guests["ada"]["activity"] == guests["grace"]["activity"] == "training"
+    played.run.amendments = [Amendment(from_round=1, rounds=1)]
+    assert {each["activity"] for each in guests_view(listed(played), feed, None)} == {None}
+
+
+async def test_a_private_run_is_advised_of_no_wallet_repo_or_chain(played):
+    verdict = played.world.verdicts(LAST)["stale"]
+    for code in set(Code) - {Code.OWNER}:
+        advice = advice_for(verdict.model_copy(update={"code": code}), private=True)
+        assert not re.search("wallet|--repo|--network|chain|subnet|Hub", advice)

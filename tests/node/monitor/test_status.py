@@ -3,7 +3,9 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import aiohttp
 import pytest
@@ -119,6 +121,25 @@ async def test_a_starting_node_is_healthy_but_not_ready_and_tells_no_secret(tmp_
                 assert token not in await response.text()
     assert monitor.url.startswith("http://127.0.0.1:")
     assert {path for path, status in answers.items() if status != 200} == {"/readyz", "/api/rounds"}
+
+
+async def test_a_node_comes_back_on_its_port_and_starts_even_if_that_is_taken(tmp_path, caplog):
+    settings = NodeSettings(RoleName.VALIDATOR, tmp_path)
+    async with Monitor(settings).serving() as first:
+        taken = replace(settings, http_port=urlsplit(first.url).port)
+        async with Monitor(taken).serving() as second:
+            assert second.url != first.url
+    assert "the dashboard takes another port" in caplog.text
+    async with Monitor(settings).serving() as again:
+        assert again.url == first.url
+
+
+async def test_a_node_starts_without_its_page(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("node.monitor.dashboard.files", lambda _: tmp_path)
+    monitor = Monitor(NodeSettings(RoleName.VALIDATOR, tmp_path))
+    async with monitor.serving(), aiohttp.ClientSession(monitor.url) as session:
+        assert [(await session.get(path)).status for path in ("/", "/status")] == [404, 200]
+    assert "page cannot be read" in caplog.text
 
 
 async def test_the_command_finds_a_running_node_without_loading_torch(tmp_path, seen):
