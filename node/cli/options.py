@@ -56,7 +56,10 @@ JoinOption = Annotated[
 DeviceOption = Annotated[str, setting("--device", "auto, cpu, cuda, cuda:N or mps.")]
 ThreadsOption = Annotated[int | None, setting("--threads", "CPU threads.", min=1, max=1024)]
 HttpPortOption = Annotated[
-    int, setting("--http-port", "The status API's port; by default any.", min=0, max=65535)
+    int,
+    setting(
+        "--http-port", "The dashboard's port; by default the same each time.", min=0, max=65535
+    ),
 ]
 LogLevelOption = Annotated[LogLevel, setting("--log-level", "How much to log.")]
 LogJsonOption = Annotated[bool, setting("--log-json", "Log one JSON object a line.")]

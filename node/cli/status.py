@@ -127,7 +127,8 @@ def _rows(status: Status) -> Iterator[tuple[str, str | Text]]:
         filled = max(_BAR_WIDTH - _BAR_WIDTH * left // status["blocks_per_round"], 0)
         wait = duration(left * status["block_seconds"])
         bar = f"[{'#' * filled:.<{_BAR_WIDTH}}]"
-        yield "boundary", f"{bar} round {status['next_round']} in {left} blocks, about {wait}"
+        blocks = f"{left} block{'s' * (left != 1)}"
+        yield "boundary", f"{bar} round {status['next_round']} in {blocks}, about {wait}"
     figures = {
         "tokens/s": {
             "tokens_per_second": "{:,.0f} here",

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from node.monitor.status import Straggler, Syncs
 from protocol.peer import Peer
 from protocol.sync.sync import Sync
+from protocol.sync.waiting import last_to_come
 
 LEAST_WINDOW_SECONDS = 30.0
 SHOWN_STRAGGLERS = 3
@@ -118,5 +119,13 @@ class SyncWatch:
         for place, milliseconds in (each.wait for each in results):
             if milliseconds and place < len(seats):
                 waits[seats[place].hotkey] += min(milliseconds / 1000, took) / len(results)
+        if sync.was_open and (late := self._last_result(sync)):
+            waits[late[0]] += late[1]
         last = max(waits, key=waits.__getitem__, default=None)
         self._ended.append(_Ended(now, took, last, min(waits[last], took) if last else 0.0))
+
+    def _last_result(self, sync: Sync) -> tuple[str, float] | None:
+        """Our own has no link to cross, and would make every other seem late."""
+        others = (i for i, part in enumerate(sync.parts) if part.reducer != self._peer.me)
+        last = last_to_come(sync.served, (i for i in others if i not in sync.failed))
+        return (sync.parts[last[0]].reducer, last[1]) if last and last[1] else None

@@ -50,7 +50,7 @@ from protocol.swarm.fetching import Fetcher
 from protocol.swarm.requests import Kind, Request
 from protocol.swarm.rpc import Rpc
 from protocol.sync.reduced import ReducedPlans
-from protocol.sync.waiting import count_arrived, wait_for_most
+from protocol.sync.waiting import count_arrived, last_to_come, wait_for_most
 from protocol.update.layout import Layout, Span
 from protocol.update.mean import usual_steps
 from protocol.update.rule import Sent, UpdateRule
@@ -127,8 +127,8 @@ class Sync:
         self.results: dict[int, Reduced] = {}
         self.failed: set[int] = set()
         """The parts whose reducer refused us, was gone, or gave us something invalid."""
-        self.served: set[int] = set()
-        """The parts whose reducer gave us a result itself."""
+        self.served: dict[int, float] = {}
+        """The parts whose reducer gave us a result itself, with the loop's time of that."""
         self.contradictions: dict[int, Result] = {}
         """Results that their reducers signed beside those that count."""
         self.was_open = False
@@ -142,6 +142,7 @@ class Sync:
         self._context = context
         self._me, self._rule = context.signer.address, context.rule
         self._block = context.clock.block_seconds
+        self._wait = wire.NO_WAIT
 
     async def run(self, source: Source | None) -> None:
         """Until the sync is settled, when it is cancelled."""
@@ -198,6 +199,7 @@ class Sync:
 
     async def _reduce(self, index: int) -> None:
         arrived: dict[str, Contribution] = {}
+        came_at: dict[str, float] = {}
         failed: set[str] = set()
         passed: set[str] = set()
         """Those with nothing to add. They count neither for a majority nor against one."""
@@ -215,7 +217,7 @@ class Sync:
                 failed.add(member)
             else:
                 if sent.steps:
-                    arrived[member] = sent
+                    arrived[member], came_at[member] = sent, asyncio.get_running_loop().time()
                 else:
                     passed.add(member)
                     expected.discard(member)
@@ -244,6 +246,8 @@ class Sync:
             )
 
         await first_of(collect_all(), close())
+        if last := last_to_come(came_at, sorted(expected - failed)):
+            self._wait = wire.Wait(self.roster.places[last[0]], min(int(1000 * last[1]), 2**32 - 1))
         merged = {key: arrived[key] for key in self.roster.places if key in arrived}
         if self._context.reduced.note(self.plan.id):
             self.results[index] = await asyncio.to_thread(self.merge, index, merged)
@@ -277,7 +281,8 @@ class Sync:
         steps, payload = self.add_up(index, inputs)
         members = [self.roster.places[member] for member in merged]
         where, digest = self.part_id(index), wire.inputs_digest(inputs)
-        signed = wire.sign_result(self._context.signer, where, steps, digest, members, payload)
+        signer = self._context.signer
+        signed = wire.sign_result(signer, where, steps, digest, members, payload, self._wait)
         return self._checked(index, signed)
 
     def add_up(self, index: int, inputs: Sequence[Contribution]) -> tuple[int, bytes]:
@@ -306,7 +311,7 @@ class Sync:
             self.failed.add(index)
         else:
             self.failed.discard(index)
-            self.served.add(index)
+            self.served[index] = asyncio.get_running_loop().time()
         self.changed.notify()
 
     async def _pull(
@@ -376,7 +381,7 @@ class Sync:
             raise InvalidError("the record's listing does not fit its plan")
         withholders &= self.roster.places.keys() - {self.parts[i].reducer for i in self.served}
         if not was_applied:
-            withholders |= {self.parts[i].reducer for i in named - self.served} - {self._me}
+            withholders |= {self.parts[i].reducer for i in named - {*self.served}} - {self._me}
         return {index: self.results[index] for index in sorted(named)}
 
     def _is_settled(self, record: Record, named: set[int]) -> bool:
