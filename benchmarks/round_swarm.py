@@ -38,7 +38,7 @@ from node.miner.loop import Miner
 from node.miner.training_thread import BackgroundTrainingThread
 from node.owner.launching.corpus import prepare_data
 from node.owner.launching.launch import revise
-from node.system.home import Home
+from node.system.home import Home, TakenError
 from node.system.settings import Listening, NodeSettings, RoleName, WalletChoice
 from node.system.signals import Stopped, run_until_stopped
 from protocol.base.tasks import both
@@ -54,6 +54,7 @@ BLOCK_SECONDS = 1.0
 WARM_UP_BLOCKS = 10
 """Of syncs before the first boundary. The chain skips the blocks before them."""
 SLOWER = 4
+OPEN_SYNCS = 2
 _LEAD_BLOCKS = 48
 _POLL_SECONDS = 0.05
 
@@ -197,9 +198,10 @@ class _Swarm:
             return Miner(peer, Contributor(peer, inner_loop, BackgroundTrainingThread()), shards)
 
         async def watch() -> None:
-            await both(_show(await built, self._gauges[rank]), self._die(dies))
+            await both(_show(await built, self._gauges[rank], since), self._die(dies))
 
         await _until(start)
+        since = self._gauges[0].outer_steps
         torch.set_num_threads(1)
         settings = NodeSettings(
             self._role(rank),
@@ -209,7 +211,15 @@ class _Swarm:
             local=LocalConfig(device="cpu"),
             threads=1,
         )
-        await both(run_node(settings, backend_for(settings.role), build), watch())
+
+        async def run() -> None:
+            """As under a supervisor: a killed process holds its lock for a moment longer."""
+            while True:
+                with suppress(TakenError):
+                    return await run_node(settings, backend_for(settings.role), build)
+                await asyncio.sleep(_POLL_SECONDS)
+
+        await both(run(), watch())
 
     async def _die(self, dies: bool) -> None:
         if dies:
@@ -226,14 +236,16 @@ class _Swarm:
         return RoleName.MINER if rank in self._miners else RoleName.VALIDATOR
 
 
-async def _show(peer: Peer, gauges: Gauges) -> None:
-    """Only listens."""
+async def _show(peer: Peer, gauges: Gauges, since: float) -> None:
+    """Only listens. It counts syncs that opened after so many outer steps, since a peer that
+    returns applies the earlier ones again."""
     await _until(lambda: peer.log.base and peer.journal.phase != "catching up")
     gauges.ready, fragments, log = 1, len(peer.rule.layout.fragments), peer.log
     counted = log.tip.number
     while True:
         for entry in (each for each in log.entries if each.record.message.number > counted):
-            gauges.merged += (peer.me in entry.members()) / fragments
+            if entry.record.message.syncs > since * fragments + OPEN_SYNCS:
+                gauges.merged += (peer.me in entry.members()) / fragments
         if log.base:
             counted, gauges.outer_steps = log.tip.number, log.tip.syncs / fragments
             gauges.sealed = log.base.message.turn
