@@ -9,11 +9,13 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
+import torch
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from node.system.signals import SAVE_SECONDS, STOP_SECONDS, Stopped
+from protocol.base.errors import OperatorError
 
 SHUTDOWN_SECONDS = math.ceil(STOP_SECONDS + SAVE_SECONDS) + 2
 """Just longer than a rank gives itself, and shorter than the 300 s that `deploy/` gives us."""
@@ -21,6 +23,11 @@ SHUTDOWN_SECONDS = math.ceil(STOP_SECONDS + SAVE_SECONDS) + 2
 
 def run_ranks(count: int, program: Sequence[str]) -> NoReturn:
     """`program` is what follows `python`. Raises `Stopped` once a signal has ended all ranks."""
+    if torch.__version__ < "2.12":
+        raise OperatorError(
+            f"torch {torch.__version__} would kill the ranks of --gpus before they have saved; "
+            "install torch 2.12 or later"
+        )
     meeting = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     options = [f"--nproc-per-node={count}", f"--shutdown-timeout={SHUTDOWN_SECONDS}", *meeting]
     try:

@@ -2,6 +2,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+import torch
+from torch.torch_version import TorchVersion
+
+from node.system.torchrun import run_ranks
+from protocol.base.errors import OperatorError
+
 LAUNCHER = """
 import sys
 from node.system.signals import run_program
@@ -50,3 +57,9 @@ def test_a_ranks_exit_code_is_the_programs(tmp_path):
         _, errors = process.communicate(timeout=60)
     assert process.returncode == 75
     assert "Traceback" not in errors
+
+
+def test_a_torchrun_that_cannot_be_told_to_wait_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0+cu130"))
+    with pytest.raises(OperatorError, match=r"install torch 2\.12 or later"):
+        run_ranks(2, ["--version"])
