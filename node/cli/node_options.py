@@ -77,7 +77,10 @@ def read_settings(
             "--micro-batch", "Sequences a pass; by default what fits.", min=1, max=MAX_BATCH_SIZE
         ),
     ] = None,
-    compile: Annotated[bool, setting("--compile", "Use torch.compile.")] = False,
+    compile: Annotated[
+        bool | None,
+        setting("--compile/--no-compile", "Use torch.compile; by default on CUDA, if it can."),
+    ] = None,
     activation_checkpointing: Annotated[
         bool, setting("--activation-checkpointing", "Trade speed for memory.")
     ] = False,

@@ -53,7 +53,7 @@ DevnetOption = Annotated[str | None, setting("--devnet", "Another host's devnet.
 JoinOption = Annotated[
     str | None, setting("--join", "An invitation to a private run.", metavar="INVITATION")
 ]
-DeviceOption = Annotated[str, setting("--device", "auto, cpu, cuda, cuda:N or mps.")]
+DeviceOption = Annotated[str, setting("--device", "auto, cpu, cuda, cuda:N, mps or xpu.")]
 ThreadsOption = Annotated[int | None, setting("--threads", "CPU threads.", min=1, max=1024)]
 HttpPortOption = Annotated[
     int,

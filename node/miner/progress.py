@@ -58,7 +58,7 @@ class ProgressLog:
         )
         problem = (
             f"{stats.skipped} of our last {stats.steps} steps had a gradient that is not finite, "
-            "and changed nothing. If it goes on, drop --compile, undo any overclocking or change "
+            "and changed nothing. If it goes on, try --no-compile, undo any overclocking or change "
             "the GPU; if other miners see it too, the run's learning rate is too high"
         )
         self.trouble = problem if has_failed else None

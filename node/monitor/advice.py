@@ -14,7 +14,7 @@ _TOO_LATE = (
 )
 _DIVERGED = (
     "Its training diverged, or its GPU miscalculates. The node drops such an update by itself. "
-    "If it recurs, drop --compile, undo any overclocking, or change the GPU."
+    "If it recurs, try --no-compile, undo any overclocking, or change the GPU."
 )
 _NO_HELP = (
     f"Its update does not help the model as training would. {_UNCHANGED} If it is, test the "

@@ -95,7 +95,8 @@ class LocalConfig:
     device: str = "auto"
     micro_batch: int | None = None
     """Sequences in one forward pass. With none, as many as fit."""
-    compile: bool = False
+    compile: bool | None = None
+    """With none, on CUDA devices where the machine has what that takes."""
     activation_checkpointing: bool = False
 
     def __post_init__(self) -> None:

@@ -16,7 +16,9 @@ from protocol.training.memory import CPU_PASS_BYTES, ModelSize, largest_micro_ba
 Precision = Callable[[torch.device], AbstractContextManager[object]]
 
 _NAME = re.compile(r"auto|(?P<kind>cuda|mps|xpu)(:(?P<index>[0-9]{1,9}))?")
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+_PRODUCTS = [
+    getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "_grouped_mm")
+]
 
 
 def choose_device(name: str) -> torch.device:
@@ -74,7 +76,8 @@ class QuickBfloat16(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS and args[0].dtype == torch.bfloat16:
-            return func(*(each.float() for each in args), **(kwargs or {})).bfloat16()
+            wide = (x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x for x in args)
+            return func(*wide, **(kwargs or {})).bfloat16()
         return func(*args, **(kwargs or {}))
 
 

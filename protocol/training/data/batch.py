@@ -27,22 +27,28 @@ class Batch:
     """Indices into the flattened inputs of those whose next token has a loss. None means all."""
     positions: Tensor | None
     """Each input's place in its example, if some row packs several. None sees another."""
+    starts: Tensor | None
+    """With `positions`: where each example begins in the flattened inputs, and then their count,
+    in int32."""
 
     @classmethod
     def of(cls, rows: Tensor, device: torch.device | None = None) -> Self:
         """`rows` are on the CPU, where their flags can be read without waiting for the device."""
         device = device or rows.device
-        mask, is_packed = loss_mask(rows), (rows.numpy()[:, 1:-1] & FIRST).any()
+        mask, is_first = loss_mask(rows), rows.numpy()[:, :-1] & FIRST != 0
         rows = upload(rows, device)
         inputs, targets = rows[:, :-1] & TOKEN_ID, (rows[:, 1:] & TOKEN_ID).flatten()
-        trained = positions = None
+        trained = positions = starts = None
         if not mask.all():
             trained = upload(torch.from_numpy(np.flatnonzero(mask)), device)
             targets = targets[trained]
-        if is_packed:
-            places = torch.arange(inputs.shape[1], device=device)
-            positions = places - (places * (rows[:, :-1] & FIRST).bool()).cummax(1).values
-        return cls(inputs, targets, trained, positions)
+        if is_first[:, 1:].any():
+            is_first[:, 0] = True
+            bounds = np.append(np.flatnonzero(is_first), is_first.size)
+            places = np.arange(is_first.size) - np.repeat(bounds[:-1], np.diff(bounds))
+            positions = upload(torch.from_numpy(places).view(inputs.shape), device)
+            starts = upload(torch.from_numpy(bounds).int(), device)
+        return cls(inputs, targets, trained, positions, starts)
 
     def pick(self, values: Tensor) -> Tensor:
         """From a value for each input, in one dimension, those that have a target."""

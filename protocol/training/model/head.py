@@ -31,7 +31,10 @@ def score(raw: Tensor, targets: Tensor, scale: float, cap: float | None) -> tupl
     # The target's odds can underflow and the best token's cannot, so we measure from the best.
     behind = logits.amax(-1).float() - logits.gather(1, wanted)[:, 0]
     loss = (behind - odds.amax(-1).log()).sum()
-    slope = odds.scatter_(1, wanted, odds.gather(1, wanted) - 1)
+    if torch.compiler.is_compiling():  # This fuses, so that the odds are never stored.
+        slope = odds - (torch.arange(raw.shape[1], device=raw.device) == wanted).float()
+    else:
+        slope = odds.scatter_(1, wanted, odds.gather(1, wanted) - 1)
     if cap is not None:
         slope *= 1 - (logits / cap).square()
     if scale != 1:
@@ -83,7 +86,7 @@ class Head:
         tokens = max(CHUNK_LOGITS // self.linear.out_features, 1)
         if self.linear.weight.is_cpu:
             return min(tokens, max(_CACHED_LOGITS // self.linear.out_features, _MATMUL_ROWS))
-        return tokens
+        return tokens // _MATMUL_ROWS * _MATMUL_ROWS or tokens
 
     def logits(self, hidden: Tensor) -> Tensor:
         return _bend(self.linear(hidden).float(), self.scale, self.cap)

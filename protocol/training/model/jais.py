@@ -97,6 +97,9 @@ class JaisModel(nn.Module):
         super().__init__()
         learned = config.position_embedding_type == "learned"
         self.slopes = [0.0] if learned else alibi_slopes(config.num_attention_heads)
+        self._slopes = torch.tensor(self.slopes)
+        """Sent to a device once, since that waits for it. A buffer would be rounded with a model
+        that is cast, and left empty by `from_pretrained`."""
         self.embeddings_scale = config.embeddings_scale
         self.wte = nn.Embedding(config.vocab_size, config.hidden_size)
         self.wpe = (
@@ -130,7 +133,9 @@ class JaisModel(nn.Module):
         if mask is not None:
             # Padding still sees itself: a row with nothing to see would turn into NaN.
             unseen = unseen | ((mask[:, None, None, :] == 0) & (distance != 0))
-        slopes = torch.tensor(self.slopes, device=distance.device)[:, None, None]
+        if self._slopes.device != distance.device:
+            self._slopes = torch.tensor(self.slopes, device=distance.device)
+        slopes = self._slopes[:, None, None]
         return torch.where(unseen, -math.inf, -slopes * distance)
 
 

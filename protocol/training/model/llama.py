@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRMSNorm
 
+from protocol.training.model.attention import Examples, attend
+
 
 def streamline(model: nn.Module) -> None:
     """Give the model's Llama layers, if it has any, the lean forward pass."""
@@ -39,7 +41,7 @@ def _normalise(norm: LlamaRMSNorm, x: Tensor) -> Tensor:
 
 
 def _attend(
-    attention: LlamaAttention, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None
+    attention: LlamaAttention, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | Examples | None
 ) -> Tensor:
     config, heads = attention.config, (-1, attention.head_dim)
     projections = (attention.q_proj, attention.k_proj)
@@ -49,20 +51,10 @@ def _attend(
         both = torch.cat([each(x) for each in projections], -1)
     both = _rotate(both.unflatten(-1, heads), cos, sin)
     queries, keys = both.split([config.num_attention_heads, config.num_key_value_heads], dim=2)
-    values, groups = attention.v_proj(x).unflatten(-1, heads), attention.num_key_value_groups
-    if mask is not None and x.is_cuda:  # There, the kernel that takes a mask shares no heads.
-        keys, values = keys.repeat_interleave(groups, 2), values.repeat_interleave(groups, 2)
-    mixed = functional.scaled_dot_product_attention(
-        queries.transpose(1, 2),
-        keys.transpose(1, 2),
-        values.transpose(1, 2),
-        attn_mask=mask,
-        dropout_p=(attention.attention_dropout or 0.0) if attention.training else 0.0,
-        is_causal=mask is None,
-        scale=attention.scaling,
-        enable_gqa=keys.shape[2] < queries.shape[2],
-    )
-    output: Tensor = attention.o_proj(mixed.transpose(1, 2).flatten(2))
+    values = attention.v_proj(x).unflatten(-1, heads)
+    dropout = (attention.attention_dropout or 0.0) if attention.training else 0.0
+    mixed = attend(queries, keys, values, mask, attention.scaling, dropout)
+    output: Tensor = attention.o_proj(mixed.flatten(2))
     return output
 
 

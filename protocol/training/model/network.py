@@ -10,35 +10,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers import PreTrainedModel
 
 from protocol.training.data.batch import Batch
 from protocol.training.devices import Precision, autocast, holds_bfloat16, out_of_memory
+from protocol.training.model import attention, experts
 from protocol.training.model.causal_lm import parameters, unflatten
-from protocol.training.model.head import Head
+from protocol.training.model.compiling import Compiler
+from protocol.training.model.head import Head, score
 from protocol.training.model.llama import streamline
 from protocol.training.model.partial_files import read_base
 
-
-def _unpadded_mask(*args: Any, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
-    return sdpa_mask(*args, **kwargs)
-
-
-# Given no padding mask, transformers reads the positions back from the device to look for packed
-# sequences; given one, it reads the mask back to see whether it pads. Either stalls a GPU in every
-# pass. No token that counts comes after padding, so unless examples are packed we pass a mask, to
-# an attention that does not look at it.
-_UNPADDED = "sdpa_unpadded"
-AttentionInterface.register(_UNPADDED, sdpa_attention_forward)
-AttentionMaskInterface.register(_UNPADDED, _unpadded_mask)
+_KERNEL_ALIGNMENT = 16
 
 
 class Network(nn.Module):
     """Calling it on a batch gives the mean loss of its trained tokens."""
 
-    def __init__(self, model: PreTrainedModel, *, compile: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, *, compile: bool | None = False) -> None:
+        """`compile` is as in `LocalConfig`."""
         super().__init__()
         self.model = model
         self.blocks = _blocks(model)
@@ -48,15 +38,16 @@ class Network(nn.Module):
         self.autocast: Precision = partial(autocast, half_base=half_base)
         with self.autocast(model.device) if half_base else nullcontext():
             self.head = Head.of(model.eval())
-        if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
-            model.set_attn_implementation(_UNPADDED)
+        attention.adopt(model)
+        experts.adopt(model)
         streamline(model)
+        self.compiler = Compiler(compile)
+        if compile is not False:
+            _keep_out_of_graphs(model)
         for block in self.blocks:
-            # Block by block: they share one compiled graph, and FSDP's hooks stay outside it.
-            forward = torch.compile(block.forward) if compile else block.forward
-            block.forward = partial(self._run_block, forward)
-        if compile and self.head:
-            self.head.score = torch.compile(self.head.score)
+            block.forward = partial(self._run_block, block, block.forward)
+        if self.head:
+            self.head.score = self._score
 
     def forward(self, batch: Batch) -> Tensor:
         targets = batch.targets
@@ -85,22 +76,52 @@ class Network(nn.Module):
 
     def _features(self, batch: Batch) -> tuple[Tensor, Any]:
         """For each target the head's input, or the logits where the head cannot be split off."""
-        given = {"input_ids": batch.inputs, "use_cache": False}
-        if batch.positions is None:
-            given["attention_mask"] = torch.ones_like(batch.inputs)
-        else:
-            given["position_ids"] = batch.positions
-        if not self.head:
-            output = self.model(**given)
-            return batch.pick(output.logits.flatten(0, 1)), output
-        with self.head.bypassed() as inputs:
-            output = self.model(**given)
+        with attention.inputs_for(self.model, batch) as given:
+            if not self.head:
+                output = self.model(**given)
+                return batch.pick(output.logits.flatten(0, 1)), output
+            with self.head.bypassed() as inputs:
+                output = self.model(**given)
         return batch.pick(inputs[0].flatten(0, -2)), output
 
-    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.checkpointing and torch.is_grad_enabled():
-            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-        return forward(*args, **kwargs)
+    def _run_block(
+        self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        def call(function: Callable[..., Any]) -> Any:
+            if self.checkpointing and torch.is_grad_enabled():
+                return checkpoint(partial(function, **kwargs), *args, use_reentrant=False)
+            return function(*args, **kwargs)
+
+        device = self.model.device
+        if not self.compiler.is_on(device) or not _is_aligned(block):
+            return call(forward)
+        if args and not args[0].requires_grad and any(p.requires_grad for p in block.parameters()):
+            # Behind frozen embeddings, the first block would otherwise need a graph of its own.
+            args = (args[0].detach().requires_grad_(), *args[1:])
+        return self.compiler.run(forward, call, device)
+
+    def _score(self, raw: Tensor, targets: Tensor, scale: float, cap: float | None) -> Any:
+        if len(raw) == 1 or not self.compiler.is_on(raw.device):  # One row would get its own graph.
+            return score(raw, targets, scale, cap)
+        for each in (raw, targets):  # A chat's last chunk has any length.
+            torch._dynamo.maybe_mark_dynamic(each, 0)
+        return self.compiler.run(score, lambda f: f(raw, targets, scale, cap), raw.device)
+
+
+def _is_aligned(block: nn.Module) -> bool:
+    """A GPU's compiled kernels take every block's parameters to be as well aligned as the first
+    one's, and do not check. In the flat weights, a tensor of odd size shifts those after it."""
+    return all(
+        each.is_cpu or each.storage_offset() * each.element_size() % _KERNEL_ALIGNMENT == 0
+        for each in block.parameters()
+    )
+
+
+def _keep_out_of_graphs(model: nn.Module) -> None:
+    """PEFT's adapter for stacked experts makes a class in every pass, which no graph would fit."""
+    for module in model.modules():
+        if type(module).__name__ == "ParamWrapper":
+            module.forward = torch.compiler.disable(module.forward)
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

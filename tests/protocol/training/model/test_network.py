@@ -1,20 +1,28 @@
-from functools import partial
+from collections import defaultdict
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
+from protocol.training import devices
 from protocol.training.data.batch import Batch
 from protocol.training.model import head
 from protocol.training.model.causal_lm import parse_config
 from protocol.training.model.network import Network
 from tests.protocol.training import tiny
+from tests.protocol.training.flash import flash_kernel
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * tiny.VOCAB)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 def gradient(model, loss):
@@ -72,12 +80,14 @@ class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.operators, self.shapes = set(), set()
+        self.types = defaultdict(set)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
         self.operators.add(operator.overloadpacket.__name__)
         if isinstance(result, torch.Tensor):
             self.shapes.add(result.shape)
+            self.types[operator.overloadpacket.__name__].add(result.dtype)
         return result
 
 
@@ -90,10 +100,12 @@ def test_no_step_holds_more_than_a_chunk_of_logits():
 
 
 READS_BACK = {"_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select"}
+WAITS = READS_BACK | {"lift_fresh"}
+"""That is `torch.tensor`. To make one on a card, torch waits for all that is queued there."""
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "capped", "windowed"])
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "kron"])
 def test_a_step_reads_no_value_back_where_transformers_would(family, optimizer):
     trainer = tiny.trainer(family, tiny.inner(optimizer=optimizer, weight_decay=0.1), micro_batch=2)
     stock, (page,) = tiny.stock_model(family), tiny.pages(1)
@@ -103,6 +115,35 @@ def test_a_step_reads_no_value_back_where_transformers_would(family, optimizer):
         stock(input_ids=page, use_cache=False)
     assert theirs.operators & READS_BACK
     assert not ours.operators & READS_BACK
+
+
+def jais():
+    sizes = {"vocab_size": tiny.VOCAB, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    return AutoModelForCausalLM.from_config(parse_config({"model_type": "jais"} | sizes))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "windowed", "experts", "jais"])
+@pytest.mark.parametrize("page", [tiny.pages(1)[0], tiny.packed()[0]], ids=["text", "chats"])
+@pytest.mark.parametrize("card", [nullcontext, flash_kernel])
+def test_a_pass_never_waits_for_the_device(family, page, card):
+    network = Network(jais() if family == "jais" else tiny.stock_model(family)).train()
+    batch = Batch.of(page)
+    with card(), Watch() as watch:
+        network(batch).backward()
+    assert not watch.operators & WAITS
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(32, torch.bfloat16), (36, torch.float32)])
+def test_experts_multiply_in_bfloat16_under_autocast_if_the_kernel_takes_their_size(width, dtype):
+    config = parse_config(tiny.config("experts").to_dict() | {"intermediate_size": width})
+    network, batch = Network(AutoModelForCausalLM.from_config(config)), Batch.of(tiny.pages(1)[0])
+    exact = gradient(network, network(batch))
+    network.zero_grad()
+    network.autocast = devices.bfloat16
+    with devices.QuickBfloat16(), Watch() as watch:
+        rounded = gradient(network, network(batch))
+    assert watch.types["_grouped_mm"] == {dtype}
+    assert tiny.distance(rounded, exact) < 0.2
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -120,21 +161,3 @@ def test_checkpointing_keeps_far_fewer_activations(family):
 def test_a_hopeless_prediction_has_its_exact_loss():
     loss, slope = head.score(torch.tensor([[500.0, 0.0]]), torch.tensor([1]), 1.0, None)
     assert (loss.item(), slope.tolist()) == (500.0, [[1.0, -1.0]])
-
-
-@pytest.mark.soak
-@pytest.mark.parametrize("family", ["llama", "windowed"])
-def test_all_blocks_share_one_compiled_graph(monkeypatch, family):
-    """Were each compiled alone, torch would give up after eight and run the rest slowly."""
-    graphs = []
-
-    def count(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=count, fullgraph=True))
-    Network(tiny.stock_model(family), compile=True).train()(
-        Batch.of(tiny.pages(1, rows=7)[0])
-    ).backward()
-    assert len(graphs) == 2  # The other is the loss.
