@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from node.app.checks.devices import check_compiler, check_devices
 from node.app.checks.findings import Finding, Level, fail, ok, skip, warn
 from node.app.checks.link import check_link, measure_link
 from node.app.checks.machine import Machine, check_machine, size_of_model
@@ -44,7 +45,7 @@ from protocol.training.devices import choose_device
 from protocol.training.memory import ModelSize
 
 CHECKS = (
-    *("hotkey", "coldkey", "gpu", "memory", "disk", "files", "chain"),
+    *("hotkey", "coldkey", "device", "compiler", "gpu", "memory", "disk", "files", "chain"),
     *("run", "version", "registration", "hub", "link", "clock", "port"),
 )
 
@@ -95,10 +96,13 @@ class Examination:
                 self._note(fail("hotkey", error))
         unused = ok("coldkey", "a private run uses none")
         self._note(unused if settings.target.is_private else check_coldkeys(settings.wallet))
+        self._note(check_devices())
         try:
-            choose_device(settings.local.device)
+            device = choose_device(settings.local.device)
         except OperatorError as error:
             self._note(fail("gpu", error))
+        else:
+            self._note(check_compiler(device, settings))
 
     async def _check_outside(self, stack: AsyncExitStack) -> None:
         """Each step needs the one before it."""
