@@ -1,8 +1,11 @@
 """Tokens a second of our inner steps, against a plain torch loop and transformers' Trainer.
 
-All three have the same model, weights, batch, micro-batch, precision, clipping and kind of
-optimizer, with SDPA and the fused AdamW. Each measurement has a fresh process, and the contenders
-take turns. Needs only torch and transformers; the Trainer baseline needs accelerate too.
+All three have the same model, weights, batch, micro-batch, precision and clipping, with SDPA. They
+have the same optimizer too, except that against the linear rule (`kron`) the baselines take the
+fused AdamW, which costs less. On CUDA all three are compiled, as a miner is by default.
+
+Each measurement has a fresh process, and the contenders take turns. Needs only torch and
+transformers; the Trainer baseline needs accelerate too.
 """
 
 import argparse
@@ -25,9 +28,11 @@ from torch import Tensor, nn
 
 from benchmarks import report
 from protocol.base.errors import OperatorError
+from protocol.base.platform import gpu
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.devices import choose_device, has_bfloat16
 from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes
+from protocol.training.model.compiling import CURE, why_not
 from protocol.training.trainer import Trainer
 
 SEED = 0
@@ -36,6 +41,9 @@ CPU_REPEATS, GPU_REPEATS, QUICK_REPEATS = 21, 3, 2
 """A shared CPU swings by more than the contenders differ."""
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 """Dense bfloat16, from the data sheets. Any other device is rated by its fastest large matmul."""
+TARGET = "the target is 55% of an H100"
+ROOMY_CARD_BYTES = 64 * 2**30
+"""On such a card a pass takes twice the rows, as a miner's would."""
 
 
 def llama(vocab: int, width: int, feed: int, layers: int, heads: int, kv: int) -> dict[str, Any]:
@@ -47,7 +55,6 @@ def llama(vocab: int, width: int, feed: int, layers: int, heads: int, kv: int) -
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": kv,
-        "use_cache": False,
     }
 
 
@@ -113,7 +120,8 @@ def run_trainer(case: Case, pages: Tensor, stepped: Callable[[], None]) -> None:
             lr_scheduler_type="constant",
             use_cpu=case.device.type == "cpu",
             bf16=has_bfloat16(case.device),
-            torch_compile=case.local.compile,
+            torch_compile=bool(case.local.compile),
+            use_cache=uses_cache(case),
             dataloader_pin_memory=case.device.type == "cuda",
             logging_strategy="no",
             logging_nan_inf_filter=False,
@@ -132,9 +140,15 @@ def run_trainer(case: Case, pages: Tensor, stepped: Callable[[], None]) -> None:
 CONTENDERS = {"ours": run_ours, "plain loop": run_plain, "transformers Trainer": run_trainer}
 
 
+def uses_cache(case: Case) -> bool:
+    """Compiled with no cache, transformers builds a mask, and so would lose the flash kernel."""
+    return bool(case.local.compile) and not case.local.activation_checkpointing
+
+
 def stock_model(case: Case) -> tuple[Any, torch.optim.Optimizer]:
     torch.manual_seed(SEED)
     model = transformers.AutoModelForCausalLM.from_config(parse_config(case.model))
+    model.config.use_cache = uses_cache(case)
     if case.local.activation_checkpointing:
         model.activation_checkpointing_enable()
     return model.to(case.device).train(), PlainOptimizer(model, case.inner)
@@ -172,20 +186,24 @@ class PlainOptimizer(torch.optim.AdamW):
 
 def measure(case: Case, contender: str) -> dict[str, float]:
     """Tokens a second of wall time and of CPU time, and peak bytes."""
-    cuda, count = case.device.type == "cuda", WARMUP_STEPS + case.steps
+    on_card, count = case.device.type != "cpu", WARMUP_STEPS + case.steps
     shape = (count, case.inner.batch_size, case.inner.sequence_length + 1)
     pages = torch.randint(case.model["vocab_size"], shape, generator=torch.manual_seed(SEED))
     before, clocks = peak_resident_bytes(), list[tuple[float, float]]()
 
     def stepped() -> None:
-        if cuda and len(clocks) + 1 in (WARMUP_STEPS, count):
-            torch.cuda.synchronize(case.device)
+        if on_card and len(clocks) + 1 in (WARMUP_STEPS, count):
+            torch.accelerator.synchronize(case.device)
         clocks.append((time.perf_counter(), time.process_time()))
 
-    CONTENDERS[contender](case, pages.pin_memory() if cuda else pages, stepped)
+    CONTENDERS[contender](
+        case, pages.pin_memory() if case.device.type == "cuda" else pages, stepped
+    )
     (wall_start, cpu_start), (wall_end, cpu_end) = clocks[WARMUP_STEPS - 1], clocks[count - 1]
     tokens = case.steps * case.inner.page_tokens
-    peak = torch.cuda.max_memory_allocated(case.device) if cuda else peak_resident_bytes() - before
+    peak = peak_resident_bytes() - before
+    if on_card:
+        peak = torch.accelerator.max_memory_allocated(case.device)
     return {
         "wall": tokens / (wall_end - wall_start),
         "cpu": tokens / (cpu_end - cpu_start),
@@ -201,14 +219,13 @@ def peak_resident_bytes() -> int:
 def rate_device(name: str) -> tuple[str, float]:
     """The device's name, and its peak floating-point operations a second."""
     device = choose_device(name)
-    cuda = device.type == "cuda"
-    name = (
-        torch.cuda.get_device_name(device) if cuda else f"{torch.get_num_threads()} CPU thread(s)"
-    )
+    on_card = device.type != "cpu"
+    name = gpu.name(device) if on_card else f"{torch.get_num_threads()} CPU thread(s)"
     for card, tflops in PEAK_TFLOPS.items():
         if card in name:
             return name, tflops * 1e12
-    side, dtype = 8192 if cuda else 1024, torch.bfloat16 if has_bfloat16(device) else torch.float32
+    side = 8192 if on_card else 1024
+    dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
     matrix, seconds = torch.randn(side, side, dtype=dtype, device=device), []
     for _ in range(20):
         start = time.perf_counter()
@@ -249,7 +266,7 @@ def compare(
     for name in contenders:
         speed = report.Spread.of(column(name, "wall"))
         row = {
-            "contender": name,
+            "contender": f"{name}, compiled" if case.local.compile else name,
             "tokens/s": round(speed.median),
             "MFU %": round(100 * speed.median * flops / device[1], 1),
             "peak MB": round(max(column(name, "peak")) / 1e6),
@@ -261,17 +278,28 @@ def compare(
     return rows
 
 
+def survey(args: argparse.Namespace) -> tuple[bool, int]:
+    """Whether to compile, and the card's bytes."""
+    device = choose_device(args.device)
+    compiles = gpu.compiles_by_default(device) if args.compile is None else args.compile
+    if compiles and (reason := why_not(device)):
+        raise OperatorError(f"this machine cannot compile ({reason}); {CURE}, or add --no-compile")
+    return compiles, gpu.total_bytes(device)
+
+
 def cases(args: argparse.Namespace) -> dict[str, Case]:
+    compiles, card_bytes = in_fresh_process(survey, args)
     on_cpu = ["160k"] if args.quick else ["160k", "5m"]
-    sizes = args.model or (on_cpu if choose_device(args.device).type == "cpu" else ["1.1b"])
     chosen = {}
-    for size in sizes:
+    for size in args.model or (["1.1b"] if card_bytes else on_cpu):
         model, batch, micro_batch, length, steps = SIZES[size]
+        if card_bytes >= ROOMY_CARD_BYTES:
+            micro_batch = min(2 * micro_batch, batch)
         micro_batch = micro_batch if args.micro_batch is None else args.micro_batch
         if micro_batch < 1 or batch % micro_batch:
             raise OperatorError(f"choose a --micro-batch that divides the batch of {batch}")
-        local = LocalConfig(args.device, micro_batch, args.compile, args.checkpointing)
-        for optimizer in args.optimizer or ["adamw", "muon"]:
+        local = LocalConfig(args.device, micro_batch, compiles, args.checkpointing)
+        for optimizer in args.optimizer or (["kron"] if card_bytes else ["adamw", "muon"]):
             inner = InnerConfig(optimizer, 1e-3, batch_size=batch, sequence_length=length)
             case = Case(model, inner, local, max(steps // 4, 2) if args.quick else steps)
             chosen[f"{size} Llama, {optimizer}, {batch} x {length} tokens a step"] = case
@@ -281,10 +309,12 @@ def cases(args: argparse.Namespace) -> dict[str, Case]:
 def main() -> None:
     flags = report.parser(__doc__)
     flags.add_argument("--model", action="append", choices=SIZES, help="on a GPU 1.1b by default")
-    flags.add_argument("--optimizer", action="append", choices=["adamw", "muon"])
+    flags.add_argument("--optimizer", action="append", choices=["kron", "adamw", "muon"])
     flags.add_argument("--device", default="auto")
     flags.add_argument("--micro-batch", type=int, help="for all contenders, like the next two")
-    flags.add_argument("--compile", action="store_true")
+    flags.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, help="on CUDA by default"
+    )
     flags.add_argument("--checkpointing", action="store_true", help="recompute activations")
     flags.add_argument("--only-ours", action="store_true", help="where the baselines do not fit")
     args = flags.parse_args()
@@ -295,8 +325,9 @@ def main() -> None:
         chosen, cache = cases(args), report.Cache("inner_loop", args.fresh)
         device = in_fresh_process(rate_device, args.device)
         repeats = CPU_REPEATS if choose_device(args.device).type == "cpu" else GPU_REPEATS
+        target = f"; {TARGET}" if "H100" in device[0] else ""
         tables = {
-            f"{title}, on {device[0]} rated at {device[1] / 1e12:.3g} TFLOP/s": compare(
+            f"{title}, on {device[0]} rated at {device[1] / 1e12:.3g} TFLOP/s{target}": compare(
                 case, contenders, QUICK_REPEATS if args.quick else repeats, cache, device
             )
             for title, case in chosen.items()
