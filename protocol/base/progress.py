@@ -65,7 +65,7 @@ class Progress:
         done: int = 0,
         now: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._what, self._total, self._unit = what, total, unit
+        self._what, self.total, self._unit = what, total, unit
         self._first = self._done = done
         self._now = now
         self._began = now()
@@ -79,9 +79,9 @@ class Progress:
         self._done += amount
         seconds = self._now() - self._began
         has_spoken = self._due > QUIET_SECONDS
-        if seconds >= self._due or (has_spoken and self._done == self._total):
+        if seconds >= self._due or (has_spoken and self._done == self.total):
             self._due = seconds + INTERVAL_SECONDS
-            step = Step(self._what, self._done, max(self._total, self._done), seconds)
+            step = Step(self._what, self._done, max(self.total, self._done), seconds)
             log.info("%s: %s", self._what, self._describe(step), extra={"progress": step})
 
     def _describe(self, step: Step) -> str:

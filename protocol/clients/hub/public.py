@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, RepoFile, snapshot_download
 from huggingface_hub.utils._paths import filter_repo_objects
+from huggingface_hub.utils.tqdm import tqdm
 
 from protocol.base.errors import NotFoundError, OperatorError, RefusedError
+from protocol.base.progress import Progress, doing
 from protocol.clients.hub.attempts import prepare_library
 from protocol.clients.hub.failures import LIBRARY_ERRORS, failure_of
 
@@ -32,7 +35,7 @@ def fetch_public(
 
     It is in the user's cache, unless `into` names a folder whose files the caller may delete.
     """
-    with _explained(repo, repo_type):
+    with _explained(repo, repo_type), doing(f"fetching {repo}"):
         folder = Path(
             snapshot_download(
                 repo,
@@ -40,6 +43,7 @@ def fetch_public(
                 revision=revision,
                 local_dir=into,
                 allow_patterns=list(patterns),
+                tqdm_class=_bars_into(Progress(f"downloading {repo}", 0)),
             )
         )
     paths = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
@@ -49,6 +53,25 @@ def fetch_public(
             "Check the name, or give a local path."
         )
     return folder
+
+
+def _bars_into(progress: Progress) -> type[tqdm]:
+    """The library's own bars are off. It counts the bytes received and the bytes written on two of
+    them, whose totals grow as it starts on each file; we show whichever is further."""
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options["disable"] = True
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+            self._counts_bytes = options.get("unit") == "B"
+
+        def update(self, n: float | None = 1) -> None:
+            if self._counts_bytes:
+                self.n += n or 0
+                progress.total = max(progress.total, int(self.total or 0))
+                progress.reach(int(self.n))
+
+    return Bar
 
 
 def list_public(repo: str, *, repo_type: str = "model") -> list[str]:

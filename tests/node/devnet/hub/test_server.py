@@ -145,13 +145,17 @@ async def run_against(url, script, folder):
 async def test_public_files_come_by_name_and_failures_name_a_cure(tmp_path):
     script = """
 import pathlib, sys
+from protocol.base import progress
 from protocol.base.errors import OperatorError
 from protocol.clients.hub import fetch_public, list_public, survey_public
 assert list_public("ada/model") == ["config.json", "weights"]
 assert [path.name for path in fetch_public("ada/model", ["*.json"]).iterdir()] == ["config.json"]
 listing = survey_public("ada/model")
 assert listing.sizes == {"config.json": 2, "weights": 3}
+progress.QUIET_SECONDS, steps = 0, []
+progress.log.info = lambda *_, extra: steps.append(extra["progress"][:3])
 fetch_public("ada/model", ["weights"], revision=listing.commit, into=pathlib.Path(sys.argv[1]))
+assert steps == [("downloading ada/model", 3, 3)], steps
 for repo, pattern, cure in [
     ("ada/model", "*.txt", "no file that matches"),
     ("ada/missing", "*", "Check the name"),
