@@ -22,7 +22,7 @@ from node.host.link import Link
 from node.host.members import HOST_NAME, Members
 from node.host.membership import make_default, own_member
 from node.host.mirror import Mirror, claim_mirror
-from node.host.pace import default_round_seconds, fit_to_host, tuning_round_seconds
+from node.host.pace import default_round_seconds, fit_to_host, is_late, tuning_round_seconds
 from node.host.server import HostServer
 from node.host.serving import ledger_path, listening, open_server, own_membership
 from node.host.start import Premises
@@ -251,7 +251,7 @@ async def _coordinate(
         server.follow(peer.run)
         role = await build_role(peer, shards, settings)
         if isinstance(role, Validator):
-            server.chain.must_wait = partial(_is_late_measuring, role, server.chain)
+            server.chain.must_wait = lambda: is_late(role, server.chain.block)
         return role
 
     home = premises.home
@@ -270,10 +270,3 @@ async def _coordinate(
         except asyncio.CancelledError:
             await ending.tell_so_far()
             raise
-
-
-def _is_late_measuring(validator: Validator, chain: HostChain) -> bool:
-    """The next boundary waits for the last round's held-out loss, so that a slow host drops no loss
-    and skips no round. Miners train on meanwhile."""
-    peer = validator.peer
-    return validator.is_measuring and peer.run.round_at(chain.block + 1) > peer.view.head.round

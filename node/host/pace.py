@@ -7,13 +7,14 @@ import torch
 from node.host.chain import NETUID
 from node.host.members import HOST_NAME
 from node.owner.launching.launch import revise
-from node.owner.planning.fleet import UTILISATION
-from node.owner.planning.hardware import CARDS, CPU
+from node.owner.planning.fleet import UTILISATION, cpu_flops
+from node.owner.planning.hardware import CARDS
 from node.owner.recipes.needs import BLOCK_SECONDS
 from node.system.backend import PRIVATE_NETWORK
 from protocol.spec import LATEST_VERSION, Deadlines, RunSpec
 from protocol.spec.deadlines import fit_deadlines
 from protocol.training.memory import ModelSize
+from validator.loop import Validator
 
 SHORTEST_ROUND = 10.0
 SHORTEST_BLOCK = 0.25
@@ -24,8 +25,6 @@ QUICK_PARAMETERS = 2_000_000
 """Up to this size, laptops keep up with the shortest round."""
 PLANNED_PARAMETERS = 10_000_000
 """From this size on, a spec's own round is taken to be planned for its miners' links."""
-MOST_CORES = 8
-"""Small batches gain little from more."""
 SLOWEST_CARD = CARDS["rtx3090"]
 
 
@@ -38,8 +37,8 @@ def default_round_seconds(spec: RunSpec, parameters: int) -> float:
 def tuning_round_seconds(spec: RunSpec, size: ModelSize, on_cpu: bool) -> float:
     """For a run of `epochs`, whose length does not depend on it. A round holds what the host
     measures and a step on a machine like the host's, so the run is no slower than its work."""
-    inner, cores = spec.inner, min(torch.get_num_threads(), MOST_CORES)
-    flops = UTILISATION * 1e12 * (CPU.teraflops * cores if on_cpu else SLOWEST_CARD.teraflops)
+    inner, on_card = spec.inner, UTILISATION * 1e12 * SLOWEST_CARD.teraflops
+    flops = cpu_flops(torch.get_num_threads()) if on_cpu else on_card
     measured = 2 * spec.incentives.check_rows + (spec.publish.eval_pages + 1) * inner.batch_size
     # Two operations for each weight in a forward pass, and six in a step.
     work = size.total * inner.sequence_length * (2 * measured + 6 * inner.batch_size)
@@ -48,6 +47,17 @@ def tuning_round_seconds(spec: RunSpec, size: ModelSize, on_cpu: bool) -> float:
 
 def _by_size(parameters: int) -> float:
     return SHORTEST_ROUND * math.ceil(math.pow(max(parameters / QUICK_PARAMETERS, 1), 0.6))
+
+
+def is_late(validator: Validator, block: int) -> bool:
+    """Whether the clock must stand still at `block` for the host's own model passes. A slow or busy
+    host then drops no held-out loss and skips no round, and miners train on meanwhile. Neither kind
+    of pass waits for a block, so the clock always goes on."""
+    peer, run = validator.peer, validator.peer.run
+    if validator.steps.builder.is_checking_harm:
+        slot, deadlines = run.round(run.round_at(block)).slot_of(peer.me), run.spec.deadlines
+        return slot is not None and block >= slot.end - deadlines.anchor - deadlines.reduce
+    return validator.is_measuring and run.round_at(block + 1) > peer.view.head.round
 
 
 def fit_to_host(spec: RunSpec, coordinator: str, round_seconds: float) -> RunSpec:

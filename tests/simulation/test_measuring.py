@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from node.app.outcome import Outcome, read_outcome
+from node.host.pace import is_late
 from tests.simulation.world import SPEC, simulate
 from validator.measuring.worker import ModelWorker
+from validator.sealing.harm import HarmCheck
 
 MEASURED = {"publish": {"eval_pages": 1, "checkpoint_every": 1}}
 
@@ -34,6 +36,24 @@ def test_a_lone_coordinator_that_measures_for_longer_than_a_round_drops_no_loss(
 
     evaluate = ModelWorker.evaluate
     simulate(story, spec=MEASURED | {"rounds": 3}, validators=1, miners=1)
+
+
+def test_a_host_would_hold_its_clock_only_for_a_harm_check_that_is_late(monkeypatch):
+    async def story(world):
+        (validator,), holds = world.validators, []
+
+        async def rise(check, base, seal, entropy):
+            end = world.run.round(seal.round).end - world.run.spec.deadlines.anchor
+            holds.extend(is_late(validator.role, block) for block in (world.block, end - 2))
+            return 0.0
+
+        monkeypatch.setattr(HarmCheck, "rise", rise)
+        world.start_all()
+        await world.finish_round(1)
+        assert holds == [False, True]
+        assert not is_late(validator.role, world.run.round(1).end - 1)
+
+    simulate(story, spec=MEASURED, validators=1, miners=1)
 
 
 def test_a_round_that_a_crash_left_unreported_is_measured_after_the_restart():

@@ -43,6 +43,7 @@ class SealBuilder:
         self._sequencer = sequencer
         self._harm = harm
         self._unsealed: tuple[Mark, int] | None = None
+        self.is_checking_harm = False
 
     async def build(self, round: Round, announcements: Mapping[str, Announcement]) -> Seal | None:
         """The round's seal on top of the head, or None if nothing is fit to be sealed."""
@@ -69,7 +70,12 @@ class SealBuilder:
         if (closing := await self._sequencer.close(round, entropy)) is None:
             return None
         seal = await self._seal(round, head, closing, admitted, rejections, unseated)
-        if (rise := await self._harm.rise(head.message, seal, entropy)) > RUINOUS_RISE:
+        self.is_checking_harm = True
+        try:
+            rise = await self._harm.rise(head.message, seal, entropy)
+        finally:
+            self.is_checking_harm = False
+        if rise > RUINOUS_RISE:
             text = "round %d: it raises the loss on fresh data by %.0f%%, so we undo its syncs"
             log.error(text, round.number, 100 * rise)
             await self._sequencer.undo()

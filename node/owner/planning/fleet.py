@@ -25,6 +25,13 @@ RECOMPUTING = 4 / 3
 LAYER_SECONDS = 0.002
 """However small the batch, a step must launch each layer's kernels."""
 MAX_LINK = 1_000_000
+MOST_CORES = 8
+"""Small batches gain little from more."""
+
+
+def cpu_flops(threads: int) -> float:
+    """The operations a second that training reaches on a CPU."""
+    return UTILISATION * 1e12 * CPU.teraflops * min(threads, MOST_CORES)
 
 
 @dataclass(frozen=True)
