@@ -197,7 +197,9 @@ class Peer:
         await self.seals.catch_up()
         await role.finish()
         self.journal.show("finished")
-        log.info("the run has ended; idling until its owner extends it or names a successor")
+        log.info(
+            "the run has ended; this node idles until you stop it, or the owner adds to the run"
+        )
         await self.view.changed.wait_for(lambda: goes_on() or self._successor())
         return not goes_on()
 

@@ -11,10 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from node.miner.loop import Miner
 from node.system.settings import DEFAULT_HOME
 from protocol.base.errors import UnavailableError
 from protocol.base.retry import retry
-from protocol.peer import Peer
+from protocol.peer import Peer, Role
 from validator.publishing.totals import read_totals
 from validator.publishing.training_log import read_losses
 
@@ -106,14 +107,16 @@ class Ending:
         self._home, self._names = home, names
         self._peer: Peer | None = None
 
-    async def watch(self, peer: Peer) -> None:
+    async def watch(self, peer: Peer, role: Role) -> None:
         self._peer, pace = peer, min(peer.rules.block_seconds, 1.0)
         while True:
             await asyncio.sleep(pace)
             if peer.journal.phase != "finished":
                 self.told = None
-            elif self.told is None and await retry(
-                "read the run's results", lambda: _is_published(peer), pace, None
+            elif (
+                self.told is None
+                and _has_last_verdict(peer, role)
+                and await retry("read the run's results", lambda: _is_published(peer), pace, None)
             ):
                 self.told = await retry("read the run's results", self._tell, pace, None)
                 if self.told and (failure := self.told.failure):
@@ -135,6 +138,11 @@ class Ending:
         for line in outcome.lines(self._home):
             log.info("%s", line)
         return outcome
+
+
+def _has_last_verdict(peer: Peer, role: Role) -> bool:
+    """A miner logs that first, so that the summary ends its log."""
+    return not isinstance(role, Miner) or role.publisher.judged >= peer.state.head.message.round
 
 
 async def _is_published(peer: Peer) -> bool:

@@ -70,7 +70,8 @@ async def run_node(
         repo = await backend.repo()
         while True:
             async with _open_peer(home, backend, wallet, repo, settings) as peer:
-                await asyncio.to_thread(check_fit, home, peer, settings)
+                with doing("checking this machine against the run"):
+                    await asyncio.to_thread(check_fit, home, peer, settings)
                 with doing("fetching the run's data, and any frozen weights"):
                     shards = await peer.open()
                 with doing("building the model"):
@@ -91,7 +92,7 @@ async def run_node(
 async def _telling(peer: Peer, role: Role, ending: Ending) -> AsyncIterator[None]:
     """What the node is doing, and how a private run has turned out."""
     is_private = peer.run.network == PRIVATE_NETWORK
-    watching = [in_background("the run's summary", ending.watch(peer))] if is_private else []
+    watching = [in_background("the run's summary", ending.watch(peer, role))] if is_private else []
     try:
         with doing(partial(describe, peer, role)):
             yield

@@ -118,14 +118,14 @@ class MinerPublisher:
             shutil.rmtree(folder, ignore_errors=True)
 
     @property
-    def _judged(self) -> int:
+    def judged(self) -> int:
         return self.reports[-1].round if self.reports else 0
 
     async def _read_verdicts(self) -> None:
         def is_due() -> bool:
             head = self._view.head.round
-            is_last = head > self._judged and self._run.is_over(head + 1)
-            return is_last or crosses(self._judged, head, self._commit_every)
+            is_last = head > self.judged and self._run.is_over(head + 1)
+            return is_last or crosses(self.judged, head, self._commit_every)
 
         while True:
             await self._view.changed.wait_for(is_due)
@@ -136,7 +136,7 @@ class MinerPublisher:
     async def _read_reports(self) -> None:
         commit, reports = await self._archive.latest(), []
         last = (await self._archive.index(commit)).judged
-        for number in range(max(self._judged, last - self._commit_every) + 1, last + 1):
+        for number in range(max(self.judged, last - self._commit_every) + 1, last + 1):
             with suppress(NotFoundError):  # a round that was skipped
                 reports.append(await self._archive.report(commit, number))
         if not all(each.hotkey in self._run.coordinators_since(each.round) for each in reports):

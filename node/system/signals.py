@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from node.system.logs import last_words
@@ -22,6 +22,7 @@ from protocol.base.errors import (
     disk_trouble,
     is_exhaustion,
 )
+from protocol.base.progress import doing
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +66,12 @@ def run_until_stopped(main: Coroutine[Any, Any, T]) -> T:
     loop.set_exception_handler(_report_for_loop)
     task = loop.create_task(main)
     received: list[int] = []
+    stopping = ExitStack()
 
     def stop(number: int, _: object) -> None:
         if not received:
             received.append(number)
+            stopping.enter_context(doing("stopping"))
             loop.call_soon_threadsafe(task.cancel)
             threading.Thread(target=_exit_if_stuck, args=(128 + number,), daemon=True).start()
 
@@ -76,7 +79,8 @@ def run_until_stopped(main: Coroutine[Any, Any, T]) -> T:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
     try:
-        return loop.run_until_complete(task)
+        with stopping:
+            return loop.run_until_complete(task)
     except asyncio.CancelledError:
         raise Stopped(received[0]) from None
 

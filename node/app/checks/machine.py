@@ -1,5 +1,6 @@
 """This machine against a run's needs, which are known by arithmetic alone."""
 
+import math
 import resource
 import shutil
 from contextlib import suppress
@@ -10,17 +11,21 @@ from typing import Self
 import torch
 
 from node.app.checks.findings import Finding, fail, ok, warn
+from node.owner.planning.fleet import cpu_flops
 from node.owner.recipes.footprint import disk_bytes, host_bytes
 from node.owner.recipes.needs import CPU_PARAMETERS, validator_gpu_bytes
 from node.system import quotas
 from node.system.settings import NodeSettings, RoleName
 from protocol.base.platform import gpu
+from protocol.base.progress import duration
 from protocol.spec import RunSpec
 from protocol.state.frozen_base import model_config
 from protocol.training.devices import choose_device
 from protocol.training.memory import ModelSize, estimate
 from protocol.training.model.causal_lm import size_of
 
+CPU_SECONDS = 12 * 3600
+"""A run of `epochs` that a CPU gets through in a night needs no GPU."""
 OPEN_FILES = 4096
 """Enough for 256 seats."""
 _FILES_A_SEAT = 8
@@ -86,6 +91,8 @@ def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeS
     if machine.card is None:
         if size.total < CPU_PARAMETERS:
             return ok("gpu", f"none is used; the CPU will do for {model}")
+        if (seconds := _seconds_on_cpu(spec, size)) < CPU_SECONDS:
+            return ok("gpu", f"none is used; this CPU alone would take about {duration(seconds)}")
         if settings.local.device == "cpu":
             return warn("gpu", f"a CPU is too slow for {model}; drop --device cpu")
         return fail(
@@ -114,6 +121,15 @@ def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeS
     if machine.card_bytes < plain:
         return ok("gpu", f"{has}: enough with activation checkpointing, which starts by itself")
     return ok("gpu", f"{has}; this run needs about {_gib(plain)}")
+
+
+def _seconds_on_cpu(spec: RunSpec, size: ModelSize) -> float:
+    """For the whole run, at six operations for each weight and token. Only a run of `epochs` has a
+    set amount of work."""
+    if not (spec.epochs and spec.data.rows):
+        return math.inf
+    tokens = spec.epochs * spec.data.rows * spec.inner.sequence_length
+    return 6 * size.total * tokens / cpu_flops(torch.get_num_threads())
 
 
 def _gpu_bytes(spec: RunSpec, size: ModelSize, settings: NodeSettings) -> tuple[int, int]:

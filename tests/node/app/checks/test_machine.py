@@ -45,6 +45,16 @@ def test_each_shortage_fails_with_its_cure(changes, check, cure):
     assert cure in finding.text
 
 
+def test_a_cpu_will_do_for_as_many_epochs_as_it_reads_in_a_night():
+    cpu = replace(AMPLE, card=None, cards=0)
+    few, many = (
+        SPEC.model_copy(update={"epochs": 3, "data": SPEC.data.model_copy(update={"rows": rows})})
+        for rows in (10, 10_000)
+    )
+    assert not complaints(cpu, few)
+    assert "too slow" in complaints(cpu, many)[0].text
+
+
 def test_a_hard_limit_of_1024_files_draws_a_warning():
     (finding,) = complaints(replace(AMPLE, open_files=1024))
     assert (finding.check, finding.level) == ("files", Level.WARN)
