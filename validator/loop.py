@@ -106,9 +106,10 @@ class Validator:
             qualities, _ = await both(self._measure(seal), self._await_replays(round))
             if not peer.run.spec.publish.eval_pages:
                 first, last = _reported_quality(noted, seal.message)
-                qualities = last, None
                 if first and base.message.round == 0:
                     self.records.note_first_quality(first)
+                    last = None if last == first else last  # a lone figure is round 0's
+                qualities = last, None
             _log(self._report(judged, disputes, qualities), seal.message)
             if seal.message.hotkey == peer.me:
                 self.steps.publisher.request()

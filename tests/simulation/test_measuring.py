@@ -83,6 +83,18 @@ def test_where_validators_measure_nothing_a_round_has_the_median_that_members_re
     simulate(story, spec={"rounds": 2}, validators=1, miners=3)
 
 
+def test_a_loss_that_is_reported_only_at_the_start_is_no_sign_of_learning_nothing():
+    async def story(world):
+        world.start_all()
+        await world.reach(world.run.boundary(1) - 10)
+        world.miners[0].role.contributor.inner_loop.note_held_out(1.5)
+        await world.finish_round(2)
+        outcome = await read_outcome(world.miners[0].peer, dict)
+        assert (outcome.losses, outcome.failure) == ({0: 1.5}, None)
+
+    simulate(story, spec={"rounds": 1}, validators=1, miners=1)
+
+
 LEARNT = Outcome({0: 4.2, 1: 2.0, 6: 1.5}, {"bob": 100, "ada": 300}, "tokens", 5, 1)
 
 
