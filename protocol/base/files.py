@@ -33,7 +33,7 @@ def replacing(path: Path, *, durable: bool = True, spare: Path | None = None) ->
 
 
 def make_folder(folder: Path, *, durable: bool = True) -> None:
-    """After a power cut, a file is there only if the entry of each folder above it is."""
+    """Also flushes each parent's entry, without which a power cut could lose the files in it."""
     new = [each for each in (folder, *folder.parents) if durable and not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for each in new:
@@ -46,7 +46,7 @@ def draft_beside(path: Path, tag: str = "") -> Path:
 
 
 def replace_durably(source: Path, path: Path) -> None:
-    """Even after a power cut, `path` is its old self or the whole of `source`."""
+    """Even after a power cut, `path` holds either its old content or all of `source`."""
     _flush(source)
     source.replace(path)
     _flush(path.parent)

@@ -164,7 +164,7 @@ def _stated(
 
 
 def _trainable(source: str, recipe: Recipe, stated: dict[str, Any], choices: Choices) -> Trainable:
-    """A base is held in bfloat16 if it was published so, which then loses nothing."""
+    """What trains. A base that was published in bfloat16 is held so, since that loses nothing."""
     if choices.pretrained and (stated.get("lora") or stated.get("freeze")):
         published = {} if is_preset(source) else read_mapping(locate_config(source))
         dtypes = (published.get("dtype"), published.get("torch_dtype"))
@@ -178,7 +178,7 @@ def _trainable(source: str, recipe: Recipe, stated: dict[str, Any], choices: Cho
 def _settle(
     config: "PretrainedConfig", trainable: Trainable, weights: str | None, data: Path | None
 ) -> tuple[Trainable, list[str]]:
-    """As the launch will. Weights that are not on this machine yet are left for it to look at."""
+    """Finds untrained tokens as the launch will, unless the weights are not on this machine yet."""
     if not trainable.has_base:
         return trainable, []
     from node.owner.recipes.adapters import settle_targets

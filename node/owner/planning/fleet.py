@@ -67,7 +67,7 @@ class Fleet:
         return bool(self.card or self.tokens_per_second)
 
     def card_for(self, size: ModelSize) -> Card | None:
-        """None, if all that we know of it is its speed."""
+        """None if the owner gave a speed and no card."""
         return self.card or (None if self.tokens_per_second else usual_card(size.total))
 
     def gpu_bytes(self, spec: RunSpec, size: ModelSize, *, checkpointing: bool) -> int:

@@ -91,6 +91,6 @@ def _inline(value: object) -> str:
 
 
 def _comment(*sentences: str) -> str:
-    """Notes quote the source's keys, and nothing in those may end the comment."""
+    """Makes a YAML comment. Notes quote the source's keys, which must not break out of it."""
     printable = ("".join(c if c.isprintable() else " " for c in text) for text in sentences)
     return "\n".join(f"# {line}" for text in printable for line in textwrap.wrap(text, 98))
