@@ -35,6 +35,11 @@ from protocol.training.steps import (
 
 log = logging.getLogger(__name__)
 
+_BEARABLE = 1 / 7
+"""An error of a gradient's length. With more, no replay would pass."""
+_STRIDE = 61
+"""Between the values of a gradient that are compared."""
+
 
 class Trainer(InnerTrainer):
     """Its weights are zeros until `write_weights`.
@@ -77,9 +82,11 @@ class Trainer(InnerTrainer):
         )
         self.micro_batch = min(fit, inner.batch_size)
         self._tally = Tally(self.device)
+        self._must_try_bfloat16 = devices.has_bfloat16(self.device)
 
     def step(self, page: Tensor, rate_factor: float) -> None:
         check_page(page)
+        self._choose_precision(page)
         while (loss := self._try_passes(page, page)) is None:
             self._back_off()
         gradients = take_gradients(self._parameters)
@@ -93,6 +100,7 @@ class Trainer(InnerTrainer):
 
     def refresh_factors(self, rows: Tensor, fresh: bool = False) -> None:
         check_page(rows)
+        self._choose_precision(rows)
 
         def gradients(row: Tensor) -> dict[str, Tensor]:
             while self._try_passes(row, rows) is None:
@@ -118,6 +126,25 @@ class Trainer(InnerTrainer):
         finally:
             network.autocast = usual
 
+    def bears_bfloat16(self, rows: Tensor) -> bool:
+        """Whether the first row has nearly the same gradient in both precisions. On Pythia, whose
+        attention scores are huge, the two have nothing in common. True if we cannot tell."""
+
+        def sample() -> Tensor | None:
+            has_room = self._try_passes(rows[:1], rows[:1]) is not None
+            gradients = take_gradients(self._parameters).values()
+            return (
+                torch.cat([e.flatten()[::_STRIDE].float() for e in gradients]) if has_room else None
+            )
+
+        with torch.compiler.set_stance("force_eager"):
+            usual = sample()
+            with self.other_precision():
+                other = sample()
+        if usual is None or other is None:
+            return True
+        return not float((usual - other).norm()) > _BEARABLE * float(usual.norm())
+
     def take_stats(self) -> StepStats:
         return self._tally.take()
 
@@ -138,6 +165,13 @@ class Trainer(InnerTrainer):
 
     def close(self) -> None:
         pass
+
+    def _choose_precision(self, rows: Tensor) -> None:
+        """Once, at the first real weights."""
+        must_try, self._must_try_bfloat16 = self._must_try_bfloat16, False
+        if must_try and not self.network.has_half_base and not self.bears_bfloat16(rows):
+            log.warning("bfloat16 spoils this model's gradients, so it trains in float32")
+            self.network.autocast = devices.float32
 
     def _stretch(self, start: int, like: Tensor) -> Tensor:
         if like.ndim != 1 or not 0 <= start <= len(self._flat) - len(like):

@@ -54,6 +54,16 @@ def test_bfloat16_trains_nearly_like_float32(monkeypatch, family):
     assert 1e-3 < tiny.distance(rounded, exact) < 0.3
 
 
+def test_a_model_whose_gradients_bfloat16_spoils_trains_in_float32(monkeypatch, caplog):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)
+    for scale, is_spoilt in ((1, False), (30, True)):
+        trainer = tiny.trainer()
+        trainer.write_weights(scale * tiny.weights())
+        tiny.change(trainer, steps=1)
+        assert (trainer.network.autocast is devices.float32) == is_spoilt
+    assert caplog.text.count("trains in float32") == 1
+
+
 @both_optimizers
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("clip", [1.0, None])
