@@ -68,6 +68,11 @@ def outer_step_seconds(
     return seconds / (1 - min(parameters * _STORING / round_seconds, 0.5))
 
 
+def rebuilding_seconds(parameters: int, outer_steps: float) -> float:
+    """For a replay to load a state on the host and follow so many outer steps, as a miner did."""
+    return parameters * (_STORING + outer_steps * _ARITHMETIC)
+
+
 def transfer_seconds(size: float, link: float) -> float:
     return 8 * size / (link * 1e6 * GOODPUT)
 

@@ -163,10 +163,14 @@ class Plan:
     @property
     def replay_steps(self) -> float:
         """What one replay costs a validator: a burn-in or a shorter one and some more parts, the
-        outer step before that and the one that was drawn, and a few measurements of the factors."""
+        outer step before that and the one that was drawn, and a few measurements of the factors.
+        Its card also waits while the weights are rebuilt, from half a round before on average."""
         inner, outer = self.spec.inner, self.steps_per_round / self.outer_steps_per_round
         measuring = sample_rows(inner.batch_size, inner.sequence_length) / inner.batch_size
-        return BURN_IN + 2 * outer + 12 * measuring
+        steps = BURN_IN + 2 * outer
+        followed = (steps + self.steps_per_round / 2) / outer
+        rebuilding = pace.rebuilding_seconds(self.request.size.parameters, followed)
+        return steps + 12 * measuring + rebuilding / self.step_seconds
 
     @property
     def catch_up_seconds(self) -> float:
