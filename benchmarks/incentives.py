@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from benchmarks import lab
@@ -25,43 +26,46 @@ from node.owner.planning.builder import Choices, draft_spec
 from node.owner.planning.fleet import Fleet
 from node.owner.planning.hardware import CARDS
 from node.owner.planning.plan import Plan
-from validator.auditing.replay import BAR
 from validator.history.vesting import Vesting
 
 NAME = "incentives"
 ONE_LAYER = {"num_hidden_layers": 1}
+TWO = ("bfloat16", "bfloat16#2")
 CONDITIONS: dict[str, dict[str, Any]] = {
-    "bfloat16": {},
-    "dropout in its config": {"changes": {"attention_dropout": 0.1}},
+    "dropout in its config": {"changes": {"attention_dropout": 0.1}, "rounds": 5},
     "LoRA": {"lora": True},
-    "experts": {"changes": {"model_type": "mixtral", "num_local_experts": 4}},
-    "restarts": {"miners": ("bfloat16", "restarted")},
-    "late syncs": {"miners": ("bfloat16", "late")},
+    "late syncs": {"miners": (*TWO, "late")},
+    "experts": {"changes": {"model_type": "mixtral", "num_local_experts": 4}, "miners": TWO},
+    "restarts": {"miners": ("bfloat16", "stopped", "killed")},
+    "a slow miner": {"miners": (*TWO, "slow"), "rounds": 7},
 }
-PRETRAINED = ("bfloat16", "thinned", "wrong-data")
-LARGEST_PASSING = "adds 0.25"
+"""Each with miners in bfloat16. The bars were set on seed 0."""
+LARGEST_PASSING = "adds 0.12"
 
 Outcomes = Sequence[tuple[Setup, dict[str, Any]]]
 
 
 def setups(seeds: Sequence[int]) -> Iterator[Setup]:
     kinds = [kind for kind in CHEATS if kind not in ("twin", "zero")]
-    casts = [("twin", "twin-sibling"), *(kinds[n : n + 4] for n in range(0, len(kinds), 4))]
+    casts = [("twin", "twin-sibling"), *(kinds[n : n + 3] for n in range(0, len(kinds), 3))]
+    cheats = partial(Setup, "cheats", rounds=2, changes=ONE_LAYER, seed=seeds[0])
     for cast in casts:
-        yield Setup("cheats", ("float32", "float32#2", *cast), 2, 4, step_blocks=4)
-    for cast in ([*SUBTLE][:3], [*SUBTLE][3:]):
-        yield Setup("cheats", ("float32", *cast), 2, 6, steps_per_sync=2)
+        changes = {} if "shallow" in cast else ONE_LAYER
+        yield cheats(("float32", "float32#2", *cast), draws=3, step_blocks=3, changes=changes)
+    for cast in ([*SUBTLE][:4], [*SUBTLE][4:]):
+        yield cheats(("float32", *cast), draws=8)
     for seed in seeds:
         for cast in (("float32#3", "float32#4"), (LARGEST_PASSING, f"{LARGEST_PASSING}#2")):
             yield Setup("harm", ("float32", "float32#2", *cast), 3, 0, steps_per_sync=2, seed=seed)
-    small = partial(Setup, miners=PRETRAINED, rounds=1, draws=2, length=12, step_blocks=4)
-    yield small("pythia-14m", model="EleutherAI/pythia-14m", rate=2e-4)
-    yield small("SmolLM2, LoRA", model="HuggingFaceTB/SmolLM2-135M-Instruct", lora=True, rate=1e-3)
+    small = partial(Setup, miners=("bfloat16", "thinned"), rounds=1, rows=2, length=16)
+    yield small("pythia-14m", model="EleutherAI/pythia-14m", rate=2e-4, draws=2, step_blocks=3)
+    smol = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    yield small("SmolLM2, LoRA", model=smol, lora=True, rate=1e-3, draws=2, step_blocks=3)
     for seed in seeds:
         for name, given in CONDITIONS.items():
-            fields: dict[str, Any] = {"miners": ("bfloat16", "bfloat16#2")} | given
+            fields: dict[str, Any] = {"miners": (*TWO, "bfloat16#3"), "rounds": 4} | given
             fields["changes"] = ONE_LAYER | given.get("changes", {})
-            yield Setup(name, rounds=4, draws=None, seed=seed, **fields)
+            yield Setup(name, draws=None, seed=seed, **fields)
 
 
 def measure(setup: Setup, until: float = math.inf) -> dict[str, Any] | None:
@@ -79,18 +83,19 @@ def cheats(outcomes: Outcomes, plan: Plan) -> list[dict[str, Any]]:
             if name not in KINDS or setup.name == "harm":
                 continue
             cheat, replays = KINDS[name], miner["replays"]
-            passes = sum(each["passed"] for each in replays) / len(replays) if replays else 0.0
-            cost, earns = cheat.effort * cheat.step_cost, miner["earned"] / (miner["claimed"] or 1)
-            earns *= 1 + cheat.unsent
+            passes = fmean(each["credit"] for each in replays) if replays else 0.0
+            honest, cost = outcome["miners"][setup.miners[0]], cheat.effort * cheat.step_cost
+            earns = miner["paid"] / (miner["claimed"] or 1) * (1 + cheat.unsent)
+            earns /= honest["paid"] / honest["claimed"]
             rows.append(
                 {
                     "kind": name if setup.name == "cheats" else f"{name}, {setup.name}",
                     "cost": cost,
                     "replays": len(replays),
-                    "passed or lapsed": passes,
+                    "paid in full": sum(each["credit"] == 1 for each in replays),
+                    "failed": sum(not each["passed"] for each in replays),
                     "lapsed": sum(each["lapsed"] for each in replays),
-                    "best score": max((each["score"] for each in replays), default=None),
-                    "lowest bar": min((each["bar"] for each in replays), default=None),
+                    "best score": max((each["score"] or 0 for each in replays), default=None),
                     "pay for compute": best_pay(plan.spec, cost, passes, min(earns, 1.0)),
                 }
             )
@@ -108,21 +113,20 @@ def honest(outcomes: Outcomes) -> list[dict[str, Any]]:
     rows = []
     for name, miners in (groups | {"all": [e for each in groups.values() for e in each]}).items():
         replays = [replay for miner in miners for replay in miner["replays"]]
-        earned, claimed, taken = (
-            sum(e[key] for e in miners) for key in ("earned", "claimed", "taken")
-        )
+        earned, merged = (sum(each[key] for each in miners) for key in ("earned", "merged"))
+        # A failure costs the stake, and as much again while the miner is barred.
+        cut = fmean(1 - e["credit"] + (not e["passed"]) for e in replays) if replays else 0.0
         rows.append(
             {
                 "case": name,
                 "replays": len(replays),
-                "parts": sum(each["parts"] for each in replays),
-                "failed": sum(not each["passed"] for each in replays),
+                "made again": sum(each["missed"] for each in replays),
+                "under the bar": sum(each["credit"] < 1 for each in replays),
                 "lapsed": sum(each["lapsed"] for each in replays),
-                "under the bar at first": sum(each["first"] < BAR for each in replays),
-                "worst first score": min((each["first"] for each in replays), default=None),
-                "worst score": min((each["score"] for each in replays), default=None),
-                "claims unpaid": f"{1 - earned / (claimed or 1):.2%}",
-                "steps unclaimed": f"{1 - claimed / (taken or 1):.2%}",
+                "worst score": min((each["score"] or 0 for each in replays), default=None),
+                "steps merged": round(merged),
+                "of them unpaid": round(merged - earned, 1),
+                "pay lost": f"{1 - earned / (merged or 1) + cut:.3%}",
             }
         )
     return rows
@@ -158,9 +162,9 @@ def load(plan: Plan) -> list[dict[str, Any]]:
 
 def main() -> None:
     flags = parser(__doc__)
-    flags.add_argument("--seeds", type=int, nargs="+", default=(0, 1))
+    flags.add_argument("--seeds", type=int, nargs="+", default=(1,))
     flags.add_argument("--cases", default="", metavar="REGEX", help="only swarms with such a name")
-    flags.add_argument("--workers", type=int, default=2)
+    flags.add_argument("--workers", type=int, default=1)
     flags.add_argument("--seconds", type=float, default=math.inf, help="then start no new swarm")
     args = flags.parse_args()
     Cache(NAME, args.fresh)

@@ -13,7 +13,7 @@ from protocol.base.interfaces import Neuron
 from protocol.messages import Audit, Status, Verdict
 from protocol.spec import RunSpec
 from validator.history import History
-from validator.history.vesting import Vesting
+from validator.history.vesting import NEWCOMER_DRAWS, Vesting
 
 RATES = (0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)
 HONEST_FIRST = (0, 1, 3, 30, 300)
@@ -24,7 +24,8 @@ _TOKENS = 10**6
 
 
 def best_pay(spec: RunSpec, cost: float, passes: float, earns: float = 1.0) -> float:
-    """For each unit of compute, where honest work is 1: the most over all careers and rates.
+    """For each unit of compute, where honest work is 1: the most over all careers and rates. It
+    counts the rounds in which it cheats, with all that they cost the honest ones before.
 
     A step that it cheats in costs `cost`, earns `earns`, and `passes` a replay that often.
     """
@@ -43,9 +44,9 @@ def _career(
     alive, chances, pay, compute = 1.0, [1.0] * vesting.patience, 0.0, 0.0
     for number, (chance, stake) in enumerate(books[: honest + cheating]):
         share = rate * (number >= honest)
-        compute += alive * (1 - share * (1 - cost))
+        compute += alive * (1 - share * (1 - cost)) * (number >= honest)
         survives = 1 - chance * share * (1 - passes)
-        alive *= survives if chance == 1 else 1
+        alive *= survives**NEWCOMER_DRAWS if chance == 1 else 1
         chances.append(1 if chance == 1 else survives)
         pay += alive * stake / vesting.rounds
         alive *= chances.pop(0)
@@ -54,7 +55,8 @@ def _career(
         pay += alive * stake / vesting.rounds
         alive *= late
     pay += alive * stake * (1 - 1 / vesting.rounds)
-    return pay * (1 - rate * cheating / (honest + cheating) * (1 - earns)), compute
+    gain = pay - honest
+    return (gain * (1 - rate * (1 - earns)) if gain > 1e-9 else 0.0), compute
 
 
 @cache

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 
+from node.miner.diary import Diary
 from node.miner.inner_loop import Claims, InnerLoop, LocalWork
 from node.miner.local_weights import LocalWeights
 from node.miner.own_hand import OwnHand, rows_by_block
@@ -37,6 +38,8 @@ class Contributor:
         self.inner_loop = inner_loop
         inner_loop.max_steps = run.spec.max_steps_per_round
         self.thread = thread
+        if run.spec.is_replayed and isinstance(inner_loop, InnerLoop):
+            inner_loop.save = Diary(peer.settings.folder, run, peer.me, inner_loop).save
         self.hand = OwnHand(run, peer.me, peer.view, peer.state, inner_loop)
         self.weights = weights(
             run,
@@ -74,6 +77,7 @@ class Contributor:
             if claims and isinstance(inner_loop, InnerLoop):
                 traced = inner_loop.take_trace(claims, self._peer.log.tip.digest)
                 trace = traced.model_dump_json().encode() if self._run.spec.is_replayed else b""
+                inner_loop.save(True)
             begin(rows)
         if not claims:
             return None

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
@@ -48,7 +48,7 @@ class LocalWork:
         self.is_leaving = False
         """No more steps are coming."""
         self.steps = 0
-        """Those that have ended, since this process began."""
+        """Those that have ended. A trace counts on across restarts."""
         self._block: int | None = None
         self._round_stats = self._recent_stats = NO_STEPS
         self._held_out: tuple[float, float] | None = None
@@ -148,7 +148,9 @@ class InnerLoop(LocalWork):
         self.pages = pages
         self._block_hash = ""
         self._rate_factor = 0.0
-        self._events: deque[trace.Event] = deque(maxlen=trace.MAX_EVENTS)
+        self.events: deque[trace.Event] = deque(maxlen=trace.MAX_EVENTS)
+        self.save: Callable[[bool], None] = lambda is_urgent: None
+        """Keeps the claims and the events for the next process."""
 
     def begin(self, block: int, block_hash: str, rate_factor: float, rows: Stretches = ()) -> None:
         super().begin(block, block_hash, rate_factor, rows)
@@ -184,12 +186,14 @@ class InnerLoop(LocalWork):
 
     def note(self, event: trace.Event) -> None:
         with self.lock:
-            self._events.append(event)
+            self.events.append(event)
+        if isinstance(event, trace.Shift) and event.merged is not None:
+            self.save(False)
 
     def take_trace(self, claims: Claims, tip: str) -> trace.Trace:
         """For the manifest of these claims. It begins with fresh factors, early enough for the
         burn-in of any replay, and what lies before that is forgotten."""
-        events, blocks, steps = list(self._events), set[int](), 0
+        events, blocks, steps = list(self.events), set[int](), 0
         for index in reversed(range(len(events))):
             match events[index]:
                 case trace.Steps(block=block, count=count) if block not in claims:
@@ -198,11 +202,12 @@ class InnerLoop(LocalWork):
                 case trace.Refresh(fresh=True) if (
                     len(blocks) > TRACED_BLOCKS and steps > 3 * BURN_IN
                 ):
-                    self._events = deque(events[index:], trace.MAX_EVENTS)
+                    self.events = deque(events[index:], trace.MAX_EVENTS)
                     break
-        return trace.Trace(tip=tip, events=tuple(self._events))
+        return trace.Trace(tip=tip, events=tuple(self.events))
 
     def close(self) -> None:
+        self.save(True)
         self.pages.close()
         super().close()
 
@@ -210,13 +215,13 @@ class InnerLoop(LocalWork):
         count = self.claims.get(block, 0)
         self.digests[block] = chain_pages(self.digests.get(block, "") if count else "", page)
         self.claims[block] = count + 1
-        at, first, last = self.steps, count, self._events[-1] if self._events else None
+        at, first, last = self.steps, count, self.events[-1] if self.events else None
         if isinstance(last, trace.Steps) and (last.block, last.first + last.count) == (
             block,
             count,
         ):
             at, first = last.at, last.first
-            self._events.pop()
+            self.events.pop()
         pages, size = count + 1 - first, len(page)
         rows = taken(self.dealt.get(block, ()), pages * size, after=first * size)
         self.note(

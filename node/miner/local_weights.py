@@ -97,6 +97,8 @@ class LocalWeights:
         self._era: int | None = None
         self._must_reset = self._must_hurry = self._has_closed = False
         self._cut_at, self._cut_time = 0, -math.inf
+        self._fresh_at: tuple[int, int] | None = None
+        """Our steps and the records', when the factors last began afresh."""
         self._lock = threading.Lock()
         self._longest = max(span.size for span in layout.fragments)
         self._spare: Tensor | None = None
@@ -339,12 +341,24 @@ class LocalWeights:
         swap_weights(work.trainer, due.weights)
         work.trainer.refresh_factors(rows, due.fresh)
         work.trainer.write_weights(due.weights)
-        record = due.record.digest
-        work.note(trace.Refresh(at=work.steps, record=record, block=due.block, fresh=due.fresh))
+        if forgets := due.fresh and self._is_slow(due.record):
+            work.trainer.reset_optimizer()
+        at, record = work.steps, due.record.digest
+        work.note(
+            trace.Refresh(at=at, record=record, block=due.block, fresh=due.fresh, forgets=forgets)
+        )
         with self._lock:
             if self.measurement is due:
                 self.measurement = None
         self._wake()
+
+    def _is_slow(self, record: Mark) -> bool:
+        """Validators keep records for two burn-ins of a usual member. Under half its pace, our
+        momentum would be older than that, and no replay could find it."""
+        last, self._fresh_at = self._fresh_at, (self._work.steps, record.steps)
+        if last is None or not self._run.spec.is_replayed:
+            return False
+        return 2 * (self._work.steps - last[0]) * len(self._fragments) < record.steps - last[1]
 
     @property
     def _tip(self) -> Mark:

@@ -44,19 +44,25 @@ class Audit(StrictModel):
     round: Number = 0
     """Whose claim was drawn."""
     lapsed: bool = False
-    """The validator could not make the replay. That is nothing against the miner."""
+    """The validator could not make the replay. What it `covers` waits for the next."""
     score: float | None = Field(None, ge=-1, le=1)
     """1 if the miner sent what the replay gave, and 0 if the two have nothing in common."""
     bar: float | None = Field(None, ge=-1, le=1)
     stretch: Stretch | None = None
     covers: float = Field(1.0, ge=0, le=1)
-    """The share of the round's earnings that could have been drawn."""
+    """The share of the round's earnings that it stands for."""
+    stands_in: Amount = 0.0
+    """For how many lapsed replays it stands as well."""
+    credit: float = Field(1.0, ge=0, le=1)
+    """The share of all that which is paid. It is less where the work was hard to repeat."""
     evidence: BlobRef | None = None
     """Of a failed replay: the file from which anybody can repeat it."""
 
     @property
     def outcome(self) -> Literal["passed", "inconclusive", "failed"]:
-        return "failed" if not self.passed else "inconclusive" if self.lapsed else "passed"
+        if not self.passed:
+            return "failed"
+        return "inconclusive" if self.lapsed or self.credit < 1 else "passed"
 
 
 class Account(StrictModel):
@@ -74,6 +80,13 @@ class Account(StrictModel):
     """What it earned in the last round in which it delivered."""
     barred: Number = 0
     """For so many more sealed rounds it is neither seated nor paid."""
+    held: Number = 0
+    """A replay that its stake relied on has lapsed. Nothing vests until it has passed one, or for
+    so many more sealed rounds."""
+
+    @property
+    def vesting(self) -> float:
+        return 0.0 if self.held else self.unvested
 
 
 class Status(StrEnum):

@@ -61,6 +61,8 @@ class Refresh(StrictModel):
     """With the record, it names the rows: see `factor_rows`."""
     fresh: bool
     """Their earlier samples were forgotten."""
+    forgets: bool = False
+    """The momentum became zero. A slow miner's reaches back beyond the records that are kept."""
 
 
 class Reset(StrictModel):
@@ -71,7 +73,14 @@ class Reset(StrictModel):
     record: Digest
 
 
-Event = Annotated[Steps | Cut | Shift | Refresh | Reset, Field(discriminator="kind")]
+class Restart(StrictModel):
+    """The process began again, with no weights and no factors. A `Reset` follows."""
+
+    kind: Literal["restart"] = "restart"
+    at: Count
+
+
+Event = Annotated[Steps | Cut | Shift | Refresh | Reset | Restart, Field(discriminator="kind")]
 
 
 class Trace(StrictModel):

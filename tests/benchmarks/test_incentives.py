@@ -5,9 +5,9 @@ from benchmarks.incentives_swarm import Setup, run
 
 
 def test_bfloat16_passes_a_replay_in_float32_and_an_added_direction_does_not():
-    setup = Setup("short", ("bfloat16", "adds 0.4"), 1, 2, changes=ONE_LAYER, step_blocks=6)
+    setup = Setup("short", ("bfloat16", "adds 0.2"), 1, 2, changes=ONE_LAYER, step_blocks=6)
     outcome = run(setup)
-    assert [each["passed"] for each in outcome["miners"]["adds 0.4"]["replays"]] == [False] * 2
+    assert [each["passed"] for each in outcome["miners"]["adds 0.2"]["replays"]] == [False] * 2
     (row, _) = honest([(setup, outcome)])
-    assert (row["replays"], row["failed"], row["claims unpaid"]) == (2, 0, "0.00%")
-    assert 0.95 < row["worst score"] < 1
+    assert (row["replays"], row["under the bar"], row["of them unpaid"]) == (2, 0, 0)
+    assert 0.99 < row["worst score"] < 1

@@ -12,7 +12,9 @@ from protocol.base.errors import OperatorError
 from protocol.training.data.pages import PageStream
 from protocol.training.trainer import Trainer
 from tests.simulation.world import LOCAL, SPEC, SimTrainingThread, simulate
-from validator.auditing.auditor import UNTRACED_ROUNDS
+from validator.auditing import replay
+from validator.auditing.replays import STRIKES
+from validator.history.vesting import Vesting
 from validator.sealing.harm import HarmCheck
 
 CAUGHT = ("narrow", "ungated", "thinned", "poison", "inflated")
@@ -69,10 +71,10 @@ def test_honest_miners_pass_among_a_majority_of_cheaters_and_are_paid_alike():
     assert shares["m0"] == pytest.approx(shares["m1"], rel=0.1) and shares["m0"]
 
 
-def test_steps_that_are_claimed_and_never_sent_earn_nothing():
+def test_a_claim_of_more_steps_than_its_trace_holds_earns_nothing():
     _, shares, verdicts = crowd()
     assert verdicts[2]["unsent"].tokens == 2 * verdicts[2]["m0"].tokens
-    assert shares["unsent"] == pytest.approx(shares["m0"], rel=0.1)
+    assert "its trace ends before" in verdicts[2]["unsent"].reason and shares["unsent"] == 0
 
 
 def test_a_round_with_no_trace_earns_nothing():
@@ -99,7 +101,9 @@ def test_a_cheater_that_one_validator_has_caught_fails_with_the_other_too():
         await world.reach(world.run.boundary(1))
         auditor = world.validators[1].role.steps.auditor
         draw = auditor._draw
-        auditor._draw = lambda round, key, *rest: key == cheater.address or draw(round, key, *rest)
+        auditor._draw = lambda n, key, *rest, **more: (
+            key == cheater.address or draw(n, key, *rest, **more)
+        )
         await world.finish_round(3)
         return [audits_of(world, cheater, 3, each) for each in world.validators]
 
@@ -128,8 +132,8 @@ def test_those_who_poison_a_round_that_is_undone_are_found_and_the_run_goes_on(m
 def test_a_member_that_is_merged_and_never_shows_a_trace_loses_its_seat(monkeypatch):
     async def story(world):
         await start_with(world, "deserter")
-        await world.finish_round(UNTRACED_ROUNDS + 2)
-        return world.verdicts(UNTRACED_ROUNDS + 2)
+        await world.finish_round(STRIKES + 2)
+        return world.verdicts(STRIKES + 2)
 
     monkeypatch.setitem(CHEATS, "deserter", replace(CHEATS["deserter"], period=1))
     verdicts = simulate(story, validators=1, miners=1, step_blocks=8)
@@ -169,3 +173,54 @@ def test_a_validator_with_no_share_of_the_compute_replays_only_newcomers():
 
     spec = {"incentives": SPEC["incentives"] | {"replay_share": 0.0}}
     assert simulate(story, validators=1, miners=3, step_blocks=8, spec=spec) == [[1]] * 3
+
+
+def test_a_stake_is_held_while_its_replay_has_lapsed_and_a_later_fault_fails_nobody(monkeypatch):
+    def step(self, page, rate_factor):
+        is_faulty = any(self is node.role.steps.worker._trainer for node in faulty)
+        return true_step(self, page.flip(1) if is_faulty else page, rate_factor)
+
+    async def story(world):
+        world.start_all()
+        await world.finish_round(1)
+        assert len(world.report(1).shares) == 2
+        faulty.extend(world.validators)
+        await world.finish_round(4)
+        assert world.report(4).shares == {}
+        faulty.clear()
+        await world.finish_round(5)
+        assert all(e.credit == 1 for node in world.miners for e in audits_of(world, node, 5))
+        assert len(world.report(5).shares) == 2
+
+    true_step, faulty = Trainer.step, []
+    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr(Vesting, "of", lambda spec: Vesting(16, 1))
+    monkeypatch.setattr(Vesting, "chance", lambda self, earned, stake: 0.999 if stake else 1)
+    simulate(story, validators=1, miners=2, step_blocks=16)
+
+
+def test_a_miner_whose_replays_disagree_is_paid_nothing_and_then_barred(monkeypatch):
+    async def story(world):
+        (cheater,) = await start_with(world, "noise")
+        await world.finish_round(STRIKES)
+        return audits_of(world, cheater, STRIKES), world.report(STRIKES).accounts[cheater.uid]
+
+    monkeypatch.setattr(replay, "lowered_bar", lambda *_: -1.0)
+    audits, account = simulate(story, validators=1, miners=1, step_blocks=16)
+    assert [(each.credit, each.lapsed) for each in audits if each.passed] == [(0, False)] * STRIKES
+    assert account.barred and not (account.waiting or account.unvested or account.vested)
+
+
+def test_what_was_merged_before_a_kill_is_paid_after_it():
+    async def story(world):
+        world.start_all()
+        await world.reach(world.run.boundary(2) - 16)
+        world.miners[0].kill()
+        world.miners[0].start()
+        await world.finish_round(2)
+        assert all(each.outcome == "passed" for each in audits_of(world, world.miners[0], 2))
+        return world.verdicts(2), world.run.spec.inner.page_tokens
+
+    verdicts, page = simulate(story, validators=1, miners=2, step_blocks=4)
+    assert verdicts["m1"].earned > 10 * page
+    assert verdicts["m0"].earned >= verdicts["m1"].earned - 3 * page

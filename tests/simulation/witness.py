@@ -98,7 +98,7 @@ class WorkAccount:
         self._process, self._log, self._work = process, process.peer.log, contributor.inner_loop
         self._trainer, self._weights = contributor.inner_loop.trainer, contributor.weights
         self._whole = Span(0, process.peer.rule.layout.size)
-        self._totals = [torch.zeros(self._whole.size)]
+        self._totals = [torch.zeros(self._whole.size)] * (self._work.steps + 1)
         """After each step."""
         self._merged, self._reset_at, self._checked = self._totals[0].clone(), None, None
         step, note, on_entry = self._trainer.step, self._work.note, self._weights.on_entry

@@ -19,8 +19,8 @@ SPECS = [
 
 @pytest.mark.parametrize("spec", SPECS)
 @pytest.mark.parametrize("cost", [0, 0.5, 0.9])
-def test_no_career_and_no_rate_of_cheating_pays_better_than_honest_work(spec, cost):
-    assert best_pay(spec, cost, passes=0) <= 1 + 1e-12
+def test_every_career_and_rate_of_cheating_pays_worse_than_honest_work(spec, cost):
+    assert best_pay(spec, cost, passes=0) < 0.998
 
 
 def test_honest_work_is_paid_in_full_and_a_cheat_that_no_replay_shows_would_win():

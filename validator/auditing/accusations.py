@@ -95,7 +95,7 @@ class Accusations:
             case_of, peer.run, layout, accusation, chain, blobs.__getitem__
         )
         peer.rule.check(case.span, case.contribution.payload)
-        drawn = Drawn(claimed.round, manifest, [case], covers=0, accuser=accuser)
+        drawn = Drawn(claimed.round, manifest, [[case]], covers=0, accuser=accuser)
         if drawn.steps > BURN_IN + 3 * Terms.longest_send(chain, 0):
             raise InvalidError("it is longer than any that is drawn")
         self._replays.add(drawn)

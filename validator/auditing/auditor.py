@@ -9,7 +9,7 @@ import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -38,20 +38,16 @@ from protocol.update.layout import Span
 from validator.auditing.accusations import Accusations
 from validator.auditing.claims import Claim, Settled, Terms
 from validator.auditing.past import Chain, Past
-from validator.auditing.path import Path, open_trace
+from validator.auditing.path import Path, Send, open_trace
 from validator.auditing.replay import QUICK_BURN_IN, Case
-from validator.auditing.replays import Drawn, Replays
+from validator.auditing.replays import STRIKES, Drawn, Replays
 from validator.auditing.sums import Sample
 from validator.history import History
 from validator.history.accounts import earnings
-from validator.history.vesting import Vesting
+from validator.history.vesting import NEWCOMER_DRAWS, Vesting
 from validator.measuring.sampling import chance
 
 log = logging.getLogger(__name__)
-
-UNTRACED_ROUNDS = 3
-"""So many in a row with most of its merged work in no trace, and a miner is barred. A crash
-explains one, and the return from it another."""
 
 Manifests = Mapping[str, Signed[Manifest]]
 
@@ -140,18 +136,34 @@ class Auditor:
         """After `settle`, once the history has that round."""
         history, claims, self._claims = self._history(), self._claims, {}
         spec, share = self._peer.run.spec, self._peer.run.spec.incentives.replay_share
+        sampled = self._sampled([claim for _, claim in claims.values()])
         self._spare_steps += (share or 0) * sum(e.tokens for e in verdicts) / spec.inner.page_tokens
         for verdict in sorted(verdicts, key=lambda each: chance(self._secret, round, each.hotkey)):
             account, hotkey = history.account_of(verdict), verdict.hotkey
             if not account or account.barred or not verdict.tokens or not self._vesting.patience:
                 continue
-            if share is not None and self._spare_steps < QUICK_BURN_IN and not account.waiting:
+            waits, earned = round in account.waiting, earnings(spec, verdict)
+            if share is not None and self._spare_steps < QUICK_BURN_IN and not waits:
                 continue
-            earned = earnings(spec, verdict)
-            is_due = earned and (account.waiting or hotkey in self.replays.owed)
             odds = self._vesting.chance(earned, max(account.unvested - earned, 0))
-            if is_due or chance(self._secret, "miner", round, hotkey) < odds:
-                self._draw(round, hotkey, claims.get(hotkey), verdict.earned or verdict.tokens)
+            seen = sampled.get(hotkey, 1.0)
+            if waits and not seen:
+                reason = "it sent so rarely that none of its parts was sampled"
+                self.replays.conclude(
+                    Audit(
+                        hotkey=hotkey,
+                        passed=True,
+                        lapsed=True,
+                        reason=reason,
+                        round=round,
+                        credit=0,
+                    )
+                )
+            elif waits or chance(self._secret, "miner", round, hotkey) < odds * seen:
+                claim = claims.get(hotkey)
+                traced = claim[1].tokens / (verdict.earned or verdict.tokens) if claim else 0.0
+                covers = min(NEWCOMER_DRAWS * seen * traced, 1.0)
+                self._draw(round, hotkey, claim, covers, waits=waits)
         self._forget()
 
     async def search(self, round: Round, base: Seal, manifests: Manifests) -> None:
@@ -174,7 +186,7 @@ class Auditor:
                 terms = replace(self._terms(chain, base, round.number), is_complete=False)
                 read[hotkey] = claim = await self._read(terms, chain, manifests[hotkey], blob)
                 if isinstance(claim, Claim):
-                    self._draw(round.number, hotkey, (manifests[hotkey], claim), 0)
+                    self._draw(round.number, hotkey, (manifests[hotkey], claim), 0.0)
         self._note_untraced(round.number, undone, read)
 
     def _terms(self, chain: Chain, base: Seal, round: int) -> Terms:
@@ -237,38 +249,69 @@ class Auditor:
         except InvalidError as error:
             return error
 
+    def _sampled(self, claims: Sequence[Claim]) -> dict[str, float]:
+        """How much of each one's work lies in our samples, where 1 is usual. Its chance of a replay
+        follows that, so a step cannot be hidden in a few long sends that no sample may hit."""
+        claims = [each for each in claims if each.tokens and each.terms.is_complete]
+        held = [sum(steps for steps, _, _ in self._held(claim)) for claim in claims]
+        if not any(held):
+            return {}
+        usual = sum(held) / sum(claim.tokens for claim in claims)
+        return {
+            e.path.hotkey: steps / e.tokens / usual for e, steps in zip(claims, held, strict=True)
+        }
+
+    def _held(self, claim: Claim) -> Iterator[tuple[float, Send, _Kept]]:
+        """Its sends of which we hold a part, each with the steps that it stands for."""
+        for send in claim.sends:
+            done = claim.path.chain.entry(send.place).record.message.done
+            kept = self._samples.get(done.id) if done else None
+            if kept and claim.path.hotkey in kept.inputs and (n := claim.steps_in(send, kept.span)):
+                yield n / kept.chance, send, kept
+
     def _draw(
-        self, round: int, hotkey: str, claimed: tuple[Signed[Manifest], Claim] | None, earned: int
+        self,
+        round: int,
+        hotkey: str,
+        claimed: tuple[Signed[Manifest], Claim] | None,
+        covers: float,
+        waits: bool = False,
     ) -> None:
+        is_rationed = self._peer.run.spec.incentives.replay_share is not None
+        needed = NEWCOMER_DRAWS if waits and not is_rationed else 1
         try:
-            cases = self._cases(round, claimed[1]) if claimed else []
+            lots = [self._cases(claimed[1], round, n) for n in range(needed + 1)] if claimed else []
         except UnavailableError:
-            cases = []
-        if claimed and cases:
-            covers = min(claimed[1].tokens / earned, 1.0) if earned else 0.0
-            wait = -math.log(chance(self._secret, "turn", round, hotkey)) / max(earned, 1)
-            self.replays.add(drawn := Drawn(round, claimed[0], cases, covers, wait))
+            lots = []
+        if claimed and lots and lots[0]:
+            turn, is_complete = (
+                chance(self._secret, "turn", round, hotkey),
+                claimed[1].terms.is_complete,
+            )
+            drawn = Drawn(round, claimed[0], lots, covers, needed, waits, turn, is_complete)
+            self.replays.add(drawn)
             self._spare_steps -= drawn.steps
         else:
-            self.replays.lapse(hotkey, round, "we hold no sample of its work that we can replay")
+            problem = "we hold no sample of its work that we can replay"
+            self.replays.lapse(hotkey, round, problem, waits=waits)
 
-    def _cases(self, round: int, claim: Claim) -> list[Case]:
+    def _cases(self, claim: Claim, *lot: int) -> Sequence[Case]:
         """One sampled part, by a chance in proportion to its steps. And since a shortcut may leave
         some tensors right, the others that its replay gives for nothing, or for half as much again.
         """
-        path, lots = claim.path, []
-        for send in claim.sends:
-            done = path.chain.entry(send.place).record.message.done
-            kept = self._samples.get(done.id) if done else None
-            if kept and path.hotkey in kept.inputs and (steps := claim.steps_in(send, kept.span)):
-                wait = -math.log(chance(self._secret, "part", round, path.hotkey, send.place))
-                lots.append((wait * kept.chance / steps, send, kept))  # the shortest wait wins
-        lots.sort(key=lambda lot: lot[0])
+        path = claim.path
+
+        def wait(held: tuple[float, Send, _Kept]) -> float:  # the shortest wins
+            return (
+                -math.log(chance(self._secret, "part", *lot, path.hotkey, held[1].place)) / held[0]
+            )
+
+        held = sorted(self._held(claim), key=wait)
         scripts = [
-            e for _, send, kept in lots if (e := path.script(send, kept.span, QUICK_BURN_IN))
+            e for _, send, kept in held if (e := path.script(send, kept.span, QUICK_BURN_IN))
         ]
         cases = []
-        for (_, send, kept), script in zip(lots, scripts, strict=True):
+        for (_, send, kept), script in zip(held, scripts, strict=True):
             end, drawn = path.moments[script.end], path.moments[scripts[0].end]
             is_on_the_way = script.start >= scripts[0].start and end.floor == drawn.floor
             if is_on_the_way and end.at - drawn.at <= QUICK_BURN_IN // 2:
@@ -288,9 +331,9 @@ class Auditor:
         # The first sends after a round with no trace still hold that round's steps.
         returned, self._traced = traced.keys() - self._traced, set(traced)
         self._untraced = Counter({k: self._untraced[k] + (k not in returned) for k in lacking})
-        for hotkey in [key for key in lacking if self._untraced[key] >= UNTRACED_ROUNDS]:
+        for hotkey in [key for key in lacking if self._untraced[key] >= STRIKES]:
             del self._untraced[hotkey]
-            reason = f"for {UNTRACED_ROUNDS} rounds, most of what it sent was in no valid trace"
+            reason = f"for {STRIKES} rounds, most of what it sent was in no valid trace"
             self.replays.conclude(Audit(hotkey=hotkey, passed=False, reason=reason, round=round))
 
     def _forget(self) -> None:

@@ -143,6 +143,9 @@ class Claim:
                 raise InvalidError(
                     f"its trace has a rate or a block of no round, at step {each.at}"
                 )
+        ends = {e.block: e.first + e.count for e in self.path.events if isinstance(e, Steps)}
+        if any(count > ends.get(block, count) for block, count in left.items()):
+            raise InvalidError("its trace ends before the steps that its manifest claims")
         claimed = set()
         for each in (event for event in reversed(events) if isinstance(event, Steps)):
             due = taken(rows.get(each.block, ()), each.count * batch, after=each.first * batch)

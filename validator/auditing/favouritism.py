@@ -1,24 +1,32 @@
 """Reducers that leave members out.
 
 That costs those members nothing: their progress goes to the next reducer of those weights, and is
-paid then. Nor can anybody prove that a member sent what a reducer says it never got. So a reducer
-loses only its bonus, and only for leaving out most of the others, which no minority can feign.
+paid then. A result is signed with who is in it, so the records show whom a reducer keeps leaving
+out, and its verdict names them. But nobody can prove that a member sent what a reducer says it
+never got. So it loses its bonus only for leaving out most of the others, which no minority can
+feign.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from protocol.sync.log import Entry
 
 
-def shunning(entries: Iterable[Entry]) -> set[str]:
-    """The reducers most of whose results lack most of the others who were merged in that sync."""
-    balance = Counter[str]()
+def shunning(entries: Iterable[Entry]) -> dict[str, tuple[list[str], bool]]:
+    """By reducer: the members that were merged in its syncs, and yet are missing from more of its
+    results than they are in; and whether those are most. Anybody may be late once."""
+    balances = defaultdict[str, Counter[str]](Counter)
     for entry in entries:
-        places = entry.roster.places if entry.roster else {}
-        merged = {places[hotkey] for hotkey in entry.members()}
+        places, merged = entry.roster.places if entry.roster else {}, set(entry.members())
         for outcome in entry.outcomes:
-            if len(others := merged - {places.get(outcome.reducer)}) > 1:
-                lacks_most = 2 * len(others - outcome.members) > len(others)
-                balance[outcome.reducer] += 1 if lacks_most else -1
-    return {reducer for reducer, count in balance.items() if count > 0}
+            for member in merged - {outcome.reducer}:
+                is_in = places[member] in outcome.members
+                balances[outcome.reducer][member] += -1 if is_in else 1
+    found = {}
+    for reducer, balance in balances.items():
+        members = sorted(member for member, count in balance.items() if count > 0)
+        are_most = len(members) > max(len(balance) / 2, 1)
+        if are_most or (members := [member for member in members if balance[member] > 1]):
+            found[reducer] = members, are_most
+    return found

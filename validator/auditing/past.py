@@ -5,14 +5,16 @@ starts a burn-in before the drawn steps, and its factors go back further still. 
 steps, not rounds. And the miners that harmed a round must be found on the branch that was undone.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, takewhile
 
+import torch
 from torch import Tensor
 
 from protocol.messages import Seal, Signed, mark_of
 from protocol.messages.parts import read_result
 from protocol.state.blobs import BlobStore
+from protocol.state.scratch import Scratch
 from protocol.sync.log import Entry, Log
 from protocol.training.linear_step import BURN_IN
 from protocol.update.layout import Span
@@ -49,15 +51,33 @@ class PublicWeights:
     """Those at one place of a chain, rebuilt as every peer built them. They only move forward."""
 
     def __init__(
-        self, rule: UpdateRule, chain: Chain, read: Callable[[str], bytes], before: int
+        self,
+        rule: UpdateRule,
+        chain: Chain,
+        read: Callable[[str], bytes],
+        scratch: Scratch,
+        before: int,
     ) -> None:
         self.place = chain.state_before(before)
-        self._chain, self._read = chain, read
-        self._state, pieces = OuterState(rule), chain.states[self.place].message.pieces
+        self._chain, self._read, self._scratch = chain, read, scratch
+        self._state = OuterState(rule, scratch.empty)
+        pieces = chain.states[self.place].message.pieces
         self._state.load(lambda index: read(pieces[index]))
 
-    def __getitem__(self, span: Span) -> Tensor:
-        return self._state.public(span)
+    def stretches(self, span: Span) -> Iterator[tuple[Span, Tensor]]:
+        return self._state.stretches(span)
+
+    def copy(self, span: Span) -> Tensor:
+        values = self._scratch.empty(span.size)
+        for each, public in self.stretches(span):
+            values[each.within(span).slice] = public
+        return values
+
+    def less(self, values: Tensor, span: Span) -> Tensor:
+        """In the place of those values."""
+        for each, public in self.stretches(span):
+            torch.sub(public, own := values[each.within(span).slice], out=own)
+        return values
 
     def step(self) -> None:
         self.place += 1

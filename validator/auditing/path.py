@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from protocol.base.errors import InvalidError
 from protocol.base.schema import first_problem
-from protocol.messages.trace import Cut, Event, Refresh, Reset, Shift, Steps, Trace
+from protocol.messages.trace import Cut, Event, Refresh, Reset, Restart, Shift, Steps, Trace
 from protocol.training.data.stretches import joined, without
 from protocol.update.layout import Layout, Span
 from validator.auditing.past import Chain
@@ -36,6 +36,8 @@ class Moment:
     """The earliest event from which every step can be repeated."""
     is_exact: bool = False
     """It had no momentum there, so a replay from there needs no burn-in."""
+    forgot: int = -1
+    """The last step at which it dropped its momentum."""
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,9 @@ class Path:
             return None
         if start > floor or end.is_exact:
             return Script(max(start, floor), send.cut, span, since, None)
-        had = self.moments[self._event_at(since)].oldest - self.moments[floor].at
-        return Script(floor, send.cut, span, since, had) if had >= 0 else None
+        began, first = self.moments[self._event_at(since)], self.moments[floor].at
+        had = None if began.forgot >= first else began.oldest - first
+        return Script(floor, send.cut, span, since, had) if began.oldest >= first else None
 
     def spans_merged(self, place: int) -> list[Span]:
         return [Span(*each) for each in joined(self.chain.entry(place).merged(self.hotkey))]
@@ -126,9 +129,12 @@ class Path:
             case Shift():
                 return self._shift(index, event)
             case Refresh():
-                return self._refresh(index, event)
+                now = self._refresh(index, event)
+                return replace(now, forgot=event.at) if event.forgets else now
             case Reset():
                 return self._reset(index, event)
+            case Restart():
+                return replace(now, place=None, factors=(), floor=index + 1, is_exact=False)
 
     def _reset(self, index: int, event: Reset) -> Moment:
         place, factors = self.chain.places.get(event.record), self._now.factors if event.at else ()

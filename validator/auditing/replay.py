@@ -5,8 +5,7 @@ weights, and the steps at which the miner cut and shifted each fragment. A repla
 miner's trace says, as `LocalWeights` did it, and compares one part.
 
 Arithmetic differs between machines, by much on some models. So a miss is no failure yet. We replay
-again, from an earlier start and in the other precision, and the miner only has to come as close to
-either replay as the two make likely. That also keeps our own machine's errors from being verdicts.
+again, from an earlier start and in the other precision, and `scoring` judges by both.
 """
 
 import asyncio
@@ -16,7 +15,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,76 +25,30 @@ from protocol.messages.report import Stretch
 from protocol.messages.trace import Cut, Refresh, Shift, Steps
 from protocol.spec import RunSpec
 from protocol.state.factor_rows import factor_rows
+from protocol.state.scratch import Scratch
 from protocol.state.shard_cache import ShardCache
 from protocol.training import factors
 from protocol.training.data.stretches import count
 from protocol.training.linear_step import BURN_IN, MOMENTUM, STEP_RMS
+from protocol.training.optimizers import describe
+from protocol.training.steps import swap_weights
 from protocol.training.trainer import Trainer
 from protocol.update.layout import Span
 from protocol.update.rule import UpdateRule
 from validator.auditing.past import PublicWeights
 from validator.auditing.path import Path, Script, Send
+from validator.auditing.scoring import BAR, BAR_WITH_EXPERTS, Finding, Replayed, lowered_bar, score
 
-BAR = 0.9
-"""At two bits, an error of a quarter of a contribution's length. In bfloat16, one honest part in
-some hundreds is off by a sixth."""
-BAR_WITH_EXPERTS = 0.7
-"""A token that is routed otherwise in the miner's arithmetic alone moves a rare expert by much.
-Our own two replays need not show that. The worst of 500 honest parts on a toy scored 0.81."""
 QUICK_BURN_IN = math.ceil(math.log(0.05) / math.log(MOMENTUM))
-"""For the first replay: the twentieth of the momentum that is left then costs 0.02 at most."""
-WITHOUT_MOMENTUM = 0.4
-"""About what honest work scores against a replay with no burn-in at all."""
-UNRELATED = 0.1
-"""After a short burn-in only a score below this fails, as noise and other rows do."""
+"""For the first replay, after which a twentieth of the momentum that it lacked is left."""
 KEPT_SAMPLES = math.ceil(math.log(0.01) / math.log(factors.MEMORY))
 """Earlier measurements make up under a hundredth of a factor."""
-NEXT_TO_ZERO = 2**-5
-"""Of the least code, or of a step. Of normally distributed values, one in a hundred is."""
 CACHE_BYTES = 2**28
-_FLOAT32_ERRORS = 2**-19
-"""Of a weight: a few times its last bit, over the root of what the bar allows."""
 _PAGES_AT_ONCE = 16
 
 Factors = tuple[Refresh, ...]
 Turn = Callable[[Callable[[Trainer], Any]], Awaitable[Any]]
 """Calls its argument on a thread, with a trainer that stays as the last call left it."""
-
-
-class InconclusiveError(Exception):
-    """The replay can show nothing, and another try would not."""
-
-
-class Replayed(NamedTuple):
-    exact: Tensor
-    rounded: Tensor
-    faint: float = 0.0
-    """A sum of squares that is next to nothing for this part."""
-
-    @property
-    def is_empty(self) -> bool:
-        """As the rows of tokens that did not occur are."""
-        return float(self.rounded.square().sum()) < self.faint
-
-
-def score(sent: Tensor, ours: Replayed) -> float:
-    """Of what was sent, against a replay that is rounded alike. For equal lengths it is their
-    cosine, but a wrong length counts too, and sending nothing scores 0.
-
-    No code stands for zero, so a value that is next to it is rounded up or down by chance. And a
-    part that training left alone holds only the rounding errors of float32.
-    """
-    is_either = ours.exact.abs() < NEXT_TO_ZERO * ours.rounded.abs()
-    due, sent = ours.rounded.copysign(sent).where(is_either, ours.rounded).double(), sent.double()
-    squares = float(sent.square().sum() + due.square().sum()) + ours.faint
-    return max(1 - float((sent - due).square().sum()) / squares, -1.0) if squares else 1.0
-
-
-def bar_for(script: Script, agreement: float = 1.0, most: float = BAR) -> float:
-    """`agreement` is the score between our own two replays. Two results that each stray that far
-    from the truth agree by its square."""
-    lacking = 0.0 if script.burn_in is None else (1 - WITHOUT_MOMENTUM) * MOMENTUM**script.burn_in
-    return min(most, max(agreement, 0.0) ** 2 * (1 - lacking))
 
 
 @dataclass(frozen=True)
@@ -136,23 +89,15 @@ class Case:
         measured = (path.chain.places[e.factors[0].record] for e in moments if e.factors)
         return min([moments[0].place or 0, *measured])
 
-    def describe(self, found: "Finding | None") -> str:
+    def describe(self, found: Finding | None) -> str:
         stretch = self.stretch
         where = f"its steps {stretch.first_step}-{stretch.last_step}, in record {stretch.record},"
         if found is None:
             return f"{where} are not the steps that its header names"
-        return f"{where} score {found.score:.3f} against a replay, where the bar is {found.bar:.3f}"
-
-
-class Finding(NamedTuple):
-    score: float
-    bar: float
-    replayed: Tensor
-    """Rounded, as the miner's part is."""
-
-    @property
-    def passes(self) -> bool:
-        return self.score >= self.bar
+        text = f"{where} score {found.score:.3f} against a replay, where the bar is {found.bar:.3f}"
+        if found.passes or found.fails:
+            return text
+        return f"{text}; they are hard to repeat, and count for {found.credit:.0%}"
 
 
 class Replayer:
@@ -165,44 +110,29 @@ class Replayer:
         shards: ShardCache,
         hash_of: Callable[[int], Awaitable[str]],
         read: Callable[[str], bytes],
+        scratch: Scratch,
         turn: Turn,
     ) -> None:
         self.rule, self.shards, self.hash_of, self.read = rule, shards, hash_of, read
-        self.learning_rate, self.turn = spec.inner.learning_rate, turn
+        self.learning_rate, self.scratch, self.turn = spec.inner.learning_rate, scratch, turn
         has_experts = any(value for key, value in spec.model.items() if key.endswith("experts"))
-        self._bar_for = partial(bar_for, most=BAR_WITH_EXPERTS if has_experts else BAR)
+        self.bar = BAR_WITH_EXPERTS if has_experts else BAR
         self.cache: OrderedDict[tuple[object, ...], list[Tensor]] = OrderedDict()
         """Factors, which most miners share."""
 
     async def first(self, cases: Sequence[Case]) -> list[Finding]:
-        """Of one miner's parts, all in one replay."""
+        """Of one miner's parts, all in one replay. None of them fails yet."""
         replayed = await self._repeat(cases, QUICK_BURN_IN, other_precision=False)
-        found = [
-            Finding(
-                score(self._sent(case), ours),
-                self._bar_for(case.script(QUICK_BURN_IN)),
-                ours.rounded,
-            )
+        return [
+            Finding(score(self._sent(case), ours), self.bar, -1.0, ours)
             for case, ours in zip(cases, replayed, strict=True)
         ]
-        if all(each.is_empty for each in replayed) and all(each.passes for each in found):
-            raise InconclusiveError("its training left the drawn part alone")
-        return found
 
     async def second(self, case: Case, first: Finding) -> Finding:
-        script, sent = case.script(BURN_IN), self._sent(case)
         (ours,) = await self._repeat([case], BURN_IN, other_precision=True)
-        best = max(first.score, score(sent, ours))
-        agreement = score(first.replayed, ours)
-        if best < BAR and agreement < WITHOUT_MOMENTUM:
-            raise InconclusiveError(f"our own two replays agree by only {agreement:.2f}")
-        found = Finding(best, self._bar_for(script, agreement), ours.rounded)
-        is_hasty = script.burn_in is not None and script.burn_in < QUICK_BURN_IN
-        if UNRELATED < best < found.bar and is_hasty:
-            raise InconclusiveError(
-                f"it scored {best:.2f} after a burn-in of only {script.burn_in} steps"
-            )
-        return found
+        best = max(first.score, score(self._sent(case), ours))
+        least = lowered_bar(score(first.replayed.rounded, ours), case.script(BURN_IN).burn_in)
+        return Finding(best, self.bar, least, ours)
 
     def _sent(self, case: Case) -> Tensor:
         return self.rule.decode(case.span, case.contribution.payload)
@@ -239,10 +169,10 @@ class _Replay:
         self._wanted = {
             self._places[each.record] for each in measured if each.record in self._places
         }
+        tools, first = self._tools, min([start.place, *self._wanted])
         self._public = await asyncio.to_thread(
-            PublicWeights, self._tools.rule, path.chain, self._tools.read,
-            min([start.place, *self._wanted]),
-        )  # fmt: skip
+            PublicWeights, tools.rule, path.chain, tools.read, tools.scratch, first
+        )
         await self._turn(partial(_load_factors, known))
         for each in due:
             await self._measure(each, fresh=each[-1].fresh or (known is None and each is due[0]))
@@ -251,7 +181,7 @@ class _Replay:
         found: dict[Script, Replayed] = {}
         for index in self._indices:
             for script in (each for each in self._scripts if each.end == index):
-                found[script] = await self._turn(partial(self._part, script.span))
+                found[script] = await self._turn(partial(self._part, script))
             await self._play(index)
         return [found[script] for script in self._scripts]
 
@@ -267,7 +197,8 @@ class _Replay:
         return self._other_precision, *((each.record, each.block) for each in factors)
 
     def _begin(self, trainer: Trainer) -> None:
-        trainer.write_weights(self._public[self._layout.whole])
+        for span, public in self._public.stretches(self._layout.whole):
+            trainer.write_weights(public, span.start)
         trainer.reset_optimizer()
 
     async def _play(self, index: int) -> None:
@@ -292,6 +223,8 @@ class _Replay:
             case Refresh() if after.factors:
                 await self._advance(after.place or 0, follow=True)
                 await self._measure(after.factors, fresh=event.fresh)
+        if isinstance(event, Refresh) and event.forgets:
+            await self._turn(Trainer.reset_optimizer)
 
     def _merged_cuts(self, index: int, fragment: int) -> Iterator[int]:
         """The next one of that fragment, if any."""
@@ -301,17 +234,16 @@ class _Replay:
                 return
 
     def _progress(self, span: Span, trainer: Trainer) -> Tensor:
-        trainer.read_weights(values := torch.empty(span.size), span.start)
-        return self._public[span].sub_(values)
+        trainer.read_weights(values := self._tools.scratch.empty(span.size), span.start)
+        return self._public.less(values, span)
 
-    def _part(self, span: Span, trainer: Trainer) -> Replayed:
-        rule, values = self._tools.rule, self._progress(span, trainer)
-        if not math.isfinite(values.abs().sum()):
-            raise InconclusiveError("our replay is not finite")
-        step = STEP_RMS * self._tools.learning_rate * self._rate_factor
-        faint = span.size * (NEXT_TO_ZERO * step) ** 2
-        faint += _FLOAT32_ERRORS**2 * float(self._public[span].square().sum())
-        return Replayed(values, rule.decode(span, rule.encode(span, values)), faint)
+    def _part(self, script: Script, trainer: Trainer) -> Replayed:
+        rule, span = self._tools.rule, script.span
+        values = self._progress(span, trainer).nan_to_num_(0, 0, 0)
+        scale = min(weight.rate_scale for weight in describe(trainer.network.model))
+        step = STEP_RMS * self._tools.learning_rate * self._rate_factor * scale
+        usual = span.size * step**2 * (self._path.moments[script.end].at - script.since)
+        return Replayed(values, rule.decode(span, rule.encode(span, values)), usual)
 
     def _take_out(self, event: Shift, sent: Tensor, trainer: Trainer) -> None:
         fragment = self._layout.fragments[event.fragment]
@@ -324,11 +256,11 @@ class _Replay:
 
         def step() -> tuple[Tensor, int] | None:
             if public.place in self._wanted:
-                self._held[public.place] = public[whole]
+                self._held[public.place] = public.copy(whole)
             span = self._layout.fragments[self._path.chain.entry(public.place + 1).fragment]
-            before = public[span] if follow else None
+            before = public.copy(span) if follow else None
             public.step()
-            return None if before is None else (public[span].sub_(before), span.start)
+            return None if before is None else (public.less(before, span), span.start)
 
         while public.place < place:
             if moved := await asyncio.to_thread(step):
@@ -346,10 +278,10 @@ class _Replay:
         rows = await factor_rows(self._tools.shards, event.block, number)
 
         def measure(trainer: Trainer) -> list[Tensor] | None:
-            trainer.read_weights(own := torch.empty(self._layout.size))
-            trainer.write_weights(self._public[self._layout.whole] if held is None else held)
+            weights = self._public.copy(self._layout.whole) if held is None else held
+            swap_weights(trainer, weights)
             trainer.refresh_factors(rows, fresh)
-            trainer.write_weights(own)
+            trainer.write_weights(weights)
             state = trainer.optimizer.factor_state()
             fits = sum(each.nbytes for each in state) <= CACHE_BYTES
             return [each.to("cpu", copy=True) for each in state] if fits else None

@@ -1,14 +1,18 @@
 """The replays that were drawn, one after the other, beside the rounds.
 
-Those come first that somebody's pay waits for, and the shortest of them; the rest go by lot. One
-that finds no turn within `Vesting.patience` lapses. That is nothing against its miner, who is drawn
-again instead.
+Those come first that a stake relies on, the largest first, so that no flood of newcomers can make
+one lapse. Earnings that wait take their turns by lot. A replay that finds no turn within
+`Vesting.patience` lapses, and those that are made then stand in for it.
+
+Nothing that a miner does can make a replay lapse. And nothing that this machine does may count
+against a miner, so between a miss and the second replay somebody must have passed here.
 """
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -19,28 +23,43 @@ from protocol.base.tasks import Signal
 from protocol.messages import Audit, BlobRef, Manifest, Signed
 from protocol.peer import Peer
 from protocol.state.shard_cache import ShardCache
+from protocol.training.linear_step import BURN_IN
 from validator.auditing import evidence
-from validator.auditing.replay import BAR, QUICK_BURN_IN, Case, Finding, InconclusiveError, Replayer
+from validator.auditing.replay import QUICK_BURN_IN, Case, Replayer
+from validator.auditing.scoring import Finding
 from validator.history import History
 from validator.history.vesting import Vesting
 from validator.measuring.worker import ModelWorker
 
 log = logging.getLogger(__name__)
 
+STRIKES = 3
+"""So many rounds in a row with most of its merged work in no trace, or so many replays that vouch
+for nothing, and a miner is barred. A crash explains one, and the return from it another."""
+
 
 @dataclass(eq=False)
 class Drawn:
     round: int
     manifest: Signed[Manifest]
-    cases: Sequence[Case]
-    """The part that was drawn, and others that the same replay gives."""
+    lots: list[Sequence[Case]]
+    """In the order of their draw: each a part, with the others that the same replay gives."""
     covers: float
-    wait: float = 0.0
-    """Its lot for a turn, which favours larger earnings."""
+    needed: int = 1
+    """How many lots must pass. The others are for when a lot holds only faint parts."""
+    waits: bool = False
+    """The earnings do, so that no stake relies on it."""
+    turn: float = 0.0
+    is_complete: bool = True
+    """Whether we hold all the records that a burn-in may need."""
     accuser: str | None = None
     """The validator in whose replay it failed, if it is not our own draw."""
-    miss: Finding | None = None
-    """What the first replay found, while the second is due."""
+    found: dict[int, tuple[Finding, Case]] = field(default_factory=dict)
+    """By the place of each part's send."""
+    miss: Case | None = None
+    """The part whose second replay is due."""
+    passes_before: int = 0
+    """How many replays had passed here when it missed."""
     problem: object = "this validator had no time for it"
     not_before: int = 0
 
@@ -50,8 +69,24 @@ class Drawn:
 
     @property
     def steps(self) -> int:
-        moments, first = self.cases[0].path.moments, self.cases[0].script(QUICK_BURN_IN)
-        return max(moments[each.send.cut].at for each in self.cases) - moments[first.start].at
+        cases = self.lots[0]
+        moments, first = cases[0].path.moments, cases[0].script(QUICK_BURN_IN)
+        return max(moments[each.send.cut].at for each in cases) - moments[first.start].at
+
+    @property
+    def worst(self) -> tuple[Finding, Case]:
+        return min(self.found.values(), key=lambda each: each[0].score)
+
+    def next_lot(self) -> Sequence[Case]:
+        """Empty when enough have passed."""
+        needed = self.needed
+        for lot in self.lots:
+            if lot[0].send.place not in self.found:
+                return lot
+            seen = (self.found[e.send.place][0] for e in lot if e.send.place in self.found)
+            if not (needed := needed - any(not each.replayed.is_faint for each in seen)):
+                break
+        return ()
 
 
 class Replays:
@@ -62,8 +97,6 @@ class Replays:
         self.on_evidence: Callable[[BlobRef], None] = lambda accusation: None
         self.slanderers: set[str] = set()
         """The validators that have accused a miner of what passes here with ease."""
-        self.owed: set[str] = set()
-        """The miners whose last draw lapsed."""
         self.queue: list[Drawn] = []
         self.changed = Signal()
         self._peer, self._worker, self._history = peer, worker, history
@@ -74,20 +107,22 @@ class Replays:
             shards,
             peer.clock.hash_of,
             peer.store.get,
+            peer.state.scratch,
             turn,
         )
         self._patience = Vesting.of(peer.run.spec).patience
         self._accused = 0
-        self._has_passed = False
-        """Until somebody has, a miss may be this machine's, and nobody fails."""
+        self._passes = 0
+        self._control: Sequence[Case] = ()
+        """The last parts that passed at once, to try this machine on."""
+        self._strikes = Counter[str]()
+        self._lapsed, self._made = sum(len(e.waiting) for e in history().miners.values()), 0
+        """Replays of earnings that wait, since none did. A restart has lost those in the queue."""
 
     def add(self, drawn: Drawn) -> None:
-        cases, trace = drawn.cases, drawn.manifest.message.trace
-        first, last = min(e.first_place for e in cases), max(e.send.place for e in cases)
-        blobs = cases[0].path.chain.blobs(first, last)
+        trace = drawn.manifest.message.trace
+        blobs = _blobs([case for lot in drawn.lots for case in lot])
         self._peer.store.hold(drawn, [*blobs, *([trace.digest] if trace else [])])
-        if not drawn.accuser:
-            self.owed.discard(drawn.hotkey)
         self.queue.append(drawn)
         self.changed.notify()
 
@@ -98,10 +133,14 @@ class Replays:
         is_forfeit = account is None or (bool(account.barred) and not account.unvested)
         return is_taken_up or is_forfeit or now >= self._deadline(round)
 
-    def lapse(self, hotkey: str, round: int, problem: object) -> None:
-        self.owed.add(hotkey)
-        reason = as_reason(f"its replay lapsed: {problem}")
-        self.conclude(Audit(hotkey=hotkey, passed=True, lapsed=True, reason=reason, round=round))
+    def lapse(self, hotkey: str, round: int, problem: object, *, waits: bool) -> None:
+        self._lapsed += waits
+        reason, covers = as_reason(f"its replay lapsed: {problem}"), 0 if waits else 1
+        self.conclude(
+            Audit(
+                hotkey=hotkey, passed=True, lapsed=True, reason=reason, round=round, covers=covers
+            )
+        )
 
     def conclude(self, audit: Audit) -> None:
         level = logging.INFO if audit.passed else logging.WARNING
@@ -110,14 +149,15 @@ class Replays:
             for each in [each for each in self.queue if each.hotkey == audit.hotkey]:
                 self._drop(each)
         self.on_audit(audit)
+        if not any(account.waiting for account in self._history().miners.values()):
+            self._lapsed = self._made = 0
 
     async def run(self) -> None:
         clock = self._peer.clock
         while True:
             await self.changed.wait_for(lambda: self.queue)
             for drawn in [each for each in self.queue if clock.block >= self._deadline(each.round)]:
-                self._drop(drawn)
-                self.lapse(drawn.hotkey, drawn.round, drawn.problem)
+                self._give_up(drawn, drawn.problem)
             due = [e for e in self.queue if e.not_before <= clock.block]
             if not due:
                 await clock.pause()
@@ -125,9 +165,6 @@ class Replays:
             drawn = min(due, key=self._rank)
             try:
                 await self._look(drawn)
-            except InconclusiveError as error:
-                self._drop(drawn)
-                self.lapse(drawn.hotkey, drawn.round, error)
             except (UnavailableError, OperatorError, OSError, torch.OutOfMemoryError) as error:
                 log.warning("round %d: we could not replay a miner: %s", drawn.round, error)
                 drawn.problem = error
@@ -140,62 +177,98 @@ class Replays:
         """Until no replay is left that can be made now, or none that somebody's pay waits for."""
 
         def is_due(drawn: Drawn) -> bool:
-            return not drawn.not_before and (wholly or self._rank(drawn)[0] < 2)
+            return not drawn.not_before and (wholly or drawn.waits or bool(drawn.miss))
 
         await self.changed.wait_for(lambda: not any(map(is_due, self.queue)))
 
     def _deadline(self, round: int) -> int:
         return self._peer.run.boundary(round + self._patience + 1)
 
-    def _rank(self, drawn: Drawn) -> tuple[int, float]:
+    def _rank(self, drawn: Drawn) -> tuple[bool, int, float]:
+        """Among earnings that wait, another's first replay may save a miss its control."""
         account = self._history().miners.get(drawn.hotkey)
+        if account and account.unvested and (account.held or not drawn.waits):
+            return False, not drawn.miss, -account.unvested
         is_in_doubt = any(each.miss and each.hotkey == drawn.hotkey for each in self.queue)
-        if not is_in_doubt and account and account.waiting:
-            return 0, drawn.steps
-        return 1 if drawn.miss else 3 if is_in_doubt else 2, drawn.wait
+        if drawn.miss and self._passes > drawn.passes_before:
+            return True, 0, drawn.turn
+        return True, 2 if drawn.miss else 3 if is_in_doubt else 1, drawn.turn
 
     async def _look(self, drawn: Drawn) -> None:
-        if false := [case for case in drawn.cases if case.false_header]:
-            drawn.cases = false
-            await self._end(drawn, None)
-        elif drawn.miss:
-            found = await self._replayer.second(drawn.cases[0], drawn.miss)
-            if not found.passes and not self._has_passed:
-                raise InconclusiveError(
-                    f"it scored {found.score:.3f}, but nobody has passed here yet"
-                )
-            await self._end(drawn, found)
+        """One replay."""
+        if false := [case for lot in drawn.lots for case in lot if case.false_header]:
+            await self._end(drawn, None, false[0])
+            return
+        if drawn.miss:
+            await self._look_again(drawn, drawn.miss)
         else:
-            findings = zip(await self._replayer.first(drawn.cases), drawn.cases, strict=True)
-            worst, case = min(findings, key=lambda each: each[0].score - each[0].bar)
-            drawn.cases, drawn.miss = [case], None if worst.passes else worst
-            if worst.passes:
-                await self._end(drawn, worst)
+            cases = [case for case in drawn.next_lot() if case.send.place not in drawn.found]
+            findings = await self._replayer.first(cases)
+            drawn.found |= {e.send.place: (f, e) for f, e in zip(findings, cases, strict=True)}
+            if drawn.worst[0].passes and not all(each.replayed.is_faint for each in findings):
+                self._passes, self._control = self._passes + 1, cases
+                self._peer.store.hold("control", _blobs(cases))
+        if drawn not in self.queue:
+            return
+        found, case = drawn.worst
+        if not found.passes:
+            drawn.miss, drawn.passes_before = case, self._passes
+        elif not drawn.next_lot():
+            await self._end(drawn, found, case)
 
-    async def _end(self, drawn: Drawn, found: Finding | None) -> None:
-        passed = found is not None and found.passes
-        self._has_passed |= passed
-        if drawn.accuser and passed:  # it was no fair draw, so it vouches for nothing
-            if found and found.score >= BAR:
+    async def _look_again(self, drawn: Drawn, case: Case) -> None:
+        is_sound = self._passes > drawn.passes_before
+        if not is_sound and self._control:
+            if not all(each.passes for each in await self._replayer.first(self._control)):
+                raise UnavailableError("this machine no longer repeats a replay that passed")
+            self._passes, is_sound = self._passes + 1, True
+        found = await self._replayer.second(case, drawn.found[case.send.place][0])
+        if not is_sound and (found.fails or not found.credit):
+            raise UnavailableError(f"it scored {found.score:.3f}, but nobody has passed here yet")
+        drawn.found[case.send.place], drawn.miss = (found, case), None
+        if found.passes:
+            return
+        if not (found.fails or drawn.is_complete or case.script(BURN_IN).burn_in is None):
+            self._give_up(drawn, "this validator has not followed for long enough")
+        else:
+            await self._end(drawn, found, case)
+
+    def _give_up(self, drawn: Drawn, problem: object) -> None:
+        self._drop(drawn)
+        if not drawn.accuser:
+            self.lapse(drawn.hotkey, drawn.round, problem, waits=drawn.waits)
+
+    async def _end(self, drawn: Drawn, found: Finding | None, case: Case) -> None:
+        hotkey, credit = drawn.hotkey, found.credit if found and not found.fails else None
+        if drawn.accuser and credit is not None:  # it was no fair draw, so it vouches for nothing
+            if credit == 1:
                 self.slanderers.add(drawn.accuser)
             self._drop(drawn)
             return
+        self._made += drawn.waits
+        self._strikes[hotkey] = self._strikes[hotkey] + 1 if credit == 0 else 0
         audit = Audit(
-            hotkey=drawn.hotkey,
-            passed=passed,
-            reason=drawn.cases[0].describe(found),
+            hotkey=hotkey,
+            passed=credit is not None,
+            reason=case.describe(found),
             round=drawn.round,
             score=found.score if found else 0.0,
             bar=found.bar if found else None,
-            stretch=drawn.cases[0].stretch,
+            stretch=case.stretch,
             covers=drawn.covers,
-            evidence=None if passed else await self._keep_evidence(drawn),
+            stands_in=self._lapsed / max(self._made, 1),
+            credit=credit or 0.0,
+            evidence=await self._keep_evidence(drawn, case) if credit is None else None,
         )
         self._drop(drawn)
         self.conclude(audit)
+        if self._strikes[hotkey] >= STRIKES:
+            del self._strikes[hotkey]
+            reason = f"in {STRIKES} replays in a row, its work could not be repeated"
+            self.conclude(Audit(hotkey=hotkey, passed=False, reason=reason, round=drawn.round))
 
-    async def _keep_evidence(self, drawn: Drawn) -> BlobRef | None:
-        peer, (case, *_), trace = self._peer, drawn.cases, drawn.manifest.message.trace
+    async def _keep_evidence(self, drawn: Drawn, case: Case) -> BlobRef | None:
+        peer, trace = self._peer, drawn.manifest.message.trace
         accusation, blobs = evidence.accuse(drawn.manifest, case)
         folder, ref = peer.settings.folder / evidence.FOLDER, BlobRef.of(accusation.blob)
         try:
@@ -215,3 +288,8 @@ class Replays:
             self.queue.remove(drawn)
         self._peer.store.release(drawn)
         self.changed.notify()
+
+
+def _blobs(cases: Sequence[Case]) -> list[str]:
+    first, last = min(e.first_place for e in cases), max(e.send.place for e in cases)
+    return cases[0].path.chain.blobs(first, last)

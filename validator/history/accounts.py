@@ -13,8 +13,6 @@ from validator.history.vesting import GROWTH, Vesting
 
 PAID_WHEN_FAILED = 0.5
 """For merged work, from a member that then fell silent or failed as a reducer."""
-VOUCHES_FOR = 4
-"""Times its size. A miner's first round is often a short one."""
 
 
 class History(StrictModel):
@@ -55,11 +53,12 @@ class History(StrictModel):
                 continue
             account = account or _opened(verdict)
             earned = 0.0 if account.barred else earnings(spec, verdict)
-            vests = account.unvested / vesting.rounds
+            vests = account.vesting / vesting.rounds
             stake = account.unvested - vests
             is_due = verdict.hotkey in due and bool(account.unvested)
             has_grown = is_due and earned > GROWTH * account.pace
-            waits = {round: earned} if has_grown or vesting.chance(earned, stake) == 1 else {}
+            must_wait = has_grown or account.held or vesting.chance(earned, stake) == 1
+            waits = {round: earned} if earned and must_wait else {}
             waiting = {n: e for n, e in account.waiting.items() if round - n < 2 * vesting.rounds}
             changes = {
                 "uid": verdict.uid,
@@ -68,6 +67,7 @@ class History(StrictModel):
                 "vested": account.vested + vests,
                 "pace": earned if has_delivered and not is_due else account.pace,
                 "barred": max(account.barred - 1, 0),
+                "held": max(account.held - 1, 0),
             }
             miners[verdict.hotkey] = account.model_copy(update=changes)
         return History(round=round, miners=miners)
@@ -76,10 +76,15 @@ class History(StrictModel):
         """A failure with no score shows no false work, so it bars the miner and takes nothing."""
         vesting, account = Vesting.of(spec), self.account_of(neuron) or _opened(neuron)
         if not audit.passed:
-            forfeit = {} if audit.score is None else {"waiting": {}, "unvested": 0.0}
+            forfeit = {} if audit.score is None else {"waiting": {}, "unvested": 0.0, "held": 0}
             account = account.model_copy(update={"barred": vesting.rounds, **forfeit})
         elif not audit.lapsed:
             account = _freed(account, audit)
+        elif not audit.credit:
+            waiting = {n: e for n, e in account.waiting.items() if n != audit.round}
+            account = account.model_copy(update={"waiting": waiting})
+        elif audit.covers and account.unvested:
+            account = account.model_copy(update={"held": vesting.rounds})
         history = self.after_swaps([neuron])
         return history.model_copy(update={"miners": history.miners | {neuron.hotkey: account}})
 
@@ -96,11 +101,20 @@ def _opened(neuron: Neuron | Verdict) -> Account:
 
 
 def _freed(account: Account, audit: Audit) -> Account:
-    """A pass frees what it stood for. It also frees earnings of about that size whose own replays
-    we have not got to, or a busy validator would keep an honest miner waiting for ever."""
-    vouched = audit.covers * account.waiting.get(audit.round, account.pace)
-    waiting = {n: e for n, e in account.waiting.items() if e > VOUCHES_FOR * vouched}
+    """A replay frees what it stands for: its own round, and then the oldest. It stands for the
+    stake too, which vouched for the rounds that were not drawn."""
+    waiting = dict(account.waiting)
+    vouched = audit.covers * waiting.get(audit.round, account.pace)
+    freed, spare = 0.0, vouched * audit.stands_in
     if audit.round in waiting:
-        waiting[audit.round] -= vouched
-    freed = sum(account.waiting.values()) - sum(waiting.values())
-    return account.model_copy(update={"waiting": waiting, "unvested": account.unvested + freed})
+        waiting[audit.round] -= (freed := vouched)
+    for round in sorted(waiting):
+        taken = min(waiting[round], spare)
+        waiting[round] -= taken
+        freed, spare = freed + taken, spare - taken
+    changes = {
+        "waiting": {round: each for round, each in waiting.items() if each},
+        "unvested": (account.unvested + freed) * audit.credit,
+        "held": 0,
+    }
+    return account.model_copy(update=changes)

@@ -7,14 +7,19 @@ of the round saves f·c of work, and costs f·p·(S + c) on average. No f gains,
     p · (S + c) >= c.
 
 That holds round by round, so it holds for any strategy over time. Nothing in it depends on other
-miners or on who the miner was before. A new hotkey has S = 0, and is replayed for certain.
+miners or on who the miner was before. Equality would only make cheating break even, so p is
+`MARGIN` times as large. A new hotkey has S = 0 and so needs more than one draw: it gets two, and
+is paid after them.
 
 A replay may end `patience` rounds late. By then some of S + c has vested, and so has some of what
 the miner earned meanwhile, at most `GROWTH` times c a round. `chance` takes both off the stake.
 
+One that never ends must not be a way out. So a lapse stops the stake from vesting until the miner
+has passed, and a replay that is hard to judge cuts the stake as it would cut one step's pay.
+
 A steady miner's stake is `rounds` times its earnings, so a full roster calls for about
-seats / (rounds - patience) replays a round. The spec says how many a validator can make, and that
-gives the time of vesting.
+MARGIN · seats / (rounds - patience) replays a round. The spec says how many a validator can make,
+and that gives the time of vesting.
 """
 
 import math
@@ -25,6 +30,9 @@ from protocol.spec import RunSpec
 
 PATIENCE = 2
 """Periods for which a drawn replay may wait its turn: one for a busy round, and one to catch up."""
+MARGIN = 1.25
+"""Cheating still loses if one draw in five goes missing unnoticed, as in a validator's restart."""
+NEWCOMER_DRAWS = math.ceil(MARGIN)
 GROWTH = 2
 """While a miner's replay is due, earnings that have grown by more wait for one of their own."""
 
@@ -41,7 +49,7 @@ class Vesting:
         least, period = spec.incentives.memory_rounds, spec.period
         if not spec.is_replayed:
             return cls(least * period)
-        turns = math.ceil(spec.roster.seats / spec.incentives.audits)
+        turns = math.ceil(MARGIN * spec.roster.seats / spec.incentives.audits)
         return cls(max(least, turns + PATIENCE) * period, PATIENCE * period)
 
     def chance(self, earned: float, stake: float) -> float:
@@ -50,4 +58,4 @@ class Vesting:
             return 0.0
         left = (stake + earned) * (1 - 1 / self.rounds) ** (self.patience + 1)
         meanwhile = GROWTH * earned * sum(range(self.patience + 1)) / self.rounds
-        return earned / max(left - meanwhile, earned)
+        return MARGIN * earned / max(left - meanwhile, MARGIN * earned)

@@ -28,8 +28,8 @@ class Observations:
     """For each coordinator whose seal or anchor did not count because it was false, why."""
     silent: Collection[str] = ()
     """The members that still had work, and were in no last sync after the boundary."""
-    shunning: Collection[str] = ()
-    """The reducers that left out most of the members whom the others took."""
+    shunning: Mapping[str, tuple[Collection[str], bool]] = field(default_factory=dict)
+    """For each reducer, whom it kept leaving out, and whether those are most of the others."""
 
     @classmethod
     def missed(cls, hotkeys: Iterable[str]) -> "Observations":
@@ -50,6 +50,7 @@ def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Ver
         status, code, reason = (
             _of_member(member, reducers, seen) if member else _of_other(neuron, seal, seen)
         )
+        _, shuns_most = seen.shunning.get(hotkey, ((), False))
         rejection = None if hotkey in seen.upheld else seal.rejection_of(hotkey)
         verdicts.append(
             Verdict(
@@ -62,7 +63,7 @@ def judge(neurons: Iterable[Neuron], seal: Seal, seen: Observations) -> list[Ver
                 merged=member is not None,
                 reduced=member is not None
                 and member.reduced
-                and not (reducers.get(hotkey) or hotkey in seen.shunning),
+                and not (reducers.get(hotkey) or shuns_most),
                 rejected=rejection is not None and rejection.screened_out,
                 tokens=_merged_tokens(member) if member else seen.upheld.get(hotkey, 0),
             )
@@ -84,8 +85,12 @@ def _of_member(
     if member.hotkey in seen.silent and probe and not is_ours:
         return Status.FAIL, Code.NOT_SERVED, f"it announced, and then fell silent: {probe}"
     reduced = ", and it served as a reducer" if member.reduced else ""
-    if member.hotkey in seen.shunning:
+    shunned, are_most = seen.shunning.get(member.hotkey, ((), False))
+    if are_most:
         reduced = "; as a reducer it left out most of the others, and earns no bonus"
+    elif shunned:
+        names = ", ".join(hotkey[:8] for hotkey in shunned)
+        reduced = f"; as a reducer it kept leaving out {names}, whom other reducers took"
     return Status.SUCCESS, Code.MERGED, f"its contributions were merged{reduced}"
 
 

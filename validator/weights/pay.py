@@ -10,7 +10,7 @@ from validator.history import History
 def shares(spec: RunSpec, history: History, neurons: Sequence[Neuron]) -> dict[int, float]:
     """By UID, in proportion to what vests; empty when nothing does and nothing is burned."""
     accounts = {neuron.uid: history.account_of(neuron) for neuron in neurons}
-    earned = {uid: each.unvested for uid, each in accounts.items() if each and each.unvested}
+    earned = {uid: each.vesting for uid, each in accounts.items() if each and each.vesting}
     launchers = (neuron.uid for neuron in neurons if neuron.hotkey == spec.owner)
     owner = next((neuron.uid for neuron in neurons if neuron.owns_subnet), next(launchers, None))
     burn, total = spec.incentives.burn, sum(earned.values())

@@ -13,6 +13,7 @@ CHEATERS = (
     *("on-off", "padded", "flicker", "boast", "braggart", "poison", "skimmer", "shallow"),
     *("prefix", "one-matrix", "thinned", "narrow", "sliver", "ungated"),
     *("coarse", "hoarder", "unsent", "inflated", "deserter", "favouring"),
+    *("coasting", "guessing", "drifter", "amnesiac", "eight-bit"),
 )
 """The names in `misbehaving.cheats.CHEATS`, repeated because that module imports torch."""
 LIARS = (

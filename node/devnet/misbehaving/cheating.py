@@ -17,13 +17,14 @@ from node.devnet.demo.peers import SIBLING_SUFFIX, TWIN
 from node.devnet.misbehaving.cheats import CHEATS, Cheat, Seen
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import Claims, InnerLoop
-from node.miner.local_weights import LocalWeights
+from node.miner.local_weights import LocalWeights, Measurement
 from node.miner.loop import Miner
 from node.miner.training_thread import TrainingThread
 from node.system.settings import NodeSettings
 from protocol.base.files import write_atomically
 from protocol.messages import Manifest, Signed
 from protocol.messages.parts import Contribution
+from protocol.messages.trace import Refresh, Steps, Trace
 from protocol.peer import Peer
 from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
@@ -63,11 +64,20 @@ class Shirker(InnerLoop):
         claims = super().take_claims()
         return {block: pages * (1 + self.cheat.unsent) for block, pages in claims.items()}
 
+    def take_trace(self, claims: Claims, tip: str) -> Trace:
+        whole = super().take_trace(claims, tip)
+        if not self.cheat.cuts_trace:
+            return whole
+        events = list(enumerate(whole.events))
+        first = next(n for n, e in events if isinstance(e, Steps) and e.block in claims)
+        fresh = (n for n, e in events[:first] if isinstance(e, Refresh) and e.fresh)
+        return Trace(tip=tip, events=whole.events[max(fresh, default=0) :])
+
     def _train(self, page: Tensor, rate_factor: float) -> None:
         assert isinstance(self.trainer, Trainer)
         if self.cheat.takes(self.steps):
             self.compute += self.cheat.step_cost
-            self.cheat.step(self.trainer, page, rate_factor)
+            self.cheat.step(self.trainer, page, rate_factor, self.steps + 1)
 
 
 class Forger(LocalWeights):
@@ -96,6 +106,10 @@ class Forger(LocalWeights):
         stolen = self._swap(fragment, true.values)
         seen = Seen(true.values, norm, self._generator, self._results.get(fragment), stolen)
         return Progress(cheat.sent(seen), true.steps * cheat.header_steps, true.at)
+
+    def give_rows(self, measurement: Measurement, block: int, rows: Tensor) -> None:
+        count = math.ceil(len(rows) * self._shirker.cheat.measures)
+        super().give_rows(measurement, block, rows[:count])
 
     def on_entry(
         self, entry: Entry, sent: Progress | None, merged: list[Span], move: Callable[[], None]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from node.devnet.misbehaving import shortcuts
 from protocol.training.data.shards import UNTRAINED
+from protocol.training.factors import REFRESH_SHARE
 from protocol.training.model.network import Network
 from protocol.training.trainer import Trainer
 
@@ -53,6 +54,14 @@ class Cheat:
     """What its step would cost, where an honest one is 1. The weights' gradients are a third."""
     prefix: float = 1.0
     """The share of each row that it reads."""
+    rows: int | None = None
+    """How many of a page's rows it cuts short so, if not all."""
+    coasts_every: int | None = None
+    """One in so many steps has no gradient, and goes where the momentum takes it."""
+    measures: float = 1.0
+    """The share of the factors' rows that it reads."""
+    cuts_trace: bool = False
+    """It shows as few of its earlier steps as it can, so that replays start late."""
     sends_every: int = 1
     """It sits out all but one in so many syncs of a fragment."""
     unsent: int = 0
@@ -70,9 +79,10 @@ class Cheat:
         """Whether it really takes this step. Those that it skips are evenly spread."""
         return math.ceil((step + 1) * self.effort) > math.ceil(step * self.effort)
 
-    def step(self, trainer: Trainer, page: Tensor, rate_factor: float) -> None:
+    def step(self, trainer: Trainer, page: Tensor, rate_factor: float, number: int = 1) -> None:
         page = page.flip(1) if self.wrong_pages else page.clone()
-        page[:, math.ceil(self.prefix * page.shape[1]) :] |= UNTRAINED
+        coasts = self.coasts_every and number % self.coasts_every == 0
+        page[: self.rows, 0 if coasts else math.ceil(self.prefix * page.shape[1]) :] |= UNTRAINED
         with self.shortcut(trainer.network):
             trainer.step(page, rate_factor)
 
@@ -150,5 +160,10 @@ CHEATS = {
     "inflated": Cheat(header_steps=4),
     "deserter": replace(_NOISE, hides_trace=True, period=2),
     "favouring": Cheat(shuns=True),
+    "coasting": Cheat(coasts_every=20, step_cost=0.95),
+    "guessing": Cheat(measures=0.5, step_cost=1 - REFRESH_SHARE / 2),
+    "drifter": Cheat(prefix=0.8, step_cost=0.8, sends_every=8),
+    "amnesiac": Cheat(prefix=0.8, step_cost=0.8, cuts_trace=True),
+    "eight-bit": Cheat(shortcut=shortcuts.eight_bits, step_cost=0.75),
 }
 """A `twin` is the second UID of a miner that trains once, honestly, for both."""

@@ -72,14 +72,25 @@ def half_of_tokens(network: Network) -> AbstractContextManager[None]:
     return _EveryOtherToken()
 
 
+def four_bits(network: Network) -> AbstractContextManager[None]:
+    return _coarse_inputs(network, 7, torch.round)
+
+
+def eight_bits(network: Network) -> AbstractContextManager[None]:
+    """In the float8 that recent cards multiply twice as fast."""
+    return _coarse_inputs(network, 448, lambda values: values.to(torch.float8_e4m3fn).float())
+
+
 @contextmanager
-def four_bits(network: Network) -> Iterator[None]:
-    """The blocks' matrices get their inputs in four bits, with a scale for each token."""
+def _coarse_inputs(
+    network: Network, peak: int, rounded: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
+    """Of the blocks' matrices, with a scale for each token."""
 
     def coarsen(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         values = inputs[0].detach()
-        unit = values.abs().amax(-1, keepdim=True).clamp_min(1e-12) / 7
-        return inputs[0] + ((values / unit).round() * unit - values)
+        unit = values.abs().amax(-1, keepdim=True).clamp_min(1e-12) / peak
+        return inputs[0] + (rounded(values / unit) * unit - values)
 
     with ExitStack() as hooks:
         for module in _modules(network, "_proj"):

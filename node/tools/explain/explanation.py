@@ -136,10 +136,16 @@ def _vesting(vesting: Vesting, account: Account) -> list[str]:
     sentences = []
     if waiting := sum(account.waiting.values()):
         sentences.append(
-            f"It has earned {waiting:,.0f} tokens that begin to vest when it passes a replay. One "
-            "is drawn in every round until then."
+            f"It has earned {waiting:,.0f} tokens that begin to vest when a replay has passed for "
+            "them. Its stake is too small to vouch for them, or is on hold."
         )
-    if account.unvested:
+    if account.held:
+        sentences.append(
+            f"Its stake of {account.unvested:,.0f} tokens is on hold, since the validator could "
+            "not make a replay that it had drawn. Nothing is lost: it vests again once a replay "
+            f"has passed, or after {account.held} sealed round(s)."
+        )
+    elif account.unvested:
         half = math.ceil(math.log(0.5) / math.log(1 - 1 / vesting.rounds))
         sentences.append(
             f"It has {account.unvested:,.0f} tokens vesting, and {account.vested:,.0f} vested. "
@@ -171,6 +177,11 @@ def _advice(rounds: Sequence[Judged]) -> list[Advice]:
             texts.append(
                 "What it sent is not what its trace says. Run an unchanged node, and check the "
                 "card for faults; `node verify` on that round repeats the replay."
+            )
+        elif judged.audit and judged.audit.credit < 1:
+            texts.append(
+                "Its work was hard to repeat, so not all of it is paid. Long sends do that: give "
+                "it a link on which it can send in every sync."
             )
         if judged.verdict.earned == 0:
             texts.append(

@@ -7,7 +7,7 @@ from node.tools.explain.explanation import Explanation, Judged
 
 Row = tuple[str, str]
 
-_OUTCOMES = {"passed": "passed", "inconclusive": "showed nothing", "failed": "FAILED"}
+_OUTCOMES = {"passed": "passed", "inconclusive": "not cleared", "failed": "FAILED"}
 
 
 def sections(explanation: Explanation) -> dict[str, list[Row]]:

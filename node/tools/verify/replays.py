@@ -14,11 +14,12 @@ from protocol.base.errors import InvalidError, NotFoundError
 from protocol.messages import Audit, BlobRef, Seal, Signed
 from protocol.messages.trace import TRACE_LIMIT
 from protocol.state.frozen_base import BASE_FILE, fetch_base, model_config, update_rule
+from protocol.state.scratch import Scratch
 from protocol.state.shard_cache import open_corpus
 from protocol.training.config import LocalConfig
 from protocol.training.trainer import Trainer
 from validator.auditing import evidence
-from validator.auditing.replay import InconclusiveError, Replayer
+from validator.auditing.replay import CACHE_BYTES, Replayer
 
 
 class Repeater:
@@ -46,8 +47,6 @@ class Repeater:
                 )
         except zipfile.BadZipFile:
             raise InvalidError(f"the evidence against {audit.hotkey} is no zip file") from None
-        except InconclusiveError as error:
-            raise NotFoundError(f"this machine cannot judge {audit.hotkey}: {error}") from None
 
     async def _repeat(
         self, audit: Audit, ref: BlobRef, read: evidence.Read, judged: Signed[Seal]
@@ -69,11 +68,14 @@ class Repeater:
             shards,
             self._observer.clock.hash_of,
             read,
+            Scratch(self._scratch, CACHE_BYTES),
             self._turn,
         )
         (found,) = await replayer.first([case])
         if found.passes or (found := await replayer.second(case, found)).passes:
             raise InvalidError(f"{audit.hotkey} is said to fail, but {case.describe(found)}")
+        if not found.fails:
+            raise NotFoundError(f"this machine cannot judge {audit.hotkey}: {case.describe(found)}")
         return f"{audit.hotkey}: {case.describe(found)}"
 
     async def _turn(self, work: Callable[[Trainer], Any]) -> Any:

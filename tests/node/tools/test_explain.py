@@ -117,11 +117,11 @@ def test_a_newcomer_sees_what_it_has_earned_and_when_that_vests(played):
     said = words(explain_from(played.run.spec, [report], node.address))
     assert f"{report.accounts[node.uid].unvested:,.0f} tokens vesting" in said["Share"]
     assert f"1/{Vesting.of(played.run.spec).rounds} in each sealed round" in said["Share"]
-    assert re.search(r"steps \d+-\d+, in record \d+, score 1.000 .* bar is 0.900", said["Audits"])
+    assert re.search(r"steps \d+-\d+, in record \d+, score 1.000 .* bar is 0.990", said["Audits"])
     account = Account(uid=node.uid, registered_at=0, waiting={1: 1234.0})
     early = report.model_copy(update={"accounts": {node.uid: account}, "audits": ()})
     said = words(explain_from(played.run.spec, [early], node.address))
-    assert "1,234 tokens that begin to vest when it passes a replay" in said["Share"]
+    assert "1,234 tokens that begin to vest when a replay has passed" in said["Share"]
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ def _play():
         add(self, drawn)
         if drawn.hotkey == slander["hotkey"] and "file" not in slander:
             folder = self._peer.settings.folder / "slander"
-            evidence.write(folder, drawn.manifest, drawn.cases[0], self._peer.store.get)
-            accusation, _ = evidence.accuse(drawn.manifest, drawn.cases[0])
+            evidence.write(folder, drawn.manifest, drawn.lots[0][0], self._peer.store.get)
+            accusation, _ = evidence.accuse(drawn.manifest, drawn.lots[0][0])
             slander.update(
                 ref=BlobRef.of(accusation.blob), file=next(folder.iterdir()).read_bytes()
             )

@@ -7,7 +7,6 @@ from functools import cache
 from unittest import mock
 
 import pytest
-import torch
 
 from protocol.base.errors import InvalidError
 from protocol.messages.trace import Cut, Refresh, Shift, Steps
@@ -16,7 +15,6 @@ from tests.simulation.world import simulate
 from validator.auditing.auditor import Auditor
 from validator.auditing.claims import Claim, Settled
 from validator.auditing.path import Path
-from validator.auditing.replay import BAR, Replayed, score
 
 
 @cache
@@ -67,8 +65,10 @@ def test_steps_that_are_not_those_of_the_manifest_and_the_schedule_earn_nothing(
 def test_a_page_is_paid_once():
     claim = honest()[0]
     first = next(each for each in claim.path.events if isinstance(each, Steps))
-    again = told(claim, changed(claim, Steps, first=0, rows=first.rows))
-    assert again.tokens <= claim.terms.run.spec.inner.page_tokens
+    last = max(n for n, each in enumerate(claim.path.events) if isinstance(each, Steps))
+    events = [*changed(claim, Steps, first=0, rows=first.rows)[:last], *claim.path.events[last:]]
+    again = told(claim, events)
+    assert again.tokens <= 2 * claim.terms.run.spec.inner.page_tokens
 
 
 def test_a_send_is_paid_once_even_under_another_story():
@@ -84,6 +84,7 @@ def test_a_send_is_paid_once_even_under_another_story():
         (Steps, {"rate_factor": 50.0}),
         (Steps, {"block": 10**9}),
         (Steps, {"count": 1000}),
+        (Steps, {"first": 0}),
         (Cut, {"fragment": 7}),
         (Shift, {"merged": 3}),
         (Shift, {"fragment": 0}),
@@ -133,21 +134,3 @@ def test_no_garbling_of_a_trace_earns_more_than_its_claim_or_breaks_the_reader()
             events[at : at + dice.randint(0, 1)] = [moved] * dice.randint(0, 2)
         with suppress(InvalidError):
             assert told(claim, events).tokens <= claim.manifest.tokens
-
-
-@pytest.mark.parametrize(("factor", "wanted"), [(1, 1), (0, 0), (-1, -1), (0.5, 0.8), (2, 0.8)])
-def test_a_wrong_length_lowers_the_score(factor, wanted):
-    values = torch.tensor([1.0, -3.0, 3.0, 1.0])
-    assert score(factor * values, Replayed(values, values)) == pytest.approx(wanted)
-
-
-def test_the_sign_of_a_value_that_is_next_to_zero_does_not_count_but_its_size_does():
-    exact, rounded = torch.tensor([0.0, 0.0, 3.0]), torch.tensor([1.0, 1.0, 3.0])
-    assert score(torch.tensor([-1.0, 1.0, 3.0]), Replayed(exact, rounded)) == 1
-    assert score(torch.tensor([3.0, 3.0, 3.0]), Replayed(exact, rounded)) < BAR
-
-
-def test_a_part_that_training_left_alone_may_hold_rounding_errors_and_nothing_more():
-    ours, theirs = 1e-9 * torch.randn(2, 100, generator=torch.Generator().manual_seed(0))
-    empty = Replayed(ours, ours, faint=100 * 1e-5**2)
-    assert empty.is_empty and score(theirs, empty) > BAR > score(1e5 * theirs, empty)

@@ -76,7 +76,7 @@ def test_splitting_a_gpu_earns_no_more():
 def test_a_newcomer_has_no_weight_until_it_passes_and_then_has_lost_nothing():
     waiting = played(THREE, [audit(1)], rounds=3)
     assert ratio(waiting) == 0
-    account = played(THREE, start=waiting).miners[key(0)]
+    account = played(THREE, [audit(0, stands_in=3)], start=waiting).miners[key(0)]
     assert (account.unvested, account.vested, account.waiting) == (4000, 0, {})
 
 
@@ -90,10 +90,30 @@ def test_a_pass_frees_only_what_could_have_been_drawn():
     assert ratio(played([merged(0, 10**6), merged(1)], [audit(0, covers=0.001), audit(1)])) == 1
 
 
-def test_a_lapse_neither_frees_nor_costs():
+def test_a_pass_frees_no_more_than_the_lapsed_replays_that_it_stands_in_for():
+    waiting = played(THREE, [audit(1)], rounds=9)
+    account = played(THREE, [audit(0, stands_in=2)], start=waiting).miners[key(0)]
+    assert (account.unvested, sum(account.waiting.values())) == (3000, 7000)
+
+
+def test_after_a_lapse_nothing_vests_until_a_pass_and_nothing_is_lost():
     lapse = audit(0, lapsed=True, score=None)
     assert ratio(played(THREE, [lapse, audit(1)])) == 0
-    assert ratio(played(THREE, [lapse], start=played(THREE))) == 1
+    lapsed = played(THREE, [lapse], start=played(THREE, rounds=20))
+    held = played(THREE, [], start=lapsed, rounds=3)
+    assert ratio(held) == 0 and held.miners[key(0)].vested == lapsed.miners[key(0)].vested
+    freed = played(THREE, [audit(0, stands_in=3)], start=held).miners[key(0)]
+    assert freed.vesting + freed.vested == pytest.approx(25_000)
+
+
+def test_a_miner_that_leaves_after_a_lapse_does_not_wait_for_ever():
+    lapsed = played(THREE, [audit(0, lapsed=True, score=None)], start=played(THREE, rounds=20))
+    assert ratio(played([absent(0), *THREE[1:]], start=lapsed, rounds=12)) > 0
+
+
+def test_work_that_was_hard_to_repeat_costs_that_share_of_the_stake_and_does_not_bar():
+    history = played(THREE, [audit(0, credit=0.25)], start=played(THREE, rounds=20))
+    assert ratio(history) == pytest.approx(0.25) and not history.is_barred(THREE[0])
 
 
 def test_what_was_traced_is_paid_and_not_what_was_claimed():
@@ -118,7 +138,7 @@ def test_rounds_without_a_seal_cost_nothing():
 def test_a_failed_replay_forfeits_all_that_has_not_vested_and_bars():
     history = played(THREE, [audit(0, passed=False)], start=played(THREE, rounds=10))
     assert ratio(history) == 0 and history.miners[key(0)].vested > 0
-    assert ratio(barred := played(THREE, start=history, rounds=9)) == 0
+    assert ratio(barred := played(THREE, start=history, rounds=11)) == 0
     assert barred.is_barred(THREE[0])
     assert ratio(played(THREE, start=barred, rounds=2)) > 0
 

@@ -1,0 +1,42 @@
+import math
+
+import pytest
+import torch
+
+from protocol.update.rounding import rounded
+from validator.auditing.scoring import BAR, Finding, Replayed, lowered_bar, score
+
+SHAPE = (256, 256)
+TRUE, OTHER = torch.randn(2, math.prod(SHAPE), generator=torch.Generator().manual_seed(0))
+
+
+def scored(sent, true=TRUE, bits=2, usual=0.0):
+    return score(rounded(sent, SHAPE, bits), Replayed(true, rounded(true, SHAPE, bits), usual))
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4, 16])
+@pytest.mark.parametrize("error", [0, 0.05, 0.2, 0.5])
+def test_the_score_is_that_of_the_unrounded_values_under_any_codec(bits, error):
+    wanted = 2 / (2 + error**2)
+    assert scored(TRUE + error * OTHER, bits=bits) == pytest.approx(wanted, abs=0.001 + error / 100)
+
+
+@pytest.mark.parametrize(("factor", "wanted"), [(1, 1), (0, 0), (-1, -1), (0.5, 0.8), (2, 0.8)])
+def test_a_wrong_length_lowers_the_score(factor, wanted):
+    assert scored(factor * TRUE) == pytest.approx(wanted, abs=0.001)
+
+
+def test_an_error_in_a_part_that_moved_little_is_held_against_a_usual_length():
+    faint, usual = TRUE / 20, float(len(TRUE))
+    assert Replayed(faint, faint, usual).is_faint and not Replayed(TRUE, TRUE, usual).is_faint
+    assert scored(faint + OTHER / 20, faint, usual=usual) > BAR
+    assert scored(faint + OTHER / 5, faint, usual=usual) < BAR
+
+
+@pytest.mark.parametrize("skipped", [0.03, 0.1, 0.5, 0.9, 1.0])
+def test_work_that_is_hard_to_repeat_is_not_blamed_and_earns_less_than_it_cost(skipped):
+    sent = (1 - skipped) * TRUE + math.sqrt(skipped * (1 - skipped)) * OTHER
+    found = Finding(scored(sent), BAR, lowered_bar(0.0, None), None)
+    assert not found.fails and found.credit <= max(1 - 1.2 * skipped, 0.0)
+    assert found._replace(least=lowered_bar(0.999, None)).fails
+    assert not found._replace(least=lowered_bar(1.0, 0)).fails
