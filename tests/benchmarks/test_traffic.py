@@ -16,6 +16,11 @@ def test_a_member_moves_its_payloads_and_about_a_kilobyte_for_each_other(found):
     assert values < found["mean"] < values + 4 * 2000
 
 
+def test_the_busiest_member_stays_within_an_all_gather(found):
+    """In which each of the four sends its payload to the three others, and gets theirs."""
+    assert found["most"] <= 2 * 3 * found["payload"]
+
+
 def test_the_coordinator_gets_the_results_and_one_parts_inputs(found):
     assert 2 * found["payload"] < found["coordinator"] < 2 * found["payload"] + 4 * 3000
 

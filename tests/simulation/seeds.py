@@ -58,6 +58,8 @@ def play(seed, faults=None, *, with_liars=False):
         return digest_of(repr(world.trace).encode())
 
     options = {"miners": draw.randint(3, 4), "spec": {"update": draw.choice(UPDATES)}}
+    # Replays add a seventh to a seed's time, and no liar is aimed at them. So a quarter of the
+    # seeds have them, among those 1 and 5 of the quick suite.
     options["replays"] = seed % 4 == 1
     if seed % 4 == 2 and not with_liars:  # members are trusted, and keep their work through jumps
         options["spec"]["incentives"] = {"audits": 0, "check_rows": 0}

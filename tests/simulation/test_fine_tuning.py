@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from protocol.training.model.causal_lm import fresh_weights, parse_config, shape
 from protocol.training.model.model_files import load_weights, save_model
 from tests.node.owner.data import chatty
 from tests.simulation.services import SimChain, SimHub
+from tests.simulation.test_cheaters import audits_of, build_cheater
 from tests.simulation.world import SCREENED, SCREENED_STEP_BLOCKS, SPEC, simulate
 
 MODEL = SPEC["model"] | {"vocab_size": chatty.VOCAB, "max_position_embeddings": 64}
@@ -55,8 +57,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def world(folder):
     async def story(world):
+        cheater = world.add("wrong-data", partial(build_cheater, kind="wrong-data"))
         await world.reach(world.ledger.head)
-        for node in (*world.validators, world.miners[0]):
+        for node in (*world.validators, world.miners[0], cheater):
             node.start()
         await world.finish_round(1)
         world.miners[1].start()
@@ -81,8 +84,15 @@ def newest(world):
 
 def test_honest_miners_pass_their_audits(world):
     assert [world.statuses(LAST)[name] for name in ("m0", "m1")] == ["SUCCESS"] * 2
-    audits = [each for round in range(1, LAST + 1) for each in world.report(round).audits]
-    assert {audit.outcome for audit in audits} == {"passed"}
+    for miner in world.miners:
+        assert {audit.outcome for audit in audits_of(world, miner, LAST)} == {"passed"}
+
+
+def test_one_that_trains_on_other_rows_fails_its_first_replay_and_is_never_paid(world):
+    cheater = world.nodes["wrong-data"]
+    assert [audit.outcome for audit in audits_of(world, cheater, LAST)] == ["failed"]
+    assert world.statuses(LAST)["wrong-data"] == "FAIL"
+    assert not any(world.report(round).shares.get(cheater.uid) for round in range(1, LAST + 1))
 
 
 def test_the_log_has_each_sources_held_out_loss(world, tmp_path):

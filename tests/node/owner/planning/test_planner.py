@@ -284,7 +284,9 @@ def test_a_crowd_that_outruns_its_chats_is_told_to_be_smaller_and_not_to_run_lon
 def test_two_friends_that_fine_tune_are_not_called_wasted():
     tuning = {"data": (84_288, 128), "start_from": "a/b", "lora": {"r": 8}}
     plan = planned(Fleet(2, CARDS["cpu"]), None, 576, 2, **tuning)
-    assert plan.efficiency > 0.5 and not warned(plan, "Miners are wasted")
+    # Its 123 outer steps for 988 joint batches are the benchmark's 188 for 1,500, which gave 58%.
+    assert plan.efficiency == pytest.approx(0.58, abs=0.01)
+    assert not warned(plan, "Miners are wasted")
 
 
 @pytest.mark.parametrize("miners", [2, 64, 1024])
