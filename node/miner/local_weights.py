@@ -51,6 +51,9 @@ class _Fragment:
     """A cut stays good however the public weights move, until some of it is merged."""
     lent: Progress | None = None
     """The cut that an open sync has."""
+    copied: Tensor | None = None
+    """The values of `ready`, while they are still our weights. Training waits only for that copy,
+    and a worker takes it from the public weights before it is sent, or they move."""
     is_wanted: bool = False
     shift: Tensor | None = None
     """How far our weights have yet to move."""
@@ -118,7 +121,13 @@ class LocalWeights:
     async def progress(self, fragment: int) -> Progress:
         """If our steps are so slow that reducers give up on us, or would, the next turn cuts every
         fragment, and each then goes out at once in its next sync."""
-        ours = self._fragments[fragment]
+        ours, lent = self._fragments[fragment], None
+        while lent is None:
+            ours.lent = await self._wait_for_cut(ours)
+            lent = await asyncio.to_thread(self._lend, ours)
+        return lent
+
+    async def _wait_for_cut(self, ours: _Fragment) -> Progress:
         ours.is_wanted, hurry = True, self._loop.call_later(self._patience, self._hurry)
         try:
             while (ready := ours.ready) is None:
@@ -127,7 +136,6 @@ class LocalWeights:
             ours.is_wanted = False
             hurry.cancel()
             self._must_hurry |= ours.ready is None
-        ours.lent = ready
         return ready
 
     def restart(self) -> None:
@@ -141,7 +149,19 @@ class LocalWeights:
     def _hurry(self) -> None:
         self._must_hurry = True
 
-    # On the log's worker
+    # On the log's worker, and others
+
+    def _lend(self, fragment: _Fragment) -> Progress | None:
+        """The latest cut, unless a jump or a reset has taken it since it was asked for."""
+        with self._lock:
+            self._finish_cut(fragment)
+            fragment.lent = fragment.lent and fragment.ready
+            return fragment.lent
+
+    def _finish_cut(self, fragment: _Fragment) -> None:
+        if fragment.copied is not None:
+            self._take_from_public(fragment.copied, fragment.span)
+            fragment.copied = None
 
     def on_load(self, mark: Mark, move: Callable[[], None]) -> None:
         """Unsent work outlives a jump, unless the run is rolled back or a replay must follow us.
@@ -152,6 +172,7 @@ class LocalWeights:
             self._record = None  # If the load fails, there are no public weights until the next.
             with ExitStack() as shifts:
                 for fragment in self._fragments:
+                    self._finish_cut(fragment)
                     if not self._must_reset:
                         lent = fragment.lent
                         shifts.enter_context(self._shifting(fragment, mark, lent, [fragment.span]))
@@ -167,6 +188,7 @@ class LocalWeights:
     ) -> None:
         fragment, record = self._fragments[entry.fragment], entry.record.message
         with self._lock:
+            self._finish_cut(fragment)
             self._record = Mark.of(entry.record)
             self.merged_in = record.number if merged else self.merged_in
             sent = sent if sent is fragment.lent else None
@@ -268,6 +290,7 @@ class LocalWeights:
             work.trainer.read_weights(values)
             self._take_from_public(values, self._layout.whole)
             for fragment in self._fragments:
+                self._finish_cut(fragment)
                 if fragment.lent and (lent := fragment.lent.values) is not None:
                     for span in self._trained(fragment.span).stretches():
                         values[span.slice] -= lent[span.within(fragment.span).slice].cpu()
@@ -290,7 +313,7 @@ class LocalWeights:
             work.trainer.write_weights(public, span.start)
         work.trainer.reset_optimizer()
         for fragment in self._fragments:
-            fragment.ready = fragment.lent = fragment.shift = None
+            fragment.ready = fragment.lent = fragment.copied = fragment.shift = None
             fragment.merged_at, fragment.causes = work.steps, []
         work.note(trace.Reset(at=work.steps, record=self._tip.digest))
 
@@ -329,7 +352,7 @@ class LocalWeights:
     def _cut(self, number: int, fragment: _Fragment) -> None:
         work, fragment.ready = self._work, None
         work.trainer.read_weights(values := self._room_for(fragment), fragment.span.start)
-        self._take_from_public(values, fragment.span)
+        fragment.copied = values
         fragment.ready = Progress(values, work.steps - fragment.merged_at, work.steps)
         work.note(trace.Cut(at=work.steps, fragment=number))
         work.gather_stats()

@@ -55,9 +55,11 @@ class Miner:
         sending = asyncio.create_task(self.local.progress(fragment))
         await asyncio.sleep(0)
         self.local.tend()
-        for _ in range(5):
-            await asyncio.sleep(0)
-        return None if sending.cancel() else sending.result()
+        if self.local._fragments[fragment].ready:
+            return await sending
+        sending.cancel()
+        await asyncio.wait([sending])
+        return None
 
     def apply(self, sent, merged, move=10, fragment=0):
         span = LAYOUT.fragments[fragment]
@@ -241,3 +243,14 @@ async def test_nothing_is_cut_from_a_state_that_was_only_half_loaded():
     assert await miner.send() is None
     miner.load(jump=100)
     assert miner.ahead(LAYOUT.whole) == {3}
+
+
+async def test_training_waits_only_for_a_copy_which_stays_good_if_the_public_weights_move(miner):
+    miner.step(3)
+    sending = asyncio.create_task(miner.local.progress(0))
+    await asyncio.sleep(0)
+    miner.stretches = None
+    miner.local.tend()
+    del miner.stretches
+    miner.apply(None, [])
+    assert set((await sending).values.tolist()) == {-3}
