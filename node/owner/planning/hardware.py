@@ -25,7 +25,7 @@ class Card:
 
 
 CPU = Card("cpu", None, 0.083)
-"""One core's measured float32 rate: see docs/performance.md."""
+"""One core's fastest float32 matmul, as `benchmarks.inner_loop` rates it."""
 CARDS = {
     card.name: card
     for card in (
