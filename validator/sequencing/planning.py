@@ -87,6 +87,12 @@ class Planner:
             self.heard[hotkey] = Heard(number, has_work, self._now())
             self.changed.notify()
 
+    def assume_caught_up(self, tip: Mark, since: float) -> None:
+        """While another writes the records, members tell us where they are only once a block."""
+        for hotkey, each in self.heard.items():
+            if each.time >= since:
+                self.heard[hotkey] = each._replace(number=tip.number % 2**32)
+
     def is_barred(self, hotkey: str) -> bool:
         neuron, history = self._view.neurons.get(hotkey), self._history()
         return neuron is None or history.is_barred(neuron)

@@ -126,6 +126,8 @@ class Sequencer:
             log.warning("we are behind another coordinator's records, and leave it our slot")
             return
         self._yields_until = 0.0
+        if not self.leads:
+            self.planner.assume_caught_up(self._log.tip, self._now() - 2 * self._block)
         await self._write(lambda: self._log.tip.term[0] <= slot.start, slot=slot.start)
 
     async def merge(self, hotkeys: Collection[str]) -> None:

@@ -12,7 +12,7 @@ from protocol.update.layout import Layout
 from protocol.update.sizes import MIN_PART_VALUES
 from tests.protocol.runs import address, run_of
 from validator.history import History
-from validator.sequencing.planning import Planner
+from validator.sequencing.planning import Heard, Planner
 
 TIP = Mark(digest="0" * 64, hotkey=address("first"))
 
@@ -47,3 +47,16 @@ async def test_with_no_open_port_the_coordinator_reduces():
 async def test_everyone_gets_a_turn_when_there_are_few_parts():
     shares = shares_reduced([100] * 12, syncs=6, size=4 * MIN_PART_VALUES)
     assert shares == dict.fromkeys(range(12), 1 / 12)
+
+
+async def test_a_takeover_counts_on_those_who_spoke_lately_until_they_speak_again():
+    gone, lately = offers = {address("gone"): 1, address("lately"): 1}
+    view = SimpleNamespace(block=100, neurons={key: Neuron(0, key, 0, 0, False) for key in offers})
+    planner = Planner(run_of(), TIP.hotkey, Layout({"w": (8, 8)}), view, offers.get, History, ())
+    planner.heard = {gone: Heard(0, True, 1.0), lately: Heard(0, True, 9.0)}
+    planner.seat_newcomers()
+    tip = TIP.model_copy(update={"number": 20})
+    planner.assume_caught_up(tip, since=5.0)
+    assert planner.with_work(tip) == [lately]
+    planner.hear(lately, 0, True)
+    assert planner.with_work(tip) == []
