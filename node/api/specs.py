@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from node.api.background import StrPath
-from node.miner.own_tensors import Inventory, trained_parameters
+from node.miner.own_tensors import Inventory, trained_parameters, unwrapped
 from node.owner import spec_file
 from node.owner.launching.corpus import prepare_data
 from node.owner.launching.launch import first_model
@@ -93,6 +94,12 @@ def write_spec(
     Its parameters and buffers are round 0, and go into a folder beside the file. `averaged` names
     large buffers or frozen parameters that the training loop changes, such as a codebook.
     """
+    model = unwrapped(model)
+    if any(isinstance(each, DTensor) for each in model.parameters()):
+        raise OperatorError(
+            "this rank holds only a shard of the model; call `write_spec` before `fully_shard`, "
+            "in one process"
+        )
     file, trained = Path(path), trained_parameters(model)
     start = file.with_name(f"{file.stem}-weights")
     if not overwrite and (taken := next(filter(Path.exists, (file, start)), None)):

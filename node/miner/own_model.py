@@ -19,6 +19,7 @@ from transformers import PretrainedConfig
 from node.miner.contributor import Contributor
 from node.miner.inner_loop import LocalWork
 from node.miner.loop import Miner
+from node.miner.own_access import Access
 from node.miner.own_tensors import (
     Inventory,
     check_computed_alike,
@@ -26,7 +27,7 @@ from node.miner.own_tensors import (
     run_tensors,
     trained_parameters,
 )
-from node.miner.own_watch import Watch
+from node.miner.own_watch import Watch, check_finite
 from node.miner.training_thread import BackgroundTrainingThread
 from protocol.base.errors import InvalidError, OperatorError, UnavailableError
 from protocol.base.tasks import first_of
@@ -45,6 +46,7 @@ log = logging.getLogger(__name__)
 
 
 class _Overlap(NamedTuple):
+    name: str
     own: Tensor
     part: slice
     """Of that tensor, flattened."""
@@ -57,8 +59,8 @@ class _Overlap(NamedTuple):
 class OwnTrainer(LocalModel):
     """The optimizer stays its owner's, to save and to restore."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, access: Access | None = None) -> None:
+        self._model, self._access = model, access or Access()
         self._parameters = trained_parameters(model)
         self._watch = Watch(model, self._parameters)
         self._shapes: Shapes = {k: tuple(v.shape) for k, v in self._parameters.items()}
@@ -88,7 +90,8 @@ class OwnTrainer(LocalModel):
                 check_computed_alike(name, own.tensors[name], value)
         for name, value in values.items():
             if entries[name].kind == "frozen":
-                _set(own.tensors[name], value)
+                whole = slice(0, value.numel())
+                self._access.write(name, own.tensors[name], whole, value.flatten())
         self._watch.follow(self._config.statistics, filter(own.saved_as.get, values))
 
     def note_step(self, loss: Tensor | float | None) -> None:
@@ -114,33 +117,30 @@ class OwnTrainer(LocalModel):
 
     def read_weights(self, out: Tensor, start: int = 0) -> None:
         self._watch.check_when_due()
-        for own, part, inside, sent in self._within(start, len(out)):
-            out[inside] = own.detach().flatten()[part]
+        for name, own, part, inside, sent in self._within(start, len(out)):
+            out[inside] = self._access.read(name, own, part)
             if sent is not None:
                 sent.copy_(out[inside])
         if not math.isfinite(out.sum()):
-            self._watch.check_all()
+            for each in self._within(start, len(out)):
+                check_finite(each.name, out[each.inside])
 
     def write_weights(self, flat: Tensor, start: int = 0) -> None:
-        for own, part, inside, sent in self._within(start, len(flat)):
-            _set_part(own, part, flat[inside])
+        for name, own, part, inside, sent in self._within(start, len(flat)):
+            self._access.write(name, own, part, flat[inside])
             if sent is not None:
                 sent.fill_(math.nan)
 
-    @torch.no_grad()
     def add_to_weights(self, flat_delta: Tensor, start: int = 0) -> None:
         """Statistics are measurements, and another member's are no progress to add to ours. So
         they move only after they were sent, and go by the run's values, not by the delta."""
-        for own, part, inside, sent in self._within(start, len(flat_delta)):
-            if sent is None and own.is_contiguous():
-                own.view(-1)[part].add_(flat_delta[inside].to(own.device))
-                continue
-            now = own.flatten()[part].cpu().double()
+        for name, own, part, inside, sent in self._within(start, len(flat_delta)):
             if sent is None:
-                _set_part(own, part, now + flat_delta[inside])
+                self._access.add(name, own, part, flat_delta[inside])
             else:
+                now = self._access.read(name, own, part).cpu().double()
                 mean = self.public(Span(start + inside.start, start + inside.stop))
-                _set_part(own, part, _carried(now, sent, mean))
+                self._access.write(name, own, part, _carried(now, sent, mean))
                 sent.fill_(math.nan)
 
     def reset_optimizer(self) -> None:
@@ -154,11 +154,11 @@ class OwnTrainer(LocalModel):
         sizes = {key: (entry.size,) for key, entry in self._config.statistics.items()}
         for name, inside, part in overlaps(self._shapes, start, length):
             if name != STATISTICS:
-                yield _Overlap(self._parameters[name], part, inside, None)
+                yield _Overlap(name, self._parameters[name], part, inside, None)
                 continue
             for key, at, its in overlaps(sizes, part.start, part.stop - part.start):
                 place = slice(inside.start + at.start, inside.start + at.stop)
-                yield _Overlap(self._watch.statistic(key), its, place, self._sent[part][at])
+                yield _Overlap(key, self._watch.statistic(key), its, place, self._sent[part][at])
 
     def _warn_of_unshared(self) -> None:
         held = (*self._model.named_parameters(), *persistent(self._model).items())
@@ -177,25 +177,6 @@ def _carried(now: Tensor, sent: Tensor, mean: Tensor) -> Tensor:
     has_fallen = (now >= 0) & (now < sent) & (mean >= 0) & (mean < sent)
     moved = torch.where(has_fallen, now / sent * mean, now - sent + mean)
     return torch.where(sent.isnan(), now, moved)
-
-
-@torch.no_grad()
-def _set(tensor: Tensor, value: Tensor) -> None:
-    if value.is_floating_point() and not (tensor.is_floating_point() or tensor.is_complex()):
-        value = value.round()
-    # An expanded buffer cannot be written, and need not be.
-    if tensor.is_contiguous() or not torch.equal(tensor, value.to(tensor)):
-        tensor.copy_(value)
-
-
-def _set_part(tensor: Tensor, part: slice, values: Tensor) -> None:
-    if tensor.is_contiguous():
-        tensor = tensor.detach().view(-1)[part]
-    elif len(values) < tensor.numel():
-        whole = tensor.detach().to("cpu", torch.float64, copy=True).flatten()
-        whole[part] = values
-        values = whole
-    _set(tensor, values.view(tensor.shape))
 
 
 class OwnLoop(LocalWork):

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers import PretrainedConfig
 
 from protocol.base.errors import OperatorError
@@ -30,8 +32,20 @@ _LARGEST_STATISTIC = 2.0**100
 
 
 def plain_name(name: str) -> str:
-    """As if the model were not compiled."""
-    return name.replace("_orig_mod.", "")
+    """As if the model were neither compiled nor wrapped for activation checkpointing."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without DDP, which would put `module.` before every name."""
+    inner = getattr(model, "_orig_mod", model)
+    return unwrapped(inner.module) if isinstance(inner, DistributedDataParallel) else model
+
+
+def held_here(value: Tensor) -> Tensor:
+    """This rank's shard, if it is sharded. Looking at that waits for no other rank."""
+    value = value.detach()
+    return value.to_local() if isinstance(value, DTensor) else value
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from node.miner.own_tensors import Inventory, plain_name
+from node.miner.own_tensors import Inventory, held_here, plain_name
 from protocol.base.errors import OperatorError
 from protocol.training.model.custom import first_difference
 
@@ -122,13 +122,17 @@ class Watch:
     def _check_finite(self) -> None:
         statistics = {name: self.statistic(name) for name in self._statistics}
         for name, value in (*self._trained.items(), *statistics.items()):
-            # A sum is the fastest way to look, but can also overflow.
-            if not math.isfinite(value.detach().sum()) and not value.isfinite().all():
-                raise OperatorError(
-                    f"training has diverged: the model's {name!r} has NaN or infinite values, "
-                    "which were not sent or saved; lower the learning rate or check the data, and "
-                    "`join` again with a new optimizer"
-                )
+            check_finite(name, held_here(value))
+
+
+def check_finite(name: str, value: Tensor) -> None:
+    # A sum is the fastest way to look, but can also overflow.
+    if not math.isfinite(value.sum()) and not value.isfinite().all():
+        raise OperatorError(
+            f"training has diverged: the model's {name!r} has NaN or infinite values, which were "
+            "not sent or saved; lower the learning rate or check the data, and `join` again with a "
+            "new optimizer"
+        )
 
 
 def _prefix(module_name: str) -> str:
@@ -141,5 +145,5 @@ def _changed(name: str, how: str) -> OperatorError:
 
 def _sample(value: Tensor) -> Tensor:
     """An odd stride, so as not to stay in a few columns."""
-    spread = value.detach().flatten()[:: value.numel() // _SAMPLE | 1]
+    spread = held_here(value).flatten()[:: value.numel() // _SAMPLE | 1]
     return torch.empty(spread.shape, dtype=spread.dtype).copy_(spread)

@@ -24,7 +24,7 @@ from protocol.training.ranks import Rank
 from protocol.training.steps import InnerTrainer, StepStats, check_page
 from protocol.training.trainer import Trainer
 
-_PATIENCE = timedelta(days=20)
+PATIENCE = timedelta(days=20)
 """Followers wait as long as the miner does. gloo counts milliseconds in 32 bits."""
 _SHARED_BYTES_A_RANK = 2**27
 """NVIDIA advises a gigabyte for a machine of eight."""
@@ -189,7 +189,7 @@ def _is_sharded() -> bool:
 
 def _meet() -> None:
     # Commands go over gloo: waiting on it costs no GPU time, and NCCL's watchdog never sees it.
-    distributed.init_process_group("gloo", timeout=_PATIENCE)
+    distributed.init_process_group("gloo", timeout=PATIENCE)
 
 
 def send(message: Mapping[str, object], group: distributed.ProcessGroup | None = None) -> None:

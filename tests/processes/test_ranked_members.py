@@ -1,0 +1,61 @@
+"""`api.join` on two ranks, against a real host."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from node import api
+from node.miner import unmerged
+from tests.node.miner import ranked_jobs
+from tests.processes.classifier import Classifier, accuracy
+from tests.processes.test_examples import host_in_this_process, wait_for
+from tests.protocol.training.test_parallel import run_ranks
+
+pytestmark = [
+    pytest.mark.swarm,
+    pytest.mark.skipif(sys.platform != "linux", reason="the rig needs Linux"),
+]
+
+
+@pytest.mark.parametrize("kind", ["fsdp", pytest.param("ddp", marks=pytest.mark.soak)])
+def test_two_ranks_are_one_member_and_both_end_on_the_checkpoint(tmp_path, kind):
+    spec = api.write_spec(model := Classifier(), tmp_path / "run.yaml", rounds=1)
+    with host_in_this_process(tmp_path / "host", spec) as invitation_for:
+        run_ranks(2, partial(ranked_jobs.train, kind, invitation_for("ada"), tmp_path))
+        with api.open_run(home=tmp_path / "ada") as reader:
+            round, weights = wait_for(lambda: reader.round(1)), reader.weights()
+    assert [each.status for each in round.verdicts if each.tokens] == ["SUCCESS"]
+    for file in (tmp_path / "rank0", tmp_path / "rank1"):
+        torch.testing.assert_close(load_file(file), weights, rtol=0, atol=0)
+        assert safe_open(file, "pt").metadata() == {"state": round.state_digest}
+    before = accuracy(model)
+    model.load_state_dict(weights)
+    assert accuracy(model) > before + 0.2
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("kind", "failing", "is_kept"),
+    [("fsdp", {0, 1}, True), ("ddp", {0}, True), ("ddp", {1}, True), ("fsdp", {0}, False)],
+)
+def test_an_exception_in_some_ranks_hangs_none_and_keeps_what_can_be_kept(
+    tmp_path, kind, failing, is_kept
+):
+    spec = api.write_spec(first := Classifier(), tmp_path / "run.yaml")
+    with host_in_this_process(tmp_path / "host", spec) as invitation_for:
+        run_ranks(2, partial(ranked_jobs.fail, kind, invitation_for("ada"), tmp_path, failing))
+        is_saved = any(tmp_path.rglob(unmerged.FILE))
+        with api.join(model := Classifier(), home=tmp_path / "ada"):
+            has_moved = not torch.equal(model.body[1].weight, first.body[1].weight)
+    assert has_moved if is_kept else not is_saved
+
+
+@pytest.mark.soak
+def test_a_shard_that_diverges_on_another_rank_is_not_sent_and_every_rank_raises(tmp_path):
+    spec = api.write_spec(Classifier(), tmp_path / "run.yaml")
+    with host_in_this_process(tmp_path / "host", spec) as invitation_for:
+        run_ranks(2, partial(ranked_jobs.diverge, "fsdp", invitation_for("ada"), tmp_path))
