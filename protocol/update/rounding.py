@@ -154,13 +154,14 @@ def _table(bits: int, device: torch.device) -> Tensor:
     return torch.from_numpy(packing.levels(bits)).to(device)
 
 
-def encode(values: Tensor, blocks: Blocks, bits: Bits) -> bytes:
-    """Of flat values. Non-finite ones give a payload that `Rounded` refuses as non-finite."""
+def encode(values: Tensor, blocks: Blocks, bits: Bits, device: torch.device | None = None) -> bytes:
+    """Of flat values, on their own device or a chunk at a time on that one. Non-finite ones give a
+    payload that `Rounded` refuses as non-finite."""
     scales, packed = np.empty(blocks.count, np.float32), []
-    room = _room(values, blocks)
+    room = _room(device := device or values.device, blocks)
     waiting = np.empty(0, np.uint8)
-    for chunk in blocks.chunks(values.device):
-        floats, scale = _quantise(values[chunk.values].view(-1, chunk.width), bits, room)
+    for chunk in blocks.chunks(device):
+        floats, scale = _quantise(values[chunk.values].to(device).view(-1, chunk.width), bits, room)
         scales[chunk.blocks] = scale.cpu().numpy()[:, 0]
         codes = floats.to(torch.int8 if bits < 8 else torch.int32).cpu().numpy().reshape(-1)
         codes = codes.view(np.uint8) if bits < 8 else codes
@@ -184,7 +185,7 @@ def rounded(values: Tensor, shape: Shape, bits: Bits) -> Tensor:
 
 def norms(values: Tensor, blocks: Blocks) -> list[float]:
     """Of each tensor in flat values: to three digits or so, and the same on every machine."""
-    squares, room = np.empty(blocks.count), _room(values, blocks)
+    squares, room = np.empty(blocks.count), _room(values.device, blocks)
     for chunk in blocks.chunks(values.device):
         rows = values[chunk.values].view(-1, chunk.width)
         whole, unit = _on_grid(rows, room[0, : rows.numel()].view_as(rows))
@@ -193,9 +194,11 @@ def norms(values: Tensor, blocks: Blocks) -> list[float]:
     return blocks.norms(squares)
 
 
-def _room(values: Tensor, blocks: Blocks) -> Tensor:
+def _room(device: torch.device, blocks: Blocks) -> Tensor:
     """Three chunks to work in. Memory that is used again stays in the cache."""
-    return values.new_empty(3, min(blocks.size, chunk_values(values.device)))
+    return torch.empty(
+        3, min(blocks.size, chunk_values(device)), dtype=torch.float32, device=device
+    )
 
 
 def _on_grid(rows: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ in float32, and the weighted mean replaces the old ones.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -43,6 +44,9 @@ class UpdateRule:
     def __init__(self, config: UpdateConfig, layout: Layout) -> None:
         self.config = config
         self.layout = layout
+        self.card: torch.device | None = None
+        """Where to round a contribution that lies on the host. Rounding a value there takes longer
+        than carrying it over, which is not so for the outer step."""
 
     def payload_length(self, span: Span) -> int:
         return self._length(span, self.config.bits)
@@ -55,7 +59,11 @@ class UpdateRule:
 
     def encode(self, span: Span, values: Tensor) -> bytes:
         """Non-finite values give a payload that `check` refuses as non-finite."""
-        return self._encode(span, values.detach().float(), self.config.bits)
+        values = values.detach().float()
+        if self.card:
+            with suppress(torch.OutOfMemoryError):
+                return self._encode(span, values, self.config.bits, self.card)
+        return self._encode(span, values, self.config.bits)
 
     def check(self, span: Span, payload: Bytes) -> None:
         """Raises unless `reduce` can take it. This reads only the scales."""
@@ -185,10 +193,12 @@ class UpdateRule:
         blocks = _blocks(self.layout, span)
         return sizes.HEADER_BYTES + blocks.payload_bytes(bits) + 4 * (span.size - blocks.size)
 
-    def _encode(self, span: Span, values: Tensor, bits: Bits) -> bytes:
+    def _encode(
+        self, span: Span, values: Tensor, bits: Bits, card: torch.device | None = None
+    ) -> bytes:
         blocks, head = _blocks(self.layout, span), packing.header(Kind.ROWS, bits, span.size)
         statistics = values[blocks.size : span.size].cpu().numpy().astype("<f4").tobytes()
-        return b"".join([head, rounding.encode(values, blocks, bits), statistics])
+        return b"".join([head, rounding.encode(values, blocks, bits, card), statistics])
 
     def _open(self, span: Span, payload: Bytes, bits: Bits) -> tuple[Rounded, Floats]:
         """The trained values and the statistics, once all is checked."""

@@ -59,6 +59,24 @@ def test_a_cards_way_to_decode_gives_the_hosts_values(bits):
         assert torch.equal(values.flatten(), payload.decoded(chunk, host))
 
 
+@pytest.mark.parametrize("card", ["cpu", "meta", pytest.param("cuda", marks=needs_cuda)])
+def test_a_card_rounds_the_hosts_values_to_the_same_bytes_or_leaves_that_to_it(monkeypatch, card):
+    """It takes other chunks than the host, and `meta` stands for one that is full."""
+    rule, asked = rule_of(SHAPES), []
+    values, whole = noise(rule.layout.size), rule.layout.whole
+    wanted, rule.card = rule.encode(whole, values), torch.device(card)
+
+    def chunk_values(device):
+        asked.append(device.type)
+        if device.type == "meta":
+            raise torch.OutOfMemoryError
+        return 2**24
+
+    monkeypatch.setattr(rounding, "chunk_values", chunk_values)
+    assert rule.encode(whole, values) == wanted
+    assert asked[0] == card
+
+
 def test_a_step_on_a_device_mixes_in_no_tensor_of_the_host(monkeypatch):
     """Fake tensors refuse that as a card would."""
     monkeypatch.setattr(rounding, "_table", rounding._table.__wrapped__)
