@@ -100,6 +100,7 @@ def cases() -> list[Case]:
     muon = [replace(trial, plan=under_muon(trial.plan, rate)) for trial, rate in ROWS.items()]
     return [
         *(Case("linear", trial) for trial in ROWS),
+        Case("lean", linear(8, 2, 16), run=trials.lean),
         *(Case("Muon", trial) for trial in muon),
         # torchft does not lengthen its mean. These outer rates are about what that gives ours.
         Case("torchft", with_sync(muon[0], outer_rate=1.15), SEEDS[:1], rival.run),

@@ -39,14 +39,19 @@ class Graphed:
 
 class StackedMiners:
     def __init__(
-        self, model: PretrainedConfig, inner: InnerConfig, start: Tensors, count: int
+        self,
+        model: PretrainedConfig,
+        inner: InnerConfig,
+        start: Tensors,
+        count: int,
+        lean: bool = False,
     ) -> None:
-        self._model, self._inner = model, inner
+        self._model, self._inner, self._lean = model, inner, lean
         stacks = {name: torch.stack([values] * count) for name, values in start.items()}
         self.weights = [stacks]
         matrices = hidden_matrices(build_skeleton(model))
         described = [Weight(k, tuple(start[k].shape), stacks[k], 1, k in matrices) for k in start]
-        self.optimizers = [InnerOptimizer(described, inner)]
+        self.optimizers = [InnerOptimizer(described, inner, lean=lean)]
         self._zero = next(iter(start.values())).new_zeros(())
         self._inputs: dict[str, Tensor] = {}
         self._step = Graphed(self._take_step, self._zero.device)
@@ -68,7 +73,7 @@ class StackedMiners:
             self._inputs[key].copy_(values, non_blocking=True)
 
     def _take_step(self) -> None:
-        found = gradients(self._model, self.weights[0], self._inputs["pages"])
+        found = self._gradients(self.weights[0], self._inputs["pages"])
         if limit := self._inner.clip_norm:  # Each miner's own, where the optimizer knows one norm.
             norms = torch.cat([each.flatten(1) for each in found.values()], 1).norm(dim=1)
             divisors = (norms / limit).clamp_min(1)
@@ -81,7 +86,11 @@ class StackedMiners:
         copies = {
             k: self._inputs[k].expand(len(rows), *v.shape[1:]) for k, v in self.weights[0].items()
         }
-        self.optimizers[0].refresh_factors([gradients(self._model, copies, rows[:, None])])
+        self.optimizers[0].refresh_factors([self._gradients(copies, rows[:, None])])
+
+    def _gradients(self, stacks: Tensors, pages: Tensor) -> dict[str, Tensor]:
+        found = gradients(self._model, stacks, pages)
+        return {k: v.bfloat16().float() for k, v in found.items()} if self._lean else found
 
 
 def gradients(model: PretrainedConfig, stacks: Tensors, pages: Tensor) -> dict[str, Tensor]:

@@ -21,12 +21,17 @@ class Trial:
     seed: int = 0
 
 
-def in_fragments(trial: Trial, device: str = "cpu") -> Figures:
+def in_fragments(trial: Trial, device: str = "cpu", *, lean: bool = False) -> Figures:
     """Also data-parallel training, where the plan has no syncs."""
     plan, chosen = trial.plan, choose_device(device)
     lab = Lab(plan.inner, trial.seed, trial.model)
     start = unflatten(lab.first_weights.to(chosen), shapes(lab.model))
-    slow = StackedMiners(lab.model, plan.inner, start, plan.slow) if plan.slow else None
-    swarm = Swarm(plan, StackedMiners(lab.model, plan.inner, start, plan.peers), slow)
+    slow = StackedMiners(lab.model, plan.inner, start, plan.slow, lean) if plan.slow else None
+    swarm = Swarm(plan, StackedMiners(lab.model, plan.inner, start, plan.peers, lean), slow)
     weights = swarm.train(*deal(lab, plan, chosen))
     return {"loss": lab.held_out_loss(weights, device), "bytes": swarm.exchange.bytes_moved}
+
+
+def lean(trial: Trial) -> Figures:
+    """With gradients and momentum stored in bfloat16, as on a GPU."""
+    return in_fragments(trial, lean=True)
