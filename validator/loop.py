@@ -18,7 +18,7 @@ from protocol.peer import Peer
 from protocol.run import Round
 from protocol.state.shard_cache import ShardCache
 from protocol.sync.log import Entry, Tally
-from protocol.training.evaluator import Evaluator
+from protocol.training.evaluator import Scorer
 from protocol.validity import check_manifest
 from validator.admission import Announcement
 from validator.auditing.favouritism import shunning
@@ -36,7 +36,7 @@ class Validator:
     def __init__(
         self,
         peer: Peer,
-        evaluator: Evaluator,
+        evaluator: Scorer,
         shards: ShardCache,
         coordinator: Callable[..., Coordinator] = Coordinator,
         sequencer: Callable[..., Sequencer] = Sequencer,
@@ -121,6 +121,7 @@ class Validator:
 
     async def close(self) -> None:
         """Everything is saved as it happens."""
+        await self.steps.worker.close()
 
     def _note_skipped(self, round: Round, head: Seal) -> None:
         text = "round %d was skipped, and changes no score: "

@@ -6,7 +6,7 @@ from functools import partial
 from protocol.peer import Peer
 from protocol.state.shard_cache import ShardCache
 from protocol.swarm.requests import Kind
-from protocol.training.evaluator import Evaluator
+from protocol.training.evaluator import Scorer
 from validator.admission.inbox import Inbox
 from validator.auditing.auditor import Auditor
 from validator.auditing.replays import Replays
@@ -33,7 +33,7 @@ class Steps:
     def __init__(
         self,
         peer: Peer,
-        evaluator: Evaluator,
+        evaluator: Scorer,
         shards: ShardCache,
         coordinator: Callable[..., Coordinator],
         sequencer: Callable[..., Sequencer],

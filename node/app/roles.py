@@ -19,9 +19,8 @@ from protocol.peer import Peer, Role
 from protocol.state.shard_cache import ShardCache
 from protocol.training.data.pages import PageStream
 from protocol.training.devices import choose_device
-from protocol.training.evaluator import Evaluator
 from protocol.training.model.causal_lm import size_of
-from protocol.training.parallel import open_trainer
+from protocol.training.parallel import open_scorer, open_trainer
 from protocol.update.outer_state import OuterState
 from validator.loop import Validator
 
@@ -35,8 +34,9 @@ async def build_role(peer: Peer, shards: ShardCache, settings: NodeSettings) -> 
     await asyncio.to_thread(make_room, peer, settings)
     if settings.role is RoleName.VALIDATOR:
         set_threads(size_of(peer.config).total, settings)
-        evaluator = await asyncio.to_thread(Evaluator, peer.config, settings.local)
-        return Validator(peer, evaluator, shards)
+        inner = peer.run.spec.inner
+        scorer = await asyncio.to_thread(open_scorer, peer.config, inner, settings.local)
+        return Validator(peer, scorer, shards)
     inner_loop, thread = await build_inner_loop(peer, shards, settings)
     contributor = Contributor(peer, inner_loop, thread)
     return Miner(peer, contributor, shards, publish_weights=settings.publish_weights)
@@ -54,12 +54,16 @@ async def build_inner_loop(
 
 
 def make_room(peer: Peer, settings: NodeSettings) -> None:
-    """Before the model takes what is left: put the global state on the card if it fits there, and
-    give passing copies half of the host's memory that the run can spare."""
+    """Before the model takes what is left: put the global state on the card if it fits there, or
+    else round there; and give passing copies half of the memory that the host can spare."""
     spec, size, device = peer.run.spec, size_of(peer.config), choose_device(settings.local.device)
     # Of the other kinds of device, some round subnormal values to zero.
     if device.type == "cuda" and footprint.card_holds_state(spec, size, gpu.total_bytes(device)):
         peer.log.weights = OuterState(peer.rule, partial(torch.empty, device=device))
+    elif device.type == "cuda" and footprint.card_rounds(
+        spec, size, gpu.total_bytes(device), settings.gpus
+    ):
+        peer.rule.card = device
     gpus = 0 if device.type == "cpu" else settings.gpus
     spare = quotas.memory_bytes() - footprint.host_bytes(spec, size, settings.role, gpus=gpus)
     peer.state.scratch.allowance = footprint.scratch_bytes(spec, size) + max(spare, 0) / 2

@@ -69,7 +69,7 @@ def read_settings(
     ] = 100.0,
     device: options.DeviceOption = "auto",
     gpus: Annotated[
-        int, setting("--gpus", "Train as one miner on this many GPUs.", min=1, max=64)
+        int, setting("--gpus", "Shard the model over this many GPUs.", min=1, max=64)
     ] = 1,
     micro_batch: Annotated[
         int | None,

@@ -161,8 +161,6 @@ def start_ranks(settings: NodeSettings) -> None:
     """For `--gpus N`, runs the command once for each GPU, and does not return."""
     if settings.gpus == 1 or "RANK" in os.environ:
         return
-    if settings.role is not RoleName.MINER:
-        raise OperatorError("a validator uses one GPU; drop --gpus")
 
     from node.system.torchrun import run_ranks
 

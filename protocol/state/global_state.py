@@ -1,7 +1,7 @@
 """The sealed state: its pieces in the blob store, as the head seal names them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -87,8 +87,12 @@ class GlobalState:
         oldest = self.recent[-1].message.previous
         return self.seal_of(number) is None and (oldest is None or oldest.round < number)
 
-    def weights(self, seal: Seal, out: Tensor | None = None) -> Tensor:
-        flat = self.scratch.empty(self.rule.layout.size) if out is None else out
-        for index, span in enumerate(self.rule.layout.pieces):
-            flat[span.slice] = self.rule.open_piece(index, self.store.get(seal.pieces[index]))[0]
+    def weights(self, seal: Seal) -> Tensor:
+        flat = self.scratch.empty(self.rule.layout.size)
+        self.give_weights(seal, lambda values, start: flat[start:][: len(values)].copy_(values))
         return flat
+
+    def give_weights(self, seal: Seal, write: Callable[[Tensor, int], object]) -> None:
+        """A piece at a time, each with its start."""
+        for index, span in enumerate(self.rule.layout.pieces):
+            write(self.rule.open_piece(index, self.store.get(seal.pieces[index]))[0], span.start)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from protocol.base.errors import OperatorError
 from protocol.base.platform import drivers, gpu
 from protocol.base.platform.gpu import has_bfloat16 as has_bfloat16
-from protocol.training.memory import CPU_PASS_BYTES, ModelSize, largest_micro_batch
+from protocol.training.memory import CPU_PASS_BYTES, SYNC_BYTES, ModelSize, largest_micro_batch
 
 Precision = Callable[[torch.device], AbstractContextManager[object]]
 
@@ -81,12 +81,15 @@ class QuickBfloat16(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def room_for_passes(device: torch.device, reserve: int) -> int:
+    return CPU_PASS_BYTES if device.type == "cpu" else gpu.free_bytes(device) - reserve - SYNC_BYTES
+
+
 def guess_micro_batch(
     device: torch.device, size: ModelSize, sequence_length: int, checkpointing: bool, reserve: int
 ) -> int:
     """The sequences that should fit in a pass, if `reserve` bytes are still to be allocated."""
-    room = CPU_PASS_BYTES if device.type == "cpu" else gpu.free_bytes(device) - reserve
-    half = has_bfloat16(device)
+    room, half = room_for_passes(device, reserve), has_bfloat16(device)
     fit = largest_micro_batch(size, sequence_length, room, checkpointing=checkpointing, half=half)
     return max(fit, 1)
 

@@ -1,6 +1,7 @@
 """What given weights make of given pages, and text that they write."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -21,8 +22,6 @@ _CARD_PASS_TOKENS = 2**14
 """With no micro-batch given: a CPU is fastest within its cache, a GPU when it is full."""
 _DEFAULT_CONTEXT = 2048
 
-_Measure = Callable[[Tensor, Tensor], Tensor]
-
 
 @dataclass(frozen=True)
 class Metrics:
@@ -37,13 +36,54 @@ class AbandonedError(Exception):
     """Nobody waits for the result any more."""
 
 
-class Evaluator:
-    """Its weights are zeros until `load`. Call it from one thread at a time."""
+class Scorer(ABC):
+    """A model on one device or several. Its weights are zeros at first, and go in and out as a
+    trainer's do. Call it from one thread at a time."""
+
+    def __init__(self) -> None:
+        self.is_abandoned: Callable[[], bool] = lambda: False
+        """Asked before each pass."""
+
+    @abstractmethod
+    def read_weights(self, out: Tensor, start: int = 0) -> None: ...
+
+    @abstractmethod
+    def write_weights(self, flat: Tensor, start: int = 0) -> None: ...
+
+    def check_wanted(self) -> None:
+        if self.is_abandoned():
+            raise AbandonedError
+
+    def token_losses(self, rows: Tensor) -> Tensor:
+        """Nats for each predicted token, on the CPU: `[rows, sequence_length]`. 0 if untrained."""
+        losses, mask = self._measure(rows, "loss"), torch.from_numpy(loss_mask(rows))
+        return losses.new_zeros(mask.shape).masked_scatter_(mask, losses)
+
+    def loss(self, pages: Sequence[Tensor]) -> float:
+        """Mean nats a trained token."""
+        return float(self._mean(pages, "loss"))
+
+    def metrics(self, pages: Sequence[Tensor]) -> Metrics:
+        loss, entropy, accuracy = self._mean(pages, "metrics").tolist()
+        return Metrics(loss, entropy, accuracy, sum(map(trained_tokens, pages)))
+
+    def _mean(self, pages: Sequence[Tensor], measure: str) -> Tensor:
+        if not pages:
+            raise ValueError("there are no pages to evaluate")
+        sums = torch.stack([self._measure(page, measure).double().sum(0) for page in pages])
+        return sums.sum(0) / sum(map(trained_tokens, pages))
+
+    @abstractmethod
+    def _measure(self, rows: Tensor, measure: str) -> Tensor:
+        """That one of `MEASURES`, of every trained token in order, on the CPU."""
+
+
+class Evaluator(Scorer):
+    """On one device."""
 
     def __init__(self, model_config: PretrainedConfig, local: LocalConfig) -> None:
+        super().__init__()
         self.device = devices.choose_device(local.device)
-        self.is_abandoned: Callable[[], bool] = lambda: False
-        """Asked before each pass, and each stretch of weights that is loaded."""
         self.config, self.local = model_config, local
         self._micro_batch = local.micro_batch
         model = blank_model(model_config)
@@ -51,26 +91,15 @@ class Evaluator:
         self.flat = place_flat(model, self.device)
         self.network = Network(model).eval().requires_grad_(False)
 
-    def check_wanted(self) -> None:
-        if self.is_abandoned():
-            raise AbandonedError
-
     def load(self, flat: Tensor) -> None:
         check_flat(flat, len(self.flat))
         self.flat.copy_(flat)
 
-    def token_losses(self, rows: Tensor) -> Tensor:
-        """Nats for each predicted token, on the CPU: `[rows, sequence_length]`. 0 if untrained."""
-        losses, mask = self._measure(rows, _losses), torch.from_numpy(loss_mask(rows))
-        return losses.new_zeros(mask.shape).masked_scatter_(mask, losses)
+    def read_weights(self, out: Tensor, start: int = 0) -> None:
+        out.copy_(self.flat[start : start + len(out)])
 
-    def loss(self, pages: Sequence[Tensor]) -> float:
-        """Mean nats a trained token."""
-        return float(self._mean(pages, _losses))
-
-    def metrics(self, pages: Sequence[Tensor]) -> Metrics:
-        loss, entropy, accuracy = self._mean(pages, _all_metrics).tolist()
-        return Metrics(loss, entropy, accuracy, sum(map(trained_tokens, pages)))
+    def write_weights(self, flat: Tensor, start: int = 0) -> None:
+        self.flat[start : start + len(flat)] = flat
 
     def generate(
         self,
@@ -116,15 +145,8 @@ class Evaluator:
         new: list[int] = written[0, len(ids) :].tolist()
         return new
 
-    def _mean(self, pages: Sequence[Tensor], measure: _Measure) -> Tensor:
-        if not pages:
-            raise ValueError("there are no pages to evaluate")
-        sums = torch.stack([self._measure(page, measure).double().sum(0) for page in pages])
-        return sums.sum(0) / sum(map(trained_tokens, pages))
-
     @torch.no_grad()
-    def _measure(self, rows: Tensor, measure: _Measure) -> Tensor:
-        """The measure of every trained token, in order."""
+    def _measure(self, rows: Tensor, measure: str) -> Tensor:
         check_page(rows)
         tokens = _PASS_TOKENS.get(self.device.type, _CARD_PASS_TOKENS)
         size = self._micro_batch or max(tokens // (rows.shape[1] - 1), 1)
@@ -134,7 +156,7 @@ class Evaluator:
                 for some in rows.split(size):
                     self.check_wanted()
                     chunks = self.network.logits(Batch.of(some, self.device))
-                    results += [measure(*chunk) for chunk in chunks]
+                    results += [MEASURES[measure](*chunk) for chunk in chunks]
                 return torch.cat(results).cpu()
             except torch.OutOfMemoryError as error:
                 if size == 1:
@@ -161,3 +183,7 @@ def _losses(logits: Tensor, targets: Tensor) -> Tensor:
 def _all_metrics(logits: Tensor, targets: Tensor) -> Tensor:
     entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
     return torch.stack([_losses(logits, targets), entropy, logits.argmax(-1) == targets], dim=1)
+
+
+MEASURES = {"loss": _losses, "metrics": _all_metrics}
+"""Each takes logits and their targets. They have names so that rank 0 can ask for them."""

@@ -1,12 +1,12 @@
 """How much memory the inner steps need, by arithmetic. Importing this does not import torch.
 
-The activations' sizes are those of a gated transformer under SDPA. A family with plain attention
-needs more, and the trainer's back-off covers that.
+The terms are what the trainer holds at its peak, uncompiled. `benchmarks.memory` holds their sum
+to a trace of the real steps.
 """
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,12 +19,18 @@ STACK_VALUES = 2**25
 FACTOR_BLOCK = 512
 """The linear step's factors are cut into diagonal blocks no wider than this."""
 RUNTIME_BYTES = 2**30
-"""The CUDA context and its libraries on a GPU; Python and its imports on the host."""
+"""Python and its imports on the host."""
+CONTEXT_BYTES = 600 * 2**20
+"""The CUDA context and its libraries on a card."""
+SYNC_BYTES = 2**29
+"""What a sync takes on a card for a moment, to round or step a chunk. Passes leave it free."""
 CPU_PASS_BYTES = 2**30
 """A CPU gets a fixed budget for a pass: there, running out ends the process instead of raising."""
 
 _FLOAT = 4
-_ALLOCATOR_SLACK = 1.05
+_HALF = 2
+_ALLOCATOR_SLACK = 1.1
+"""On what comes and goes. The state leaves no gaps."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,14 @@ class ModelSize:
     frozen: int = 0
     half_base: bool = False
     """Whether the frozen parameters are stored in bfloat16."""
+    largest: int = 0
+    """Values of the largest tensor that trains."""
+    factors: int = 0
+    """Values in the linear step's factors."""
+    eager_heads: int = 0
+    """A layer's heads, in a family whose attention keeps all its scores."""
+    is_llama: bool = False
+    """Its layers have a leaner pass."""
 
     @property
     def total(self) -> int:
@@ -57,7 +71,9 @@ class ModelSize:
         return min(2 * self.vocab_size * self.width, self.total)
 
     def moments(self, optimizer: str) -> int:
-        """Values of optimizer state: one for each parameter under Muon, and two under AdamW."""
+        """Values of optimizer state: two for each parameter under AdamW, and else one."""
+        if optimizer == "kron":
+            return self.parameters
         matrices = self.parameters - self.embeddings if self.matrices is None else self.matrices
         return 2 * self.parameters - (matrices if optimizer == "muon" else 0)
 
@@ -85,6 +101,7 @@ class ModelSize:
             first("vocab_size", default=32000),
             matrices,
             experts,
+            is_llama=config.get("model_type") == "llama",
         )
 
 
@@ -99,24 +116,31 @@ class MemoryEstimate:
 
     @property
     def device(self) -> int:
-        return int((self.state + self.working) * _ALLOCATOR_SLACK) + RUNTIME_BYTES
+        return self.state + int(self.working * _ALLOCATOR_SLACK) + CONTEXT_BYTES
 
 
 def estimate(
     size: ModelSize, inner: InnerConfig, local: LocalConfig, *, gpus: int = 1
 ) -> MemoryEstimate:
     """On GPUs with bfloat16. With no `micro_batch`, for one sequence at a time."""
-    tokens = min(local.micro_batch or 1, inner.batch_size) * inner.sequence_length
-    moments = size.moments(inner.optimizer)
-    working = pass_bytes(size, tokens, checkpointing=local.activation_checkpointing)
-    if inner.optimizer == "muon":
-        working = max(working, 4 * _FLOAT * min(STACK_VALUES, size.parameters))
-    if gpus > 1:
-        working += unsharded_bytes(size)
-    base = size.base_bytes if gpus == 1 else _FLOAT * size.frozen
+    rows, is_sharded = min(local.micro_batch or 1, inner.batch_size), gpus > 1
+    passing = pass_bytes(
+        size,
+        rows,
+        inner.sequence_length,
+        checkpointing=local.activation_checkpointing,
+        casts=not is_sharded,
+    )
+    if inner.optimizer == "kron":  # Lean, but that FSDP2 sums gradients in float32.
+        each = _FLOAT + _HALF + (_FLOAT if is_sharded else _HALF)
+        state = each * size.parameters + offloaded_bytes(size, inner)
+    else:
+        state = _full_state_bytes(size, inner)
     return MemoryEstimate(
-        state=(_FLOAT * (2 * size.parameters + moments) + base) // gpus,
-        working=working,
+        state=(state + (_FLOAT * size.frozen if is_sharded else size.base_bytes)) // gpus,
+        working=max(
+            passing + is_sharded * unsharded_bytes(size), _step_bytes(size, inner, is_sharded)
+        ),
     )
 
 
@@ -129,51 +153,101 @@ def factor_blocks(size: int, other_side: int) -> tuple[int, int]:
     return count, math.ceil(size / count)
 
 
+def factor_values(shape: Sequence[int], *, is_table: bool) -> int:
+    """Of one tensor. A table's factor along the vocabulary is diagonal, as a vector's is."""
+    if len(shape) < 2:
+        return math.prod(shape)
+    *experts, rows, columns = shape
+    left, right = (
+        n * width**2 for n, width in map(factor_blocks, (rows, columns), (columns, rows))
+    )
+    return math.prod(experts) * ((rows if is_table else left) + right)
+
+
 def offloaded_bytes(size: ModelSize, inner: InnerConfig) -> int:
-    """What a trainer on GPUs keeps on the host."""
-    return 0
+    """What a trainer on GPUs keeps on the host: a triangle of each factor. Its root, on the card,
+    is as large."""
+    return _FLOAT * size.factors // 2 if inner.optimizer == "kron" else 0
 
 
 def cpu_bytes(size: ModelSize, inner: InnerConfig) -> int:
     """What the inner steps add to the host's memory where there is no GPU."""
     one, page = (
-        pass_bytes(size, tokens, checkpointing=False, half=False)
-        for tokens in (inner.sequence_length, inner.page_tokens)
+        pass_bytes(size, rows, inner.sequence_length, checkpointing=False, half=False)
+        for rows in (1, inner.batch_size)
     )
-    needs = estimate(size, inner, LocalConfig())
-    widened = _FLOAT * size.frozen - size.base_bytes  # On a CPU without bfloat16.
-    return needs.state + widened + max(one, min(page, CPU_PASS_BYTES), needs.working)
+    working = max(one, min(page, CPU_PASS_BYTES), _step_bytes(size, inner, is_sharded=False))
+    return _full_state_bytes(size, inner) + _FLOAT * size.frozen + working
 
 
 def unsharded_bytes(size: ModelSize) -> int:
-    """Under sharding, the embeddings and two blocks are whole on each GPU, with their gradients."""
-    return 2 * _FLOAT * (size.embeddings + 2 * size.total // size.layers)
+    """Under sharding, the embeddings are whole on each GPU, and two blocks in bfloat16."""
+    return _FLOAT * (size.embeddings + (size.total - size.embeddings) // size.layers)
 
 
-def pass_bytes(size: ModelSize, tokens: int, *, checkpointing: bool, half: bool = True) -> int:
-    """What one forward and backward pass over this many tokens holds at its peak."""
-    value = 2 if half else _FLOAT
-    block = tokens * (4 * _FLOAT * size.width + value * (10 * size.width + 4 * size.feed_forward))
-    block += tokens * size.experts * 3 * _FLOAT * size.width  # A token's copies for each expert.
-    if half:
-        cast = size.parameters if size.half_base else size.total
-        block += value * cast // size.layers  # The casts of its weights.
-    kept = size.layers * (tokens * _FLOAT * size.width if checkpointing else block)
-    logits = min(tokens * size.vocab_size, CHUNK_LOGITS)
-    loss = _FLOAT * (3 * logits + 2 * size.vocab_size * size.width)
-    return kept + max(loss, 2 * block)
+def pass_bytes(
+    size: ModelSize,
+    rows: int,
+    length: int,
+    *,
+    checkpointing: bool,
+    half: bool = True,
+    casts: bool = True,
+) -> int:
+    """What one forward and backward pass holds at its peak. With `casts`, each block keeps its
+    weights in bfloat16 too, which FSDP2 gathers again instead."""
+    tokens, value = rows * length, _HALF if half else _FLOAT
+    stream, scores = tokens * _FLOAT * size.width, tokens * length * size.eager_heads
+    # Two norms keep their input and output. Attention keeps four tensors, and each projection a
+    # cast of its input, which a Llama's share. A gated MLP keeps four.
+    narrow = (5 if half else 6) if size.is_llama else 9
+    block = 4 * stream + tokens * value * (narrow * size.width + 4 * size.feed_forward)
+    block += scores * (_FLOAT + half * _HALF)
+    block += size.experts * 2 * (stream + tokens * value * size.width)  # A token's copies.
+    if half and casts:
+        cast = size.parameters if size.half_base else max(size.total - size.embeddings, 0)
+        block += _HALF * cast // size.layers
+    backward = tokens * 2 * value * size.feed_forward + 2 * _FLOAT * scores
+    if checkpointing:
+        return size.layers * stream + max(_loss_bytes(size, tokens, half), block + backward)
+    return size.layers * block + max(_loss_bytes(size, tokens, half), backward)
 
 
 def largest_micro_batch(
-    size: ModelSize, sequence_length: int, room: int, *, checkpointing: bool, half: bool
+    size: ModelSize, length: int, room: int, *, checkpointing: bool, half: bool, casts: bool = True
 ) -> int:
     """The most sequences whose pass fits in `room` bytes; 0 if not even one does."""
 
-    def needs(sequences: int) -> int:
-        tokens = sequences * sequence_length
-        return pass_bytes(size, tokens, checkpointing=checkpointing, half=half)
+    def needs(rows: int) -> int:
+        return pass_bytes(size, rows, length, checkpointing=checkpointing, half=half, casts=casts)
 
     return bisect_right(range(1, MAX_BATCH_SIZE + 1), int(room / _ALLOCATOR_SLACK), key=needs)
+
+
+def _full_state_bytes(size: ModelSize, inner: InnerConfig) -> int:
+    """With everything in float32, and both factors and roots whole."""
+    values = 2 * size.parameters + size.moments(inner.optimizer)
+    return _FLOAT * values + 4 * offloaded_bytes(size, inner)
+
+
+def _loss_bytes(size: ModelSize, tokens: int, half: bool) -> int:
+    """The last norm's tensors, the head's cast and its gradient, and then either a chunk's logits
+    in several forms, or that chunk's share of the gradient."""
+    head, logits = size.vocab_size * size.width, min(tokens * size.vocab_size, CHUNK_LOGITS)
+    trained = head if size.largest >= head or not size.frozen else 0
+    cast = half * _HALF * (trained if size.half_base else head)
+    passing = max(3 * _FLOAT * logits, _HALF * trained + _FLOAT * logits)
+    return 4 * _FLOAT * tokens * size.width + cast + _FLOAT * trained + passing
+
+
+def _step_bytes(size: ModelSize, inner: InnerConfig, is_sharded: bool) -> int:
+    """The optimizer works on three copies of a stack, and trading rows takes a fourth."""
+    if inner.optimizer == "adamw":
+        return 0
+    largest = size.largest
+    if inner.optimizer == "muon":
+        largest = min(largest, size.width * size.feed_forward)
+    return (3 + is_sharded) * _FLOAT * max(largest, min(STACK_VALUES, size.parameters))
 
 
 def _is_count(value: object) -> bool:

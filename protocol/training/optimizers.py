@@ -37,9 +37,8 @@ def describe(model: nn.Module, local: Callable[[Tensor], Tensor] = Tensor.detach
 
 
 def is_lean(inner: InnerConfig, device: torch.device) -> bool:
-    """Whether gradients and momentum are stored in bfloat16: wherever the linear step's passes
-    are in it."""
-    return inner.optimizer == "kron" and has_bfloat16(device)
+    """Whether gradients and momentum are stored in bfloat16: under the linear step, on any GPU."""
+    return inner.optimizer == "kron" and (device.type != "cpu" or has_bfloat16(device))
 
 
 def orthogonalise(stack: Tensor, shape: tuple[int, ...]) -> Tensor:

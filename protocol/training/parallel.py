@@ -1,11 +1,12 @@
-"""Several GPUs as one trainer. Under torchrun, rank 0 is the miner and the others follow it."""
+"""Several GPUs as one trainer. Under torchrun, rank 0 is the node and the others follow it."""
 
 import json
 import os
 import shutil
 import signal
-from collections.abc import Mapping, MutableMapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,15 +18,16 @@ from transformers import PretrainedConfig
 from protocol.base.errors import OperatorError
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.devices import choose_device
+from protocol.training.evaluator import Evaluator, Scorer
 from protocol.training.model import selection
 from protocol.training.model.causal_lm import check_fits, parse_config
 from protocol.training.model.model_files import hub_config
 from protocol.training.ranks import Rank
-from protocol.training.steps import InnerTrainer, StepStats, check_page
+from protocol.training.steps import InnerTrainer, ReplayTrainer, StepStats, check_page
 from protocol.training.trainer import Trainer
 
 PATIENCE = timedelta(days=20)
-"""Followers wait as long as the miner does. gloo counts milliseconds in 32 bits."""
+"""Followers wait as long as the node does. gloo counts milliseconds in 32 bits."""
 _SHARED_BYTES_A_RANK = 2**27
 """NVIDIA advises a gigabyte for a machine of eight."""
 
@@ -40,6 +42,22 @@ def open_trainer(
 ) -> InnerTrainer:
     """A plain trainer; or under torchrun a sharded one, of which a process can open one."""
     return (ShardedTrainer if _is_sharded() else Trainer)(model_config, inner, local)
+
+
+def open_scorer(model_config: PretrainedConfig, inner: InnerConfig, local: LocalConfig) -> Scorer:
+    """A validator's model: on one device, or under torchrun sharded as a miner's is."""
+    if not _is_sharded():
+        return Evaluator(model_config, local)
+    local = replace(local, compile=False)  # Each precision and kind of pass would need a graph.
+    return ShardedScorer(ShardedTrainer(model_config, inner, local, replays=True))
+
+
+def trainer_beside(scorer: Scorer, inner: InnerConfig) -> ReplayTrainer:
+    """It trains the scorer's own weights."""
+    if isinstance(scorer, ShardedScorer):
+        return scorer.trainer
+    assert isinstance(scorer, Evaluator)
+    return Trainer(scorer.config, inner, scorer.local, scorer)
 
 
 def follow_rank_zero() -> None:
@@ -67,11 +85,16 @@ def dismiss_followers() -> None:
         distributed.destroy_process_group()
 
 
-class ShardedTrainer(InnerTrainer):
+class ShardedTrainer(ReplayTrainer):
     """Rank 0's trainer. Each method tells the followers what to do, and does its own share."""
 
     def __init__(
-        self, model_config: PretrainedConfig, inner: InnerConfig, local: LocalConfig
+        self,
+        model_config: PretrainedConfig,
+        inner: InnerConfig,
+        local: LocalConfig,
+        *,
+        replays: bool = False,
     ) -> None:
         check_fits(model_config, inner.sequence_length)
         _device(local.device, int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1)
@@ -81,11 +104,14 @@ class ShardedTrainer(InnerTrainer):
             "trainable": getattr(model_config, selection.KEY, None),
             "inner": asdict(inner),
             "local": asdict(local),
+            "replays": replays,
         }
         _meet()
         send(opening)
         self._rank = _open_rank(opening)
-        self._ready = True
+        self.least_rate_scale = self._rank.least_rate_scale
+        self.rows_a_pass = self._rank.rows_a_pass
+        self._ready, self._is_other = True, False
 
     def step(self, page: Tensor, rate_factor: float) -> None:
         check_page(page)
@@ -94,6 +120,26 @@ class ShardedTrainer(InnerTrainer):
     def refresh_factors(self, rows: Tensor, fresh: bool = False) -> None:
         check_page(rows)
         self._command("refresh_factors", rows.contiguous(), fresh=fresh)
+
+    def measure(self, rows: Tensor, measure: str) -> Tensor:
+        found = self._command("measure", rows.contiguous(), measure=measure)
+        assert found is not None
+        return found
+
+    @contextmanager
+    def other_precision(self) -> Iterator[None]:
+        self._is_other = True
+        try:
+            yield
+        finally:
+            self._is_other = False
+
+    def saved_factors(self, most_bytes: int) -> None:
+        return None
+
+    def load_factors(self, saved: list[Tensor] | None) -> None:
+        assert saved is None
+        self._command("reset_factors", torch.empty(0))
 
     def take_stats(self) -> StepStats:
         return self._rank.tally.take()
@@ -117,23 +163,51 @@ class ShardedTrainer(InnerTrainer):
             send({"do": "close"})
             distributed.destroy_process_group()
 
-    def _command(self, do: str, given: Tensor, **arguments: object) -> None:
+    def _command(self, do: str, given: Tensor, **arguments: object) -> Tensor | None:
         if not self._ready:
             raise RuntimeError("the sharded trainer is closed, or an earlier call to it failed")
-        command = {"do": do, "shape": given.shape, **arguments}
+        command = {"do": do, "shape": given.shape, "other_precision": self._is_other, **arguments}
         self._ready = False
         send(command)
-        _obey(self._rank, command, given)
+        found = _obey(self._rank, command, given)
         self._ready = True
+        return found
 
 
-def _obey(rank: Rank, command: Mapping[str, Any], given: Tensor | None) -> None:
+class ShardedScorer(Scorer):
+    def __init__(self, trainer: ShardedTrainer) -> None:
+        super().__init__()
+        self.trainer = trainer
+
+    def read_weights(self, out: Tensor, start: int = 0) -> None:
+        self.trainer.read_weights(out, start)
+
+    def write_weights(self, flat: Tensor, start: int = 0) -> None:
+        self.trainer.write_weights(flat, start)
+
+    def _measure(self, rows: Tensor, measure: str) -> Tensor:
+        check_page(rows)
+        results = []
+        for some in rows.split(self.trainer.rows_a_pass):
+            self.check_wanted()
+            results.append(self.trainer.measure(some, measure))
+        return torch.cat(results)
+
+
+def _obey(rank: Rank, command: Mapping[str, Any], given: Tensor | None) -> Tensor | None:
     """Every rank's side of a command. Only rank 0 has a tensor to give or to fill."""
+    precision = rank.other_precision if command["other_precision"] else nullcontext
     match do := command["do"]:
         case "step":
-            rank.step(_page(command, given), command["rate"])
+            with precision():
+                rank.step(_page(command, given), command["rate"])
         case "refresh_factors":
-            rank.refresh_factors(_page(command, given), command["fresh"])
+            with precision():
+                rank.refresh_factors(_page(command, given), command["fresh"])
+        case "reset_factors":
+            rank.optimizer.refresh_factors((), fresh=True)
+        case "measure":
+            return rank.measure(_page(command, given), command["measure"])
         case "read_weights":
             rank.read(command["start"], command["shape"][0], given)
         case "write_weights" | "add_to_weights":
@@ -143,6 +217,7 @@ def _obey(rank: Rank, command: Mapping[str, Any], given: Tensor | None) -> None:
                 value.zero_()
         case _:
             raise ValueError(f"rank 0 sent the unknown command {do!r}")
+    return None
 
 
 def _page(command: Mapping[str, Any], given: Tensor | None) -> Tensor:
@@ -170,7 +245,7 @@ def _open_rank(opening: Mapping[str, Any]) -> Rank:
     choose_transport(os.environ)
     config = parse_config(opening["model"])
     setattr(config, selection.KEY, opening["trainable"])
-    return Rank(config, inner, local, device)
+    return Rank(config, inner, local, device, replays=opening["replays"])
 
 
 def _device(name: str, local_rank: int) -> torch.device:

@@ -6,28 +6,41 @@ alone. The other ranks pass none, and keep nothing of the model's size on the ho
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 
 import torch
 from torch import Tensor, distributed
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from transformers import PretrainedConfig
 
 from protocol.base.errors import OperatorError
-from protocol.base.platform import gpu
 from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
-from protocol.training.data.batch import Batch, loss_share
-from protocol.training.memory import unsharded_bytes
+from protocol.training.data.batch import Batch, loss_share, trained_tokens
+from protocol.training.evaluator import MEASURES
+from protocol.training.memory import largest_micro_batch, unsharded_bytes
 from protocol.training.model.causal_lm import blank_model, model_size, parameters
 from protocol.training.model.network import Network
 from protocol.training.model.partial_files import read_base
 from protocol.training.optimizers import InnerOptimizer, describe, is_lean
 from protocol.training.sharding import Sharding
-from protocol.training.steps import STRETCH_VALUES, Tally, overlaps, take_gradients
+from protocol.training.steps import (
+    STRETCH_VALUES,
+    Tally,
+    in_other_precision,
+    overlaps,
+    take_gradients,
+)
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 """Long enough for one rank to compile while another waits."""
@@ -40,25 +53,29 @@ class Rank:
         inner: InnerConfig,
         local: LocalConfig,
         device: torch.device,
+        *,
+        replays: bool = False,
     ) -> None:
-        self._device = device
+        """One that `replays` can also take its passes in the other precision."""
+        self._device, self._replays = device, replays
         self._index, self._count = distributed.get_rank(), distributed.get_world_size()
         backend = distributed.get_default_backend_for_device(device)
         self._group = distributed.new_group(backend=backend, timeout=_COLLECTIVE_TIMEOUT)
-        self._network = Network(blank_model(model_config), compile=local.compile)
-        self._network.train(inner.has_dropout)
-        self._network.checkpointing = local.activation_checkpointing
+        self.network = Network(blank_model(model_config), compile=local.compile)
+        self.network.train(inner.has_dropout)
+        self.network.checkpointing = local.activation_checkpointing
         self._shard()
-        for parameter, whole in read_base(model_config, self._network.model):
+        for parameter, whole in read_base(model_config, self.network.model):
             rows = _local(parameter)
             rows.copy_(whole[self._index * self._rows_each(len(whole)) :][: len(rows)])
-        self._parameters = parameters(self._network.model)
-        described = describe(self._network.model, _local)
+        self._parameters = parameters(self.network.model)
+        described = describe(self.network.model, _local)
         sharding, lean = RowSharding(self._group), is_lean(inner, device)
         self.optimizer = InnerOptimizer(described, inner, sharding, lean=lean)
         self._micro_batch, self._reduces_once = self._plan_passes(inner, local)
         self.tally = Tally(device)
         self._weights = {weight.name: weight.values.zero_() for weight in described}
+        self.least_rate_scale = min(weight.rate_scale for weight in described)
         self._shapes = {weight.name: weight.shape for weight in described}
 
     def step(self, page: Tensor, rate_factor: float) -> None:
@@ -80,6 +97,27 @@ class Rank:
     def refresh_factors(self, rows: Tensor, fresh: bool) -> None:
         """One rank takes each row's pass while the others idle, so factors are one device's."""
         self.optimizer.refresh_factors((self._passes(e, rows)[1] for e in rows.split(1)), fresh)
+
+    def other_precision(self) -> AbstractContextManager[None]:
+        return in_other_precision(self.network, self._device)
+
+    @torch.no_grad()
+    def measure(self, rows: Tensor, measure: str) -> Tensor:
+        """As `Scorer._measure`, in one pass of each rank. All get the result."""
+        (span,), was_training = self._own_rows(len(rows)), self.network.training
+        given = Batch.of(rows[span] if span.stop else rows[:1], self._device)
+        ours = self.network.eval().measured(given, measure)  # type: ignore[operator]
+        # With no backward pass, FSDP2 would keep its gathered embeddings, which then go stale.
+        self.network.train(was_training).reshard()  # type: ignore[operator]
+        found: Tensor = ours.new_zeros(trained_tokens(rows), *ours.shape[1:])
+        if span.stop:
+            found[trained_tokens(rows[: span.start]) :][: len(ours)] = ours
+        distributed.all_reduce(found, group=self._group)
+        return found.cpu()
+
+    @property
+    def rows_a_pass(self) -> int:
+        return self._micro_batch * self._count
 
     def read(self, start: int, length: int, out: Tensor | None) -> None:
         """Each value is one rank's, and the others add a zero to it."""
@@ -118,52 +156,59 @@ class Rank:
     def _shard(self) -> None:
         mesh = DeviceMesh.from_group(self._group, self._device.type)
         policy = MixedPrecisionPolicy()
-        if devices.has_bfloat16(self._device):
+        if devices.has_bfloat16(self._device) and not self._replays:
             # Autocast would round these weights anyway; rounding first halves what is gathered.
             policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
-        for block in self._network.blocks:
+        for block in self.network.blocks:
             fully_shard(block, mesh=mesh, mp_policy=policy)
-        fully_shard(self._network, mesh=mesh)
+        fully_shard(self.network, mesh=mesh)
+        vars(self.network)["measured"] = self._measured
+        register_fsdp_forward_method(self.network, "measured")
+
+    def _measured(self, batch: Batch, measure: str) -> Tensor:
+        return torch.cat([MEASURES[measure](*chunk) for chunk in self.network.logits(batch)])
 
     def _plan_passes(self, inner: InnerConfig, local: LocalConfig) -> tuple[int, bool]:
         """The micro-batch, and whether to sum a step's passes before the ranks' gradients are
-        reduced. That takes the whole gradient on each card, so it must leave half of the room."""
-        size, device = model_size(self._network.model), self._device
-        whole, checkpointing = 4 * size.parameters, self._network.checkpointing
-
-        def fit(reserve: int) -> int:
-            return local.micro_batch or devices.guess_micro_batch(
-                device, size, inner.sequence_length, checkpointing, reserve
-            )
-
-        reserve = whole // self._count + unsharded_bytes(size)
-        has_room = device.type == "cpu" or 2 * whole < gpu.free_bytes(device) - reserve
-        least = torch.tensor([fit(reserve), fit(reserve + whole), has_room])
+        reduced. That takes the whole gradient on each card, so it must leave half of the room.
+        Ranks cannot start a step over, so checkpointing starts here if one row would not fit."""
+        size, device, network = model_size(self.network.model), self._device, self.network
+        whole, is_cpu = 4 * size.parameters, device.type == "cpu"
+        room = devices.room_for_passes(device, whole // self._count + unsharded_bytes(size))
+        least = torch.tensor(room)
         distributed.all_reduce(least, distributed.ReduceOp.MIN)
-        most, beside_whole, all_have_room = least.tolist()
-        reduces_once = bool(all_have_room) and most * self._count < inner.batch_size
-        return beside_whole if reduces_once else most, reduces_once
+        room, precisions = int(least), {devices.has_bfloat16(device), *[False] * self._replays}
+
+        def fit(room: int) -> int:
+            most = partial(largest_micro_batch, size, inner.sequence_length, room)
+            checkpointing, casts = network.checkpointing, self._replays
+            return min(most(checkpointing=checkpointing, half=e, casts=casts) for e in precisions)
+
+        if not is_cpu and not network.checkpointing and fit(room) < (local.micro_batch or 1):
+            network.checkpointing = True
+        most, beside_whole = fit(room), fit(room if is_cpu else room - whole)
+        has_room = is_cpu or (2 * whole < room and beside_whole >= (local.micro_batch or 1))
+        reduces_once = has_room and (local.micro_batch or most) * self._count < inner.batch_size
+        return local.micro_batch or max(beside_whole if reduces_once else most, 1), reduces_once
 
     def _passes(self, some: Tensor, page: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """This rank's share of the loss and of the gradient that some of the page's rows give."""
         loss = torch.zeros((), device=self._device)
         spans = self._own_rows(len(some))
-        assert isinstance(self._network, FSDPModule)
+        assert isinstance(self.network, FSDPModule)
         for count, span in enumerate(spans, 1):
-            self._network.set_requires_gradient_sync(count == len(spans) or not self._reduces_once)
+            self.network.set_requires_gradient_sync(count == len(spans) or not self._reduces_once)
             rows = some[span]
             # A rank with no rows still has to take part in the pass, with a weight of nothing.
             given = Batch.of(rows if len(rows) else some[:1], self._device)
-            share = self._network(given) * loss_share(rows, page)
+            share = self.network(given) * loss_share(rows, page)
             (share * self._count).backward()  # FSDP averages over the ranks; we want the sum.
             loss += share.detach()
         return loss, {k: _local(v) for k, v in take_gradients(self._parameters).items()}
 
     def _own_rows(self, count: int) -> list[slice]:
         """For each pass over a page of so many rows, those that this rank takes."""
-        batches = torch.arange(count).tensor_split(
-            math.ceil(count / (self._micro_batch * self._count))
-        )
+        batches = torch.arange(count).tensor_split(math.ceil(count / self.rows_a_pass))
         shares = (batch.tensor_split(self._count)[self._index].tolist() for batch in batches)
         return [slice(rows[0], rows[-1] + 1) if rows else slice(0, 0) for rows in shares]
 

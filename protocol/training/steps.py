@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from protocol.training import devices
 from protocol.training.model.causal_lm import Shapes
+from protocol.training.model.network import Network
 
 STRETCH_VALUES = 2**24
 """Weights go to and from a device in stretches of this size, so that they need no room there."""
@@ -70,6 +73,35 @@ class InnerTrainer(LocalModel, Protocol):
         The weights must be the public ones for the time. They and the momentum do not change.
         With `fresh`, earlier samples are forgotten.
         """
+
+
+class ReplayTrainer(InnerTrainer, Protocol):
+    """What a validator needs besides."""
+
+    least_rate_scale: float
+
+    def other_precision(self) -> AbstractContextManager[None]:
+        """For the passes inside: see `in_other_precision`."""
+
+    def saved_factors(self, most_bytes: int) -> list[Tensor] | None:
+        """A copy on the host, unless it would be larger or is spread over ranks."""
+
+    def load_factors(self, saved: list[Tensor] | None) -> None:
+        """With none, those of a trainer that has measured nothing."""
+
+
+@contextmanager
+def in_other_precision(network: Network, device: torch.device) -> Iterator[None]:
+    """Passes in bfloat16 where they would be in float32, and the other way round, to see how much
+    that matters. A base that is held in bfloat16 allows no other."""
+    usual = network.autocast
+    if not network.has_half_base:
+        network.autocast = devices.float32 if devices.has_bfloat16(device) else devices.bfloat16
+    try:
+        with nullcontext() if devices.holds_bfloat16(device) else devices.QuickBfloat16():
+            yield
+    finally:
+        network.autocast = usual
 
 
 def swap_weights(model: LocalModel, flat: Tensor) -> None:

@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -24,11 +23,12 @@ from protocol.training.model.network import Network, place_flat
 from protocol.training.optimizers import InnerOptimizer, describe, is_lean
 from protocol.training.steps import (
     STRETCH_VALUES,
-    InnerTrainer,
+    ReplayTrainer,
     StepStats,
     Tally,
     check_page,
     drop_gradients,
+    in_other_precision,
     sum_in_bfloat16,
     take_gradients,
 )
@@ -41,7 +41,7 @@ _STRIDE = 61
 """Between the values of a gradient that are compared."""
 
 
-class Trainer(InnerTrainer):
+class Trainer(ReplayTrainer):
     """Its weights are zeros until `write_weights`.
 
     Given an evaluator to work `beside`, it takes no room for a model of its own.
@@ -72,6 +72,7 @@ class Trainer(InnerTrainer):
             raise devices.out_of_memory(self.device) from error
         self.weights = {weight.name: weight.values for weight in described}
         """The live tensors, on the device."""
+        self.least_rate_scale = min(weight.rate_scale for weight in described)
         self.network.checkpointing = local.activation_checkpointing
         fit = local.micro_batch or devices.guess_micro_batch(
             self.device,
@@ -112,19 +113,19 @@ class Trainer(InnerTrainer):
         except torch.OutOfMemoryError as error:
             raise devices.out_of_memory(self.device) from error
 
-    @contextmanager
-    def other_precision(self) -> Iterator[None]:
-        """Passes in bfloat16 where they would be in float32, and the other way round, to see how
-        much that matters. A base that is held in bfloat16 allows no other."""
-        network, usual = self.network, self.network.autocast
-        is_half = devices.has_bfloat16(self.device)
-        if not network.has_half_base:
-            network.autocast = devices.float32 if is_half else devices.bfloat16
-        try:
-            with nullcontext() if devices.holds_bfloat16(self.device) else devices.QuickBfloat16():
-                yield
-        finally:
-            network.autocast = usual
+    def other_precision(self) -> AbstractContextManager[None]:
+        return in_other_precision(self.network, self.device)
+
+    def saved_factors(self, most_bytes: int) -> list[Tensor] | None:
+        state = self.optimizer.factor_state()
+        fits = sum(each.nbytes for each in state) <= most_bytes
+        return [each.to("cpu", copy=True) for each in state] if fits else None
+
+    def load_factors(self, saved: list[Tensor] | None) -> None:
+        if saved is None:
+            self.optimizer.refresh_factors((), fresh=True)
+        else:
+            torch._foreach_copy_(self.optimizer.factor_state(), saved)
 
     def bears_bfloat16(self, rows: Tensor) -> bool:
         """Whether the first row has nearly the same gradient in both precisions. On Pythia, whose

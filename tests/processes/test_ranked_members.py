@@ -1,5 +1,6 @@
-"""`api.join` on two ranks, against a real host."""
+"""`api.join` and a validator on two ranks, against a real host."""
 
+import re
 import sys
 from functools import partial
 
@@ -14,6 +15,8 @@ from tests.node.miner import ranked_jobs
 from tests.processes.classifier import Classifier, accuracy
 from tests.processes.test_examples import host_in_this_process, wait_for
 from tests.protocol.training.test_parallel import run_ranks
+from tests.rig.private import PrivateRun
+from tests.rig.runs import write_small_spec
 
 pytestmark = [
     pytest.mark.swarm,
@@ -59,3 +62,19 @@ def test_a_shard_that_diverges_on_another_rank_is_not_sent_and_every_rank_raises
     spec = api.write_spec(Classifier(), tmp_path / "run.yaml")
     with host_in_this_process(tmp_path / "host", spec) as invitation_for:
         run_ranks(2, partial(ranked_jobs.diverge, "fsdp", invitation_for("ada"), tmp_path))
+
+
+@pytest.mark.soak
+def test_a_validator_on_two_ranks_replays_a_miner_and_stops_cleanly(tmp_path):
+    with PrivateRun(tmp_path) as run:
+        run.host("host", "--run", write_small_spec(tmp_path), "--round-seconds", "10")
+        invitation = run.command("host", "invite", "val", "--role", "validator")
+        command = ("-m", "node", "run", "--role", "validator", "--device", "cpu", "--gpus", "2")
+        validator = run.script("val", invitation, *command)
+        run.wait(lambda: "held-out loss" in run.log("val"), "the validator")
+        run.start("ada", "run", "--role", "miner", "--join", run.command("host", "invite", "ada"))
+        audit = run.wait(lambda: re.search(r"audit of .* score (\S+)", run.log("val")), "a replay")
+        validator.terminate()
+        assert validator.wait(60) == 0
+    assert float(audit[1]) > 0.99
+    assert "Traceback" not in run.log("val")

@@ -15,9 +15,9 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from protocol.messages.parts import Contribution
@@ -30,9 +30,7 @@ from protocol.state.shard_cache import ShardCache
 from protocol.training import factors
 from protocol.training.data.stretches import count
 from protocol.training.linear_step import BURN_IN, MOMENTUM, STEP_RMS
-from protocol.training.optimizers import describe
-from protocol.training.steps import swap_weights
-from protocol.training.trainer import Trainer
+from protocol.training.steps import ReplayTrainer, swap_weights
 from protocol.update.layout import Span
 from protocol.update.rule import UpdateRule
 from validator.auditing.past import PublicWeights
@@ -47,7 +45,7 @@ CACHE_BYTES = 2**28
 _PAGES_AT_ONCE = 16
 
 Factors = tuple[Refresh, ...]
-Turn = Callable[[Callable[[Trainer], Any]], Awaitable[Any]]
+Turn = Callable[[Callable[[ReplayTrainer], Any]], Awaitable[Any]]
 """Calls its argument on a thread, with a trainer that stays as the last call left it."""
 
 
@@ -173,7 +171,7 @@ class _Replay:
         self._public = await asyncio.to_thread(
             PublicWeights, tools.rule, path.chain, tools.read, tools.scratch, first
         )
-        await self._turn(partial(_load_factors, known))
+        await self._turn(methodcaller("load_factors", known))
         for each in due:
             await self._measure(each, fresh=each[-1].fresh or (known is None and each is due[0]))
         await self._advance(start.place)
@@ -196,7 +194,7 @@ class _Replay:
     def _key(self, factors: Factors) -> tuple[object, ...]:
         return self._other_precision, *((each.record, each.block) for each in factors)
 
-    def _begin(self, trainer: Trainer) -> None:
+    def _begin(self, trainer: ReplayTrainer) -> None:
         for span, public in self._public.stretches(self._layout.whole):
             trainer.write_weights(public, span.start)
         trainer.reset_optimizer()
@@ -208,9 +206,7 @@ class _Replay:
                 self._rate_factor = event.rate_factor
                 for first in range(0, event.count, _PAGES_AT_ONCE):
                     for page in await self._pages(event, first):
-                        await self._turn(
-                            partial(Trainer.step, page=page, rate_factor=event.rate_factor)
-                        )
+                        await self._turn(methodcaller("step", page, event.rate_factor))
             case Cut() if event.at in self._merged_cuts(index, event.fragment):
                 span = self._layout.fragments[event.fragment]
                 self._cuts[event.fragment, event.at] = await self._turn(
@@ -224,7 +220,7 @@ class _Replay:
                 await self._advance(after.place or 0, follow=True)
                 await self._measure(after.factors, fresh=event.fresh)
         if isinstance(event, Refresh) and event.forgets:
-            await self._turn(Trainer.reset_optimizer)
+            await self._turn(methodcaller("reset_optimizer"))
 
     def _merged_cuts(self, index: int, fragment: int) -> Iterator[int]:
         """The next one of that fragment, if any."""
@@ -233,19 +229,18 @@ class _Replay:
                 yield event.merged
                 return
 
-    def _progress(self, span: Span, trainer: Trainer) -> Tensor:
+    def _progress(self, span: Span, trainer: ReplayTrainer) -> Tensor:
         trainer.read_weights(values := self._tools.scratch.empty(span.size), span.start)
         return self._public.less(values, span)
 
-    def _part(self, script: Script, trainer: Trainer) -> Replayed:
+    def _part(self, script: Script, trainer: ReplayTrainer) -> Replayed:
         rule, span = self._tools.rule, script.span
         values = self._progress(span, trainer).nan_to_num_(0, 0, 0)
-        scale = min(weight.rate_scale for weight in describe(trainer.network.model))
-        step = STEP_RMS * self._tools.learning_rate * self._rate_factor * scale
+        step = STEP_RMS * self._tools.learning_rate * self._rate_factor * trainer.least_rate_scale
         usual = span.size * step**2 * (self._path.moments[script.end].at - script.since)
         return Replayed(values, rule.decode(span, rule.encode(span, values)), usual)
 
-    def _take_out(self, event: Shift, sent: Tensor, trainer: Trainer) -> None:
+    def _take_out(self, event: Shift, sent: Tensor, trainer: ReplayTrainer) -> None:
         fragment = self._layout.fragments[event.fragment]
         for span in self._path.spans_merged(place) if (place := self._places[event.record]) else ():
             trainer.add_to_weights(sent[span.within(fragment).slice], span.start)
@@ -272,19 +267,17 @@ class _Replay:
         held = self._held.pop(place, None)
         if key in cache:
             cache.move_to_end(key)
-            await self._turn(partial(_load_factors, cache[key]))
+            await self._turn(methodcaller("load_factors", cache[key]))
             return
         number = self._path.chain.marks[place].number
         rows = await factor_rows(self._tools.shards, event.block, number)
 
-        def measure(trainer: Trainer) -> list[Tensor] | None:
+        def measure(trainer: ReplayTrainer) -> list[Tensor] | None:
             weights = self._public.copy(self._layout.whole) if held is None else held
             swap_weights(trainer, weights)
             trainer.refresh_factors(rows, fresh)
             trainer.write_weights(weights)
-            state = trainer.optimizer.factor_state()
-            fits = sum(each.nbytes for each in state) <= CACHE_BYTES
-            return [each.to("cpu", copy=True) for each in state] if fits else None
+            return trainer.saved_factors(CACHE_BYTES)
 
         if state := await self._turn(measure):
             cache[key] = state
@@ -301,17 +294,9 @@ class _Replay:
         rows = await self._tools.shards.rows([place for page in pages for place in page])
         return tuple(rows.split(corpus.batch_size))
 
-    async def _turn(self, work: Callable[[Trainer], Any]) -> Any:
-        def in_precision(trainer: Trainer) -> Any:
+    async def _turn(self, work: Callable[[ReplayTrainer], Any]) -> Any:
+        def in_precision(trainer: ReplayTrainer) -> Any:
             with trainer.other_precision() if self._other_precision else nullcontext():
                 return work(trainer)
 
         return await self._tools.turn(in_precision)
-
-
-def _load_factors(state: list[Tensor] | None, trainer: Trainer) -> None:
-    """With none, those of a trainer that has measured nothing."""
-    if state is None:
-        trainer.optimizer.refresh_factors((), fresh=True)
-    else:
-        torch._foreach_copy_(trainer.optimizer.factor_state(), state)

@@ -15,21 +15,22 @@ from protocol.messages import Quality, Seal
 from protocol.state.global_state import GlobalState
 from protocol.training.config import InnerConfig
 from protocol.training.data.pages import VALIDATORS, Corpus
-from protocol.training.evaluator import Evaluator
-from protocol.training.trainer import Trainer
+from protocol.training.evaluator import Scorer
+from protocol.training.parallel import ShardedScorer, trainer_beside
+from protocol.training.steps import ReplayTrainer
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class ModelWorker:
-    def __init__(self, state: GlobalState, evaluator: Evaluator, corpus: Corpus) -> None:
+    def __init__(self, state: GlobalState, evaluator: Scorer, corpus: Corpus) -> None:
         self._state = state
         self._evaluator = evaluator
         self._corpus = corpus
         self._stopwatch = asyncio.get_running_loop().time
         self._turn = threading.Lock()
-        self._trainer: Trainer | None = None
+        self._trainer: ReplayTrainer | None = None
         self._is_replaying = False
         self._parked: Tensor | None = None
         """A replay's weights, while the model is needed for something else."""
@@ -48,8 +49,9 @@ class ModelWorker:
                 try:
                     evaluator.check_wanted()
                     if self._is_replaying and self._parked is None:
-                        room = self._state.scratch.empty(len(evaluator.flat))
-                        self._parked = room.copy_(evaluator.flat)
+                        room = self._state.scratch.empty(self._state.rule.layout.size)
+                        evaluator.read_weights(room)
+                        self._parked = room
                     return work(*args, **kwargs)
                 finally:
                     evaluator.is_abandoned = lambda: False
@@ -59,19 +61,19 @@ class ModelWorker:
         finally:
             abandoned.set()
 
-    async def with_model(self, work: Callable[[Evaluator], T]) -> T:
+    async def with_model(self, work: Callable[[Scorer], T]) -> T:
         return await self.run(work, self._evaluator)
 
-    async def with_trainer(self, inner: InnerConfig, work: Callable[[Trainer], T]) -> T:
+    async def with_trainer(self, inner: InnerConfig, work: Callable[[ReplayTrainer], T]) -> T:
         """One step of a replay, with the weights as its last step left them. Other work goes in
         between, so it waits for one step at most."""
 
         def in_turn() -> T:
             with self._turn:
                 ours = self._evaluator
-                self._trainer = self._trainer or Trainer(ours.config, inner, ours.local, ours)
+                self._trainer = self._trainer or trainer_beside(ours, inner)
                 if self._parked is not None:
-                    ours.load(self._parked)
+                    ours.write_weights(self._parked)
                 self._is_replaying, self._parked = True, None
                 return work(self._trainer)
 
@@ -80,6 +82,12 @@ class ModelWorker:
     def release_trainer(self) -> None:
         """The replay has ended."""
         self._is_replaying, self._parked = False, None
+
+    async def close(self) -> None:
+        """Send the other ranks home, if there are any, once their work has ended."""
+        if isinstance(self._evaluator, ShardedScorer):
+            self.release_trainer()
+            await self.run(self._evaluator.trainer.close)
 
     async def evaluate(
         self, seal: Seal, pages: int, entropy: str
@@ -92,7 +100,7 @@ class ModelWorker:
             if not all(map(self._corpus.has, self._corpus.manifest.held_out)):
                 raise UnavailableError("the held-out shards have not been fetched yet")
             page = partial(self._corpus.fresh_page, VALIDATORS, seal.block, entropy)
-            self._state.weights(seal, out=self._evaluator.flat)
+            self._state.give_weights(seal, self._evaluator.write_weights)
             train = [page(counter) for counter in range(max(pages // 8, 1))]
             return self._held_out(pages), self._quality(train)
 

@@ -12,7 +12,7 @@ from protocol.spec import RunSpec
 from protocol.state.global_state import GlobalState
 from protocol.sync.log import Entry
 from protocol.training.data.pages import Corpus
-from protocol.training.evaluator import Evaluator
+from protocol.training.evaluator import Scorer
 from validator.measuring.worker import ModelWorker
 
 MIN_ROWS = 8
@@ -49,12 +49,12 @@ class HarmCheck:
         if wanted < MIN_ROWS:
             return 0.0
 
-        def measure(evaluator: Evaluator) -> Sequence[Tensor]:
+        def measure(evaluator: Scorer) -> Sequence[Tensor]:
             block, pages = seal.round * self._spec.blocks_per_round, -(-wanted // corpus.batch_size)
             rows = torch.cat([corpus.fresh_page("trial", block, entropy, n) for n in range(pages)])
             losses = []
             for each in (base, seal):
-                self._state.weights(each, out=evaluator.flat)
+                self._state.give_weights(each, evaluator.write_weights)
                 losses.append(evaluator.token_losses(rows[:wanted]).mean(1))
             return losses
 

@@ -105,9 +105,7 @@ def _check_gpu(machine: Machine, spec: RunSpec, size: ModelSize, settings: NodeS
     has = f"{machine.card} has {_gib(machine.card_bytes)}"
     plain, least = _gpu_bytes(spec, size, settings)
     if machine.card_bytes < least:
-        cure = "use a larger card"
-        if settings.role is RoleName.MINER:
-            cure += ", or shard the model over more with --gpus"
+        cure = "use a larger card, or shard the model over more with --gpus"
         return fail("gpu", f"{has}, and this run needs about {_gib(least)}; {cure}")
     if machine.maker != "NVIDIA":
         untried = f"{machine.maker}'s GPUs have never been tested"
@@ -135,7 +133,7 @@ def _seconds_on_cpu(spec: RunSpec, size: ModelSize) -> float:
 def _gpu_bytes(spec: RunSpec, size: ModelSize, settings: NodeSettings) -> tuple[int, int]:
     """The memory needed at full speed, and with the most frugal settings."""
     if settings.role is RoleName.VALIDATOR:
-        needed = validator_gpu_bytes(spec, size)
+        needed = validator_gpu_bytes(spec, size, settings.gpus)
         return needed, needed
     thrifty = replace(settings.local, micro_batch=None, activation_checkpointing=True)
     plain = estimate(size, spec.inner, settings.local, gpus=settings.gpus)

@@ -9,7 +9,6 @@ from node.owner.planning.hardware import CARDS, CPU, LARGEST_CARD, usual_card
 from node.owner.planning.plan import Plan, Request
 from node.owner.planning.planner import plan_run
 from node.owner.planning.wording import count, memory
-from node.owner.recipes.needs import validator_gpu_bytes
 from protocol.base.errors import OperatorError
 from protocol.spec import RunSpec
 from protocol.training.memory import ModelSize
@@ -67,11 +66,6 @@ def _shortages(spec: RunSpec, size: ModelSize, fleet: Fleet) -> Iterator[str]:
     if (needed := fleet.host_bytes(spec, size)) > (gib := fleet.host_gib_for(size)) * 2**30:
         has = "has" if fleet.host_gib else "is assumed to have"
         yield f"a miner's host needs {memory(needed)} of memory, and {has} {gib:,g} GiB"
-    if (needed := validator_gpu_bytes(spec, size)) > (LARGEST_CARD.gib or 0) * 2**30:
-        yield (
-            f"a validator needs {memory(needed)} on one GPU, and the largest that we know has "
-            f"{LARGEST_CARD.gib} GiB"
-        )
 
 
 def _fits(spec: RunSpec, size: ModelSize, fleet: Fleet) -> bool:
@@ -95,10 +89,6 @@ def _cures(spec: RunSpec, size: ModelSize, fleet: Fleet) -> Iterator[str]:
     if best and best.card and best.card != fleet.card_for(size):
         gpus, same = best.gpus_per_miner, best.gpus_per_miner == fleet.gpus_per_miner
         yield f"--gpu {best.card.name}" + ("" if same else f" --gpus-per-miner {gpus}")
-    if spec.is_replayed and validator_gpu_bytes(spec, size) > (LARGEST_CARD.gib or 0) * 2**30:
-        trusting = spec.incentives.model_copy(update={"audits": 0})
-        if _assumed(spec.model_copy(update={"incentives": trusting}), size, fleet):
-            yield "--set incentives.audits=0, which replays nobody, among members whom you trust"
     fixed = replace(fleet, card=fleet.card_for(size))
     too_large = bisect_left(
         range(1, _SCALES), True, key=lambda n: not _fits(spec, _scaled(size, n / _SCALES), fixed)
@@ -119,4 +109,6 @@ def _scaled(size: ModelSize, scale: float) -> ModelSize:
         layers=max(round(size.layers * scale), 1),
         width=max(int(size.width * scale), 1),
         feed_forward=int(size.feed_forward * scale),
+        largest=int(size.largest * scale),
+        factors=int(size.factors * scale**2),
     )

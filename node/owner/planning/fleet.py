@@ -14,6 +14,7 @@ from node.owner.planning.hardware import (
 )
 from node.owner.planning.wording import check_range
 from node.owner.recipes import footprint
+from node.owner.recipes.needs import validator_gpu_bytes
 from protocol.spec import MAX_SEATS, RunSpec
 from protocol.training.config import LocalConfig
 from protocol.training.memory import ModelSize, estimate
@@ -73,6 +74,11 @@ class Fleet:
     def gpu_bytes(self, spec: RunSpec, size: ModelSize, *, checkpointing: bool) -> int:
         local = LocalConfig(activation_checkpointing=checkpointing)
         return estimate(size, spec.inner, local, gpus=self.gpus_per_miner).device
+
+    def validator_gpus(self, spec: RunSpec, size: ModelSize) -> int:
+        """One of the miners' cards if that will do, and else as many as a miner has."""
+        gib = card.gib if (card := self.card_for(size)) else None
+        return self.gpus_per_miner if gib and validator_gpu_bytes(spec, size) > gib * 2**30 else 1
 
     def host_bytes(self, spec: RunSpec, size: ModelSize) -> int:
         gpus = 0 if self.card_for(size) == CPU else self.gpus_per_miner

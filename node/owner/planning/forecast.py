@@ -62,7 +62,9 @@ class Forecast:
     coordinator_down_bytes: int
     coordinator_up_bytes: int
     validator_down_bytes: int
+    validator_gpus: int
     validator_gpu_bytes: int
+    """On each."""
     validator_host_bytes: int
     validator_disk_bytes: int
     hub_bytes_per_day: int
@@ -78,7 +80,8 @@ class Forecast:
         gpus = 0 if fleet.card_for(size) == CPU else fleet.gpus_per_miner
         miner, validator = RoleName.MINER, RoleName.VALIDATOR
         days = spec.rounds * blocks / DAY_BLOCKS if spec.rounds else None
-        gpu_hours = days and 24 * days * (plan.miners * fleet.gpus_per_miner + 1)
+        validator_gpus = fleet.validator_gpus(spec, size)
+        gpu_hours = days and 24 * days * (plan.miners * fleet.gpus_per_miner + validator_gpus)
         checkpointing = not fleet.holds(spec, size, checkpointing=False)
         return cls(
             parameters=size.total,
@@ -110,9 +113,10 @@ class Forecast:
             coordinator_down_bytes=round(outer_steps * traffic.validator_down),
             coordinator_up_bytes=hub.bytes_per_day * blocks // DAY_BLOCKS,
             validator_down_bytes=round(outer_steps * traffic.validator_down),
-            validator_gpu_bytes=validator_gpu_bytes(spec, size),
+            validator_gpus=validator_gpus,
+            validator_gpu_bytes=validator_gpu_bytes(spec, size, validator_gpus),
             validator_host_bytes=host_bytes(
-                spec, size, validator, gpus=min(gpus, 1), outer_steps=outer_steps
+                spec, size, validator, gpus=min(gpus, validator_gpus), outer_steps=outer_steps
             ),
             validator_disk_bytes=disk_bytes(spec, size, validator, outer_steps),
             hub_bytes_per_day=hub.bytes_per_day,

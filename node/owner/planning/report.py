@@ -59,13 +59,14 @@ def _resources(plan: Plan, forecast: Forecast) -> dict[str, str]:
     if f.gpu_hours:
         price = "give --price for the sum" if f.cost is None else f"{f.cost:,.2f} at your price"
         cost = f"{f.gpu_hours:,.1f} GPU-hours with one coordinator; {price}"
+    sharded = f" on each of {f.validator_gpus}" if f.validator_gpus > 1 else ""
     corpus = f"with {size(f.corpus_bytes)} of data" if f.corpus_bytes else "beside the data"
     return {
         "A miner": f"{size(f.miner_down_bytes)} down and {size(f.miner_up_bytes)} up a round; "
         f"GPU {memory(f.miner_gpu_bytes)}{' with activation checkpointing' if thrifty else ''}, "
         f"host {memory(f.miner_host_bytes)}, disk {size(f.miner_disk_bytes)}",
         "A validator": f"{size(f.validator_down_bytes)} down a round; GPU "
-        f"{memory(f.validator_gpu_bytes)}, host {memory(f.validator_host_bytes)}, disk "
+        f"{memory(f.validator_gpu_bytes)}{sharded}, host {memory(f.validator_host_bytes)}, disk "
         f"{size(f.validator_disk_bytes)}",
         "A coordinator": f"a validator, and {size(f.coordinator_up_bytes)} up to the Hub",
         "The Hub": f"up to {size(f.hub_bytes_per_day)} a day, and {size(f.hub_bytes_stored)} "

@@ -7,7 +7,14 @@ the pace is taken from its deadlines.
 from node.system.settings import RoleName
 from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
-from protocol.training.memory import RUNTIME_BYTES, ModelSize, cpu_bytes, estimate, offloaded_bytes
+from protocol.training.memory import (
+    RUNTIME_BYTES,
+    SYNC_BYTES,
+    ModelSize,
+    cpu_bytes,
+    estimate,
+    offloaded_bytes,
+)
 from protocol.update.sizes import BLOCK
 
 _FLOAT = 4
@@ -33,6 +40,12 @@ def card_holds_state(spec: RunSpec, size: ModelSize, card_bytes: int) -> bool:
     return needed <= min(card_bytes / 4, left)
 
 
+def card_rounds(spec: RunSpec, size: ModelSize, card_bytes: int, gpus: int) -> bool:
+    """Whether the card has room to round a cut that lies on the host, beside the smallest pass."""
+    least = estimate(size, spec.inner, LocalConfig(activation_checkpointing=True), gpus=gpus)
+    return least.device + SYNC_BYTES <= card_bytes
+
+
 def scratch_bytes(spec: RunSpec, size: ModelSize) -> int:
     """The passing copies that always get memory: the open syncs' cuts. Others may go to disk."""
     # Fragments end between blocks, so the longest has a little more than its share.
@@ -49,11 +62,16 @@ def host_bytes(
     outer_steps: float | None = None,
 ) -> int:
     """With no `gpus` it trains on the CPU. Several share one state, which rank 0 holds."""
-    held = spec.update.state_bytes(size.parameters) + scratch_bytes(spec, size)
     # CUDA's libraries take about as much of each rank's host memory as Python does.
     on_gpus = (2 * gpus - 1) * RUNTIME_BYTES + offloaded_bytes(size, spec.inner)
     training = on_gpus if gpus else cpu_bytes(size, spec.inner)
-    return held + sync_bytes(spec, size, role, outer_steps) + training + RUNTIME_BYTES
+    return swarm_bytes(spec, size, role, outer_steps) + training + RUNTIME_BYTES
+
+
+def swarm_bytes(spec: RunSpec, size: ModelSize, role: RoleName, outer_steps: float | None) -> int:
+    """What a peer holds, whatever it trains on."""
+    held = spec.update.state_bytes(size.parameters) + scratch_bytes(spec, size)
+    return held + sync_bytes(spec, size, role, outer_steps)
 
 
 def sync_bytes(spec: RunSpec, size: ModelSize, role: RoleName, outer_steps: float | None) -> int:

@@ -8,7 +8,7 @@ from node.owner.recipes import footprint
 from node.owner.recipes.traffic import Traffic, closing_outer_steps
 from protocol.spec import RunSpec
 from protocol.training.config import LocalConfig
-from protocol.training.memory import RUNTIME_BYTES, ModelSize, estimate, pass_bytes
+from protocol.training.memory import CONTEXT_BYTES, ModelSize, estimate, pass_bytes
 
 BLOCK_SECONDS = 12
 SHARDED_GPUS = 8
@@ -88,12 +88,14 @@ def describe_trainable(spec: RunSpec, size: ModelSize) -> dict[str, str]:
     }
 
 
-def validator_gpu_bytes(spec: RunSpec, size: ModelSize) -> int:
-    """To replay miners it needs what they do, on one GPU. Otherwise it only measures the loss."""
-    if spec.is_replayed:
-        return estimate(size, spec.inner, LocalConfig(activation_checkpointing=True)).device
-    one_row = pass_bytes(size, spec.inner.sequence_length, checkpointing=True)
-    return 4 * size.parameters + size.base_bytes + one_row + RUNTIME_BYTES
+def validator_gpu_bytes(spec: RunSpec, size: ModelSize, gpus: int = 1) -> int:
+    """On each GPU. To replay miners it needs what they do, and on several GPUs it is their trainer.
+    Otherwise it only measures the loss."""
+    if spec.is_replayed or gpus > 1:
+        local = LocalConfig(activation_checkpointing=True)
+        return estimate(size, spec.inner, local, gpus=gpus).device
+    one_row = pass_bytes(size, 1, spec.inner.sequence_length, checkpointing=True)
+    return 4 * size.parameters + size.base_bytes + one_row + CONTEXT_BYTES
 
 
 def _memory(size: int) -> str:

@@ -26,7 +26,7 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from protocol.base.errors import OperatorError
-from protocol.training.memory import ModelSize
+from protocol.training.memory import ModelSize, factor_values
 from protocol.training.model import buffers, config_checks, custom, selection
 from protocol.training.trainable import EVERYTHING, Trainable
 
@@ -140,11 +140,24 @@ def hidden_matrices(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def model_size(model: PreTrainedModel) -> ModelSize:
-    matrices = sum(value.numel() for value in hidden_matrices(model).values())
-    trained = sum(value.numel() for value in parameters(model).values())
+    trained, hidden = parameters(model), hidden_matrices(model)
+    counts, text = [value.numel() for value in trained.values()], model.config.get_text_config()
+    matrices = sum(value.numel() for value in hidden.values())
     size = ModelSize.of(model.config.to_dict(), model.num_parameters(), matrices)
-    is_half = selection.trainable_of(model.config).base_dtype == "bfloat16"
-    return replace(size, parameters=trained, frozen=size.parameters - trained, half_base=is_half)
+    is_eager = text._attn_implementation == "eager"
+    return replace(
+        size,
+        parameters=sum(counts),
+        frozen=size.parameters - sum(counts),
+        half_base=selection.trainable_of(model.config).base_dtype == "bfloat16",
+        largest=max(counts, default=0),
+        factors=sum(
+            factor_values(value.shape, is_table=value.ndim == 2 and name not in hidden)
+            for name, value in trained.items()
+            if value.numel()
+        ),
+        eager_heads=is_eager * (getattr(text, "num_attention_heads", None) or 0),
+    )
 
 
 def size_of(config: PretrainedConfig) -> ModelSize:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import nullcontext
 
 import torch
 from safetensors.torch import save_file
@@ -13,7 +14,9 @@ from protocol.training.parallel import (
     dismiss_followers,
     follow_rank_zero,
     is_follower,
+    open_scorer,
     open_trainer,
+    trainer_beside,
 )
 from protocol.training.trainable import LoraConfig, Trainable
 from tests.protocol.training import tiny
@@ -90,6 +93,33 @@ def tune(folder):
 
 def run_lora_rank(folder):
     follow_rank_zero() if is_follower() else save_file(tune(folder), folder / "seen")
+
+
+def validate():
+    """Measurements between the steps of a replay, on a sharded model or a plain one."""
+    config, start, pages = tiny.config("llama-tied"), tiny.weights("llama-tied"), tiny.pages(3)
+    scorer = open_scorer(config, inner("kron"), LocalConfig("cpu", micro_batch=2))
+    trainer, seen = trainer_beside(scorer, inner("kron")), {}
+    scorer.write_weights(start)
+    seen["losses"] = scorer.token_losses(torch.cat(pages)[:7])
+    trainer.refresh_factors(pages[2])
+    trainer.step(pages[0], 1.0)
+    metrics = scorer.metrics([tiny.packed()[0], pages[1][:1]])
+    seen["metrics"] = torch.tensor([metrics.loss, metrics.entropy, metrics.accuracy])
+    trainer.load_factors(None)
+    for name, precision in (("usual", nullcontext), ("other", trainer.other_precision)):
+        scorer.write_weights(start)
+        trainer.reset_optimizer()
+        with precision():
+            trainer.step(pages[1], 1.0)
+        scorer.read_weights(stepped := torch.empty_like(start))
+        seen[name] = stepped - start
+    trainer.close()
+    return seen
+
+
+def run_validating_rank(file):
+    follow_rank_zero() if is_follower() else save_file(validate(), file)
 
 
 def run_interrupted_rank(folder):

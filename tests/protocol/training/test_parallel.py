@@ -84,6 +84,14 @@ def test_ranks_tune_adapters_on_packed_examples_like_one_process(tmp_path):
     assert tiny.distance(sharded["change"], alone["change"]) < 2e-3
 
 
+def test_a_validator_on_two_ranks_measures_and_replays_like_one_process(tmp_path):
+    run_ranks(2, partial(rank_jobs.run_validating_rank, tmp_path / "seen"))
+    sharded, alone = load_file(tmp_path / "seen"), rank_jobs.validate()
+    for key in ("losses", "metrics", "usual"):
+        assert tiny.distance(sharded[key], alone[key]) < 1e-4, key
+    assert 1e-3 < tiny.distance(sharded["other"], sharded["usual"]) < 0.05
+
+
 def test_followers_outlast_a_signal_so_that_rank_zero_can_save(tmp_path):
     run_ranks(2, partial(rank_jobs.run_interrupted_rank, tmp_path))
     assert torch.equal(load_file(tmp_path / "saved")["weights"], tiny.weights())

@@ -71,7 +71,7 @@ def test_a_validator_needs_a_miners_card_and_memory_and_more_disk_to_replay():
     assert not complaints(machine, settings=settings)
     validator = replace(settings, role=RoleName.VALIDATOR)
     assert [each.check for each in complaints(machine, settings=validator)] == ["disk"]
-    assert complaints(replace(AMPLE, card_bytes=12 * GIB), settings=validator)[0].check == "gpu"
+    assert complaints(replace(AMPLE, card_bytes=8 * GIB), settings=validator)[0].check == "gpu"
 
 
 def test_sharding_makes_small_cards_enough():

@@ -161,23 +161,29 @@ def llama(width, layers):
 
 
 def test_a_model_that_no_machines_hold_is_refused_wherever_a_spec_is_written():
-    source = llama(8192, 64)
+    source = llama(8192, 160)
     with pytest.raises(OperatorError, match=r"rtx4090 has 23 GiB.*host needs.*a model of about"):
         plan(f"{source} --gpu rtx4090 --out run.yaml")
-    with pytest.raises(OperatorError, match="a validator needs"):
+    with pytest.raises(OperatorError, match="a miner needs"):
         init_command(source)
     with pytest.raises(OperatorError, match="What would fit"):
         api.plan(source, gpu="b200", gpus_per_miner=8)
     assert not Path("run.yaml").exists()
 
 
+def test_seventy_billion_parameters_fit_eight_h200s_for_miners_and_validators_alike():
+    forecast = api.plan(llama(8192, 72), gpu="h200", gpus_per_miner=8, host_memory=1024).forecast
+    assert forecast.parameters > 70e9
+    assert (forecast.validator_gpus, forecast.validator_gpu_bytes) == (8, forecast.miner_gpu_bytes)
+    assert forecast.validator_host_bytes <= forecast.miner_host_bytes
+
+
 def test_gpt_oss_is_read_as_published_and_gets_the_cards_that_it_needs(tmp_path):
     config = sample("gpt-oss-20b.config.json")
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert inspect("config.json").facts["parameters"] == 20_914_757_184
-    with pytest.raises(OperatorError, match=r"a validator needs.*--set incentives.audits=0"):
-        plan("config.json")
-    facts = json.loads(plan("config.json --json --set incentives.audits=0"))
+    facts = json.loads(plan("config.json --json"))
+    assert facts["validator_gpus"] > 1 and facts["validator_gpu_bytes"] < 79 * 2**30
     assert facts["spec"]["sharding"] and facts["miner_gpu_bytes"] < 79 * 2**30
     spec = json.loads(plan(". --pretrained --lora 8 --json"))["spec"]
     assert spec["base"]["dtype"] == "bfloat16" and "quantization_config" not in spec["model"]

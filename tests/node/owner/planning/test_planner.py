@@ -358,10 +358,10 @@ def test_the_rounds_and_the_schedule_follow_the_limit():
 @pytest.mark.parametrize(
     ("fleet", "width", "cause", "cure"),
     [
-        (Fleet(8, CARDS["l4"]), 3072, "l4 has 22 GiB", "--gpus-per-miner 4"),
-        (Fleet(8, CARDS["l4"]), 4096, "l4 has 22 GiB", "--gpu h100"),
+        (Fleet(8, CARDS["l4"]), 4096, "l4 has 22 GiB", "--gpus-per-miner 4"),
+        (Fleet(8, CARDS["l4"]), 4096, "l4 has 22 GiB", "--gpu a100-40gb"),
         (Fleet(8, CARDS["h100"], host_gib=16), 2560, "host needs", "--host-memory 22"),
-        (Fleet(8, CARDS["cpu"]), 6656, "assumed to have 256 GiB", "--gpu b200"),
+        (Fleet(8, CARDS["cpu"]), 6656, "assumed to have 256 GiB", "--gpu h200"),
     ],
 )
 def test_what_memory_cannot_hold_is_refused_with_flags_that_fit(fleet, width, cause, cure):

@@ -172,7 +172,7 @@ def test_inspect_estimates_what_a_run_needs():
     # Two bits a value out and four back, and one and a half outer steps within 50 blocks.
     assert needs["contribution_bytes"] == pytest.approx(1.1e9 / 4, rel=0.05)
     assert needs["link_bits_per_second"] == pytest.approx(1.5 * 1.1e9 * 6 / 600, rel=0.05)
-    assert needs["gpu_bytes"] > needs["gpu_bytes_checkpointing"] > 12 * 1.1e9
+    assert needs["gpu_bytes"] > needs["gpu_bytes_checkpointing"] > 8 * 1.1e9
 
 
 def test_inspect_sums_up_a_log_and_draws_its_falling_loss():
