@@ -82,6 +82,17 @@ def test_a_round_with_no_trace_earns_nothing():
     assert verdict.tokens and verdict.earned == 0 and "served no trace" in verdict.reason
 
 
+def test_three_whole_rounds_with_no_trace_bar_the_miner(monkeypatch):
+    async def story(world):
+        (node,) = await start_with(world, "deserter")
+        await world.finish_round(3)
+        return audits_of(world, node, 3)
+
+    monkeypatch.setitem(CHEATS, "deserter", replace(CHEATS["deserter"], period=1))
+    audits = simulate(story, validators=1, miners=2, replays=False)
+    assert [each.round for each in audits if "no valid trace" in each.reason] == [3]
+
+
 def test_a_reducer_that_favours_itself_is_named_and_those_it_leaves_out_lose_nothing():
     async def story(world):
         await start_with(world, "favouring")

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from statistics import median
 from typing import NamedTuple
 
 from protocol.base.errors import InvalidError, UnavailableError
@@ -74,7 +75,7 @@ class Auditor:
         """By plan."""
         self._settled: dict[str, Settled] = {}
         self._claims: dict[str, tuple[Signed[Manifest], Claim]] = {}
-        self._untraced = Counter[str]()
+        self._untraced: dict[str, float] = {}
         self._traced: set[str] = set()
         self._spare_steps = 0.0
         self._boundary = self._last_boundary = (0, 0)
@@ -330,8 +331,13 @@ class Auditor:
             return
         # The first sends after a round with no trace still hold that round's steps.
         returned, self._traced = traced.keys() - self._traced, set(traced)
-        self._untraced = Counter({k: self._untraced[k] + (k not in returned) for k in lacking})
-        for hotkey in [key for key in lacking if self._untraced[key] >= STRIKES]:
+        # A round counts by how much of it the miner took part in, or one crash would count twice.
+        usual = median(merged.values())
+        self._untraced = {
+            key: self._untraced.get(key, 0) + (key not in returned) * min(merged[key] / usual, 1)
+            for key in lacking
+        }
+        for hotkey in [key for key in lacking if self._untraced[key] > STRIKES - 0.5]:
             del self._untraced[hotkey]
             reason = f"for {STRIKES} rounds, most of what it sent was in no valid trace"
             self.replays.conclude(Audit(hotkey=hotkey, passed=False, reason=reason, round=round))
