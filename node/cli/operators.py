@@ -21,6 +21,7 @@ from node.system.redaction import redact, redact_json
 from node.system.settings import DEFAULT_HOME, NodeSettings, RoleName, Target
 from node.system.signals import Stopped, run_until_stopped
 from protocol.base.errors import OperatorError
+from protocol.base.platform.linux import end_with_parent
 
 if TYPE_CHECKING:
     from node.tools.bench import Speed
@@ -159,7 +160,10 @@ def _run(settings: NodeSettings) -> None:
 
 def start_ranks(settings: NodeSettings) -> None:
     """For `--gpus N`, runs the command once for each GPU, and does not return."""
-    if settings.gpus == 1 or "RANK" in os.environ:
+    if settings.gpus == 1:
+        return
+    if "RANK" in os.environ:
+        end_with_parent()  # or a killed torchrun would leave its ranks with the cards and the home
         return
 
     from node.system.torchrun import run_ranks

@@ -4,6 +4,7 @@ import re
 import sys
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from safetensors import safe_open
@@ -65,7 +66,7 @@ def test_a_shard_that_diverges_on_another_rank_is_not_sent_and_every_rank_raises
 
 
 @pytest.mark.soak
-def test_a_validator_on_two_ranks_replays_a_miner_and_stops_cleanly(tmp_path):
+def test_a_validator_on_two_ranks_replays_a_miner_and_its_ranks_end_with_it(tmp_path):
     with PrivateRun(tmp_path) as run:
         run.host("host", "--run", write_small_spec(tmp_path), "--round-seconds", "10")
         invitation = run.command("host", "invite", "val", "--role", "validator")
@@ -76,5 +77,12 @@ def test_a_validator_on_two_ranks_replays_a_miner_and_stops_cleanly(tmp_path):
         audit = run.wait(lambda: re.search(r"audit of .* score (\S+)", run.log("val")), "a replay")
         validator.terminate()
         assert validator.wait(60) == 0
+
+        starts = run.log("val").count("at round")
+        validator = run.script("val", invitation, *command)
+        run.wait(lambda: run.log("val").count("at round") > starts, "its second start")
+        ranks = psutil.Process(validator.pid).children()
+        validator.kill()
+        assert len(ranks) == 2 and not psutil.wait_procs(ranks, 60)[1]
     assert float(audit[1]) > 0.99
     assert "Traceback" not in run.log("val")

@@ -23,6 +23,8 @@ _KEPT_OUTER_STEPS = 2
 """Of ended syncs, and two syncs more. Beyond those a miner keeps only its inputs as a reducer."""
 _OUTER_STEPS_IN_COLLECT = 6
 """A planned `deadlines.collect` holds at least three, and seldom more than this."""
+_BUFFER_BYTES = {RoleName.MINER: 224 * 2**20, RoleName.VALIDATOR: 96 * 2**20}
+"""Stretches and pieces on their way, whatever the model's size, as `benchmarks.memory` finds."""
 _RECORDS_BYTES = 2**25
 """Seals, manifests, journal and reports."""
 
@@ -71,7 +73,7 @@ def host_bytes(
 def swarm_bytes(spec: RunSpec, size: ModelSize, role: RoleName, outer_steps: float | None) -> int:
     """What a peer holds, whatever it trains on."""
     held = spec.update.state_bytes(size.parameters) + scratch_bytes(spec, size)
-    return held + sync_bytes(spec, size, role, outer_steps)
+    return held + sync_bytes(spec, size, role, outer_steps) + _BUFFER_BYTES[role]
 
 
 def sync_bytes(spec: RunSpec, size: ModelSize, role: RoleName, outer_steps: float | None) -> int:
