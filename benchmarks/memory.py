@@ -51,14 +51,12 @@ class Case(NamedTuple):
     checkpointing: bool
     gpus: int = 1
     optimizer: str = "kron"
-    rows: int = 1
 
 
 CARDS = (
     Case("llama-1b", True),
     Case("llama-1b", False),
     Case("llama-1b", False, optimizer="muon"),
-    Case("llama-1b", False, rows=8),
     Case("8B", True),
     Case("8B", False, 8),
     Case("70B", True, 8),
@@ -70,7 +68,7 @@ def card_row(case: Case, cache: report.Cache) -> dict[str, Any]:
     """No trace shows the CUDA context, so it is added to the trace as the planner assumes it."""
     model = MODELS[case.model]
     inner = InnerConfig(case.optimizer, sequence_length=LENGTH)  # type: ignore[arg-type]
-    local = LocalConfig(micro_batch=case.rows, activation_checkpointing=case.checkpointing)
+    local = LocalConfig(activation_checkpointing=case.checkpointing)
     traced = cache.get(case, partial(traced_bytes, model, inner, local, case.gpus))
     planned = estimate(size_of(parse_config(model)), inner, local, gpus=case.gpus).device
     figures = {"traced, GiB": traced / _GIB, "planned, GiB": planned / _GIB}
