@@ -96,20 +96,21 @@ class Dashboard:
         return web.Response(body=self._assets[name], content_type=kind, charset="utf-8")
 
     async def _answer_now(self, _: web.Request) -> web.Response:
+        if self.feed:
+            await self.feed.look_and_wait()
         node = self._status().model_dump() if self._status else None
         view: dict[str, Any] = {"version": 1, "node": node, "run": None}
         if self.feed:
-            self.feed.look()
             view |= now_view(self.feed, self.journal)
         if self.guests:
             view["guests"] = guests_view(self.guests(), self.feed, self.activities())
         return answer_json(view)
 
     async def _answer_rounds(self, _: web.Request) -> web.Response:
-        if self.feed is None:
+        if (feed := self.feed) is None:
             raise web.HTTPServiceUnavailable(text="the node is starting\n")
-        self.feed.look()
-        return answer_json({"version": 1, **rounds_view(self.feed)})
+        await feed.look_and_wait()
+        return answer_json({"version": 1, **rounds_view(feed)})
 
     async def _answer_verdict(self, request: web.Request) -> web.Response:
         number, uid = (int(request.match_info[key]) for key in ("round", "uid"))

@@ -27,6 +27,8 @@ CHAIN_PAUSE_BLOCKS = 3
 HUB_PAUSE_BLOCKS = 2.5
 """30 s on the real chain, so at most 10 of the Hub's rationed API calls in 5 minutes."""
 LEAST_PAUSE_SECONDS = 0.5
+FRESH_WAIT_SECONDS = 1.0
+"""Well within the 3 s after which the page says that its server hangs."""
 _READS_AT_ONCE = 6
 
 
@@ -76,6 +78,13 @@ class Feed:
         finished, self._reading = self._reading, asyncio.create_task(self.refresh())
         if finished:
             finished.result()
+
+    async def look_and_wait(self) -> None:
+        """Waits briefly for a reading that it starts, since nobody may have looked for hours."""
+        before = self._reading
+        self.look()
+        if self._reading and self._reading is not before:
+            await asyncio.wait([self._reading], timeout=FRESH_WAIT_SECONDS)
 
     async def close(self) -> None:
         await cancel(*filter(None, [self._reading]))

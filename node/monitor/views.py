@@ -40,6 +40,7 @@ def now_view(feed: Feed, journal: Journal | None) -> Json:
             "is_private": is_private(run),
             "unit": "step" if run.spec.has_custom_model else "token",
             "last_round": run.last_round,
+            "is_end_estimated": bool(run.spec.epochs) and not run.has_ended,
             "schedule_end": _schedule_end(run, number),
             "skipped": run.skipped,
             "blocks_per_round": run.spec.blocks_per_round,

@@ -5,7 +5,8 @@ import { NOTHING, byId, compact, counted, duration, fill, html, percent, rounded
 function roundTile({ run, head }) {
   const planned = run.last_round ?? (head <= run.schedule_end ? run.schedule_end : null);
   const total = planned === null ? "" : ` of ${whole(planned)}`;
-  const end = run.last_round !== null ? "" : planned ? "as scheduled; it may go on" : "no end is set";
+  const estimate = run.is_end_estimated ? "the total is an estimate" : "";
+  const end = run.last_round !== null ? estimate : planned ? "as scheduled; it may go on" : "no end is set";
   const skipped = run.skipped ? `${whole(run.skipped)} skipped` : "";
   return ["Last sealed round", `${whole(head)}${total}`, [skipped, end].filter(Boolean).join("; ") || "none skipped"];
 }

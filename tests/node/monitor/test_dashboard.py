@@ -31,10 +31,11 @@ class CountingHub(SimHub):
 
 
 @pytest.fixture
-async def client(played):
+async def client(played, monkeypatch):
+    """Of a dashboard at which nobody has looked yet."""
+    monkeypatch.setattr("node.monitor.feed.FRESH_WAIT_SECONDS", 60)
     dashboard = Dashboard()
     dashboard.feed = Feed(await played.observer(), reads_chain=True)
-    await dashboard.feed.refresh()
     async with TestClient(TestServer(dashboard.app())) as client:
         yield client
 
