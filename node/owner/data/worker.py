@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Concatenate, Generic, NoReturn, ParamSpec, TypeVar
+from typing import Concatenate, Generic, NoReturn, ParamSpec, TypeVar, cast
 
 import psutil
 
@@ -66,11 +66,26 @@ class Worker(Generic[S]):
         self, function: Callable[Concatenate[S, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """What `function(subject, ...)` returns or raises there. All but the subject is pickled."""
+        return self.begin(function, *args, **kwargs)()
+
+    def begin(
+        self, function: Callable[Concatenate[S, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> Callable[[], R]:
+        """A `call` that goes on meanwhile. Call what it returns for the answer, before the next."""
         request = pickle.dumps((function, args, kwargs))
         pipe = self._pipe or self._start()
         try:
             pipe.send_bytes(request)
-            result: R | BaseException = pipe.recv()
+        except ConnectionError:
+            pass  # Waiting for the answer tells why it has gone.
+        except BaseException:
+            self._stop()
+            raise
+        return lambda: cast(R, self._wait(pipe))
+
+    def _wait(self, pipe: Connection) -> object:
+        try:
+            result = pipe.recv()
         except (EOFError, ConnectionError):
             is_slow = self._stop() == -signal.SIGPROF
             result = TimeoutError() if is_slow else MemoryError()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, compress
 from typing import Any
 
@@ -26,12 +26,16 @@ from node.owner.data.chats.records import (
 from node.owner.data.chats.template import Span, Template, shared_start
 from node.owner.data.tokenizer import bare_backend, special_pattern, special_tokens
 from node.owner.data.worker import LimitError, Worker, allow
+from node.system.quotas import cpu_quota
 from protocol.base.errors import OperatorError
+from protocol.base.platform.linux import usable_cores
 from protocol.training.data.shards import FIRST, TOKEN_ID, UNTRAINED
 
 USUAL_MAX_LENGTH = 4096
+MAX_WORKERS = 4
+"""Each may take its own limit of memory."""
 
-_BATCH_CHARACTERS = 2**15
+_BATCH_CHARACTERS = 2**18
 _CHARACTERS_A_TOKEN = 128
 """More than any text averages. So a huge chat is known to be too long before it is tokenized."""
 _SECONDS_A_PAIR = 1e-4
@@ -71,11 +75,13 @@ class ChatEncoder:
         """With `as_tokens`, a special token that a message quotes is taken as that token."""
         if not tokenizer.is_fast:
             raise OperatorError("chats need a tokenizer with a tokenizer.json; name one that has")
-        self._worker = Worker(
+        self._new_worker: Callable[[], Worker[_Encoder]] = partial(
+            Worker,
             _Encoder(tokenizer, as_tokens),
             "the chat template or the tokenizer",
             "look for a loop in the template or a pattern that backtracks, or name another",
         )
+        self._worker = self._new_worker()
 
     def encode(self, record: Record, max_length: int | None = None) -> Example | LeftOut:
         """`max_length` is by default the tokenizer's limit, or the usual one."""
@@ -89,13 +95,32 @@ class ChatEncoder:
     def encode_each(
         self, records: Iterable[Record], max_length: int | None = None
     ) -> Iterator[Outcome]:
-        """Many at a time, since a trip to the worker takes as long as a short chat."""
+        """In order. Each core has a worker, which takes many records at a time, since a trip to
+        it takes as long as a short chat."""
+        cores = max(int(min(usable_cores(), cpu_quota(), MAX_WORKERS)), 1)
+        workers = [self._new_worker() for _ in range(cores)]
         for batch in _batches(records):
-            if len(batch) > 1:
+            size = len(batch) // cores + 1
+            shares = [batch[start : start + size] for start in range(0, len(batch), size)]
+            begun = [self._begin(*each, max_length) for each in zip(workers, shares, strict=False)]
+            yield from chain.from_iterable(begun)
+
+    def _begin(
+        self, worker: "Worker[_Encoder]", records: list[Record], max_length: int | None
+    ) -> Iterator[Outcome]:
+        answer = None
+        if len(records) > 1:
+            with suppress(RecursionError):
+                answer = worker.begin(_Encoder.encode_all, records, max_length)
+
+        def outcomes() -> Iterator[Outcome]:
+            if answer:
                 with suppress(LimitError, RecursionError):  # One by one, we learn which it is.
-                    yield from self._worker.call(_Encoder.encode_all, batch, max_length)
-                    continue
-            yield from (_outcome(self.encode, record, max_length) for record in batch)
+                    yield from answer()
+                    return
+            yield from (_outcome(self.encode, record, max_length) for record in records)
+
+        return outcomes()
 
     def prompt(self, chat: Chat) -> list[int]:
         """The tokens after which the assistant speaks."""

@@ -7,7 +7,9 @@ import pytest
 from tokenizers import Regex, decoders, pre_tokenizers
 
 from node.owner.data import worker
+from node.owner.data.chats import encoder
 from node.owner.data.chats.encoder import ChatEncoder
+from node.owner.data.chats.named import TEMPLATES
 from node.owner.data.chats.records import BadRecordError, Chat
 from node.owner.data.tokenizer import Decoder, load_tokenizer
 from protocol.base.errors import OperatorError
@@ -38,6 +40,22 @@ def test_a_template_that_runs_away_stops_the_work_even_with_skip_bad(tmp_path, t
     path = write(tmp_path / "chats.jsonl", squares(3))
     with pytest.raises(OperatorError, match=f"chats.jsonl, line 1: the chat template .*{cause}"):
         prepare(tmp_path, path, "--skip-bad", template=template)
+
+
+def test_several_workers_give_what_one_gives_and_name_the_first_runaway(tmp_path, monkeypatch):
+    def shards(cores):
+        monkeypatch.setattr(encoder, "usable_cores", lambda: cores)
+        (folder := tmp_path / str(cores)).mkdir()
+        prepare(folder, path)
+        return [each.read_bytes() for each in sorted((folder / "out").glob("*.bin"))]
+
+    monkeypatch.setattr(encoder, "_BATCH_CHARACTERS", 11 * 256)
+    path = write(tmp_path / "chats.jsonl", chats := squares(40))
+    assert (alone := shards(1)) and shards(3) == alone
+    chats[18] = chats[21] = {"messages": turns("loop", "b")}
+    template = "{% if messages[0].content == 'loop' %}" + LOOP + "{% endif %}" + TEMPLATES["chatml"]
+    with pytest.raises(OperatorError, match=r"line 19: the chat template .*limit of time"):
+        prepare(tmp_path, write(path, chats), template=template)
 
 
 def test_a_prompt_and_a_decoder_have_the_same_limits():
