@@ -40,6 +40,7 @@ SAVE_SECONDS = 280.0
 _TICK_SECONDS = 0.1
 
 _saving = threading.Event()
+_USUAL_THRESHOLDS = gc.get_threshold()
 
 
 class Stopped(BaseException):
@@ -61,6 +62,7 @@ def run_until_stopped(main: Coroutine[Any, Any, T]) -> T:
     """Raises `Stopped` once `main` has cleaned up. Worker threads are not waited for."""
     # A full collection of all that torch and transformers import holds every thread for 0.4 s.
     gc.freeze()
+    gc.set_threshold(*_USUAL_THRESHOLDS)
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     loop.set_exception_handler(_report_for_loop)
@@ -122,6 +124,8 @@ def _exit_if_stuck(code: int) -> None:
 def run_program(program: Callable[[], object]) -> NoReturn:
     """Ends the process without waiting for threads, which may be deep in a step or a download."""
     stop_on_signals()
+    # Full collections find nothing while torch and transformers load, and take an eighth of that.
+    gc.set_threshold(*_USUAL_THRESHOLDS[:2], 1000)
     code = _exit_code(program)
     logging.shutdown()
     for stream in (sys.stdout, sys.stderr):
