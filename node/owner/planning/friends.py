@@ -49,6 +49,10 @@ ADAMW_SHARE = 0.5
 """Of the linear step's rate. Their best rates on the fine-tuning benchmark were 0.006 and 0.012."""
 LORA_SHARE = 1 / 3
 """Adapters stay further below the rate that ruins them, which was twice their best."""
+TUNED_WIDTH = 576
+NARROW_RATE = 0.0005
+"""At most, for a model narrower than SmolLM2-135M, on which the rates were tuned. The rule would
+give pythia-14m 0.0077. Its held-out loss rose at that rate and at 0.0013, and fell at this."""
 
 _KEYS: Document = {
     # The linear step exists to be replayed, which friends do not need. It spends a good part of a
@@ -163,7 +167,8 @@ def _rate(plan: Plan, steps: int, epochs: float) -> float:
     spec = plan.spec
     linear = spec.model_copy(update={"inner": replace(spec.inner, optimizer="kron")})
     share = LORA_SHARE / min(max(epochs, 1), training.EPOCHS) if spec.lora else ADAMW_SHARE
-    return share * training.learning_rate(linear, plan.request.size, steps)
+    rate = share * training.learning_rate(linear, plan.request.size, steps)
+    return min(rate, NARROW_RATE) if plan.request.size.width < TUNED_WIDTH else rate
 
 
 def _power_of_two(most: float) -> int:

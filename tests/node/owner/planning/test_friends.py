@@ -44,12 +44,22 @@ def chats(folder, count=100):
 
 def test_the_spec_counts_epochs_trusts_its_members_and_is_written(model, tmp_path):
     spec = write_tuning_spec(Tuning(model, chats(tmp_path), lora=4), tmp_path / "host")
-    once = write_tuning_spec(Tuning(model, chats(tmp_path), lora=4, epochs=1), tmp_path / "once")
     assert spec == load_spec(tmp_path / "host/run.yaml")
     assert (spec.epochs, spec.lora.r, spec.start_from, spec.is_replayed) == (3, 4, model, False)
     assert (spec.inner.batch_size, spec.inner.sequence_length) == (1, 64)
-    assert spec.inner.learning_rate < once.inner.learning_rate / 2
     assert tuning_round_seconds(spec, size_of(model_config(spec)), on_cpu=True) == 10
+
+
+def test_the_rate_falls_with_the_epochs_and_is_capped_for_a_narrow_model(
+    model, tmp_path, monkeypatch
+):
+    def rate(epochs):
+        tuning = Tuning(model, chats(tmp_path), lora=4, epochs=epochs)
+        return write_tuning_spec(tuning, tmp_path / "host").inner.learning_rate
+
+    assert rate(1) == 0.0005
+    monkeypatch.setattr("node.owner.planning.friends.TUNED_WIDTH", 1)
+    assert 0.0005 < rate(3) < rate(1) / 2
 
 
 def test_more_data_gives_a_larger_batch_up_to_what_a_cpu_can_step(model, tmp_path):
