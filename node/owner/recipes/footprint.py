@@ -23,7 +23,7 @@ _KEPT_OUTER_STEPS = 2
 """Of ended syncs, and two syncs more. Beyond those a miner keeps only its inputs as a reducer."""
 _OUTER_STEPS_IN_COLLECT = 6
 """A planned `deadlines.collect` holds at least three, and seldom more than this."""
-_BUFFER_BYTES = {RoleName.MINER: 224 * 2**20, RoleName.VALIDATOR: 96 * 2**20}
+_BUFFER_BYTES = {RoleName.MINER: 224 * 2**20, RoleName.VALIDATOR: 144 * 2**20}
 """Stretches and pieces on their way, whatever the model's size, as `benchmarks.memory` finds."""
 _RECORDS_BYTES = 2**25
 """Seals, manifests, journal and reports."""
