@@ -41,7 +41,6 @@ from protocol.clients.hub import HuggingFaceHub
 from protocol.peer import Peer, Role
 from protocol.spec import RunSpec
 from protocol.state.archive import Archive
-from protocol.state.chain_view import REFRESH_BLOCKS
 from protocol.state.frozen_base import model_config
 from protocol.state.shard_cache import ShardCache
 from protocol.training.devices import choose_device
@@ -50,6 +49,10 @@ from protocol.upgrade.spec import is_same_run
 from validator.loop import Validator
 
 log = logging.getLogger(__name__)
+
+LEAD_BLOCKS = 4
+"""From the launch to the start. Until a miner is ready, a block is made only to seat the host and
+that miner and to take their addresses, so it trains at once."""
 
 
 @dataclass(frozen=True)
@@ -169,9 +172,7 @@ async def _launch(premises: Premises, spec: RunSpec) -> None:
         async with aclosing(link):
             hub, chain, owner = PrivateHub(link, HOST_NAME), PrivateChain(link), membership.wallet
             with doing("loading the first weights, and storing them for the guests"):
-                await launch(
-                    spec, data, owner.hotkey, hub, chain, Path(folder), lead=REFRESH_BLOCKS
-                )
+                await launch(spec, data, owner.hotkey, hub, chain, Path(folder), lead=LEAD_BLOCKS)
 
 
 def _prepare_data(spec: RunSpec, scratch: Path) -> Path:
