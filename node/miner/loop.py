@@ -138,6 +138,8 @@ class Miner:
     def _save(self) -> None:
         """No validator could replay work that lies across a restart, so there it is dropped."""
         weights, run = self.contributor.weights, self.peer.run
+        if run.spec.is_replayed:
+            weights.tend()  # so that the trace has the last merges
         work = None if run.spec.is_replayed else weights.unmerged()
         weights.is_detached = True
         if work:
