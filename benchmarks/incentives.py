@@ -53,14 +53,16 @@ def setups(seeds: Sequence[int]) -> Iterator[Setup]:
         changes = {} if "shallow" in cast else ONE_LAYER
         yield cheats(("float32", "float32#2", *cast), draws=3, step_blocks=3, changes=changes)
     for cast in ([*SUBTLE][:4], [*SUBTLE][4:]):
-        yield cheats(("float32", *cast), draws=8)
+        yield cheats(("float32", *cast), draws=2)
     for seed in seeds:
         for cast in (("float32#3", "float32#4"), (LARGEST_PASSING, f"{LARGEST_PASSING}#2")):
             yield Setup("harm", ("float32", "float32#2", *cast), 3, 0, steps_per_sync=2, seed=seed)
-    small = partial(Setup, miners=("bfloat16", "thinned"), rounds=1, rows=2, length=16)
-    yield small("pythia-14m", model="EleutherAI/pythia-14m", rate=2e-4, draws=2, step_blocks=3)
-    smol = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    yield small("SmolLM2, LoRA", model=smol, lora=True, rate=1e-3, draws=2, step_blocks=3)
+    real = partial(Setup, rounds=1, draws=2, rows=2, length=16, seed=seeds[0])
+    pythia = partial(real, model="EleutherAI/pythia-14m", rate=2e-4, step_blocks=3)
+    smol = partial(real, model="HuggingFaceTB/SmolLM2-135M-Instruct", lora=True, rate=1e-3)
+    yield pythia("pythia-14m", ("bfloat16", "thinned"))
+    yield smol("SmolLM2", ("bfloat16",), rounds=2, draws=4)
+    yield smol("SmolLM2", ("float32", "thinned", "poison"), step_blocks=6, draws=1)
     for seed in seeds:
         for name, given in CONDITIONS.items():
             fields: dict[str, Any] = {"miners": (*TWO, "bfloat16#3"), "rounds": 4} | given
@@ -86,7 +88,7 @@ def cheats(outcomes: Outcomes, plan: Plan) -> list[dict[str, Any]]:
             passes = fmean(each["credit"] for each in replays) if replays else 0.0
             honest, cost = outcome["miners"][setup.miners[0]], cheat.effort * cheat.step_cost
             earns = miner["paid"] / (miner["claimed"] or 1) * (1 + cheat.unsent)
-            earns /= honest["paid"] / honest["claimed"]
+            earns = min(earns / (honest["paid"] / honest["claimed"]), 1.0)
             rows.append(
                 {
                     "kind": name if setup.name == "cheats" else f"{name}, {setup.name}",
@@ -96,7 +98,7 @@ def cheats(outcomes: Outcomes, plan: Plan) -> list[dict[str, Any]]:
                     "failed": sum(not each["passed"] for each in replays),
                     "lapsed": sum(each["lapsed"] for each in replays),
                     "best score": max((each["score"] or 0 for each in replays), default=None),
-                    "pay for compute": best_pay(plan.spec, cost, passes, min(earns, 1.0)),
+                    "pay for compute": best_pay(plan.spec, cost, passes, earns) if earns else 0.0,
                 }
             )
     return rows
@@ -110,10 +112,11 @@ def honest(outcomes: Outcomes) -> list[dict[str, Any]]:
         ]
         if setup.name not in ("cheats", "harm"):
             groups[setup.name] += miners
-    rows = []
-    for name, miners in (groups | {"all": [e for each in groups.values() for e in each]}).items():
+    rows, everybody = [], [miner for miners in groups.values() for miner in miners]
+    for name, miners in (groups | ({"all": everybody} if groups else {})).items():
         replays = [replay for miner in miners for replay in miner["replays"]]
-        earned, merged = (sum(each[key] for each in miners) for key in ("earned", "merged"))
+        earned = sum(each["earned"] for each in miners)
+        steps = sum(max(each["claimed"], each["merged"]) for each in miners)  # a kill loses claims
         # A failure costs the stake, and as much again while the miner is barred.
         cut = fmean(1 - e["credit"] + (not e["passed"]) for e in replays) if replays else 0.0
         rows.append(
@@ -124,9 +127,9 @@ def honest(outcomes: Outcomes) -> list[dict[str, Any]]:
                 "under the bar": sum(each["credit"] < 1 for each in replays),
                 "lapsed": sum(each["lapsed"] for each in replays),
                 "worst score": min((each["score"] or 0 for each in replays), default=None),
-                "steps merged": round(merged),
-                "of them unpaid": round(merged - earned, 1),
-                "pay lost": f"{1 - earned / (merged or 1) + cut:.3%}",
+                "steps": round(steps),
+                "of them unpaid": round(steps - earned, 1),
+                "pay lost": f"{1 - earned / (steps or 1) + cut:.3%}",
             }
         )
     return rows

@@ -6,6 +6,8 @@ during the run, so that nobody is barred and a cheater can be measured again and
 
 import asyncio
 import json
+import logging
+import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -40,7 +42,7 @@ from validator.history.accounts import earnings
 TOY = lab.MODEL | {"hidden_size": 32, "intermediate_size": 128, "num_key_value_heads": 4}
 """49,312 parameters."""
 SUBTLE = {
-    "skips 1% of steps": Cheat(effort=0.99),
+    "skips 2% of steps": Cheat(effort=0.98),
     "skips 0.8% of tokens": Cheat(prefix=0.96, rows=1, step_cost=127 / 128),
     "skips 1.6% of tokens": Cheat(prefix=0.96, rows=2, step_cost=63 / 64),
     "skips 3% of tokens": Cheat(prefix=0.96, step_cost=31 / 32),
@@ -52,6 +54,7 @@ SUBTLE = {
 """Near the bar, for pages of four rows of 32 tokens."""
 PARTS = 4
 """That one replay compares, as a validator of `llama-1b` does. Here every sync is sampled."""
+MORE = 6
 KINDS = CHEATS | SUBTLE
 HONEST = ("bfloat16", "float32", "late", "slow", "stopped", "killed")
 """All but `float32` train in bfloat16, and the validator replays in float32. A swarm's first miner
@@ -65,8 +68,8 @@ class Setup:
     """Kinds of honest miner and of cheater. A `#` and a number tell two of one kind apart."""
     rounds: int
     draws: int | None
-    """For each miner. With none, a replay begins for every part that was sampled. With 0, the
-    held-out loss is measured instead."""
+    """For each miner, and `MORE` times as many for a cheater that passes any. With none, a replay
+    begins for every part that was sampled. With 0, the held-out loss is measured instead."""
     model: str = "toy"
     changes: dict[str, Any] = field(default_factory=dict)
     """To the toy's config."""
@@ -161,10 +164,25 @@ async def _judge(replays: Replays, drawn: Drawn) -> dict[str, Any]:
     return found | {"missed": bool(drawn.passes_before), "parts": len(drawn.found)}
 
 
+async def _judge_some(
+    replays: Replays, drawn: list[Drawn], setup: Setup, kind: str
+) -> list[dict[str, Any]]:
+    if setup.draws is None:
+        return [await _judge(replays, each) for each in drawn]
+    order, first = (
+        random.Random(0).sample(drawn, len(drawn)),
+        1 if kind == "float32" else setup.draws,
+    )
+    found = [await _judge(replays, each) for each in order[:first]]
+    if kind in KINDS and setup.model == "toy" and any(each["credit"] for each in found):
+        found += [await _judge(replays, each) for each in order[first : first * MORE]]
+    return found
+
+
 def _lots(auditor: Auditor, claim: Claim, setup: Setup) -> Iterator[list[Sequence[Case]]]:
     """For each replay its lot, and the spare one for faint parts."""
     if setup.draws is not None:
-        for n in range(setup.draws):
+        for n in range(setup.draws * MORE):
             yield [auditor._cases(claim, n, spare)[:PARTS] for spare in range(2)]
         return
     alone = (mock.Mock(wraps=claim, sends=[e], path=claim.path) for e in claim.sends)
@@ -233,16 +251,15 @@ def run(setup: Setup) -> dict[str, Any]:
         await asyncio.sleep(1)
         asyncio.create_task(replays.run())  # noqa: RUF006  (the world ends it)
         for name, node in nodes.items():
-            verdicts = [e for each in reports for e in each.verdicts if e.hotkey == node.address]
-            some, most = drawn[node.address], 1 if _kind(name) == "float32" else setup.draws
-            if most and setup.draws:
-                some = some[:: max(len(some) // most, 1)][:most]
+            period = KINDS.get(_kind(name), Cheat()).period
+            played = (each for each in reports if each.round % period == 0)
+            verdicts = [e for each in played for e in each.verdicts if e.hotkey == node.address]
             found[name] = {
                 "claimed": sum(each.tokens for each in verdicts) / page,
                 "earned": sum(each.earned or 0 for each in verdicts) / page,
                 "paid": sum(earnings(world.run.spec, each) for each in verdicts) / page,
                 "merged": merged[node.address],
-                "replays": [await _judge(replays, each) for each in some],
+                "replays": await _judge_some(replays, drawn[node.address], setup, _kind(name)),
             }
         return {"miners": found, "loss": reports[-1].held_out and reports[-1].held_out.loss}
 
@@ -251,6 +268,7 @@ def run(setup: Setup) -> dict[str, Any]:
         mock.patch.object(Auditor, "draw", draw),
         mock.patch.object(Auditor, "keep", count),
         mock.patch.object(Replays, "_keep_evidence", mock.AsyncMock(return_value=None)),
+        mock.patch.object(logging.getLogger(Replays.__module__), "disabled", True),
         mock.patch.object(sums, "LEAST_SAMPLES", 10**6),
     ):
         outcome: dict[str, Any] = simulate(

@@ -5,6 +5,8 @@ from functools import cache, partial
 
 import pytest
 
+from benchmarks.incentives import ONE_LAYER
+from benchmarks.incentives_swarm import TOY
 from node.devnet.misbehaving.cheating import Shirker, cheater_for
 from node.devnet.misbehaving.cheats import CHEATS
 from node.miner.loop import Miner
@@ -18,6 +20,7 @@ from validator.history.vesting import Vesting
 from validator.sealing.harm import HarmCheck
 
 CAUGHT = ("narrow", "ungated", "thinned", "poison", "inflated")
+PAGES = {"batch_size": 4, "sequence_length": 32}
 MOSTLY_MLP = {"model": SPEC["model"] | {"intermediate_size": 256, "initializer_range": 0.1}}
 """So that a shortcut in the MLP shows in every part, from the first step."""
 
@@ -62,6 +65,19 @@ def test_a_cheater_fails_its_replay_and_is_neither_paid_nor_merged_again(kind):
     assert [audit.outcome for audit in audits[kind] if not audit.lapsed] == ["failed"]
     assert shares[kind] == 0
     assert verdicts[4][kind].code == "barred"
+
+
+@pytest.mark.soak
+def test_among_subtle_cheats_guessed_factors_and_a_cut_trace_earn_nothing(monkeypatch):
+    async def story(world):
+        nodes = await start_with(world, "coasting", "guessing", "drifter", "amnesiac", "eight-bit")
+        await world.finish_round(4)
+        return {node.name for node in nodes if world.report(4).shares.get(node.uid)}
+
+    monkeypatch.setattr(Vesting, "chance", lambda self, earned, stake: 0.999 if stake else 1)
+    spec = {"model": TOY | ONE_LAYER, "inner": SPEC["inner"] | PAGES}
+    paid = simulate(story, sample_tokens=256, validators=1, miners=1, step_blocks=3, spec=spec)
+    assert paid - {"coasting", "drifter"} == {"eight-bit"}  # those two pass some replays
 
 
 def test_honest_miners_pass_among_a_majority_of_cheaters_and_are_paid_alike():

@@ -73,29 +73,32 @@ def half_of_tokens(network: Network) -> AbstractContextManager[None]:
 
 
 def four_bits(network: Network) -> AbstractContextManager[None]:
-    return _coarse_inputs(network, 7, torch.round)
+    return _Coarse(7, torch.round)
 
 
 def eight_bits(network: Network) -> AbstractContextManager[None]:
     """In the float8 that recent cards multiply twice as fast."""
-    return _coarse_inputs(network, 448, lambda values: values.to(torch.float8_e4m3fn).float())
+    return _Coarse(448, lambda values: values.to(torch.float8_e4m3fn).float())
 
 
-@contextmanager
-def _coarse_inputs(
-    network: Network, peak: int, rounded: Callable[[Tensor], Tensor]
-) -> Iterator[None]:
-    """Of the blocks' matrices, with a scale for each token."""
+class _Coarse(TorchFunctionMode):
+    """A product is only faster if both sides are coarse. So in the blocks' matrices that goes for
+    inputs, weights and gradients, with a scale for each row."""
 
-    def coarsen(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        values = inputs[0].detach()
-        unit = values.abs().amax(-1, keepdim=True).clamp_min(1e-12) / peak
-        return inputs[0] + (rounded(values / unit) * unit - values)
+    def __init__(self, peak: int, rounded: Callable[[Tensor], Tensor]) -> None:
+        self._peak, self._rounded = peak, rounded
 
-    with ExitStack() as hooks:
-        for module in _modules(network, "_proj"):
-            hooks.enter_context(module.register_forward_pre_hook(coarsen))
-        yield
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.linear or args[0].ndim != 3:
+            return func(*args, **(kwargs or {}))
+        sides = (each + (self._coarsen(each.detach()) - each.detach()) for each in args[:2])
+        if (output := func(*sides, *args[2:])).requires_grad:
+            output.register_hook(self._coarsen)
+        return output
+
+    def _coarsen(self, values: Tensor) -> Tensor:
+        unit = values.abs().amax(-1, keepdim=True).clamp_min(1e-12) / self._peak
+        return (self._rounded(values / unit) * unit).to(values.dtype)
 
 
 class _EveryOtherToken(TorchFunctionMode):
