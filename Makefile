@@ -10,7 +10,7 @@ demo: $(INSTALLED)
 	$(BIN)/node demo $(ARGS)
 
 test: $(INSTALLED)
-	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-real-time test-simulation
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going test-real-time test-simulation
 
 test-real-time: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 -m "not soak and not swarm" --ignore tests/simulation
