@@ -133,8 +133,8 @@ class Sequencer:
     async def merge(self, hotkeys: Collection[str]) -> None:
         """Wait for an outer step that holds these members' work so far, within `collect`.
 
-        One that is in no sync yet, and has missed none, gets half of `reduce` more. The last
-        coordinator may have refused it a seat.
+        One that is in no sync yet gets half of `reduce` more, unless it has missed some and was
+        not in the last seal either. It may have been refused a seat, or take very long steps.
         """
         planner, by = self.planner, self._clock.block + self._deadlines.collect
         planner.wait_again_for(hotkeys)
@@ -146,6 +146,10 @@ class Sequencer:
             working = set(planner.with_work(self._log.tip) if self.leads else ())
             return [key for key in hotkeys if key in working and len(merged[key]) < fragments]
 
+        def is_hopeless(key: str) -> bool:
+            base = self._log.base
+            return planner.has_missed(key) and not (base and key in base.message.members)
+
         if self._is_paused():  # Only newcomers need a sync to get on the seal.
             known = Tally.of(self._log.entries).fragments
             hotkeys = [key for key in hotkeys if len(known[key]) < self._fragments]
@@ -154,7 +158,7 @@ class Sequencer:
             async with self._clock.until(by):
                 await self._changes(lambda: not lacking(first, self._fragments))
             async with self._clock.until(by + self._deadlines.reduce // 2):
-                await self._changes(lambda: all(map(planner.has_missed, lacking(0, 1))))
+                await self._changes(lambda: all(map(is_hopeless, lacking(0, 1))))
         finally:
             self._merging = ()
 
