@@ -181,10 +181,11 @@ def test_a_fault_of_the_validators_machine_fails_nobody(monkeypatch, fault):
         world.start_all()
         await world.finish_round(2)
         validators.clear()
-        await world.finish_round(4)
-        audits = [audit for node in world.miners for audit in audits_of(world, node, 4)]
+        # A replay that could not be made is tried a round later, and no report waits for that.
+        await world.finish_round(5)
+        audits = [audit for node in world.miners for audit in audits_of(world, node, 5)]
         assert world.report(1).shares == {} and all(audit.passed for audit in audits)
-        accounts = world.report(4).accounts.values()
+        accounts = world.report(5).accounts.values()
         assert [each.waiting for each in accounts] == [{}, {}], "once it is mended, all is paid"
 
     true_step, validators = Trainer.step, []
