@@ -176,7 +176,13 @@ class Planner:
 
     def note(self, sync: Sync, entry: Entry) -> None:
         """How a sync went. A result that leaves most of its members out is as bad as none."""
-        merged = set(entry.members())
+        merged, expected = set(entry.members()), sync.roster.hotkeys(sync.plan.expected)
+        if len(entry.outcomes) == 1 and 0 < 2 * len(merged) < len(expected):
+            # On one member's word that most were late, it would stay the only reducer for good.
+            reducer = sync.parts[entry.outcomes[0].part].reducer
+            if reducer in sync.roster.places:
+                self._as_reducer[reducer].miss(sync.plan.sync)
+                return
         delivered = {each.part for each in entry.outcomes if 2 * len(each.members) >= len(merged)}
         # With no result at all, it is likelier that the members' steps are slow.
         is_excused, self._was_empty = not (entry.outcomes or self._was_empty), not entry.outcomes
@@ -185,7 +191,7 @@ class Planner:
                 self._as_reducer[reducer].hit()
             elif index in sync.failed or not is_excused:
                 self._as_reducer[reducer].miss(sync.plan.sync)
-        for hotkey in sync.roster.hotkeys(sync.plan.expected) if merged else ():
+        for hotkey in expected if merged else ():
             if hotkey in merged:
                 self._as_member[hotkey].hit()
             else:

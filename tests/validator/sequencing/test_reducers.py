@@ -7,7 +7,7 @@ import pytest
 
 from protocol.base.interfaces import Neuron
 from protocol.messages.records import Mark
-from protocol.sync.sync import parts_of
+from protocol.sync.sync import Part, parts_of
 from protocol.update.layout import Layout
 from protocol.update.sizes import MIN_PART_VALUES
 from tests.protocol.runs import address, run_of
@@ -60,3 +60,19 @@ async def test_a_takeover_counts_on_those_who_spoke_lately_until_they_speak_agai
     assert planner.with_work(tip) == [lately]
     planner.hear(lately, 0, True)
     assert planner.with_work(tip) == []
+
+
+async def test_a_sole_reducer_that_merges_only_itself_rests_and_the_others_do_not():
+    liar, *others = offers = {address(str(place)): 1 for place in range(4)}
+    view = SimpleNamespace(block=100, neurons={key: Neuron(0, key, 0, 0, False) for key in offers})
+    layout = Layout({"weights": (256, 256)})
+    planner = Planner(run_of(), TIP.hotkey, layout, view, offers.get, History, ())
+    for hotkey in offers:
+        planner.hear(hotkey, 0, True)
+    planner.seat_newcomers()
+    plan, parts = planner.plan(0, TIP, "1" * 64), [Part(layout.whole, liar)]
+    entry = SimpleNamespace(members=lambda: [liar], outcomes=[SimpleNamespace(part=0, members={0})])
+    planner.note(SimpleNamespace(plan=plan, roster=planner.roster, parts=parts), entry)
+    plan = planner.plan(1, TIP, "1" * 64)
+    assert planner.roster.hotkeys(plan.reducers) == others
+    assert planner.roster.hotkeys(plan.expected) == [liar, *others]
