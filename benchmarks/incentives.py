@@ -123,7 +123,7 @@ def honest(outcomes: Outcomes) -> list[dict[str, Any]]:
             {
                 "case": name,
                 "replays": len(replays),
-                "made again": sum(each["missed"] for each in replays),
+                "made again": sum(each["missed"] or each["credit"] < 1 for each in replays),
                 "under the bar": sum(each["credit"] < 1 for each in replays),
                 "lapsed": sum(each["lapsed"] for each in replays),
                 "worst score": min((each["score"] or 0 for each in replays), default=None),
