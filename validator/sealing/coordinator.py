@@ -157,5 +157,6 @@ class Coordinator:
         return pack_votes(self._run, number, self._signer.address, votes)
 
     def _peers_hold(self, seal: Seal) -> bool:
-        most = 2 * len(self._holders & seal.members) > len(seal.roster)
-        return most or any(map(self._view.is_validator, self._holders))
+        """Half will do: in an even split, neither side could seal otherwise."""
+        half = 2 * len(self._holders & seal.members) >= max(len(seal.roster), 1)
+        return half or any(map(self._view.is_validator, self._holders))
