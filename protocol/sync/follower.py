@@ -77,6 +77,9 @@ class Follower:
         self._held: list[str] = []
         self._over: set[str] = set()
         """The plans that the last records which we have heard of end."""
+        self._inherited: set[str] | None = None
+        """The plans that were open when we came. Reducers may hold what an earlier process of ours
+        sent for them, and a replay would take that for ours. So we pass."""
         self._rosters: OrderedDict[str, Roster] = OrderedDict()
         self._complaints: asyncio.Queue[tuple[str, Request]] = asyncio.Queue(COMPLAINTS_A_SYNC)
 
@@ -90,6 +93,8 @@ class Follower:
         """Go to that record, if it is ahead of our tip. `holder` has it and all before it."""
         rank, ours = Mark.of(offered), self._log
         self._note_fork(offered)
+        if self._inherited is None:
+            self._inherited = {plan.id for plan in offered.message.open}
         if rank == ours.tip and not ours.open and offered.message.open:
             await self._learn_rosters(offered.message, holder)
             await ours.reopen(offered)
@@ -388,7 +393,7 @@ class Follower:
     def _start(self, plan: Plan, roster: Roster, *, is_open: bool = False) -> Sync:
         if plan.id not in self._tasks:
             self.syncs[plan.id] = sync = self.make_sync(plan, roster, self._context)
-            sync.was_open = is_open
+            sync.was_open, sync.passes = is_open, plan.id in (self._inherited or ())
             self._tasks[plan.id] = in_background("a sync", sync.run(self.source))
             self.opened.notify()
         return self.syncs[plan.id]

@@ -133,6 +133,8 @@ class Sync:
         """Results that their reducers signed beside those that count."""
         self.was_open = False
         """Whether we heard of it before it was over."""
+        self.passes = False
+        """Whether we send no steps, whatever we have."""
         self.kept_until: float | None = None
         """Once it has ended, the loop's time until which every peer keeps its bytes."""
         self.changed = Signal()
@@ -177,7 +179,7 @@ class Sync:
 
     async def _send(self, source: Source | None) -> None:
         if source and self._me in self.roster.places:
-            progress = await source.progress(self.fragment)
+            progress = Progress(None, 0, 0) if self.passes else await source.progress(self.fragment)
             self.contributions = await asyncio.to_thread(self.sign, progress)
             self.sent = progress
             self._offer()
