@@ -201,7 +201,9 @@ def check_fairness(world, storm):
             miners = [node for node in world.miners if fit[node] and node not in world.liars]
             window = run.boundary(number), run.boundary(number + 1)
             able = [node for node in world.coordinators if fit[node] and node not in world.liars]
-            for node in able if len(able) >= run.quorum(number) else ():
+            # A state that no other validator holds, nor half of the members, is not anchored.
+            has_holders = len(able) > 1 or 2 * len(miners) >= len(world.miners)
+            for node in able if len(able) >= run.quorum(number) and has_holders else ():
                 has_hub = not storm.disturbed(node, *window, HUB_FAULTS)
                 has_slot = run.round(number).slot_of(node.address)
                 assert not (miners and has_hub and has_slot), f"round {number} was skipped"
