@@ -24,7 +24,7 @@ from validator.sealing.coordinator import Coordinator
 from validator.sequencing.sequencer import Sequencer
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 7, 429, 439])  # 5 and 6 are played below
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 7, 429, 439, 657])  # 5 and 6 are played below
 def test_the_invariants_hold_through_a_storm(seed):
     play(seed)
 

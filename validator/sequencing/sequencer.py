@@ -123,7 +123,7 @@ class Sequencer:
         """Unless that would drop the records of a live coordinator that we must trust."""
         is_behind = not self.leads and not await self._catch_up_with_records(hand_over=True)
         if is_behind and self._run.quorum(self._run.round_at(slot.start)) == 1:
-            log.warning("we are behind another coordinator's records, and leave it our slot")
+            log.warning("we lack another coordinator's records, and leave it our slot")
             return
         self._yields_until = 0.0
         if not self.leads:
@@ -340,7 +340,7 @@ class Sequencer:
     async def _catch_up_with_records(self, *, hand_over: bool) -> bool:
         """Go to the last record that we can get: from our disk, coordinators or members.
 
-        False if another coordinator has shown us a later one.
+        False if another coordinator has shown us a later one, or may have one while we are cut off.
         """
         peer, writer = self._peer, self._log.tip.hotkey
         if self._term is None:  # a term of this block may be one that we used before a restart
@@ -368,5 +368,13 @@ class Sequencer:
             with suppress(UnavailableError, InvalidError, TimeoutError):
                 async with asyncio.timeout(blocks * self._block):
                     await self._follower.adopt(record, holder)
+        lately = self._now() - self._deadlines.slot * self._block
+        if (
+            not offers
+            and writer != peer.me
+            and heard
+            and all(e.time < lately for e in heard.values())
+        ):
+            return False
         ranks = (Mark.of(record).rank for record, holder in offers if holder in asked)
         return all(rank <= self._log.tip.rank for rank in ranks)
