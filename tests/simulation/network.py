@@ -150,6 +150,7 @@ class SimTransport:
 
     async def publish(self, topic, value, seconds):
         await asyncio.sleep(self._latency(self.node))
+        self.world.note_blob(value)
         self.world.dht.setdefault(topic, {})[self.node.address] = value, self.world.now + seconds
 
     async def lookup(self, topic, hotkeys):
