@@ -24,7 +24,7 @@ from validator.sealing.coordinator import Coordinator
 from validator.sequencing.sequencer import Sequencer
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 7, 429, 439, 657])  # 5 and 6 are played below
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 7, 429])  # 5 and 6 are played below
 def test_the_invariants_hold_through_a_storm(seed):
     play(seed)
 
@@ -38,6 +38,12 @@ def test_they_hold_with_lying_coordinators_too(seed):
 @pytest.mark.parametrize("seed", [8, 37, 76, 90, 112, 321, 344])
 def test_they_hold_in_the_hardest_storms_that_are_known(seed):
     play(seed, with_liars=True)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", [439, 549, 557, 617, 657, 745, 821])
+def test_they_hold_in_the_hardest_storms_without_liars(seed):
+    play(seed)
 
 
 def test_a_seed_replays_exactly():

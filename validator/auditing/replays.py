@@ -23,7 +23,6 @@ from protocol.base.tasks import Signal
 from protocol.messages import Audit, BlobRef, Manifest, Signed
 from protocol.peer import Peer
 from protocol.state.shard_cache import ShardCache
-from protocol.training.linear_step import BURN_IN
 from validator.auditing import evidence
 from validator.auditing.replay import QUICK_BURN_IN, Case, Replayer
 from validator.auditing.scoring import Finding
@@ -228,7 +227,7 @@ class Replays:
         drawn.found[case.send.place], drawn.miss = (found, case), None
         if found.passes:
             return
-        if not (found.fails or drawn.is_complete or case.script(BURN_IN).burn_in is None):
+        if not (found.fails or drawn.is_complete):
             self._give_up(drawn, "this validator has not followed for long enough")
         else:
             await self._end(drawn, found, case)
