@@ -106,7 +106,8 @@ class Path:
         if start > floor or end.is_exact:
             return Script(max(start, floor), send.cut, span, since, None)
         began, first = self.moments[self._event_at(since)], self.moments[floor].at
-        had = None if began.forgot >= first else began.oldest - first
+        # Progress from before it dropped its momentum still rests on one that we lack.
+        had = None if first <= began.forgot <= began.oldest else began.oldest - first
         return Script(floor, send.cut, span, since, had) if began.oldest >= first else None
 
     def spans_merged(self, place: int) -> list[Span]:
