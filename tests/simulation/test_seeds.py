@@ -41,7 +41,7 @@ def test_they_hold_in_the_hardest_storms_that_are_known(seed):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("seed", [439, 549, 557, 617, 657, 745, 821])
+@pytest.mark.parametrize("seed", [439, 549, 557, 617, 657, 745, 821, 896])
 def test_they_hold_in_the_hardest_storms_without_liars(seed):
     play(seed)
 
