@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 import torch
 
@@ -13,7 +12,6 @@ from node.miner.training_thread import BackgroundTrainingThread
 from node.owner.recipes import footprint
 from node.system import quotas
 from node.system.settings import NodeSettings, RoleName
-from protocol.base.platform import gpu
 from protocol.base.platform.linux import usable_cores
 from protocol.peer import Peer, Role
 from protocol.state.shard_cache import ShardCache
@@ -21,7 +19,6 @@ from protocol.training.data.pages import PageStream
 from protocol.training.devices import choose_device
 from protocol.training.model.causal_lm import size_of
 from protocol.training.parallel import open_scorer, open_trainer
-from protocol.update.outer_state import OuterState
 from validator.loop import Validator
 
 BuildRole = Callable[[Peer, ShardCache, NodeSettings], Awaitable[Role]]
@@ -54,15 +51,9 @@ async def build_inner_loop(
 
 
 def make_room(peer: Peer, settings: NodeSettings) -> None:
-    """Before the model takes what is left: put the global state on the card if it fits there, or
-    else round there; and give passing copies half of the memory that the host can spare."""
+    """Give the syncs' arithmetic the card, and passing copies half of the host's spare memory."""
     spec, size, device = peer.run.spec, size_of(peer.config), choose_device(settings.local.device)
-    # Of the other kinds of device, some round subnormal values to zero.
-    if device.type == "cuda" and footprint.card_holds_state(spec, size, gpu.total_bytes(device)):
-        peer.log.weights = OuterState(peer.rule, partial(torch.empty, device=device))
-    elif device.type == "cuda" and footprint.card_rounds(
-        spec, size, gpu.total_bytes(device), settings.gpus
-    ):
+    if device.type == "cuda":  # Of the other kinds of device, some round subnormal values to zero.
         peer.rule.card = device
     gpus = 0 if device.type == "cpu" else settings.gpus
     spare = quotas.memory_bytes() - footprint.host_bytes(spec, size, settings.role, gpus=gpus)

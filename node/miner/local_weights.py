@@ -5,8 +5,8 @@ move by as much, and whatever of our progress was merged leaves them. So they al
 public ones by exactly the work that nobody else has yet.
 
 We hold no copy of the public weights. The log moves them under our lock, and we note by how much.
-A cut lies where the log's state does, on the card or the host, and becomes its fragment's shift
-once it is merged. So while syncs keep their pace, two fragments are all that we need.
+A cut lies on the host, and becomes its fragment's shift once it is merged. So while syncs keep
+their pace, two fragments are all that we need.
 
 Three threads meet here. The event loop asks for progress, the log's worker brings results, and only
 the training thread touches the trainer, in `tend`, between two steps. None waits for another's
@@ -223,7 +223,7 @@ class LocalWeights:
             shift = self._room_for(fragment).zero_() if fragment.shift is None else fragment.shift
             if cut is not None:
                 for inside in (span.within(whole).slice for span in merged):
-                    shift[inside].add_(cut[inside].to(shift.device))
+                    shift[inside].add_(cut[inside])
         fragment.shift = shift
         fragment.causes.append((mark.digest, sent.at if sent and merged else None))
         for own, public in self._beside_public(shift, whole):
@@ -293,7 +293,7 @@ class LocalWeights:
                 self._finish_cut(fragment)
                 if fragment.lent and (lent := fragment.lent.values) is not None:
                     for span in self._trained(fragment.span).stretches():
-                        values[span.slice] -= lent[span.within(fragment.span).slice].cpu()
+                        values[span.slice] -= lent[span.within(fragment.span).slice]
             return Progress(values, work.steps - min(e.merged_at for e in self._fragments), 0)
 
     def resume(self, cut: Progress) -> None:
@@ -391,7 +391,7 @@ class LocalWeights:
     def _room_for(self, fragment: _Fragment) -> Tensor:
         spare, self._spare = self._spare, None
         if spare is None:
-            spare = self._scratch.empty(self._longest, self._log.weights.device)
+            spare = self._scratch.empty(self._longest)
         return spare.resize_(fragment.span.size)
 
     def _take_from_public(self, values: Tensor, span: Span) -> None:
@@ -402,7 +402,7 @@ class LocalWeights:
     def _beside_public(self, values: Tensor, span: Span) -> Iterator[tuple[Tensor, Tensor]]:
         """Views of values that begin with that span, each with the public weights there."""
         for each, public in self._log.weights.stretches(span):
-            yield values[each.within(span).slice], public.to(values.device)
+            yield values[each.within(span).slice], public
 
     def _trained(self, span: Span) -> Span:
         """Without the statistics."""

@@ -7,7 +7,6 @@ beyond it a mapped file without a name, which the kernel caches if it can and dr
 import logging
 import math
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -31,11 +30,8 @@ class Scratch:
         self._folder = folder
         self._in_memory = WeakValueDictionary[int, Floats]()
 
-    def empty(self, size: int, device: torch.device | None = None) -> Tensor:
-        """Flat float32 values: on the device if it has room for them, or else on the host."""
-        if device and device.type != "cpu":
-            with suppress(torch.OutOfMemoryError):
-                return torch.empty(size, device=device)
+    def empty(self, size: int) -> Tensor:
+        """Flat float32 values."""
         held = (ref() for ref in self._in_memory.valuerefs())
         if 4 * size + sum(each.nbytes for each in held if each is not None) > self.allowance:
             try:
@@ -48,7 +44,7 @@ class Scratch:
 
     def is_on_disk(self, values: Tensor) -> bool:
         """Of a tensor from `empty`."""
-        return values.is_cpu and values.data_ptr() not in self._in_memory
+        return values.data_ptr() not in self._in_memory
 
     def _mapped(self, size: int) -> Floats:
         with tempfile.TemporaryFile(dir=self._folder) as file:

@@ -129,7 +129,7 @@ class Log:
         self.sealed: list[Sequence[Entry]] = []
         """Those of the last sealed rounds, as far back as we followed without a gap."""
         self.weights = OuterState(state.rule)
-        """At the tip. It may be replaced until the first catch-up."""
+        """At the tip."""
         self.listener: Listener | None = None
         self.changed = Signal()
         self._run = run

@@ -22,7 +22,7 @@ RUNTIME_BYTES = 2**30
 """Python and its imports on the host."""
 CONTEXT_BYTES = 600 * 2**20
 """The CUDA context and its libraries on a card."""
-SYNC_BYTES = 2**29
+SYNC_BYTES = 2**28
 """What a sync takes on a card for a moment, to round or step a chunk. Passes leave it free."""
 CPU_PASS_BYTES = 2**30
 """A CPU gets a fixed budget for a pass: there, running out ends the process instead of raising."""

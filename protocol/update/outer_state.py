@@ -1,9 +1,4 @@
-"""The global weights and the outer momentum, where a peer steps them.
-
-The arithmetic goes to the state, and not the state to the arithmetic. On a card, only a result's
-two bits a value cross the bus. A state that is too large for the card stays on the host, since to
-carry it over and back takes longer than to step it there. Both give the same bits.
-"""
+"""The global weights and the outer momentum, on the host."""
 
 from collections.abc import Callable, Iterator
 
@@ -20,7 +15,6 @@ class OuterState:
     def __init__(self, rule: UpdateRule, allocate: Callable[[int], Tensor] = empty) -> None:
         self._rule, size = rule, rule.layout.size
         self._rows = allocate(size * (2 if rule.config.outer_momentum else 1)).view(-1, size)
-        self.device = self._rows.device
 
     def load(self, piece: Callable[[int], bytes]) -> None:
         for index, span in enumerate(self._rule.layout.pieces):
@@ -36,7 +30,7 @@ class OuterState:
         self._rule.apply(span, result, span, *self._view(span))
 
     def public(self, span: Span) -> Tensor:
-        """A copy, on the state's device."""
+        """A copy."""
         return self._rule.public(*self._view(span))
 
     def stretches(self, span: Span) -> Iterator[tuple[Span, Tensor]]:

@@ -39,7 +39,7 @@ _STEP_IN_RMS = {2: 1.0, 4: 0.335}
 
 def chunk_values(device: torch.device) -> int:
     """How many values to work on at a time: what a core's cache holds, or keeps a GPU busy."""
-    return 2**17 if device.type == "cpu" else 2**24
+    return 2**17 if device.type == "cpu" else 2**22
 
 
 class Chunk(NamedTuple):

@@ -16,19 +16,22 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from protocol.base.errors import InvalidError
+from protocol.base.platform import gpu
 from protocol.base.reasons import Code
 from protocol.update import mean, packing, rounding, sizes
 from protocol.update.config import Bits, UpdateConfig
 from protocol.update.layout import Layout, Span
 from protocol.update.packing import MAX_VALUE, Bytes, Floats, Kind
-from protocol.update.rounding import Blocks, Rounded
+from protocol.update.rounding import Blocks, Chunk, Rounded
+
+T = TypeVar("T")
 
 
 class Sent(NamedTuple):
@@ -45,8 +48,8 @@ class UpdateRule:
         self.config = config
         self.layout = layout
         self.card: torch.device | None = None
-        """Where to round a contribution that lies on the host. Rounding a value there takes longer
-        than carrying it over, which is not so for the outer step."""
+        """Where `encode` and `apply` do their work, a chunk at a time. The values stay on the host,
+        so a model of any size takes the same small room there."""
 
     def payload_length(self, span: Span) -> int:
         return self._length(span, self.config.bits)
@@ -60,10 +63,7 @@ class UpdateRule:
     def encode(self, span: Span, values: Tensor) -> bytes:
         """Non-finite values give a payload that `check` refuses as non-finite."""
         values = values.detach().float()
-        if self.card:
-            with suppress(torch.OutOfMemoryError):
-                return self._encode(span, values, self.config.bits, self.card)
-        return self._encode(span, values, self.config.bits)
+        return self._on_card(partial(self._encode, span, values, self.config.bits), values.device)
 
     def check(self, span: Span, payload: Bytes) -> None:
         """Raises unless `reduce` can take it. This reads only the scales."""
@@ -113,20 +113,29 @@ class UpdateRule:
     def apply(
         self, span: Span, result: Bytes, held: Span, weights: Tensor, momentum: Tensor | None
     ) -> None:
-        """`step` with a span's result, where it overlaps the `held` weights and momentum. It is
-        decoded on their device, a chunk at a time."""
+        """`step` with a span's result, where it overlaps the `held` weights and momentum. A chunk
+        of them changes only once its step is whole."""
         trained, statistics = self._open(span, result, self.config.result_bits)
+        blocks, state = (
+            _blocks(self.layout, span),
+            [e for e in (weights, momentum) if e is not None],
+        )
 
-        def step(inside: Span, decode: Callable[[], Tensor]) -> None:
+        def step(chunk: Chunk | None, device: torch.device) -> None:
+            inside = chunk.values if chunk else slice(blocks.size, span.size)
             whole = Span(span.start + inside.start, span.start + inside.stop)
             if both := whole.overlap(held):
-                ours, values = both.within(held).slice, decode()[both.within(whole).slice]
-                self.step(both, weights[ours], None if momentum is None else momentum[ours], values)
+                values = trained.decoded(chunk, device) if chunk else torch.tensor(statistics)
+                ours = [each[both.within(held).slice] for each in state]
+                there = [each.to(device) for each in ours]
+                moving = None if momentum is None else there[1]
+                self.step(both, there[0], moving, values[both.within(whole).slice])
+                for own, stepped in zip(ours, there, strict=True):
+                    own.copy_(stepped)
 
-        for chunk in (blocks := _blocks(self.layout, span)).chunks(weights.device):
-            inside = Span(chunk.values.start, chunk.values.stop)
-            step(inside, partial(trained.decoded, chunk, weights.device))
-        step(Span(blocks.size, span.size), partial(torch.tensor, statistics))
+        for chunk in blocks.chunks(self.card or weights.device):
+            self._on_card(partial(step, chunk), weights.device)
+        step(None, weights.device)
 
     def public(self, weights: Tensor, momentum: Tensor | None) -> Tensor:
         """The weights that miners train from, and at which the factors are measured."""
@@ -166,6 +175,13 @@ class UpdateRule:
         """Of a result's trained values. It checks the result, and keeps nothing of it."""
         norms = self._open(span, result, self.config.result_bits)[0].norms()
         return _total(norms) / math.sqrt(max(span.size, 1))
+
+    def _on_card(self, work: Callable[[torch.device], T], otherwise: torch.device) -> T:
+        """Training may have left the card no room. The bits are the same either way."""
+        if self.card:
+            with suppress(torch.OutOfMemoryError), gpu.beside_training(self.card):
+                return work(self.card)
+        return work(otherwise)
 
     def _trained(self, span: Span) -> int:
         return min(max(self.layout.trained - span.start, 0), span.size)

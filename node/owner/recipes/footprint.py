@@ -6,15 +6,7 @@ the pace is taken from its deadlines.
 
 from node.system.settings import RoleName
 from protocol.spec import RunSpec
-from protocol.training.config import LocalConfig
-from protocol.training.memory import (
-    RUNTIME_BYTES,
-    SYNC_BYTES,
-    ModelSize,
-    cpu_bytes,
-    estimate,
-    offloaded_bytes,
-)
+from protocol.training.memory import RUNTIME_BYTES, ModelSize, cpu_bytes, offloaded_bytes
 from protocol.update.sizes import BLOCK
 
 _FLOAT = 4
@@ -32,20 +24,6 @@ _RECORDS_BYTES = 2**25
 def usual_outer_steps(spec: RunSpec) -> float:
     """In a round."""
     return _OUTER_STEPS_IN_COLLECT * spec.blocks_per_round / spec.deadlines.collect
-
-
-def card_holds_state(spec: RunSpec, size: ModelSize, card_bytes: int) -> bool:
-    """Whether the global state, with a cut of each fragment, takes no more than a quarter of the
-    card, and leaves it room to train without checkpointing."""
-    needed = spec.update.state_bytes(size.parameters) + _FLOAT * size.parameters
-    left = card_bytes - estimate(size, spec.inner, LocalConfig()).device
-    return needed <= min(card_bytes / 4, left)
-
-
-def card_rounds(spec: RunSpec, size: ModelSize, card_bytes: int, gpus: int) -> bool:
-    """Whether the card has room to round a cut that lies on the host, beside the smallest pass."""
-    least = estimate(size, spec.inner, LocalConfig(activation_checkpointing=True), gpus=gpus)
-    return least.device + SYNC_BYTES <= card_bytes
 
 
 def scratch_bytes(spec: RunSpec, size: ModelSize) -> int:

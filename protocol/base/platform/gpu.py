@@ -3,6 +3,10 @@
 To torch, AMD's cards are `cuda` devices. Only NVIDIA's have been run.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -75,3 +79,20 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
     with torch.accelerator.device_index(device.index):  # Or pinning opens a context on card 0.
         return tensor.pin_memory().to(device, non_blocking=True)
+
+
+@contextmanager
+def beside_training(device: torch.device) -> Iterator[None]:
+    """For work that shares no tensor with training. On training's stream, each copy to or from the
+    host would wait for all the passes that are queued there."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.cuda.stream(_second_stream(device)):
+        yield
+
+
+@cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, since the allocator keeps what a stream has freed for that stream."""
+    return torch.cuda.Stream(device, priority=-1)

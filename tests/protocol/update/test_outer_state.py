@@ -1,11 +1,17 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
 
-from protocol.update import rounding
+from protocol.base.platform import gpu
+from protocol.training.memory import SYNC_BYTES
+from protocol.update import packing, rounding
 from protocol.update.layout import Span
 from protocol.update.outer_state import OuterState
-from protocol.update.rule import Sent
+from protocol.update.packing import Kind
+from protocol.update.rule import Sent, UpdateRule
 from protocol.update.sizes import BITS
 from tests.protocol.update.rules import noise, rule_of
 
@@ -23,17 +29,52 @@ def results(rule):
             )
 
 
-def loaded(rule, device):
-    state = OuterState(rule, lambda size: torch.empty(size, device=device))
+def loaded(rule):
+    state = OuterState(rule)
     state.load(lambda index: rule.piece(noise(rule.layout.pieces[index].size) * 1e-15))
     return state
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=["none", "stand-in", "nearly full", pytest.param("cuda", marks=needs_cuda)])
+def card(request, monkeypatch):
+    """To torch `cpu:1` is another device, so values are copied to it and back. It takes other
+    chunks than the host. A nearly full one fails every other time, when its work is almost done."""
+    if request.param in ("none", "cuda"):
+        yield None if request.param == "none" else torch.device("cuda")
+        return
+    uses, is_inside = [], []
+
+    @contextmanager
+    def beside_training(device):
+        uses.append(device)
+        is_inside.append(True)
+        try:
+            yield
+        finally:
+            is_inside.pop()
+
+    def failing(work):
+        def call(*arguments):
+            done = work(*arguments)
+            if request.param == "nearly full" and is_inside and len(uses) % 2:
+                raise torch.OutOfMemoryError
+            return done
+
+        return call
+
+    monkeypatch.setattr(gpu, "beside_training", beside_training)
+    monkeypatch.setattr(rounding, "chunk_values", lambda device: 2**22 if device.index else 2**17)
+    monkeypatch.setattr(rounding, "encode", failing(rounding.encode))
+    monkeypatch.setattr(UpdateRule, "step", failing(UpdateRule.step))
+    yield torch.device("cpu:1")
+    assert uses
+
+
 @pytest.mark.parametrize(("bits", "momentum"), [(1, 0), (2, 1e-9), (16, 0.3)])
-def test_the_state_steps_to_the_same_bits_on_any_device_and_piece_by_piece(device, bits, momentum):
-    rule = rule_of(SHAPES, result_bits=bits, outer_momentum=momentum)
-    state, whole, piece = loaded(rule, device), rule.layout.whole, Span(131_001, 230_003)
+def test_the_state_steps_to_the_same_bits_on_any_card_and_piece_by_piece(card, bits, momentum):
+    rule, on_card = (rule_of(SHAPES, result_bits=bits, outer_momentum=momentum) for _ in range(2))
+    state, whole, piece = loaded(on_card), rule.layout.whole, Span(131_001, 230_003)
+    on_card.card = card
     weights, velocity = noise(whole.size) * 1e-15, torch.zeros(whole.size)
     weights[-9:] = 0  # The statistics, which the first result replaces.
 
@@ -43,11 +84,11 @@ def test_the_state_steps_to_the_same_bits_on_any_device_and_piece_by_piece(devic
     alone = [each if each is None else each.clone() for each in view(piece)]
     for span, result in results(rule):
         state.step(span, result)
-        rule.apply(span, result, piece, *alone)
+        on_card.apply(span, result, piece, *alone)
         rule.step(span, *view(span), rule.decode_result(span, result))
     assert state.piece(whole) == rule.piece(*view(whole))
     assert state.piece(piece) == rule.piece(*alone)
-    assert torch.equal(state.public(whole).cpu(), rule.public(*view(whole)))
+    assert torch.equal(state.public(whole), rule.public(*view(whole)))
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -59,30 +100,21 @@ def test_a_cards_way_to_decode_gives_the_hosts_values(bits):
         assert torch.equal(values.flatten(), payload.decoded(chunk, host))
 
 
-@pytest.mark.parametrize("card", ["cpu", "meta", pytest.param("cuda", marks=needs_cuda)])
-def test_a_card_rounds_the_hosts_values_to_the_same_bytes_or_leaves_that_to_it(monkeypatch, card):
-    """It takes other chunks than the host, and `meta` stands for one that is full."""
-    rule, asked = rule_of(SHAPES), []
-    values, whole = noise(rule.layout.size), rule.layout.whole
-    wanted, rule.card = rule.encode(whole, values), torch.device(card)
-
-    def chunk_values(device):
-        asked.append(device.type)
-        if device.type == "meta":
-            raise torch.OutOfMemoryError
-        return 2**24
-
-    monkeypatch.setattr(rounding, "chunk_values", chunk_values)
-    assert rule.encode(whole, values) == wanted
-    assert asked[0] == card
-
-
-def test_a_step_on_a_device_mixes_in_no_tensor_of_the_host(monkeypatch):
-    """Fake tensors refuse that as a card would."""
-    monkeypatch.setattr(rounding, "_table", rounding._table.__wrapped__)
+def test_a_card_rounds_the_hosts_values_to_the_same_bytes(card):
     rule = rule_of(SHAPES)
-    span, result = next(results(rule))
-    with FakeTensorMode():
-        state = OuterState(rule, lambda size: torch.empty(size, device="meta"))
-        state.step(span, result)
-        assert {each.device.type for _, each in state.stretches(span)} == {"meta"}
+    values, whole = noise(rule.layout.size), rule.layout.whole
+    wanted, rule.card = rule.encode(whole, values), card
+    assert rule.encode(whole, values) == wanted
+
+
+def test_a_step_takes_little_of_a_card_and_mixes_in_no_tensor_of_the_host(monkeypatch):
+    """Fake tensors refuse that as a card would. Two threads may work there at once."""
+    monkeypatch.setattr(rounding, "_table", rounding._table.__wrapped__)
+    rule = rule_of({"a": (2**14, 2**11)})
+    whole, rule.card = rule.layout.whole, torch.device("meta")
+    result = packing.header(Kind.ROWS, rule.config.result_bits, whole.size)
+    result = result.ljust(rule.result_length(whole), b"\0")
+    with FakeTensorMode(), MemTracker() as tracker:
+        OuterState(rule, torch.empty).step(whole, result)
+    peak = tracker.get_tracker_snapshot("peak")[rule.card]["Total"]
+    assert 2**25 < peak < SYNC_BYTES / 2 < rule.config.state_bytes(whole.size)
