@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -31,7 +31,8 @@ from protocol.base.errors import OperatorError
 from protocol.base.platform import gpu
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.devices import choose_device, has_bfloat16
-from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes
+from protocol.training.memory import estimate
+from protocol.training.model.causal_lm import fresh_weights, parse_config, shapes, size_of
 from protocol.training.model.compiling import CURE, why_not
 from protocol.training.trainer import Trainer
 
@@ -42,8 +43,6 @@ CPU_REPEATS, GPU_REPEATS, QUICK_REPEATS = 21, 3, 2
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 """Dense bfloat16, from the data sheets. Any other device is rated by its fastest large matmul."""
 TARGET = "the target is 55% of an H100"
-ROOMY_CARD_BYTES = 64 * 2**30
-"""On such a card a pass takes twice the rows, as a miner's would."""
 
 
 def llama(vocab: int, width: int, feed: int, layers: int, heads: int, kv: int) -> dict[str, Any]:
@@ -62,7 +61,7 @@ def llama(vocab: int, width: int, feed: int, layers: int, heads: int, kv: int) -
 SIZES = {
     "160k": (llama(256, 64, 256, 2, 4, 4), 8, 8, 64, 60),
     "5m": (llama(8192, 192, 512, 4, 6, 2), 4, 4, 128, 4),
-    "1.1b": (llama(32000, 2048, 5632, 22, 32, 4), 64, 4, 2048, 5),
+    "1.1b": (llama(32000, 2048, 5632, 22, 32, 4), 64, 8, 2048, 5),
 }
 
 
@@ -287,14 +286,25 @@ def survey(args: argparse.Namespace) -> tuple[bool, int]:
     return compiles, gpu.total_bytes(device)
 
 
+def fitted(case: Case, card_bytes: int) -> Case:
+    """With passes that leave the baselines room: they hold AdamW's state, and all logits thrice."""
+    size, inner = size_of(parse_config(case.model)), replace(case.inner, optimizer="adamw")
+    for checkpointing in (case.local.activation_checkpointing, True):
+        for rows in (8, 4, 2, 1):
+            local = replace(case.local, micro_batch=rows, activation_checkpointing=checkpointing)
+            needs = estimate(size, inner, local).device
+            logits = 12 * rows * inner.sequence_length * size.vocab_size
+            if rows <= inner.batch_size and needs + logits <= 0.9 * card_bytes:
+                return replace(case, local=local)
+    return replace(case, local=local)
+
+
 def cases(args: argparse.Namespace) -> dict[str, Case]:
     compiles, card_bytes = in_fresh_process(survey, args)
     on_cpu = ["160k"] if args.quick else ["160k", "5m"]
     chosen = {}
     for size in args.model or (["1.1b"] if card_bytes else on_cpu):
         model, batch, micro_batch, length, steps = SIZES[size]
-        if card_bytes >= ROOMY_CARD_BYTES:
-            micro_batch = min(2 * micro_batch, batch)
         micro_batch = micro_batch if args.micro_batch is None else args.micro_batch
         if micro_batch < 1 or batch % micro_batch:
             raise OperatorError(f"choose a --micro-batch that divides the batch of {batch}")
@@ -302,6 +312,8 @@ def cases(args: argparse.Namespace) -> dict[str, Case]:
         for optimizer in args.optimizer or (["kron"] if card_bytes else ["adamw", "muon"]):
             inner = InnerConfig(optimizer, 1e-3, batch_size=batch, sequence_length=length)
             case = Case(model, inner, local, max(steps // 4, 2) if args.quick else steps)
+            if card_bytes and args.micro_batch is None:
+                case = fitted(case, card_bytes)
             chosen[f"{size} Llama, {optimizer}, {batch} x {length} tokens a step"] = case
     return chosen
 
@@ -321,6 +333,8 @@ def main() -> None:
     contenders = ["ours"] if args.only_ours else list(CONTENDERS)
     if not args.only_ours and not find_spec("accelerate"):
         print(f"Skipping {contenders.pop()}: it needs `pip install accelerate`.")
+    elif not args.only_ours and args.device != "cpu" and torch.accelerator.device_count() > 1:
+        print(f"Skipping {contenders.pop()}: it would use all GPUs; set CUDA_VISIBLE_DEVICES.")
     try:
         chosen, cache = cases(args), report.Cache("inner_loop", args.fresh)
         device = in_fresh_process(rate_device, args.device)
@@ -335,7 +349,7 @@ def main() -> None:
     except OperatorError as error:
         flags.error(str(error))
     except torch.OutOfMemoryError:
-        flags.error("a baseline ran out of memory; try --micro-batch 1 --checkpointing")
+        flags.error("out of memory; try --micro-batch 1 --checkpointing, or --only-ours")
     report.publish("inner_loop", tables, args)
 
 
