@@ -11,7 +11,7 @@ from datetime import timedelta
 from functools import partial
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     FSDPModule,
@@ -37,8 +37,10 @@ from protocol.training.sharding import Sharding
 from protocol.training.steps import (
     STRETCH_VALUES,
     Tally,
+    give_up_bfloat16,
     in_other_precision,
     overlaps,
+    precisions_agree,
     take_gradients,
 )
 
@@ -57,13 +59,18 @@ class Rank:
         replays: bool = False,
     ) -> None:
         """One that `replays` can also take its passes in the other precision."""
-        self._device, self._replays = device, replays
+        self._device = device
         self._index, self._count = distributed.get_rank(), distributed.get_world_size()
         backend = distributed.get_default_backend_for_device(device)
         self._group = distributed.new_group(backend=backend, timeout=_COLLECTIVE_TIMEOUT)
         self.network = Network(blank_model(model_config), compile=local.compile)
         self.network.train(inner.has_dropout)
         self.network.checkpointing = local.activation_checkpointing
+        # Gathering in bfloat16 halves the traffic, but allows no pass in float32. The families from
+        # before bfloat16, which it may spoil, are known by their LayerNorm.
+        is_old = any(isinstance(each, nn.LayerNorm) for each in self.network.modules())
+        self._gathers_float32 = replays or is_old
+        self._must_try_bfloat16 = self._gathers_float32 and devices.has_bfloat16(device)
         self._shard()
         for parameter, whole in read_base(model_config, self.network.model):
             rows = _local(parameter)
@@ -80,6 +87,7 @@ class Rank:
 
     def step(self, page: Tensor, rate_factor: float) -> None:
         try:
+            self._choose_precision(page)
             loss, gradients = self._passes(page, page)
             squares = torch.stack(torch._foreach_norm([*gradients.values()])).square().sum()
             sums = torch.stack([loss, squares])
@@ -96,6 +104,7 @@ class Rank:
 
     def refresh_factors(self, rows: Tensor, fresh: bool) -> None:
         """One rank takes each row's pass while the others idle, so factors are one device's."""
+        self._choose_precision(rows)
         self.optimizer.refresh_factors((self._passes(e, rows)[1] for e in rows.split(1)), fresh)
 
     def other_precision(self) -> AbstractContextManager[None]:
@@ -153,11 +162,19 @@ class Rank:
                 offset = inside.start - part.start
                 yield own[low - first : high - first], slice(low + offset, high + offset)
 
+    def _choose_precision(self, rows: Tensor) -> None:
+        """Once, at the first real weights, as `Trainer` does."""
+        must_try, self._must_try_bfloat16 = self._must_try_bfloat16, False
+        row, network = rows[:1], self.network
+        if must_try and not precisions_agree(
+            network, self._device, lambda: self._passes(row, row)[1], distributed.all_reduce
+        ):
+            give_up_bfloat16(network)
+
     def _shard(self) -> None:
         mesh = DeviceMesh.from_group(self._group, self._device.type)
         policy = MixedPrecisionPolicy()
-        if devices.has_bfloat16(self._device) and not self._replays:
-            # Autocast would round these weights anyway; rounding first halves what is gathered.
+        if devices.has_bfloat16(self._device) and not self._gathers_float32:
             policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
         for block in self.network.blocks:
             fully_shard(block, mesh=mesh, mp_policy=policy)
@@ -177,11 +194,14 @@ class Rank:
         room = devices.room_for_passes(device, whole // self._count + unsharded_bytes(size))
         least = torch.tensor(room)
         distributed.all_reduce(least, distributed.ReduceOp.MIN)
-        room, precisions = int(least), {devices.has_bfloat16(device), *[False] * self._replays}
+        room, precisions = (
+            int(least),
+            {devices.has_bfloat16(device), *[False] * self._gathers_float32},
+        )
 
         def fit(room: int) -> int:
             most = partial(largest_micro_batch, size, inner.sequence_length, room)
-            checkpointing, casts = network.checkpointing, self._replays
+            checkpointing, casts = network.checkpointing, self._gathers_float32
             return min(most(checkpointing=checkpointing, half=e, casts=casts) for e in precisions)
 
         if not is_cpu and not network.checkpointing and fit(room) < (local.micro_batch or 1):

@@ -1,7 +1,8 @@
 """What a trainer is, and the parts of a step that one device and several have in common."""
 
+import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,9 +14,15 @@ from protocol.training import devices
 from protocol.training.model.causal_lm import Shapes
 from protocol.training.model.network import Network
 
+log = logging.getLogger(__name__)
+
 STRETCH_VALUES = 2**24
 """Weights go to and from a device in stretches of this size, so that they need no room there."""
 _HALF_SUM = "half_gradient"
+_BEARABLE = 1 / 7
+"""An error of a gradient's length. With more, no replay would pass."""
+_STRIDE = 61
+"""Between the values of a gradient that are compared."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +109,38 @@ def in_other_precision(network: Network, device: torch.device) -> Iterator[None]
             yield
     finally:
         network.autocast = usual
+
+
+def precisions_agree(
+    network: Network,
+    device: torch.device,
+    gradients: Callable[[], Mapping[str, Tensor]],
+    sum_over_ranks: Callable[[Tensor], object] = lambda sums: None,
+) -> bool:
+    """Whether those gradients are nearly the same in both precisions. On Pythia, whose attention
+    scores are huge, the two have nothing in common. A base in bfloat16 leaves no choice."""
+    if network.has_half_base:
+        return True
+
+    def sample() -> Tensor:
+        return torch.cat([e.flatten()[::_STRIDE].float().cpu() for e in gradients().values()])
+
+    was_training, was_checkpointing = network.training, network.checkpointing
+    network.eval().checkpointing = True  # Dropout would differ, and float32 needs more room.
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            usual = sample()
+            with in_other_precision(network, device):
+                other = sample()
+    finally:
+        network.train(was_training).checkpointing = was_checkpointing
+    sum_over_ranks(squares := torch.stack([(usual - other).norm(), usual.norm()]).square())
+    return not squares[0] > _BEARABLE**2 * squares[1]
+
+
+def give_up_bfloat16(network: Network) -> None:
+    log.warning("bfloat16 spoils this model's gradients, so it trains in float32")
+    network.autocast = devices.float32
 
 
 def swap_weights(model: LocalModel, flat: Tensor) -> None:

@@ -28,17 +28,14 @@ from protocol.training.steps import (
     Tally,
     check_page,
     drop_gradients,
+    give_up_bfloat16,
     in_other_precision,
+    precisions_agree,
     sum_in_bfloat16,
     take_gradients,
 )
 
 log = logging.getLogger(__name__)
-
-_BEARABLE = 1 / 7
-"""An error of a gradient's length. With more, no replay would pass."""
-_STRIDE = 61
-"""Between the values of a gradient that are compared."""
 
 
 class Trainer(ReplayTrainer):
@@ -128,23 +125,18 @@ class Trainer(ReplayTrainer):
             torch._foreach_copy_(self.optimizer.factor_state(), saved)
 
     def bears_bfloat16(self, rows: Tensor) -> bool:
-        """Whether the first row has nearly the same gradient in both precisions. On Pythia, whose
-        attention scores are huge, the two have nothing in common. True if we cannot tell."""
+        """Judged by the first row. True if there is no room to tell."""
 
-        def sample() -> Tensor | None:
-            has_room = self._try_passes(rows[:1], rows[:1]) is not None
-            gradients = take_gradients(self._parameters).values()
-            return (
-                torch.cat([e.flatten()[::_STRIDE].float() for e in gradients]) if has_room else None
-            )
+        def gradients() -> dict[str, Tensor]:
+            if self._try_passes(rows[:1], rows[:1]) is None:
+                raise torch.OutOfMemoryError
+            return take_gradients(self._parameters)
 
-        with torch.compiler.set_stance("force_eager"):
-            usual = sample()
-            with self.other_precision():
-                other = sample()
-        if usual is None or other is None:
+        try:
+            return precisions_agree(self.network, self.device, gradients)
+        except torch.OutOfMemoryError:
+            drop_gradients(self._parameters)
             return True
-        return not float((usual - other).norm()) > _BEARABLE * float(usual.norm())
 
     def take_stats(self) -> StepStats:
         return self._tally.take()
@@ -170,9 +162,8 @@ class Trainer(ReplayTrainer):
     def _choose_precision(self, rows: Tensor) -> None:
         """Once, at the first real weights."""
         must_try, self._must_try_bfloat16 = self._must_try_bfloat16, False
-        if must_try and not self.network.has_half_base and not self.bears_bfloat16(rows):
-            log.warning("bfloat16 spoils this model's gradients, so it trains in float32")
-            self.network.autocast = devices.float32
+        if must_try and not self.bears_bfloat16(rows):
+            give_up_bfloat16(self.network)
 
     def _stretch(self, start: int, like: Tensor) -> Tensor:
         if like.ndim != 1 or not 0 <= start <= len(self._flat) - len(like):

@@ -64,6 +64,20 @@ def run_bfloat16_rank(optimizer, file):
     run_rank("llama", optimizer, file, activation_checkpointing=True, micro_batch=2)
 
 
+def step_on_huge_scores():
+    trainer = open_trainer(tiny.config("gpt2"), inner("kron"), LocalConfig("cpu"))
+    trainer.write_weights(start := 3 * tiny.weights("gpt2"))
+    trainer.step(tiny.pages(1)[0], 1.0)
+    change = tiny.read(trainer, "gpt2") - start
+    trainer.close()
+    return {"change": change}
+
+
+def run_spoilt_rank(file):
+    devices.has_bfloat16 = lambda device: True
+    follow_rank_zero() if is_follower() else save_file(step_on_huge_scores(), file)
+
+
 def run_counting_rank():
     if is_follower():
         follow_rank_zero()

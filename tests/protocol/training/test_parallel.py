@@ -78,6 +78,12 @@ def test_ranks_in_a_gpus_precision_train_nearly_like_one_process(tmp_path, optim
     assert 2e-3 < tiny.distance(sharded["change"], alone["change"]) < 0.3
 
 
+def test_ranks_train_in_float32_where_bfloat16_spoils_the_gradients(tmp_path):
+    run_ranks(2, partial(rank_jobs.run_spoilt_rank, tmp_path / "seen"))
+    sharded, alone = load_file(tmp_path / "seen"), rank_jobs.step_on_huge_scores()
+    assert tiny.distance(sharded["change"], alone["change"]) < 0.01
+
+
 def test_ranks_tune_adapters_on_packed_examples_like_one_process(tmp_path):
     run_ranks(2, partial(rank_jobs.run_lora_rank, tmp_path))
     sharded, alone = load_file(tmp_path / "seen"), rank_jobs.tune(tmp_path)

@@ -64,6 +64,40 @@ def test_a_model_whose_gradients_bfloat16_spoils_trains_in_float32(monkeypatch, 
     assert caplog.text.count("trains in float32") == 1
 
 
+def test_dropout_is_not_taken_for_the_harm_of_bfloat16(monkeypatch):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)
+    trainer = tiny.trainer("gpt2", tiny.inner(optimizer="adamw"))
+    for module in trainer.network.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.1
+    tiny.change(trainer, "gpt2", steps=1)
+    assert trainer.network.training and not trainer.network.checkpointing
+    assert trainer.network.autocast is not devices.float32
+
+
+@pytest.mark.parametrize("float32_fits", [True, False])
+def test_bfloat16_is_tried_on_a_card_that_only_just_holds_the_model(monkeypatch, float32_fits):
+    """As an H100 does 8B: with checkpointing, and with no room for gradients in float32."""
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: True)
+    trainer = tiny.trainer(micro_batch=1)
+    trainer.write_weights(30 * tiny.weights())
+
+    def run_out(network, _):
+        if not network.checkpointing or (network.autocast is devices.float32 and not float32_fits):
+            raise torch.OutOfMemoryError
+
+    def zeros_like(tensor, real=torch.zeros_like):
+        if tensor is trainer.network.blocks[0].mlp.up_proj.weight:
+            raise torch.OutOfMemoryError
+        return real(tensor)
+
+    trainer.network.register_forward_pre_hook(run_out)
+    monkeypatch.setattr(torch, "zeros_like", zeros_like)
+    tiny.change(trainer, steps=1)
+    assert trainer.take_stats().steps == 1
+    assert (trainer.network.autocast is devices.float32) == float32_fits
+
+
 @both_optimizers
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("clip", [1.0, None])
