@@ -28,6 +28,10 @@ make_base() (
     buildah commit --quiet "$container" "$base"
 )
 
+containers() {
+    buildah containers --quiet --filter ancestor="$base"
+}
+
 build() {
     buildah inspect --type image "$base" >/dev/null 2>&1 || make_base
     set -- --build-arg BASE="$base" --build-arg FLAVOUR=cpu
@@ -40,13 +44,18 @@ build() {
         fi
         set -- "$@" --build-arg "$name=$value"
     done
+    # An interrupted buildah leaves its containers behind, even with --force-rm.
+    earlier="$(containers)"
+    trap 'containers | grep -vxF "$earlier" | xargs -r buildah rm >/dev/null; exit 130' HUP INT TERM
     # Only Docker's format keeps a health check.
-    buildah build --format docker --layers --pull-never --file deploy/Dockerfile --tag "$image" "$@" .
+    buildah build --format docker --layers --force-rm --pull-never --file deploy/Dockerfile \
+        --tag "$image" "$@" .
 }
 
 run() {
     container="$(buildah from --pull-never "$image")"
     trap 'buildah rm "$container" >/dev/null' EXIT
+    trap 'exit 130' HUP INT TERM
     # buildah ignores the image's entrypoint.
     buildah run "$container" -- tini -s -- /opt/image/entrypoint.sh "$@"
 }
