@@ -96,6 +96,11 @@ def attend(
     if is_half:
         dtype = torch.get_autocast_dtype(kind)
         queries, keys, values = queries.to(dtype), keys.to(dtype), values.to(dtype)
+    else:
+        # Softmax ignores what all keys share, but a fused backward pass, which computes it again,
+        # does not bear its size. Pythia's scores reach 75,000, and nine tenths of its gradient were
+        # noise. In bfloat16 the keys have lost their differences already.
+        keys = keys - keys.detach().narrow(1, 0, 1)
     if isinstance(mask, Examples) and not fits_flash:
         mask = mask.as_mask()
     # For `varlen_attn` too: it costs little, and needs no option that an older torch may lack.

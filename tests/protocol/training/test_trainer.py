@@ -3,7 +3,10 @@ import torch
 
 from protocol.base.errors import OperatorError
 from protocol.training import devices, optimizers
+from protocol.training.config import LocalConfig
+from protocol.training.evaluator import Evaluator
 from protocol.training.steps import StepStats
+from protocol.training.trainer import Trainer
 from tests.protocol.training import tiny
 
 both_optimizers = pytest.mark.parametrize("optimizer", ["muon", "adamw"])
@@ -96,6 +99,16 @@ def test_bfloat16_is_tried_on_a_card_that_only_just_holds_the_model(monkeypatch,
     tiny.change(trainer, steps=1)
     assert trainer.take_stats().steps == 1
     assert (trainer.network.autocast is devices.float32) == float32_fits
+
+
+def test_nor_does_a_validator_without_bfloat16_replay_such_a_model_in_it():
+    for scale, is_spoilt in ((1, False), (30, True)):
+        beside = Evaluator(tiny.config(), local := LocalConfig(device="cpu"))
+        trainer = Trainer(tiny.config(), tiny.inner(), local, beside)
+        trainer.write_weights(scale * tiny.weights())
+        tiny.change(trainer, steps=1)
+        with trainer.other_precision():
+            assert (trainer.network.autocast is devices.float32) == is_spoilt
 
 
 @both_optimizers

@@ -100,3 +100,16 @@ def test_a_card_needs_no_math_kernel_in_either_precision(family, page):
         assert tiny.distance(gradient(network, page), exact) < 0.1
         network.autocast = devices.float32
         assert tiny.distance(gradient(network, page), exact) < 1e-3
+
+
+def test_what_all_keys_share_does_not_spoil_the_gradients_in_float32():
+    dice = torch.Generator().manual_seed(0)
+    queries, keys, values, weights = torch.randn(4, 2, 32, 2, 16, generator=dice)
+    shared = 300 * torch.randn(16, generator=dice)
+
+    def gradients(dtype):
+        given = [e.to(dtype).requires_grad_() for e in (queries + shared, keys / 300 + shared)]
+        mixed = attend(*given, values.to(dtype), None, None, 0.0)
+        return torch.cat(torch.autograd.grad(mixed, given, weights.to(dtype))).float().flatten()
+
+    assert tiny.distance(gradients(torch.float32), gradients(torch.float64)) < 1e-3
