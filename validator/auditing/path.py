@@ -83,6 +83,7 @@ class Path:
         self._fragments = layout.fragments
         self._now = Moment(events[0].at, events[0].at - 1)
         self._merged = [[(span, self._now.oldest)] for span in self._fragments]
+        self._oldest = [self._now.oldest for _ in self._fragments]
         self._cuts: list[dict[int, int]] = [{} for _ in self._fragments]
         self._may_start_afresh = True
         for index, event in enumerate(events):
@@ -142,6 +143,7 @@ class Path:
         if factors and (place is None or self.chain.places[factors[-1].record] > place):
             factors = None
         self._merged = [[(span, event.at)] for span in self._fragments]
+        self._oldest = [event.at for _ in self._fragments]
         self._cuts, self._may_start_afresh = [{} for _ in self._fragments], True
         return Moment(event.at, event.at, place, factors, index + 1, is_exact=True)
 
@@ -184,7 +186,11 @@ class Path:
         if place and since and cut is not None:
             self.sends.append(Send(place, cut, index, at - last, since))
         self._merged[number], self._cuts[number] = _overwritten(before, spans, at), {}
-        return replace(now, oldest=min(each for merged in self._merged for _, each in merged))
+        # A part that nobody has moved, as of tokens that the text lacks, is never merged.
+        outcomes = self.chain.entry(place).outcomes if place else ()
+        still = [each.span for each in outcomes if not each.members]
+        self._oldest[number] = min(old for _, old in _overwritten(self._merged[number], still, at))
+        return replace(now, oldest=min(self._oldest))
 
 
 def _overwritten(merged: Merged, spans: Sequence[Span], at: int) -> Merged:
