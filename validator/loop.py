@@ -101,7 +101,7 @@ class Validator:
             self.steps.publisher.note_sealed(seal.message, base.message)
         if round.number > self.records.history.round:
             due = {each.hotkey for each in auditor.replays.queue}
-            self.records.note_round(round.number, verdicts, due)
+            self.records.note_round(round.number, verdicts, due, auditor.lumps)
             auditor.draw(round.number, verdicts)
             qualities, _ = await both(self._measure(seal), self._await_replays(round))
             if not peer.run.spec.publish.eval_pages:

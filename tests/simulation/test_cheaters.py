@@ -4,11 +4,12 @@ from dataclasses import replace
 from functools import cache, partial
 
 import pytest
+import torch
 
 from benchmarks.incentives import ONE_LAYER
 from benchmarks.incentives_swarm import TOY
 from node.devnet.misbehaving.cheating import Shirker, cheater_for
-from node.devnet.misbehaving.cheats import CHEATS
+from node.devnet.misbehaving.cheats import CHEATS, Cheat
 from node.miner.loop import Miner
 from protocol.base.errors import OperatorError
 from protocol.training.data.pages import PageStream
@@ -68,16 +69,16 @@ def test_a_cheater_fails_its_replay_and_is_neither_paid_nor_merged_again(kind):
 
 
 @pytest.mark.soak
-def test_among_subtle_cheats_guessed_factors_and_a_cut_trace_earn_nothing(monkeypatch):
+def test_subtle_cheats_earn_nothing_unless_they_deliver_the_same_update(monkeypatch):
     async def story(world):
         nodes = await start_with(world, "coasting", "guessing", "drifter", "amnesiac", "eight-bit")
         await world.finish_round(4)
-        return {node.name for node in nodes if world.report(4).shares.get(node.uid)}
+        return {e.name for e in (*nodes, world.miners[0]) if world.report(4).shares.get(e.uid)}
 
     monkeypatch.setattr(Vesting, "chance", lambda self, earned, stake: 0.999 if stake else 1)
     spec = {"model": TOY | ONE_LAYER, "inner": SPEC["inner"] | PAGES}
     paid = simulate(story, sample_tokens=256, validators=1, miners=1, step_blocks=3, spec=spec)
-    assert paid - {"coasting", "drifter"} == {"eight-bit"}  # those two pass some replays
+    assert paid - {"eight-bit"} == {"m0"}  # float8 lies about at the bar
 
 
 def test_honest_miners_pass_among_a_majority_of_cheaters_and_are_paid_alike():
@@ -224,7 +225,29 @@ def test_a_stake_is_held_while_its_replay_has_lapsed_and_a_later_fault_fails_nob
     monkeypatch.setattr(Trainer, "step", step)
     monkeypatch.setattr(Vesting, "of", lambda spec: Vesting(16, 1))
     monkeypatch.setattr(Vesting, "chance", lambda self, earned, stake: 0.999 if stake else 1)
+    monkeypatch.setattr(Vesting, "vouches", lambda self, stake, *_: bool(stake))
     simulate(story, validators=1, miners=2, step_blocks=16)
+
+
+@pytest.mark.soak
+def test_work_that_nobody_can_repeat_is_paid_in_full_unless_it_came_in_long_sends(monkeypatch):
+    def erratic_step(self, page, rate_factor):
+        true_step(self, page, rate_factor)
+        self.add_to_weights(rate_factor * 1.5e-4 * torch.randn(len(self._flat), generator=dice))
+
+    async def story(world):
+        (late,) = await start_with(world, "late")
+        await world.finish_round(2)
+        found = (audits_of(world, node, 2) for node in (*world.miners, late))
+        return [[each for each in audits if not each.lapsed] for audits in found]
+
+    true_step, dice = Trainer.step, torch.Generator().manual_seed(0)
+    monkeypatch.setattr(Trainer, "step", erratic_step)
+    monkeypatch.setitem(CHEATS, "late", Cheat(sends_every=4))
+    *usual, late = simulate(story, validators=1, miners=2, step_blocks=3, spec=MOSTLY_MLP)
+    for audits in usual:
+        assert audits and all(each.score < 0.99 and each.credit == 1 for each in audits)
+    assert late and all(each.passed and each.credit < 1 for each in late)
 
 
 def test_a_miner_whose_replays_disagree_is_paid_nothing_and_then_barred(monkeypatch):
@@ -233,7 +256,7 @@ def test_a_miner_whose_replays_disagree_is_paid_nothing_and_then_barred(monkeypa
         await world.finish_round(STRIKES)
         return audits_of(world, cheater, STRIKES), world.report(STRIKES).accounts[cheater.uid]
 
-    monkeypatch.setattr(replay, "lowered_bar", lambda *_: -1.0)
+    monkeypatch.setattr(replay, "least_score", lambda *_: -1.0)
     audits, account = simulate(story, validators=1, miners=1, step_blocks=16)
     assert [(each.credit, each.lapsed) for each in audits if each.passed] == [(0, False)] * STRIKES
     assert account.barred and not (account.waiting or account.unvested or account.vested)

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from benchmarks.incentives_careers import best_pay
@@ -46,3 +48,20 @@ def test_earnings_cannot_be_run_up_while_a_replay_is_due():
     for round, tokens in enumerate((1900, 3000, 1000), 31):
         history = history.after(SPEC, round, [merged(0, tokens)], due={key(0)})
     assert history.miners[key(0)].waiting == {32: 3000}
+
+
+@pytest.mark.parametrize("fragments", [2, 4, 32])
+@pytest.mark.parametrize("growth", [0.5, 1, 2, 2.5, 5])
+def test_a_faked_round_in_one_send_of_each_fragment_loses_though_samples_may_miss_it(
+    fragments, growth
+):
+    spec, rate, faked = SPECS[6], 1 / fragments, round(1000 * growth)
+    before = played([merged(0)], [audit(0)], spec=spec)
+    account = before.after(spec, 2, [merged(0, faked)], lumps={key(0): 1 - rate}).miners[key(0)]
+    odds = Vesting.of(spec).chance(faked, account.unvested - faked)
+    pay = sum(
+        math.comb(fragments, hits) * rate**hits * (1 - rate) ** (fragments - hits) * stake
+        for hits in range(fragments + 1)
+        if (stake := account.unvested * (1 - min(hits * (1 if account.waiting else odds), 1)))
+    )
+    assert pay < before.miners[key(0)].unvested

@@ -133,6 +133,12 @@ class Auditor:
             self._note_untraced(seal.message.round, entries, read)
         return [_earning(each, read.get(each.hotkey), terms) for each in verdicts]
 
+    @property
+    def lumps(self) -> dict[str, float]:
+        """After `settle`: the share of each one's earnings that our samples may miss at once."""
+        missed = 1 - min((each.chance for each in self._samples.values()), default=1)
+        return {hotkey: missed * claim.lump for hotkey, (_, claim) in self._claims.items()}
+
     def draw(self, round: int, verdicts: Sequence[Verdict]) -> None:
         """After `settle`, once the history has that round."""
         history, claims, self._claims = self._history(), self._claims, {}

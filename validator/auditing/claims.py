@@ -7,7 +7,6 @@ member's trace is read in every round, so none of this says anything about who i
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import median_low
 
 from protocol.base.errors import InvalidError
 from protocol.messages import Manifest, Seal
@@ -60,8 +59,7 @@ class Terms:
 
     @staticmethod
     def longest_send(chain: Chain, first: int) -> int:
-        steps = (each.steps for entry in chain.entries[first:] for each in entry.outcomes)
-        return max(LONGEST_SEND * median_low([each for each in steps if each] or [0]), BURN_IN)
+        return max(LONGEST_SEND * chain.usual_steps(first), BURN_IN)
 
     def rates(self) -> tuple[float, float, float]:
         """The lowest and highest factor of a claimed step, and the highest of any. A miner begins a
@@ -103,6 +101,9 @@ class Claim:
         self.settled = Settled(hashes, claimed, last)
         work = [sum(self.steps_in(e, span) * span.size for span, _ in e.since) for e in self.sends]
         self.paid_sends = sum(map(bool, work))
+        most = max(work, default=0) * len(self.terms.layout.fragments)
+        self.lump = min(most / (sum(work) or 1), 1)
+        """The share of its steps that its longest send holds."""
         self.tokens = round(
             sum(work) / self.terms.layout.size * self.terms.run.spec.inner.page_tokens
         )

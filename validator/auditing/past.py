@@ -7,6 +7,7 @@ steps, not rounds. And the miners that harmed a round must be found on the branc
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, takewhile
+from statistics import median_low
 
 import torch
 from torch import Tensor
@@ -35,6 +36,11 @@ class Chain:
 
     def entry(self, place: int) -> Entry:
         return self.entries[place - 1]
+
+    def usual_steps(self, first: int, last: int | None = None) -> int:
+        """In a send between those places."""
+        steps = (each.steps for entry in self.entries[first:last] for each in entry.outcomes)
+        return median_low([each for each in steps if each] or [0])
 
     def state_before(self, place: int) -> int:
         return max(each for each in self.states if each <= place)

@@ -32,10 +32,20 @@ from protocol.training.data.stretches import count
 from protocol.training.linear_step import BURN_IN, MOMENTUM, STEP_RMS
 from protocol.training.steps import ReplayTrainer, swap_weights
 from protocol.update.layout import Span
+from protocol.update.mean import LEAD
 from protocol.update.rule import UpdateRule
 from validator.auditing.past import PublicWeights
 from validator.auditing.path import Path, Script, Send
-from validator.auditing.scoring import BAR, BAR_WITH_EXPERTS, Finding, Replayed, lowered_bar, score
+from validator.auditing.scoring import (
+    BAR,
+    BAR_WITH_EXPERTS,
+    Finding,
+    Replayed,
+    added_up,
+    fair_bar,
+    least_score,
+    score,
+)
 
 QUICK_BURN_IN = math.ceil(math.log(0.05) / math.log(MOMENTUM))
 """For the first replay, after which a twentieth of the momentum that it lacked is left."""
@@ -78,6 +88,15 @@ class Case:
         """More steps would give it more say in the mean."""
         at = self.path.events[self.send.cut].at
         return self.contribution.at != at or self.contribution.steps > self.send.steps
+
+    @property
+    def keeps_pace(self) -> bool:
+        """A usual member's progress is merged within two sends: its own, and one while it is on
+        its way. This one's was never much older."""
+        script, path = self.script(BURN_IN), self.path
+        moments = path.moments[script.start : script.end + 1]
+        usual = path.chain.usual_steps(moments[0].place or 0, self.send.place)
+        return max(each.at - each.oldest for each in moments) <= 2 * LEAD * usual
 
     @property
     def first_place(self) -> int:
@@ -126,11 +145,16 @@ class Replayer:
             for case, ours in zip(cases, replayed, strict=True)
         ]
 
-    async def second(self, case: Case, first: Finding) -> Finding:
-        (ours,) = await self._repeat([case], BURN_IN, other_precision=True)
-        best = max(first.score, score(self._sent(case), ours))
-        least = lowered_bar(score(first.replayed.rounded, ours), case.script(BURN_IN).burn_in)
-        return Finding(best, self.bar, least, ours)
+    async def second(self, cases: Sequence[Case], firsts: Sequence[Finding]) -> list[Finding]:
+        """Of those that missed in one first replay."""
+        replayed, found = await self._repeat(cases, BURN_IN, other_precision=True), []
+        for case, first, ours in zip(cases, firsts, replayed, strict=True):
+            best = max(first.score, score(self._sent(case), ours))
+            agreement = score(first.replayed.rounded, ours)
+            bar = min(self.bar, fair_bar(agreement)) if case.keeps_pace else self.bar
+            least = least_score(agreement, case.script(BURN_IN).burn_in)
+            found.append(Finding(best, bar, least, ours))
+        return found
 
     def _sent(self, case: Case) -> Tensor:
         return self.rule.decode(case.span, case.contribution.payload)
@@ -154,6 +178,8 @@ class _Replay:
         self._indices = range(min(e.start for e in scripts), max(e.end for e in scripts) + 1)
         self._cuts: dict[tuple[int, int | None], Tensor] = {}
         self._rate_factor = 0.0
+        self._squares: dict[Script, list[float]] = {each: [] for each in scripts}
+        """Of each step that a part holds."""
         self._wanted: set[int] = set()
         self._held: dict[int, Tensor] = {}
         """The public weights of the wanted places that we have passed, to measure factors at."""
@@ -206,7 +232,7 @@ class _Replay:
                 self._rate_factor = event.rate_factor
                 for first in range(0, event.count, _PAGES_AT_ONCE):
                     for page in await self._pages(event, first):
-                        await self._turn(methodcaller("step", page, event.rate_factor))
+                        await self._turn(partial(self._step, index, page))
             case Cut() if event.at in self._merged_cuts(index, event.fragment):
                 span = self._layout.fragments[event.fragment]
                 self._cuts[event.fragment, event.at] = await self._turn(
@@ -222,6 +248,15 @@ class _Replay:
         if isinstance(event, Refresh) and event.forgets:
             await self._turn(methodcaller("reset_optimizer"))
 
+    def _step(self, index: int, page: Tensor, trainer: ReplayTrainer) -> None:
+        at = self._path.moments[index].at
+        parts = [each for each in self._squares if each.since <= at and index < each.end]
+        before = [self._weights(each.span, trainer) for each in parts]
+        trainer.step(page, self._rate_factor)
+        for script, weights in zip(parts, before, strict=True):
+            step = weights.sub_(self._weights(script.span, trainer)).nan_to_num_(0, 0, 0)
+            self._squares[script].append(float(step.norm()) ** 2)
+
     def _merged_cuts(self, index: int, fragment: int) -> Iterator[int]:
         """The next one of that fragment, if any."""
         for event in self._path.events[index : self._indices.stop]:
@@ -229,16 +264,20 @@ class _Replay:
                 yield event.merged
                 return
 
-    def _progress(self, span: Span, trainer: ReplayTrainer) -> Tensor:
+    def _weights(self, span: Span, trainer: ReplayTrainer) -> Tensor:
         trainer.read_weights(values := self._tools.scratch.empty(span.size), span.start)
-        return self._public.less(values, span)
+        return values
+
+    def _progress(self, span: Span, trainer: ReplayTrainer) -> Tensor:
+        return self._public.less(self._weights(span, trainer), span)
 
     def _part(self, script: Script, trainer: ReplayTrainer) -> Replayed:
         rule, span = self._tools.rule, script.span
         values = self._progress(span, trainer).nan_to_num_(0, 0, 0)
         step = STEP_RMS * self._tools.learning_rate * self._rate_factor * trainer.least_rate_scale
         usual = span.size * step**2 * (self._path.moments[script.end].at - script.since)
-        return Replayed(values, rule.decode(span, rule.encode(span, values)), usual)
+        rounded = rule.decode(span, rule.encode(span, values))
+        return Replayed(values, rounded, usual, added_up(self._squares[script]))
 
     def _take_out(self, event: Shift, sent: Tensor, trainer: ReplayTrainer) -> None:
         fragment = self._layout.fragments[event.fragment]

@@ -55,8 +55,8 @@ class Drawn:
     """The validator in whose replay it failed, if it is not our own draw."""
     found: dict[int, tuple[Finding, Case]] = field(default_factory=dict)
     """By the place of each part's send."""
-    miss: Case | None = None
-    """The part whose second replay is due."""
+    miss: Sequence[Case] = ()
+    """The parts whose second replay is due."""
     passes_before: int = 0
     """How many replays had passed here when it missed."""
     problem: object = "this validator had no time for it"
@@ -74,7 +74,10 @@ class Drawn:
 
     @property
     def worst(self) -> tuple[Finding, Case]:
-        return min(self.found.values(), key=lambda each: each[0].score)
+        return min(self.found.values(), key=lambda e: (e[0].passes, not e[0].fails, e[0].score))
+
+    def note(self, cases: Sequence[Case], findings: Sequence[Finding]) -> None:
+        self.found |= {e.send.place: (f, e) for f, e in zip(findings, cases, strict=True)}
 
     def next_lot(self) -> Sequence[Case]:
         """Empty when enough have passed."""
@@ -199,38 +202,39 @@ class Replays:
             await self._end(drawn, None, false[0])
             return
         if drawn.miss:
-            await self._look_again(drawn, drawn.miss)
+            await self._look_again(drawn)
         else:
-            cases = [case for case in drawn.next_lot() if case.send.place not in drawn.found]
-            findings = await self._replayer.first(cases)
-            drawn.found |= {e.send.place: (f, e) for f, e in zip(findings, cases, strict=True)}
-            if drawn.worst[0].passes and not all(each.replayed.is_faint for each in findings):
-                self._passes, self._control = self._passes + 1, cases
-                self._peer.store.hold("control", _blobs(cases))
-        if drawn not in self.queue:
-            return
+            await self._look_first(drawn)
         found, case = drawn.worst
-        if not found.passes:
-            drawn.miss, drawn.passes_before = case, self._passes
-        elif not drawn.next_lot():
+        if drawn not in self.queue or drawn.miss or (found.passes and drawn.next_lot()):
+            return
+        if found.passes or found.fails or drawn.is_complete:
             await self._end(drawn, found, case)
+        else:
+            self._give_up(drawn, "this validator has not followed for long enough")
 
-    async def _look_again(self, drawn: Drawn, case: Case) -> None:
+    async def _look_first(self, drawn: Drawn) -> None:
+        cases = [case for case in drawn.next_lot() if case.send.place not in drawn.found]
+        drawn.note(cases, findings := await self._replayer.first(cases))
+        drawn.miss = [case for found, case in drawn.found.values() if not found.passes]
+        if drawn.miss:
+            drawn.passes_before = self._passes
+        elif not all(each.replayed.is_faint for each in findings):
+            self._passes, self._control = self._passes + 1, cases
+            self._peer.store.hold("control", _blobs(cases))
+
+    async def _look_again(self, drawn: Drawn) -> None:
         is_sound = self._passes > drawn.passes_before
         if not is_sound and self._control:
             if not all(each.passes for each in await self._replayer.first(self._control)):
                 raise UnavailableError("this machine no longer repeats a replay that passed")
             self._passes, is_sound = self._passes + 1, True
-        found = await self._replayer.second(case, drawn.found[case.send.place][0])
-        if not is_sound and (found.fails or not found.credit):
-            raise UnavailableError(f"it scored {found.score:.3f}, but nobody has passed here yet")
-        drawn.found[case.send.place], drawn.miss = (found, case), None
-        if found.passes:
-            return
-        if not (found.fails or drawn.is_complete):
-            self._give_up(drawn, "this validator has not followed for long enough")
-        else:
-            await self._end(drawn, found, case)
+        firsts = [drawn.found[case.send.place][0] for case in drawn.miss]
+        findings = await self._replayer.second(drawn.miss, firsts)
+        if not is_sound and (bad := [e.score for e in findings if e.fails or not e.credit]):
+            raise UnavailableError(f"it scored {min(bad):.3f}, but nobody has passed here yet")
+        drawn.note(drawn.miss, findings)
+        drawn.miss = ()
 
     def _give_up(self, drawn: Drawn, problem: object) -> None:
         self._drop(drawn)
@@ -240,7 +244,7 @@ class Replays:
     async def _end(self, drawn: Drawn, found: Finding | None, case: Case) -> None:
         hotkey, credit = drawn.hotkey, found.credit if found and not found.fails else None
         if drawn.accuser and credit is not None:  # it was no fair draw, so it vouches for nothing
-            if credit == 1:
+            if found and found.score >= self._replayer.bar:
                 self.slanderers.add(drawn.accuser)
             self._drop(drawn)
             return

@@ -1,17 +1,20 @@
 """How close a miner's part is to a replay's, and what follows from that.
 
-At the bar or over it, the work is paid in full. Under it there is no such thing as the benefit of
-the doubt, or a miner would seek out what is hard to repeat. It fails if our own two replays agree
-much better with each other than with it. Otherwise it is not blamed, but is paid for only as much
-as the score vouches for.
+At the bar or over it, the work is paid in full. It fails if our own two replays agree much better
+with each other than with it. Otherwise it is not blamed, but is paid for only as much as the score
+vouches for.
+
+Where our own replays disagree, the bar comes down. But a miner can make its work hard to repeat, by
+training on its own for long. So only one that kept the swarm's pace has the benefit of that doubt.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from protocol.training.linear_step import MOMENTUM
+from protocol.training.linear_step import MOMENTUM, MOMENTUM_SHARE
 from protocol.update.layout import STRETCH_VALUES
 
 BAR = 0.99
@@ -29,6 +32,8 @@ class Replayed(NamedTuple):
     """As the miner's part is."""
     usual: float = 0.0
     """The sum of squares of a part that took its share of so many independent steps."""
+    most: float = math.inf
+    """What its own steps would add up to with independent gradients: see `added_up`."""
 
     @property
     def is_faint(self) -> bool:
@@ -44,12 +49,25 @@ def score(sent: Tensor, ours: Replayed) -> float:
 
     The momentum that a replay lacks is in proportion to a tensor's steps, not to one part's. So an
     error in a part that moved little is held against a usual part's length.
+
+    What the gradients of many steps share adds up faster than a shortcut's error does. So that
+    share of a long send's length does not count, and it has no more room than a short one.
     """
     theirs, due = _dot(sent, sent), _dot(ours.rounded, ours.rounded)
-    along = _dot(ours.rounded, ours.exact)
+    along, length = _dot(ours.rounded, ours.exact), _dot(ours.exact, ours.exact)
     error = theirs + due - (2 * due * _dot(sent, ours.exact) / along if along else 0)
-    whole = max(theirs + due, 2 * ours.usual)
+    whole = max((theirs + due) * (ours.most / length if length > ours.most else 1), 2 * ours.usual)
     return min(max(1 - error / whole, -1.0), 1.0) if whole else 1.0
+
+
+def added_up(squares: Sequence[float]) -> float:
+    """The expected sum of squares of steps with those of their own, if only momentum links them."""
+    count, lasting = len(squares), MOMENTUM_SHARE * (1 - MOMENTUM)
+    newest = 1 - MOMENTUM_SHARE + lasting
+    older = lasting**2 * MOMENTUM**2 / (1 - MOMENTUM**2)
+    alike = (newest * lasting + older) / (newest**2 + older)
+    pairs = sum((1 - gap / count) * alike * MOMENTUM**gap for gap in range(1, count))
+    return sum(squares) * (1 + 2 * pairs)
 
 
 def _dot(first: Tensor, second: Tensor) -> float:
@@ -57,9 +75,14 @@ def _dot(first: Tensor, second: Tensor) -> float:
     return sum(float(a.double() @ b.double()) for a, b in pairs)
 
 
-def lowered_bar(agreement: float, burn_in: int | None) -> float:
-    """`agreement` is the score between our own two replays. Both lack the same momentum, if the
-    records allow only a short `burn_in`."""
+def fair_bar(agreement: float) -> float:
+    """`agreement` is the score between our own two replays. A miner may be as far again from them,
+    though not so far that its error is as long as its part."""
+    return max(1 - 2 * (1 - agreement), 0.5)
+
+
+def least_score(agreement: float, burn_in: int | None) -> float:
+    """Both replays lack the same momentum, if the records allow only a short `burn_in`."""
     doubt = 1 - agreement + (0.0 if burn_in is None else MOMENTUM**burn_in)
     return max(1 - STRAY**2 * doubt, -1.0)
 

@@ -1,6 +1,6 @@
 """Each miner's account, as verdicts and audits change it."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -38,11 +38,16 @@ class History(StrictModel):
         return self.model_copy(update={"miners": kept | moved})
 
     def after(
-        self, spec: RunSpec, round: int, verdicts: Sequence[Verdict], due: Container[str] = ()
+        self,
+        spec: RunSpec,
+        round: int,
+        verdicts: Sequence[Verdict],
+        due: Container[str] = (),
+        lumps: Mapping[str, float] | None = None,
     ) -> "History":
         """With one more sealed round. A hotkey with no verdict has lost its UID: it is dropped.
 
-        `due` are the miners whose replays have not ended.
+        `due` are the miners whose replays have not ended. For `lumps`, see `Vesting.vouches`.
         """
         if round <= self.round:
             return self
@@ -57,7 +62,8 @@ class History(StrictModel):
             stake = account.unvested - vests
             is_due = verdict.hotkey in due and bool(account.unvested)
             has_grown = is_due and earned > GROWTH * account.pace
-            must_wait = has_grown or account.held or vesting.chance(earned, stake) == 1
+            lump = (lumps or {}).get(verdict.hotkey, 0)
+            must_wait = has_grown or account.held or not vesting.vouches(stake, earned, lump)
             waits = {round: earned} if earned and must_wait else {}
             waiting = {n: e for n, e in account.waiting.items() if round - n < 2 * vesting.rounds}
             changes = {

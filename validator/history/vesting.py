@@ -59,3 +59,12 @@ class Vesting:
         left = (stake + earned) * (1 - 1 / self.rounds) ** (self.patience + 1)
         meanwhile = GROWTH * earned * sum(range(self.patience + 1)) / self.rounds
         return MARGIN * earned / max(left - meanwhile, MARGIN * earned)
+
+    def vouches(self, stake: float, earned: float, lump: float) -> bool:
+        """Whether those earnings need not wait for a replay.
+
+        Only sampled sends can be replayed. If a `lump` of the earnings lies in one send, our
+        samples hold too much of it, or none. The chance makes up for that by following what they
+        hold, so it needs that much room under 1.
+        """
+        return self.chance(earned, stake) * (1 + lump) < 1

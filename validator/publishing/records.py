@@ -1,7 +1,7 @@
 """What a validator keeps across restarts: its history, and its reports until they are published."""
 
 import logging
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -81,8 +81,14 @@ class Records:
     def note_swaps(self, neurons: Iterable[Neuron]) -> None:
         self.history = self.history.after_swaps(neurons)
 
-    def note_round(self, round: int, verdicts: Sequence[Verdict], due: Container[str] = ()) -> None:
-        self.history = self.history.after(self._spec, round, verdicts, due)
+    def note_round(
+        self,
+        round: int,
+        verdicts: Sequence[Verdict],
+        due: Container[str] = (),
+        lumps: Mapping[str, float] | None = None,
+    ) -> None:
+        self.history = self.history.after(self._spec, round, verdicts, due, lumps)
 
     def note_audit(self, neuron: Neuron, audit: Audit) -> None:
         """It counts at once, and goes into the next report."""

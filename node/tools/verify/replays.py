@@ -72,7 +72,9 @@ class Repeater:
             self._turn,
         )
         (found,) = await replayer.first([case])
-        if found.passes or (found := await replayer.second(case, found)).passes:
+        if not found.passes:
+            (found,) = await replayer.second([case], [found])
+        if found.score >= replayer.bar:
             raise InvalidError(f"{audit.hotkey} is said to fail, but {case.describe(found)}")
         if not found.fails:
             raise NotFoundError(f"this machine cannot judge {audit.hotkey}: {case.describe(found)}")

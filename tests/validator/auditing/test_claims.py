@@ -11,9 +11,11 @@ import pytest
 from protocol.base.errors import InvalidError
 from protocol.messages.trace import Cut, Refresh, Shift, Steps
 from protocol.training.factors import REFRESH_SHARE
+from protocol.update.layout import Span
 from tests.simulation.world import simulate
 from validator.auditing.auditor import Auditor
 from validator.auditing.claims import Claim, Settled
+from validator.auditing.past import Chain
 from validator.auditing.path import Path
 
 
@@ -53,6 +55,27 @@ def test_all_but_the_last_steps_are_paid_in_their_round_and_those_in_the_next():
     claimed = first.manifest.tokens + second.manifest.tokens
     assert first.manifest.tokens - 2 * page <= first.tokens <= first.manifest.tokens
     assert claimed - 2 * page <= first.tokens + second.tokens <= claimed
+
+
+def test_weights_that_nobody_moves_do_not_hold_a_replay_back():
+    def with_a_still_part(entry):
+        if not entry.outcomes:
+            return entry
+        (start, stop), (first, *rest) = entry.outcomes[0].span, entry.outcomes
+        still = first._replace(span=Span(start, start + 16), members=frozenset(), steps=0)
+        return replace(entry, outcomes=[still, first._replace(span=Span(start + 16, stop)), *rest])
+
+    claim = honest()[1]
+    path, chain = claim.path, claim.path.chain
+    chain = Chain([*map(with_a_still_part, chain.entries)], chain.states)
+    moments = Path(path.hotkey, path.events, chain, claim.terms.layout).moments
+    assert moments == path.moments and moments[-1].oldest > 16
+
+
+def test_a_claim_knows_how_much_of_it_lies_in_one_send():
+    claim = honest()[1]
+    steps = claim.tokens / claim.terms.run.spec.inner.page_tokens
+    assert claim.lump == pytest.approx(max(each.steps for each in claim.sends) / steps, rel=0.5)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,17 @@ import math
 import pytest
 import torch
 
+from protocol.training.linear_step import MOMENTUM, MOMENTUM_SHARE
 from protocol.update.rounding import rounded
-from validator.auditing.scoring import BAR, Finding, Replayed, lowered_bar, score
+from validator.auditing.scoring import (
+    BAR,
+    Finding,
+    Replayed,
+    added_up,
+    fair_bar,
+    least_score,
+    score,
+)
 
 SHAPE = (256, 256)
 TRUE, OTHER = torch.randn(2, math.prod(SHAPE), generator=torch.Generator().manual_seed(0))
@@ -36,7 +45,37 @@ def test_an_error_in_a_part_that_moved_little_is_held_against_a_usual_length():
 @pytest.mark.parametrize("skipped", [0.03, 0.1, 0.5, 0.9, 1.0])
 def test_work_that_is_hard_to_repeat_is_not_blamed_and_earns_less_than_it_cost(skipped):
     sent = (1 - skipped) * TRUE + math.sqrt(skipped * (1 - skipped)) * OTHER
-    found = Finding(scored(sent), BAR, lowered_bar(0.0, None), None)
+    found = Finding(scored(sent), BAR, least_score(0.0, None), None)
     assert not found.fails and found.credit <= max(1 - 1.2 * skipped, 0.0)
-    assert found._replace(least=lowered_bar(0.999, None)).fails
-    assert not found._replace(least=lowered_bar(1.0, 0)).fails
+    assert found._replace(least=least_score(0.999, None)).fails
+    assert not found._replace(least=least_score(1.0, 0)).fails
+
+
+@pytest.mark.parametrize("shared", [0, 1, 10])
+@pytest.mark.parametrize("steps", [4, 16, 90])
+def test_a_shortcut_scores_no_better_in_a_long_send_than_in_a_short_one(steps, shared):
+    """Gradients are noise and what they all share, and the shortcut loses a fifth of the noise."""
+    dice = torch.Generator().manual_seed(0)
+    common, *noises = torch.randn(1 + 60 + steps, 2, 4096, generator=dice)
+    momentum, taken = torch.zeros(2, 4096), []
+    for kept, lost in noises:
+        cheap = shared * 0.2 * common[0] + math.sqrt(0.8) * kept
+        gradients = torch.stack([cheap + math.sqrt(0.2) * lost, cheap])
+        taken.append(gradients.lerp(momentum.lerp_(gradients, 1 - MOMENTUM), MOMENTUM_SHARE))
+
+    def error(count):
+        true, sent = sum(taken[-count:])
+        most = added_up([float(each[0].square().sum()) for each in taken[-count:]])
+        return 1 - score(sent, Replayed(true, true, most=most))
+
+    assert error(steps) == pytest.approx(error(1), rel=0.15)
+
+
+@pytest.mark.parametrize("agreement", [0.995, 0.95, 0.8])
+def test_a_miner_as_far_from_our_replays_as_they_are_from_each_other_is_paid_in_full(agreement):
+    found = Finding(agreement, fair_bar(agreement), least_score(agreement, None), None)
+    assert found.credit == 1
+
+
+def test_noise_is_never_paid_however_our_replays_disagree():
+    assert Finding(scored(OTHER), fair_bar(-1.0), least_score(-1.0, None), None).credit == 0
