@@ -101,6 +101,7 @@ def cases() -> list[Case]:
     return [
         *(Case("linear", trial) for trial in ROWS),
         Case("lean", linear(8, 2, 16), run=trials.lean),
+        Case("not lean", linear(8, 2, 16)),
         *(Case("Muon", trial) for trial in muon),
         # torchft does not lengthen its mean. These outer rates are about what that gives ours.
         Case("torchft", with_sync(muon[0], outer_rate=1.15), SEEDS[:1], rival.run),

@@ -1,4 +1,6 @@
 import json
+import resource
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from protocol.training import devices
 from protocol.training.config import InnerConfig, LocalConfig
 from protocol.training.data.batch import Batch
 from protocol.training.memory import ModelSize, estimate, largest_micro_batch, pass_bytes
-from protocol.training.model.causal_lm import model_size, parse_config, size_of
+from protocol.training.model.causal_lm import blank_model, model_size, parse_config, size_of
 from protocol.training.model.network import Network
 from tests.protocol.training import tiny
 
@@ -66,6 +68,16 @@ def test_the_estimate_is_within_a_tenth_of_a_trace(name, layers, checkpointing, 
     needs = estimate(size_of(parse_config(model)), KRON, local, gpus=gpus)
     traced = traced_bytes(model, KRON, local, gpus)
     assert needs.state + needs.working == pytest.approx(traced, rel=0.1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_rank_takes_none_of_the_hosts_memory_for_the_model_that_it_will_shard():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    config, before = parse_config(SAMPLE | {"num_hidden_layers": 2}), resident()
+    network = Network(blank_model(config))
+    assert resident() - before < sum(each.nbytes for each in network.parameters()) / 5
 
 
 def test_sharding_divides_the_state_and_not_the_passes():
