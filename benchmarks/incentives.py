@@ -46,23 +46,24 @@ Outcomes = Sequence[tuple[Setup, dict[str, Any]]]
 
 
 def setups(seeds: Sequence[int]) -> Iterator[Setup]:
-    kinds = [kind for kind in CHEATS if kind not in ("twin", "zero")]
+    kinds = [kind for kind in CHEATS if kind != "twin"]
     casts = [("twin", "twin-sibling"), *(kinds[n : n + 3] for n in range(0, len(kinds), 3))]
     cheats = partial(Setup, "cheats", rounds=2, changes=ONE_LAYER, seed=seeds[0])
     for cast in casts:
         changes = {} if "shallow" in cast else ONE_LAYER
-        yield cheats(("float32", "float32#2", *cast), draws=3, step_blocks=3, changes=changes)
+        yield cheats(("float32", "float32#2", *cast), draws=8, step_blocks=3, changes=changes)
     for cast in ([*SUBTLE][:4], [*SUBTLE][4:]):
-        yield cheats(("float32", *cast), draws=2)
+        yield cheats(("float32", *cast), draws=4)
     for seed in seeds:
         for cast in (("float32#3", "float32#4"), (LARGEST_PASSING, f"{LARGEST_PASSING}#2")):
             yield Setup("harm", ("float32", "float32#2", *cast), 3, 0, steps_per_sync=2, seed=seed)
     real = partial(Setup, rounds=1, draws=2, rows=2, length=16, seed=seeds[0])
-    pythia = partial(real, model="EleutherAI/pythia-14m", rate=2e-4, step_blocks=3)
+    pythia = partial(real, model="EleutherAI/pythia-14m", rate=2e-4)
     smol = partial(real, model="HuggingFaceTB/SmolLM2-135M-Instruct", lora=True, rate=1e-3)
-    yield pythia("pythia-14m", ("bfloat16", "thinned"))
+    yield pythia("pythia-14m", TWO, rounds=2, draws=4)
+    yield pythia("pythia-14m", ("float32", "thinned", "eight-bit"), step_blocks=6)
     yield smol("SmolLM2", ("bfloat16",), rounds=2, draws=4)
-    yield smol("SmolLM2", ("float32", "thinned", "poison"), step_blocks=6, draws=1)
+    yield smol("SmolLM2", ("float32", "thinned", "poison", "eight-bit"), step_blocks=6, draws=1)
     for seed in seeds:
         for name, given in CONDITIONS.items():
             fields: dict[str, Any] = {"miners": (*TWO, "bfloat16#3"), "rounds": 4} | given
@@ -116,7 +117,8 @@ def honest(outcomes: Outcomes) -> list[dict[str, Any]]:
     for name, miners in (groups | ({"all": everybody} if groups else {})).items():
         replays = [replay for miner in miners for replay in miner["replays"]]
         earned = sum(each["earned"] for each in miners)
-        steps = sum(max(each["claimed"], each["merged"]) for each in miners)  # a kill loses claims
+        # A kill loses claims, and what was on its way at the end would be paid in the next round.
+        steps = sum(max(each["claimed"] - each["unsent"], each["merged"]) for each in miners)
         # A failure costs the stake, and as much again while the miner is barred.
         cut = fmean(1 - e["credit"] + (not e["passed"]) for e in replays) if replays else 0.0
         rows.append(

@@ -54,7 +54,7 @@ SUBTLE = {
 """Near the bar, for pages of four rows of 32 tokens."""
 PARTS = 4
 """That one replay compares, as a validator of `llama-1b` does. Here every sync is sampled."""
-MORE = 6
+MORE = 3
 KINDS = CHEATS | SUBTLE
 HONEST = ("bfloat16", "float32", "late", "slow", "stopped", "killed")
 """All but `float32` train in bfloat16, and the validator replays in float32. A swarm's first miner
@@ -192,6 +192,13 @@ def _lots(auditor: Auditor, claim: Claim, setup: Setup) -> Iterator[list[Sequenc
         yield [[e for e in cases[n : n + PARTS] if claim.path.moments[e.send.cut].floor == floor]]
 
 
+def _unsent(claim: Claim) -> float:
+    """The steps that its trace ends with, as far as they are not merged yet."""
+    path = claim.path
+    behind = (span.size * (path._now.at - at) for each in path._merged for span, at in each)
+    return sum(behind) / claim.terms.layout.size
+
+
 async def _trouble(world: Any, rounds: int, nodes: dict[str, Any]) -> None:
     """In each round, a late miner is cut off from the others for some syncs. In the second, one
     is stopped and one is killed, and both start again."""
@@ -214,6 +221,7 @@ def run(setup: Setup) -> dict[str, Any]:
     """By miner: the steps that it claimed, that were merged and that were paid, and its replays."""
     drawn: defaultdict[str, list[Drawn]] = defaultdict(list)
     merged, keep = defaultdict[str, float](float), Auditor.keep
+    unsent: dict[str, float] = {}
 
     def count(auditor: Auditor, sample: Sample) -> None:
         layout = auditor._peer.rule.layout
@@ -224,6 +232,7 @@ def run(setup: Setup) -> dict[str, Any]:
 
     def draw(auditor: Auditor, round: int, verdicts: object) -> None:
         for hotkey, (manifest, claim) in auditor._claims.items():
+            unsent[hotkey] = _unsent(claim)
             if round % KINDS.get(_kind(names[hotkey]), Cheat()).period == 0:
                 found = (lots for lots in _lots(auditor, claim, setup) if lots[0])
                 drawn[hotkey] += [Drawn(setup.rounds, manifest, lots, covers=1) for lots in found]
@@ -259,6 +268,7 @@ def run(setup: Setup) -> dict[str, Any]:
                 "earned": sum(each.earned or 0 for each in verdicts) / page,
                 "paid": sum(earnings(world.run.spec, each) for each in verdicts) / page,
                 "merged": merged[node.address],
+                "unsent": unsent.get(node.address, 0.0),
                 "replays": await _judge_some(replays, drawn[node.address], setup, _kind(name)),
             }
         return {"miners": found, "loss": reports[-1].held_out and reports[-1].held_out.loss}
