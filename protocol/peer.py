@@ -39,6 +39,7 @@ from protocol.sync.follower import Follower
 from protocol.sync.log import Log
 from protocol.sync.reduced import ReducedPlans
 from protocol.sync.seals import Seals
+from protocol.sync.serving import SyncServer
 from protocol.sync.sync import Context
 
 log = logging.getLogger(__name__)
@@ -122,6 +123,7 @@ class Peer:
         reduced = ReducedPlans(folder / "reduced.json")
         context = Context(run, self.rule, signer, clock, rpc, self.fetcher, reduced)
         self.follower = follower = Follower(context, view, self.log)
+        self.sync_server = syncs = SyncServer(me, follower, self.log, store, view)
         state_bytes = run.spec.update.state_bytes(self.rule.layout.size)
         self.server = BlobServer(me, run, state_bytes, store, clock, view, follower.is_seated)
         catch_up = CatchUp(
@@ -131,11 +133,11 @@ class Peer:
         self.dropped_out: str | None = None
         """Why we could not play the last round to its end, if we could not."""
         self.rpc.on(Kind.BLOB, self.server.answer)
-        self.rpc.on(Kind.CONTRIBUTION, follower.answer_contribution)
-        self.rpc.on(Kind.RESULT, follower.answer_result)
-        self.rpc.on(Kind.INPUTS, follower.answer_inputs)
-        self.rpc.on(Kind.RECORDS, follower.answer_records)
-        self.rpc.on(Kind.TIP, follower.answer_tip)
+        self.rpc.on(Kind.CONTRIBUTION, syncs.answer_contribution)
+        self.rpc.on(Kind.RESULT, syncs.answer_result)
+        self.rpc.on(Kind.INPUTS, syncs.answer_inputs)
+        self.rpc.on(Kind.RECORDS, syncs.answer_records)
+        self.rpc.on(Kind.TIP, syncs.answer_tip)
         self.rpc.on(Kind.OFFER, self.seals.answer_offer)
         self.rpc.on(Kind.PROBE, self._answer_probe)
 

@@ -20,6 +20,8 @@ _HEADER = struct.Struct("<BB?I32s48s")
 REQUEST_LIMIT = _HEADER.size + PeerRecord.LIMIT
 LONG_POLL_SECONDS = 20.0
 """Within the transport's patience with a silent stream."""
+MAX_RECORDS = 64
+"""In one reply."""
 
 
 class Kind(IntEnum):

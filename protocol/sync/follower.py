@@ -26,7 +26,8 @@ from protocol.messages import BlobRef, Signed, open_signed
 from protocol.messages.records import LIST_LIMIT, Mark, Plan, Record, Roster, open_list
 from protocol.run import Run
 from protocol.state.chain_view import ChainView
-from protocol.swarm.requests import LONG_POLL_SECONDS, Kind, Request, long_poll
+from protocol.swarm.requests import MAX_RECORDS, Kind, Request
+from protocol.sync.complaining import Complainer
 from protocol.sync.log import Log, usual_steps_of
 from protocol.sync.sync import Context, Reduced, Source, Sync, parts_of
 
@@ -34,13 +35,10 @@ log = logging.getLogger(__name__)
 
 MAX_BACKLOG = 2**16
 """Records between our tip and the coordinator's."""
-MAX_RUN = 64
-"""Records in one reply."""
 FETCHED_AHEAD = 3
 """Syncs of a backlog whose results travel while we apply an earlier one."""
 KEPT_OUTER_STEPS = 2
 """For how long, at least, we serve an ended sync's results, and its inputs to validators."""
-COMPLAINTS_A_SYNC = 2
 RMS_SLACK = 2
 """A coordinator drops a result that is this many times too long, by the steps that most reducers
 name. Followers allow as much again, so that rounding never sets them against an honest one."""
@@ -81,11 +79,13 @@ class Follower:
         """The plans that were open when we came. Reducers may hold what an earlier process of ours
         sent for them, and a replay would take that for ours. So we pass."""
         self._rosters: OrderedDict[str, Roster] = OrderedDict()
-        self._complaints: asyncio.Queue[tuple[str, Request]] = asyncio.Queue(COMPLAINTS_A_SYNC)
+        self._complainer = Complainer(context, view)
 
     async def run(self) -> None:
         try:
-            await all_of(self._keep_syncs_open(), self._follow_coordinators(), self._complain())
+            await all_of(
+                self._keep_syncs_open(), self._follow_coordinators(), self._complainer.run()
+            )
         finally:
             await cancel(*self._tasks.values())
 
@@ -121,7 +121,7 @@ class Follower:
         await self._log.append(record, sync, results, rank, self._clock.block)
         if sync and is_new and self._log.entry(record.ref.digest):
             self.on_applied(sync, list(results))
-            self._note_wrongs(sync, list(results), record.message.hotkey)
+            self._complainer.note(sync, list(results), record.message.hotkey)
 
     def know(self, roster: Roster) -> str:
         """Returns its digest."""
@@ -137,88 +137,6 @@ class Follower:
 
     def is_seated(self, hotkey: str) -> bool:
         return any(hotkey in self.syncs[plan].roster.places for plan in self._tasks)
-
-    async def answer_contribution(self, caller: str, request: Request) -> bytes:
-        """Each part goes to its reducer, and to validators."""
-        sync = await self._sync_for(request)
-        if caller != sync.parts[request.round].reducer and not self._view.is_validator(caller):
-            raise RefusedError("that part is another reducer's")
-        await long_poll(sync.offered, lambda: sync.contributions or sync.kept_until)
-        if not sync.contributions:
-            raise RefusedError("that sync ended before we had sent anything")
-        return sync.contributions[request.round].blob
-
-    async def answer_result(self, caller: str, request: Request) -> bytes:
-        """The one that its reducer gave us, whichever the record names."""
-        part = request.round
-        is_held = (known := self.syncs.get(request.digest)) and part in known.results
-        if not is_held and (digest := self._log.result(request.digest, part)):
-            with suppress(NotFoundError):
-                return await self._context.fetcher.store.read(digest)
-        sync = await self._sync_for(request)
-        is_ours = sync.parts[part].reducer == self._context.signer.address
-        await long_poll(
-            sync.offered if is_ours else sync.changed,
-            lambda: part in sync.results or part in sync.failed or sync.kept_until,
-        )
-        if part not in sync.results:
-            raise RefusedError("we have no result for that part")
-        return sync.contradictions.get(part, sync.results[part].result).blob
-
-    async def answer_inputs(self, caller: str, request: Request) -> bytes:
-        sync = self.syncs.get(request.digest)
-        if not self._view.is_validator(caller) or not sync or request.round not in sync.inputs:
-            raise RefusedError("a reducer shows validators the inputs of its latest results only")
-        return b"".join(each.blob for each in sync.inputs[request.round])
-
-    async def answer_tip(self, caller: str, request: Request) -> bytes:
-        return self._log.entries[-1].record.blob if self._log.entries else b""
-
-    async def answer_records(self, caller: str, request: Request) -> bytes:
-        ours, count = self._log, min(max(request.round, 1), MAX_RUN)
-        records = [entry.record for each in (*ours.sealed[-2:], ours.entries) for entry in each]
-        for end in range(len(records), 0, -1):
-            if records[end - 1].ref.digest == request.digest:
-                return b"\0".join(each.blob for each in records[max(end - count, 0) : end])
-        raise NotFoundError("that record is not here")
-
-    async def _sync_for(self, request: Request) -> Sync:
-        """The caller may have had the record a moment before us."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LONG_POLL_SECONDS):
-                await self.opened.wait_for(lambda: request.digest in self.syncs)
-        sync = self.syncs.get(request.digest)
-        if sync is None or request.round >= len(sync.parts):
-            raise RefusedError("that sync has no such part")
-        return sync
-
-    def _note_wrongs(self, sync: Sync, named: Sequence[int], coordinator: str) -> None:
-        """The coordinator cannot see what reducers do to the others."""
-        me = self._context.signer.address
-        others = [index for index in named if sync.parts[index].reducer != me]
-        unserved = [index for index in others if index not in sync.served]
-        with suppress(asyncio.QueueFull):
-            for index in sync.contradictions:
-                self._complaints.put_nowait(
-                    (coordinator, Request(Kind.COMPLAINT, sync.plan.id, index, True))
-                )
-            # If most did not reach us, the fault is ours.
-            if sync.was_open and coordinator != me and 2 * len(unserved) <= len(others) + 1:
-                for index in unserved:
-                    request = Request(Kind.COMPLAINT, sync.plan.id, index)
-                    self._complaints.put_nowait((coordinator, request))
-
-    async def _complain(self) -> None:
-        async def tell(validator: str, request: Request) -> None:
-            with suppress(UnavailableError, InvalidError):
-                await self._context.rpc.ask(validator, request, 0)
-
-        while True:
-            coordinator, request = await self._complaints.get()
-            told = set(self._view.validators if request.wait else [coordinator])
-            told.discard(self._context.signer.address)
-            async with self._clock.until(self._clock.block + self._run.spec.deadlines.reduce):
-                await all_of(*(tell(each, request) for each in sorted(told)))
 
     async def _follow_coordinators(self) -> None:
         def others() -> set[str]:
@@ -273,7 +191,7 @@ class Follower:
         while self._log.base and not self._log.mark((last := chain[-1].message).previous):
             if last.number <= self._log.start.number + 1 or len(chain) > MAX_BACKLOG:
                 raise NotFoundError("its records do not lead back to our seal")
-            lacking = min(last.number - self._log.tip.number - 1, MAX_RUN)
+            lacking = min(last.number - self._log.tip.number - 1, MAX_RECORDS)
             if lacking > 1 and last.previous not in run:
                 run = await self._run_of_records(last.previous, lacking, holder)
             blob = run.get(last.previous) or await self._record(last.previous, holder)

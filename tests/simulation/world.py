@@ -31,7 +31,7 @@ from protocol.base.signing import digest_of, signature_is_valid
 from protocol.base.tasks import Signal
 from protocol.messages import Report, anchor_of, envelope, open_signed, parts
 from protocol.peer import Clients, Peer, PeerSettings
-from protocol.sync import follower
+from protocol.sync import serving
 from protocol.training import factors
 from protocol.training.config import LocalConfig
 from protocol.training.data.pages import PageStream
@@ -115,7 +115,7 @@ def _savings(sample_tokens):
     return (
         (factors, "SAMPLE_TOKENS", sample_tokens),
         (sequencer, "refresh_gap", lambda *sizes: max(gap(*sizes), 8)),
-        (follower, "long_poll", quiet_poll),
+        (serving, "long_poll", quiet_poll),
         (envelope, "signature_is_valid", is_valid),
         (parts, "signature_is_valid", is_valid),
     )

@@ -117,7 +117,7 @@ class Sequencer:
             self._yielded_to = slot
             self._yields_until = self._now() + 2 * self._deadlines.stride * self._block
         async with self._writing:
-            return await self._follower.answer_tip(caller, request)
+            return await self._peer.sync_server.answer_tip(caller, request)
 
     async def take_over(self, slot: Slot) -> None:
         """Unless that would drop the records of a live coordinator that we must trust."""

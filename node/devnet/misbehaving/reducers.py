@@ -44,7 +44,7 @@ class LyingReducer(Miner):
         await super().start()
 
     async def answer_result(self, caller: str, request: Request) -> bytes:
-        return await self.peer.follower.answer_result(caller, request)
+        return await self.peer.sync_server.answer_result(caller, request)
 
 
 class FalseSum(LyingReducer):
