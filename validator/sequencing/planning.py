@@ -154,7 +154,7 @@ class Planner:
     def plan(self, sync: int, tip: Mark, roster: str) -> Plan:
         """`roster` is the digest of ours."""
         present, places = self.with_work(tip), self.roster.places
-        expected = [key for key in present if self._as_member[key].until <= sync] or present
+        expected = [key for key in present if self._is_awaited(key, sync, tip)] or present
         able = [
             places[key]
             for key in expected
@@ -200,6 +200,12 @@ class Planner:
     def note_withheld(self, reducer: str, sync: int) -> None:
         """It served us and not the members, so what we see of it later cannot clear it."""
         self._as_withholder[reducer].miss(sync)
+
+    def _is_awaited(self, hotkey: str, sync: int, tip: Mark) -> bool:
+        """One that sat out is tried again once it has caught up, or it would only miss again."""
+        rest = self._as_member[hotkey]
+        is_behind = self.heard[hotkey].number + OPEN_SYNCS <= tip.number % 2**32
+        return rest.until <= sync and not (rest.until and rest.misses and is_behind)
 
     @property
     def _seats(self) -> int:

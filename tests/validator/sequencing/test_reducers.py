@@ -1,4 +1,4 @@
-"""Who reduces how much of a fragment."""
+"""Who reduces how much of a fragment, and who is waited for."""
 
 from collections import Counter
 from types import SimpleNamespace
@@ -76,3 +76,21 @@ async def test_a_sole_reducer_that_merges_only_itself_rests_and_the_others_do_no
     plan = planner.plan(1, TIP, "1" * 64)
     assert planner.roster.hotkeys(plan.reducers) == others
     assert planner.roster.hotkeys(plan.expected) == [liar, *others]
+
+
+async def test_a_member_that_has_missed_is_not_waited_for_again_while_it_is_behind():
+    quick, slow = offers = {address("quick"): 1, address("slow"): 1}
+    view = SimpleNamespace(block=100, neurons={key: Neuron(0, key, 0, 0, False) for key in offers})
+    planner = Planner(run_of(), TIP.hotkey, Layout({"w": (8, 8)}), view, offers.get, History, ())
+    tip = TIP.model_copy(update={"number": 20})
+
+    def awaited(sync, slow_is_at):
+        planner.hear(quick, 20, True)
+        planner.hear(slow, slow_is_at, True)
+        planner.seat_newcomers()
+        return set(planner.roster.hotkeys(planner.plan(sync, tip, "1" * 64).expected))
+
+    assert awaited(0, slow_is_at=18) == {quick, slow}
+    planner._as_member[slow].miss(0)
+    assert awaited(1, slow_is_at=20) == awaited(99, slow_is_at=18) == {quick}
+    assert awaited(99, slow_is_at=19) == {quick, slow}
