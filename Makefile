@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SEEDS ?= 1000
+# The install leaves it to Python to compile what it imports, once. Many images turn that cache off.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-real-time test-simulation lint format soak soak-simulation soak-tests bench bench-quick image image-demo
 
@@ -61,5 +63,6 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 		"swarm-node needs Python 3.11 or later; name one with: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -qq -c constraints.txt --upgrade pip
+	$(BIN)/pip install -qq --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
