@@ -1,7 +1,7 @@
 """Lists of a deck's rows, as stretches of positions: each has its start, and the end beyond it."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 Stretch = tuple[int, int]
 Stretches = tuple[Stretch, ...]
@@ -34,14 +34,14 @@ def taken(stretches: Iterable[Stretch], rows: int, *, after: int = 0) -> Stretch
 def without(stretches: Iterable[Stretch], removed: Iterable[Stretch]) -> Stretches:
     """What is left, in the same order."""
     holes = joined(sorted(removed))
-
-    def left(start: int, end: int) -> Iterator[Stretch]:
-        for hole_start, hole_end in between(holes, start, end):
-            yield start, hole_start
-            start = hole_end
-        yield start, end
-
-    return joined(piece for stretch in stretches for piece in left(*stretch))
+    ends, left = [end for _, end in holes], []
+    for first, end in stretches:
+        start, place = first, bisect_right(ends, first)
+        while place < len(holes) and holes[place][0] < end:
+            left.append((start, holes[place][0]))
+            start, place = ends[place], place + 1
+        left.append((start, end))
+    return joined(left)
 
 
 def between(ordered: Stretches, low: int, high: int) -> Stretches:
