@@ -34,6 +34,8 @@ def replacing(path: Path, *, durable: bool = True, spare: Path | None = None) ->
 
 def make_folder(folder: Path, *, durable: bool = True) -> None:
     """Also flushes each parent's entry, without which a power cut could lose the files in it."""
+    if folder.is_dir():
+        return
     new = [each for each in (folder, *folder.parents) if durable and not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for each in new:

@@ -26,7 +26,7 @@ class BlockTimes:
     """A busy chain makes its blocks later than it says, so their time is measured."""
 
     def __init__(self, nominal_seconds: float) -> None:
-        self._nominal = nominal_seconds
+        self.block_seconds = self._nominal = nominal_seconds
         self._steps: deque[_Step] = deque(maxlen=KEPT_READINGS)
         self._block: int | None = None
         self._asked_at = math.inf
@@ -46,11 +46,9 @@ class BlockTimes:
             # A halt says nothing of the pace, even if many blocks come at once after it.
             if not had_halted and seconds / blocks <= self._patience:
                 self._steps.append(_Step(block, blocks, seconds))
+                latest = islice(reversed(self._steps), MEASURED_READINGS)
+                self.block_seconds = _pace(latest) or self._nominal
             self._block, self._moved_at, self._has_moved = block, now, True
-
-    @property
-    def block_seconds(self) -> float:
-        return _pace(islice(reversed(self._steps), MEASURED_READINGS)) or self._nominal
 
     def seconds_between(self, first: int, last: int) -> float:
         """At the pace of those blocks, or else of the latest."""

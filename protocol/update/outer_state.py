@@ -14,7 +14,7 @@ class OuterState:
 
     def __init__(self, rule: UpdateRule, allocate: Callable[[int], Tensor] = empty) -> None:
         self._rule, size = rule, rule.layout.size
-        self._rows = allocate(size * (2 if rule.config.outer_momentum else 1)).view(-1, size)
+        self._rows = allocate(size * (2 if rule.config.outer_momentum else 1)).split(size)
 
     def load(self, piece: Callable[[int], bytes]) -> None:
         for index, span in enumerate(self._rule.layout.pieces):
@@ -38,5 +38,5 @@ class OuterState:
         return ((each, self.public(each)) for each in span.stretches())
 
     def _view(self, span: Span) -> tuple[Tensor, Tensor | None]:
-        weights, *momentum = self._rows[:, span.slice]
+        weights, *momentum = (row[span.slice] for row in self._rows)
         return weights, momentum[0] if momentum else None

@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from transformers import LlamaConfig
 
 from node.devnet.misbehaving.liars import build_liar
 from node.devnet.misbehaving.reducers import REDUCERS
@@ -36,6 +37,7 @@ from protocol.training import factors
 from protocol.training.config import LocalConfig
 from protocol.training.data.pages import PageStream
 from protocol.training.evaluator import Evaluator
+from protocol.training.model import causal_lm, selection
 from protocol.training.trainer import Trainer
 from tests.protocol.runs import key
 from tests.simulation.network import SimTransport, quiet_poll
@@ -118,7 +120,17 @@ def _savings(sample_tokens):
         (serving, "long_poll", quiet_poll),
         (envelope, "signature_is_valid", is_valid),
         (parts, "signature_is_valid", is_valid),
+        (causal_lm, "build_skeleton", _skeleton),
     )
+
+
+def _skeleton(config, build=causal_lm.build_skeleton, built={}):  # noqa: B006
+    """Every node builds several. One of a part of a model depends on a file too."""
+    if type(config) is not LlamaConfig or selection.trainable_of(config).has_base:
+        return build(config)
+    if (key := repr(vars(config))) not in built:
+        built[key] = build(config)
+    return built[key]
 
 
 class SimTrainingThread:
@@ -234,7 +246,7 @@ class Node:
         return self.process.role
 
     def has(self, *faults):
-        return any(self.faults.get(fault) for fault in faults)
+        return any(map(self.faults.get, faults))
 
     def start(self):
         if self.process is None:
@@ -382,10 +394,10 @@ class World:
         await self.reach(self.run.boundary(number + 1) - 1)
 
     def same_side(self, one, other):
-        return bool(self.apart[one.name]) == bool(self.apart[other.name])
+        return bool(self.apart.get(one.name)) == bool(self.apart.get(other.name))
 
     def linked(self, one, other):
-        return self.same_side(one, other) and not self.cut[frozenset((one.name, other.name))]
+        return self.same_side(one, other) and not self.cut.get(frozenset((one.name, other.name)))
 
     def when(self, node, round, event, action):
         """Call `action` as the node comes to that step of that round: a phase of its journal,
