@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from transformers.utils.logging import disable_progress_bar
-
 from node.owner.data.tokenizer import (
     TOKENIZER_FILES,
     Decoder,
@@ -55,7 +53,6 @@ class Checkpoint:
         """The spec of the run that made it."""
 
     def evaluator(self, local: LocalConfig) -> Evaluator:
-        disable_progress_bar()  # It would land in the middle of a table of scores.
         try:
             config, weights = load_checkpoint(self.config, self.folder)
         except InvalidError as error:

@@ -11,10 +11,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import (
-    PretrainedConfig,
-)
+from transformers import PretrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils.logging import disable_progress_bar
 
 from protocol.base.errors import InvalidError
 from protocol.base.files import replacing, write_atomically
@@ -157,6 +156,7 @@ def _convert(config: PretrainedConfig, tensors: dict[str, Tensor]) -> dict[str, 
     """Let transformers map another writer's names and layouts to those of today's model."""
     skeleton = build_skeleton(config)
     family: Any = type(skeleton)
+    disable_progress_bar()  # It would land in the middle of a log or a table.
     try:
         model, report = family.from_pretrained(
             None,

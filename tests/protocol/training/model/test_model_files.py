@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import enable_progress_bar
 
 from protocol.base.errors import InvalidError
 from protocol.training.model.causal_lm import parse_config
@@ -48,10 +49,12 @@ def test_a_sharded_half_precision_checkpoint_of_transformers_loads(tmp_path, fam
     assert torch.equal(load_weights(tiny.config(family), tmp_path), expected)
 
 
-def test_an_old_checkpoint_with_bare_names_and_stored_masks_loads(tmp_path):
+def test_an_old_checkpoint_with_bare_names_and_stored_masks_loads(tmp_path, capfd):
+    enable_progress_bar()
     tensors = tiny.stock_model("gpt2").transformer.state_dict()
     save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, tmp_path / "model.safetensors")
     assert torch.equal(load_weights(tiny.config("gpt2"), tmp_path), tiny.weights("gpt2"))
+    assert "Loading weights" not in capfd.readouterr().err
 
 
 NORM = "model.norm.weight"
