@@ -33,5 +33,5 @@ def in_fragments(trial: Trial, device: str = "cpu", *, lean: bool = False) -> Fi
 
 
 def lean(trial: Trial) -> Figures:
-    """With gradients and momentum stored in bfloat16, as on a GPU."""
+    """With gradients and momentum stored in 16 bits, as on a GPU."""
     return in_fragments(trial, lean=True)

@@ -23,8 +23,9 @@ That damps the oscillation which momentum and a sync's delay cause together.
 Along the vocabulary, and for vectors, the factor is diagonal. Dropout is off, since its masks
 cannot be repeated on another kind of device.
 
-A `lean` step stores its momentum in bfloat16, and takes gradients that are. It computes in float32
-all the same. Momentum forgets each rounding error, and a pass in bfloat16 makes larger ones.
+A `lean` step takes gradients in bfloat16, as a GPU's passes make them, and stores its momentum in
+float16 with a scale. It computes in float32. bfloat16 is too coarse for the momentum: its errors
+add up over the steps, and the roots amplify them, early in a run to a tenth of a step.
 """
 
 import math
@@ -69,8 +70,9 @@ class LinearStep:
         self._config = config
         self._sharding = sharding
         self._values = [weight.values for weight in weights]
-        first, dtype = self._values[0], torch.bfloat16 if lean else None
+        first, dtype = self._values[0], torch.float16 if lean else None
         self._momentum = first.new_zeros(len(weights), *first.shape, dtype=dtype)
+        self._unit = first.new_ones(()) if lean else None
         self.state = {"momentum": list(self._momentum)}
         shape, device = weights[0].shape, self._momentum.device
         *experts, rows, columns = shape if len(shape) > 1 else (math.prod(shape), 1)
@@ -107,8 +109,12 @@ class LinearStep:
 
     def _direction(self, gradients: Tensor, taken: Tensor) -> Tensor:
         """In the gradients' place."""
-        momentum = self._momentum.float().lerp_(gradients, taken * (1 - MOMENTUM))
-        self._momentum.copy_(momentum)
+        unit = self._unit
+        momentum = self._momentum if unit is None else self._momentum.float().mul_(unit)
+        momentum.lerp_(gradients, taken * (1 - MOMENTUM))
+        if unit is not None:  # A power of two, with which all values fit in float16.
+            unit.copy_(momentum.norm().clamp_min(2**-60).log2().ceil().sub(15).exp2())
+            torch.div(momentum, unit, out=self._momentum)
         return gradients.lerp_(momentum, MOMENTUM_SHARE)
 
     @property

@@ -37,7 +37,7 @@ def describe(model: nn.Module, local: Callable[[Tensor], Tensor] = Tensor.detach
 
 
 def is_lean(inner: InnerConfig, device: torch.device) -> bool:
-    """Whether gradients and momentum are stored in bfloat16: under the linear step, on any GPU."""
+    """Whether gradients and momentum are stored in 16 bits: under the linear step, on any GPU."""
     return inner.optimizer == "kron" and (device.type != "cpu" or has_bfloat16(device))
 
 

@@ -190,3 +190,17 @@ def test_a_lean_trainer_holds_half_as_much_and_takes_nearly_the_same_steps(monke
     lean, half = train()
     assert 1e-4 < tiny.distance(lean, exact) < 0.03
     assert half < 0.52 * full
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e9])
+def test_a_lean_momentum_keeps_three_digits_of_gradients_of_any_size(size):
+    """bfloat16 would be off by 0.003, and float16 with no scale by everything."""
+
+    def change(lean):
+        weight = Weight("w", (20, 30), torch.zeros(20, 30), 1.0, True)
+        optimizer = InnerOptimizer([weight], tiny.inner(optimizer="kron"), lean=lean)
+        for gradient in size * noise(60, 20, 30):
+            optimizer.step({"w": gradient}, NO_CLIP, 1.0)
+        return weight.values
+
+    assert 1e-5 < tiny.distance(change(True), change(False)) < 1e-3
