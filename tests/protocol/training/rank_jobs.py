@@ -48,7 +48,8 @@ def exercise(trainer, family):
 
 
 def inner(optimizer):
-    return tiny.inner(optimizer=optimizer, weight_decay=0.1)
+    """AdamW's first step is a gradient's sign. The usual epsilon lets rounding decide that sign."""
+    return tiny.inner(optimizer=optimizer, weight_decay=0.1, epsilon=1e-5)
 
 
 def run_rank(family, optimizer, file, **local):
