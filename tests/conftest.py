@@ -12,6 +12,9 @@ os.environ["SWARM_CONFIG"] = "none"
 # What a command prints must not depend on how busy this machine is.
 os.environ["SWARM_PROGRESS"] = "none"
 
+# With the usual threshold, collections take a tenth of the tests' time.
+gc.set_threshold(100_000)
+
 pytest.register_assert_rewrite("tests.rig", "tests.simulation")
 
 
