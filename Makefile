@@ -25,7 +25,7 @@ test-simulation: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict
+	$(BIN)/mypy --strict --num-workers 2
 	$(BIN)/lint-imports
 
 format: $(INSTALLED)
