@@ -5,8 +5,8 @@ One swarm lives through these tests in their order.
 """
 
 import json
+import shutil
 import sys
-import tarfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,8 +31,7 @@ GONE = {
 
 
 def unpack(folder):
-    with tarfile.open(Path(__file__).with_name("files.tar.xz")) as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(Path(__file__).with_name("files.tar.xz"), folder)
     for path in (folder / "home/devnet/state.json", *folder.glob("home/devnet/specs/*")):
         path.write_text(path.read_text().replace("FOLDER", str(folder)))
 

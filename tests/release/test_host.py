@@ -4,7 +4,7 @@
 """
 
 import re
-import tarfile
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,8 +28,7 @@ from tests.protocol.clients.p2p.peers import free_port
 
 @pytest.fixture
 def home(tmp_path):
-    with tarfile.open(Path(__file__).with_name("host.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(Path(__file__).with_name("host.tar.xz"), tmp_path)
     members = tmp_path / "home/host/members.json"  # whose invitation has long expired
     members.write_text(re.sub(r'("expires\w*": )[\d.]+', r"\g<1>9999999999", members.read_text()))
     return Home.open(tmp_path / "home")

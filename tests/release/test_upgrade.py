@@ -6,7 +6,6 @@ Each stopped with round 5 of 8, and its repo has the checkpoint of round 3: see 
 import asyncio
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -47,8 +46,7 @@ class OldWorld(simulation.World):
     def __init__(self, seed, folder, *, commit):
         super().__init__(seed, folder, validators=VALIDATORS[commit], miners=2)
         self.add("owner")
-        with tarfile.open(Path(__file__).with_name("runs.tar.xz")) as archive:
-            archive.extractall(folder, filter="data")
+        shutil.unpack_archive(Path(__file__).with_name("runs.tar.xz"), folder)
         self.stored = folder / commit
         self.ledger = Ledger.load((self.stored / "ledger.json").read_bytes())
         # The first ledgers do not mark the owner's UID, which a devnet's chain derives.
