@@ -150,7 +150,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def workers(count: int) -> ProcessPoolExecutor:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__spec__.name])
+    context.set_forkserver_preload([trials.__name__])
     return ProcessPoolExecutor(count, context, torch.set_num_threads, (1,))
 
 
