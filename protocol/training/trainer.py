@@ -1,5 +1,6 @@
 """Inner steps on one device."""
 
+import gc
 import logging
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -189,6 +190,7 @@ class Trainer(ReplayTrainer):
 
     def _back_off(self) -> None:
         drop_gradients(self._parameters)
+        gc.collect()  # The error of a compiled pass is in a cycle, which holds its activations.
         gpu.empty_cache(self.device)
         if self.micro_batch > 1:
             self.micro_batch //= 2

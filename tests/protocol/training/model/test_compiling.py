@@ -1,6 +1,7 @@
 """Dynamo and AOTAutograd run here as they would on a card. Only the soak tests generate code."""
 
 import logging
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -155,6 +156,25 @@ def test_running_out_of_memory_while_compiling_backs_off_and_compiles_again(comp
     trainer = tiny.trainer()
     assert tiny.distance(tiny.change(trainer), tiny.change(tiny.trainer(compile=False))) < 2e-3
     assert trainer.micro_batch == 2 and trainer.network.compiler.is_on(trainer.device)
+
+
+def test_a_compiled_pass_that_ran_out_of_memory_is_freed_before_the_next(compile_with):
+    embedded, held = [], []
+
+    def run(graph, *inputs):
+        if len(embedded) == 2:
+            raise torch.OutOfMemoryError
+        return graph(*inputs)
+
+    def after_embedding(module, inputs, output):
+        held.append(sum(each() is not None for each in embedded))
+        embedded.append(weakref.ref(output))
+
+    compile_with(lambda graph, inputs: partial(run, graph))
+    trainer = tiny.trainer(micro_batch=2)
+    trainer.network.model.get_input_embeddings().register_forward_hook(after_embedding)
+    trainer.step(tiny.pages(1, rows=4)[0], 1.0)
+    assert trainer.micro_batch == 1 and held == [0] * 6
 
 
 @pytest.mark.soak
