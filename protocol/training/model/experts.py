@@ -23,7 +23,7 @@ def adopt(model: PreTrainedModel) -> None:
 
 
 class _Rounded:
-    """Stands in for the experts, with their matrices in another type."""
+    """Stands in for the experts, with their matrices in another type or place."""
 
     def __init__(self, experts: nn.Module, matrices: dict[str, Tensor]) -> None:
         self._experts, self._matrices = experts, matrices
@@ -36,14 +36,24 @@ def _forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     kind = hidden_states.device.type
-    if torch.is_autocast_enabled(kind):
-        names = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
-        matrices = {name: getattr(experts, name) for name in names}
-        if all(side % _ALIGNMENT == 0 for each in matrices.values() for side in each.shape[1:]):
-            dtype = torch.get_autocast_dtype(kind)
-            experts = _Rounded(experts, {name: each.to(dtype) for name, each in matrices.items()})
-            hidden_states = hidden_states.to(dtype)
+    names = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
+    matrices = {name: getattr(experts, name) for name in names}
+    fits = all(side % _ALIGNMENT == 0 for each in matrices.values() for side in each.shape[1:])
+    if fits and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+        matrices = {name: each.to(dtype) for name, each in matrices.items()}
+        hidden_states = hidden_states.to(dtype)
+    elif not torch.compiler.is_compiling():  # A graph uses another kernel for float32.
+        matrices = {name: _aligned(each) for name, each in matrices.items()}
+    experts = _Rounded(experts, matrices)
     return moe.grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
+
+
+def _aligned(matrices: Tensor) -> Tensor:
+    """On a card `grouped_mm` refuses an address that is no multiple of 16. In the flat weights, a
+    tensor of odd size shifts those after it."""
+    is_shifted = matrices.storage_offset() * matrices.element_size() % 16
+    return matrices.clone() if is_shifted else matrices
 
 
 moe.ExpertsInterface.register(_NAME, _forward)

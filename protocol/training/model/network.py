@@ -36,10 +36,10 @@ class Network(nn.Module):
         half_base = any(value.dtype == torch.bfloat16 for value in model.parameters())
         self.has_half_base = half_base
         self.autocast: Precision = partial(autocast, half_base=half_base)
+        experts.adopt(model)  # First, since finding the head takes a pass.
         with self.autocast(model.device) if half_base else nullcontext():
             self.head = Head.of(model.eval())
         attention.adopt(model)
-        experts.adopt(model)
         streamline(model)
         self.compiler = Compiler(compile)
         if compile is not False:

@@ -7,10 +7,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from protocol.training import devices
+from protocol.training.config import LocalConfig
 from protocol.training.data.batch import Batch
 from protocol.training.model import head
-from protocol.training.model.causal_lm import parse_config
+from protocol.training.model.causal_lm import fresh_weights, parse_config
 from protocol.training.model.network import Network
+from protocol.training.trainer import Trainer
 from tests.protocol.training import tiny
 from tests.protocol.training.flash import flash_kernel
 
@@ -144,6 +146,26 @@ def test_experts_multiply_in_bfloat16_under_autocast_if_the_kernel_takes_their_s
         rounded = gradient(network, network(batch))
     assert watch.types["_grouped_mm"] == {dtype}
     assert tiny.distance(rounded, exact) < 0.2
+
+
+def test_experts_behind_a_tensor_of_odd_size_reach_the_kernel_aligned_as_a_card_needs():
+    offsets = set()
+
+    class Addresses(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.overloadpacket.__name__ == "_grouped_mm":
+                offsets.update(each.data_ptr() % 16 for each in args[:2])
+            return operator(*args, **kwargs or {})
+
+    # Its routers have a bias for each of the three experts.
+    changes = {"model_type": "gpt_oss", "vocab_size": tiny.VOCAB, "num_experts_per_tok": 2}
+    config = parse_config(tiny.FAMILIES["experts"] | changes)
+    with Addresses():
+        trainer = Trainer(config, tiny.inner(), LocalConfig("cpu"))
+        trainer.write_weights(fresh_weights(config, 0))
+        trainer.step(tiny.pages(1)[0], 1.0)
+    assert trainer.weights["model.layers.1.mlp.experts.down_proj"].data_ptr() % 16
+    assert offsets == {0}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
