@@ -20,12 +20,13 @@ class _Plans(StrictModel):
 
 class ReducedPlans:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._plans = (stored.load(_Plans, path) or _Plans()).plans
+        is_there, found = path.exists(), stored.load(_Plans, path)
+        self._path, self._was_corrupt = path, is_there and found is None
+        self._plans = (found or _Plans()).plans
 
-    def note(self, plan: str) -> bool:
-        """False if it was noted before."""
-        if plan in self._plans:
+    def note(self, plan: str, *, is_inherited: bool) -> bool:
+        """False if it was noted before, or may have been: an inherited one is older than we are."""
+        if plan in self._plans or (is_inherited and self._was_corrupt):
             return False
         self._plans = (*self._plans, plan)[-_KEPT:]
         with suppress(OSError):  # a full disk is reported where it matters

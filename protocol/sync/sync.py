@@ -251,7 +251,7 @@ class Sync:
         if last := last_to_come(came_at, sorted(expected - failed)):
             self._wait = wire.Wait(self.roster.places[last[0]], min(int(1000 * last[1]), 2**32 - 1))
         merged = {key: arrived[key] for key in self.roster.places if key in arrived}
-        if self._context.reduced.note(self.plan.id):
+        if self._context.reduced.note(self.plan.id, is_inherited=self.passes):
             self.results[index] = await asyncio.to_thread(self.merge, index, merged)
         else:
             self.failed.add(index)
