@@ -100,7 +100,7 @@ class _InBfloat16(Trainer):
 
     def _precision(self, rows: Tensor) -> AbstractContextManager[None]:
         if self._bears is None:
-            self._bears = self.bears_bfloat16(rows)
+            self._bears = not self.network.has_one_precision and self.bears_bfloat16(rows)
         return self.other_precision() if self._bears else nullcontext()
 
 

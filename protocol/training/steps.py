@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -100,15 +101,25 @@ class ReplayTrainer(InnerTrainer, Protocol):
 @contextmanager
 def in_other_precision(network: Network, device: torch.device) -> Iterator[None]:
     """Passes in bfloat16 where they would be in float32, and the other way round, to see how much
-    that matters. A base that is held in bfloat16 allows no other."""
+    that matters. Where only one precision can be used, the passes round otherwise in that one."""
+    if network.has_one_precision:
+        with network.model.get_input_embeddings().register_forward_hook(partial(_nudge, network)):
+            yield
+        return
     usual = network.autocast
-    if not network.has_half_base:
-        network.autocast = devices.float32 if devices.has_bfloat16(device) else devices.bfloat16
+    network.autocast = devices.float32 if devices.has_bfloat16(device) else devices.bfloat16
     try:
         with nullcontext() if devices.holds_bfloat16(device) else devices.QuickBfloat16():
             yield
     finally:
         network.autocast = usual
+
+
+def _nudge(network: Network, module: object, inputs: object, embedded: Tensor) -> Tensor:
+    """The last bit of some features changes, and with it the roundings of all the layers."""
+    scale = embedded.new_ones(embedded.shape[-1])
+    scale[::16] += torch.finfo(torch.bfloat16 if network.has_half_base else torch.float32).eps
+    return embedded * scale
 
 
 def precisions_agree(
@@ -118,8 +129,8 @@ def precisions_agree(
     sum_over_ranks: Callable[[Tensor], object] = lambda sums: None,
 ) -> bool:
     """Whether those gradients are nearly the same in both precisions. On Pythia, whose attention
-    scores are huge, the two have nothing in common. A base in bfloat16 leaves no choice."""
-    if network.has_half_base:
+    scores are huge, the two have nothing in common."""
+    if network.has_one_precision:
         return True
 
     def sample() -> Tensor:
@@ -140,7 +151,7 @@ def precisions_agree(
 
 def give_up_bfloat16(network: Network) -> None:
     log.warning("bfloat16 spoils this model's gradients, so it trains in float32")
-    network.autocast = devices.float32
+    network.autocast, network.has_one_precision = devices.float32, True
 
 
 def swap_weights(model: LocalModel, flat: Tensor) -> None:

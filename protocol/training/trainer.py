@@ -3,7 +3,7 @@
 import gc
 import logging
 import math
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -82,7 +82,6 @@ class Trainer(ReplayTrainer):
         self.micro_batch = min(fit, inner.batch_size)
         self._tally = Tally(self.device)
         self._must_try_bfloat16 = devices.has_bfloat16(self.device) or beside is not None
-        self._is_spoiled_by_bfloat16 = False
 
     def step(self, page: Tensor, rate_factor: float) -> None:
         check_page(page)
@@ -113,8 +112,6 @@ class Trainer(ReplayTrainer):
             raise devices.out_of_memory(self.device) from error
 
     def other_precision(self) -> AbstractContextManager[None]:
-        if self._is_spoiled_by_bfloat16:  # then no miner uses it
-            return nullcontext()
         return in_other_precision(self.network, self.device)
 
     def saved_factors(self, most_bytes: int) -> list[Tensor] | None:
@@ -168,7 +165,6 @@ class Trainer(ReplayTrainer):
         must_try, self._must_try_bfloat16 = self._must_try_bfloat16, False
         if must_try and not self.bears_bfloat16(rows):
             give_up_bfloat16(self.network)
-            self._is_spoiled_by_bfloat16 = True
 
     def _stretch(self, start: int, like: Tensor) -> Tensor:
         if like.ndim != 1 or not 0 <= start <= len(self._flat) - len(like):

@@ -34,7 +34,7 @@ class Network(nn.Module):
         self.blocks = _blocks(model)
         self.checkpointing = False
         half_base = any(value.dtype == torch.bfloat16 for value in model.parameters())
-        self.has_half_base = half_base
+        self.has_half_base = self.has_one_precision = half_base
         self.autocast: Precision = partial(autocast, half_base=half_base)
         experts.adopt(model)  # First, since finding the head takes a pass.
         with self.autocast(model.device) if half_base else nullcontext():

@@ -1,5 +1,7 @@
 """LoRA and frozen parameters, against PEFT and plain transformers."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from peft import PeftModel
@@ -135,6 +137,25 @@ def test_a_base_in_bfloat16_trains_alike_where_it_is_held_so(tmp_path, monkeypat
         assert trainer.network.head
         losses[dtype] = trainer.take_stats().loss
     assert losses[torch.bfloat16] == pytest.approx(losses[torch.float32], 0.01)
+
+
+def test_a_second_replay_on_a_base_in_bfloat16_shows_what_rounding_does(tmp_path, monkeypatch):
+    """If it equalled the first, any honest miss would be a failure."""
+
+    def change(dtype, precision=lambda trainer: nullcontext()):
+        monkeypatch.setattr(network, "holds_bfloat16", lambda _: dtype == torch.bfloat16)
+        trainer = Trainer(config, tiny.inner(optimizer="kron"), LocalConfig("cpu"))
+        trainer.write_weights(first)
+        with precision(trainer):
+            trainer.refresh_factors(tiny.pages(2)[1])
+            trainer.step(tiny.pages(1)[0], 1.0)
+        trainer.read_weights(weights := torch.empty_like(first))
+        return weights - first
+
+    config, first = tiny.partly_trained(Trainable(LoraConfig(), base_dtype="bfloat16"), tmp_path)
+    usual, other = change(torch.bfloat16), change(torch.bfloat16, Trainer.other_precision)
+    rounding = tiny.distance(usual, change(torch.float32))
+    assert rounding / 2 < tiny.distance(usual, other) < 2 * rounding
 
 
 @pytest.mark.parametrize(
