@@ -44,6 +44,7 @@ from validator.auditing.scoring import (
     added_up,
     fair_bar,
     least_score,
+    pooled,
     score,
 )
 
@@ -140,10 +141,11 @@ class Replayer:
     async def first(self, cases: Sequence[Case]) -> list[Finding]:
         """Of one miner's parts, all in one replay. None of them fails yet."""
         replayed = await self._repeat(cases, QUICK_BURN_IN, other_precision=False)
-        return [
+        findings = [
             Finding(score(self._sent(case), ours), self.bar, -1.0, ours)
             for case, ours in zip(cases, replayed, strict=True)
         ]
+        return pooled(findings, [case.send.steps for case in cases])
 
     async def second(self, cases: Sequence[Case], firsts: Sequence[Finding]) -> list[Finding]:
         """Of those that missed in one first replay."""

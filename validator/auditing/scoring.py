@@ -10,6 +10,7 @@ training on its own for long. So only one that kept the swarm's pace has the ben
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from torch import Tensor
@@ -107,3 +108,18 @@ class Finding(NamedTuple):
     def credit(self) -> float:
         """1 less the error's length. Leaving out a share f of the work makes an error of √f."""
         return 1.0 if self.passes else max(1 - math.sqrt(2 * (1 - self.score)), 0.0)
+
+
+def pooled(findings: Sequence[Finding], steps: Sequence[int]) -> list[Finding]:
+    """The parts of one replay pass together if their mean score does.
+
+    Now and then one token makes bfloat16's error several times the usual, in the miner's arithmetic
+    and not in ours. A cheater gains little from the mean, since the work that it leaves out adds up
+    as the scores do. Faint parts and short sends pass cheaply, so they make up for nothing.
+    """
+    told = [n for n, each in enumerate(findings) if not (each.passes and each.replayed.is_faint)]
+    if not told:
+        return list(findings)
+    scores = [findings[n].score for n in told]
+    mean = min(fmean(scores), fmean(scores, [max(steps[n], 1) for n in told]))
+    return [e._replace(score=mean) if e.score < e.bar <= mean else e for e in findings]

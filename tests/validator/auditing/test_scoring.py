@@ -12,6 +12,7 @@ from validator.auditing.scoring import (
     added_up,
     fair_bar,
     least_score,
+    pooled,
     score,
 )
 
@@ -79,3 +80,21 @@ def test_a_miner_as_far_from_our_replays_as_they_are_from_each_other_is_paid_in_
 
 def test_noise_is_never_paid_however_our_replays_disagree():
     assert Finding(scored(OTHER), fair_bar(-1.0), least_score(-1.0, None), None).credit == 0
+
+
+@pytest.mark.parametrize(
+    ("scores", "steps", "faint", "passes"),
+    [
+        ([0.9992, 0.9977, 0.9841, 0.9918], [4] * 4, [], True),  # honest, of SmolLM2 in bfloat16
+        ([0.9841], [4], [], False),
+        ([0.999, 0.999, 0.999, 0.95], [4] * 4, [], False),
+        ([0.999, 0.999, 0.999, 0.98], [1, 1, 1, 40], [], False),
+        ([0.999, 0.999, 0.999, 0.5], [99, 99, 99, 1], [], False),
+        ([0.999, 0.999, 0.999, 0.98], [4] * 4, [0, 1, 2], False),
+        ([0.999, 0.999], [4] * 2, [0, 1], True),
+    ],
+)
+def test_a_replays_other_parts_make_up_for_one_slight_miss(scores, steps, faint, passes):
+    replayed = [Replayed(TRUE, TRUE, usual=1e9 * (n in faint)) for n in range(len(scores))]
+    findings = [Finding(each, BAR, -1.0, ours) for each, ours in zip(scores, replayed, strict=True)]
+    assert all(each.passes for each in pooled(findings, steps)) == passes
