@@ -2,6 +2,7 @@
 
 from protocol.spec import LATEST_VERSION, IncentiveSpec, RunSpec
 from protocol.training.config import InnerConfig, RateSchedule
+from protocol.update.config import UpdateConfig
 
 DEMO_ROUNDS = 8
 WARM_UP_ROUNDS = 2
@@ -34,11 +35,13 @@ def demo_spec(rounds: int = DEMO_ROUNDS) -> RunSpec:
             batch_size=16,
             sequence_length=64,
         ),
+        # A sync's fixed cost counts on so small a model, so fewer fragments give more outer steps.
+        update=UpdateConfig(fragments=2),
         incentives=IncentiveSpec(audits=2, replay_share=0.1),
         schedule=RateSchedule(
             warmup_rounds=WARM_UP_ROUNDS,
             decay="linear",
             decay_rounds=max(rounds - WARM_UP_ROUNDS, 1),
-            final_share=0.15,
+            final_share=0.05,
         ),
     )

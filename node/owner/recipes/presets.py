@@ -20,7 +20,7 @@ def _demo() -> Recipe:
     demo = demo_spec()
     spec = demo.model_dump(mode="json", exclude_defaults=True)
     spec["inner"] = dataclasses.asdict(demo.inner)
-    del spec["schedule"]  # It suits eight rounds, and the planner fits one to the run.
+    del spec["schedule"], spec["update"]  # They suit the demo, and the planner fits the run's own.
     spec["rounds"] = 100  # It is for trying runs out, and its few tokens would end one at once.
     return Recipe("a preset", spec.pop("model"), spec)
 
