@@ -64,5 +64,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 		"swarm-node needs Python 3.11 or later; name one with: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -qq -c constraints.txt --upgrade pip
-	$(BIN)/pip install -qq --no-compile -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --no-compile -c constraints.txt -e ".[dev]"
 	touch $@

@@ -31,7 +31,7 @@ def describe(peer: Peer, role: Role) -> str | None:
     ends = f"round {coming} ends in {duration(left)}"
     if not isinstance(role, Miner):
         is_alone = all(map(view.is_validator, view.commitments))
-        return "waiting for the first miner" if is_alone else f"miners are training; {ends}"
+        return "waiting for a miner to be ready" if is_alone else f"miners are training; {ends}"
     work = role.contributor.inner_loop
     if work.is_stepping:
         return f"training: step {work.steps + 1:,}; {ends}"

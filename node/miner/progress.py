@@ -45,6 +45,8 @@ class ProgressLog:
 
     def _tell(self, stats: StepStats, seconds: float) -> None:
         coming = self._run.round_at(self._clock.block) + 1
+        if self._run.is_over(coming):
+            return  # The run's summary is the last word.
         has_failed = stats.skipped == stats.steps
         boundary = f"round {coming}'s boundary is {self._clock.when(self._run.boundary(coming))}"
         log.info(
@@ -54,7 +56,7 @@ class ProgressLog:
             f"{stats.tokens / seconds:,.0f} tokens/s"
             if self.unit == "tokens"
             else f"{stats.steps / seconds:,.1f} steps/s",
-            "no round is left to train for" if self._run.is_over(coming) else boundary,
+            boundary,
         )
         problem = (
             f"{stats.skipped} of our last {stats.steps} steps had a gradient that is not finite, "

@@ -57,13 +57,14 @@ def test_a_miner_tells_its_progress_and_a_validator_the_loss_of_round_0(logs):
     assert minutes == pytest.approx(blocks * BLOCK_SECONDS / 60, abs=0.6)
 
 
-def test_a_miner_counts_down_to_no_round_beyond_the_last(logs):
+def test_a_miner_tells_no_progress_beyond_the_last_round(logs):
     async def story(world):
         world.start_all()
         await world.finish_round(1)
 
     simulate(story, **SMALL, step_blocks=1, spec={"rounds": 1})
-    assert "no round is left" in logs("m0") and "round 2's" not in logs("m0")
+    told = [line for line in logs("m0").splitlines() if "tokens/s" in line]
+    assert told and all("round 1's boundary" in line for line in told)
 
 
 def test_a_miner_whose_gradients_are_not_finite_is_told_and_is_not_ready(logs):

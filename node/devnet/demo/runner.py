@@ -29,6 +29,7 @@ from node.system.settings import DEFAULT_HOME, RoleName, WalletChoice
 from node.tools.download import save_checkpoint
 from protocol.base.errors import NotFoundError, OperatorError, UnavailableError
 from protocol.base.files import write_atomically
+from protocol.base.progress import doing
 from protocol.base.tasks import both
 from protocol.messages import Report
 from protocol.peer import JOURNAL
@@ -125,7 +126,7 @@ class Demo:
         """The chain stands still until every node is ready, so that all of them play round 1."""
         self._say(f"Devnet: {self.devnet.url}   Logs: {self.home.root / 'logs'}")
         waiting = {key for key, player in self._by_hotkey.items() if player.kind != ABSENT}
-        with self.console.status(f"Starting {len(waiting)} nodes"):
+        with doing(f"starting {len(waiting)} nodes"):
             while waiting:
                 await asyncio.sleep(POLL_SECONDS)
                 processes.check()
@@ -148,7 +149,7 @@ class Demo:
     async def watch(self, processes: Processes, rounds: int) -> None:
         last, judged_at = 0, 0
         while len(self.summary.rounds) < rounds and not self.run.is_over(last + 1):
-            with self.console.status("training"):
+            with doing("training"):
                 reports = await self._next_reports(processes, last)
                 judged_at = self._ledger.finalized
                 reports = reports[: rounds - len(self.summary.rounds)]
@@ -157,9 +158,10 @@ class Demo:
                 self.summary.rounds.append(summary)
                 self._table.print_round(summary)
                 last = summary.round
-        await both(self._save_model(processes, last), self._show_last_round(last))
         shares = reports[-1].shares
-        await self._wait(processes, lambda: _agree(self._weights(), shares), judged_at)
+        with doing("waiting for the last checkpoint and the chain's weights"):
+            await both(self._save_model(processes, last), self._show_last_round(last))
+            await self._wait(processes, lambda: _agree(self._weights(), shares), judged_at)
         weights = self._weights()
         self.summary.weights = {uid: weights.get(uid, 0.0) for uid in range(len(self.players))}
 

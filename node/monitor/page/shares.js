@@ -35,7 +35,7 @@ function standing(each, all, { state, of }) {
 function heading({ guests, run }, all) {
   if (guests) {
     const count = (wanted) => guests.filter(({ state }) => state === wanted).length;
-    const waiting = count("invited") ? `, ${count("invited")} more invited` : "";
+    const waiting = count("invited") ? `, ${count("invited")} yet to join` : "";
     return ["Members", "and their shares of the work", `${count("joined")} joined${waiting}`];
   }
   const some = all.filter(({ share }) => share).length;
