@@ -120,7 +120,7 @@ class Peer:
             bandwidth=settings.bandwidth,
         )
         self.log = Log(run, me, state)
-        reduced = ReducedPlans(folder / "reduced.json")
+        self._reduced = reduced = ReducedPlans(folder / "reduced.json")
         context = Context(run, self.rule, signer, clock, rpc, self.fetcher, reduced)
         self.follower = follower = Follower(context, view, self.log)
         self.sync_server = syncs = SyncServer(me, follower, self.log, store, view)
@@ -149,6 +149,7 @@ class Peer:
         """Read the chain and the data's manifest. Comes before a role is built."""
         await self.clock.read()
         await self.view.read()
+        self._reduced.has_run_before = self.me in self.view.commitments
         if self.neuron is None:
             raise OperatorError(
                 f"hotkey {self.me} is not registered on subnet {self.run.netuid}; register it with "

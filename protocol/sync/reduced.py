@@ -20,13 +20,15 @@ class _Plans(StrictModel):
 
 class ReducedPlans:
     def __init__(self, path: Path) -> None:
-        is_there, found = path.exists(), stored.load(_Plans, path)
-        self._path, self._was_corrupt = path, is_there and found is None
+        found = stored.load(_Plans, path)
+        self._path, self._has_notes = path, found is not None
         self._plans = (found or _Plans()).plans
+        self.has_run_before = False
+        """Then notes that are missing may have been lost, with a disk or to its faults."""
 
     def note(self, plan: str, *, is_inherited: bool) -> bool:
         """False if it was noted before, or may have been: an inherited one is older than we are."""
-        if plan in self._plans or (is_inherited and self._was_corrupt):
+        if plan in self._plans or (is_inherited and self.has_run_before and not self._has_notes):
             return False
         self._plans = (*self._plans, plan)[-_KEPT:]
         with suppress(OSError):  # a full disk is reported where it matters

@@ -35,7 +35,7 @@ def test_they_hold_with_lying_coordinators_too(seed):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("seed", [8, 37, 76, 90, 112, 131, 321, 344])
+@pytest.mark.parametrize("seed", [8, 37, 76, 90, 112, 131, 321, 344, 458])
 def test_they_hold_in_the_hardest_storms_that_are_known(seed):
     play(seed, with_liars=True)
 
